@@ -1,0 +1,1 @@
+# jaxrnn._cuda or jaxrnn._rocm

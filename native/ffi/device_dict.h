@@ -1,0 +1,28 @@
+// A Device as Python sees it: a plain dict, which passes between the extension modules.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+
+#include "plan/device.h"
+
+namespace jaxrnn {
+
+inline nanobind::dict to_dict(const Device& device) {
+  nanobind::dict dict;
+  dict["multiprocessors"] = device.multiprocessors;
+  dict["shared_bytes"] = device.shared_bytes;
+  dict["tensor_cores"] = device.tensor_cores;
+  dict["cooperative"] = device.cooperative;
+  dict["clusters"] = device.clusters;
+  return dict;
+}
+
+inline Device to_device(const nanobind::dict& dict) {
+  using nanobind::cast;
+  return {cast<int>(dict["multiprocessors"]), cast<int>(dict["shared_bytes"]),
+          cast<bool>(dict["tensor_cores"]), cast<bool>(dict["cooperative"]),
+          cast<decltype(Device::clusters)>(dict["clusters"])};
+}
+
+}  // namespace jaxrnn

@@ -1,0 +1,23 @@
+// What the planner knows of a GPU.
+#pragma once
+
+#include <array>
+
+namespace jaxrnn {
+
+constexpr int kLargestCluster = 16;
+
+struct Device {
+  int multiprocessors;
+  int shared_bytes;   // the most that one block may use
+  bool tensor_cores;  // whether the tensor-core kernels run here: NVIDIA, sm_80 and later
+  bool cooperative;   // whether a launch can demand that all its blocks run at once
+  // clusters[n]: how many clusters of n blocks run at once, one block to a multiprocessor.
+  std::array<int, kLargestCluster + 1> clusters;
+};
+
+// Assumed when a program is lowered for a platform whose device is not at hand.
+constexpr Device kTypicalCudaDevice{108, 163 * 1024, true, true, {}};
+constexpr Device kTypicalRocmDevice{104, 64 * 1024, false, false, {}};
+
+}  // namespace jaxrnn
