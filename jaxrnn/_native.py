@@ -1,0 +1,107 @@
+"""Loads the extension modules, registers their FFI targets, and keeps the reason when one fails."""
+
+import functools
+import importlib
+import importlib.util
+import pkgutil
+import sys
+import warnings
+from types import ModuleType
+from typing import Any
+
+import jax
+
+# A platform as lowering rules spell it -> as `register_ffi_target` does.
+PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
+
+modules: dict[str, ModuleType] = {}  # "plan", and each platform whose kernels were loaded
+_failures: dict[str, str] = {}
+_warned: set[str] = set()
+
+
+def _how_to_build(name: str) -> str:
+    prefix = f"JAXRNN_GPU={name} " if name in ("cuda", "rocm") else ""
+    return f"Run `{prefix}pip install --force-reinstall --no-deps .` in jaxrnn's source folder"
+
+
+def _load() -> None:
+    package = sys.modules["jaxrnn"]
+    if importlib.util.find_spec("jaxrnn._plan") is None:
+        # A source checkout shadows the installed copy: borrow that copy's extension modules.
+        package.__path__ = pkgutil.extend_path(package.__path__, "jaxrnn")
+    for name in ("plan", *PLATFORMS):
+        try:
+            module = importlib.import_module(f"jaxrnn._{name}")
+        except ModuleNotFoundError:
+            _failures[name] = (
+                f"jaxrnn._{name} was not built for this Python (looked in "
+                f"{', '.join(package.__path__)}). {_how_to_build(name)}"
+            )
+        except ImportError as error:
+            _failures[name] = f"jaxrnn._{name} failed to load ({error}). {_how_to_build(name)}"
+        else:
+            modules[name] = module
+            if name in PLATFORMS:
+                for target, handler in module.targets().items():
+                    jax.ffi.register_ffi_target(target, handler, platform=PLATFORMS[name])
+
+
+def default_device() -> Any:
+    """The device on which JAX runs a computation that names none."""
+    chosen = jax.config.values["jax_default_device"]
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+def platform_of(device: Any) -> str:
+    """A device's platform as lowering rules spell it: "cuda" or "rocm" where JAX says "gpu"."""
+    if device.platform != "gpu":
+        return str(device.platform)
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
+@functools.cache
+def _describe(platform: str, ordinal: int) -> dict[str, Any]:
+    return dict(modules[platform].device(ordinal))
+
+
+def device(platform: str) -> dict[str, Any] | None:
+    """The limits of the default GPU; None on a CPU, or when lowering for an absent platform."""
+    if platform == "cpu":
+        return None
+    chosen = default_device()
+    if platform_of(chosen) != platform:
+        try:
+            chosen = jax.local_devices(backend=platform)[0]
+        except RuntimeError:
+            return None
+    return _describe(platform, chosen.local_hardware_id)
+
+
+def why_unavailable(platform: str) -> str | None:
+    """Why no kernel can run on `platform`, with the fix; None if they can."""
+    if platform not in PLATFORMS:
+        return f"jaxrnn has no kernels for the platform {platform}"
+    if failure := _failures.get(platform) or _failures.get("plan"):
+        return failure
+    try:
+        device(platform)
+    except RuntimeError as error:
+        return f"jaxrnn._{platform} cannot use this device ({error}). {_how_to_build(platform)}"
+    return None
+
+
+def warn_if_unavailable(platform: str) -> None:
+    """Warns, once per platform, where a better build would have had kernels."""
+    if platform in PLATFORMS and platform not in _warned and (why := why_unavailable(platform)):
+        _warned.add(platform)
+        warnings.warn(
+            f"jaxrnn is running on {platform} without its kernels, which is much slower: {why}. "
+            'To choose plain JAX operations and silence this, pass implementation="xla".',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+_load()

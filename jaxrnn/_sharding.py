@@ -1,0 +1,139 @@
+"""Runs a function on each device's own part of its operands, in every kind of mesh.
+
+An array's `Axes` has one entry per axis: a label if the work splits along that axis, None if
+every device needs the axis whole. Axes that share a label are split alike.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+Axes = tuple[str | None, ...]
+Function = Callable[..., Sequence[jax.Array]]
+
+
+def _device_list_marker() -> Any:
+    identity = custom_partitioning(lambda x: x)
+    identity.def_partition(None, sharding_rule="... -> ...")
+    return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((), "float32"))
+
+
+# `split_automatically` needs the device list while lowering. JAX supplies it only to a program
+# with a custom_partitioning in some equation or its parameters, so every primitive carries this
+# jaxpr, which never runs. The tests of Auto meshes fail if JAX stops looking there.
+DEVICE_LIST_MARKER = _device_list_marker()
+
+
+def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, marks every array as varying along the mesh axes that any of them does.
+
+    The transpose of this mark is the all-reduce of a weight's gradient.
+    """
+    varying = [jax.typeof(a).mat.varying for a in arrays]
+    union = frozenset().union(*varying)
+    return [
+        jax.lax.pcast(a, tuple(sorted(union - own)), to="varying") if union - own else a
+        for a, own in zip(arrays, varying, strict=True)
+    ]
+
+
+def mesh_of(shardings: Sequence[Any]) -> Any:
+    """The mesh that some of the shardings name; the empty mesh if none does."""
+    return next((s.mesh for s in shardings if not s.mesh.empty), shardings[0].mesh)
+
+
+def split_of(shardings: Sequence[Any], axes: Sequence[Axes]) -> dict[str | None, Any]:
+    """The mesh axes of each label. Where the arrays disagree, the earlier one decides."""
+    split: dict[str | None, Any] = {}
+    taken: set[str] = set()
+    for sharding, labels in zip(shardings, axes, strict=True):
+        for label, entry in zip(labels, sharding.spec, strict=False):
+            names = set(entry) if isinstance(entry, tuple) else {entry}
+            if label is not None and entry and label not in split and not names & taken:
+                split[label] = entry
+                taken |= names
+    return split
+
+
+def spec_of(split: dict[str | None, Any], labels: Axes) -> PartitionSpec:
+    return PartitionSpec(*(split.get(label) for label in labels))
+
+
+def align(arrays: Sequence[jax.Array], axes: Sequence[Axes]) -> list[jax.Array]:
+    """In an Explicit mesh, reshards the arrays so that they are split by their labels alone."""
+    shardings = [jax.typeof(a).sharding for a in arrays]
+    mesh = mesh_of(shardings)
+    if not mesh.explicit_axes:
+        return list(arrays)
+    split = split_of(shardings, axes)
+    wanted = [NamedSharding(mesh, spec_of(split, labels)) for labels in axes]
+    return [
+        a if has == wants else jax.sharding.reshard(a, wants)
+        for a, has, wants in zip(arrays, shardings, wanted, strict=True)
+    ]
+
+
+def split_explicitly(
+    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes], *, typed: bool
+) -> Function:
+    """`function` on each shard of aligned operands whose types show a sharding.
+
+    `typed` tracks which values vary between devices, as differentiation needs.
+    """
+
+    def run(*arrays: jax.Array) -> Sequence[jax.Array]:
+        shardings = [jax.typeof(a).sharding for a in arrays]
+        split, mesh = split_of(shardings, operand_axes), mesh_of(shardings)
+        if not split:
+            return function(*arrays)
+        sharded: Function = jax.shard_map(
+            lambda *shards: tuple(function(*vary_alike(shards))),
+            mesh=mesh,
+            axis_names=set(mesh.explicit_axes),
+            in_specs=tuple(spec_of(split, labels) for labels in operand_axes),
+            out_specs=tuple(spec_of(split, labels) for labels in result_axes),
+            check_vma=typed,
+        )
+        return sharded(*arrays)
+
+    return run
+
+
+def split_automatically(
+    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes]
+) -> Function:
+    """`function` on each shard, however the compiler comes to shard the labelled axes."""
+
+    def local(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(function(*arrays))
+
+    def partition(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        # Without a mesh the shardings name no axes, and every device does all the work.
+        shardings = [operand.sharding for operand in operands]
+        if not all(isinstance(s, NamedSharding) for s in shardings):
+            devices = jax.sharding.Mesh(shardings[0]._device_assignment, "devices")
+            shardings = [NamedSharding(devices, PartitionSpec())] * len(shardings)
+        split = split_of(shardings, operand_axes)
+
+        def place(axes: Sequence[Axes]) -> tuple[NamedSharding, ...]:
+            return tuple(NamedSharding(shardings[0].mesh, spec_of(split, a)) for a in axes)
+
+        return mesh, local, place(result_axes), place(operand_axes)
+
+    whole: list[str] = []
+
+    def factor(label: str | None) -> str:
+        if label is None:
+            whole.append(f"whole{len(whole)}")
+        return label or whole[-1]
+
+    rule = " -> ".join(
+        ", ".join(" ".join(map(factor, labels)) for labels in axes)
+        for axes in (operand_axes, result_axes)
+    )
+    partitioned = custom_partitioning(local)
+    partitioned.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
+    return partitioned
