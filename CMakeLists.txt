@@ -12,5 +12,6 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 include(cmake/modules.cmake)
+include(cmake/backend.cmake)
 include(cmake/cpu.cmake)
 include(cmake/gpu.cmake)
