@@ -1,6 +1,7 @@
 // The only switch between CUDA and HIP. `GPU(Name)` is the runtime's cudaName or hipName.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <type_traits>
 
@@ -35,7 +36,74 @@ inline Failure check(GPU(Error_t) status, const char* doing) {
   return std::string(doing) + ": " + GPU(GetErrorString)(status);
 }
 
+// Lets `kernel` be launched with `bytes` of dynamic shared memory. Only NVIDIA has to be asked.
+inline Failure allow_shared([[maybe_unused]] const void* kernel, [[maybe_unused]] int bytes) {
+#if !defined(JAXRNN_ROCM)
+  if (bytes > 48 * 1024) {
+    // Always the device's limit, so that two threads with different needs cannot undo each other.
+    int device = 0, limit = 0;
+    cudaError_t status = cudaGetDevice(&device);
+    if (!status) {
+      status = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    }
+    if (!status) {
+      status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit);
+    }
+    return check(status, "raising a kernel's shared memory limit");
+  }
+#endif
+  return {};
+}
+
+// Launches a kernel that has no static shared memory. `arguments` must have exactly the types of
+// its parameters. `together` demands that all the blocks run at once.
+template <class... Arguments>
+Failure launch_kernel(const void* kernel, int64_t blocks, int threads, int shared_bytes,
+                      bool together, Stream stream, Arguments... arguments) {
+  if (Failure failure = allow_shared(kernel, shared_bytes)) return failure;
+  void* pointers[] = {&arguments...};
+  const dim3 grid(static_cast<unsigned>(blocks)), block(threads);
+  return check(
+      together ? GPU(LaunchCooperativeKernel)(kernel, grid, block, pointers, shared_bytes, stream)
+               : GPU(LaunchKernel)(kernel, grid, block, pointers, shared_bytes, stream),
+      "launching a kernel");
+}
+
 #if defined(__CUDACC__) || defined(__HIPCC__)
+
+// The block's dynamic shared memory, aligned to 16 bytes.
+__device__ __forceinline__ void* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return dynamic_shared;
+}
+
+// One indivisible word, read or written where every block of the device sees it.
+__device__ __forceinline__ uint64_t load_word(const uint64_t* address) {
+#if defined(JAXRNN_ROCM)
+  return __hip_atomic_load(address, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#else
+  uint64_t word;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+#endif
+}
+
+__device__ __forceinline__ void store_word(uint64_t* address, uint64_t word) {
+#if defined(JAXRNN_ROCM)
+  __hip_atomic_store(address, word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#else
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" : : "l"(address), "l"(word) : "memory");
+#endif
+}
+
+// Ends the launch with an error.
+__device__ __forceinline__ void abort_launch() {
+#if defined(JAXRNN_ROCM)
+  __builtin_trap();
+#else
+  __trap();
+#endif
+}
 
 // Widens a 16-bit number. float and double stay as they are.
 template <class T>
