@@ -1,11 +1,16 @@
 """Fast recurrent layers for JAX: LSTM, GRU and RNN, with all time steps in one fused kernel."""
 
+import importlib as _importlib
+import typing as _typing
+
 from jaxrnn._explain import explain
+from jaxrnn._layer import Layer
 from jaxrnn._layers import gru, lstm, rnn, zero_state
 from jaxrnn._params import LSTMState, Weights, init_gru, init_lstm, init_rnn
 
 __all__ = [
     "LSTMState",
+    "Layer",
     "Weights",
     "explain",
     "gru",
@@ -16,3 +21,16 @@ __all__ = [
     "rnn",
     "zero_state",
 ]
+
+if _typing.TYPE_CHECKING:
+    from jaxrnn import compat as compat
+    from jaxrnn import convert as convert
+    from jaxrnn import linen as linen
+    from jaxrnn import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use, since Flax is optional and slow to import.
+        if name in ("compat", "convert", "linen", "nnx"):
+            return _importlib.import_module(f"jaxrnn.{name}")
+        raise AttributeError(f"module 'jaxrnn' has no attribute {name!r}")
