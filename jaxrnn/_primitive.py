@@ -107,6 +107,8 @@ class Operation(abc.ABC, Generic[S]):
     may be None.
     """
 
+    linear = False  # in operand 0, the only one with a tangent; such an operation has a `transpose`
+
     def __init__(self, name: str) -> None:
         primitive = self.primitive = Primitive(name)
         primitive.multiple_results = True
@@ -169,7 +171,10 @@ class Operation(abc.ABC, Generic[S]):
         return None
 
     def transpose(self, settings: S, cotangents: Arrays, *operands: Any) -> Arrays | None:
-        """For a linear operation, each operand's cotangent. Zeros are None, both ways."""
+        """For a linear operation, each operand's cotangent. Zeros are None, both ways.
+
+        Operand 0 is only a type. Returning None makes every cotangent zero.
+        """
         raise NotImplementedError(f"{self.label(settings)} is not linear")
 
     def without_unused(self, settings: S, used: Sequence[bool]) -> S:
@@ -278,6 +283,9 @@ class Operation(abc.ABC, Generic[S]):
 
     def _jvp(self, flat: Arrays, tangents: Arrays, *, call: _Call, marker: Any) -> Any:
         flat = list(flat)
+        if self.linear:
+            apply = call.flatten(self)
+            return apply(*flat), apply(ad.instantiate_zeros(tangents[0]), *flat[1:])
         moving = {
             i: tangent
             for i, tangent in enumerate(tangents)

@@ -1,0 +1,36 @@
+"""Runs the suite on JAX's default back end, with four CPU devices for the tests of sharding."""
+
+import os
+
+# Parallel workers share one card, and tuning a product for each of many small shapes is slow.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "xla_gpu_autotune_level" not in os.environ.setdefault("XLA_FLAGS", ""):
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ['XLA_FLAGS']}".strip()
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+pytest.register_assert_rewrite("helpers")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["native", "xla"])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture(params=[24, *(pytest.param(h, marks=pytest.mark.gpu) for h in (200, 520))])
+def hidden(request):
+    """A hidden size for each GPU kernel: one block, a cluster of blocks, the whole grid."""
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

@@ -1,0 +1,230 @@
+"""Random problems, the accuracy table, and proof of which kernels a program runs."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from oracle import oracle
+
+import jaxrnn
+
+FORWARD, BACKWARD = "jaxrnn_forward", "jaxrnn_backward"
+
+
+def tolerance(dtype, precision=None):
+    """The promised bound on ‖result − float64‖ / ‖float64‖, on the default back end."""
+    tf32 = jax.default_backend() == "gpu" and precision != "highest"
+    table = {
+        "float64": 1e-12,
+        "float32": 1e-3 if tf32 else 1e-5,
+        "float16": 1.5e-3,
+        "bfloat16": 1e-2,
+    }
+    return table[jnp.dtype(dtype).name]
+
+
+def assert_close(actual, expected, bound):
+    """Holds each leaf to a relative error of `bound`; where zeros are expected, to exact zeros."""
+    leaves = jax.tree.leaves_with_path(actual)
+    assert leaves
+    failures = []
+    for (path, a), e in zip(leaves, jax.tree.leaves(expected), strict=True):
+        a, e = (np.asarray(v).astype(np.float64) for v in (a, e))
+        assert a.shape == e.shape, jax.tree_util.keystr(path)
+        error, size = np.linalg.norm(a - e), np.linalg.norm(e)
+        if not error <= bound * size:
+            failures.append(f"{jax.tree_util.keystr(path)}: {error / (size or np.nan):.2e}")
+    assert not failures, f"relative errors above {bound}: {', '.join(failures)}"
+
+
+def assert_same_bits(actual, expected):
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+        assert np.asarray(a).tobytes() == np.asarray(e).tobytes()
+
+
+def kernels(program):
+    """The jaxrnn FFI targets that a compiled program calls, sorted, once per call."""
+    return sorted(re.findall(r'custom_call_target="(jaxrnn_\w+)"', program.as_text()))
+
+
+def kernels_in(fn, *args):
+    """The jaxrnn FFI targets in `fn`'s lowered program, without compiling it."""
+    return set(re.findall(r"custom_call @(jaxrnn_\w+)", jax.jit(fn).lower(*args).as_text()))
+
+
+def compile_with(expected, fn, *args):
+    """`fn` compiled for `args`, having checked that it calls exactly the `expected` kernels."""
+    program = jax.jit(fn).lower(*args).compile()
+    assert kernels(program) == sorted(expected)
+    return program
+
+
+def run_with(expected, fn, *args):
+    return compile_with(expected, fn, *args)(*args)
+
+
+def launches(implementation, layers=1, *, gradient=True):
+    """The kernels of one call: a launch per layer and pass, whatever the directions."""
+    return ([FORWARD, BACKWARD] if gradient else [FORWARD]) * layers * (implementation != "xla")
+
+
+def random_like(shapes, rng, scale=1.0):
+    return jax.tree.map(lambda s: (scale * rng.uniform(-1, 1, s.shape)).astype(s.dtype), shapes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One call of a layer, with cotangents for its results. Everything is a NumPy array."""
+
+    layer: str
+    params: tuple
+    x: np.ndarray
+    state: object
+    lengths: object
+    resets: object
+    cotangents: tuple
+    options: dict
+
+    replace = dataclasses.replace
+
+    @property
+    def arguments(self):
+        return self.params, self.x, self.state, self.lengths, self.resets
+
+    @property
+    def bound(self):
+        dtype = self.options.get("dtype", self.x.dtype)
+        return tolerance(dtype, self.options.get("precision"))
+
+    def function(self, implementation="native"):
+        """`(params, x, state, lengths, resets) -> (y, state)`."""
+        layer = functools.partial(getattr(jaxrnn, self.layer), implementation=implementation)
+        return lambda params, x, state, lengths, resets: layer(
+            params, x, state, lengths=lengths, resets=resets, **self.options
+        )
+
+    def with_gradients(self, implementation="native", wrap=lambda f: f):
+        """`(*arguments, cotangents) -> ((y, state), (dparams, dx, dstate))` of `wrap(function)`."""
+        function = wrap(self.function(implementation))
+
+        def both(params, x, state, lengths, resets, cotangents):
+            results, pull = jax.vjp(lambda *a: function(*a, lengths, resets), params, x, state)
+            return results, pull(jax.tree.structure(results).unflatten(jax.tree.leaves(cotangents)))
+
+        return both
+
+    def run(self, implementation="native"):
+        """Results and gradients under strict promotion, having checked which kernels ran."""
+        expected = launches(implementation, len(self.params))
+        with self._types():
+            both = self.with_gradients(implementation)
+            return run_with(expected, both, *self.arguments, self.cotangents)
+
+    def infer(self, implementation="native"):
+        """The results alone, from a program with no gradient in it."""
+        expected = launches(implementation, len(self.params), gradient=False)
+        with self._types():
+            return run_with(expected, self.function(implementation), *self.arguments)
+
+    def expected(self, **more):
+        """What `run` should give, in float64."""
+        params, x = self.params, self.x
+        if "dtype" in self.options:
+            params, x = jax.tree.map(lambda a: a.astype(self.options["dtype"]), (params, x))
+        options = {"lengths": self.lengths, "resets": self.resets, **self.options, **more}
+        results, pull = oracle(self.layer, params, x, self.state, **options)
+        dparams, dx, dstate = pull(*self.cotangents)
+        return results, (dparams, dx, None if self.state is None else dstate)
+
+    def check(self, implementation="native", times=1):
+        """Holds results and gradients to `times` the accuracy table, and returns them."""
+        actual = self.run(implementation)
+        assert_close(actual, self.expected(), times * self.bound)
+        return actual
+
+    def _types(self):
+        stack = contextlib.ExitStack()
+        stack.enter_context(jax.enable_x64(self.x.dtype == np.float64))
+        stack.enter_context(jax.numpy_dtype_promotion("strict"))
+        stack.enter_context(jax.numpy_rank_promotion("raise"))
+        return stack
+
+
+def make_problem(
+    layer="lstm",
+    *,
+    batch=3,  # None for no batch axis
+    steps=5,
+    inputs=7,
+    hidden=24,
+    layers=1,
+    directions=1,
+    real="float32",  # the type of x and the parameters
+    state=True,
+    lengths=None,  # True for random ones
+    resets=None,  # likewise
+    bias=True,
+    proj_size=None,
+    peephole=False,
+    seed=0,
+    **options,
+):
+    """A problem with weights at the scale of `init_*`. It costs no compilation."""
+    rng, real = np.random.default_rng(seed), jnp.dtype(real)
+    acc = np.promote_types(real, np.float32)
+    gates, output = {"lstm": 4, "gru": 3, "rnn": 1}[layer], proj_size or hidden
+    joined = output * (1 if options.get("merge") == "sum" else directions)
+
+    def draw(dtype, *shape, scale=1.0):
+        return random_like(jax.ShapeDtypeStruct(shape, dtype), rng, scale)
+
+    def weights(width):
+        weight = functools.partial(draw, real, scale=hidden**-0.5)
+        return jaxrnn.Weights(
+            weight(width, gates * hidden),
+            weight(output, gates * hidden),
+            weight(gates * hidden) if bias else None,
+            weight(gates * hidden) if bias else None,
+            weight(3, hidden) if peephole else None,
+            weight(hidden, output) if proj_size else None,
+        )
+
+    rows = () if batch is None else (batch,)
+    plane = (steps, *rows) if options.get("time_major") else (*rows, steps)
+
+    def draw_state():
+        h, c = (draw(acc, layers * directions, *rows, size) for size in (output, hidden))
+        return jaxrnn.LSTMState(h, c) if layer == "lstm" else h
+
+    if lengths is True:
+        lengths = rng.integers(0, steps + 1, rows)
+    if resets is True:
+        resets = rng.random(plane) < 0.25
+    return Problem(
+        layer,
+        tuple(
+            tuple(weights(joined if i else inputs) for _ in range(directions))
+            for i in range(layers)
+        ),
+        draw(real, *plane, inputs),
+        draw_state() if state else None,
+        None if lengths is None else np.asarray(lengths, np.int32),
+        None if resets is None else np.asarray(resets, bool),
+        (draw(jnp.dtype(options.get("dtype", real)), *plane, joined), draw_state()),
+        options,
+    )
+
+
+def set_weights(problem, **changes):
+    """The problem with `change(field)` in place of each named field of every `Weights`."""
+
+    def change(weights):
+        old = weights._asdict()
+        return weights._replace(**{k: f(old[k]).astype(old[k].dtype) for k, f in changes.items()})
+
+    return problem.replace(params=tuple(tuple(map(change, layer)) for layer in problem.params))
