@@ -7,11 +7,13 @@ from jaxrnn._explain import explain
 from jaxrnn._layer import Layer
 from jaxrnn._layers import gru, lstm, rnn, zero_state
 from jaxrnn._params import LSTMState, Weights, init_gru, init_lstm, init_rnn
+from jaxrnn._sequence import expanded_offsets, sequence_expand, sequence_pad, sequence_unpad
 
 __all__ = [
     "LSTMState",
     "Layer",
     "Weights",
+    "expanded_offsets",
     "explain",
     "gru",
     "init_gru",
@@ -19,6 +21,9 @@ __all__ = [
     "init_rnn",
     "lstm",
     "rnn",
+    "sequence_expand",
+    "sequence_pad",
+    "sequence_unpad",
     "zero_state",
 ]
 

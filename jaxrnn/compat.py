@@ -1,0 +1,157 @@
+"""Two older calling conventions: `jax.experimental.rnn`'s and Paddle's.
+
+`lstm` takes cuDNN's flat weight vector. It holds `W_ih` `[4H, I]` and `W_hh` `[4H, H]`
+for each direction of each layer in turn, and then `b_ih` and `b_hh` `[4H]` likewise.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxrnn
+from jaxrnn._sequence_paddle import sequence_expand, sequence_expand_as
+
+__all__ = [
+    "get_num_params_in_lstm",
+    "init_lstm_weight",
+    "lstm",
+    "sequence_expand",
+    "sequence_expand_as",
+    "swap_lstm_gates",
+    "unpack_lstm_weights",
+]
+
+_Arrays = dict[int, jax.Array]
+
+
+def lstm(
+    x: jax.Array,
+    h_0: jax.Array,
+    c_0: jax.Array,
+    weights: jax.Array,
+    seq_lengths: jax.Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    dropout: float,
+    bidirectional: bool,
+    precision: Any = None,
+    *,
+    key: jax.Array | None = None,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`jax.experimental.rnn.lstm`, on every platform and in every float type.
+
+    x is `[B, T, I]`, the states are `[L*D, B, H]`, and the result is `(y, h_n, c_n)`.
+    A `dropout` above 0 needs a `key`, as in `jaxrnn.lstm`.
+    """
+    w_ih, w_hh, b_ih, b_hh = unpack_lstm_weights(
+        weights, input_size, hidden_size, num_layers, bidirectional
+    )
+    every = [jaxrnn.Weights(w_ih[n].T, w_hh[n].T, b_ih[n], b_hh[n]) for n in w_ih]
+    directions = 2 if bidirectional else 1
+    y, (h_n, c_n) = jaxrnn.lstm(
+        [every[n : n + directions] for n in range(0, len(every), directions)],
+        x,
+        (h_0, c_0),
+        lengths=seq_lengths,
+        dropout=float(dropout),
+        key=key,
+        precision=precision,
+        implementation=implementation,
+    )
+    return y, h_n, c_n
+
+
+def get_num_params_in_lstm(
+    input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
+) -> int:
+    """The length of the flat weight vector."""
+    shapes = _shapes(input_size, hidden_size, num_layers, bidirectional)
+    return sum(map(math.prod, shapes))
+
+
+def init_lstm_weight(
+    rng: jax.Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    bidirectional: bool,
+) -> jax.Array:
+    """A flat float32 weight vector, uniform in ±1/√H."""
+    size = get_num_params_in_lstm(input_size, hidden_size, num_layers, bidirectional)
+    bound = hidden_size**-0.5
+    return jax.random.uniform(rng, (size,), jnp.float32, -bound, bound)
+
+
+def unpack_lstm_weights(
+    weights: jax.Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    bidirectional: bool,
+) -> tuple[_Arrays, _Arrays, _Arrays, _Arrays]:
+    """`(W_ih, W_hh, b_ih, b_hh)`, each keyed by `layer * D + direction`."""
+    arrays = _split(weights, input_size, hidden_size, num_layers, bidirectional)
+    half = len(arrays) // 2
+    kinds = arrays[0:half:2], arrays[1:half:2], arrays[half::2], arrays[half + 1 :: 2]
+    w_ih, w_hh, b_ih, b_hh = (dict(enumerate(kind)) for kind in kinds)
+    return w_ih, w_hh, b_ih, b_hh
+
+
+def swap_lstm_gates(
+    weights: jax.Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    bidirectional: bool,
+) -> jax.Array:
+    """Converts between cuDNN's gate order, i f g o, and MIOpen's, i f o g.
+
+    `lstm` takes cuDNN's order on every platform.
+    """
+    blocks = []
+    for array in _split(weights, input_size, hidden_size, num_layers, bidirectional):
+        i, f, g, o = jnp.split(array.ravel(), 4)
+        blocks += [i, f, o, g]
+    return jnp.concatenate(blocks)
+
+
+def _shapes(
+    input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
+) -> list[tuple[int, ...]]:
+    if min(input_size, hidden_size, num_layers) < 1:
+        raise ValueError(
+            "compat: input_size, hidden_size and num_layers must be positive, "
+            f"but are {input_size}, {hidden_size} and {num_layers}."
+        )
+    directions, gates = 2 if bidirectional else 1, 4 * hidden_size
+    shapes: list[tuple[int, ...]] = []
+    for layer in range(num_layers):
+        width = directions * hidden_size if layer else input_size
+        shapes += [(gates, width), (gates, hidden_size)] * directions
+    return shapes + [(gates,)] * len(shapes)
+
+
+def _split(
+    weights: jax.Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    bidirectional: bool,
+) -> list[jax.Array]:
+    shapes = _shapes(input_size, hidden_size, num_layers, bidirectional)
+    *cuts, size = itertools.accumulate(map(math.prod, shapes))
+    if jnp.shape(weights) != (size,):
+        raise ValueError(
+            f"compat: weights has shape {jnp.shape(weights)}, but {input_size=}, "
+            f"{hidden_size=}, {num_layers=} and {bidirectional=} need ({size},). "
+            "Pass the sizes that init_lstm_weight was given."
+        )
+    pieces = jnp.split(weights, cuts)
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]

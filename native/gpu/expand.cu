@@ -1,0 +1,97 @@
+// sequence_expand. Blocks divide the output evenly, whatever the sequences look like, and look up
+// where each of their rows comes from.
+#include "gpu/expand.h"
+
+namespace jaxrnn::gpu {
+namespace {
+
+constexpr int kTileWords = 8 * kExpandThreads, kTileRows = 4 * kExpandThreads;
+constexpr int kInFlight = 4;  // loads of one thread
+
+// A plane of the output, in tiles of `rows` rows by `columns` words.
+struct Tiling {
+  int64_t width;  // of a row, in words
+  int rows, columns;
+  int64_t down, across;
+};
+
+template <class Word>
+__global__ void __launch_bounds__(kExpandThreads) copy_rows(const Expansion e, const Tiling t) {
+  auto* bounds = static_cast<int64_t*>(shared_memory());  // the tile's first and last sequence
+  int64_t* sources = bounds + 2;  // each row's first word in the input; -1 for zeros
+  const auto* packed = static_cast<const Word*>(e.input);
+
+  for (int64_t tile = blockIdx.x; tile < e.groups * e.planes * t.down * t.across;
+       tile += gridDim.x) {
+    const int64_t band = tile / t.across, plane = band / t.down;
+    const int64_t top = (band - plane * t.down) * t.rows;
+    const int64_t left = (tile - band * t.across) * t.columns;
+    const unsigned rows = e.total - top < t.rows ? e.total - top : t.rows;
+    const unsigned columns = t.width - left < t.columns ? t.width - left : t.columns;
+    const Sequences sequences(e, plane / e.planes);
+
+    // These two barriers also keep the next tile from overwriting what this one still reads.
+    if (threadIdx.x < 2) bounds[threadIdx.x] = sequences.copied_at(top + threadIdx.x * (rows - 1));
+    __syncthreads();
+    for (unsigned r = threadIdx.x; r < rows; r += kExpandThreads) {
+      const int64_t s = sequences.copied_at(top + r, bounds[0], bounds[1]);
+      sources[r] = -1;
+      if (s == e.sequences) continue;
+      const int64_t within =
+          e.offsets.data ? (top + r - sequences.start(s)) % sequences.length(s) : 0;
+      sources[r] = (plane * e.rows + sequences.first(s) + within) * t.width + left;
+    }
+    __syncthreads();
+
+    // A tile is whole rows or a part of one, so it is contiguous.
+    Word* out = static_cast<Word*>(e.output) + (plane * e.total + top) * t.width + left;
+    const unsigned count = rows * columns;
+    for (unsigned first = threadIdx.x; first < count; first += kInFlight * kExpandThreads) {
+      Word words[kInFlight];
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        const unsigned i = first + k * kExpandThreads;
+        const int64_t source = i < count ? sources[i / columns] : -1;
+        words[k] = Word{};
+        if (source >= 0) words[k] = packed[source + i % columns];
+      }
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        if (first + k * kExpandThreads < count) out[first + k * kExpandThreads] = words[k];
+      }
+    }
+  }
+}
+
+template <class Word>
+Failure launch_copy(const Expansion& e, Stream stream) {
+  Tiling t;
+  t.width = e.row_bytes / static_cast<int>(sizeof(Word));
+  t.columns = static_cast<int>(std::min<int64_t>(t.width, kTileWords));
+  t.rows = std::min(kTileWords / t.columns, kTileRows);
+  t.down = ceil_div(e.total, t.rows);
+  t.across = ceil_div(t.width, t.columns);
+  return launch_kernel(reinterpret_cast<const void*>(copy_rows<Word>),
+                       limit_blocks(e.groups * e.planes * t.down * t.across), kExpandThreads,
+                       (2 + t.rows) * sizeof(int64_t), false, stream, e, t);
+}
+
+}  // namespace
+
+Failure launch_expand(const Expansion& e, Stream stream) {
+  if (Failure failure = launch_find_starts(e, stream)) return failure;
+  switch (widest_access(e)) {
+    case 16:
+      return launch_copy<uint4>(e, stream);
+    case 8:
+      return launch_copy<uint64_t>(e, stream);
+    case 4:
+      return launch_copy<uint32_t>(e, stream);
+    case 2:
+      return launch_copy<uint16_t>(e, stream);
+    default:
+      return launch_copy<uint8_t>(e, stream);
+  }
+}
+
+}  // namespace jaxrnn::gpu
