@@ -115,7 +115,7 @@ def total(name: str, repeats: np.ndarray, lengths: Any) -> int:
     return int(np.sum(repeats * lengths))
 
 
-def output_size(name: str, argument: str, given: Any, needed: Any, traced: str) -> int:
+def output_size(name: str, argument: str, given: Any, needed: Any, traced: str) -> Any:
     """A size that defaults to what concrete counts need. `needed` is None for traced ones."""
     if given is None:
         if needed is None:

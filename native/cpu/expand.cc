@@ -10,9 +10,9 @@
 namespace jaxrnn::cpu {
 namespace {
 
-// The gradient takes wide rows in strips, which keeps its sums in cache and lets threads share a
-// row that has most of the copies.
-constexpr int64_t kStripBytes = 1024;
+// The gradient takes wide rows in strips, which keeps its sums in cache. Narrower strips would let
+// more threads share a row that has most of the copies, but they defeat the hardware's prefetching.
+constexpr int64_t kStripBytes = 4096;
 
 struct Piece {
   int64_t plane;       // counted across the groups
@@ -49,41 +49,48 @@ template <class Real>
 void sum_copies(const Expansion& e, const Piece& piece) {
   using Vector = typename Real::Vector;
   constexpr int64_t kItemBytes = sizeof(typename Real::Stored), kStrip = kStripBytes / kItemBytes;
+  constexpr int kLanes = Real::kLanes;
   const Sequences sequences(e, piece.plane / e.planes);
   const int64_t width = e.row_bytes / kItemBytes, column = piece.strip * kStrip;
   const int64_t columns = std::min(kStrip, width - column);
-  const auto each = [&](auto body) { baseline::for_each_vector<Real>(columns, body); };
+  const auto* expanded =
+      static_cast<const typename Real::Stored*>(e.input) + piece.plane * e.total * width + column;
+  auto* packed =
+      static_cast<typename Real::Stored*>(e.output) + piece.plane * e.rows * width + column;
+  const auto each = [=](auto body)
+                        JAXRNN_INLINE_LAMBDA { baseline::for_each_vector<Real>(columns, body); };
 
-  // Sums of kFold copies go into the total, so that a long run loses little to rounding.
-  Vector total[kStrip / Real::kLanes], part[kStrip / Real::kLanes];
-  const auto read = [&](int64_t copy, int64_t i, int64_t count) {
-    return baseline::load<Real>(e.input, (piece.plane * e.total + copy) * width + column + i,
-                                count);
-  };
-  const auto sum_run = [&](int64_t& copy, int64_t end, int64_t stride, Vector* sums) {
-    each([&](int64_t i, int64_t n) { sums[i / Real::kLanes] = read(copy, i, n); });
+  // Sums up to kFold copies, from row `copy` on, and moves `copy` past them.
+  const auto sum_run = [=](int64_t& copy, int64_t end, int64_t stride, Vector* sums) {
+    const auto* row = expanded + copy * width;
+    each([=](size_t i, int64_t n)
+             JAXRNN_INLINE_LAMBDA { sums[i / kLanes] = baseline::load<Real>(row, i, n); });
     end = std::min(end, copy + kFold * stride);
     for (copy += stride; copy < end; copy += stride) {
-      each([&](int64_t i, int64_t n) { sums[i / Real::kLanes] += read(copy, i, n); });
+      row += stride * width;
+      each([=](size_t i, int64_t n)
+               JAXRNN_INLINE_LAMBDA { sums[i / kLanes] += baseline::load<Real>(row, i, n); });
     }
   };
 
+  // Runs go into the total whole, so that a long sum loses little to rounding.
+  Vector total[kStrip / kLanes], run[kStrip / kLanes];
   int64_t s = sequences.owner(piece.begin);
   for (int64_t row = piece.begin; row < piece.end; ++row) {
     if (s == e.sequences || row >= sequences.first(s + 1)) s = sequences.owner(row);
-    const bool owned = s < e.sequences;
-    int64_t copy = owned ? sequences.start(s) + row - sequences.first(s) : 0;
-    const int64_t end = owned ? sequences.start(s + 1) : 0,
-                  stride = owned ? sequences.length(s) : 0;
-    const bool copied = copy < end;
-    if (copied) sum_run(copy, end, stride, total);
-    while (copy < end) {
-      sum_run(copy, end, stride, part);
-      each([&](int64_t i, int64_t) { total[i / Real::kLanes] += part[i / Real::kLanes]; });
+    int64_t copy = s < e.sequences ? sequences.start(s) + row - sequences.first(s) : 0;
+    const int64_t end = s < e.sequences ? sequences.start(s + 1) : 0;
+    if (copy >= end) {
+      std::memset(packed + row * width, 0, columns * kItemBytes);
+      continue;
     }
-    each([&](int64_t i, int64_t n) {
-      baseline::store<Real>(e.output, (piece.plane * e.rows + row) * width + column + i,
-                            copied ? total[i / Real::kLanes] : Vector{}, n);
+    sum_run(copy, end, sequences.length(s), total);
+    while (copy < end) {
+      sum_run(copy, end, sequences.length(s), run);
+      for (int64_t v = 0; v < ceil_div(columns, kLanes); ++v) total[v] += run[v];
+    }
+    each([&](size_t i, int64_t n) JAXRNN_INLINE_LAMBDA {
+      baseline::store<Real>(packed + row * width, i, total[i / kLanes], n);
     });
   }
 }
