@@ -3,6 +3,7 @@
 The build requirements, CMake and the set-up script all ask here, so they cannot disagree. It needs
 only the standard library. Run it with one of:
 
+    choice  prints the back end and its architectures
     cmake   prints back end|architectures|compiler|library folder
     jax     prints the requirement for the JAX that suits this machine
 """
@@ -186,6 +187,8 @@ def jax_requirement(choice: Choice) -> str:
 
 def main(question: str) -> str:
     choice = choose()
+    if question == "choice":
+        return " ".join([choice.backend, *choice.archs])
     if question == "jax":
         return jax_requirement(choice)
     return "|".join([choice.backend, ",".join(choice.archs), *compiler(choice)])

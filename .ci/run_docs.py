@@ -1,0 +1,33 @@
+"""Runs the `python` code blocks of Markdown pages: each page is one program, in an empty folder."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+def program(page: Path) -> str:
+    """The page's code, with blank lines for its prose, so that tracebacks give the page's lines."""
+    lines, indent = [], None
+    for line in page.read_text(encoding="utf-8").splitlines():
+        if fence := re.match(r"( *)```(\w*)", line):
+            indent = len(fence[1]) if fence[2] == "python" else None
+        lines.append("" if fence or indent is None else line[indent:])
+    return "\n".join(lines)
+
+
+def passes(page: Path) -> bool:
+    print(f"{page}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, f"{page.stem}_md.py")
+        script.write_text(program(page), encoding="utf-8")
+        run = subprocess.run([sys.executable, script], cwd=folder, stdout=subprocess.DEVNULL)
+    return run.returncode == 0
+
+
+if __name__ == "__main__":
+    pages = [page for page in map(Path, sys.argv[1:]) if program(page).strip()]
+    failed = [str(page) for page in pages if not passes(page)]
+    print(f"docs: {len(pages) - len(failed)} passed, {len(failed)} failed", *failed, sep="\n")
+    sys.exit(bool(failed))
