@@ -50,6 +50,15 @@ def _biased(saved: Array, biases: Rows) -> Rows:
     return [block + bias for block, bias in zip(blocks, biases, strict=True)]
 
 
+@jax.custom_jvp
+def _squash(c: Array) -> Array:
+    """tanh(c). A long memory makes c large, and then the usual slope 1 - tanh² is all rounding."""
+    return jnp.tanh(c)
+
+
+_squash.defjvps(lambda dc, _, c: dc * (4 * sigmoid(2 * c) * sigmoid(-2 * c)))
+
+
 def _lstm(saved: Array, c: Array, h: Array, vectors: Rows, clip: float) -> tuple[Array, Array]:
     i, f, g, o = _biased(saved, vectors[:4])
     peepholes = vectors[4:]
@@ -60,7 +69,7 @@ def _lstm(saved: Array, c: Array, h: Array, vectors: Rows, clip: float) -> tuple
         c = jnp.where(jnp.abs(c) > clip, jnp.sign(c) * clip, c)
     if peepholes:
         o = o + peepholes[2] * c
-    return sigmoid(o) * jnp.tanh(c), c
+    return sigmoid(o) * _squash(c), c
 
 
 def _pack_peepholes(bias: Array, recurrent_bias: Array, peephole: Array) -> Array:

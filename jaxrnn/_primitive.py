@@ -253,7 +253,7 @@ class Operation(abc.ABC, Generic[S]):
         devices = getattr(context.module_context.axis_context, "num_devices", 1)
         run: _sharding.Function = local
         if mesh.explicit_axes and (not mesh.auto_axes or _is_split(context.avals_in)):
-            run = _sharding.split_explicitly(local, *axes, typed=False)
+            run = _sharding.split_explicitly(local, *axes)
         elif opaque and devices > 1 and not mesh.manual_axes:
             run = _sharding.split_automatically(local, *axes)
         return mlir.lower_fun(run, multiple_results=True)(context, *values)
@@ -295,7 +295,7 @@ class Operation(abc.ABC, Generic[S]):
             function = call.flatten(custom)
         else:
             reference = call.flatten(self.reference)
-            function = _sharding.split_explicitly(reference, *call.axes(flat), typed=True)
+            function = _sharding.leave_to_xla(reference, *call.axes(flat))
             if moving:
                 shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in flat)
                 first = min(moving)

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from string import ascii_uppercase
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxrnn import _native, _reference
 from jaxrnn._primitive import Arrays, Operation, Plan, Shapes, call_kernel, count_bytes
+from jaxrnn._products import contract
 from jaxrnn._sharding import Axes
 
 _TF32_CLASS = (
@@ -248,15 +250,15 @@ def _gradient(settings: Settings, residuals: Any, cotangents: Arrays) -> tuple[A
     d_gates, d_product, d_vectors, *d_state = _backward(settings, *kept, *given)
 
     sets, rows = settings.set_axes, settings.row_axes
-    positions = tuple(range(sets, sets + rows + 1))
-    groups = (*range(sets), sets + rows + 1)
+    v, summed = ascii_uppercase[:sets], ascii_uppercase[sets : sets + rows + 1]
     sharding = jax.typeof(recurrent).sharding
-    d_recurrent = lax.dot_general(
+    d_recurrent = contract(
+        f"{v}{summed}dh,{v}{summed}dw->{v}dhw",
         h_seen,
         d_gates if d_product is None else d_product,
-        ((positions, positions), (groups, groups)),
         settings.precision,
-        out_sharding=sharding if sharding.mesh.explicit_axes else None,
+        sharding if sharding.mesh.explicit_axes else None,
+        native=True,
     )
     d_vectors = d_vectors.sum(tuple(range(sets + 1, sets + 1 + rows)))
     d_state = [None if had is None else d for had, d in zip(had_state, d_state, strict=True)]

@@ -92,30 +92,32 @@ def _state(loop: Loop, like: Array, vectors: Array, h: Any, c: Any) -> tuple[Arr
     return zeros if h is None else h, zeros if c is None and loop.cell.has_c else c
 
 
-@jax.custom_jvp
-def _differentiated_as(weights: Array, wide: Array) -> Array:
-    """`weights`, whose gradient goes to their wider copy, so that a loop sums it in that type."""
-    return weights
-
-
-@_differentiated_as.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _differentiated_as(*primals), tangents[1].astype(primals[0].dtype)
-
-
 def _multiplier(
     loop: Loop, weights: Array, *, transposed: bool = False
 ) -> Callable[[Array], Array]:
-    """a [V, D, B, n] -> a · weights, rounded to `real` going in and summed in `acc`."""
-    acc = accumulator(weights.dtype)
-    wide = weights.astype(acc)
+    """acc [V, D, B, n] -> its product with `weights`, rounded to `real` going in."""
+    real, acc = weights.dtype, accumulator(weights.dtype)
     dimensions = (((3,), (3 if transposed else 2,)), ((0, 1), (0, 1)))
 
-    def multiply(a: Array) -> Array:
-        w = weights if weights.dtype == acc else _differentiated_as(weights, wide)
-        return lax.dot_general(a.astype(w.dtype), w, dimensions, loop.precision, acc)
+    def dot(a: Array, b: Array) -> Array:
+        return lax.dot_general(a, b, dimensions, loop.precision, acc)
 
-    return multiply
+    if real == acc:
+        return lambda a: dot(a, weights)
+
+    # Derivatives go by way of a wide copy of the weights. So the loop sums their gradient in
+    # float32, and never rounds that of h, which can be far too small for float16.
+    @jax.custom_jvp
+    def multiply(a: Array, narrow: Array, wide: Array) -> Array:
+        return dot(a.astype(real), narrow)
+
+    multiply.defjvps(
+        lambda da, _, a, narrow, wide: dot(da, wide),
+        None,
+        lambda d_wide, _, a, narrow, wide: dot(a, d_wide),
+    )
+    wide = weights.astype(acc)
+    return lambda a: multiply(a, weights, wide)
 
 
 def forward(

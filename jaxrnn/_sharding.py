@@ -14,6 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 Axes = tuple[str | None, ...]
 Function = Callable[..., Sequence[jax.Array]]
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
 
 def _device_list_marker() -> Any:
     identity = custom_partitioning(lambda x: x)
@@ -76,30 +78,44 @@ def align(arrays: Sequence[jax.Array], axes: Sequence[Axes]) -> list[jax.Array]:
     ]
 
 
-def split_explicitly(
-    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes], *, typed: bool
-) -> Function:
-    """`function` on each shard of aligned operands whose types show a sharding.
-
-    `typed` tracks which values vary between devices, as differentiation needs.
-    """
+def _by_types(wrap: Callable[..., Function], function: Function, *axes: Sequence[Axes]) -> Function:
+    """`wrap(function, mesh, operand specs, result specs)`, if the operands' types are sharded."""
 
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
         shardings = [jax.typeof(a).sharding for a in arrays]
-        split, mesh = split_of(shardings, operand_axes), mesh_of(shardings)
+        split = split_of(shardings, axes[0])
         if not split:
             return function(*arrays)
-        sharded: Function = jax.shard_map(
-            lambda *shards: tuple(function(*vary_alike(shards))),
-            mesh=mesh,
-            axis_names=set(mesh.explicit_axes),
-            in_specs=tuple(spec_of(split, labels) for labels in operand_axes),
-            out_specs=tuple(spec_of(split, labels) for labels in result_axes),
-            check_vma=typed,
-        )
-        return sharded(*arrays)
+        specs = [tuple(spec_of(split, labels) for labels in side) for side in axes]
+        return wrap(lambda *a: tuple(function(*a)), mesh_of(shardings), *specs)(*arrays)
 
     return run
+
+
+def split_explicitly(
+    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes]
+) -> Function:
+    """`function` on each shard of aligned operands in an Explicit mesh."""
+
+    def wrap(f: Function, mesh: Any, operands: Any, results: Any) -> Function:
+        names = set(mesh.explicit_axes)
+        return jax.shard_map(
+            f, mesh=mesh, axis_names=names, in_specs=operands, out_specs=results, check_vma=False
+        )
+
+    return _by_types(wrap, function, operand_axes, result_axes)
+
+
+def leave_to_xla(
+    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes]
+) -> Function:
+    """For plain operations in an Explicit mesh: `function` sees no shardings, and XLA infers them."""
+
+    def wrap(f: Function, mesh: Any, _: Any, results: Any) -> Function:
+        placed = tuple(NamedSharding(mesh, spec) for spec in results)
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=placed)
+
+    return _by_types(wrap, function, operand_axes, result_axes)
 
 
 def split_automatically(
@@ -121,7 +137,12 @@ def split_automatically(
         def place(axes: Sequence[Axes]) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(shardings[0].mesh, spec_of(split, a)) for a in axes)
 
-        return mesh, local, place(result_axes), place(operand_axes)
+        def on_shard(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            # The compiler calls this, perhaps within `jax.set_mesh`; a shard has no sharding.
+            with jax.sharding.use_abstract_mesh(_NO_MESH):
+                return local(*arrays)
+
+        return mesh, on_shard, place(result_axes), place(operand_axes)
 
     whole: list[str] = []
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxrnn import _cells, _checks, _sharding
 from jaxrnn._params import Params, Weights
+from jaxrnn._products import contract
 from jaxrnn._recurrence import Settings, recur
 from jaxrnn._reference import accumulator
 
@@ -48,6 +49,9 @@ class _Schedule(NamedTuple):
             return steps.reshape(1, 1)
         return jnp.expand_dims(jnp.minimum(self.lengths, steps), self.time_axis)
 
+    def running(self) -> Array:
+        return self.positions() < self.ends()
+
 
 def _schedule(options: Options, x: Array, directions: int, lengths: Any, resets: Any) -> _Schedule:
     time = 0 if options.time_major else 1
@@ -63,7 +67,7 @@ def _schedule(options: Options, x: Array, directions: int, lengths: Any, resets:
         if not backwards:
             return resets  # type: ignore[no-any-return]
         # Going back, position t-1 follows the start of a sequence at t, if the row has a step t.
-        within = resets & (schedule.positions() < schedule.ends())
+        within = resets & schedule.running()
         return lax.pad(within, False, [(-1, 1, 0) if a == time else (0, 0, 0) for a in range(2)])
 
     return schedule._replace(resets=jnp.stack(list(map(seen_from, schedule.backwards)), axis=-1))
@@ -115,9 +119,11 @@ def _recur_projected(
     if isinstance(schedule.steps, int) and schedule.steps == 1:  # it would multiply only zeros
         joined = jnp.zeros((*projection.shape[:2], recurrent.shape[2]), real)
     else:
-        joined = jnp.matmul(projection, recurrent, precision=lax.Precision.HIGHEST)
+        joined = contract("dhp,dpw->dhw", projection, recurrent, lax.Precision.HIGHEST)
     y, h, c = recur(settings, gates, joined, vectors, None, c0, schedule.lengths, schedule.resets)
-    y = product("ijdh,dhp->ijdp", y, projection)
+    y = contract("ijdh,dhp->ijdp", y, projection, settings.precision)
+    if schedule.lengths is not None:  # zeros already; this keeps out a NaN in dy's padding
+        y = jnp.where(schedule.running()[..., None, None], y, 0)
     h = product("dbh,dhp->dbp", h, projection.astype(acc))
     if h0 is not None:
         h = jnp.where((schedule.ends() > 0).reshape(1, -1, 1), h, h0)
@@ -139,9 +145,9 @@ def _layer(
         options.precision,
         options.implementation,
     )
-    inputs = jnp.concatenate([w.input for w in layer], axis=1)  # one product for both directions
-    gates = lax.dot_general(x, inputs, (((2,), (0,)), ((), ())), options.precision)
-    gates = gates.reshape(*x.shape[:2], len(layer), layer[0].input.shape[1])
+    inputs = jnp.stack([w.input for w in layer], axis=1)  # one product for both directions
+    native = options.implementation != "xla"
+    gates = contract("ijk,kdw->ijdw", x, inputs, options.precision, native=native)
     recurrent = jnp.stack([w.recurrent for w in layer])
     vectors = jnp.stack([_vectors(cell, w, acc) for w in layer])
     projections = [w.projection for w in layer if w.projection is not None]
@@ -199,7 +205,7 @@ def run_stack(
     schedule = _schedule(options, x, len(params[0]), lengths, resets)
     if lengths is not None:
         # The loop skips the padding, but in xᵀ·d_gates a NaN there would survive its zero factor.
-        x = jnp.where((schedule.positions() < schedule.ends())[..., None], x, 0)
+        x = jnp.where(schedule.running()[..., None], x, 0)
     starts = [jnp.split(part.astype(accumulator(real)), len(params)) for part in state or ()]
     finals = []
     for i, layer in enumerate(params):

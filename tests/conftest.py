@@ -14,6 +14,15 @@ jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("helpers")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=42, help="random problems in test_properties.py")
+
+
+def pytest_generate_tests(metafunc):
+    if "draw_seed" in metafunc.fixturenames:
+        metafunc.parametrize("draw_seed", range(metafunc.config.getoption("draws")))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

@@ -1,6 +1,5 @@
 """Random problems, the accuracy table, and proof of which kernels a program runs."""
 
-import contextlib
 import dataclasses
 import functools
 import re
@@ -48,8 +47,8 @@ def assert_same_bits(actual, expected):
 
 
 def kernels(program):
-    """The jaxrnn FFI targets that a compiled program calls, sorted, once per call."""
-    return sorted(re.findall(r'custom_call_target="(jaxrnn_\w+)"', program.as_text()))
+    """The recurrence's FFI targets that a compiled program calls, sorted, once per call."""
+    return sorted(re.findall(f'custom_call_target="({FORWARD}|{BACKWARD})"', program.as_text()))
 
 
 def kernels_in(fn, *args):
@@ -121,15 +120,12 @@ class Problem:
     def run(self, implementation="native"):
         """Results and gradients under strict promotion, having checked which kernels ran."""
         expected = launches(implementation, len(self.params))
-        with self._types():
-            both = self.with_gradients(implementation)
-            return run_with(expected, both, *self.arguments, self.cotangents)
+        return self._run(expected, self.with_gradients(implementation), self.cotangents)
 
     def infer(self, implementation="native"):
         """The results alone, from a program with no gradient in it."""
         expected = launches(implementation, len(self.params), gradient=False)
-        with self._types():
-            return run_with(expected, self.function(implementation), *self.arguments)
+        return self._run(expected, self.function(implementation))
 
     def expected(self, **more):
         """What `run` should give, in float64."""
@@ -147,12 +143,15 @@ class Problem:
         assert_close(actual, self.expected(), times * self.bound)
         return actual
 
-    def _types(self):
-        stack = contextlib.ExitStack()
-        stack.enter_context(jax.enable_x64(self.x.dtype == np.float64))
-        stack.enter_context(jax.numpy_dtype_promotion("strict"))
-        stack.enter_context(jax.numpy_rank_promotion("raise"))
-        return stack
+    def _run(self, expected, function, *more):
+        with (
+            jax.enable_x64(self.x.dtype == np.float64),
+            jax.numpy_dtype_promotion("strict"),
+            jax.numpy_rank_promotion("raise"),
+        ):
+            if not self.x.size:  # XLA may drop a call that has nothing to compute
+                return jax.jit(function)(*self.arguments, *more)
+            return run_with(expected, function, *self.arguments, *more)
 
 
 def make_problem(

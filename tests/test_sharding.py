@@ -1,0 +1,151 @@
+"""A sharded batch stays sharded: each device runs the kernels on its own rows."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_close, compile_with, launches, make_problem
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+KINDS = pytest.mark.parametrize(
+    "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+)
+MOVES = re.compile("all-gather|all-to-all|collective-permute")
+
+
+def make_mesh(kind, **sizes):
+    """On the default back end if it has enough devices, and otherwise on CPU devices."""
+    count = np.prod(list(sizes.values()))
+    devices = jax.devices() if jax.device_count() >= count else jax.devices("cpu")
+    grid = np.reshape(devices[:count], list(sizes.values()))
+    return Mesh(
+        grid, tuple(sizes), axis_types=kind if isinstance(kind, tuple) else (kind,) * len(sizes)
+    )
+
+
+def by_rows(problem, axis="data"):
+    """The specs of the arguments and of the results, with the batch along `axis`."""
+    plane = P(None, axis) if problem.options.get("time_major") else P(axis)
+    return (P(), plane, P(None, axis), P(axis), plane), (plane, P(None, axis))
+
+
+def place(mesh, arrays, specs):
+    return jax.tree.map(lambda s, a: jax.device_put(a, NamedSharding(mesh, s)), specs, arrays)
+
+
+def kernel_rows(program):
+    """The shapes of the per-row states [V, D, B, H] that the kernels return, without D and H."""
+    results = re.findall(r"= (\(.*\)) custom-call.*jaxrnn_forward", program.as_text())
+    return {tuple(map(int, re.search(r"\[(\d+),\d,(\d+),\d+\]", r).groups())) for r in results}
+
+
+def check_split(program, implementation, sets_and_rows):
+    assert not MOVES.search(program.as_text())
+    assert kernel_rows(program) == ({sets_and_rows} if implementation == "native" else set())
+
+
+PROBLEMS = {
+    "lstm": {"layer": "lstm", "directions": 2, "resets": True},
+    "projected": {"layer": "lstm", "proj_size": 9, "time_major": True, "resets": True},
+    "stateless gru": {"layer": "gru", "state": False, "time_major": True},
+}
+
+
+@KINDS
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_a_mesh_splits_the_batch(name, kind, implementation):
+    problem = make_problem(batch=4, lengths=[5, 4, 2, 1], **PROBLEMS[name])
+    mesh, (inputs, outputs) = make_mesh(kind, data=2), by_rows(problem)
+    arguments = place(mesh, (*problem.arguments, problem.cotangents), (*inputs, outputs))
+    with jax.set_mesh(mesh):
+        both = problem.with_gradients(implementation)
+        program = compile_with(launches(implementation), both, *arguments)
+        actual = program(*arguments)
+    assert_close(actual, problem.expected(), problem.bound)
+    check_split(program, implementation, (1, 2))
+    for array, spec in zip((actual[0][0], jax.tree.leaves(actual[0][1])[0]), outputs, strict=True):
+        assert array.sharding.is_equivalent_to(NamedSharding(mesh, spec), 3)
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map(name, check_vma, implementation):
+    problem = make_problem(batch=4, lengths=[5, 4, 2, 1], **PROBLEMS[name])
+    mesh, (inputs, outputs) = make_mesh(AxisType.Auto, data=2), by_rows(problem)
+    split = jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=check_vma)
+    arguments = place(mesh, (*problem.arguments, problem.cotangents), (*inputs, outputs))
+    both = problem.with_gradients(implementation, split)
+    program = compile_with(launches(implementation), both, *arguments)
+    assert_close(program(*arguments), problem.expected(), problem.bound)
+    check_split(program, implementation, (1, 2))
+
+
+@KINDS
+def test_only_x_need_be_sharded(kind):
+    """With no mesh set, and with dropout, whose mask must not depend on the sharding."""
+    problem = make_problem(batch=4, layers=2, lengths=True, dropout=0.3, key=jax.random.key(0))
+    problem.options["key"] = np.asarray(jax.random.key_data(problem.options["key"]))
+    x = place(make_mesh(kind, data=2), problem.x, P("data"))
+    arguments = problem.replace(x=x).arguments
+    program = compile_with(launches("native", 2, gradient=False), problem.function(), *arguments)
+    check_split(program, "native", (1, 2))
+    assert_close(program(*arguments), problem.infer(), problem.bound)
+
+
+@KINDS
+@pytest.mark.parametrize("x_spec", [P("data"), P(None, "model", "data")], ids=["rows", "time"])
+def test_sharded_weights_give_the_right_answer(kind, x_spec, implementation):
+    problem = make_problem(batch=4, steps=6, inputs=8, lengths=True)
+    mesh = make_mesh(kind, data=2, model=2)
+    specs = jax.tree.map(lambda a: P(*["data", "model"][-a.ndim :]), problem.params)
+    arguments = (*place(mesh, problem.arguments[:2], (specs, x_spec)), *problem.arguments[2:])
+    function = problem.function(implementation)
+
+    def loss(*arguments):
+        results = function(*arguments)
+        products = jax.tree.map(lambda a, b: (a * b).sum(), results, problem.cotangents)
+        return sum(jax.tree.leaves(products)), results
+
+    with jax.set_mesh(mesh):
+        both = jax.grad(loss, (0, 1, 2), has_aux=True)
+        actual = compile_with(launches(implementation), both, *arguments)(*arguments)
+    assert_close(actual[::-1], problem.expected(), problem.bound)
+
+
+@KINDS
+@pytest.mark.parametrize("mapped", ["params", "x"])
+def test_vmap_over_a_sharded_axis_beside_a_sharded_batch(kind, mapped, implementation):
+    draws = [make_problem("gru", batch=4, real="bfloat16", seed=seed) for seed in range(6)]
+    problems = [draws[0].replace(**{mapped: getattr(p, mapped)}) for p in draws]
+    stacked = jax.tree.map(lambda *a: np.stack(a), *[getattr(p, mapped) for p in problems])
+    mesh, problem = make_mesh(kind, seeds=2, data=2), problems[0]
+    specs = (P("seeds"), P("data")) if mapped == "params" else (P(), P("seeds", "data"))
+    arguments = problem.replace(**{mapped: stacked}).arguments
+    arguments = place(
+        mesh, (*arguments[:3], problem.cotangents), (*specs, P(None, "data"), by_rows(problem)[1])
+    )
+    axes = (*(0 if name == mapped else None for name in ("params", "x")), None, None)
+
+    def both(params, x, state, cotangents):
+        return problem.with_gradients(implementation)(params, x, state, None, None, cotangents)
+
+    with jax.set_mesh(mesh):
+        program = compile_with(launches(implementation), jax.vmap(both, axes), *arguments)
+        actual = program(*arguments)
+    expected = jax.tree.map(lambda *a: np.stack(a), *[p.expected() for p in problems])
+    assert_close(actual, expected, problem.bound)
+    check_split(program, implementation, (3, 2) if mapped == "params" else (1, 6))
+
+
+@pytest.mark.parametrize("axis", ["auto", "explicit"])
+def test_a_mesh_of_both_kinds(axis):
+    problem = make_problem(batch=4, lengths=True)
+    mesh = make_mesh((AxisType.Auto, AxisType.Explicit), auto=2, explicit=2)
+    inputs, outputs = by_rows(problem, axis)
+    arguments = place(mesh, (*problem.arguments, problem.cotangents), (*inputs, outputs))
+    with jax.set_mesh(mesh):
+        program = compile_with(launches("native"), problem.with_gradients(), *arguments)
+        assert_close(program(*arguments), problem.expected(), problem.bound)
+    check_split(program, "native", (1, 2))
