@@ -41,7 +41,7 @@ class Batch(NamedTuple):
         if self.lengths is None or self.steps == 0:
             return jnp.flip(array, self.time_axis)
         time, ends = self._time(), self._ends()
-        source = jnp.where(time < ends, ends - 1 - time, time)
+        source = time + jnp.where(time < ends, ends - 1 - 2 * time, 0)
         source = jnp.expand_dims(source, tuple(range(source.ndim, array.ndim)))
         return jnp.take_along_axis(array, source, self.time_axis)
 

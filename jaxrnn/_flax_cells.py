@@ -91,7 +91,8 @@ def _identity(function: Any) -> Any:
     if type(function) is jax.custom_jvp:
         return function.jvp or function
     if type(function) is type(jnp.tanh):
-        return function.__getstate__().get("fun", function)
+        state: Any = function.__getstate__()
+        return state.get("fun", function)
     return function
 
 

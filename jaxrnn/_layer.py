@@ -15,7 +15,7 @@ from jaxrnn._layers import gru, lstm, rnn
 class Layer:
     """`lstm`, `gru` or `rnn` with its weights and options bound, as a pytree.
 
-    The weights are the leaves and the options are static, so a `Layer` can be
+    The arrays are the leaves and the options are static, so a `Layer` can be
     passed through `jit`, `grad` and an optimiser, or be a field of an Equinox module.
 
         layer = jaxrnn.Layer(jaxrnn.gru, params, reset_after=False)
@@ -24,7 +24,7 @@ class Layer:
     Args:
         function: `jaxrnn.lstm`, `jaxrnn.gru` or `jaxrnn.rnn`.
         params: Its weights, kept as `.params`.
-        state: A learned initial state, for calls that pass none. It is a leaf too.
+        state: A learned initial state, for calls that pass none, kept as `.state`.
         **options: Hashable keyword arguments of `function`. A call can override them.
     """
 
@@ -43,13 +43,13 @@ class Layer:
             )
         _check_options(function, options)
         self.params = params
-        self._state = state
+        self.state = state
         self._function = function
         self._options = options
 
     def __call__(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
         """Runs the layer on `x` and returns `(y, state)`, as its function does."""
-        state = self._state if state is None else state
+        state = self.state if state is None else state
         return self._function(self.params, x, state, **(self._options | options))
 
     def __repr__(self) -> str:
@@ -60,14 +60,14 @@ class Layer:
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[Any], Any]:
         children = [
-            (jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("params", "_state")
+            (jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("params", "state")
         ]
         return children, (self._function, tuple(sorted(self._options.items())))
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Iterable[Any]) -> Layer:
         layer = object.__new__(cls)
-        layer.params, layer._state = children
+        layer.params, layer.state = children
         layer._function, layer._options = static[0], dict(static[1])
         return layer
 

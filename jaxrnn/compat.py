@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
+from jaxrnn._layers import Implementation
 from jaxrnn._sequence_paddle import sequence_expand, sequence_expand_as
 
 __all__ = [
@@ -43,7 +44,7 @@ def lstm(
     precision: Any = None,
     *,
     key: jax.Array | None = None,
-    implementation: str | None = None,
+    implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`jax.experimental.rnn.lstm`, on every platform and in every float type.
 

@@ -55,7 +55,8 @@ class _Stack(nn.Module):
         in_features = jnp.shape(x)[-1] if jnp.ndim(x) else 1
         layers = _flax_stack.slots(self._kind, self, in_features, *inits)
         stored = {
-            name: _Parameters(self.param_dtype, name=name)(layer) for name, layer in layers.items()
+            name: _Parameters(layer, self.param_dtype, name=name)()
+            for name, layer in layers.items()
         }
         key = None
         if self.dropout and not nn.merge_param("deterministic", self.deterministic, deterministic):
@@ -66,15 +67,16 @@ class _Stack(nn.Module):
 class _Parameters(nn.Module):
     """Declares a nested mapping of `Slot`s under the same names."""
 
+    tree: Mapping[str, Any]
     param_dtype: Any
 
     @nn.compact
-    def __call__(self, tree: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self) -> dict[str, Any]:
         return {
             name: self.param(name, node.init, node.shape, self.param_dtype)
             if isinstance(node, _flax_stack.Slot)
-            else _Parameters(self.param_dtype, name=name)(node)
-            for name, node in tree.items()
+            else _Parameters(node, self.param_dtype, name=name)()
+            for name, node in self.tree.items()
         }
 
 
