@@ -1,0 +1,160 @@
+"""PyTorch's modules and state dicts, in both directions."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrnn
+from jaxrnn import _arguments
+from jaxrnn.convert import _state_dict
+
+_MODULES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
+# Options that PyTorch's layers have at one value only.
+_FIXED_OPTIONS = {
+    "merge": "concat",
+    "reverse": False,
+    "cell_clip": None,
+    "reset_after": True,
+}
+
+
+def from_torch(source: Any, prefix: str = "", **options: Any) -> jaxrnn.Layer:
+    """Converts a `torch.nn` LSTM, GRU or RNN, one of their cells, or a state dict.
+
+    The `Layer` is batch first, whatever `batch_first` was. A module also gives its
+    `nonlinearity`, and its `dropout` if it is in training mode.
+
+    Args:
+        source: A module, or tensors or arrays by name. Other layers' keys are ignored.
+        prefix: Where the layer is within `source`, such as `"encoder.lstm."`. The
+            `module.` and `_orig_mod.` that wrappers add to keys may be left out.
+        **options: Bound to the `Layer`. A state dict does not record an RNN's
+            nonlinearity, so pass `activation="relu"` if it had that.
+    """
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(source, torch.nn.Module):
+        module = _recurrent_module(torch, source, prefix)
+        if hasattr(module, "nonlinearity"):
+            options.setdefault("activation", module.nonlinearity)
+        if module.training and getattr(module, "dropout", 0) and module.num_layers > 1:
+            options.setdefault("dropout", module.dropout)
+        source, prefix = module.state_dict(), ""
+    return _state_dict.read_layer(_FORMAT, source, prefix, options)
+
+
+def to_torch(layer_or_params: Any, *, prefix: str = "") -> dict[str, Any]:
+    """The state dict of the `torch.nn` LSTM, GRU or RNN that has these weights.
+
+    The values are CPU tensors, ready for `load_state_dict`, or NumPy arrays where
+    PyTorch is not installed. A layer with one bias gets zeros for the other.
+
+    Args:
+        layer_or_params: A `Layer`, or the `params` of `lstm`, `gru` or `rnn`.
+        prefix: Put before each key, such as `"encoder.lstm."`.
+    """
+    params = layer_or_params
+    if isinstance(layer_or_params, jaxrnn.Layer):
+        params = layer_or_params.params
+        _check_options(layer_or_params)
+    stack = _arguments.read_params("to_torch", params)
+    layers = stack.params
+    every = [weights for layer in layers for weights in layer]
+    if any(weights.peephole is not None for weights in every):
+        raise ValueError("to_torch: torch.nn.LSTM has no peephole weights.")
+    if any(layer[0].input.shape[0] != stack.directions * stack.output for layer in layers[1:]):
+        raise ValueError(
+            "to_torch: the later layers' inputs do not fit merge='concat', and PyTorch's layers "
+            "compute only that."
+        )
+    has_bias = any(w.bias is not None or w.recurrent_bias is not None for w in every)
+
+    names = _state_dict.FIELDS | {_FORMAT.projection: "projection"}
+    arrays = {}
+    for index, layer in enumerate(layers):
+        for suffix, weights in zip(("", "_reverse"), layer, strict=False):
+            zeros = np.zeros(weights.input.shape[1], weights.input.dtype)
+            for name, field in names.items():
+                array = getattr(weights, field)
+                if array is None and has_bias and name.startswith("bias"):
+                    array = zeros
+                if array is not None:
+                    key = f"{prefix}{name}_l{index}{suffix}"
+                    arrays[key] = np.array(np.asarray(array).T, order="C")
+    if importlib.util.find_spec("torch") is None:
+        return arrays
+    return {key: _to_tensor(array) for key, array in arrays.items()}
+
+
+def _check_options(layer: jaxrnn.Layer) -> None:
+    for name, fixed in _FIXED_OPTIONS.items():
+        value = layer._options.get(name, fixed)
+        if value != fixed:
+            raise ValueError(
+                f"to_torch: the layer has {name}={value!r}, but PyTorch's layers "
+                f"compute only {name}={fixed!r}."
+            )
+    if layer.state is not None:
+        raise ValueError(
+            "to_torch: the layer has a learned initial state, and PyTorch's layers have "
+            "no place for it. Pass layer.params to convert the weights alone."
+        )
+
+
+def _recurrent_module(torch: Any, root: Any, prefix: str) -> Any:
+    def is_plain(module: Any) -> bool:
+        forward = type(module).forward
+        return any(forward is getattr(torch.nn, name).forward for name in _MODULES)
+
+    modules = dict(root.named_modules(remove_duplicate=False))
+    module = modules.get(prefix.removesuffix("."))
+    if module is not None and is_plain(module):
+        return module
+    found = "nothing" if module is None else f"a {_qualified_name(module)}"
+    plain = [f"{name}." if name else "" for name, m in modules.items() if is_plain(m)]
+    hint = (
+        f"The prefixes that exist are {', '.join(map(repr, plain))}."
+        if plain
+        else "If it computes the same as one, pass its state_dict()."
+    )
+    raise ValueError(
+        f"from_torch: prefix {prefix!r} names {found}, but must name one of "
+        f"torch.nn's {', '.join(_MODULES)}, with its forward unchanged. {hint}"
+    )
+
+
+def _qualified_name(module: Any) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def _to_numpy(value: Any) -> np.ndarray:
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    torch = sys.modules["torch"]
+    tensor = value.detach().cpu()
+    if tensor.is_quantized:
+        return tensor.int_repr().numpy()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+    return tensor.numpy()
+
+
+def _to_tensor(array: np.ndarray) -> Any:
+    torch = importlib.import_module("torch")
+    if array.dtype == jnp.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+_FORMAT = _state_dict.Format(
+    caller="from_torch",
+    namings=(f"(?P<field>{'|'.join(_state_dict.FIELDS)}|weight_hr){_state_dict.SUFFIX}",),
+    projection="weight_hr",
+    projection_is_transposed=True,
+    to_numpy=_to_numpy,
+    how_to_load="torch.load(path, weights_only=True)",
+)
