@@ -1,0 +1,273 @@
+"""`RNN` and `Bidirectional` against Flax's own, given the same parameters."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from agreement import assert_agree, normal
+from flax_apis import HIDDEN, INPUTS, Linen, Nnx, each_api, linen, nnx, random_like
+
+import jaxrnn
+
+X = normal(3, 5, INPUTS)
+LENGTHS = np.array([5, 2, 1])
+
+
+def cell(api, name, *sizes, **options):
+    return api.module(getattr(api.flax, name), *sizes, **options)
+
+
+def valid_steps(lengths, steps, time_major):
+    valid = np.arange(steps) < lengths[:, None]
+    return (valid.T if time_major else valid)[..., None]
+
+
+def results_and_gradients(model, params, x, carry, arguments, mask=None):
+    """`mask` hides the outputs past each length, which Flax leaves at arbitrary values."""
+
+    def forward(params, x, carry):
+        carry, y = model.apply(params, x, initial_carry=carry, return_carry=True, **arguments)
+        return carry, y if mask is None else jnp.where(mask, y, 0)
+
+    @jax.jit
+    def both(*primals):
+        results, pull_back = jax.vjp(forward, *primals)
+        return results, pull_back(random_like(results, seed=1))
+
+    return both(params, x, carry)
+
+
+def check_against_flax(api, build, *, calls, x=X, random_carry=False, **arguments):
+    """`build(library)` makes a module, whose forward pass must hold `calls` of our layers."""
+    theirs, ours = (api.model(build(lib), x, **arguments) for lib in (api.flax, api.ours))
+    assert jax.tree.map(np.shape, ours.params) == jax.tree.map(np.shape, theirs.params)
+    params = theirs.params
+    assert len(jaxrnn.explain(lambda: ours.apply(params, x, **arguments))) == calls
+
+    carry = mask = None
+    if random_carry:
+        shapes = jax.eval_shape(lambda: theirs.apply(params, x, return_carry=True, **arguments))
+        carry = random_like(shapes[0], seed=2)
+    if "seq_lengths" in arguments:
+        time_major = arguments.get("time_major", False)
+        mask = valid_steps(arguments["seq_lengths"], x.shape[not time_major], time_major)
+        mask = mask.reshape(*mask.shape[:2], *[1] * (x.ndim - 2))
+    expected = results_and_gradients(theirs, params, x, carry, arguments, mask)
+    assert_agree(results_and_gradients(ours, params, x, carry, arguments), expected)
+
+
+FUSED = {
+    "LSTMCell": ("LSTMCell", {}),
+    "OptimizedLSTMCell": ("OptimizedLSTMCell", {}),
+    "GRUCell": ("GRUCell", {}),
+    "SimpleCell": ("SimpleCell", {}),
+    "relu": ("SimpleCell", {"activation_fn": jax.nn.relu}),
+}
+NOT_FUSED = {
+    "residual": ("SimpleCell", {"residual": True}),
+    "gelu": ("SimpleCell", {"activation_fn": jax.nn.gelu}),
+    "hard_sigmoid": ("GRUCell", {"gate_fn": jax.nn.hard_sigmoid}),
+    "relu_lstm": ("OptimizedLSTMCell", {"activation_fn": jax.nn.relu}),
+}
+# One cell for each of our two paths, and how many of our layers it calls.
+each_path = pytest.mark.parametrize(
+    ("options", "calls"), [({}, 1), ({"residual": True}, 0)], ids=["fused", "scanned"]
+)
+
+
+@each_api
+@pytest.mark.parametrize("case", [*FUSED, *NOT_FUSED])
+def test_every_cell(api, case):
+    name, options = (FUSED | NOT_FUSED)[case]
+    check_against_flax(
+        api,
+        lambda lib: lib.RNN(cell(api, name, **options)),
+        calls=case in FUSED,
+        random_carry=True,
+        seq_lengths=LENGTHS,
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "x"),
+    [
+        (lambda: linen.MGUCell(HIDDEN), X),
+        (lambda: linen.ConvLSTMCell(2, (3,)), normal(3, 5, 4, 2)),
+    ],
+    ids=["MGUCell", "ConvLSTMCell"],
+)
+def test_cells_that_only_linen_has(make, x):
+    build = lambda lib: lib.RNN(make(), reverse=True)  # noqa: E731
+    check_against_flax(Linen, build, calls=0, x=x, seq_lengths=LENGTHS)
+
+
+@each_api
+@each_path
+@pytest.mark.parametrize(
+    ("fields", "arguments"),
+    [
+        ({"reverse": True}, {"seq_lengths": LENGTHS}),
+        ({"unroll": 2}, {"reverse": True, "keep_order": True, "seq_lengths": LENGTHS}),
+        ({"reverse": True, "keep_order": True, "time_major": True}, {"keep_order": False}),
+        ({"reverse": True}, {"time_major": True, "seq_lengths": np.array([3, 1, 2, 3, 2])}),
+    ],
+    ids=["reverse", "keep_order", "call_overrides_field", "time_major"],
+)
+def test_every_argument(api, options, calls, fields, arguments):
+    def build(lib):
+        return lib.RNN(cell(api, "SimpleCell", **options), **fields)
+
+    check_against_flax(api, build, calls=calls, **arguments)
+
+
+@each_api
+@pytest.mark.parametrize(
+    ("backward", "merge", "calls"),
+    [
+        (("OptimizedLSTMCell", HIDDEN), {}, 1),
+        (("OptimizedLSTMCell", HIDDEN), {"merge_fn": jnp.subtract}, 1),
+        (("GRUCell", 2), {}, 2),
+    ],
+    ids=["one_launch", "merge_fn", "unlike_cells"],
+)
+def test_bidirectional(api, backward, merge, calls):
+    def build(lib):
+        cells = cell(api, "OptimizedLSTMCell"), cell(api, *backward)
+        return lib.Bidirectional(*map(lib.RNN, cells), **merge)
+
+    check_against_flax(api, build, calls=calls, random_carry=True, seq_lengths=LENGTHS)
+
+
+@each_api
+def test_changing_only_the_name_bidirectional_is_enough(api):
+    def build(lib):
+        rnns = [api.flax.RNN(cell(api, "GRUCell")) for _ in range(2)]
+        return lib.Bidirectional(*rnns, time_major=True)
+
+    check_against_flax(api, build, calls=1)
+
+
+@each_api
+def test_bidirectional_calls_a_subclass_of_rnn(api):
+    def build(lib):
+        class Doubled(lib.RNN):
+            def __call__(self, inputs, **arguments):
+                return super().__call__(2 * inputs, **arguments)
+
+        return lib.Bidirectional(*[Doubled(cell(api, "SimpleCell")) for _ in range(2)])
+
+    check_against_flax(api, build, calls=2, seq_lengths=LENGTHS)
+
+
+@each_api
+def test_a_subclass_of_a_cell_is_not_fused(api):
+    class Halved(api.flax.SimpleCell):
+        def __call__(self, carry, inputs):
+            return super().__call__(carry / 2, inputs)
+
+    check_against_flax(api, lambda lib: lib.RNN(api.module(Halved)), calls=0)
+
+
+def test_a_lora_adapter_is_not_fused():
+    def build(lib):
+        adapted = cell(Nnx, "GRUCell")
+        adapted.dense_i = nnx.LoRALinear(INPUTS, 3 * HIDDEN, lora_rank=2, rngs=nnx.Rngs(1))
+        return lib.RNN(adapted)
+
+    check_against_flax(Nnx, build, calls=0)
+
+
+def test_an_interceptor_still_sees_the_sublayers():
+    def scale_dense(method, args, kwargs, context):
+        return method(*args, **kwargs) * 2 if is_dense(context) else method(*args, **kwargs)
+
+    def is_dense(context):
+        return isinstance(context.module, linen.Dense) and context.method_name == "__call__"
+
+    with linen.intercept_methods(scale_dense):
+        check_against_flax(Linen, lambda lib: lib.RNN(linen.SimpleCell(HIDDEN)), calls=0)
+
+
+def test_parameters_that_differ_by_step_are_not_fused():
+    scanned = {"variable_axes": {"params": 0}, "variable_broadcast": False}
+    check_against_flax(
+        Linen, lambda lib: lib.RNN(linen.SimpleCell(HIDDEN), reverse=True, **scanned), calls=0
+    )
+
+
+@pytest.mark.parametrize("activation", [jax.nn.tanh, jax.nn.relu])
+def test_a_deep_copy_is_still_fused(activation):
+    module = copy.deepcopy(jaxrnn.nnx.RNN(cell(Nnx, "SimpleCell", activation_fn=activation)))
+    assert len(jaxrnn.explain(lambda: nnx.clone(module)(X))) == 1
+
+
+@each_api
+@pytest.mark.parametrize(
+    ("name", "options", "x_dtype"),
+    [
+        ("OptimizedLSTMCell", {"dtype": jnp.bfloat16}, jnp.float32),
+        ("GRUCell", {"dtype": jnp.bfloat16}, jnp.bfloat16),
+        ("GRUCell", {}, jnp.int32),
+        ("LSTMCell", {"param_dtype": jnp.bfloat16}, jnp.bfloat16),
+        ("SimpleCell", {"dtype": jnp.float16, "param_dtype": jnp.float16}, jnp.float32),
+    ],
+)
+def test_output_types_are_flaxs(api, name, options, x_dtype):
+    x = X.astype(x_dtype)
+
+    def run(lib):
+        zeros = {"recurrent_kernel_init": jax.nn.initializers.zeros}  # There is no 16-bit QR.
+        model = api.model(lib.RNN(cell(api, name, **options, **zeros), return_carry=True), x)
+        return jax.jit(model.apply)(model.params, x)
+
+    ours, theirs = run(api.ours), run(api.flax)
+    assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)
+    assert_agree(ours, theirs, 2e-2)  # Both sides round to 16 bits.
+
+
+def test_linen_draws_flaxs_parameters_and_carry_under_flaxs_names():
+    class Tagger(linen.Module):
+        lib: object
+
+        @linen.compact
+        def __call__(self, x):
+            def rnn():
+                boxed = linen.with_partitioning(linen.initializers.normal(), (None, "model"))
+                inits = {"kernel_init": boxed, "recurrent_kernel_init": boxed}
+                return self.lib.RNN(
+                    linen.SimpleCell(HIDDEN, carry_init=linen.initializers.normal(1), **inits)
+                )
+
+            both = self.lib.Bidirectional(rnn(), rnn())
+            return rnn()(both(x, init_key=jax.random.key(5)))
+
+    theirs, ours = (
+        jax.jit(Tagger(lib).init)(jax.random.key(1), X) for lib in (linen, jaxrnn.linen)
+    )
+    assert_agree(ours, theirs, 0)
+    assert len(jaxrnn.explain(Tagger(jaxrnn.linen).apply, theirs, X)) == 2
+    outputs = [jax.jit(Tagger(lib).apply)(theirs, X) for lib in (jaxrnn.linen, linen)]
+    assert_agree(*outputs)
+
+
+@each_path
+def test_nnx_draws_flaxs_carries_and_keeps_its_random_state(options, calls):
+    def run(lib):
+        def rnn():
+            with pytest.warns(UserWarning, match="carry_init"):
+                drawn = cell(Nnx, "SimpleCell", carry_init=nnx.initializers.normal(1), **options)
+            drawn.dense_h.kernel[...] = normal(HIDDEN, HIDDEN)
+            return lib.RNN(drawn, rngs=nnx.Rngs(carry=1))
+
+        @nnx.jit
+        def calls_in_turn(both, rngs):
+            one = both.forward_rnn
+            return both(X), both(X, rngs=rngs), one(X), one(X), one(X, rngs=rngs)
+
+        state = lib.Bidirectional(rnn(), rnn()), nnx.Rngs(carry=2)
+        outputs = calls_in_turn(*state)
+        return outputs, nnx.to_pure_dict(nnx.state(state, nnx.RngCount))
+
+    assert_agree(run(jaxrnn.nnx), run(nnx))
