@@ -14,6 +14,9 @@ struct InstructionSet {
   const KernelTable* table;
 
   const Kernels& kernels(const CellInfo& cell, Dtype dtype) const;
+  const ProductKernels& kernels(Dtype dtype) const {
+    return table->cells[0].dtypes[static_cast<int>(dtype)];
+  }
 };
 
 // From the slowest, which every host supports, to the fastest.

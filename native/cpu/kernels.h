@@ -8,13 +8,20 @@
 
 namespace jaxrnn::cpu {
 
-// out = in · weights, or out += in · weights, where `in` and `out` are fields of row records.
+// Row major. `stride` counts values from one row to the next.
+struct Matrix {
+  const void* data;
+  int64_t rows, columns, stride;
+};
+
+// out = in · weights, or out += in · weights. `in` and `out` hold acc values.
 struct Product {
   const void* weights;
   int64_t depth, columns;  // of the weights
   const void* in;
-  void* out;       // written up to the end of its padding
-  int64_t stride;  // bytes from one record to the next
+  void* out;
+  int64_t in_stride, out_stride;  // in values
+  bool padded;                    // whether `out` may be written up to a multiple of kWidestPanel
   bool accumulate;
 };
 
@@ -29,16 +36,25 @@ struct RowStep {
   int64_t narrow;
 };
 
-// The kernels for one cell and one dtype.
-struct Kernels {
-  // Lays out a real [depth, columns] matrix for `multiply`, from itself or from its transpose.
-  void (*pack)(const void* matrix, int64_t depth, int64_t columns, void* packed);
-  void (*pack_transposed)(const void* transpose, int64_t depth, int64_t columns, void* packed);
+// The kernels for one dtype that are the same for every cell.
+struct ProductKernels {
+  int64_t slab_depth;  // a product runs through the depth in slabs this deep
+
+  // These lay out a real matrix, or its transpose, as the weights of `multiply`.
+  void (*pack)(const Matrix&, void* packed);
+  void (*pack_transposed)(const Matrix&, void* packed);
+  // Writes the transpose of a real matrix as acc values.
+  void (*transpose)(const Matrix&, void* out, int64_t out_stride);
   // A row's result does not depend on `rows` or on its place among them.
   void (*multiply)(const Product&, int rows);
+  // For real weights as they came, and a padded result.
   void (*multiply_unpacked)(const Product&, int rows);
-  // Rounds a field of acc values to real's precision.
+  // Rounds a padded row of acc values to real's precision.
   void (*round)(const void* in, int64_t count, void* out);
+};
+
+// The kernels for one cell and one dtype.
+struct Kernels : ProductKernels {
   void (*forward)(const ForwardArrays&, const RowStep&);
   void (*backward)(const BackwardArrays&, const RowStep&);
 };

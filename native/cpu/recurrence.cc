@@ -5,12 +5,10 @@
 #include <vector>
 
 #include "cpu/flush_subnormals.h"
+#include "cpu/memory.h"
 
 namespace jaxrnn::cpu {
 namespace {
-
-char* at(void* array, int64_t bytes) { return static_cast<char*>(array) + bytes; }
-const char* at(const void* array, int64_t bytes) { return static_cast<const char*>(array) + bytes; }
 
 const void* recurrent_of(const Problem& p, const SharedArrays& a, int64_t group) {
   return at(a.recurrent, group * p.hidden * p.cell.gates * p.hidden * size_of(p.dtype));
@@ -126,17 +124,13 @@ Recurrence::Recurrence(const Problem& p, const SharedArrays& a, const Kernels& k
       layout_(p),
       kernels_(kernels),
       tasks_per_group_(p.hidden > 0 ? cpu_tasks_per_group(p, threads) : 0),
-      packed_(at(a.workspace, -reinterpret_cast<uintptr_t>(a.workspace) % kCacheLine)),
+      packed_(aligned(a.workspace, kCacheLine)),
       records_(packed_ + p.groups * layout_.packed) {
   if (layout_.packed == 0 || p.batch == 0 || p.steps == 0) return;
   const int64_t columns = p.cell.gates * p.hidden;
+  const auto pack = p.backward ? kernels.pack_transposed : kernels.pack;
   for (int64_t group = 0; group < p.groups; ++group) {
-    char* packed = packed_ + group * layout_.packed;
-    if (p.backward) {
-      kernels.pack_transposed(recurrent_of(p, a, group), columns, p.hidden, packed);
-    } else {
-      kernels.pack(recurrent_of(p, a, group), p.hidden, columns, packed);
-    }
+    pack({recurrent_of(p, a, group), p.hidden, columns, columns}, packed_ + group * layout_.packed);
   }
 }
 
@@ -150,12 +144,15 @@ void Recurrence::run(const ForwardArrays& a, int64_t task) const {
   const int real = size_of(p_.dtype), acc = size_of_acc(p_.dtype);
   const bool rounds = real < acc;
   const auto multiply = layout_.packed ? kernels_.multiply : kernels_.multiply_unpacked;
+  const int64_t stride = layout_.record / size_of_acc(p_.dtype);
   const Product product{weights(a, tile.group()),
                         p_.hidden,
                         p_.cell.gates * p_.hidden,
                         tile.field(0, rounds ? layout_.rounded : layout_.h),
                         tile.field(0, layout_.product),
-                        layout_.record,
+                        stride,
+                        stride,
+                        /*padded=*/true,
                         /*accumulate=*/false};
 
   tile.read(a.h0, layout_.h);
@@ -182,12 +179,15 @@ void Recurrence::run(const ForwardArrays& a, int64_t task) const {
 void Recurrence::run(const BackwardArrays& a, int64_t task) const {
   const FlushSubnormals flush;
   const Tile tile(*this, a, task);
+  const int64_t stride = layout_.record / size_of_acc(p_.dtype);
   const Product product{weights(a, tile.group()),
                         p_.cell.gates * p_.hidden,
                         p_.hidden,
                         tile.field(0, layout_.product),
                         tile.field(0, layout_.h),
-                        layout_.record,
+                        stride,
+                        stride,
+                        /*padded=*/true,
                         /*accumulate=*/true};
 
   tile.read(a.dh, layout_.h);

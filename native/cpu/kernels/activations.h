@@ -39,14 +39,20 @@ class Activations {
   }
 
  private:
-  // The sum of r^(k - kFrom) / k! from k = kFrom.
-  template <int kFrom>
+  // The terms of (exp(r) - 1) / r from r^kFrom on, over r^kFrom: at most kCount, a power of two.
+  // Halving the sum makes a shorter chain of dependent operations than Horner's rule.
+  template <int kFrom, int kCount>
   static JAXRNN_INLINE V series(V r) {
-    constexpr T kCoefficient = 1 / factorial(kFrom);
-    if constexpr (kFrom == Limits::kTerms) {
+    constexpr int kHalf = kCount / 2;
+    if constexpr (kCount == 1) {
+      constexpr T kCoefficient = 1 / factorial(kFrom + 1);
       return splat<V>(kCoefficient);
+    } else if constexpr (kFrom + kHalf >= Limits::kTerms) {
+      return series<kFrom, kHalf>(r);
     } else {
-      return series<kFrom + 1>(r) * r + kCoefficient;
+      V power = r;
+      JAXRNN_UNROLL for (int n = 1; n < kHalf; n *= 2) power *= power;
+      return series<kFrom + kHalf, kHalf>(r) * power + series<kFrom, kHalf>(r);
     }
   }
 
@@ -58,13 +64,13 @@ class Activations {
     constexpr T kLn2 = 0.693147180559945309, kLog2E = 1.442695040888963407;
     // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
     constexpr T kShift = T(3ull << (Limits::kMantissa - 1)) + Limits::kBias;
-    const V high = splat<V>(limit), low = -high;
+    const V high = opaque(splat<V>(limit)), low = opaque(splat<V>(-limit));
     x = high < x ? high : x;
     x = low > x ? low : x;
     const V shifted = x * kLog2E + kShift;
     const V r = x - (shifted - kShift) * kLn2;
     const V power = V(typename Limits::Bits(shifted) << Limits::kMantissa);
-    return (power * r) * series<1>(r) + (power + offset);
+    return (power * r) * series<0, 16>(r) + (power + offset);
   }
 };
 

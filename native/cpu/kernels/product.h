@@ -1,78 +1,21 @@
-// The recurrent matrix product.
-//
-// Packed weights are cut into slabs of kSlabDepth rows, and each slab into panels a few vectors
-// wide. A panel is contiguous, and stays in L1 while tiles of batch rows pass over it with their
-// sums in registers. Each sum runs over the depth in one order, whatever the shape of its tile.
+// Matrix products. A tile of rows passes over a panel of packed weights with its sums in registers.
+// Each sum runs over the depth in one order, whatever the shape of its tile.
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/kernels/packing.h"
 #include "cpu/kernels/simd.h"
-#include "plan/cpu_plan.h"
 
 namespace jaxrnn::cpu::JAXRNN_ISA {
 
 constexpr int kTileRows = 6;
-constexpr int kPanelVectors = kRegisters / 8;  // a full tile's sums take 3/4 of the registers
-constexpr int kPanelBytes = kPanelVectors * kVectorBytes;
-constexpr int64_t kSlabDepth = kPanelBytes > 64 ? 128 : 256;
-static_assert(kWidestPanel % kPanelBytes == 0);
 
-template <class Real>
-constexpr int kPanelColumns = kPanelVectors * Real::kLanes;
-
-// The weights from row `k`, `depth` of them.
-template <class Real>
-struct Slab {
-  JAXRNN_INLINE Slab(int64_t k, int64_t total_depth, int64_t columns)
-      : k(k),
-        depth(smaller(kSlabDepth, total_depth - k)),
-        panels(ceil_div(columns, kPanelColumns<Real>)) {}
-
-  // Where a panel starts in the packed weights.
-  JAXRNN_INLINE int64_t offset(int64_t panel) const {
-    return (k * panels + panel * depth) * kPanelColumns<Real>;
-  }
-
-  int64_t k, depth, panels;
-};
-
-template <class Real>
-void pack(const void* matrix, int64_t depth, int64_t columns, void* packed) {
-  using Acc = typename Real::Acc;
-  constexpr int kLanes = Real::kLanes, kWidth = kPanelColumns<Real>;
-  constexpr int64_t kRowsAtOnce = 8;  // few enough streams for the hardware to prefetch
-  for (int64_t first = 0; first < depth; first += kRowsAtOnce) {
-    const Slab<Real> slab(first - first % kSlabDepth, depth, columns);
-    for (int64_t n = 0; n < slab.panels * kWidth; n += kLanes) {
-      const int64_t to = slab.offset(n / kWidth) + n % kWidth;
-      for (int64_t k = first; k < smaller(first + kRowsAtOnce, depth); ++k) {
-        store<Acc>(packed, to + (k - slab.k) * kWidth,
-                   n + kLanes <= columns ? load<Real>(matrix, k * columns + n)
-                   : n < columns         ? load<Real>(matrix, k * columns + n, columns % kLanes)
-                                         : typename Real::Vector{});
-      }
-    }
-  }
-}
-
-template <class Real>
-void pack_transposed(const void* transpose, int64_t depth, int64_t columns, void* packed) {
-  using T = typename Real::Scalar;
-  constexpr int kWidth = kPanelColumns<Real>;
-  for (int64_t first = 0; first < columns; first += kWidth) {
-    for (int64_t k = 0; k < depth; k += kSlabDepth) {
-      const Slab<Real> slab(k, depth, columns);
-      T* panel = static_cast<T*>(packed) + slab.offset(first / kWidth);
-      if (first + kWidth > columns) __builtin_memset(panel, 0, slab.depth * kPanelBytes);
-      for (int64_t n = first; n < smaller(first + kWidth, columns); ++n) {
-        for_each_vector<Real>(slab.depth, [&](int64_t i, int64_t count) JAXRNN_INLINE_LAMBDA {
-          const auto values = load<Real>(transpose, n * depth + k + i, count);
-          for (int lane = 0; lane < count; ++lane) {
-            panel[(i + lane) * kWidth + n - first] = values[lane];
-          }
-        });
-      }
-    }
+// Finishes a tile that overhangs the last column of an unpadded result.
+template <class T>
+__attribute__((noinline)) void store_edge(const T* sums, int rows, int width, int64_t columns,
+                                          bool accumulate, T* out, int64_t stride) {
+  for (int r = 0; r < rows; ++r, sums += width, out += stride) {
+    for (int64_t j = 0; j < columns; ++j) out[j] = accumulate ? sums[j] + out[j] : sums[j];
   }
 }
 
@@ -82,12 +25,18 @@ void multiply_tile(const Product& p, const Slab<Acc>& slab, int64_t row, int64_t
   using T = typename Acc::Scalar;
   using V = typename Acc::Vector;
   constexpr int kVectors = kPanels * kPanelVectors, kWidth = kPanelColumns<Acc>;
-  const int64_t stride = p.stride / sizeof(T), depth = slab.depth;
+  const int64_t stride = p.in_stride, out_stride = p.out_stride, depth = slab.depth;
   const T* in = static_cast<const T*>(p.in) + row * stride + slab.k;
   const T* weights = static_cast<const T*>(p.weights) + slab.offset(panel);
+  T* out = static_cast<T*>(p.out) + row * out_stride + panel * kWidth;
+  const int64_t columns = p.columns - panel * kWidth;
+  const bool whole = p.padded || columns >= kPanels * kWidth;
 
   V sums[kRows][kVectors];
   JAXRNN_UNROLL for (int r = 0; r < kRows; ++r) {
+    for (int j = 0; whole && j < kPanels * kWidth; j += kCacheLine / sizeof(T)) {
+      prefetch<Acc>(out, r * out_stride + j);
+    }
     JAXRNN_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = V{};
   }
   _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
@@ -100,11 +49,19 @@ void multiply_tile(const Product& p, const Slab<Acc>& slab, int64_t row, int64_t
     }
   }
 
-  T* out = static_cast<T*>(p.out) + row * stride + panel * kWidth;
   const bool accumulate = p.accumulate || slab.k > 0;
+  if (!whole) {
+    T spilled[kRows * kPanels * kWidth];
+    JAXRNN_UNROLL for (int r = 0; r < kRows; ++r) {
+      JAXRNN_UNROLL for (int v = 0; v < kVectors; ++v) {
+        store<Acc>(spilled, (r * kVectors + v) * Acc::kLanes, sums[r][v]);
+      }
+    }
+    return store_edge(spilled, kRows, kPanels * kWidth, columns, accumulate, out, out_stride);
+  }
   JAXRNN_UNROLL for (int r = 0; r < kRows; ++r) {
     JAXRNN_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int64_t at = r * stride + v * Acc::kLanes;
+      const int64_t at = r * out_stride + v * Acc::kLanes;
       store<Acc>(out, at, accumulate ? sums[r][v] + load<Acc>(out, at) : sums[r][v]);
     }
   }
@@ -167,22 +124,23 @@ JAXRNN_INLINE void add_weight_rows(const Product& p, const void* in, int64_t k, 
 // The same product from the weights as they came, read once from start to end.
 template <class Real>
 void multiply_unpacked(const Product& p, int rows) {
+  using T = typename Real::Scalar;
   constexpr int kDepth = 4;
-  const auto* in = static_cast<const char*>(p.in);
-  auto* out = static_cast<char*>(p.out);
-  const int64_t bytes = ceil_div(p.columns, Real::kLanes) * kVectorBytes, end = rows * p.stride;
-  for (int64_t at = 0; at < end && !p.accumulate; at += p.stride) {
-    __builtin_memset(out + at, 0, bytes);
+  const T* in = static_cast<const T*>(p.in);
+  T* out = static_cast<T*>(p.out);
+  for (int r = 0; r < rows && !p.accumulate; ++r) {
+    __builtin_memset(out + r * p.out_stride, 0, p.columns * sizeof(T));
   }
-  int64_t k = 0;
-  for (; k + kDepth <= p.depth; k += kDepth) {
-    for (int64_t at = 0; at < end; at += p.stride) {
-      add_weight_rows<Real, kDepth>(p, in + at, k, out + at);
+  for (int64_t k = 0; k < p.depth;) {
+    const bool deep = k + kDepth <= p.depth;
+    for (int r = 0; r < rows; ++r) {
+      if (deep) {
+        add_weight_rows<Real, kDepth>(p, in + r * p.in_stride, k, out + r * p.out_stride);
+      } else {
+        add_weight_rows<Real, 1>(p, in + r * p.in_stride, k, out + r * p.out_stride);
+      }
     }
-  }
-  for (; k < p.depth; ++k) {
-    for (int64_t at = 0; at < end; at += p.stride)
-      add_weight_rows<Real, 1>(p, in + at, k, out + at);
+    k += deep ? kDepth : 1;
   }
 }
 

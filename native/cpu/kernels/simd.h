@@ -36,6 +36,15 @@ JAXRNN_INLINE V splat(T value) {
   return value - V{};  // subtracting zero changes no value, so it compiles to nothing
 }
 
+// GCC turns `a < b ? a : b` into x86's one-instruction minimum only if neither is a constant.
+template <class V>
+JAXRNN_INLINE V opaque(V value) {
+#if defined(__x86_64__) && !defined(__clang__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 JAXRNN_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // A dtype. `Stored` is one value in memory, and `Raw` as many as there are lanes in a `Vector`.

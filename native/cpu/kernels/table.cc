@@ -8,13 +8,11 @@ namespace jaxrnn::cpu::JAXRNN_ISA {
 namespace {
 
 template <class Cell, class Real>
-constexpr Kernels kKernels = {pack<Real>,
-                              pack_transposed<Real>,
-                              multiply<typename Real::Acc>,
-                              multiply_unpacked<Real>,
-                              round_values<Real>,
-                              forward_step<Cell, Real>,
-                              backward_step<Cell, Real>};
+constexpr Kernels kKernels = {
+    {kSlabDepth, pack<Real>, pack_transposed<Real>, transpose<Real>, multiply<typename Real::Acc>,
+     multiply_unpacked<Real>, round_values<Real>},
+    forward_step<Cell, Real>,
+    backward_step<Cell, Real>};
 
 template <class List>
 constexpr KernelTable kTableOf = {};

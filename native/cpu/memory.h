@@ -1,0 +1,32 @@
+// Addressing untyped arrays, and a hint to the operating system.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace jaxrnn::cpu {
+
+inline char* at(void* array, int64_t bytes) { return static_cast<char*>(array) + bytes; }
+inline const char* at(const void* array, int64_t bytes) {
+  return static_cast<const char*>(array) + bytes;
+}
+
+inline char* aligned(void* array, uintptr_t alignment) {
+  return at(array, -reinterpret_cast<uintptr_t>(array) % alignment);
+}
+
+// For an optional array that is about to be written in full. XLA's large buffers come fresh from
+// the system on every call, and faulting them in 4 KiB at a time can cost more than the arithmetic.
+inline void prefer_huge_pages([[maybe_unused]] void* array, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t kHugePage = 2 << 20;
+  if (!array || bytes < 2 * kHugePage) return;
+  char* first = aligned(array, kHugePage);
+  madvise(first, (at(array, bytes) - first) / kHugePage * kHugePage, MADV_HUGEPAGE);  // may decline
+#endif
+}
+
+}  // namespace jaxrnn::cpu
