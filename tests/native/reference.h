@@ -1,0 +1,91 @@
+// The cells in float64, with gradients from a tape. It shares no code with the kernels.
+#pragma once
+
+#include <cmath>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace reference {
+
+// A number that records how it was computed, for reverse-mode differentiation.
+class Number {
+ public:
+  Number(double value = 0) : Number(value, 0, 0, 0, 0) {}
+
+  double value() const { return tape_[id_].value; }
+  double gradient() const { return tape_[id_].gradient; }
+
+  // Fills in the gradient of this number with respect to every earlier one.
+  void differentiate() const {
+    tape_[id_].gradient = 1;
+    for (size_t i = id_; i > 0; --i) {
+      const Node& node = tape_[i];
+      tape_[node.a].gradient += node.gradient * node.slope_a;
+      tape_[node.b].gradient += node.gradient * node.slope_b;
+    }
+  }
+
+  static void forget_all() { tape_.resize(1); }
+
+  friend Number operator+(Number a, Number b) {
+    return {a.value() + b.value(), a.id_, 1, b.id_, 1};
+  }
+  friend Number operator*(Number a, Number b) {
+    return {a.value() * b.value(), a.id_, b.value(), b.id_, a.value()};
+  }
+  friend Number tanh(Number a) {
+    const double t = std::tanh(a.value());
+    return {t, a.id_, 1 - t * t, 0, 0};
+  }
+  friend Number sigmoid(Number a) {
+    const double s = 1 / (1 + std::exp(-a.value()));
+    return {s, a.id_, s * (1 - s), 0, 0};
+  }
+
+ private:
+  struct Node {
+    double value, gradient, slope_a, slope_b;
+    size_t a, b;
+  };
+
+  Number(double value, size_t a, double slope_a, size_t b, double slope_b) : id_(tape_.size()) {
+    tape_.push_back({value, 0, slope_a, slope_b, a, b});
+  }
+
+  static inline std::vector<Node> tape_{Node{}};  // node 0 stands for no operand
+  size_t id_;
+};
+
+using Numbers = std::vector<Number>;
+
+// One step of one row, from x·W and h·R.
+inline void step(const std::string& cell, const Numbers& x, const Numbers& product,
+                 const Numbers& vectors, double clip, Numbers& h, Numbers& c) {
+  const size_t H = h.size();
+  for (size_t j = 0; j < H; ++j) {
+    const auto vector = [&](int k) { return vectors[k * H + j]; };
+    const auto gate = [&](int k) { return x[k * H + j] + product[k * H + j] + vector(k); };
+    if (cell == "lstm") {
+      c[j] = sigmoid(gate(1)) * c[j] + sigmoid(gate(0)) * tanh(gate(2));
+      h[j] = sigmoid(gate(3)) * tanh(c[j]);
+    } else if (cell == "peephole_lstm") {
+      c[j] = sigmoid(gate(1) + vector(5) * c[j]) * c[j] +
+             sigmoid(gate(0) + vector(4) * c[j]) * tanh(gate(2));
+      if (std::abs(c[j].value()) > clip) c[j] = std::copysign(clip, c[j].value());
+      h[j] = sigmoid(gate(3) + vector(6) * c[j]) * tanh(c[j]);
+    } else if (cell == "gru") {
+      const Number recurrent = product[2 * H + j] + vector(3);
+      const Number n = tanh(x[2 * H + j] + vector(2) + sigmoid(gate(0)) * recurrent);
+      h[j] = n + sigmoid(gate(1)) * (h[j] + n * -1);
+    } else if (cell == "rnn_tanh") {
+      h[j] = tanh(gate(0));
+    } else if (cell == "rnn_relu") {
+      h[j] = gate(0).value() > 0 ? gate(0) : 0;
+    } else {
+      throw std::invalid_argument("tests/native/reference.h has no equations for " + cell);
+    }
+  }
+}
+
+}  // namespace reference
