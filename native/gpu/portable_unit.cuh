@@ -10,7 +10,12 @@ namespace jaxrnn::gpu::portable {
 struct ExactMath {
   static __device__ __forceinline__ float tanh(float x) { return ::tanhf(x); }
   static __device__ __forceinline__ double tanh(double x) { return ::tanh(x); }
-  static __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + ::expf(-x)); }
+  // One Newton step removes the fast reciprocal's bias, which a forget gate would compound over
+  // the steps. A true division would do too, but its branch keeps the gates from overlapping.
+  static __device__ __forceinline__ float sigmoid(float x) {
+    const float denominator = 1 + ::expf(x < -80 ? 80 : -x), guess = __fdividef(1, denominator);
+    return ::fmaf(guess, ::fmaf(-denominator, guess, 1), guess);
+  }
   static __device__ __forceinline__ double sigmoid(double x) { return 1 / (1 + ::exp(-x)); }
 };
 
