@@ -10,6 +10,8 @@ from jaxrnn import _checks
 from jaxrnn._checks import describe
 from jaxrnn._params import GATES, Params, Weights
 
+_LAYOUT = "x is [batch, time, features] unless time_major=True."
+
 
 class Stack(NamedTuple):
     """Checked parameters, and the sizes that they imply."""
@@ -40,7 +42,8 @@ def _read_weights(name: str, path: str, value: Any) -> Weights:
     if not {"input", "recurrent"} <= set(given) or not set(fields) <= set(Weights._fields):
         raise ValueError(
             f"{name}: {path} has the fields {list(given)}, but needs 'input' and 'recurrent', and "
-            f"may add only {list(Weights._fields[2:])}. jaxrnn.convert reads other frameworks' weights."
+            f"may add only {list(Weights._fields[2:])}. jaxrnn.convert reads other "
+            "frameworks' weights."
         )
     return Weights(**{key: _checks.floats(name, f"{path}.{key}", a) for key, a in given.items()})
 
@@ -58,7 +61,8 @@ def _read_tree(name: str, params: Any) -> Params:
             came = "a bare Weights" if _is_weights(layer) else describe(layer)
             raise TypeError(
                 f"{name}: params[{i}] is {came}, but a layer is a tuple of directions. Write "
-                "((first,), (second,)) for two layers, and ((forward, backward),) for two directions."
+                "((first,), (second,)) for two layers, and ((forward, backward),) for two "
+                "directions."
             )
         if len(layer) not in (1, 2) or len(layer) != len(params[0]):
             raise ValueError(
@@ -88,8 +92,8 @@ def read_params(name: str, params: Any, layer: str | None = None) -> Stack:
         gates = GATES[layer] if layer else "4, 3 or 1"
         hint = f"These weights fit jaxrnn.{fits}." if fits else "Is it transposed?"
         raise ValueError(
-            f"{name}: params[0][0].recurrent has shape {first.recurrent.shape}, but hidden {hidden} "
-            f"needs {gates} × {hidden} columns, one block per gate. {hint}"
+            f"{name}: params[0][0].recurrent has shape {first.recurrent.shape}, but hidden "
+            f"{hidden} needs {gates} × {hidden} columns, one block per gate. {hint}"
         )
 
     for i, directions in enumerate(params):
@@ -127,7 +131,8 @@ def read_x(stack: Stack, x: Any, merge: str) -> Any:
     if x.ndim not in (2, 3):
         raise ValueError(
             f"{name}: x has shape {x.shape}, but needs [batch, time, features], [time, batch, "
-            "features] with time_major=True, or [time, features]. For more batch axes, use jax.vmap."
+            "features] with time_major=True, or [time, features]. For more batch axes, use "
+            "jax.vmap."
         )
     inputs = stack.params[0][0].input.shape
     if x.shape[-1] != inputs[0]:
@@ -198,15 +203,15 @@ def read_lengths(name: str, lengths: Any, batch: tuple[Any, ...], steps: Any) ->
     if lengths.shape != batch:
         raise ValueError(
             f"{name}: lengths has shape {lengths.shape}, but needs {batch}: one length per row of "
-            "x. x is [batch, time, features] unless time_major=True."
+            f"x. {_LAYOUT}"
         )
     known = _checks.known_values(lengths)
     if known.size:
         least, most = int(known.min()), int(known.max())
         if least < 0 or (isinstance(steps, int) and most > steps):
             raise ValueError(
-                f"{name}: lengths holds {least if least < 0 else most}, but x has {steps} steps, so "
-                f"each must be from 0 to {steps}. x is [batch, time, features] unless time_major=True."
+                f"{name}: lengths holds {least if least < 0 else most}, but x has {steps} steps, "
+                f"so each must be from 0 to {steps}. {_LAYOUT}"
             )
     return lengths
 

@@ -18,8 +18,9 @@ def describe(value: Any) -> str:
     if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic):
         kind = "a traced array" if isinstance(value, jax.core.Tracer) else "an array"
         return f"{kind} of shape {tuple(value.shape)} and dtype {value.dtype}"
-    if isinstance(value, tuple | list | dict):
-        return f"a {type(value).__name__} of length {len(value)}"
+    for container in (tuple, list, dict):
+        if isinstance(value, container):
+            return f"a {container.__name__} of length {len(value)}"
     if value is None or isinstance(value, str | numbers.Number | np.generic):
         return repr(value)
     return f"of type {type(value).__name__}"
@@ -71,7 +72,7 @@ def key(name: str, value: Any) -> None:
     typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
     if not typed and not (dtype == np.uint32 and len(shape) == 1):
         raise TypeError(
-            f"{name}: key is {describe(value)}, but must be one PRNG key, such as jax.random.key(0)."
+            f"{name}: key is {describe(value)}, but must be one key, such as jax.random.key(0)."
         )
 
 

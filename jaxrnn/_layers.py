@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxrnn import _arguments, _cells, _checks
 from jaxrnn._params import LSTMState
+from jaxrnn._recurrence import TWO_PRODUCTS
 from jaxrnn._reference import accumulator
 from jaxrnn._stack import Options, run_stack
 
@@ -189,8 +190,8 @@ def gru(
     _checks.flags("gru", reset_after=reset_after)
     if not reset_after and implementation == "native":
         raise ValueError(
-            'gru: implementation="native" has no kernel for reset_after=False, which needs two '
-            "dependent products a step. implementation=None runs it as plain JAX operations."
+            f'gru: implementation="native" has no kernel here: {TWO_PRODUCTS}. '
+            "implementation=None runs it as plain JAX operations."
         )
     cell = _cells.GRU if reset_after else _cells.GRU_RESET_FIRST
     options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
@@ -233,12 +234,14 @@ def rnn(
     return y, h
 
 
-def zero_state(params: Any, batch_size: int | None = None) -> Any:
+def zero_state(params: Any, batch_size: int | None = None, *, out_sharding: Any = None) -> Any:
     """The state that a layer starts from by default, for instance to seed a `lax.scan`.
 
     Args:
       params: The parameters of an LSTM, a GRU or an RNN.
       batch_size: B, or None for an x with no batch.
+      out_sharding: As in `jnp.zeros`. In an Explicit mesh, `P(None, batch_axis)` gives the type
+        that a layer returns.
 
     Returns:
       Zeros `[L*D, B, P]` in float32 (float64 for float64 parameters); for an LSTM, an `LSTMState`.
@@ -249,5 +252,5 @@ def zero_state(params: Any, batch_size: int | None = None) -> Any:
     widest = max((a.dtype for a in jax.tree.leaves(stack.params)), key=lambda t: t.itemsize)
     dtype = accumulator(jax.dtypes.canonicalize_dtype(widest))
     shapes = _arguments.state_shapes(stack, () if batch_size is None else (batch_size,))
-    parts = [jnp.zeros(shape, dtype) for shape in shapes.values()]
+    parts = [jnp.zeros(shape, dtype, out_sharding=out_sharding) for shape in shapes.values()]
     return LSTMState(*parts) if stack.layer == "lstm" else parts[0]

@@ -24,6 +24,13 @@ def _how_to_build(name: str) -> str:
     return f"Run `{prefix}pip install --force-reinstall --no-deps .` in jaxrnn's source folder"
 
 
+def _not_built(name: str) -> str:
+    folders = ", ".join(sys.modules["jaxrnn"].__path__)
+    return (
+        f"jaxrnn._{name} was not built for this Python (looked in {folders}). {_how_to_build(name)}"
+    )
+
+
 def _load() -> None:
     package = sys.modules["jaxrnn"]
     if importlib.util.find_spec("jaxrnn._plan") is None:
@@ -33,10 +40,7 @@ def _load() -> None:
         try:
             module = importlib.import_module(f"jaxrnn._{name}")
         except ModuleNotFoundError:
-            _failures[name] = (
-                f"jaxrnn._{name} was not built for this Python (looked in "
-                f"{', '.join(package.__path__)}). {_how_to_build(name)}"
-            )
+            _failures[name] = _not_built(name)
         except ImportError as error:
             _failures[name] = f"jaxrnn._{name} failed to load ({error}). {_how_to_build(name)}"
         else:

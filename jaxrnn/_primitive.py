@@ -177,6 +177,10 @@ class Operation(abc.ABC, Generic[S]):
         """
         raise NotImplementedError(f"{self.label(settings)} is not linear")
 
+    def why_no_derivative(self, settings: S) -> str:
+        """Why the reference is differentiated, when `implementation` does not ask for it."""
+        return "no kernel computes a higher derivative"
+
     def without_unused(self, settings: S, used: Sequence[bool]) -> S:
         """Settings under which results that nothing uses are absent."""
         return settings
@@ -250,11 +254,12 @@ class Operation(abc.ABC, Generic[S]):
         # XLA partitions plain operations itself, and a custom partitioner costs a program its
         # place in the persistent compilation cache.
         opaque = call.settings.implementation != "xla" and not _native.why_unavailable(name)
-        devices = getattr(context.module_context.axis_context, "num_devices", 1)
+        program_mesh = getattr(context.module_context.axis_context, "abstract_mesh", None)
+        several = program_mesh is not None and program_mesh.size > 1
         run: _sharding.Function = local
         if mesh.explicit_axes and (not mesh.auto_axes or _is_split(context.avals_in)):
             run = _sharding.split_explicitly(local, *axes)
-        elif opaque and devices > 1 and not mesh.manual_axes:
+        elif opaque and several and not mesh.manual_axes:
             run = _sharding.split_automatically(local, *axes)
         return mlir.lower_fun(run, multiple_results=True)(context, *values)
 
@@ -350,6 +355,6 @@ class _Derivative:
             copies = tagged.shape[: tagged.ndim - self.shapes[0].ndim]  # from a later `vmap`
             reserve = count_bytes(jax.tree.leaves(kept)) * math.prod(copies)
         chosen = settings.implementation == "xla"
-        reason = 'implementation="xla"' if chosen else "no kernel computes this derivative"
+        reason = 'implementation="xla"' if chosen else operation.why_no_derivative(settings)
         label = operation.label(settings, self.transposed)
         return Record(label, "xla", "reference", reason, reserve, 0)

@@ -23,6 +23,7 @@ from jaxrnn._primitive import Arrays, Operation, Plan, Shapes, call_kernel, coun
 from jaxrnn._products import contract
 from jaxrnn._sharding import Axes
 
+TWO_PRODUCTS = "reset_after=False needs two dependent products a step"
 _TF32_CLASS = (
     lax.Precision.DEFAULT,
     lax.Precision.HIGH,
@@ -139,9 +140,12 @@ class _Pass(Operation[Settings]):
             return dataclasses.replace(settings, set_axes=settings.set_axes + 1), "set0"
         return dataclasses.replace(settings, row_axes=settings.row_axes + 1), "row0"
 
+    def why_no_derivative(self, settings: Settings) -> str:
+        return TWO_PRODUCTS if settings.cell.last_operand else super().why_no_derivative(settings)
+
     def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
         if settings.cell.last_operand is not None:
-            return Plan(None, "reset_after=False needs two dependent products a step")
+            return Plan(None, TWO_PRODUCTS)
         problem, workspace = self._problem(settings, platform, operands)
         plan = _native.modules["plan"].plan(problem, platform, _native.device(platform))
         reason = "; ".join(filter(None, (plan["reason"], plan["detail"])))

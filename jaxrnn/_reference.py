@@ -187,11 +187,14 @@ def backward(
         for row in jnp.split(vectors, vectors.shape[2], axis=2)
     ]
 
+    def update(saved: Array, extra: Any, h: Array, rows: list[Array]) -> Any:
+        return cell.update(saved, extra, h, rows, loop.clip)
+
     def step(carry: Any, inputs: Any) -> Any:
         (dh, dc), d_rows = carry
         saved, extra, h, dy, running, reset = inputs
         saved, h = saved.astype(acc), h.astype(acc)
-        _, undo_update = jax.vjp(lambda *a: cell.update(*a, loop.clip), saved, extra, h, rows)
+        _, undo_update = jax.vjp(update, saved, extra, h, rows)
         d_saved, d_extra, d_h, d_step = undo_update((dh if dy is None else dh + dy.astype(acc), dc))
         _, undo_mix = jax.vjp(cell.mix, saved, saved, dc)  # linear, so any point will do
         d_gate, d_product, d_c = undo_mix((d_saved, d_extra))

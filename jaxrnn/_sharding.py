@@ -109,7 +109,7 @@ def split_explicitly(
 def leave_to_xla(
     function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes]
 ) -> Function:
-    """For plain operations in an Explicit mesh: `function` sees no shardings, and XLA infers them."""
+    """For plain operations in an Explicit mesh: `function` sees no shardings; XLA infers them."""
 
     def wrap(f: Function, mesh: Any, _: Any, results: Any) -> Function:
         placed = tuple(NamedSharding(mesh, spec) for spec in results)
@@ -127,15 +127,12 @@ def split_automatically(
         return tuple(function(*arrays))
 
     def partition(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
-        # Without a mesh the shardings name no axes, and every device does all the work.
-        shardings = [operand.sharding for operand in operands]
-        if not all(isinstance(s, NamedSharding) for s in shardings):
-            devices = jax.sharding.Mesh(shardings[0]._device_assignment, "devices")
-            shardings = [NamedSharding(devices, PartitionSpec())] * len(shardings)
+        # An exception here aborts the process. The older partitioner may give no sharding.
+        shardings = [o.sharding or NamedSharding(mesh, PartitionSpec()) for o in operands]
         split = split_of(shardings, operand_axes)
 
         def place(axes: Sequence[Axes]) -> tuple[NamedSharding, ...]:
-            return tuple(NamedSharding(shardings[0].mesh, spec_of(split, a)) for a in axes)
+            return tuple(NamedSharding(mesh, spec_of(split, a)) for a in axes)
 
         def on_shard(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             # The compiler calls this, perhaps within `jax.set_mesh`; a shard has no sharding.
@@ -156,5 +153,10 @@ def split_automatically(
         for axes in (operand_axes, result_axes)
     )
     partitioned = custom_partitioning(local)
-    partitioned.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
+    partitioned.def_partition(
+        partition,
+        lambda *args: partition(*args)[2],
+        sharding_rule=rule,
+        need_replication_factors=tuple(whole),
+    )
     return partitioned

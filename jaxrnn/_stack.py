@@ -65,7 +65,7 @@ def _schedule(options: Options, x: Array, directions: int, lengths: Any, resets:
 
     def seen_from(backwards: bool) -> Array:
         if not backwards:
-            return resets  # type: ignore[no-any-return]
+            return resets
         # Going back, position t-1 follows the start of a sequence at t, if the row has a step t.
         within = resets & schedule.running()
         return lax.pad(within, False, [(-1, 1, 0) if a == time else (0, 0, 0) for a in range(2)])
@@ -81,8 +81,8 @@ def _vectors(cell: _cells.Cell, weights: Weights, acc: Any) -> Array:
             jnp.zeros((count, hidden), acc) if a is None else a.astype(acc).reshape(count, hidden)
         )
 
-    biases = (rows(a, cell.gates) for a in (weights.bias, weights.recurrent_bias))
-    return cell.pack(*biases, rows(weights.peephole, 3))  # type: ignore[call-arg]
+    bias, recurrent_bias = (rows(a, cell.gates) for a in (weights.bias, weights.recurrent_bias))
+    return cell.pack(bias, recurrent_bias, rows(weights.peephole, 3))
 
 
 def _recur_projected(
@@ -184,7 +184,7 @@ def _shard_by_rows(
         for a in jax.tree.leaves(group)
     ]
     arrays, structure = jax.tree.flatten(groups)
-    return structure.unflatten(_sharding.align(arrays, axes))
+    return jax.tree.unflatten(structure, _sharding.align(arrays, axes))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -139,7 +139,7 @@ def _direction(layer, weights, options, x, h, c, lengths, resets, backwards):
 
 
 def oracle(layer, params, x, state=None, *, lengths=None, resets=None, scales=None, **options):
-    """`jaxrnn.<layer>(params, x, state, ...)` and its pullback, `(dy, dstate) -> (dparams, dx, dstate)`.
+    """`jaxrnn.<layer>(...)`, and its pullback `(dy, dstate) -> (dparams, dx, dstate)`.
 
     An LSTM's state is a plain pair. `scales[i]` multiplies layer i's input: a dropout mask.
     """

@@ -9,6 +9,8 @@ from helpers import assert_close, compile_with, launches, make_problem
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxrnn
+
 KINDS = pytest.mark.parametrize(
     "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
 )
@@ -148,4 +150,22 @@ def test_a_mesh_of_both_kinds(axis):
     with jax.set_mesh(mesh):
         program = compile_with(launches("native"), problem.with_gradients(), *arguments)
         assert_close(program(*arguments), problem.expected(), problem.bound)
+    check_split(program, "native", (1, 2))
+
+
+def test_a_sharded_zero_state_seeds_a_scan():
+    problem = make_problem(batch=4, state=False, time_major=True)
+
+    def decode(params, xs):
+        def step(state, x):
+            y, state = jaxrnn.lstm(params, x[:, None], state, implementation="native")
+            return state, y[:, 0]
+
+        start = jaxrnn.zero_state(params, 4, out_sharding=P(None, "data"))
+        return jax.lax.scan(step, start, xs)[::-1]
+
+    with jax.set_mesh(make_mesh(AxisType.Explicit, data=2)):
+        arguments = (problem.params, jax.device_put(problem.x, P(None, "data")))
+        program = compile_with(launches("native", gradient=False), decode, *arguments)
+        assert_close(program(*arguments), problem.expected()[0], problem.bound)
     check_split(program, "native", (1, 2))

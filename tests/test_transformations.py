@@ -218,7 +218,7 @@ def test_the_program_does_not_grow_with_time(implementation):
 
 
 def difference(problem, direction, step=1e-5):
-    """The oracle's results and gradients, differentiated along `direction` of (params, x, state)."""
+    """The oracle's results and gradients, differentiated along (dparams, dx, dstate)."""
 
     def at(step):
         params, x, state = jax.tree.map(lambda a, d: a + step * d, problem.arguments[:3], direction)

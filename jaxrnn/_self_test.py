@@ -1,0 +1,145 @@
+"""What `python -m jaxrnn` does."""
+
+import argparse
+import contextlib
+import functools
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxrnn
+from jaxrnn import _native
+
+# The bound on the relative error by type; "tf32" is float32 at a GPU's default precision.
+_BOUNDS = {"float64": 1e-12, "float32": 1e-5, "tf32": 1e-3, "float16": 1.5e-3, "bfloat16": 1e-2}
+
+
+class _Check(NamedTuple):
+    name: str
+    function: Callable[..., Any]  # of the arguments, and `implementation`
+    arguments: tuple[Any, ...]
+    bound: float
+
+
+def _random(shapes: Any, scale: float = 1.0) -> Any:
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda s: rng.uniform(-scale, scale, s.shape).astype(s.dtype), shapes)
+
+
+def _layer_check(
+    layer: str, kind: str, hidden: int, peephole: bool = False, **options: Any
+) -> _Check:
+    dtype = "float32" if kind == "tf32" else kind
+    init = functools.partial(getattr(jaxrnn, f"init_{layer}"), bidirectional=True, dtype=dtype)
+    extra = {"peephole": True} if peephole else {}
+    shapes = jax.eval_shape(lambda: init(jax.random.key(0), 13, hidden, **extra))
+    function = functools.partial(
+        getattr(jaxrnn, layer),
+        lengths=np.array([7, 3, 0, 5, 7]),
+        resets=np.arange(35).reshape(5, 7) % 6 == 2,
+        precision="highest" if kind == "float32" else "default",
+        **options,
+    )
+    arguments = (_random(shapes, hidden**-0.5), _random(jax.ShapeDtypeStruct((5, 7, 13), dtype)))
+    name = " ".join([layer, *extra, *options.values(), kind, f"H={hidden}"])
+    return _Check(name, function, arguments, _BOUNDS[kind])
+
+
+def _checks(on_gpu: bool) -> Iterator[_Check]:
+    """Every cell and every type, and on a GPU a hidden size for each kernel."""
+    yield _layer_check("lstm", "float32", 24)
+    yield _layer_check("lstm", "float64", 24, peephole=True)
+    yield _layer_check("gru", "bfloat16", 24)
+    yield _layer_check("rnn", "float16", 24, activation="tanh")
+    yield _layer_check("rnn", "float32", 24, activation="relu")
+    for hidden in (100, 200, 520) if on_gpu else ():
+        yield _layer_check("lstm", "bfloat16", hidden)
+        yield _layer_check("gru", "tf32", hidden)
+    expand = functools.partial(jaxrnn.sequence_expand, repeats=[2, 0, 3], offsets=[0, 2, 3, 7])
+    rows = _random(jax.ShapeDtypeStruct((7, 33), "float32"))
+    yield _Check("sequence_expand float32", expand, (rows,), _BOUNDS["float32"])
+
+
+def _measure(check: _Check) -> tuple[str, float]:
+    """The kernels, and their worst relative error in any result or gradient against float64."""
+
+    def with_gradients(implementation: str, arguments: Any, cotangents: Any) -> Any:
+        function = functools.partial(check.function, implementation=implementation)
+        results, pull = jax.vjp(function, *arguments)
+        return results, pull(cotangents)
+
+    def widen(tree: Any) -> Any:
+        return jax.tree.map(lambda a: np.asarray(a).astype(np.float64), tree)
+
+    native, reference = (functools.partial(with_gradients, name) for name in ("native", "xla"))
+    inputs = (check.arguments, _random(jax.eval_shape(check.function, *check.arguments)))
+    kernels = dict.fromkeys(record.kernel for record in jaxrnn.explain(native, *inputs))
+    actual, expected = widen((jax.jit(native)(*inputs), jax.jit(reference)(*widen(inputs))))
+    errors = jax.tree.map(lambda a, e: np.linalg.norm(a - e) / np.linalg.norm(e), actual, expected)
+    return ", ".join(kernels), float(np.max(jax.tree.leaves(errors)))
+
+
+def _passes(check: _Check) -> bool:
+    try:
+        kernels, error = _measure(check)
+    except (RuntimeError, ValueError) as failure:
+        print(f"  FAILED  {check.name}: {failure}", flush=True)
+        return False
+    good = error <= check.bound
+    verdict = "ok" if good else "FAILED"
+    print(
+        f"  {verdict:6}  {check.name:27} error {error:.0e}, bound {check.bound:g} ({kernels})",
+        flush=True,
+    )
+    return good
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return f"{package} (not installed)"
+
+
+def _describe(devices: dict[str, Any]) -> None:
+    print(
+        *map(_version, ("jaxrnn", "jax", "jaxlib")), f"Python {platform.python_version()}", sep=", "
+    )
+    print(f"Package: {Path(__file__).parent}")
+    print("Back ends:")
+    for name in _native.PLATFORMS:
+        module = _native.modules.get(name)
+        detail = f" ({module.instruction_set()})" if module and name == "cpu" else ""
+        print(f"  {name}: {f'{module.__file__}{detail}' if module else 'none'}")
+    print("Devices:")
+    for name, device in devices.items():
+        print(f"  {name}: {jax.local_device_count(device.platform)} x {device.device_kind}")
+
+
+def main() -> int:
+    """Returns the exit status: 0 if there were kernels to check, and all were right."""
+    argparse.ArgumentParser(
+        prog="python -m jaxrnn",
+        description="Describes this installation, and checks each kernel against float64.",
+    ).parse_args()
+    candidates = [_native.default_device()]
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+        candidates.append(jax.local_devices(backend="cpu")[0])
+    devices = {_native.platform_of(device): device for device in candidates}
+    _describe(devices)
+
+    verdicts: list[bool] = []
+    for name, device in devices.items():
+        if why := _native.why_unavailable(name):
+            print(f"No kernels on {name}: {why}.")
+            continue
+        print(f"Kernels on {name}, forward and backward:")
+        with jax.default_device(device), jax.enable_x64(True):
+            verdicts += map(_passes, _checks(on_gpu=name != "cpu"))
+    print(f"{sum(verdicts)} of {len(verdicts)} checks passed.")
+    return 0 if verdicts and all(verdicts) else 1
