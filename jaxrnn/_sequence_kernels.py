@@ -18,7 +18,7 @@ from jaxrnn._primitive import Arrays, Operation, Plan, Shapes, call_kernel, coun
 from jaxrnn._sharding import Axes
 
 # As in native/plan/expansion.h. The handlers refuse a workspace that is too small.
-_FOLD, _SCAN_CHUNKS = 64, 256
+_FOLD, _SCAN_WORDS = 64, 272
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ class _Linear(Operation[Settings]):
 
     def _workspace(self, settings: Settings, platform: str, array: Any, repeats: Any) -> Shapes:
         groups, planes, rows, width = self._flat_shape(settings, array)
-        scratch = 8 * _SCAN_CHUNKS
+        scratch = 8 * _SCAN_WORDS
         if self is sum_copies:
             scratch += planes * (rows // (_FOLD - 1)) * width * max(array.dtype.itemsize, 4)
         sizes = 8 * (repeats.shape[-1] + 1), 0 if platform == "cpu" else scratch

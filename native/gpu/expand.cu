@@ -13,12 +13,32 @@ struct Tiling {
   int64_t width;  // of a row, in words
   int rows, columns;
   int64_t down, across;
+  int window;  // how many sequences a block looks at together, a power of two
 };
+
+// The last of `count` sequences that starts at or before `row`. Each round trip to memory divides
+// the range among the threads: behind the copies' traffic, a binary search takes as long as a tile.
+__device__ __forceinline__ int64_t search_together(const Sequences& sequences, int64_t count,
+                                                   int64_t row, int64_t* found) {
+  int64_t low = 0;
+  for (int64_t span = count; span > 1;) {
+    span = ceil_div(span, kExpandThreads);
+    const int64_t mine = low + threadIdx.x * span, next = mine + span;
+    const int64_t from = mine < count ? sequences.start(mine) : INT64_MAX;
+    const int64_t to = next < count ? sequences.start(next) : INT64_MAX;
+    if (from <= row && row < to) *found = mine;
+    __syncthreads();
+    low = *found;
+    __syncthreads();
+  }
+  return low;
+}
 
 template <class Word>
 __global__ void __launch_bounds__(kExpandThreads) copy_rows(const Expansion e, const Tiling t) {
-  auto* bounds = static_cast<int64_t*>(shared_memory());  // the tile's first and last sequence
-  int64_t* sources = bounds + 2;  // each row's first word in the input; -1 for zeros
+  auto* found = static_cast<int64_t*>(shared_memory());
+  int64_t* sources = found + 1;  // each row's first word in the input; -1 for zeros
+  int* window = reinterpret_cast<int*>(sources + t.rows);  // starts, counted from the tile's top
   const auto* packed = static_cast<const Word*>(e.input);
 
   for (int64_t tile = blockIdx.x; tile < e.groups * e.planes * t.down * t.across;
@@ -26,15 +46,21 @@ __global__ void __launch_bounds__(kExpandThreads) copy_rows(const Expansion e, c
     const int64_t band = tile / t.across, plane = band / t.down;
     const int64_t top = (band - plane * t.down) * t.rows;
     const int64_t left = (tile - band * t.across) * t.columns;
-    const unsigned rows = e.total - top < t.rows ? e.total - top : t.rows;
+    const int rows = e.total - top < t.rows ? e.total - top : t.rows;
     const unsigned columns = t.width - left < t.columns ? t.width - left : t.columns;
     const Sequences sequences(e, plane / e.planes);
 
-    // These two barriers also keep the next tile from overwriting what this one still reads.
-    if (threadIdx.x < 2) bounds[threadIdx.x] = sequences.copied_at(top + threadIdx.x * (rows - 1));
-    __syncthreads();
-    for (unsigned r = threadIdx.x; r < rows; r += kExpandThreads) {
-      const int64_t s = sequences.copied_at(top + r, bounds[0], bounds[1]);
+    const int64_t lowest = search_together(sequences, e.sequences, top, found);
+    for (int i = threadIdx.x; i < t.window; i += kExpandThreads) {
+      const int64_t start = lowest + i <= e.sequences ? sequences.start(lowest + i) - top : rows;
+      window[i] = start < 0 ? 0 : start < rows ? start : rows;
+    }
+    __syncthreads();  // which also ends the previous tile's reading of `sources`
+    for (int r = threadIdx.x; r < rows; r += kExpandThreads) {
+      int i = 0;
+      for (int step = t.window / 2; step > 0; step /= 2) i += window[i + step] <= r ? step : 0;
+      int64_t s = lowest + i;
+      if (i == t.window - 1) s = sequences.copied_at(top + r, s);  // many empty ones lie between
       sources[r] = -1;
       if (s == e.sequences) continue;
       const int64_t within =
@@ -71,9 +97,12 @@ Failure launch_copy(const Expansion& e, Stream stream) {
   t.rows = std::min(kTileWords / t.columns, kTileRows);
   t.down = ceil_div(e.total, t.rows);
   t.across = ceil_div(t.width, t.columns);
+  t.window = 32;
+  while (t.window < 2 * t.rows && t.window < kTileRows) t.window *= 2;
+  const int shared_bytes = (1 + t.rows) * sizeof(int64_t) + t.window * sizeof(int);
   return launch_kernel(reinterpret_cast<const void*>(copy_rows<Word>),
                        limit_blocks(e.groups * e.planes * t.down * t.across), kExpandThreads,
-                       (2 + t.rows) * sizeof(int64_t), false, stream, e, t);
+                       shared_bytes, false, stream, e, t);
 }
 
 }  // namespace

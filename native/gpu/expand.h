@@ -16,7 +16,20 @@ Failure launch_sum_copies(const Expansion& e, Stream stream);
 
 constexpr int kExpandThreads = 256;
 
-// Fills `e.starts`, using the beginning of `e.scratch`.
+constexpr int kFoldBits = 6, kMostLevels = 16, kScanChunks = kScanWords - kMostLevels;
+static_assert(kFold == 1 << kFoldBits);
+
+// A group's words at the beginning of `e.scratch`.
+struct ScanNotes {
+  int64_t chunk_sums[kScanChunks];
+  uint64_t needs_level[kMostLevels];  // k: whether a sequence has kFold^k repeats or more
+};
+
+JAXRNN_INLINE ScanNotes& scan_notes(const Expansion& e, int64_t group) {
+  return static_cast<ScanNotes*>(e.scratch)[group];
+}
+
+// Fills `e.starts` and the notes.
 Failure launch_find_starts(const Expansion& e, Stream stream);
 
 // Kernels stride over the work of any blocks beyond these. HIP counts a grid's threads in 32 bits.

@@ -11,9 +11,6 @@
 namespace jaxrnn::gpu {
 namespace {
 
-constexpr int kFoldBits = 6;
-static_assert(kFold == 1 << kFoldBits);
-
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   T at[kCount];
@@ -38,15 +35,12 @@ class Column {
     row = line - plane_ * rows;
   }
 
-  __device__ __forceinline__ Sequences sequences() const {
-    return {e_, plane_ ? plane_ / e_.planes : 0};
-  }
+  __device__ __forceinline__ int64_t group() const { return plane_ ? plane_ / e_.planes : 0; }
 
   // From level 1 up, they lie end to end in the scratch.
   __device__ __forceinline__ Wide* folded(int level, int64_t at) const {
     for (int k = 1; k < level; ++k) at += e_.total >> (k * kFoldBits);
-    auto* base =
-        reinterpret_cast<Wide*>(static_cast<int64_t*>(e_.scratch) + e_.groups * kScanChunks);
+    auto* base = reinterpret_cast<Wide*>(static_cast<ScanNotes*>(e_.scratch) + e_.groups);
     return base + (plane_ * (e_.total / (kFold - 1)) + at) * width_ + column_;
   }
 
@@ -110,7 +104,8 @@ __global__ void __launch_bounds__(kExpandThreads) fold(const Expansion e, const 
   const int64_t rows = e.total >> shift;
   for (int64_t i = first_index(); i < Place::count(e, rows); i += index_stride()) {
     const Place place(e, i, rows);
-    const Sequences sequences = place.sequences();
+    if (!scan_notes(e, place.group()).needs_level[level]) continue;
+    const Sequences sequences(e, place.group());
     // The last sequence that starts at or before this row of the level.
     const int64_t s = sequences.copied_at(((place.row + 1) << shift) - 1);
     if (s == e.sequences) continue;
@@ -129,7 +124,7 @@ __global__ void __launch_bounds__(kExpandThreads) sum_remainders(const Expansion
   using Place = Column<Real, kCount>;
   for (int64_t i = first_index(); i < Place::count(e, e.rows); i += index_stride()) {
     const Place place(e, i, e.rows);
-    const Sequences sequences = place.sequences();
+    const Sequences sequences(e, place.group());
     const int64_t s = sequences.owner(place.row);
     typename Place::Wide sum{};
     if (s < e.sequences) {

@@ -48,7 +48,9 @@ __global__ void __launch_bounds__(kThreads, 1) sum_chunks(const Expansion e, con
       sum = sequences.cut(sum + sequences.size(s));
     }
     sum = block_sums(sequences, sum).all;
-    if (threadIdx.x == 0) static_cast<int64_t*>(e.scratch)[job] = sum;
+    ScanNotes& notes = scan_notes(e, job / chunks.count);
+    if (threadIdx.x == 0) notes.chunk_sums[job % chunks.count] = sum;
+    if (begin == 0 && threadIdx.x < kMostLevels) notes.needs_level[threadIdx.x] = false;
   }
 }
 
@@ -56,10 +58,11 @@ __global__ void __launch_bounds__(kThreads, 1) scan_chunks(const Expansion e, co
   for (int64_t job = blockIdx.x; job < e.groups * chunks.count; job += gridDim.x) {
     const Sequences sequences(e, job / chunks.count);
     const int64_t chunk = job % chunks.count, begin = chunk * chunks.size;
-    int64_t carried = 0;
+    ScanNotes& notes = scan_notes(e, job / chunks.count);
+    if (chunks.count == 1 && threadIdx.x < kMostLevels) notes.needs_level[threadIdx.x] = false;
+    int64_t carried = 0, most = 0;
     if (chunk > 0) {
-      const int64_t* earlier = static_cast<const int64_t*>(e.scratch) + (job - chunk);
-      carried = block_sums(sequences, threadIdx.x < chunk ? earlier[threadIdx.x] : 0).all;
+      carried = block_sums(sequences, threadIdx.x < chunk ? notes.chunk_sums[threadIdx.x] : 0).all;
     } else if (threadIdx.x == 0) {
       sequences.start(0) = 0;
     }
@@ -67,7 +70,10 @@ __global__ void __launch_bounds__(kThreads, 1) scan_chunks(const Expansion e, co
       const int64_t first = piece + threadIdx.x * kPerThread;
       int64_t ends[kPerThread], sum = 0;
       for (int i = 0; i < kPerThread; ++i) {
-        ends[i] = first + i < e.sequences ? sequences.size(first + i) : 0;
+        const bool exists = first + i < e.sequences;
+        const int64_t repeats = exists ? sequences.repeats(first + i) : 0;
+        ends[i] = exists ? sequences.size(first + i) : 0;
+        most = repeats > most ? repeats : most;
       }
       for (int i = 0; i < kPerThread; ++i) ends[i] = sum = sequences.cut(sum + ends[i]);
       const Sums sums = block_sums(sequences, sum);
@@ -77,6 +83,8 @@ __global__ void __launch_bounds__(kThreads, 1) scan_chunks(const Expansion e, co
       }
       carried = sequences.cut(carried + sums.all);
     }
+    // A barrier or a launch lies between the clearing and this. Writers that meet all agree.
+    for (int level = 1; (most >>= kFoldBits) > 0; ++level) store_word(&notes.needs_level[level], 1);
   }
 }
 

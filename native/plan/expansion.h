@@ -23,10 +23,10 @@ struct Integers {
   }
 };
 
-// The GPU sums a long run of copies kFold at a time, then kFold of those sums, and so on. It finds
-// the starts in at most kScanChunks chunks. jaxrnn/_sequence_kernels.py sizes the workspace by
-// both.
-constexpr int kFold = 64, kScanChunks = 256;
+// A long run of copies is summed kFold at a time. jaxrnn/_sequence_kernels.py sizes the GPU's
+// scratch by these two.
+constexpr int kFold = 64;
+constexpr int kScanWords = 272;  // of 64 bits, for each group, to find the starts with
 
 struct Expansion {
   int64_t groups, planes, sequences, rows, total;
@@ -53,9 +53,13 @@ class Sequences {
   }
   JAXRNN_INLINE int64_t length(int64_t s) const { return first(s + 1) - first(s); }
 
+  JAXRNN_INLINE int64_t repeats(int64_t s) const {
+    return e_.repeats.clamped(group_ * e_.sequences + s, 0, e_.total);
+  }
+
   // The expanded rows that sequence `s` asks for, or `total` if that is less.
   JAXRNN_INLINE int64_t size(int64_t s) const {
-    const int64_t copies = e_.repeats.clamped(group_ * e_.sequences + s, 0, e_.total);
+    const int64_t copies = repeats(s);
     if (!e_.offsets.data) return copies;
     const int64_t rows = length(s);
     if (rows <= 0) return 0;
@@ -67,12 +71,11 @@ class Sequences {
   // The rest needs the starts.
   JAXRNN_INLINE int64_t& start(int64_t s) const { return starts_[s]; }
 
-  // The sequence that an expanded row copies, if it is among `low` to `high`. Past the last copy,
+  // The sequence that an expanded row copies, which is `lowest` or a later one. Past the last copy,
   // the answer is the number of sequences.
-  JAXRNN_INLINE int64_t copied_at(int64_t row, int64_t low, int64_t high) const {
-    return last_where(low, high, [&](int64_t s) { return starts_[s] <= row; });
+  JAXRNN_INLINE int64_t copied_at(int64_t row, int64_t lowest = 0) const {
+    return last_where(lowest, e_.sequences, [&](int64_t s) { return starts_[s] <= row; });
   }
-  JAXRNN_INLINE int64_t copied_at(int64_t row) const { return copied_at(row, 0, e_.sequences); }
 
   // The sequence of a packed row; the number of sequences if it is in none.
   JAXRNN_INLINE int64_t owner(int64_t row) const {
@@ -100,11 +103,11 @@ class Sequences {
   int64_t* starts_;
 };
 
-// The bytes of `scratch` that the GPU needs: the chunks' sums, then the folded copies.
+// The bytes of `scratch` that the GPU needs: the words for the scan, then the folded copies.
 inline int64_t gpu_scratch_bytes(const Expansion& e, bool gradient) {
   const int64_t acc_row_bytes = e.row_bytes / size_of(e.dtype) * size_of_acc(e.dtype);
   const int64_t folded = gradient ? e.planes * (e.total / (kFold - 1)) * acc_row_bytes : 0;
-  return e.groups * (kScanChunks * 8 + folded);
+  return e.groups * (kScanWords * 8 + folded);
 }
 
 }  // namespace jaxrnn
