@@ -16,9 +16,6 @@ with _extras.needs("jaxrnn.nnx", "flax"):
 
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
-# The scan of Flax's own RNN, which newer versions keep in `nnx.compat`.
-_graph_scan = getattr(getattr(nnx, "compat", None), "scan", nnx.scan)
-
 
 class _Stack(nnx.Module):
     _kind: ClassVar[_flax_stack.Kind]
@@ -305,7 +302,7 @@ def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:
     def scan(step: _flax_unroll.Step, carry: Any, inputs: Any, axis: int) -> Any:
         broadcast: dict[Any, Any] = {nnx.All(nnx.RngState, rnn.broadcast_rngs): None}
         state_axes = nnx.StateAxes(broadcast | dict(rnn.state_axes))
-        loop = _graph_scan(
+        loop = nnx.compat.scan(
             step,
             in_axes=(state_axes, nnx.Carry, axis),
             out_axes=(nnx.Carry, axis),
