@@ -84,12 +84,36 @@ def test_cells_and_dtypes(instruction_set, cell, real):
 
 @pytest.mark.parametrize(
     ("batch", "steps", "hidden"),
-    [(1, 1, 37), (2, 2, 130), (1, 9, 64), (2, 4, 300), (101, 3, 33), (9, 4, 1)],
-    ids=["one step", "unpacked", "one row", "several slabs", "several tasks", "one unit"],
+    [(1, 1, 37), (2, 2, 130), (7, 1, 133), (1, 33, 64), (2, 33, 300), (101, 3, 33), (9, 4, 1)],
+    ids=[
+        "one step",
+        "in place",
+        "streamed",
+        "one row",
+        "several slabs",
+        "several tasks",
+        "one unit",
+    ],
 )
 def test_shapes(instruction_set, batch, steps, hidden):
     run, expected = prepared(batch=batch, steps=steps, hidden=hidden, time_major=True)
     assert_close(run(), expected, BOUNDS["float32"])
+
+
+@pytest.mark.parametrize(
+    ("batch", "steps", "hidden", "native"),
+    [
+        (1, 1, 64, False),
+        (1, 2, 64, True),
+        (32, 1, 64, True),
+        (1, 9, 2048, False),
+        (2, 9, 2048, True),
+    ],
+)
+def test_the_default_takes_xla_only_where_it_is_faster(batch, steps, hidden, native):
+    params = jax.eval_shape(lambda: jaxrnn.init_lstm(jax.random.key(0), 8, hidden))
+    x = jax.ShapeDtypeStruct((batch, steps, 8), np.float32)
+    assert kernels_in(jaxrnn.lstm, params, x) == ({FORWARD} if native else set())
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
 #include "cpu/flush_subnormals.h"
 #include "cpu/memory.h"
@@ -69,8 +68,8 @@ void Matmul::run(const void* a, const void* b, void* out, int64_t task) const {
   const int64_t band_stride = deepest + line;  // so that a tile's rows fall in different cache sets
   const int64_t band_bytes = kBandRows * band_stride * size;
   const int64_t slab_bytes = deepest * round_up(columns.size * size, kWidestPanel);
-  const std::unique_ptr<char[]> scratch(new char[kCacheLine + band_bytes + slab_bytes]);
-  char* band = aligned(scratch.get(), kCacheLine);
+  const Scratch scratch(band_bytes + slab_bytes);
+  char* band = scratch.data();
   char* slab = band + band_bytes;
 
   for (int64_t k = 0; k < slabs; ++k) {

@@ -8,13 +8,6 @@
 #include "cpu/memory.h"
 
 namespace jaxrnn::cpu {
-namespace {
-
-const void* recurrent_of(const Problem& p, const SharedArrays& a, int64_t group) {
-  return at(a.recurrent, group * p.hidden * p.cell.gates * p.hidden * size_of(p.dtype));
-}
-
-}  // namespace
 
 // The rows of one task. They take its records longest first, so those still running are a prefix.
 class Recurrence::Tile {
@@ -121,39 +114,72 @@ class Recurrence::Tile {
 Recurrence::Recurrence(const Problem& p, const SharedArrays& a, const Kernels& kernels,
                        int64_t threads)
     : p_(p),
+      weights_(cpu_weights(p)),
       layout_(p),
       kernels_(kernels),
       tasks_per_group_(p.hidden > 0 ? cpu_tasks_per_group(p, threads) : 0),
+      recurrent_(a.recurrent),
       packed_(aligned(a.workspace, kCacheLine)),
       records_(packed_ + p.groups * layout_.packed) {
-  if (layout_.packed == 0 || p.batch == 0 || p.steps == 0) return;
-  const int64_t columns = p.cell.gates * p.hidden;
-  const auto pack = p.backward ? kernels.pack_transposed : kernels.pack;
-  for (int64_t group = 0; group < p.groups; ++group) {
-    pack({recurrent_of(p, a, group), p.hidden, columns, columns}, packed_ + group * layout_.packed);
-  }
+  for (int64_t group = 0; tasks_per_group_ > 1 && group < p.groups; ++group) pack(group);
 }
 
-const void* Recurrence::weights(const SharedArrays& a, int64_t group) const {
-  return layout_.packed ? packed_ + group * layout_.packed : recurrent_of(p_, a, group);
+void Recurrence::pack(int64_t group) const {
+  if (weights_ != CpuWeights::kPacked || p_.steps == 0) return;
+  const auto kernel = p_.backward ? kernels_.pack_transposed : kernels_.pack;
+  kernel(recurrent(group), packed_ + group * layout_.packed);
+}
+
+Matrix Recurrence::recurrent(int64_t group) const {
+  const int64_t wide = p_.cell.gates * p_.hidden;
+  return {at(recurrent_, group * p_.hidden * wide * size_of(p_.dtype)), p_.hidden, wide, wide};
+}
+
+void Recurrence::multiply(const Tile& tile, int rows, int64_t in, int64_t out) const {
+  const Matrix m = recurrent(tile.group());
+  const int64_t size = size_of_acc(p_.dtype), stride = layout_.record / size;
+  const int64_t depth = p_.backward ? m.columns : m.rows,
+                columns = p_.backward ? m.rows : m.columns;
+  const auto product = [&](const void* weights, int64_t k, int64_t deep, int64_t n, int64_t wide) {
+    return Product{weights,
+                   deep,
+                   wide,
+                   tile.field(0, in + k * size),
+                   tile.field(0, out + n * size),
+                   stride,
+                   stride,
+                   /*padded=*/true,
+                   /*accumulate=*/p_.backward || k > 0};
+  };
+  if (weights_ == CpuWeights::kPacked) {
+    const char* packed = packed_ + tile.group() * layout_.packed;
+    return kernels_.multiply(product(packed, 0, depth, 0, columns), rows);
+  }
+  if (weights_ == CpuWeights::kInPlace) {
+    return kernels_.multiply_unpacked(product(m.data, 0, depth, 0, columns), rows);
+  }
+
+  // Blocks that fit L2, and that run along the rows of the weights.
+  constexpr int64_t kAlong = 512, kAcross = 64;
+  const Scratch block(kAlong * kAcross * size);
+  for (int64_t i = 0; i < m.rows; i += kAcross) {
+    for (int64_t j = 0; j < m.columns; j += kAlong) {
+      const Matrix part{at(m.data, (i * m.stride + j) * size_of(p_.dtype)),
+                        std::min(kAcross, m.rows - i), std::min(kAlong, m.columns - j), m.stride};
+      (p_.backward ? kernels_.pack_transposed : kernels_.pack)(part, block.data());
+      kernels_.multiply(p_.backward ? product(block.data(), j, part.columns, i, part.rows)
+                                    : product(block.data(), i, part.rows, j, part.columns),
+                        rows);
+    }
+  }
 }
 
 void Recurrence::run(const ForwardArrays& a, int64_t task) const {
   const FlushSubnormals flush;
   const Tile tile(*this, a, task);
+  if (tasks_per_group_ == 1) pack(tile.group());
   const int real = size_of(p_.dtype), acc = size_of_acc(p_.dtype);
   const bool rounds = real < acc;
-  const auto multiply = layout_.packed ? kernels_.multiply : kernels_.multiply_unpacked;
-  const int64_t stride = layout_.record / size_of_acc(p_.dtype);
-  const Product product{weights(a, tile.group()),
-                        p_.hidden,
-                        p_.cell.gates * p_.hidden,
-                        tile.field(0, rounds ? layout_.rounded : layout_.h),
-                        tile.field(0, layout_.product),
-                        stride,
-                        stride,
-                        /*padded=*/true,
-                        /*accumulate=*/false};
 
   tile.read(a.h0, layout_.h);
   tile.read(a.c0, layout_.c);
@@ -163,7 +189,7 @@ void Recurrence::run(const ForwardArrays& a, int64_t task) const {
     for (int row = 0; rounds && row < running; ++row) {
       kernels_.round(tile.field(row, layout_.h), p_.hidden, tile.field(row, layout_.rounded));
     }
-    multiply(product, running);
+    multiply(tile, running, rounds ? layout_.rounded : layout_.h, layout_.product);
     for (int row = 0; row < running; ++row) {
       kernels_.forward(a, tile.row_step(row, running, step, step + 1));
     }
@@ -179,16 +205,7 @@ void Recurrence::run(const ForwardArrays& a, int64_t task) const {
 void Recurrence::run(const BackwardArrays& a, int64_t task) const {
   const FlushSubnormals flush;
   const Tile tile(*this, a, task);
-  const int64_t stride = layout_.record / size_of_acc(p_.dtype);
-  const Product product{weights(a, tile.group()),
-                        p_.cell.gates * p_.hidden,
-                        p_.hidden,
-                        tile.field(0, layout_.product),
-                        tile.field(0, layout_.h),
-                        stride,
-                        stride,
-                        /*padded=*/true,
-                        /*accumulate=*/true};
+  if (tasks_per_group_ == 1) pack(tile.group());
 
   tile.read(a.dh, layout_.h);
   tile.read(a.dc, layout_.c);
@@ -197,7 +214,7 @@ void Recurrence::run(const BackwardArrays& a, int64_t task) const {
     for (int row = 0; row < running; ++row) {
       kernels_.backward(a, tile.row_step(row, running, step, step - 1));
     }
-    kernels_.multiply(product, running);
+    multiply(tile, running, layout_.product, layout_.h);
     tile.apply_resets(running, step);
   }
   tile.write(a.dh0, layout_.h);

@@ -11,7 +11,7 @@ namespace jaxrnn::cpu {
 
 class Recurrence {
  public:
-  // Packs the weights into the workspace, and cuts the rows into tasks for that many threads.
+  // Cuts the rows into tasks for that many threads, and packs the weights that tasks will share.
   Recurrence(const Problem& p, const SharedArrays& arrays, const Kernels& kernels, int64_t threads);
 
   int64_t tasks() const { return p_.groups * tasks_per_group_; }
@@ -23,13 +23,18 @@ class Recurrence {
  private:
   class Tile;
 
-  // What `Kernels::multiply` or, if nothing was packed, `multiply_unpacked` reads.
-  const void* weights(const SharedArrays& a, int64_t group) const;
+  Matrix recurrent(int64_t group) const;
+  void pack(int64_t group) const;
+
+  // Forward, out = in · R. Backward, out += in · Rᵀ. Both are offsets of fields of the first rows.
+  void multiply(const Tile& tile, int rows, int64_t in, int64_t out) const;
 
   Problem p_;
+  CpuWeights weights_;
   CpuLayout layout_;
   const Kernels& kernels_;
   int64_t tasks_per_group_;
+  const void* recurrent_;
   char *packed_, *records_;
 };
 

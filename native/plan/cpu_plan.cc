@@ -4,22 +4,23 @@
 #include <numeric>
 
 namespace jaxrnn {
-namespace {
 
-// Packing costs as much as several products with one row, so a few of those do without it.
-bool packs_weights(const Problem& p) {
-  constexpr int64_t kFewProducts = 4;
-  return p.backward || p.batch == kUnknown || p.steps == kUnknown ||
-         p.batch * p.steps > kFewProducts;
+CpuWeights cpu_weights(const Problem& p) {
+  if (p.batch == kUnknown || p.steps == kUnknown) return CpuWeights::kPacked;
+  // With so few rows the product waits for the weights, however they are laid out. Packing them
+  // saves a little on each step, and costs as much as several.
+  const bool few_rows = p.batch <= 2 && p.steps <= 32;
+  if (few_rows && !p.backward) return CpuWeights::kInPlace;
+  return p.steps == 1 ? CpuWeights::kStreamed : CpuWeights::kPacked;
 }
-
-}  // namespace
 
 CpuLayout::CpuLayout(const Problem& p) {
   const int64_t size = size_of_acc(p.dtype), columns = p.cell.gates * p.hidden;
   const int64_t wide = round_up(columns * size, kWidestPanel);
   narrow = round_up(p.hidden * size, kWidestPanel);
-  packed = !packs_weights(p) ? 0 : p.backward ? columns * narrow : p.hidden * wide;
+  packed = cpu_weights(p) != CpuWeights::kPacked ? 0
+           : p.backward                          ? columns * narrow
+                                                 : p.hidden * wide;
   h = 0;
   c = h + narrow;
   product = c + (p.cell.has_c ? narrow : 0);
@@ -50,7 +51,19 @@ Workspace cpu_workspace(const Problem& p) {
 }
 
 Choice cpu_choice(const Problem& p) {
-  return {"cpu", packs_weights(p) ? "packed weights" : "weights in place", true, ""};
+  constexpr const char* kDetails[] = {"packed weights", "streamed weights", "weights in place"};
+  const char* detail = kDetails[static_cast<int>(cpu_weights(p))];
+  const int64_t rows = p.groups == kUnknown || p.batch == kUnknown ? INT64_MAX : p.groups * p.batch;
+  // XLA would first convert 16-bit weights.
+  if (p.steps == 1 && rows <= (p.backward ? 1 : 8) && size_of(p.dtype) >= 4) {
+    return {"cpu", detail, false, "one step of a few rows has no loop to save"};
+  }
+  constexpr int64_t kBeyondOneCore = 32 << 20;
+  const int64_t bytes = p.hidden * p.cell.gates * p.hidden * size_of_acc(p.dtype);
+  if (rows == 1 && bytes >= kBeyondOneCore) {
+    return {"cpu", detail, false, "one row runs on one thread, and XLA reads large weights on all"};
+  }
+  return {"cpu", detail, true, ""};
 }
 
 }  // namespace jaxrnn

@@ -14,12 +14,21 @@ constexpr int64_t kWidestPanel = 256;
 // The most batch rows that one task takes through time.
 constexpr int kTaskRows = 48;
 
+enum class CpuWeights {
+  kPacked,    // once, into the workspace
+  kStreamed,  // a block at a time, into the cache, just before the block is used
+  kInPlace,   // never
+};
+
+// When the recurrent weights are packed.
+CpuWeights cpu_weights(const Problem& p);
+
 // The workspace holds each group's packed weights, then a record for each of their rows. All of it
 // is in the accumulator's type, and every figure here is in bytes.
 struct CpuLayout {
   explicit CpuLayout(const Problem& p);
 
-  int64_t packed;  // one group's weights; 0 if they are read where they lie
+  int64_t packed;  // one group's weights, if they are kPacked
   int64_t narrow;  // H values, padded
   int64_t record;
   // Offsets in a record. In the backward pass each field holds the gradient of what it names.

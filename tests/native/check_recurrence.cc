@@ -1,208 +1,49 @@
 // Both passes of every cell and dtype, against the float64 loop.
 #include <cstdio>
-#include <map>
-#include <string>
-#include <tuple>
 
-#include "array.h"
+#include "case.h"
 #include "checks.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/recurrence.h"
-#include "reference.h"
 
 namespace {
 
 using namespace jaxrnn;
-using reference::Number;
-using reference::Numbers;
-
-struct Shape {
-  int sets, directions, batch, steps, hidden;
-  bool time_major, reverse;
-  bool ragged;    // with lengths and resets
-  bool stateful;  // with the optional states and cotangents
-};
 
 // Widths on both sides of a vector, a panel and a slab, and batches for every height of tile.
 constexpr Shape kShapes[] = {
-    {1, 1, 8, 3, 1, false, false, false, true},  {1, 1, 1, 1, 37, false, false, false, true},
-    {2, 2, 2, 2, 18, true, false, true, true},   {1, 1, 1, 9, 64, false, true, false, false},
-    {1, 2, 2, 4, 71, false, false, false, true}, {2, 2, 11, 6, 13, false, false, true, true},
-    {1, 1, 9, 5, 33, true, true, true, true},    {1, 1, 101, 3, 5, true, false, true, false},
-    {1, 1, 3, 2, 259, true, false, false, true}, {1, 2, 3, 0, 7, false, false, true, true},
-    {1, 1, 0, 4, 7, false, false, true, true},
+    {1, 1, 8, 3, 1, false, false, false, true},   {1, 1, 1, 1, 37, false, false, false, true},
+    {2, 2, 2, 2, 18, true, false, true, true},    {1, 1, 1, 33, 64, false, true, false, false},
+    {1, 2, 2, 35, 35, false, false, false, true}, {2, 2, 11, 6, 13, false, false, true, true},
+    {1, 1, 9, 5, 33, true, true, true, true},     {1, 1, 101, 3, 5, true, false, true, false},
+    {1, 1, 3, 2, 259, true, false, false, true},  {1, 2, 3, 0, 7, false, false, true, true},
+    {1, 2, 4, 1, 133, false, false, true, true},  {1, 1, 0, 4, 7, false, false, true, true},
 };
 
-using Results = std::map<std::string, Array>;
-using Expected = std::map<std::string, std::vector<double>>;
-
-class Case {
- public:
-  Case(const CellInfo& cell, Dtype real, const Shape& s)
-      : s_(s),
-        p_{cell,     real,         false,        true,      s.sets * s.directions, s.batch, s.steps,
-           s.hidden, s.directions, s.time_major, s.reverse, /*clip=*/0.6},
-        acc_(real == Dtype::kFloat64 ? real : Dtype::kFloat32),
-        state_(p_.groups * s.batch * s.hidden),
-        sequence_(state_ * s.steps),
-        gates_(real, sequence_ * cell.gates, 1.5, random_),
-        recurrent_(real, p_.groups * s.hidden * cell.gates * s.hidden, 1 / std::sqrt(s.hidden),
-                   random_),
-        vectors_(acc_, p_.groups * cell.vectors * s.hidden, 0.5, random_),
-        h0_(acc_, s.stateful * state_, 1, random_),
-        c0_(acc_, s.stateful * cell.has_c * state_, 1, random_),
-        dy_(real, s.stateful * sequence_, 1, random_),
-        dh_(acc_, state_, 1, random_),
-        dc_(acc_, s.stateful * cell.has_c * state_, 1, random_) {
-    if (!s.ragged) return;
-    for (int i = 0; i < s.sets * s.batch; ++i) lengths_.push_back(random_() % (s.steps + 4) - 1);
-    for (int i = 0; i < sequence_ / s.hidden; ++i) resets_.push_back(random_() % 4 == 0);
-    for (int group = 0; group < p_.groups; ++group) {
-      for (int row = 0; row < s.batch; ++row) {
-        for (int t = length(group, row); t < s.steps; ++t) {
-          gates_.poison(position(group, row, t) * cell.gates * s.hidden, cell.gates * s.hidden);
-          dy_.poison(position(group, row, t) * s.hidden, s.hidden);
-        }
-      }
-    }
-  }
-
-  // Both passes. `in_place` shares one buffer between the gates, `saved` and `d_gates`.
-  Results run(const cpu::Kernels& kernels, int threads, bool in_place) {
-    const CellInfo& cell = p_.cell;
-    Results out;
-    const auto result = [&](const char* name, Dtype dtype, int64_t size) {
-      return out.emplace(name, Array(dtype, size)).first->second.data();
-    };
-    Array saved(p_.dtype, sequence_ * cell.gates), extra(acc_, sequence_ * cell.has_extra);
-    if (in_place) saved = gates_;
-    const SharedArrays shared{recurrent_.data(), vectors_.data(), lengths_.data(), resets_.data(),
-                              nullptr};
-    const ForwardArrays forward{shared,
-                                in_place ? saved.data() : gates_.data(),
-                                h0_.data(),
-                                c0_.data(),
-                                result("y", p_.dtype, sequence_),
-                                result("h", acc_, state_),
-                                result("c", acc_, state_ * cell.has_c),
-                                saved.data(),
-                                extra.data(),
-                                result("h_seen", p_.dtype, sequence_)};
-    run_pass(forward, kernels, threads);
-    void* d_gates = result("d_gates", p_.dtype, sequence_ * cell.gates);
-    run_pass(
-        BackwardArrays{shared, saved.data(), extra.data(), forward.h_seen, dy_.data(), dh_.data(),
-                       dc_.data(), in_place ? saved.data() : d_gates,
-                       result("d_product", p_.dtype, sequence_ * cell.gates * cell.split_gradient),
-                       result("d_vectors", acc_, state_ * cell.vectors),
-                       result("dh0", acc_, state_), result("dc0", acc_, state_ * cell.has_c)},
-        kernels, threads);
-    if (in_place) out.at("d_gates") = saved;
-    return out;
-  }
-
-  Expected expected() const {
-    Expected out;
-    out["y"] = out["h_seen"] = std::vector<double>(sequence_);
-    out["d_gates"] = out["d_product"] = std::vector<double>(sequence_ * p_.cell.gates);
-    out["h"] = out["c"] = out["dh0"] = out["dc0"] = std::vector<double>(state_);
-    out["d_vectors"].resize(state_ * p_.cell.vectors);
-    for (int group = 0; group < p_.groups; ++group) {
-      for (int row = 0; row < s_.batch; ++row) expect_row(group, row, out);
-    }
-    return out;
-  }
-
- private:
-  int length(int group, int row) const {
-    if (!s_.ragged) return s_.steps;
-    return std::clamp(lengths_[group / s_.directions * s_.batch + row], 0, s_.steps);
-  }
-
-  int position(int group, int row, int t) const {
-    const int inner = s_.time_major ? t * s_.batch + row : row * s_.steps + t;
-    return (group / s_.directions * s_.batch * s_.steps + inner) * s_.directions +
-           group % s_.directions;
-  }
-
-  template <class Arrays>
-  void run_pass(Arrays arrays, const cpu::Kernels& kernels, int threads) const {
-    Problem p = p_;
-    p.backward = std::is_same_v<Arrays, BackwardArrays>;
+// A pass that is cut up for `threads`, with a misaligned workspace, and its tasks in reverse.
+auto pass_on(const cpu::Kernels& kernels, int threads) {
+  return [&kernels, threads](const Problem& p, auto arrays) {
     std::vector<uint8_t> workspace(cpu_workspace(p).bytes(p) + 1, 0xff);
     arrays.workspace = workspace.data() + 1;
     const cpu::Recurrence recurrence(p, arrays, kernels, threads);
     for (int64_t task = recurrence.tasks(); task-- > 0;) recurrence.run(arrays, task);
-  }
-
-  void expect_row(int group, int row, Expected& out) const {
-    const int H = s_.hidden, wide = p_.cell.gates * H, index = group * s_.batch + row;
-    const auto slice = [](const Array& array, int at, int width) {
-      Numbers numbers;
-      for (int j = 0; j < width; ++j) numbers.push_back(array[at * width + j]);
-      return numbers;
-    };
-    std::vector<std::tuple<std::string, int, Numbers>> records;
-
-    Number::forget_all();
-    const Numbers weights = slice(recurrent_, group, H * wide);
-    const Numbers vectors = slice(vectors_, group, p_.cell.vectors * H);
-    Numbers h = slice(h0_, index, H), c = slice(c0_, index, H);
-    records = {{"d_vectors", index, vectors}, {"dh0", index, h}, {"dc0", index, c}};
-    Number loss;
-    const bool reversed = s_.reverse || group % s_.directions == 1;
-    for (int n = length(group, row), i = 0; i < n; ++i) {
-      const int at = position(group, row, reversed ? n - 1 - i : i);
-      if (s_.ragged && resets_[at]) h = c = Numbers(H);
-      const Numbers x = slice(gates_, at, wide);
-      Numbers product(wide);
-      for (int k = 0; k < H * wide; ++k)
-        product[k % wide] = product[k % wide] + h[k / wide] * weights[k];
-      records.insert(records.end(),
-                     {{"h_seen", at, h}, {"d_gates", at, x}, {"d_product", at, product}});
-      reference::step(p_.cell.name, x, product, vectors, p_.clip, h, c);
-      records.push_back({"y", at, h});
-      for (int j = 0; j < H; ++j) loss = loss + h[j] * dy_[at * H + j];
-    }
-    records.insert(records.end(), {{"h", index, h}, {"c", index, c}});
-    for (int j = 0; j < H; ++j) loss = loss + h[j] * dh_[index * H + j] + c[j] * dc_[index * H + j];
-
-    loss.differentiate();
-    for (const auto& [name, at, numbers] : records) {
-      double* to = &out[name][at * numbers.size()];
-      for (const Number& number : numbers)
-        *to++ = name[0] == 'd' ? number.gradient() : number.value();
-    }
-  }
-
-  std::mt19937 random_{1};
-  Shape s_;
-  Problem p_;
-  Dtype acc_;
-  int64_t state_, sequence_;
-  Array gates_, recurrent_, vectors_, h0_, c0_, dy_, dh_, dc_;
-  std::vector<int32_t> lengths_;
-  std::vector<uint8_t> resets_;
-};
+  };
+}
 
 // Prints each result that is wrong, and returns how many are.
 int check(const CellInfo& cell, Dtype dtype, const Shape& shape) {
   Case test(cell, dtype, shape);
   const Expected expected = test.expected();
-  // In 16 bits, rounding moves some units across the kink of a ReLU or a clip.
-  const std::string name = cell.name;
-  const bool kinked = size_of(dtype) == 2 && (name == "rnn_relu" || name == "peephole_lstm");
   int failures = 0;
   for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
     if (!set.supported) continue;
     const cpu::Kernels& kernels = set.kernels(cell, dtype);
-    const Results other = test.run(kernels, 5, true);
-    for (auto& [result, array] : test.run(kernels, 1, false)) {
+    const Results other = test.run(pass_on(kernels, 5), true);
+    for (auto& [result, array] : test.run(pass_on(kernels, 1), false)) {
       if (!array.data()) continue;
       const double error = relative_error(array, expected.at(result));
-      const double tolerance = kinked && result[0] == 'd' ? 0.2 : tolerance_of(dtype);
       const bool repeats = array.same_bits(other.at(result));
-      if (error <= tolerance && repeats) continue;
+      if (error <= test.tolerance(result) && repeats) continue;
       ++failures;
       std::printf("%s, %s, dtype %d, B %d, T %d, H %d: %s has error %.2g%s\n", set.name, cell.name,
                   static_cast<int>(dtype), shape.batch, shape.steps, shape.hidden, result.c_str(),

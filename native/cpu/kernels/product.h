@@ -25,15 +25,16 @@ void multiply_tile(const Product& p, const Slab<Acc>& slab, int64_t row, int64_t
   using T = typename Acc::Scalar;
   using V = typename Acc::Vector;
   constexpr int kVectors = kPanels * kPanelVectors, kWidth = kPanelColumns<Acc>;
-  const int64_t stride = p.in_stride, out_stride = p.out_stride, depth = slab.depth;
-  const T* in = static_cast<const T*>(p.in) + row * stride + slab.k;
+  const int64_t out_stride = p.out_stride, depth = slab.depth;
   const T* weights = static_cast<const T*>(p.weights) + slab.offset(panel);
   T* out = static_cast<T*>(p.out) + row * out_stride + panel * kWidth;
   const int64_t columns = p.columns - panel * kWidth;
   const bool whole = p.padded || columns >= kPanels * kWidth;
 
+  const T* in[kRows];
   V sums[kRows][kVectors];
   JAXRNN_UNROLL for (int r = 0; r < kRows; ++r) {
+    in[r] = static_cast<const T*>(p.in) + (row + r) * p.in_stride + slab.k;
     for (int j = 0; whole && j < kPanels * kWidth; j += kCacheLine / sizeof(T)) {
       prefetch<Acc>(out, r * out_stride + j);
     }
@@ -41,7 +42,7 @@ void multiply_tile(const Product& p, const Slab<Acc>& slab, int64_t row, int64_t
   }
   _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
     JAXRNN_UNROLL for (int r = 0; r < kRows; ++r) {
-      const V value = splat<V>(in[r * stride + k]);
+      const V value = splat<V>(in[r][k]);
       JAXRNN_UNROLL for (int v = 0; v < kVectors; ++v) {
         const int64_t at = (v / kPanelVectors * depth + k) * kWidth;
         sums[r][v] += value * load<Acc>(weights, at + v % kPanelVectors * Acc::kLanes);
