@@ -16,9 +16,9 @@ struct Shape {
 
 // Three levels of sums, rows wider than a tile or a strip, several chunks of starts, and nothing.
 constexpr Shape kShapes[] = {
-    {1, 1, 0, 3, 1, 300000},  {2, 2, 5, 19, 8, 9000},    {1, 2, 0, 7, 3, 5000},
-    {1, 1, 2, 3, 8200, 70},   {2, 1, 0, 9000, 1, 9000},  {1, 1, 5000, 40, 2, 900},
-    {2, 1, 8, 30, 5, 63},     {1, 1, 2, 0, 2, 5},        {1, 1, 0, 4, 2, 0},
+    {1, 1, 0, 3, 1, 300000}, {2, 2, 5, 19, 8, 9000},   {1, 2, 0, 7, 3, 5000},
+    {1, 1, 2, 3, 8200, 70},  {2, 1, 0, 9000, 1, 9000}, {1, 1, 70000, 40, 2, 900},
+    {2, 1, 8, 30, 5, 63},    {1, 1, 2, 0, 2, 5},       {1, 1, 0, 4, 2, 0},
 };
 
 std::mt19937 random_bits;
@@ -73,9 +73,19 @@ int check(Dtype dtype, const Shape& s) {
       if (expected.empty()) continue;
       std::vector<Real> output(expected.size(), NAN);
       std::vector<int64_t> starts(offsets.size(), -1);
-      Expansion e{s.groups, s.planes, count, s.rows, s.total, s.width * size_of(dtype), dtype,
-                  {repeats.data(), false}, {s.sequences ? offsets.data() : nullptr, false},
-                  (gradient ? dy : x).data(), output.data(), starts.data(), nullptr};
+      Expansion e{s.groups,
+                  s.planes,
+                  count,
+                  s.rows,
+                  s.total,
+                  s.width * size_of(dtype),
+                  dtype,
+                  {repeats.data(), false},
+                  {s.sequences ? offsets.data() : nullptr, false},
+                  (gradient ? dy : x).data(),
+                  output.data(),
+                  starts.data(),
+                  nullptr};
       std::vector<uint8_t> scratch(gpu_scratch_bytes(e, gradient), 0xff);
       e.scratch = scratch.data();
       if (run(e, gradient, on_gpu) && output == expected) continue;
@@ -95,6 +105,6 @@ int main() {
     failures += check<gpu::Half>(Dtype::kFloat16, shape) + check<float>(Dtype::kFloat32, shape) +
                 check<double>(Dtype::kFloat64, shape);
   }
-  std::printf("%zu cases, %d wrong results\n", 3 * std::size(kShapes), failures);
+  std::printf("sequence_expand: %zu cases, %d wrong results\n", 3 * std::size(kShapes), failures);
   return failures > 0;
 }

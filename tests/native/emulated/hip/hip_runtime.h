@@ -1,6 +1,7 @@
 // As much of HIP as the portable kernels use, on one CPU thread. Each GPU thread is a coroutine
 // that gives way at barriers and at atomic loads, and they resume in a random order. That shows
-// wrong indices, missing barriers and deadlocks. It says nothing of speed or of a real memory model.
+// wrong indices, missing barriers and deadlocks. It says nothing of speed or of a real memory
+// model.
 #pragma once
 
 #include <ucontext.h>
@@ -73,6 +74,15 @@ inline void start_thread() {
   thread->done = true;
 }
 
+__attribute__((noinline)) inline void restart(Thread& t) {
+  t.barriers = 0;
+  t.done = false;
+  getcontext(&t.context);
+  t.context.uc_stack = {t.stack, 0, sizeof t.stack};
+  t.context.uc_link = &scheduler;
+  makecontext(&t.context, start_thread, 0);
+}
+
 // Runs `count` blocks at once. Their shared memory starts as NaN.
 inline void run_blocks(unsigned first, unsigned count, unsigned shared_bytes) {
   static std::vector<std::unique_ptr<Thread>> threads;
@@ -81,13 +91,7 @@ inline void run_blocks(unsigned first, unsigned count, unsigned shared_bytes) {
   std::vector<Block> blocks(count, {dirty});
   for (size_t i = 0; i < count * block_size; ++i) {
     if (i == threads.size()) threads.push_back(std::make_unique<Thread>());
-    Thread& t = *threads[i];
-    t.barriers = 0;
-    t.done = false;
-    getcontext(&t.context);
-    t.context.uc_stack = {t.stack, 0, sizeof t.stack};
-    t.context.uc_link = &scheduler;
-    makecontext(&t.context, start_thread, 0);
+    restart(*threads[i]);
   }
   for (unsigned running = count * block_size; running > 0;) {
     const unsigned b = random() % count, offset = random(), stride = random() | 1;
@@ -113,7 +117,8 @@ hipError_t launch(bool together, const void* function, dim3 grid, dim3 size, uns
   block_size = size.x;
   kernel = [=] { ((void (*)(Arguments...))function)(arguments...); };
   const unsigned at_once = together ? grid.x : 1;
-  for (unsigned first = 0; first < grid.x; first += at_once) run_blocks(first, at_once, shared_bytes);
+  for (unsigned first = 0; first < grid.x; first += at_once)
+    run_blocks(first, at_once, shared_bytes);
   return hipSuccess;
 }
 
