@@ -31,6 +31,16 @@ using Bfloat16 = hip_bfloat16;
 using Bfloat16 = __nv_bfloat16;
 #endif
 
+#if defined(JAXRNN_ROCM)
+constexpr auto kMultiprocessorsAttribute = hipDeviceAttributeMultiprocessorCount;
+constexpr auto kSharedBytesAttribute = hipDeviceAttributeMaxSharedMemoryPerBlock;
+constexpr auto kCooperativeAttribute = hipDeviceAttributeCooperativeLaunch;
+#else
+constexpr auto kMultiprocessorsAttribute = cudaDevAttrMultiProcessorCount;
+constexpr auto kSharedBytesAttribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
+constexpr auto kCooperativeAttribute = cudaDevAttrCooperativeLaunch;
+#endif
+
 inline Failure check(GPU(Error_t) status, const char* doing) {
   if (status == GPU(Success)) return {};
   return std::string(doing) + ": " + GPU(GetErrorString)(status);

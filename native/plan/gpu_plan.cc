@@ -1,9 +1,30 @@
 #include "plan/gpu_plan.h"
 
+#include <algorithm>
+
 namespace jaxrnn {
 
-Workspace gpu_workspace(const Problem&) { return {}; }
+GpuPlan plan_gpu(const Problem& p, const Device& device) {
+  if (const auto plan = plan_tensor(p, device)) return *plan;
+  return plan_portable(p, device);
+}
 
-Choice gpu_choice(const Problem&, const Device&) { return {"portable", "", true, ""}; }
+Workspace gpu_workspace(const Problem& p) {
+  const Workspace a = tensor_workspace(p), b = portable_workspace(p);
+  return {std::max(a.fixed, b.fixed), std::max(a.per_group, b.per_group), std::max(a.per_row, b.per_row)};
+}
+
+Choice gpu_choice(const Problem& p, const Device& device) {
+  // A symbolic size stands for a typical one, and an empty problem for the smallest.
+  const auto settled = [](int64_t size, int64_t typical) {
+    return size == kUnknown ? typical : std::max<int64_t>(size, 1);
+  };
+  Problem assumed = p;
+  assumed.groups = settled(p.groups, 1);
+  assumed.batch = settled(p.batch, 32);
+  assumed.hidden = settled(p.hidden, 1);
+  assumed.steps = p.steps == kUnknown ? 128 : p.steps;
+  return std::visit([&](const auto& plan) { return describe(plan, assumed); }, plan_gpu(assumed, device));
+}
 
 }  // namespace jaxrnn

@@ -1,11 +1,17 @@
 // Which GPU kernel takes a problem, and the workspace that it needs.
 #pragma once
 
-#include "plan/choice.h"
-#include "plan/device.h"
-#include "plan/problem.h"
+#include <variant>
+
+#include "plan/portable_plan.h"
+#include "plan/tensor_plan.h"
 
 namespace jaxrnn {
+
+using GpuPlan = std::variant<TensorPlan, PortablePlan>;
+
+// There always is one. All sizes but the steps must be known and positive.
+GpuPlan plan_gpu(const Problem& p, const Device& device);
 
 Workspace gpu_workspace(const Problem& p);
 

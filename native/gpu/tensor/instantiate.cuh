@@ -1,0 +1,43 @@
+// The kernels of every shape, for one cell and type. Only generated units include this.
+#pragma once
+
+#include <utility>
+
+#include "gpu/tensor/backward.cuh"
+#include "gpu/tensor/forward.cuh"
+
+namespace jaxrnn::gpu {
+
+// The device's description says which kernels have a body in this build, and no other is planned.
+constexpr bool compiled_here(Exchange exchange) {
+#ifdef __CUDA_ARCH__
+  return __CUDA_ARCH__ >= (exchange == Exchange::kCluster ? 900 : 800);
+#else
+  return static_cast<void>(exchange), false;
+#endif
+}
+
+template <class Cell, class Real, int kShape, class Arrays>
+__global__ __launch_bounds__(kThreads, 1) void tensor_loop(const __grid_constant__ Launch<Arrays> call) {
+  extern __shared__ __align__(128) Packet shared[];
+  if constexpr (compiled_here(kShapes[kShape].exchange)) run_loop<Cell, Real, kShape>(call, shared_address(shared));
+}
+
+template <class Cell, class Real, class Arrays, int... kShape>
+const void* kernel_of_shape(int shape, std::integer_sequence<int, kShape...>) {
+  const void* kernels[] = {reinterpret_cast<const void*>(tensor_loop<Cell, Real, kShape, Arrays>)...};
+  return kernels[shape];
+}
+
+template <class Cell, class Real>
+const void* tensor_kernel(bool backward, int shape) {
+  if constexpr (tensor_cores_take(Cell::kRange, kDtypeOf<Real>)) {
+    const auto shapes = std::make_integer_sequence<int, kShapeCount>{};
+    return backward ? kernel_of_shape<Cell, Real, BackwardArrays>(shape, shapes)
+                    : kernel_of_shape<Cell, Real, ForwardArrays>(shape, shapes);
+  } else {
+    return nullptr;
+  }
+}
+
+}  // namespace jaxrnn::gpu

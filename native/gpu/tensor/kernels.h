@@ -1,0 +1,39 @@
+// The tensor-core kernels' argument, and how the launcher finds them.
+#pragma once
+
+#include "gpu/vendor.h"
+#include "plan/tensor_plan.h"
+
+namespace jaxrnn::gpu {
+
+// Bytes from one position to the next, in each kind of sequence.
+struct Widths {
+  uint32_t real, gates, acc;
+};
+
+template <class Arrays>
+struct Launch {
+  Problem problem;
+  TensorPlan plan;
+  Arrays arrays;
+  Widths widths;
+  uint4* weights;  // packed in the order of the MMA's fragments
+  uint4* ring;     // the boxes of a grid
+  int first_item, items;  // of this launch: a grid takes one wave at a time
+};
+
+// Returns `visit(Real{})`, for the types that the tensor cores take.
+template <class Visitor>
+auto with_tensor_real(Dtype dtype, Visitor visit) {
+  if (dtype == Dtype::kFloat16) return visit(Half{});
+  return dtype == Dtype::kBfloat16 ? visit(Bfloat16{}) : visit(float{});
+}
+
+// Defined in instantiate.cuh, which one generated unit includes for each cell and type.
+template <class Cell, class Real>
+const void* tensor_kernel(bool backward, int shape);
+
+// Packs the recurrent weights of the launch's groups, and clears its ring.
+Failure launch_pack(const Launch<SharedArrays>& call, Stream stream);
+
+}  // namespace jaxrnn::gpu
