@@ -2,13 +2,14 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same_bits, compile_with, kernels_in, run_with
+from helpers import assert_close, assert_same_bits, kernels_in
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -23,6 +24,17 @@ BOUNDS = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 5e-3, 
 
 def launches(implementation, *kernels):
     return list(kernels) if implementation != "xla" else []
+
+
+def compile_with(kernels, function, *args):
+    """`function` compiled, having checked that it calls each of the kernels once, and no other."""
+    program = jax.jit(function).lower(*args).compile()
+    assert sorted(re.findall(r'custom_call_target="(jaxrnn_\w+)"', program.as_text())) == kernels
+    return program
+
+
+def run_with(kernels, function, *args):
+    return compile_with(kernels, function, *args)(*args)
 
 
 def sources(repeats, offsets, total):
