@@ -1,5 +1,6 @@
 // sequence_expand's handlers for the CPU.
 #include "cpu/expand.h"
+#include "cpu/memory.h"
 #include "ffi/cpu_tasks.h"
 #include "ffi/expand.h"
 #include "ffi/targets.h"
@@ -13,6 +14,8 @@ ffi::Future expand(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaining
   if (!e) return finished(e.error());
   if (e->groups == 0) return finished();
   cpu::find_starts(*e);
+  const int64_t written = e->groups * e->planes * (kGradient ? e->rows : e->total) * e->row_bytes;
+  cpu::prefer_huge_pages(e->output, written);
   const double rows = static_cast<double>(e->groups) * e->planes * (e->rows + e->total);
   const int64_t threads = useful_threads(pool, rows * (1 + e->row_bytes / 10.0));
   const cpu::ExpansionTasks tasks(*e, kGradient, threads);
