@@ -9,6 +9,7 @@
 namespace jaxrnn::cpu::JAXRNN_ISA {
 
 constexpr int kTileRows = 6;
+constexpr int kPrefetchBytes = 3072;  // how far ahead of a tile its weights are fetched
 
 // Finishes a tile that overhangs the last column of an unpadded result.
 template <class T>
@@ -41,6 +42,10 @@ void multiply_tile(const Product& p, const Slab<Acc>& slab, int64_t row, int64_t
     JAXRNN_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = V{};
   }
   _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
+    // Tiles of one or two rows are already limited by their loads.
+    for (int byte = 0; kRows > 2 && byte < kPanelBytes; byte += kCacheLine) {
+      prefetch<Acc>(weights + k * kWidth, (kPrefetchBytes + byte) / sizeof(T));
+    }
     JAXRNN_UNROLL for (int r = 0; r < kRows; ++r) {
       const V value = splat<V>(in[r][k]);
       JAXRNN_UNROLL for (int v = 0; v < kVectors; ++v) {

@@ -122,9 +122,11 @@ JAXRNN_INLINE void store(void* array, int64_t index, typename Real::Vector value
   __builtin_memcpy(static_cast<Stored*>(array) + index, &raw, count * sizeof(Stored));
 }
 
+// The index may lie past the end of the array, where arithmetic on pointers is undefined.
 template <class Real>
 JAXRNN_INLINE void prefetch(const void* array, int64_t index) {
-  __builtin_prefetch(static_cast<const typename Real::Stored*>(array) + index);
+  const auto address = reinterpret_cast<uintptr_t>(array) + index * sizeof(typename Real::Stored);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
 // Calls `body(index, count)` for each vector of `size` values. `count` is a constant in all but a
