@@ -133,7 +133,7 @@ def flax(workload: Workload) -> Contender:
 
     def cell_params(weights: dict[str, jax.Array]) -> dict[str, Any]:
         gates = "ifgo" if workload.cell == "lstm" else "rzn"
-        tree = {}
+        tree: dict[str, Any] = {}
         for index, gate in enumerate(gates):
             block = {name: jnp.split(w, len(gates), -1)[index] for name, w in weights.items()}
             i, h = {"kernel": block["input"]}, {"kernel": block["recurrent"]}

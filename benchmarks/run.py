@@ -48,7 +48,8 @@ def one_pass(
         if not train:
             return Tensors(None, None, contender.forward(inputs.params, inputs.x, masks))
         y, pull_back = jax.vjp(lambda p, x: contender.forward(p, x, masks), inputs.params, inputs.x)
-        return Tensors(*pull_back(inputs.y), y=y)
+        d_params, dx = pull_back(inputs.y)
+        return Tensors(d_params, dx, y)
 
     def step(inputs: Tensors, masks: Masks) -> Tensors:
         with jax.default_matmul_precision(NUMERICS[dtype].precision):
@@ -77,6 +78,7 @@ class Bench:
         self.references: dict[frozenset[str], Program] = {}
         self.arrangers: dict[tuple[str, str], Program] = {}
         self._start_reference(contenders.masks_of(workload))
+        # None stands for PyTorch, which has nothing to compile.
         self.entries: dict[tuple[str, str, str], Entry | Exception | None] = {}
         names = selection.variants + selection.peers
         for key in itertools.product(selection.dtypes, selection.passes, names):
@@ -136,13 +138,14 @@ class Bench:
             try:
                 if isinstance(entry, Exception):
                     raise entry
-                if entry is None:
-                    record = importlib.import_module("benchmarks.torch_peer").measure(
-                        *(self.workload, dtype, pass_ == "train", data()[0]),
-                        *(reference(contenders.masks_of(self.workload)), self.selection.budget),
-                    )
+                inputs, masks = data()
+                expected = reference(entry.masks if entry else contenders.masks_of(self.workload))
+                if entry:
+                    record = self._measure(entry, name, dtype, inputs, masks, expected)
                 else:
-                    record = self._measure(entry, name, dtype, *data(), reference(entry.masks))
+                    train, budget = pass_ == "train", self.selection.budget
+                    peer = importlib.import_module("benchmarks.torch_peer")
+                    record = peer.measure(self.workload, dtype, train, inputs, expected, budget)
             except NotApplicable as reason:
                 record = {"status": "n/a", "note": str(reason)}
             except Exception as error:
@@ -187,6 +190,7 @@ def _kernels(function: Callable[..., Any], *args: Any) -> str:
 
 def compile_all(selection: Selection) -> list[Bench]:
     """Returns when all compilation is over, so that none of it disturbs a timing."""
+    print(f"Compiling on {selection.compile_threads} threads.", flush=True)
     start = time.perf_counter()
     with ThreadPoolExecutor(selection.compile_threads) as pool:
         benches = [Bench(workload, selection, pool) for workload in selection.workloads]

@@ -144,4 +144,4 @@ def _uniform(shapes: Any) -> Any:
     for leaf in leaves:
         arrays.append(values[start : start + leaf.size].reshape(leaf.shape))
         start += leaf.size
-    return tree.unflatten(arrays)
+    return jax.tree.unflatten(tree, arrays)
