@@ -71,15 +71,25 @@ def sequence_expand(
     fill = _read_fill(name, fill_value, x.dtype)
 
     index = kernels.index_type(rows, total)
-    repeats = jnp.broadcast_to(counts.narrowed(repeats, index), (sequences,))
-    offsets = None if offsets is None else jnp.asarray(counts.narrowed(offsets, index))
+    repeats = counts.narrowed(repeats, index)
+    offsets = None if offsets is None else counts.narrowed(offsets, index)
+    fill = None if needed is not None and needed == total else fill
+    return _expand(x, repeats, offsets, fill, axis, total, implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _expand(
+    x: jax.Array, repeats: Any, offsets: Any, fill: Any, axis: int, total: int, implementation: Any
+) -> jax.Array:
+    rows = x.shape[axis]
+    repeats = jnp.broadcast_to(repeats, (rows if offsets is None else offsets.shape[0] - 1,))
 
     def expand(data: jax.Array) -> jax.Array:
         settings = kernels.Settings(data.ndim, axis, total, implementation)
         return kernels.expand(settings, data, repeats, offsets)[0]
 
     out = _on_data(expand, x)
-    if fill is None or (needed is not None and needed == total):
+    if fill is None:
         return out
     end = kernels.find_starts(repeats, offsets, rows, total)[-1]
     shape = [total if i == axis else 1 for i in range(x.ndim)]
@@ -196,8 +206,8 @@ def sequence_unpad(
     else:
         sizes = jnp.clip(counts.narrowed(lengths, index), 0, steps).astype(index)
         offsets = kernels.running_total(jnp.minimum(sizes, total), total)
-    sequence = kernels.sequence_of_each_row(offsets, total)
-    time = lax.iota(index, total) - offsets[sequence]
+    sequence = kernels.sequence_of_each_row(jnp.asarray(offsets), total)
+    time = lax.iota(index, total) - jnp.asarray(offsets)[sequence]
     return _take(padded, (sequence, time), sequence < sequences, fill), offsets
 
 

@@ -142,7 +142,9 @@ def narrowed(counts: Counts, dtype: Any) -> Any:
     return counts if counts.dtype == jnp.int64 else counts.astype(dtype)
 
 
-def constant(offsets: np.ndarray, dtype: Any) -> jax.Array:
+def constant(offsets: np.ndarray, dtype: Any) -> Any:
     """An array that stays concrete under `jit`, so that it can size the next operation."""
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(offsets.astype(dtype))
+        array = jnp.asarray(offsets.astype(dtype))
+    # An eager `shard_map` traces even this.
+    return offsets.astype(dtype) if isinstance(array, jax.core.Tracer) else array

@@ -320,6 +320,12 @@ def test_meshes_gather_only_the_rows(kind, spec, implementation):
     assert_close(actual, ((repeats @ x**2).sum() + 12, 2 * x * repeats[:, None]), 1e-5)
 
 
+def test_an_explicitly_sharded_array_needs_no_mesh_context():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data", axis_types=(AxisType.Explicit,))
+    x = jax.device_put(np.array([1, 2]), NamedSharding(mesh, P("data")))
+    assert sequence_expand(x, [2, 1]).tolist() == [1, 1, 2]
+
+
 def test_symbolic_rows_export():
     (rows,) = jax.export.symbolic_shape("n")
     checks = [jax.export.DisabledSafetyCheck.custom_call(EXPAND)]
