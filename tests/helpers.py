@@ -1,5 +1,6 @@
 """Random problems, the accuracy table, and proof of which kernels a program runs."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -10,6 +11,7 @@ import numpy as np
 from oracle import oracle
 
 import jaxrnn
+from jaxrnn import _native
 
 FORWARD, BACKWARD = "jaxrnn_forward", "jaxrnn_backward"
 
@@ -58,7 +60,9 @@ def kernels_in(fn, *args):
 
 def compile_with(expected, fn, *args):
     """`fn` compiled for `args`, having checked that it calls exactly the `expected` kernels."""
-    program = jax.jit(fn).lower(*args).compile()
+    # On a CPU, optimising the machine code around the kernels would double the suite's time.
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    program = jax.jit(fn).lower(*args).compile(options)
     assert kernels(program) == sorted(expected)
     return program
 
@@ -70,6 +74,19 @@ def run_with(expected, fn, *args):
 def launches(implementation, layers=1, *, gradient=True):
     """The kernels of one call: a launch per layer and pass, whatever the directions."""
     return ([FORWARD, BACKWARD] if gradient else [FORWARD]) * layers * (implementation != "xla")
+
+
+@contextlib.contextmanager
+def restricted(limits):
+    """Makes the GPU pass for a smaller card, so that the kernels of that card run."""
+    module = _native.modules[_native.platform_of(jax.devices()[0])]
+    module.restrict(limits)
+    _native._describe.cache_clear()
+    try:
+        yield
+    finally:
+        module.restrict(None)
+        _native._describe.cache_clear()
 
 
 def random_like(shapes, rng, scale=1.0):

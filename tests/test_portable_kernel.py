@@ -1,10 +1,8 @@
 """The kernel without tensor cores: its plans anywhere, and its results under AMD's limits."""
 
-import contextlib
-
 import jax
 import pytest
-from helpers import assert_same_bits, make_problem
+from helpers import assert_same_bits, make_problem, restricted
 
 import jaxrnn
 from jaxrnn import _native
@@ -45,18 +43,6 @@ def test_the_default_is_xla_where_the_kernel_would_lose():
         assert losing["reason"]
 
 
-@contextlib.contextmanager
-def restricted(**limits):
-    module = _native.modules[_native.platform_of(jax.devices()[0])]
-    module.restrict(AMD | limits)
-    _native._describe.cache_clear()
-    try:
-        yield
-    finally:
-        module.restrict(None)
-        _native._describe.cache_clear()
-
-
 FEW, ALONE = {"multiprocessors": 9}, {"cooperative": False}
 
 
@@ -79,7 +65,7 @@ FEW, ALONE = {"multiprocessors": 9}, {"cooperative": False}
 def test_results_under_amd_limits(layer, options, limits, detail):
     options = {"batch": 7, "steps": 9, "directions": 2, "precision": "highest", **options}
     problem = make_problem(layer, lengths=True, resets=True, **options)
-    with restricted(**limits), jax.enable_x64(problem.x.dtype == "float64"):
+    with restricted(AMD | limits), jax.enable_x64(problem.x.dtype == "float64"):
         records = jaxrnn.explain(problem.with_gradients(), *problem.arguments, problem.cotangents)
         assert [(r.kernel, detail in r.reason) for r in records] == [("portable", True)] * 2
         (results, (_, _, d_state)) = problem.check()

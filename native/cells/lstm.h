@@ -59,9 +59,11 @@ struct BasicLstm {
   template <class M, class V>
   static JAXRNN_INLINE Slopes<V> slopes(const Saved<V, kGates>& saved, const V* vectors, V clip) {
     const Step<V> s = evaluate<M>(saved, vectors, clip);
+    // c has no bound, and where it is large 1 - tanh²(c) cancels to noise. This form does not.
+    const V tail = M::sigmoid(s.c < 0 ? 2 * s.c : -2 * s.c);
     return {{s.g * s.i * (1 - s.i), saved.extra * s.f * (1 - s.f), s.i * (1 - s.g * s.g),
              s.tanh_c * s.o * (1 - s.o)},
-            s.o * (1 - s.tanh_c * s.tanh_c),
+            s.o * 4 * tail * (1 - tail),
             s.f,
             s.c == s.unclipped ? V{} + 1 : V{},
             saved.extra,

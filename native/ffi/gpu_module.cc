@@ -15,7 +15,8 @@ namespace nb = nanobind;
 
 nb::dict device(int ordinal) {
   Device found;
-  if (const Failure failure = gpu::describe_device(ordinal, found)) throw std::runtime_error(*failure);
+  if (const Failure failure = gpu::describe_device(ordinal, found))
+    throw std::runtime_error(*failure);
   return to_dict(found);
 }
 
@@ -33,7 +34,7 @@ void restrict(const std::optional<nb::dict>& limits) {
 NB_MODULE(JAXRNN_MODULE, m) {
   m.def("targets", &Targets::capsules);
   m.def("device", &device, nb::arg("ordinal"));
-  m.def("restrict", &restrict, nb::arg("limits").none());
+  m.def("restrict", & restrict, nb::arg("limits").none());
 }
 
 }  // namespace jaxrnn

@@ -22,14 +22,17 @@ __global__ void any_kernel() {}
 Failure query_current(int ordinal, Device& device) {
   GPU(FuncAttributes) attributes;
   const auto* kernel = reinterpret_cast<const void*>(any_kernel);
-  if (Failure failure = check(GPU(FuncGetAttributes)(&attributes, kernel), "finding code for this GPU")) {
+  if (Failure failure =
+          check(GPU(FuncGetAttributes)(&attributes, kernel), "finding code for this GPU")) {
     return failure;
   }
   int cooperative = 0;
-  for (const auto& [value, attribute] : {std::pair{&device.multiprocessors, kMultiprocessorsAttribute},
-                                         {&device.shared_bytes, kSharedBytesAttribute},
-                                         {&cooperative, kCooperativeAttribute}}) {
-    if (Failure failure = check(GPU(DeviceGetAttribute)(value, attribute, ordinal), "reading the GPU's limits")) {
+  for (const auto& [value, attribute] :
+       {std::pair{&device.multiprocessors, kMultiprocessorsAttribute},
+        {&device.shared_bytes, kSharedBytesAttribute},
+        {&cooperative, kCooperativeAttribute}}) {
+    if (Failure failure =
+            check(GPU(DeviceGetAttribute)(value, attribute, ordinal), "reading the GPU's limits")) {
       return failure;
     }
   }

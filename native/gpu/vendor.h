@@ -32,10 +32,12 @@ using Bfloat16 = __nv_bfloat16;
 #endif
 
 #if defined(JAXRNN_ROCM)
+constexpr bool kCapturesCooperativeLaunches = false;
 constexpr auto kMultiprocessorsAttribute = hipDeviceAttributeMultiprocessorCount;
 constexpr auto kSharedBytesAttribute = hipDeviceAttributeMaxSharedMemoryPerBlock;
 constexpr auto kCooperativeAttribute = hipDeviceAttributeCooperativeLaunch;
 #else
+constexpr bool kCapturesCooperativeLaunches = true;
 constexpr auto kMultiprocessorsAttribute = cudaDevAttrMultiProcessorCount;
 constexpr auto kSharedBytesAttribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
 constexpr auto kCooperativeAttribute = cudaDevAttrCooperativeLaunch;

@@ -18,6 +18,6 @@ struct Device {
 
 // Assumed when a program is lowered for a platform whose device is not at hand.
 constexpr Device kTypicalCudaDevice{108, 163 * 1024, true, true, {}};
-constexpr Device kTypicalRocmDevice{104, 64 * 1024, false, false, {}};
+constexpr Device kTypicalRocmDevice{104, 64 * 1024, false, true, {}};
 
 }  // namespace jaxrnn

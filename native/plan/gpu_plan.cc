@@ -11,7 +11,8 @@ GpuPlan plan_gpu(const Problem& p, const Device& device) {
 
 Workspace gpu_workspace(const Problem& p) {
   const Workspace a = tensor_workspace(p), b = portable_workspace(p);
-  return {std::max(a.fixed, b.fixed), std::max(a.per_group, b.per_group), std::max(a.per_row, b.per_row)};
+  return {std::max(a.fixed, b.fixed), std::max(a.per_group, b.per_group),
+          std::max(a.per_row, b.per_row)};
 }
 
 Choice gpu_choice(const Problem& p, const Device& device) {
@@ -24,7 +25,8 @@ Choice gpu_choice(const Problem& p, const Device& device) {
   assumed.batch = settled(p.batch, 32);
   assumed.hidden = settled(p.hidden, 1);
   assumed.steps = p.steps == kUnknown ? 128 : p.steps;
-  return std::visit([&](const auto& plan) { return describe(plan, assumed); }, plan_gpu(assumed, device));
+  return std::visit([&](const auto& plan) { return describe(plan, assumed); },
+                    plan_gpu(assumed, device));
 }
 
 }  // namespace jaxrnn

@@ -1,21 +1,65 @@
+// The constants are microseconds, fitted to sweeps of every shape on an H200. Other cards differ in
+// scale more than in rank.
 #include "plan/tensor_cost.h"
 
 namespace jaxrnn {
+namespace {
+
+// A step lasts as long as one tile takes to go round, or as all tiles keep a role busy.
+struct Step {
+  double latency, turn;
+};
+
+// How full the block's slabs are, in units of an LSTM's.
+struct Load {
+  double registers, shared;
+};
+
+Step on_chip_step(const Layout& l, const TensorPlan& plan, Load load) {
+  const double warps = plan.rows * l.units / 32.0, fill = load.registers;
+  if (l.exchange == Exchange::kBlock) return {0.24 + 0.17 * fill + 0.022 * warps, 0};
+  return {0.34 + 0.28 * fill + (0.012 + 0.028 * fill) * warps, 0.4 + 0.1 * fill + 0.02 * warps};
+}
+
+Step grid_step(const Layout& l, const TensorPlan& plan, Load load) {
+  const double crowding = plan.tiles > 1 ? 0.15 : 0, fill = load.registers, rows = plan.rows / 8.0;
+  if (!l.backward) {
+    const double latency = 0.7 + 0.22 * fill + 0.15 * rows + 1.1 * load.shared + crowding;
+    return {latency + (l.tiles ? 0 : 0.18),
+            0.42 + 0.25 * fill + (l.tiles ? 1.0 : 0.75) * load.shared};
+  }
+  const double width = l.paired ? 1 : 2;  // of a partial sum
+  if (l.squad > 1) {
+    return {1.2 + 0.3 * width + 0.35 * fill + 1.2 * load.shared + 2 * crowding,
+            0.42 + 0.3 * width * fill + (0.4 + 0.45 * width) * load.shared};
+  }
+  const double traffic = (fill + 1.6 * load.shared) * width * rows;
+  const int batches = ceil_div(plan.blocks, l.senders_at_once());
+  return {0.65 + 0.4 * batches + 0.3 * fill + 0.1 * traffic + load.shared + crowding,
+          0.45 + 0.7 * traffic};
+}
+
+}  // namespace
 
 double tensor_microseconds(const Problem& p, const TensorPlan& plan) {
   const Layout l = layout_of(p, plan.shape);
-  const double hidden = plan.blocks * l.units;
-  const double multiply = 0.053 * l.gates * l.row_blocks() * hidden / l.slab_hidden();
-  const double tile = multiply + 0.13 + 0.07 * ceil_div(l.rows * l.units, kThreads);
-  const double bytes = 2 * hidden * plan.rows;
-  const double flight = l.exchange == Exchange::kBlock ? 0 : l.grid() ? 0.6 + bytes / 45e3 : 0.12 + bytes / 30e3;
-  return 6 + plan.waves * (2 + p.steps * std::max(l.tiles * tile, tile + flight));
+  const double slabs = static_cast<double>(plan.blocks) * l.units / l.slab_hidden();
+  // A warp's first chunk of the second slab costs the block as much as every warp's would.
+  const double second = slabs > 1 ? std::min(1.0, slabs - 0.75) : 0;
+  const Load load{std::min(slabs, 1.0) * l.gates / 4, second * l.gates / 4};
+  const Step step = l.grid() ? grid_step(l, plan, load) : on_chip_step(l, plan, load);
+  const double weights = static_cast<double>(p.groups) * p.hidden * p.hidden * l.gates;
+  const double packing = 3 + weights * (size_of(p.dtype) + 2) / 1.2e6;
+  const double start = 3 + 2.5 * l.slabs(plan.blocks) + (l.grid() ? 4 : 0);
+  return packing + plan.waves * (start + p.steps * std::max(step.latency, plan.tiles * step.turn));
 }
 
 double scan_microseconds(const Problem& p) {
+  const double size = size_of(p.dtype), gates = p.cell.gates;
   const double elements = static_cast<double>(p.groups) * p.batch * p.hidden;
-  const double size = size_of(p.dtype);
-  return p.steps * (6 + elements * p.cell.gates * (p.hidden * size / 6e8 + (4 * size + 8) / 2.5e6));
+  const double weights = static_cast<double>(p.groups) * p.hidden * p.hidden * gates;
+  const double product = std::max(weights * p.batch * size / 5e8, weights * size / 3e6);
+  return p.steps * (7 + product + elements * (gates * (3 * size + 8) + 24) / 2.5e6);
 }
 
 }  // namespace jaxrnn

@@ -14,18 +14,19 @@ struct TensorPlan {
   int shape;   // an index into kShapes
   int blocks;  // in a team
   int rows;    // in a tile
+  int tiles;
   int shares;
-  int teams;  // in one launch, an item to each
-  int waves;  // items that run one after another
+  int teams;            // in one launch, an item to each
+  int waves;            // items that run one after another
   double microseconds;  // estimated, for the whole call
 };
 
 inline Layout layout_of(const Problem& p, int shape) {
-  return {kShapes[shape], p.cell.gates, p.dtype, p.backward};
+  return {kShapes[shape], p.cell.gates, p.cell.vectors, p.dtype, p.backward};
 }
 
-// The plan for one shape, if that shape can run the problem on the device.
-std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int shape);
+// The plan with that shape and that many tiles, if it can run the problem on the device.
+std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int shape, int tiles);
 
 // The fastest of them.
 std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device);

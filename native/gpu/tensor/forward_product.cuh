@@ -1,186 +1,129 @@
-// h·R on the tensor cores, and the exchange of h that feeds it.
+// The forward product: gathers all of a tile's h, and multiplies it into this block's gates.
 #pragma once
 
-#include "gpu/tensor/team.cuh"
+#include "gpu/tensor/link.cuh"
+#include "gpu/tensor/weights.cuh"
 
 namespace jaxrnn::gpu {
 
-// The weights are the MMA's A, and a tile's rows its N. A box holds h as [chunk][row][4 packets].
-// A lane's packet is its B operand for two MMA steps as it stands, since the packed weights follow
-// the same order of units. The results pass through shared memory as [depth warp][row][unit], one
-// packet of gates each.
-template <class T, class Operand>
-class ForwardProduct {
-  static constexpr int kUnitWarps = T::layout().unit_warps(), kDepthWarps = T::layout().depth_warps();
+// The product passes to the cells as [depth warp][row][unit], a packet of gates each. A grid has
+// one such buffer for each crew. Other shapes have one for each tile, and need no handoff to say
+// that it is free: the tile's next h leaves only after the cells have read it.
+template <class T>
+struct ForwardSums {
   static constexpr int kPitch = T::layout().sums_pitch() * kPacketBytes;
-  static constexpr int kChunks = 4;  // for each warp and slab
-  static constexpr int kChunkBytes = T::kRows * 4 * kPacketBytes;
-  static constexpr bool kCluster = T::kExchange == Exchange::kCluster;
-  static constexpr int kOwnChunks = ceil_div(T::kUnits, kChunk), kPeerStep = kWarps / kOwnChunks;
-  static constexpr int kPorts = kCluster ? ceil_div(T::layout().slab_hidden() / T::kUnits, kPeerStep) : 1;
-  using TeamLink = Link<T::kExchange, kPorts>;
+
+  static JAXRNN_DEVICE int buffer(Turn turn) {
+    return T::kGrid ? turn.tile % T::kCrews : turn.tile;
+  }
+  static JAXRNN_DEVICE uint32_t offset(Turn turn) {
+    return buffer(turn) * T::layout().sums_packets() * kPacketBytes;
+  }
+  static JAXRNN_DEVICE int byte(int depth_warp, int row, int unit) {
+    return (depth_warp * T::kRows + row) * kPitch + unit * kPacketBytes;
+  }
+};
+
+// The weights are the MMA's A, and the rows its N. A box holds h as [chunk][row][4 packets]. A
+// lane's packet is its B operand for two MMA steps as it stands, since the packed weights follow
+// the same order of units.
+template <class T>
+class ForwardProduct {
+  using Sums = ForwardSums<T>;
+  using Accumulators = float[4][4];  // [gate]
+  static constexpr int kUnitWarps = T::layout().unit_warps(),
+                       kDepthWarps = T::layout().depth_warps();
+  static constexpr int kChunks =
+      std::min(4, T::layout().largest_hidden() / kChunk / kDepthWarps);  // in a slab
+  static constexpr int kChunkBytes = T::kRows * 4 * kPacketBytes,
+                       kStride = kDepthWarps * kChunkBytes;
 
  public:
+  // Columns of the MMA beyond the tile's rows repeat its last row, and their results are dropped.
   JAXRNN_DEVICE explicit ForwardProduct(const T& team)
       : team_(team),
-        link_(team.boxes((team.blocks - 1) * T::kUnits / 8 * team.rows), route(team)),
+        inbox_(make_inbox(
+            team, team.warp / kUnitWarps * kChunkBytes +
+                      (min(team.lane / 4, team.rows - 1) * 4 + team.lane % 4) * kPacketBytes)),
         chunks_(ceil_div(ceil_div(team.hidden, kChunk) - team.warp / kUnitWarps, kDepthWarps)),
         spare_rows_(pinned(team.rows - team.lane % 4 * 2)),
-        receivers_(pinned(T::kGrid ? team.lane % 8 == 0 && team.in_tile(0) : team.lane / 4 < team.rows ? team.blocks - 1 - team.warp / kOwnChunks : 0)),
-        results_(team.scratch((team.warp / kUnitWarps * T::kRows + team.lane % 4 * 2) * kPitch +
-                              (team.warp % kUnitWarps * 16 + team.lane / 4) * kPacketBytes)),
-        sums_(team.scratch(team.tile_row(0) * kPitch + team.local_unit * kPacketBytes)) {
-    // Columns of the MMA beyond the tile's rows repeat its last row, and their results are dropped.
-#pragma unroll
-    for (int n = 0; n < T::kRowBlocks; ++n) {
-      const int row = min(n * 8 + team.lane / 4, team.rows - 1);
-      inbox_[n] = link_.inbox(team.warp / kUnitWarps * kChunkBytes + (row * 4 + team.lane % 4) * kPacketBytes);
-    }
-    if constexpr (!T::kGrid) own_ = link_.inbox(own_packet(team) * kPacketBytes + team.lane % 8 * 2);
-    if constexpr (kCluster) outgoing_ = link_.inbox(route(team).index * kPacketBytes);
+        results_(team.buffers(Sums::byte(team.warp / kUnitWarps, team.lane % 4 * 2,
+                                         team.warp % kUnitWarps * 16 + team.lane / 4))),
+        weights_(team) {
+    if constexpr (T::kGrid && T::kTiles == 0) state_.request(inbox_.address({0, 0}), chunks_);
   }
 
-  // Hands over this thread's unit of one row of h. The whole warp must call it.
-  JAXRNN_DEVICE void put(Turn turn, int element, float h) const {
+  JAXRNN_DEVICE void run(Turn turn) {
+    Accumulators d = {};
     if constexpr (T::kGrid) {
-      const uint32_t pair = pack_pair<Operand>(h, __shfl_down_sync(kAllLanes, h, 1));
-      const Packet packet{pair, __shfl_down_sync(kAllLanes, pair, 2), __shfl_down_sync(kAllLanes, pair, 4), __shfl_down_sync(kAllLanes, pair, 6)};
-      link_.send_if(receivers_, 0, turn, packet, 0);
+      multiply_from_l2(d, turn);
     } else {
-      store_shared(own_ + link_.offset(turn) + element * T::kRowStep * 4 * kPacketBytes, static_cast<uint16_t>(pack_pair<Operand>(h, 0)));
+      const uint32_t address = inbox_.address(turn);
+      if (T::kBlock) team_.cells_ready(turn.tile).product_waits();
+      inbox_.wait(turn);
+      Packet b[kChunks];
+      for_each<kChunks>([&](int i) { b[i] = load_shared<Packet>(address + i * kStride); });
+      // Chunks past H have zero weights, so skipping them only saves time.
+      multiply_chunk(d, 0, b[0]);
+      if (chunks_ > 1)
+        for_each<std::min(kChunks, 2) - 1>([&](int i) { multiply_chunk(d, 1 + i, b[1 + i]); });
+      if (chunks_ > 2)
+        for_each<std::max(kChunks, 2) - 2>([&](int i) { multiply_chunk(d, 2 + i, b[2 + i]); });
     }
+    const float s = weights_.unscale();
+    const uint32_t address = results_ + Sums::offset(turn);
+    for_each<4>([&](int i) {
+      if (i % 2 < spare_rows_) {
+        store_shared(address + Sums::byte(0, i % 2, i / 2 * 8),
+                     pack_floats(s * d[0][i], s * d[1][i], s * d[2][i], s * d[3][i]));
+      }
+    });
+    team_.product_ready(Sums::buffer(turn)).product_gives();
   }
-
-  // Ends the turn's puts. In a cluster, each warp then copies the block's part to a peer or two:
-  // one long store to each is much cheaper than a short one for every row.
-  JAXRNN_DEVICE void publish(Turn turn, bool wanted) const {
-#if VARIANT == 2
-    if constexpr (kCluster) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-    if constexpr (!T::kGrid) __syncthreads();
-    if constexpr (kCluster) {
-#if VARIANT == 2
-      for_each<kPorts>([&](int port) { if (wanted && team_.lane == 0 && port * kPeerStep < receivers_) link_.bulk(port, turn, outgoing_ + link_.offset(turn), team_.rows * 64); });
-#else
-      const Packet packet = load_shared<Packet>(outgoing_ + link_.offset(turn));
-      for_each<kPorts>([&](int port) { link_.send_if(wanted && port * kPeerStep < receivers_, port, turn, packet, 0); });
-#endif
-    }
-  }
-
-  // Starts to load a tile's h from L2, to hide the trip behind other work.
-  JAXRNN_DEVICE void prefetch(Turn turn) {
-    if constexpr (T::kGrid) request<TeamLink>(state_, locate(turn, 0));
-  }
-
-  // `meanwhile()` is scheduled among the MMAs, and `then()` once the tile's h is no longer needed.
-  template <class Meanwhile, class Then>
-  JAXRNN_DEVICE void multiply(Turn turn, Meanwhile meanwhile, Then then) {
-    float d[T::kRowBlocks][4][4] = {};  // [row block][gate]
-    link_.wait(turn);
-    if constexpr (!T::kGrid) request<TeamLink>(state_, locate(turn, 0));
-    TeamLink::settle(state_, turn.round, locate(turn, 0));
-    const auto in_registers = [&](int f) { return team_.weights[f]; };
-    if (!T::kGrid || chunks_ <= kChunks) {
-      meanwhile();
-      accumulate<false>(d, 0, in_registers, [](int) {});
-    } else {
-      const auto second = locate(turn, 1);
-      meanwhile();
-      accumulate<true>(d, 0, in_registers, [&](int i) { TeamLink::read_if(second.wanted(i), state_[i] = {}, second.at(i)); });
-      TeamLink::settle(state_, turn.round, second);
-      accumulate<false>(d, 1, [&](int f) { return team_.second_slab(f); }, [](int) {});
-    }
-    then();
-    store(d, results_ + half(turn));
-  }
-
-  // After a barrier: this thread's unit of the product, added up in a fixed order.
-  JAXRNN_DEVICE void total(Turn turn, int element, float (&product)[T::kGates]) const {
-    Packet parts[kDepthWarps];
-#pragma unroll
-    for (int w = 0; w < kDepthWarps; ++w) {
-      parts[w] = load_shared<Packet>(sums_ + half(turn) + (w * T::kRows + element * T::kRowStep) * kPitch);
-    }
-#pragma unroll
-    for (int k = 0; k < T::kGates; ++k) {
-      product[k] = tree_sum<kDepthWarps>([&](int w) { return __uint_as_float(word_of(parts[w], k)); });
-    }
-  }
-
-  JAXRNN_DEVICE void close() const { link_.close(); }
 
  private:
-  static JAXRNN_DEVICE int own_packet(const T& team) {
-    return (team.unit / kChunk * T::kRows + team.tile_row(0)) * 4 + team.unit % kChunk / 8;
+  JAXRNN_DEVICE void multiply_chunk(Accumulators& d, int chunk, const Packet& b) const {
+    for_each<2 * T::kGates>([&](int f) {
+      const bool late = f >= T::kGates;
+      mma<typename T::Operand>(d[f % T::kGates], weights_[chunk * 2 * T::kGates + f],
+                               late ? b.z : b.x, late ? b.w : b.y);
+    });
   }
 
-  static JAXRNN_DEVICE Route route(const T& team) {
-    if constexpr (!kCluster) return {0, 0, own_packet(team)};
-    return {team.rank + 1 + team.warp / kOwnChunks, kPeerStep,
-            (team.rank * kOwnChunks + team.warp % kOwnChunks) * T::kRows * 4 + team.lane};
-  }
-
-  // Turns alternate between the halves, since a fast warp may store the next turn's results while
-  // a slow one still reads these.
-  static JAXRNN_DEVICE uint32_t half(Turn turn) { return T::half(T::kTiles > 1 ? turn.tile : turn.round); }
-
-  // Packet i is row block i % kRowBlocks of the warp's chunk i / kRowBlocks.
-  JAXRNN_DEVICE auto locate(Turn turn, int slab) const {
-    return places(
-        [=](int i) {
-          return inbox_[i % T::kRowBlocks] + link_.offset(turn) + (slab * kChunks + i / T::kRowBlocks) * kDepthWarps * kChunkBytes;
-        },
-        [=](int i) { return slab * kChunks + i / T::kRowBlocks < chunks_; });
-  }
-
-  // `used(i)` runs after the last use of packet i.
-  template <bool kFull, class Weights, class Used>
-  JAXRNN_DEVICE void accumulate(float (&d)[T::kRowBlocks][4][4], int slab, Weights weights, Used used) {
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      // Chunks past H have zero weights. Skipping one costs a branch, which chores cannot cross.
-      const bool skippable = slab > 0 || (T::kChoresInProduct ? T::kGrid && chunk == 2 : chunk > 0);
-      if (!kFull && skippable && slab * kChunks + chunk >= chunks_) break;
-#pragma unroll
-      for (int f = 0; f < 2 * T::kGates; ++f) {
-        const Packet a = weights(chunk * 2 * T::kGates + f);
-        const bool late = f >= T::kGates;
-#pragma unroll
-        for (int n = 0; n < T::kRowBlocks; ++n) {
-          const Packet b = link_.payload(state_[chunk * T::kRowBlocks + n]);
-          mma<Operand>(d[n][f % T::kGates], a, late ? b.z : b.x, late ? b.w : b.y);
-        }
-      }
-#pragma unroll
-      for (int n = 0; n < T::kRowBlocks; ++n) used(chunk * T::kRowBlocks + n);
+  // With many tiles, the next one's h has long been sent, and each register is refilled as soon as
+  // it is free. With few, early polls would only fail and crowd out the stores that they wait for,
+  // so they start once our own cells have sent. The tags stay in: on one unit in eight they are an
+  // error of one last place, no larger than that of clearing them.
+  JAXRNN_DEVICE void multiply_from_l2(Accumulators& d, Turn turn) {
+    constexpr bool kEarly = T::kTiles == 0;
+    const Handoff buffer_free = team_.cells_ready(Sums::buffer(turn));
+    const auto slab = [&](int from, int least, bool refill, Turn of, int onward) {
+      state_.settle(inbox_.address(turn) + from * kStride, chunks_ - from, turn.round);
+      for_each<kChunks>([&](int i) {
+        if (i < least || from + i < chunks_) multiply_chunk(d, from + i, state_.packets[i]);
+        if (refill) state_.request_one(i, inbox_.address(of) + onward * kStride, chunks_ - onward);
+      });
+    };
+    if (!kEarly) {
+      buffer_free.product_waits();
+      state_.request(inbox_.address(turn), chunks_);
     }
-  }
-
-  JAXRNN_DEVICE void store(const float (&d)[T::kRowBlocks][4][4], uint32_t address) const {
-    const float s = T::kScaled ? team_.weight_unscale : 1.f;
-#pragma unroll
-    for (int n = 0; n < T::kRowBlocks; ++n) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = n * 8 + i % 2;
-        if (row < spare_rows_) {
-          store_shared(address + row * kPitch + i / 2 * 8 * kPacketBytes,
-                       pack_floats(s * d[n][0][i], s * d[n][1][i], s * d[n][2][i], s * d[n][3][i]));
-        }
-      }
+    if (chunks_ > kChunks) {
+      slab(0, kChunks, true, turn, kChunks);
+      slab(kChunks, 1, kEarly, team_.after(turn), 0);
+    } else {
+      slab(0, 1, kEarly, team_.after(turn), 0);
     }
+    if (kEarly) buffer_free.product_waits();
   }
 
   const T& team_;
-  const TeamLink link_;
+  const Inbox<T> inbox_;
   const int chunks_;      // that this warp multiplies
   const int spare_rows_;  // from this lane's first column of the MMA to the end of the tile
-  const int receivers_;   // from this lane's first peer to the end of the team
-  const uint32_t results_, sums_;
-  uint32_t own_, outgoing_;
-  typename TeamLink::Address inbox_[T::kRowBlocks];
-  Packet state_[kChunks * T::kRowBlocks] = {};
+  const uint32_t results_;
+  const HeldWeights<T> weights_;
+  Batch<kChunks, kStride> state_ = {};
 };
 
 }  // namespace jaxrnn::gpu

@@ -1,113 +1,180 @@
-// The backward product's B operand: a squad's gate gradients in shared memory.
+// The gate gradients' way from the cells to the backward product, whose B operand they are.
+//
+// An operand buffer holds a row as [squad member][unit][gate], and after each member's gradients
+// their scales, a packet each. A lone block's cells write it themselves. In a squad they send their
+// packets through L2, and each member's product gathers them.
 #pragma once
 
-#include "gpu/tensor/team.cuh"
+#include "gpu/tensor/link.cuh"
 
 namespace jaxrnn::gpu {
 
-// A tile's buffer is [row][unit][gate], and after each row its scales, a packet each. Rounds
-// alternate between two buffers: a fast warp may write the next round's while a slow one multiplies.
-template <class T, class Operand>
-class GateGradients {
-  static constexpr int kSquad = T::layout().squad, kPitch = T::layout().operand_pitch() * kPacketBytes;
-  static constexpr int kOwn = T::layout().gradient_packets(), kScaleUnits = T::layout().scale_units();
-  static constexpr int kShared = kOwn + T::kScaled;  // packets of a row that the squad needs
-  static constexpr int kLoads = ceil_div((kSquad - 1) * kShared, 16);  // of a lane, for a tile
-  using Pool = Link<Exchange::kGrid, 1>;
+template <class T>
+struct OperandLayout {
+  static constexpr int kSquad = T::layout().squad,
+                       kPitch = T::layout().operand_pitch() * kPacketBytes;
+  static constexpr int kMemberPackets = T::layout().member_packets(),
+                       kScaleUnits = T::layout().scale_units();
+  static constexpr int kBytes = T::layout().operand_packets() * kPacketBytes;
 
- public:
-  JAXRNN_DEVICE explicit GateGradients(const T& team) : team_(team), pool_(boxes(team), {team.rank, 0, team.tile_row(0) * kShared + team.lane % 16}) {
-    const int member = team.rank % kSquad, unit = member * T::kUnits + team.local_unit;
-    const int row = team.tile_row(0) * kPitch, lane = team.lane;
-    const int split = team.warp / (kWarps / T::layout().splits());
-    own_ = team.scratch(row + unit * T::kGates * sizeof(Operand));
-    matrices_ = team.scratch((lane % 8 + lane / 16 % T::kRowBlocks * 8) * kPitch +
-                             (split * T::layout().depth_steps() * 2 + lane / 8 % 2) * kPacketBytes);
-    if constexpr (T::kScaled) {
-      own_scale_ = team.scratch(row + scale_at(unit));
-      scales_ = team.scratch(lane % 4 * 2 * kPitch + scale_at(split * T::layout().depth_units()));
-    }
-    if constexpr (kSquad > 1) {
-      outgoing_ = team.scratch(row + packet_at(member, min(lane % 16, kShared - 1)));
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        // Spare lanes repeat the last packet.
-        const int nth = min(i * 16 + lane % 16, (kSquad - 1) * kShared - 1);
-        const int from = (member + 1 + nth / kShared) % kSquad;
-        sources_[i] = pool_.inbox((from - member) * static_cast<int>(pool_.block_bytes()) +
-                                  (team.tile_row(0) * kShared + nth % kShared) * kPacketBytes);
-        incoming_[i] = team.scratch(row + packet_at(from, nth % kShared));
-      }
-    }
+  // Within a row, for a unit of the squad.
+  static JAXRNN_DEVICE int gradients_at(int unit) {
+    return member_at(unit) + unit % T::kUnits * T::kGates * 2;
+  }
+  static JAXRNN_DEVICE int scale_at(int unit) {
+    return member_at(unit) +
+           (T::layout().gradient_packets() + unit % T::kUnits / kScaleUnits) * kPacketBytes;
+  }
+  static JAXRNN_DEVICE int member_at(int unit) {
+    return unit / T::kUnits * kMemberPackets * kPacketBytes;
   }
 
-  // Stores this thread's unit of one row. The whole warp must call it.
-  JAXRNN_DEVICE void put(Turn turn, int element, const float (&gradient)[T::kGates]) const {
-    const uint32_t row = offset(turn) + element * T::kRowStep * kPitch;
+  // A squad's box holds a tile as [row][member][packet].
+  static JAXRNN_DEVICE GlobalBoxes pool(const T& team) {
+    const int packets = kSquad * T::layout().pool_packets();
+    const int partial_sums =
+        2 * team.tiles * team.blocks * T::layout().box_packets(team.blocks, T::kRows);
+    return {team.ring() + partial_sums, packets, team.tiles, true};
+  }
+};
+
+template <class T>
+class GradientWriter {
+  using L = OperandLayout<T>;
+  static constexpr bool kPooled = L::kSquad > 1;
+
+ public:
+  JAXRNN_DEVICE explicit GradientWriter(const T& team)
+      : team_(team),
+        pool_(L::pool(team),
+              {team.rank / L::kSquad, 0,
+               (team.tile_row * L::kSquad + team.rank % L::kSquad) * L::kMemberPackets +
+                   team.lane % 16}),
+        own_(in_row(L::gradients_at(team.local_unit))),
+        own_scale_(in_row(L::scale_at(team.local_unit))),
+        outgoing_(in_row(team.lane % 16 % L::kMemberPackets * kPacketBytes)) {}
+
+  // Takes this thread's unit. The whole warp must call it.
+  JAXRNN_DEVICE void put(Turn turn, const float (&gradient)[T::kGates]) const {
+    using Operand = typename T::Operand;
+    const uint32_t offset = kPooled ? 0 : turn.slot() * L::kBytes;
+    if (kPooled) __syncwarp();  // the last turn's packets have been read
     float scale = 1;
     if constexpr (T::kScaled) {
       uint32_t largest = 0;
-#pragma unroll
-      for (float g : gradient) largest = max(largest, magnitude(g));
-      const Scale s(largest_of_lanes<kScaleUnits>(largest));
+      for_each<T::kGates>([&](int k) { largest = max(largest, magnitude(gradient[k])); });
+      const Scale s(largest_of_lanes<L::kScaleUnits>(largest));
       scale = s.apply();
-      if (team_.lane % kScaleUnits == 0) store_shared(own_scale_ + row, __float_as_uint(s.undo()));
+      if (team_.lane % L::kScaleUnits == 0)
+        store_shared(own_scale_ + offset, __float_as_uint(s.undo()));
     }
+    const auto pair = [&](int k) {
+      return pack_pair<Operand>(scale * gradient[k], scale * gradient[(k + 1) % T::kGates]);
+    };
     if constexpr (T::kGates == 4) {
-      store_shared(own_ + row, uint2{pack_pair<Operand>(scale * gradient[0], scale * gradient[1]),
-                                     pack_pair<Operand>(scale * gradient[2], scale * gradient[3])});
+      store_shared(own_ + offset, uint2{pair(0), pair(2)});
     } else {
-      for_each<T::kGates>([&](int k) {
-        store_shared(own_ + row + 2 * k, static_cast<uint16_t>(pack_pair<Operand>(scale * gradient[k], 0)));
-      });
+      for_each<T::kGates>(
+          [&](int k) { store_shared(own_ + offset + 2 * k, static_cast<uint16_t>(pair(k))); });
     }
-    if constexpr (kSquad > 1) {
+    if constexpr (kPooled) {
       __syncwarp();
-      pool_.send_if(team_.lane % 16 < kShared, 0, turn, load_shared<Packet>(outgoing_ + row), 0);
+      pool_.send_if(team_.lane % 16 < L::kMemberPackets && team_.tile_row < team_.rows, 0, turn,
+                    load_shared<Packet>(outgoing_));
+    } else {
+      team_.cells_ready(turn.tile).cells_give();
     }
-  }
-
-  // Fetches the rest of the squad's gradients, for all tiles. Each warp takes the rows that it put.
-  JAXRNN_DEVICE void pool(uint32_t round) const {
-    const auto all = places([=](int i) { return sources_[i % kLoads] + pool_.offset({i / kLoads, round}); },
-                            [](int) { return true; });
-    Packet packets[T::kTiles * kLoads] = {};
-    request<Pool>(packets, all);
-    Pool::settle(packets, round, all);
-    for_each<T::kTiles * kLoads>([&](int i) {
-      if (i % kLoads * 16 + team_.lane % 16 < (kSquad - 1) * kShared) {
-        store_shared(incoming_[i % kLoads] + offset({i / kLoads, round}), pool_.payload(packets[i]));
-      }
-    });
-  }
-
-  // After a barrier: the B operands of one of this warp's MMA steps, for each row block.
-  JAXRNN_DEVICE void load(uint32_t (&b)[2 * T::kRowBlocks], Turn turn, int step) const {
-    load_matrices(b, matrices_ + offset(turn) + step * 2 * kPacketBytes);
-  }
-
-  // What undoes this warp's nth scale, `row` rows from the lane's first column of the MMA.
-  JAXRNN_DEVICE float unscale(Turn turn, int row, int nth) const {
-    return __uint_as_float(load_shared<uint32_t>(scales_ + offset(turn) + row * kPitch + nth * kPacketBytes));
   }
 
  private:
-  static JAXRNN_DEVICE GlobalBoxes boxes(const T& team) {
-    return {team.ring() + 2 * T::kTiles * team.blocks * T::layout().box_packets(team.blocks), T::kTiles,
-            T::layout().pool_packets(), true, team.rank, 0};
-  }
-  static JAXRNN_DEVICE uint32_t offset(Turn turn) {
-    return T::half(turn.round) + turn.tile * T::layout().operand_packets() * kPacketBytes;
-  }
-  static JAXRNN_DEVICE int scale_at(int unit) { return (kSquad * kOwn + unit / kScaleUnits) * kPacketBytes; }
-  static JAXRNN_DEVICE int packet_at(int member, int packet) {
-    return packet < kOwn ? (member * kOwn + packet) * kPacketBytes : scale_at(member * T::kUnits);
+  JAXRNN_DEVICE uint32_t in_row(int byte) const {
+    return kPooled
+               ? team_.staging(team_.thread / T::kUnits * L::kMemberPackets * kPacketBytes + byte)
+               : team_.buffers(team_.tile_row * L::kPitch + byte);
   }
 
   const T& team_;
-  const Pool pool_;
-  uint32_t own_, matrices_, own_scale_, scales_, outgoing_, incoming_[std::max(kLoads, 1)];
-  Pool::Address sources_[std::max(kLoads, 1)];
+  const GlobalOutbox pool_;
+  const uint32_t own_, own_scale_, outgoing_;
+};
+
+template <class T>
+class GradientReader {
+  using L = OperandLayout<T>;
+  static constexpr int kRowPackets = L::kSquad * L::kMemberPackets,
+                       kLoads = ceil_div(kRowPackets, 32);
+  static constexpr int kStride = 32 * kPacketBytes;
+
+ public:
+  JAXRNN_DEVICE explicit GradientReader(const T& team)
+      : team_(team),
+        matrices_(team.buffers(team.lane % 8 * L::kPitch + L::gradients_at(first_unit(team)) +
+                               team.lane / 8 % 2 * kPacketBytes)),
+        scales_(team.buffers(team.lane % 4 * 2 * L::kPitch + L::scale_at(first_unit(team)))),
+        pool_(L::pool(team), team.rank / L::kSquad,
+              (team.warp * kRowPackets + team.lane) * kPacketBytes),
+        incoming_(team.buffers(team.warp * L::kPitch + team.lane * kPacketBytes)),
+        loads_(pinned(team.warp < team.rows ? ceil_div(kRowPackets - team.lane, 32) : 0)) {
+    if constexpr (L::kSquad > 1) fetch({0, 0});
+  }
+
+  // Waits for the turn's operand.
+  JAXRNN_DEVICE void acquire(Turn turn) {
+    if constexpr (L::kSquad > 1) {
+      // Each warp fetched one row while it multiplied the last turn's operand in the other buffer.
+      offset_ ^= L::kBytes;
+      await_copies();
+      Batch<kLoads, kStride> batch = {};
+      for_each<kLoads>([&](int i) {
+        if (i < loads_) batch.packets[i] = load_shared<Packet>(incoming_ + offset_ + i * kStride);
+      });
+      batch.settle(pool_.address(turn), loads_, turn.round);
+      for_each<kLoads>([&](int i) {
+        if (i < loads_)
+          store_shared(incoming_ + offset_ + i * kStride, batch.payload(i, team_.opaque_zero()));
+      });
+      team_.sync_role();
+      fetch(team_.after(turn));
+    } else {
+      offset_ = turn.slot() * L::kBytes;
+      team_.cells_ready(turn.tile).product_waits();
+    }
+  }
+
+  // The B operand of one of this warp's MMA steps.
+  JAXRNN_DEVICE void load(uint32_t (&b)[2], int step) const {
+    constexpr int kMemberSteps = T::layout().gradient_packets() / 2;
+    load_matrices(
+        b, matrices_ + offset_ +
+               (step / kMemberSteps * L::kMemberPackets + step % kMemberSteps * 2) * kPacketBytes);
+  }
+
+  // What undoes this warp's nth scale, `row` rows from the lane's first column of the MMA.
+  JAXRNN_DEVICE float unscale(int row, int nth) const {
+    const int byte = L::scale_at(nth * L::kScaleUnits) - L::scale_at(0);
+    return __uint_as_float(load_shared<uint32_t>(scales_ + offset_ + row * L::kPitch + byte));
+  }
+
+ private:
+  static JAXRNN_DEVICE int first_unit(const T& team) {
+    return team.warp / (kWarps / T::layout().splits()) * T::layout().depth_units();
+  }
+
+  // What comes may be stale, and is then read again.
+  JAXRNN_DEVICE void fetch(Turn turn) const {
+    for_each<kLoads>([&](int i) {
+      copy_async_if(i < loads_ && turn.round != team_.steps,
+                    incoming_ + (offset_ ^ L::kBytes) + i * kStride,
+                    pool_.address(turn) + i * kStride);
+    });
+  }
+
+  const T& team_;
+  const uint32_t matrices_, scales_;
+  const GlobalInbox pool_;
+  const uint32_t incoming_;
+  const int loads_;
+  uint32_t offset_ = 0;
 };
 
 }  // namespace jaxrnn::gpu

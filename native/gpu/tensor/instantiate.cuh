@@ -3,8 +3,11 @@
 
 #include <utility>
 
-#include "gpu/tensor/backward.cuh"
-#include "gpu/tensor/forward.cuh"
+#include "gpu/tensor/backward_cells.cuh"
+#include "gpu/tensor/backward_product.cuh"
+#include "gpu/tensor/forward_cells.cuh"
+#include "gpu/tensor/forward_product.cuh"
+#include "gpu/tensor/roles.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -18,14 +21,31 @@ constexpr bool compiled_here(Exchange exchange) {
 }
 
 template <class Cell, class Real, int kShape, class Arrays>
-__global__ __launch_bounds__(kThreads, 1) void tensor_loop(const __grid_constant__ Launch<Arrays> call) {
+__global__ __launch_bounds__(kBlockThreads,
+                             1) void tensor_loop(const __grid_constant__ Launch<Arrays> call) {
   extern __shared__ __align__(128) Packet shared[];
-  if constexpr (compiled_here(kShapes[kShape].exchange)) run_loop<Cell, Real, kShape>(call, shared_address(shared));
+  if constexpr (compiled_here(kShapes[kShape].exchange)) {
+    using T = Team<Cell, Real, kShape, Arrays>;
+    if constexpr (T::kBackward) {
+      play_roles<T, BackwardProduct<T>, BackwardCells<T>>(call, shared_address(shared));
+    } else {
+      play_roles<T, ForwardProduct<T>, ForwardCells<T>>(call, shared_address(shared));
+    }
+  }
+}
+
+template <class Cell, class Real, int kShape, class Arrays>
+const void* kernel_if_exists() {
+  if constexpr (Team<Cell, Real, kShape, Arrays>::layout().exists()) {
+    return reinterpret_cast<const void*>(tensor_loop<Cell, Real, kShape, Arrays>);
+  } else {
+    return nullptr;
+  }
 }
 
 template <class Cell, class Real, class Arrays, int... kShape>
 const void* kernel_of_shape(int shape, std::integer_sequence<int, kShape...>) {
-  const void* kernels[] = {reinterpret_cast<const void*>(tensor_loop<Cell, Real, kShape, Arrays>)...};
+  const void* kernels[] = {kernel_if_exists<Cell, Real, kShape, Arrays>()...};
   return kernels[shape];
 }
 

@@ -6,19 +6,13 @@
 
 namespace jaxrnn::gpu {
 
-// Bytes from one position to the next, in each kind of sequence.
-struct Widths {
-  uint32_t real, gates, acc;
-};
-
 template <class Arrays>
 struct Launch {
   Problem problem;
   TensorPlan plan;
   Arrays arrays;
-  Widths widths;
-  uint4* weights;  // packed in the order of the MMA's fragments
-  uint4* ring;     // the boxes of a grid
+  uint4* weights;         // packed in the order of the MMA's fragments
+  uint4* ring;            // the boxes of a grid
   int first_item, items;  // of this launch: a grid takes one wave at a time
 };
 

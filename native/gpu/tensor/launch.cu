@@ -10,7 +10,8 @@ __global__ void stand_in() {}
 
 Failure lift_limits(const void* kernel, int shared_bytes, bool cluster) {
   if (Failure failure = allow_shared(kernel, shared_bytes); failure || !cluster) return failure;
-  return check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
+  return check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+               "allowing large clusters");
 }
 
 cudaLaunchAttribute cluster_of(int blocks) {
@@ -23,7 +24,9 @@ cudaLaunchAttribute cluster_of(int blocks) {
 const void* find_kernel(const Problem& p, int shape) {
   const void* kernel = nullptr;
   with_cell(p.cell.name, [&](auto cell) {
-    kernel = with_tensor_real(p.dtype, [&](auto real) { return tensor_kernel<decltype(cell), decltype(real)>(p.backward, shape); });
+    kernel = with_tensor_real(p.dtype, [&](auto real) {
+      return tensor_kernel<decltype(cell), decltype(real)>(p.backward, shape);
+    });
   });
   return kernel;
 }
@@ -33,14 +36,17 @@ const void* find_kernel(const Problem& p, int shape) {
 Failure query_tensor_cores(Device& device) {
   const auto* kernel = reinterpret_cast<const void*>(stand_in);
   cudaFuncAttributes attributes;
-  if (auto failure = check(cudaFuncGetAttributes(&attributes, kernel), "finding code for this GPU")) return failure;
+  if (auto failure = check(cudaFuncGetAttributes(&attributes, kernel), "finding code for this GPU"))
+    return failure;
   device.tensor_cores = attributes.ptxVersion >= 80;
   if (attributes.ptxVersion < 90) return {};
   if (auto failure = lift_limits(kernel, device.shared_bytes, true)) return failure;
   for (int blocks = 2; blocks <= kLargestCluster; ++blocks) {
     cudaLaunchAttribute cluster = cluster_of(blocks);
     // Asking for all the shared memory counts one block to a multiprocessor.
-    const cudaLaunchConfig_t config{dim3(blocks), dim3(kThreads), static_cast<size_t>(device.shared_bytes), nullptr, &cluster, 1};
+    const cudaLaunchConfig_t config{
+        dim3(blocks), dim3(kThreads), static_cast<size_t>(device.shared_bytes),
+        nullptr,      &cluster,       1};
     if (cudaOccupancyMaxActiveClusters(&device.clusters[blocks], kernel, &config) != cudaSuccess) {
       device.clusters[blocks] = 0;  // the device refuses this size
       cudaGetLastError();
@@ -50,30 +56,42 @@ Failure query_tensor_cores(Device& device) {
 }
 
 template <class Arrays>
-Failure launch_tensor(const Problem& p, const TensorPlan& plan, const Arrays& arrays, Stream stream) {
+Failure launch_tensor(const Problem& p, const TensorPlan& plan, const Arrays& arrays,
+                      Stream stream) {
   const Layout layout = layout_of(p, plan.shape);
   auto* weights = static_cast<uint4*>(arrays.workspace);
   uint4* ring = weights + p.groups * layout.weight_packets(plan.blocks);
   const void* kernel = find_kernel(p, plan.shape);
-  if (auto failure = lift_limits(kernel, layout.shared_bytes(plan.blocks), layout.exchange == Exchange::kCluster)) return failure;
+  // Whether the roles have warps of their own depends on what the kernel was compiled for.
+  cudaFuncAttributes compiled;
+  if (auto failure = check(cudaFuncGetAttributes(&compiled, kernel), "loading the recurrence"))
+    return failure;
+  if (auto failure = lift_limits(kernel, layout.shared_bytes(plan.blocks, plan.tiles),
+                                 layout.exchange == Exchange::kCluster))
+    return failure;
 
   cudaLaunchAttribute attribute = cluster_of(plan.blocks);
   if (layout.grid()) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
   }
-  const auto real = static_cast<uint32_t>(p.hidden * size_of(p.dtype));
-  const Widths widths{real, real * p.cell.gates, static_cast<uint32_t>(p.hidden * sizeof(float))};
   const int total = static_cast<int>(p.groups) * plan.shares;
   for (int first = 0; first < total; first += plan.teams) {
     const int items = std::min(plan.teams, total - first);
-    if (auto failure = launch_pack({p, plan, arrays, widths, weights, ring, first, items}, stream)) return failure;
-    const cudaLaunchConfig_t config{dim3(items * plan.blocks), dim3(kThreads),
-                                    static_cast<size_t>(layout.shared_bytes(plan.blocks)), stream, &attribute,
-                                    layout.exchange == Exchange::kBlock ? 0u : 1u};
-    Launch<Arrays> call{p, plan, arrays, widths, weights, ring, first, items};
+    if (auto failure = launch_pack({p, plan, arrays, weights, ring, first, items}, stream))
+      return failure;
+    const cudaLaunchConfig_t config{
+        dim3(items * plan.blocks),
+        dim3(compiled.maxThreadsPerBlock),
+        static_cast<size_t>(layout.shared_bytes(plan.blocks, plan.tiles)),
+        stream,
+        &attribute,
+        layout.exchange == Exchange::kBlock ? 0u : 1u};
+    Launch<Arrays> call{p, plan, arrays, weights, ring, first, items};
     void* arguments[] = {&call};
-    if (auto failure = check(cudaLaunchKernelExC(&config, kernel, arguments), "launching the recurrence")) return failure;
+    if (auto failure =
+            check(cudaLaunchKernelExC(&config, kernel, arguments), "launching the recurrence"))
+      return failure;
   }
   return {};
 }

@@ -10,6 +10,7 @@ namespace jaxrnn::gpu {
 Failure query_tensor_cores(Device& device);
 
 template <class Arrays>
-Failure launch_tensor(const Problem& p, const TensorPlan& plan, const Arrays& arrays, Stream stream);
+Failure launch_tensor(const Problem& p, const TensorPlan& plan, const Arrays& arrays,
+                      Stream stream);
 
 }  // namespace jaxrnn::gpu

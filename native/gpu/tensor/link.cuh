@@ -3,42 +3,17 @@
 // Each tile has two boxes, used in alternate rounds. Two are enough: a peer can send round n + 2
 // only after it has our round n + 1, which we sent after our last read of round n.
 //
-//   Link(boxes, route)            each thread has kPorts places that it sends to
-//   send_if(..., port, turn, ...) and `flush()` once the whole block has sent
-//   wait(turn)                    before any read of the turn
-//   inbox(byte) + offset(turn)    where packets lie
-//   request(...), settle(...)     read several, with all their loads in flight at once
-//   payload(packet)               what was sent
+//   Outbox   send_if(wanted, port, turn, packet, shift): each thread has kPorts places to send to
+//   Inbox    wait(turn), then request and settle a batch of packets, then take each one's payload
 #pragma once
 
-#include "gpu/tensor/ptx.cuh"
-#include "plan/tensor_layout.h"
+#include "gpu/tensor/team.cuh"
 
 namespace jaxrnn::gpu {
-
-struct Turn {
-  int tile;
-  uint32_t round;
-};
 
 // Port i leads to packet `index` in the boxes of block `peer + i * peer_step`.
 struct Route {
   int peer, peer_step, index;
-};
-
-struct SharedBoxes {
-  uint32_t shared;
-  Layout layout;
-  int packets;  // that come to one box in one round
-  int blocks;
-};
-
-struct GlobalBoxes {
-  Packet* first;
-  int tiles, packets;  // in one box
-  bool per_block;      // or else all blocks read the same boxes
-  int rank;
-  uint32_t zero;
 };
 
 // A wait that could never end would hang the GPU, so it traps instead. Polls are counted, because
@@ -47,172 +22,205 @@ JAXRNN_DEVICE void count_poll(uint32_t& polls) {
   if (++polls == 1u << 30) __trap();
 }
 
-class SharedLink {
- public:
-  using Address = uint32_t;
+// Boxes in shared memory. In a cluster, stores go straight into the peer's, and a barrier for each
+// box counts their bytes. A lone block needs only the handoffs between its roles.
+template <class T>
+struct SharedBoxes {
+  static constexpr int kFirst = T::layout().boxes_at() * kPacketBytes;
+  static constexpr int kBoxBytes = T::layout().shared_box_packets() * kPacketBytes;
+  static constexpr int kBarrierBytes = 8;
 
-  JAXRNN_DEVICE explicit SharedLink(const SharedBoxes& boxes) : boxes_(boxes) {}
-
-  JAXRNN_DEVICE Address inbox(int byte) const { return pinned(first_box() + byte); }
-  JAXRNN_DEVICE uint32_t offset(Turn turn) const {
-    return half(turn) + turn.tile * boxes_.layout.shared_box_packets() * kPacketBytes;
+  static JAXRNN_DEVICE int round_bytes(const T& team) {
+    return T::layout().box_packets(team.blocks, team.rows) * kPacketBytes;
   }
 
-  // Packets that nobody sends stay zero, so there is no harm in reading them.
-  static JAXRNN_DEVICE void read_if(bool /*wanted*/, Packet& packet, Address address) { packet = load_shared<Packet>(address); }
-  template <int N, class Places>
-  static JAXRNN_DEVICE void settle(Packet (&)[N], uint32_t /*round*/, Places) {}
-  static JAXRNN_DEVICE Packet payload(const Packet& packet) { return packet; }
+  template <int kPorts>
+  class Outbox {
+   public:
+    JAXRNN_DEVICE Outbox(const T& team, Route route) {
+      for_each<kPorts>([&](int i) {
+        const int peer = (route.peer + i * route.peer_step) % team.blocks;
+        const auto there = [&](uint32_t address) {
+          return pinned(T::kCluster ? address_in_peer(address, peer) : address);
+        };
+        ports_[i] = there(team.shared + kFirst + route.index * kPacketBytes);
+        barriers_[i] = there(team.shared);
+      });
+    }
 
- protected:
-  JAXRNN_DEVICE uint32_t first_box() const { return boxes_.shared + boxes_.layout.boxes_at() * kPacketBytes; }
-  JAXRNN_DEVICE uint32_t half(Turn turn) const { return turn.round % 2 * boxes_.layout.half_packets() * kPacketBytes; }
+    JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, const Packet& packet,
+                               int shift = 0) const {
+      const uint32_t address = ports_[port] + turn.slot() * kBoxBytes + shift * kPacketBytes;
+      if (!wanted) return;
+      if constexpr (T::kCluster) {
+        store_async(address, packet, barriers_[port] + turn.slot() * kBarrierBytes);
+      } else {
+        store_shared(address, packet);
+      }
+    }
 
-  const SharedBoxes boxes_;
+   private:
+    uint32_t ports_[kPorts], barriers_[kPorts];
+  };
+
+  class Inbox {
+   public:
+    JAXRNN_DEVICE Inbox(const T& team, int byte)
+        : first_(team.at(0, kFirst + byte)),
+          barriers_(team.at(0, 0)),
+          rearm_(pinned(team.thread ? 0 : round_bytes(team))) {}
+
+    JAXRNN_DEVICE uint32_t address(Turn turn) const { return first_ + turn.slot() * kBoxBytes; }
+
+    JAXRNN_DEVICE void wait(Turn turn) const {
+      if constexpr (T::kCluster) {
+        const uint32_t barrier = barriers_ + turn.slot() * kBarrierBytes;
+        for (uint32_t polls = 0; !barrier_passed(barrier, turn.round / 2 % 2);) count_poll(polls);
+        if (rearm_) barrier_expect(barrier, rearm_);
+      }
+    }
+
+   private:
+    const uint32_t first_, barriers_, rearm_;
+  };
 };
 
-template <Exchange kExchange, int kPorts>
-class Link;
+// Boxes in L2, where the data is its own flag: a packet gives up its lowest bit to a tag that flips
+// with each use of the box. So no value is reserved, NaN included, and nothing is cleared between
+// rounds. The boxes start as zeros, and every round must write the same packets.
+struct GlobalBoxes {
+  char* first;
+  uint32_t box_bytes;
+  uint32_t block_bytes;  // from one block's boxes to the next block's; 0 if all share the same
 
-template <int kPorts>
-class Link<Exchange::kBlock, kPorts> : public SharedLink {
+  JAXRNN_DEVICE GlobalBoxes(Packet* first, int packets, int tiles, bool per_block)
+      : first(reinterpret_cast<char*>(first)),
+        box_bytes(packets * kPacketBytes),
+        block_bytes(per_block ? 2 * tiles * box_bytes : 0) {}
+
+  // The boxes through which the product's data passes.
+  template <class T>
+  JAXRNN_DEVICE explicit GlobalBoxes(const T& team)
+      : GlobalBoxes(team.ring(), T::layout().box_packets(team.blocks, T::kRows), team.tiles,
+                    T::kBackward) {}
+
+  static JAXRNN_DEVICE uint32_t tag(uint32_t round) { return ~round / 2 % 2; }
+};
+
+class GlobalOutbox {
  public:
-  JAXRNN_DEVICE Link(const SharedBoxes& boxes, Route route) : SharedLink(boxes), port_(inbox(route.index * kPacketBytes)) {}
+  JAXRNN_DEVICE GlobalOutbox(const GlobalBoxes& boxes, Route route)
+      : port_(pinned(boxes.first + route.peer * boxes.block_bytes + route.index * kPacketBytes)),
+        box_bytes_(boxes.box_bytes),
+        port_step_(route.peer_step * boxes.block_bytes) {}
 
-  JAXRNN_DEVICE void send_if(bool wanted, int /*port*/, Turn turn, const Packet& packet, int shift) const {
-    if (wanted) store_shared(port_ + offset(turn) + shift * kPacketBytes, packet);
+  JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, Packet packet, int shift = 0) const {
+    packet.x = (packet.x & ~1u) | GlobalBoxes::tag(turn.round);
+    store_relaxed_if(
+        wanted,
+        port_ + multiply_add(port, port_step_, turn.slot() * box_bytes_) + shift * kPacketBytes,
+        packet);
   }
-  JAXRNN_DEVICE void flush() const { __syncthreads(); }
-  JAXRNN_DEVICE void wait(Turn) const {}
-  JAXRNN_DEVICE void close() const {}
 
  private:
-  const Address port_;
+  char* const port_;
+  const uint32_t box_bytes_, port_step_;
 };
 
-// Stores go straight into the peer's shared memory, and a barrier for each box counts their bytes.
-template <int kPorts>
-class Link<Exchange::kCluster, kPorts> : public SharedLink {
+class GlobalInbox {
  public:
-  JAXRNN_DEVICE Link(const SharedBoxes& boxes, Route route) : SharedLink(boxes), barriers_(pinned(boxes.shared)) {
-#pragma unroll
-    for (int i = 0; i < kPorts; ++i) {
-      const int peer = (route.peer + i * route.peer_step) % boxes.blocks;
-      ports_[i] = pinned(address_in_peer(first_box() + route.index * kPacketBytes, peer));
-      peer_barriers_[i] = pinned(address_in_peer(boxes.shared, peer));
+  JAXRNN_DEVICE GlobalInbox(const GlobalBoxes& boxes, int block, int byte)
+      : first_(pinned(boxes.first + block * boxes.block_bytes + byte)),
+        box_bytes_(boxes.box_bytes) {}
+
+  JAXRNN_DEVICE const char* address(Turn turn) const {
+    return advanced(first_, turn.slot(), box_bytes_);
+  }
+
+ private:
+  const char* const first_;
+  const uint32_t box_bytes_;
+};
+
+// Up to N packets, kStride bytes apart in L2, whose loads are all in flight at once.
+template <int N, int kStride>
+struct Batch {
+  Packet packets[N];
+
+  // Only the first `count` are read. The others keep what they held.
+  JAXRNN_DEVICE void request_one(int i, const char* first, int count) {
+    load_relaxed_if(i < count, packets[i], first + i * kStride);
+  }
+  JAXRNN_DEVICE void request(const char* first, int count) {
+    for_each<N>([&](int i) { request_one(i, first, count); });
+  }
+
+  // Reads them again until all are of this round. The whole warp must call it.
+  JAXRNN_DEVICE void settle(const char* first, int count, uint32_t round) {
+    const auto stale = [&](int i) {
+      return (packets[i].x ^ GlobalBoxes::tag(round)) & (i < count);
+    };
+    for (uint32_t polls = 0;; count_poll(polls)) {
+      uint32_t any = 0;
+      for_each<N>([&](int i) { any |= stale(i); });
+      if (!__any_sync(kAllLanes, any)) break;
+      for_each<N>([&](int i) { load_relaxed_if(stale(i), packets[i], first + i * kStride); });
     }
+  }
+
+  // A user that needs the words side by side passes an opaque zero, which gives all four new
+  // registers. Clearing the tag in place would put a copy after every load, which waits for it.
+  JAXRNN_DEVICE Packet payload(int i, uint32_t zero = 0) const {
+    const Packet& p = packets[i];
+    return {p.x & ~1u, p.y | zero, p.z | zero, p.w | zero};
+  }
+};
+
+template <int kPorts, class T>
+JAXRNN_DEVICE auto make_outbox(const T& team, Route route) {
+  if constexpr (T::kGrid) {
+    return GlobalOutbox(GlobalBoxes(team), route);
+  } else {
+    return typename SharedBoxes<T>::template Outbox<kPorts>(team, route);
+  }
+}
+template <class T, int kPorts>
+using Outbox =
+    std::conditional_t<T::kGrid, GlobalOutbox, typename SharedBoxes<T>::template Outbox<kPorts>>;
+
+template <class T>
+JAXRNN_DEVICE auto make_inbox(const T& team, int byte) {
+  if constexpr (T::kGrid) {
+    return GlobalInbox(GlobalBoxes(team), team.rank, byte);
+  } else {
+    return typename SharedBoxes<T>::Inbox(team, byte);
+  }
+}
+template <class T>
+using Inbox = std::conditional_t<T::kGrid, GlobalInbox, typename SharedBoxes<T>::Inbox>;
+
+// The whole block calls this first.
+template <class T>
+JAXRNN_DEVICE void open_boxes(const T& team) {
+  if constexpr (T::kCluster) {
     // A team that is smaller than the largest leaves parts of its boxes unwritten, yet read.
-    for (int i = threadIdx.x; i < boxes.layout.slab_at(); i += kThreads) store_shared(boxes.shared + i * kPacketBytes, Packet{});
-    __syncthreads();
-    if (threadIdx.x < 2 * boxes.layout.tiles) {
-      const uint32_t barrier = barriers_ + barrier_offset({static_cast<int>(threadIdx.x / 2), threadIdx.x});
+    for (int i = T::layout().boxes_at() + threadIdx.x; i < T::layout().buffers_at(team.tiles);
+         i += kBlockThreads) {
+      store_shared(team.shared + i * kPacketBytes, Packet{});
+    }
+    if (threadIdx.x < 2 * team.tiles) {
+      const uint32_t barrier = team.shared + threadIdx.x * SharedBoxes<T>::kBarrierBytes;
       barrier_init(barrier);
-      barrier_expect(barrier, boxes.packets * kPacketBytes);
+      barrier_expect(barrier, SharedBoxes<T>::round_bytes(team));
     }
     cluster_sync();
   }
-
-  JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, const Packet& packet, int shift) const {
-    if (wanted) store_async(ports_[port] + offset(turn) + shift * kPacketBytes, packet, peer_barriers_[port] + barrier_offset(turn));
-  }
-#if VARIANT == 2
-  JAXRNN_DEVICE void bulk(int port, Turn turn, uint32_t from, int bytes) const {
-    bulk_copy(ports_[port] + offset(turn), from, bytes, peer_barriers_[port] + barrier_offset(turn));
-  }
-#endif
-  JAXRNN_DEVICE void flush() const {}
-
-  JAXRNN_DEVICE void wait(Turn turn) const {
-    const uint32_t barrier = barriers_ + barrier_offset(turn);
-    for (uint32_t polls = 0; !barrier_passed(barrier, turn.round / 2 % 2);) count_poll(polls);
-    if (first_) barrier_expect(barrier, boxes_.packets * kPacketBytes);
-  }
-
-  JAXRNN_DEVICE void close() const { cluster_sync(); }
-
- private:
-  JAXRNN_DEVICE uint32_t barrier_offset(Turn turn) const { return half(turn) + 8 * turn.tile; }
-
-  const bool first_ = pinned(threadIdx.x) == 0;
-  const uint32_t barriers_;
-  uint32_t ports_[kPorts], peer_barriers_[kPorts];
-};
-
-// The boxes lie in L2, and the data is its own flag: a packet gives up its lowest bit to a tag that
-// flips with each use of the box. So no value is reserved, NaN included, and nothing is cleared
-// between rounds. The boxes start as zeros, and every round must write the same packets.
-template <int kPorts>
-class Link<Exchange::kGrid, kPorts> {
- public:
-  using Address = const char*;
-
-  JAXRNN_DEVICE Link(const GlobalBoxes& boxes, Route route)
-      : boxes_(boxes),
-        box_bytes_(boxes.packets * kPacketBytes),
-        port_step_(route.peer_step * block_bytes()),
-        port_(pinned(reinterpret_cast<char*>(boxes.first + route.index) + route.peer * block_bytes())) {}
-
-  // From one block's boxes to the next block's.
-  JAXRNN_DEVICE uint32_t block_bytes() const { return boxes_.per_block ? 2 * boxes_.tiles * box_bytes_ : 0; }
-  JAXRNN_DEVICE Address inbox(int byte) const {
-    return pinned(reinterpret_cast<char*>(boxes_.first) + (boxes_.rank * block_bytes() + static_cast<uint32_t>(byte)));
-  }
-  JAXRNN_DEVICE uint32_t offset(Turn turn) const { return (turn.tile * 2 + turn.round % 2) * box_bytes_; }
-
-  JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, Packet packet, int shift) const {
-    packet.x = (packet.x & ~1u) | tag(turn.round);
-    store_relaxed_if(wanted, port_ + (offset(turn) + port * port_step_) + shift * kPacketBytes, packet);
-  }
-  JAXRNN_DEVICE void flush() const {}
-  JAXRNN_DEVICE void wait(Turn) const {}
-  JAXRNN_DEVICE void close() const {}
-
-  static JAXRNN_DEVICE void read_if(bool wanted, Packet& packet, Address address) { load_relaxed_if(wanted, packet, address); }
-
-  // Reads again until all are of this round.
-  template <int N, class Places>
-  static JAXRNN_DEVICE void settle(Packet (&packets)[N], uint32_t round, Places places) {
-    for (uint32_t polls = 0;; count_poll(polls)) {
-      uint32_t stale = 0;
-#pragma unroll
-      for (int i = 0; i < N; ++i) stale |= places.wanted(i) ? packets[i].x ^ tag(round) : 0;
-      if (!__any_sync(kAllLanes, stale & 1)) break;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        read_if(places.wanted(i) & (packets[i].x ^ tag(round)), packets[i], places.at(i));
-      }
-    }
-  }
-
-  // y gets a new register too, from a zero that the assembler cannot see. An MMA needs x and y side
-  // by side, and clearing the tag in place would put a waiting copy after every load.
-  JAXRNN_DEVICE Packet payload(const Packet& packet) const {
-    return {packet.x & ~1u, packet.y | boxes_.zero, packet.z, packet.w};
-  }
-
- private:
-  static JAXRNN_DEVICE uint32_t tag(uint32_t round) { return ~round / 2 % 2; }
-
-  const GlobalBoxes boxes_;
-  const uint32_t box_bytes_, port_step_;
-  char* const port_;
-};
-
-// A list of packets to read: where each is, and whether it is wanted at all.
-template <class At, class Wanted>
-struct Places {
-  At at;
-  Wanted wanted;
-};
-template <class At, class Wanted>
-JAXRNN_DEVICE Places<At, Wanted> places(At at, Wanted wanted) {
-  return {at, wanted};
 }
 
-template <class AnyLink, int N, class Places>
-JAXRNN_DEVICE void request(Packet (&packets)[N], Places places) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) AnyLink::read_if(places.wanted(i), packets[i] = {}, places.at(i));
+// No block of a cluster may leave while a store to it or from it is in flight.
+template <class T>
+JAXRNN_DEVICE void close_boxes(const T&) {
+  if constexpr (T::kCluster) cluster_sync();
 }
 
 }  // namespace jaxrnn::gpu

@@ -38,15 +38,18 @@ JAXRNN_DEVICE Packet pack_floats(float x, float y, float z, float w) {
   return {__float_as_uint(x), __float_as_uint(y), __float_as_uint(z), __float_as_uint(w)};
 }
 
-JAXRNN_DEVICE uint32_t word_of(const Packet& p, int i) { return i == 0 ? p.x : i == 1 ? p.y : i == 2 ? p.z : p.w; }
+JAXRNN_DEVICE uint32_t word_of(const Packet& p, int i) {
+  return i == 0 ? p.x : i == 1 ? p.y : i == 2 ? p.z : p.w;
+}
 
-template <class Real>
+template <bool kPrecise>
 struct Activations {
   static JAXRNN_DEVICE float tanh(float x) { return approximate_tanh(x); }
 
-  // A gate's error compounds over every step that it stays open. Only bfloat16 can afford tanh's.
+  // A gate's error compounds over every step that it stays open. Only bfloat16's forward pass can
+  // afford that of tanh.
   static JAXRNN_DEVICE float sigmoid(float x) {
-    if constexpr (std::is_same_v<Real, Bfloat16>) {
+    if constexpr (!kPrecise) {
       return 0.5f * approximate_tanh(0.5f * x) + 0.5f;
     } else {
       return approximate_reciprocal(1 + approximate_exp2(-1.442695041f * x));
@@ -60,12 +63,15 @@ JAXRNN_DEVICE float tree_sum(Term term) {
   if constexpr (kCount == 1) {
     return term(kFirst);
   } else {
-    return tree_sum<kCount / 2, kFirst>(term) + tree_sum<kCount - kCount / 2, kFirst + kCount / 2>(term);
+    return tree_sum<kCount / 2, kFirst>(term) +
+           tree_sum<kCount - kCount / 2, kFirst + kCount / 2>(term);
   }
 }
 
 // x, or 0 if `mask` is. Unlike a product with 0, this drops NaN.
-JAXRNN_DEVICE float masked(float x, uint32_t mask) { return __uint_as_float(__float_as_uint(x) & mask); }
+JAXRNN_DEVICE float masked(float x, uint32_t mask) {
+  return __uint_as_float(__float_as_uint(x) & mask);
+}
 
 // Orders like |x|, with NaN above everything.
 JAXRNN_DEVICE uint32_t magnitude(float x) { return __float_as_uint(x) & 0x7fffffff; }

@@ -40,7 +40,8 @@ __global__ __launch_bounds__(1024) void pack(const Launch<SharedArrays> call, co
   const int hidden = static_cast<int>(call.problem.hidden), blocks = call.plan.blocks;
   const int warps = blocks * kWarps, holder = blockIdx.x % warps, slabs = layout.slabs(blocks);
   const int64_t group = call.first_item / call.plan.shares + blockIdx.x / warps;
-  const Real* source = static_cast<const Real*>(call.arrays.recurrent) + group * hidden * layout.gates * hidden;
+  const Real* source =
+      static_cast<const Real*>(call.arrays.recurrent) + group * hidden * layout.gates * hidden;
 
   // Every load is in bounds and unconditional, so that all are in flight at once.
   float values[2][8] = {};
@@ -54,7 +55,8 @@ __global__ __launch_bounds__(1024) void pack(const Launch<SharedArrays> call, co
     for (int i = 0; i < 8; ++i) {
       const Weight w = kBackward ? place.backward(layout, i) : place.forward(layout, i);
       const bool exists = w.from < hidden && w.to < hidden;
-      const float value = to_float(source[exists ? (w.from * layout.gates + w.gate) * hidden + w.to : 0]);
+      const float value =
+          to_float(source[exists ? (w.from * layout.gates + w.gate) * hidden + w.to : 0]);
       values[slab][i] = exists ? value : 0;
       largest = max(largest, magnitude(values[slab][i]));
     }
@@ -69,19 +71,23 @@ __global__ __launch_bounds__(1024) void pack(const Launch<SharedArrays> call, co
     __syncthreads();
     const Scale s(largest_of_lanes<32>(maxima[threadIdx.x % layout.fragments()]));
     scale = s.apply();
-    if (threadIdx.x == 0) reinterpret_cast<float*>(packed + warps * slabs * blockDim.x)[holder] = s.undo();
+    if (threadIdx.x == 0)
+      reinterpret_cast<float*>(packed + warps * slabs * blockDim.x)[holder] = s.undo();
   }
 #pragma unroll
   for (int slab = 0; slab < 2; ++slab) {
     if (slab == slabs) break;
     const auto word = [&](int i) {
-      return pack_pair<OperandOf<Real>>(scale * values[slab][2 * i], scale * values[slab][2 * i + 1]);
+      return pack_pair<OperandOf<Real>>(scale * values[slab][2 * i],
+                                        scale * values[slab][2 * i + 1]);
     };
-    packed[(holder * slabs + slab) * blockDim.x + threadIdx.x] = {word(0), word(1), word(2), word(3)};
+    packed[(holder * slabs + slab) * blockDim.x + threadIdx.x] = {word(0), word(1), word(2),
+                                                                  word(3)};
   }
 
-  const int64_t ring = call.items * layout.ring_packets(blocks);
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < ring; i += int64_t{gridDim.x} * blockDim.x) {
+  const int64_t ring = call.items * layout.ring_packets(blocks, call.plan.tiles);
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < ring;
+       i += int64_t{gridDim.x} * blockDim.x) {
     call.ring[i] = {};
   }
 #endif

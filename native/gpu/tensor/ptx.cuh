@@ -16,26 +16,66 @@ JAXRNN_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Read afresh, so that what is derived from it is computed again rather than kept in registers.
-JAXRNN_DEVICE int thread_index() {
-  int index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  __builtin_assume(index >= 0 && index < 1024);
+// An unrolled loop, which lets the arrays that it indexes stay in registers.
+template <int kCount, class Visit>
+JAXRNN_DEVICE void for_each(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) visit(i);
+}
+
+// Read afresh each time, so that what follows from it is derived again rather than kept.
+JAXRNN_DEVICE uint32_t block_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
   return index;
 }
 
+// a · b + c, in a form from which the compiler does not hoist a · b into a register of its own.
+JAXRNN_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+// pointer + a · b bytes, in 64 bits and one instruction.
+JAXRNN_DEVICE char* advanced(const char* pointer, uint32_t a, uint32_t b) {
+  char* result;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(result) : "r"(a), "r"(b), "l"(pointer));
+  return result;
+}
+
+// Barrier `id` opens once `threads` have come to it, whether to wait or only to pass.
+JAXRNN_DEVICE void wait_at_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+JAXRNN_DEVICE void pass_barrier(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // A value that the compiler must keep in a register. Left alone, it derives an address anew in
-// every step, and with two warps to a scheduler each of those instructions delays the step.
-JAXRNN_DEVICE uint32_t pinned(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x % 32); }
+// every step, and with so few warps to a scheduler each of those instructions delays the step.
+JAXRNN_DEVICE uint32_t pinned(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x % 32);
+}
 JAXRNN_DEVICE char* pinned(const void* pointer) {
-  return reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), threadIdx.x % 32));
+  return reinterpret_cast<char*>(
+      __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), threadIdx.x % 32));
 }
 
 template <class T>
 JAXRNN_DEVICE T load_shared(uint32_t address) {
   if constexpr (sizeof(T) == 16) {
     Packet v;
-    asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+    asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(address)
+                 : "memory");
+    return v;
+  } else if constexpr (sizeof(T) == 8) {
+    uint2 v;
+    asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];"
+                 : "=r"(v.x), "=r"(v.y)
+                 : "r"(address)
+                 : "memory");
     return v;
   } else {
     uint32_t v;
@@ -44,7 +84,9 @@ JAXRNN_DEVICE T load_shared(uint32_t address) {
   }
 }
 JAXRNN_DEVICE void store_shared(uint32_t address, const Packet& v) {
-  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w)
+               : "memory");
 }
 JAXRNN_DEVICE void store_shared(uint32_t address, uint2 v) {
   asm volatile("st.shared.v2.b32 [%0], {%1,%2};" ::"r"(address), "r"(v.x), "r"(v.y) : "memory");
@@ -60,10 +102,10 @@ JAXRNN_DEVICE void store_shared(uint32_t address, uint16_t v) {
 // g + 8 at columns 2c and 2c + 1.
 template <class Operand>
 JAXRNN_DEVICE void mma(float (&d)[4], const Packet& a, uint32_t b0, uint32_t b1) {
-#define JAXRNN_MMA(type)                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type               \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"         \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                     \
+#define JAXRNN_MMA(type)                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<Operand, Half>) {
     JAXRNN_MMA("f16");
@@ -77,12 +119,6 @@ JAXRNN_DEVICE void mma(float (&d)[4], const Packet& a, uint32_t b0, uint32_t b1)
 JAXRNN_DEVICE void load_matrices(uint32_t (&b)[2], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
                : "=r"(b[0]), "=r"(b[1])
-               : "r"(address)
-               : "memory");
-}
-JAXRNN_DEVICE void load_matrices(uint32_t (&b)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
                : "r"(address)
                : "memory");
 }
@@ -100,31 +136,38 @@ JAXRNN_DEVICE float approximate_reciprocal(float x) {
   return x;
 }
 
-// Global accesses take their condition with them. Behind a branch, they could not be scheduled
-// between the MMAs.
-#define JAXRNN_IF(operand, instruction) "{.reg .pred p; setp.ne.u32 p, " operand ", 0; @p " instruction ";}"
+// Loads take their condition with them: behind a branch, each would be waited for where it ends.
+#define JAXRNN_IF(operand, instruction) \
+  "{.reg .pred p; setp.ne.u32 p, " operand ", 0; @p " instruction ";}"
 
 // A number's bits as they are, or 0. Converting them here would wait for the load.
 template <class T>
 JAXRNN_DEVICE uint32_t load_bits_if(bool wanted, const void* pointer) {
   uint32_t bits = 0;
   if constexpr (sizeof(T) == 1) {
-    asm volatile(JAXRNN_IF("%2", "ld.global.u8 %0, [%1]") : "+r"(bits) : "l"(pointer), "r"(+wanted));
+    asm volatile(JAXRNN_IF("%2", "ld.global.u8 %0, [%1]")
+                 : "+r"(bits)
+                 : "l"(pointer), "r"(+wanted));
   } else if constexpr (sizeof(T) == 2) {
-    asm volatile(JAXRNN_IF("%2", "ld.global.u16 %0, [%1]") : "+r"(bits) : "l"(pointer), "r"(+wanted));
+    asm volatile(JAXRNN_IF("%2", "ld.global.u16 %0, [%1]")
+                 : "+r"(bits)
+                 : "l"(pointer), "r"(+wanted));
   } else {
-    asm volatile(JAXRNN_IF("%2", "ld.global.u32 %0, [%1]") : "+r"(bits) : "l"(pointer), "r"(+wanted));
+    asm volatile(JAXRNN_IF("%2", "ld.global.u32 %0, [%1]")
+                 : "+r"(bits)
+                 : "l"(pointer), "r"(+wanted));
   }
   return bits;
 }
 
 template <class T>
-JAXRNN_DEVICE void store_rounded_if(bool wanted, void* pointer, float value) {
+JAXRNN_DEVICE void store_rounded(void* pointer, float value) {
   const T rounded = from_float<T>(value);
   if constexpr (sizeof(T) == 2) {
-    asm volatile(JAXRNN_IF("%2", "st.global.b16 [%0], %1")::"l"(pointer), "h"(reinterpret_cast<const uint16_t&>(rounded)), "r"(+wanted));
+    asm volatile("st.global.b16 [%0], %1;" ::"l"(pointer),
+                 "h"(reinterpret_cast<const uint16_t&>(rounded)));
   } else {
-    asm volatile(JAXRNN_IF("%2", "st.global.f32 [%0], %1")::"l"(pointer), "f"(rounded), "r"(+wanted));
+    asm volatile("st.global.f32 [%0], %1;" ::"l"(pointer), "f"(rounded));
   }
 }
 
@@ -140,14 +183,33 @@ JAXRNN_DEVICE void load_relaxed_if(bool wanted, Packet& v, const void* pointer) 
                : "l"(pointer), "r"(+wanted)
                : "memory");
 }
+// Copies a packet from L2 to shared memory, with no register and no scoreboard in between.
+JAXRNN_DEVICE void copy_async_if(bool wanted, uint32_t address, const void* pointer) {
+  asm volatile(JAXRNN_IF("%2", "cp.async.cg.shared.global [%0], [%1], 16")::"r"(address),
+               "l"(pointer), "r"(+wanted)
+               : "memory");
+}
+JAXRNN_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 JAXRNN_DEVICE void store_relaxed_if(bool wanted, void* pointer, const Packet& v) {
-  asm volatile(JAXRNN_IF("%5", "st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4}")::"l"(pointer), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(+wanted)
+  asm volatile(JAXRNN_IF("%5", "st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4}")::"l"(pointer),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(+wanted)
                : "memory");
 }
 
 #undef JAXRNN_IF
 
 // The rest needs sm_90.
+
+// Moves registers between warpgroups: every thread of this one gets kRegisters. Needs sm_90a.
+template <int kRegisters, bool kMore>
+JAXRNN_DEVICE void set_registers() {
+  if constexpr (kMore) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  }
+}
 
 JAXRNN_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
@@ -159,8 +221,9 @@ JAXRNN_DEVICE uint32_t address_in_peer(uint32_t address, int peer) {
 }
 
 JAXRNN_DEVICE void barrier_init(uint32_t barrier) {
-  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(barrier)
-               : "memory");
+  asm volatile(
+      "mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(barrier)
+      : "memory");
 }
 
 // The barrier's phase ends once that many bytes have come.
@@ -179,16 +242,11 @@ JAXRNN_DEVICE bool barrier_passed(uint32_t barrier, uint32_t parity) {
   return passed;
 }
 
-#if VARIANT == 2
-JAXRNN_DEVICE void bulk_copy(uint32_t to, uint32_t from, uint32_t bytes, uint32_t barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to), "r"(from), "r"(bytes), "r"(barrier) : "memory");
-}
-#endif
 // Stores into a peer's shared memory, and counts the bytes on that peer's barrier.
 JAXRNN_DEVICE void store_async(uint32_t address, const Packet& v, uint32_t barrier) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::
-          "r"(address),
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, "
+      "[%5];" ::"r"(address),
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(barrier)
       : "memory");
 }
