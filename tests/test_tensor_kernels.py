@@ -61,7 +61,7 @@ def combinations():
                     yield shape, cell, real
 
 
-@pytest.mark.parametrize(("shape", "cell", "real"), combinations())
+@pytest.mark.parametrize(("shape", "cell", "real"), list(combinations()))
 def test_every_shape(shape, cell, real):
     hidden, batch, limits, kernel, plan = SHAPES[shape]
     layer, options = CELLS[cell]
