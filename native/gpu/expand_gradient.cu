@@ -11,6 +11,9 @@
 namespace jaxrnn::gpu {
 namespace {
 
+// Loads of one thread. With a long sequence, the last kernel is a chain of round trips to memory.
+constexpr int kInFlight = 8;
+
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   T at[kCount];
@@ -45,19 +48,17 @@ class Column {
   }
 
   // Adds `copies` rows of a level to `sum`: row `first`, and each `stride` rows after it.
-  template <int kInFlight>
   __device__ __forceinline__ void add(int level, int64_t first, int64_t stride, int copies,
                                       Wide& sum) const {
-    if (level > 0) return add_from<kInFlight>(folded(level, first), stride, copies, sum);
+    if (level > 0) return add_from(folded(level, first), stride, copies, sum);
     const auto* cotangent = static_cast<const Narrow*>(e_.input);
-    add_from<kInFlight>(cotangent + (plane_ * e_.total + first) * width_ + column_, stride, copies,
-                        sum);
+    add_from(cotangent + (plane_ * e_.total + first) * width_ + column_, stride, copies, sum);
   }
 
   int64_t row;
 
  private:
-  template <int kInFlight, class Source>
+  template <class Source>
   __device__ __forceinline__ void add_from(const Source* source, int64_t stride, int copies,
                                            Wide& sum) const {
     constexpr int kBatch = sizeof(Source) > 16 ? kInFlight / 2 : kInFlight;
@@ -114,13 +115,13 @@ __global__ void __launch_bounds__(kExpandThreads) fold(const Expansion e, const 
     if (copy >= c.whole >> shift) continue;
     const int64_t first = (c.start >> (shift - kFoldBits)) + within + copy * (kFold - 1) * c.length;
     typename Place::Wide sum{};
-    place.template add<8>(level - 1, first, c.length, kFold, sum);
+    place.add(level - 1, first, c.length, kFold, sum);
     *place.folded(level, place.row) = sum;
   }
 }
 
 template <class Real, int kCount>
-__global__ void __launch_bounds__(kExpandThreads) sum_remainders(const Expansion e) {
+__global__ void __launch_bounds__(kExpandThreads, 4) sum_remainders(const Expansion e) {
   using Place = Column<Real, kCount>;
   for (int64_t i = first_index(); i < Place::count(e, e.rows); i += index_stride()) {
     const Place place(e, i, e.rows);
@@ -134,7 +135,7 @@ __global__ void __launch_bounds__(kExpandThreads) sum_remainders(const Expansion
         const int64_t copies = c.whole >> (level * kFoldBits), left = copies & (kFold - 1);
         const int64_t first =
             (c.start >> (level * kFoldBits)) + (copies - left) * c.length + within;
-        place.template add<4>(level, first, c.length, static_cast<int>(left) + more, sum);
+        place.add(level, first, c.length, static_cast<int>(left) + more, sum);
       };
       add_level(0, within < c.rest);
       for (int level = 1; c.whole >> (level * kFoldBits); ++level) add_level(level, 0);
