@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -84,11 +85,15 @@ def _records(jaxpr: Any, platform: str) -> Iterator[Record]:
                 yield from _records(inner, platform)
 
 
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Traces `fn(*args, **kwargs)` without running it, and says what would run.
 
-    Arguments are traced as by `jax.jit`, and may be `jax.ShapeDtypeStruct`s. The answer is for
-    the default device.
+    Arrays among the arguments are traced, and may be `jax.ShapeDtypeStruct`s; anything else is
+    passed as it is. The answer is for the default device.
 
     Returns:
       A list with one record per jaxrnn operation that the results depend on, gradients included;
@@ -101,6 +106,16 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
             f"explain: fn is of type {type(fn).__name__}, but must be callable. "
             "Pass the function and its arguments apart: explain(fn, *args)."
         )
-    jaxpr = jax.make_jaxpr(fn)(*args, **kwargs).jaxpr
+    leaves, structure = jax.tree.flatten((args, kwargs))
+
+    def traced(arrays: dict[int, Any]) -> list[Any]:
+        args, kwargs = jax.tree.unflatten(
+            structure, [arrays.get(*item) for item in enumerate(leaves)]
+        )
+        # An NNX training step updates its arguments in place, so they count as results.
+        results = (fn(*args, **kwargs), args, kwargs)
+        return list(filter(_is_array, jax.tree.leaves(results)))
+
+    jaxpr = jax.make_jaxpr(traced)({i: a for i, a in enumerate(leaves) if _is_array(a)}).jaxpr
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return Report(_records(live, _native.platform_of(_native.default_device())))

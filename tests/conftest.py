@@ -20,7 +20,10 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "draw_seed" in metafunc.fixturenames:
-        metafunc.parametrize("draw_seed", range(metafunc.config.getoption("draws")))
+        draws = metafunc.config.getoption("draws")
+        counts = {"native": draws, "xla": (draws + 1) // 2}  # a scan is far slower to compile
+        cases = [(name, seed) for name, count in counts.items() for seed in range(count)]
+        metafunc.parametrize(("implementation", "draw_seed"), cases)
 
 
 def pytest_runtest_setup(item):

@@ -97,6 +97,25 @@ def test_it_looks_inside_loops_and_runs_nothing():
     assert jaxrnn.explain(lambda x: x + 1, 1.0) == []
 
 
+def test_options_pass_through_untraced():
+    problem = make_problem()
+    records = jaxrnn.explain(jaxrnn.lstm, problem.params, problem.x, implementation="xla")
+    assert summary(records) == [("lstm_forward", "xla")]
+
+
+def test_an_update_in_place_keeps_its_gradient():
+    problem = make_problem()
+
+    def step(model, x):
+        def loss(params):
+            return jaxrnn.lstm(params, x, implementation="native")[0].sum()
+
+        model["params"] = jax.grad(loss)(model["params"])
+
+    records = jaxrnn.explain(step, {"params": problem.params}, problem.x)
+    assert [record.op for record in records] == ["lstm_forward", "lstm_backward"]
+
+
 def test_a_gpu_without_gpu_kernels_warns_once(monkeypatch):
     monkeypatch.setitem(_native._failures, "cuda", _native._not_built("cuda"))
     monkeypatch.setattr(_native, "_warned", set())

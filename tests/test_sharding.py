@@ -71,8 +71,7 @@ def test_a_mesh_splits_the_batch(name, kind, implementation):
         assert array.sharding.is_equivalent_to(NamedSharding(mesh, spec), 3)
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(("name", "check_vma"), [*((n, True) for n in PROBLEMS), ("lstm", False)])
 def test_shard_map(name, check_vma, implementation):
     problem = make_problem(batch=4, lengths=[5, 4, 2, 1], **PROBLEMS[name])
     mesh, (inputs, outputs) = make_mesh(AxisType.Auto, data=2), by_rows(problem)

@@ -214,7 +214,7 @@ def test_the_program_does_not_grow_with_time(implementation):
         lowered = jax.jit(problem.with_gradients(implementation))
         return lowered.lower(*problem.arguments, problem.cotangents).as_text().count("\n")
 
-    assert size(4000) == size(40)
+    assert size(40_000) == size(4000)
 
 
 def difference(problem, direction, step=1e-5):
@@ -245,7 +245,7 @@ def test_second_derivatives(layer, peephole, mode, implementation):
             return jax.jvp(gradient, point, direction)[1]
         return jax.vjp(gradient, *point)[1](direction)
 
-    assert_close(jax.jit(product)(point, direction), difference(problem, direction)[1], 1e-7)
+    assert_close(run_with([], product, point, direction), difference(problem, direction)[1], 1e-7)
     assert {r.implementation for r in jaxrnn.explain(product, point, direction)} == {"xla"}
 
 
@@ -262,7 +262,7 @@ def test_hessian(wrap):
     still = jax.tree.map(np.zeros_like, (params, state))
     units = np.eye(x.size).reshape(-1, *x.shape)
     rows = [difference(problem, (still[0], unit, still[1]))[1][1] for unit in units]
-    assert_close(jax.jit(jax.hessian(loss))(x), np.reshape(rows, x.shape * 2), 1e-7)
+    assert_close(run_with([], jax.hessian(loss), x), np.reshape(rows, x.shape * 2), 1e-7)
 
 
 @pytest.mark.usefixtures("x64")
