@@ -23,7 +23,7 @@ def pytest_generate_tests(metafunc):
         draws = metafunc.config.getoption("draws")
         counts = {"native": draws, "xla": (draws + 1) // 2}  # a scan is far slower to compile
         cases = [(name, seed) for name, count in counts.items() for seed in range(count)]
-        metafunc.parametrize(("implementation", "draw_seed"), cases)
+        metafunc.parametrize(("draw_on", "draw_seed"), cases)
 
 
 def pytest_runtest_setup(item):

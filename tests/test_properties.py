@@ -80,8 +80,8 @@ def check(problem, actual):
     assert actual[0][0].dtype == problem.cotangents[0].dtype
 
 
-def test_any_problem_meets_the_table(draw_seed, implementation):
-    problem = draw(draw_seed)
+def test_any_problem_meets_the_table(draw_on, draw_seed):
+    implementation, problem = draw_on, draw(draw_seed)
     if implementation == "native" and not problem.options.get("reset_after", True):
         with pytest.raises(ValueError, match="reset_after=False"):
             problem.run(implementation)
