@@ -35,8 +35,7 @@ Step grid_step(const Layout& l, const TensorPlan& plan, Load load) {
   }
   const double traffic = (fill + 1.6 * load.shared) * width * rows;
   const int batches = ceil_div(plan.blocks, l.senders_at_once());
-  return {0.65 + 0.4 * batches + 0.3 * fill + 0.1 * traffic + load.shared + crowding,
-          0.45 + 0.7 * traffic};
+  return {0.57 + 0.4 * batches + 0.3 * fill + 0.35 * traffic + load.shared, 0.45 + 0.7 * traffic};
 }
 
 }  // namespace

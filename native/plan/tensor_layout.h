@@ -79,7 +79,8 @@ struct Layout : Shape {
   constexpr int slab_packets() const { return fragments() * kThreads; }
   // The tightest kernels leave the end of the first slab in shared memory as well.
   constexpr int register_fragments() const {
-    return grid() && backward && scaled ? std::min(fragments(), 28) : fragments();
+    if (!grid() || !backward || paired) return fragments();
+    return std::min(fragments(), squad > 1 && scaled ? 24 : squad > 1 || scaled ? 28 : 32);
   }
   // A group's packed weights, and after them one scale for each warp.
   constexpr int64_t weight_packets(int blocks) const {

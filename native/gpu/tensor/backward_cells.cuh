@@ -162,10 +162,12 @@ class BackwardCells {
     const Turn next = team_.crews_next(turn);
     const Cursor cursor = rows_.next_cursor(turn);
     Saved<float, kGates> saved{{}, from_bits<float>(bits_.extra), from_bits<Real>(bits_.h)};
-    for_each<kGates>([&](int k) { saved.gates[k] = from_bits<Real>(bits_.gates[k]); });
+    // Tied to the cursor, or an unrolled loop's slopes would be moved up into the turn before.
+    const uint32_t late = T::kCrews < T::kTiles ? cursor.start & team_.opaque_zero() : 0;
+    for_each<kGates>([&](int k) { saved.gates[k] = from_bits<Real>(bits_.gates[k] | late); });
     const auto clip = static_cast<float>(team_.call.problem.clip);
     prepared_ = {Cell::template slopes<Activations<true>>(saved, rows_.vectors, clip),
-                 rows_.decode(bits_.dy), rows_.decode_keep(bits_.reset)};
+                 rows_.decode(bits_.dy | late), rows_.decode_keep(bits_.reset | late)};
     const uint32_t zero = rows_.zero_after(prepared_);
     receiver_.request({turn.tile, turn.round - 1 + zero});
     load(cursor, step_of(next.round) + zero);

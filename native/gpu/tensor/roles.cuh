@@ -13,10 +13,10 @@ namespace jaxrnn::gpu {
 // A pair of threads, one of each role, has 256 registers, and an LSTM's weights alone take 128.
 // These shares are the ones with which no cell spills.
 constexpr int product_registers(const Layout& layout) {
-  if (layout.gates < 4) return 152;
+  if (layout.gates < 4) return layout.grid() && !layout.tiles ? 160 : 152;
   if (!layout.grid()) return 176;
   if (!layout.backward) return layout.tiles ? 176 : 184;
-  return layout.tiles ? 160 : 168;
+  return layout.tiles || !layout.paired ? 160 : 168;
 }
 
 template <class T, class Product, class Cells>
