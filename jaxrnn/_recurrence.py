@@ -118,6 +118,7 @@ class _Pass(Operation[Settings]):
             "cell": settings.cell.name,
             "dtype": operands[0].dtype.name,
             "backward": self.is_backward,
+            "inference": not (self.is_backward or settings.save),
             "exact": settings.exact(operands[0].dtype),
             **{name: n if isinstance(n, int) else -1 for name, n in counts.items()},
         }

@@ -24,14 +24,16 @@ Problem to_problem(const nb::dict& dict) {
   const auto name = nb::cast<std::string>(dict["cell"]);
   const auto cell = find_cell(name);
   if (!cell) throw nb::value_error(("no kernel has a cell named " + name).c_str());
-  return {*cell,
-          to_dtype(nb::cast<std::string>(dict["dtype"])),
-          nb::cast<bool>(dict["backward"]),
-          nb::cast<bool>(dict["exact"]),
-          nb::cast<int64_t>(dict["groups"]),
-          nb::cast<int64_t>(dict["batch"]),
-          nb::cast<int64_t>(dict["steps"]),
-          nb::cast<int64_t>(dict["hidden"])};
+  Problem p{*cell,
+            to_dtype(nb::cast<std::string>(dict["dtype"])),
+            nb::cast<bool>(dict["backward"]),
+            nb::cast<bool>(dict["exact"]),
+            nb::cast<int64_t>(dict["groups"]),
+            nb::cast<int64_t>(dict["batch"]),
+            nb::cast<int64_t>(dict["steps"]),
+            nb::cast<int64_t>(dict["hidden"])};
+  p.inference = dict.contains("inference") && nb::cast<bool>(dict["inference"]);
+  return p;
 }
 
 nb::tuple workspace(const nb::dict& problem, const std::string& platform) {

@@ -63,6 +63,7 @@ struct Problem {
   bool time_major = false;
   bool reverse = false;
   double clip = 0;
+  bool inference = false;  // a forward pass that saves nothing; only the estimates of speed use it
 };
 
 // The workspace is `fixed + groups * (per_group + batch * per_row)` bytes, on any device.

@@ -30,12 +30,13 @@ Step grid_step(const Layout& l, const TensorPlan& plan, Load load) {
   }
   const double width = l.paired ? 1 : 2;  // of a partial sum
   if (l.squad > 1) {
-    return {1.2 + 0.3 * width + 0.35 * fill + 1.2 * load.shared + 2 * crowding,
+    return {1.2 + 0.3 * width + 0.35 * fill + 1.4 * load.shared + 2 * crowding,
             0.42 + 0.3 * width * fill + (0.4 + 0.45 * width) * load.shared};
   }
   const double traffic = (fill + 1.6 * load.shared) * width * rows;
   const int batches = ceil_div(plan.blocks, l.senders_at_once());
-  return {0.57 + 0.4 * batches + 0.3 * fill + 0.35 * traffic + load.shared, 0.45 + 0.7 * traffic};
+  return {0.6 + 0.37 * batches + 0.3 * fill + 0.3 * traffic + 0.5 * load.shared,
+          0.45 + 0.7 * traffic};
 }
 
 }  // namespace
@@ -58,7 +59,8 @@ double scan_microseconds(const Problem& p) {
   const double elements = static_cast<double>(p.groups) * p.batch * p.hidden;
   const double weights = static_cast<double>(p.groups) * p.hidden * p.hidden * gates;
   const double product = std::max(weights * p.batch * size / 5e8, weights * size / 3e6);
-  return p.steps * (7 + product + elements * (gates * (3 * size + 8) + 24) / 2.5e6);
+  const double bytes = elements * (gates * (3 * size + 8) + 24) * (p.inference ? 0.63 : 1);
+  return p.steps * (7 + product + bytes / 2.5e6);
 }
 
 }  // namespace jaxrnn

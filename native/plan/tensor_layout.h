@@ -146,7 +146,7 @@ struct Layout : Shape {
     return boxes_at() + 2 * live_tiles * shared_box_packets();
   }
   constexpr int records_at(int live_tiles) const {
-    const int buffers = backward ? (squad > 1 ? 2 : 2 * live_tiles) : grid() ? crews() : live_tiles;
+    const int buffers = backward && squad == 1 ? 2 * live_tiles : 2;
     return round_up(
         buffers_at(live_tiles) + buffers * (backward ? operand_packets() : sums_packets()), 8);
   }

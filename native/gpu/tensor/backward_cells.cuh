@@ -39,7 +39,7 @@ class SumReceiver {
     } else {
       constexpr int kMost = T::layout().senders(T::layout().largest_hidden() / T::kUnits);
       const uint32_t own = inbox_.address(turn);
-      if (T::kBlock) team_.product_ready(turn.tile).cells_wait();
+      if (T::kBlock) team_.meet_product(turn);
       inbox_.wait(turn);
       const auto term = [&](int sender) {
         const auto word = load_shared<uint32_t>(own + sender * kSenderBytes);

@@ -45,7 +45,7 @@ class BackwardProduct {
       multiply(d, chunk, b);
       send(d, chunk, turn);
     }
-    if (T::kBlock) team_.product_ready(turn.tile).product_gives();
+    if (T::kBlock) team_.meet_cells(turn);
   }
 
  private:

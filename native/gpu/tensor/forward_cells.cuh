@@ -46,8 +46,8 @@ class StateSender {
       for_each<kPorts>([&](int port) {
         outbox_.send_if(wanted && port * kWarps < receivers_, port, turn, packet);
       });
-    } else if constexpr (T::kBlock) {
-      if (wanted) team_.cells_ready(turn.tile).cells_give();
+    } else if constexpr (T::kTiles == 1) {
+      if (wanted) team_.meet_product(turn);
     }
   }
 
@@ -111,7 +111,6 @@ class ForwardCells {
       sender_.put({tile, 0}, outgoing());
       sender_.publish({tile, 0});
     });
-    free_buffer({team_.crew, 0});
     load(rows_.cursor, 0);
   }
 
@@ -127,13 +126,12 @@ class ForwardCells {
 
   JAXRNN_DEVICE void run(Turn turn) {
     const Turn onward{turn.tile, turn.round + 1}, next = team_.crews_next(turn);
-    const uint32_t sums = sums_ + Sums::offset(turn);
-    team_.product_ready(Sums::buffer(turn)).cells_wait();
+    const uint32_t sums = sums_ + Sums::offset(team_, turn);
+    team_.meet_product(turn);
     if (!has_rows()) return sender_.publish(onward);
     const Residuals saved = advance(sums, turn.round);
     sender_.put(onward, outgoing());
     sender_.publish(onward);
-    free_buffer(next);
     if (rows_.cursor.runs(turn.round))
       store(rows_.position(rows_.cursor, turn.round), rows_.record.state.h, saved);
     rows_.switch_tile(turn.tile, next.tile);
@@ -153,10 +151,6 @@ class ForwardCells {
   JAXRNN_DEVICE bool has_rows() const { return !T::kAllCellWarps || team_.warp_has_rows; }
   JAXRNN_DEVICE float outgoing() const {
     return rows_.record.state.h * (T::kScaled ? rows_.record.scale.apply() : 1.f);
-  }
-
-  JAXRNN_DEVICE void free_buffer(Turn next) const {
-    if (T::kGrid && next.round != team_.steps) team_.cells_ready(team_.crew).cells_give();
   }
 
   JAXRNN_DEVICE Scale first_scale(const Seat<T>& seat) const {

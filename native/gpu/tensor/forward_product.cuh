@@ -6,18 +6,15 @@
 
 namespace jaxrnn::gpu {
 
-// The product passes to the cells as [depth warp][row][unit], a packet of gates each. A grid has
-// one such buffer for each crew. Other shapes have one for each tile, and need no handoff to say
-// that it is free: the tile's next h leaves only after the cells have read it.
+// The product passes to the cells as [depth warp][row][unit], a packet of gates each. Turns
+// alternate between two buffers: the cells have read one before they meet the product over the
+// other.
 template <class T>
 struct ForwardSums {
   static constexpr int kPitch = T::layout().sums_pitch() * kPacketBytes;
 
-  static JAXRNN_DEVICE int buffer(Turn turn) {
-    return T::kGrid ? turn.tile % T::kCrews : turn.tile;
-  }
-  static JAXRNN_DEVICE uint32_t offset(Turn turn) {
-    return buffer(turn) * T::layout().sums_packets() * kPacketBytes;
+  static JAXRNN_DEVICE uint32_t offset(const T& team, Turn turn) {
+    return (turn.round * team.tiles + turn.tile) % 2 * T::layout().sums_packets() * kPacketBytes;
   }
   static JAXRNN_DEVICE int byte(int depth_warp, int row, int unit) {
     return (depth_warp * T::kRows + row) * kPitch + unit * kPacketBytes;
@@ -59,7 +56,7 @@ class ForwardProduct {
       multiply_from_l2(d, turn);
     } else {
       const uint32_t address = inbox_.address(turn);
-      if (T::kBlock) team_.cells_ready(turn.tile).product_waits();
+      if (T::kBlock) team_.meet_cells(turn);
       inbox_.wait(turn);
       Packet b[kChunks];
       for_each<kChunks>([&](int i) { b[i] = load_shared<Packet>(address + i * kStride); });
@@ -71,14 +68,14 @@ class ForwardProduct {
         for_each<std::max(kChunks, 2) - 2>([&](int i) { multiply_chunk(d, 2 + i, b[2 + i]); });
     }
     const float s = weights_.unscale();
-    const uint32_t address = results_ + Sums::offset(turn);
+    const uint32_t address = results_ + Sums::offset(team_, turn);
     for_each<4>([&](int i) {
       if (i % 2 < spare_rows_) {
         store_shared(address + Sums::byte(0, i % 2, i / 2 * 8),
                      pack_floats(s * d[0][i], s * d[1][i], s * d[2][i], s * d[3][i]));
       }
     });
-    team_.product_ready(Sums::buffer(turn)).product_gives();
+    team_.meet_cells(turn);
   }
 
  private:
@@ -91,12 +88,11 @@ class ForwardProduct {
   }
 
   // With many tiles, the next one's h has long been sent, and each register is refilled as soon as
-  // it is free. With few, early polls would only fail and crowd out the stores that they wait for,
-  // so they start once our own cells have sent. The tags stay in: on one unit in eight they are an
-  // error of one last place, no larger than that of clearing them.
+  // it is free. With a lone tile, early polls would only fail and crowd out the stores that they
+  // wait for, so they start once our own cells have sent. The tags stay in: on one unit in eight
+  // they are an error of one last place, no larger than that of clearing them.
   JAXRNN_DEVICE void multiply_from_l2(Accumulators& d, Turn turn) {
     constexpr bool kEarly = T::kTiles == 0;
-    const Handoff buffer_free = team_.cells_ready(Sums::buffer(turn));
     const auto slab = [&](int from, int least, bool refill, Turn of, int onward) {
       state_.settle(inbox_.address(turn) + from * kStride, chunks_ - from, turn.round);
       for_each<kChunks>([&](int i) {
@@ -104,17 +100,14 @@ class ForwardProduct {
         if (refill) state_.request_one(i, inbox_.address(of) + onward * kStride, chunks_ - onward);
       });
     };
-    if (!kEarly) {
-      buffer_free.product_waits();
-      state_.request(inbox_.address(turn), chunks_);
-    }
+    if (T::kTiles == 1) team_.meet_cells(turn);
+    if (!kEarly) state_.request(inbox_.address(turn), chunks_);
     if (chunks_ > kChunks) {
       slab(0, kChunks, true, turn, kChunks);
       slab(kChunks, 1, kEarly, team_.after(turn), 0);
     } else {
       slab(0, 1, kEarly, team_.after(turn), 0);
     }
-    if (kEarly) buffer_free.product_waits();
   }
 
   const T& team_;

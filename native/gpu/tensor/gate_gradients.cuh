@@ -82,7 +82,7 @@ class GradientWriter {
       pool_.send_if(team_.lane % 16 < L::kMemberPackets && team_.tile_row < team_.rows, 0, turn,
                     load_shared<Packet>(outgoing_));
     } else {
-      team_.cells_ready(turn.tile).cells_give();
+      team_.meet_product(turn);
     }
   }
 
@@ -137,7 +137,7 @@ class GradientReader {
       fetch(team_.after(turn));
     } else {
       offset_ = turn.slot() * L::kBytes;
-      team_.cells_ready(turn.tile).product_waits();
+      team_.meet_cells(turn);
     }
   }
 

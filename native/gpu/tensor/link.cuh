@@ -23,7 +23,7 @@ JAXRNN_DEVICE void count_poll(uint32_t& polls) {
 }
 
 // Boxes in shared memory. In a cluster, stores go straight into the peer's, and a barrier for each
-// box counts their bytes. A lone block needs only the handoffs between its roles.
+// box counts their bytes. A lone block needs only its roles to meet.
 template <class T>
 struct SharedBoxes {
   static constexpr int kFirst = T::layout().boxes_at() * kPacketBytes;
@@ -208,11 +208,10 @@ JAXRNN_DEVICE void open_boxes(const T& team) {
          i += kBlockThreads) {
       store_shared(team.shared + i * kPacketBytes, Packet{});
     }
-    if (threadIdx.x < 2 * team.tiles) {
-      const uint32_t barrier = team.shared + threadIdx.x * SharedBoxes<T>::kBarrierBytes;
-      barrier_init(barrier);
-      barrier_expect(barrier, SharedBoxes<T>::round_bytes(team));
-    }
+    const uint32_t barrier = team.shared + threadIdx.x * SharedBoxes<T>::kBarrierBytes;
+    if (threadIdx.x < 2 * team.tiles) barrier_init(barrier);
+    __syncthreads();
+    if (threadIdx.x < 2 * team.tiles) barrier_expect(barrier, SharedBoxes<T>::round_bytes(team));
     cluster_sync();
   }
 }

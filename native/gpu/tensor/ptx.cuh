@@ -43,12 +43,9 @@ JAXRNN_DEVICE char* advanced(const char* pointer, uint32_t a, uint32_t b) {
   return result;
 }
 
-// Barrier `id` opens once `threads` have come to it, whether to wait or only to pass.
+// Barrier `id` opens once `threads` have come to it.
 JAXRNN_DEVICE void wait_at_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-JAXRNN_DEVICE void pass_barrier(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // A value that the compiler must keep in a register. Left alone, it derives an address anew in

@@ -32,7 +32,10 @@ JAXRNN_DEVICE void play_apart(const T& team) {
     Cells cells(team);
     if (team.plays_cells) {
       cells.begin();
-      team.template for_turns<T::kCrews>(team.crew, [&](Turn turn) {
+      // Forward, a crew also meets the product in the other crew's turns.
+      constexpr int kStride = T::kBackward ? T::kCrews : 1;
+      team.template for_turns<kStride>(T::kBackward ? team.crew : 0, [&](Turn turn) {
+        if (!T::kBackward && !team.crew_has(turn)) return team.meet_product(turn);
         cells.prepare(turn);
         cells.run(turn);
       });
@@ -46,9 +49,7 @@ template <class T, class Product, class Cells>
 JAXRNN_DEVICE void play_together(const T& team) {
   Product product(team);
   Cells cells(team);
-  const auto plays = [&](Turn turn) {
-    return team.plays_cells && turn.tile % T::kCrews == team.crew;
-  };
+  const auto plays = [&](Turn turn) { return team.plays_cells && team.crew_has(turn); };
   if (team.plays_cells) cells.begin();
   team.template for_turns<1>(0, [&](Turn turn) {
     if constexpr (T::kBackward) {

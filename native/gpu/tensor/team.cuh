@@ -1,4 +1,4 @@
-// What both roles know: the block's place in its team, the order of turns, and the handoffs.
+// What both roles know: the block's place in its team, the order of turns, and where they meet.
 #pragma once
 
 #include "gpu/tensor/kernels.h"
@@ -22,25 +22,6 @@ struct Turn {
 
   // Each tile has two of every box, for alternate rounds.
   JAXRNN_DEVICE uint32_t slot() const { return 2 * tile + round % 2; }
-};
-
-// A barrier between the roles. Neither side may come to it twice before the other has come once.
-struct Handoff {
-  int id, threads;
-
-  // With the roles in the same warps, the product's side alone is enough.
-  JAXRNN_DEVICE void product_waits() const {
-    kRolesApart ? wait_at_barrier(id, threads) : __syncthreads();
-  }
-  JAXRNN_DEVICE void product_gives() const {
-    kRolesApart ? pass_barrier(id, threads) : __syncthreads();
-  }
-  JAXRNN_DEVICE void cells_wait() const {
-    if (kRolesApart) wait_at_barrier(id, threads);
-  }
-  JAXRNN_DEVICE void cells_give() const {
-    if (kRolesApart) pass_barrier(id, threads);
-  }
 };
 
 // A block's rank in its team, and that team's rows.
@@ -97,6 +78,8 @@ struct Team : BlockPlace {
   JAXRNN_DEVICE Team(const Launch<Arrays>& call, uint32_t shared)
       : BlockPlace(call, kBlock ? 1 : call.plan.blocks), call(call), shared(shared) {}
 
+  JAXRNN_DEVICE bool crew_has(Turn turn) const { return turn.tile % kCrews == crew; }
+
   // The next turn of all tiles, and that of the same crew's.
   JAXRNN_DEVICE Turn after(Turn turn) const { return next(turn, 1, 0); }
   JAXRNN_DEVICE Turn crews_next(Turn turn) const {
@@ -117,8 +100,15 @@ struct Team : BlockPlace {
     }
   }
 
-  JAXRNN_DEVICE Handoff product_ready(int tile) const { return {2 + tile, handoff_threads_}; }
-  JAXRNN_DEVICE Handoff cells_ready(int tile) const { return {6 + tile, handoff_threads_}; }
+  // The roles hand work over by meeting at a barrier. Both wait: passing without a wait would gain
+  // a few percent on some shapes, but racecheck cannot follow it. Backward, each crew meets the
+  // product on its own. With the roles in the same warps, the product's side alone is enough.
+  JAXRNN_DEVICE void meet_cells(Turn turn) const {
+    kRolesApart ? wait_at_barrier(meeting(turn), meeting_threads_) : __syncthreads();
+  }
+  JAXRNN_DEVICE void meet_product(Turn turn) const {
+    if (kRolesApart) wait_at_barrier(meeting(turn), meeting_threads_);
+  }
   // Among the threads of one role. Only one role of a kernel may use it.
   static JAXRNN_DEVICE void sync_role() { wait_at_barrier(1, kThreads); }
 
@@ -151,8 +141,12 @@ struct Team : BlockPlace {
     return largest_of_lanes<32>(longest);
   }
 
-  const int handoff_threads_ =
-      kAllCellWarps ? 2 * kThreads : pinned(kThreads + round_up(rows * kUnits, 32));
+  static JAXRNN_DEVICE int meeting(Turn turn) { return 2 + (kBackward ? turn.tile % kCrews : 0); }
+
+  const int meeting_threads_ =
+      kAllCellWarps
+          ? 2 * kThreads
+          : pinned(kThreads + (kBackward ? 1 : min(tiles, kCrews)) * round_up(rows * kUnits, 32));
 };
 
 }  // namespace jaxrnn::gpu
