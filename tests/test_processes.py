@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxrnn
+from jaxrnn import _native
 
 PACKAGE = Path(jaxrnn.__file__).parent
 EXAMPLE = Path(__file__).parents[1] / "examples" / "data_parallel.py"
@@ -53,8 +54,7 @@ def test_a_checkout_borrows_the_installed_extensions(checkout):
 
 @pytest.mark.parametrize("fault", ["was not built", "failed to load"])
 def test_a_build_without_kernels_says_so(checkout, fault):
-    for module in PACKAGE.glob("_plan.*"):
-        shutil.copy(module, checkout / "jaxrnn")
+    shutil.copy(_native.modules["plan"].__file__, checkout / "jaxrnn")
     if fault == "failed to load":
         (checkout / "jaxrnn" / "_cpu.so").write_text("not a library")
     script = f"{CALL}print(layer(x), layer(x[1:])); layer(x, implementation='native')"
