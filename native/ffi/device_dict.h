@@ -15,6 +15,7 @@ inline nanobind::dict to_dict(const Device& device) {
   dict["tensor_cores"] = device.tensor_cores;
   dict["cooperative"] = device.cooperative;
   dict["clusters"] = device.clusters;
+  dict["warpgroups"] = device.warpgroups;
   return dict;
 }
 
@@ -22,7 +23,7 @@ inline Device to_device(const nanobind::dict& dict) {
   using nanobind::cast;
   return {cast<int>(dict["multiprocessors"]), cast<int>(dict["shared_bytes"]),
           cast<bool>(dict["tensor_cores"]), cast<bool>(dict["cooperative"]),
-          cast<decltype(Device::clusters)>(dict["clusters"])};
+          cast<decltype(Device::clusters)>(dict["clusters"]), cast<bool>(dict["warpgroups"])};
 }
 
 }  // namespace jaxrnn

@@ -14,6 +14,7 @@ struct Device {
   bool cooperative;   // whether a launch can demand that all its blocks run at once
   // clusters[n]: how many clusters of n blocks run at once, one block to a multiprocessor.
   std::array<int, kLargestCluster + 1> clusters;
+  bool warpgroups = false;  // whether the build has Hopper's wgmma and setmaxnreg for it
 };
 
 // Assumed when a program is lowered for a platform whose device is not at hand.

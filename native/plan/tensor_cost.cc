@@ -15,13 +15,13 @@ struct Load {
   double registers, shared;
 };
 
-Step on_chip_step(const Layout& l, const TensorPlan& plan, Load load) {
+Step on_chip_step(const PacketLayout& l, const TensorPlan& plan, Load load) {
   const double warps = plan.rows * l.units / 32.0, fill = load.registers;
   if (l.exchange == Exchange::kBlock) return {0.24 + 0.17 * fill + 0.022 * warps, 0};
-  return {0.34 + 0.28 * fill + (0.012 + 0.028 * fill) * warps, 0.4 + 0.1 * fill + 0.02 * warps};
+  return {0.34 + 0.28 * fill + 0.4 * load.shared + (0.012 + 0.028 * fill) * warps, 0.4 + 0.1 * fill + 0.02 * warps};
 }
 
-Step grid_step(const Layout& l, const TensorPlan& plan, Load load) {
+Step grid_step(const PacketLayout& l, const TensorPlan& plan, Load load) {
   const double crowding = plan.tiles > 1 ? 0.15 : 0, fill = load.registers, rows = plan.rows / 8.0;
   if (!l.backward) {
     const double latency = 0.7 + 0.22 * fill + 0.15 * rows + 1.1 * load.shared + crowding;
@@ -39,18 +39,27 @@ Step grid_step(const Layout& l, const TensorPlan& plan, Load load) {
           0.45 + 0.7 * traffic};
 }
 
-}  // namespace
-
-double tensor_microseconds(const Problem& p, const TensorPlan& plan) {
-  const Layout l = layout_of(p, plan.shape);
+Step step_of(const PacketLayout& l, const TensorPlan& plan) {
   const double slabs = static_cast<double>(plan.blocks) * l.units / l.slab_hidden();
   // A warp's first chunk of the second slab costs the block as much as every warp's would.
   const double second = slabs > 1 ? std::min(1.0, slabs - 0.75) : 0;
   const Load load{std::min(slabs, 1.0) * l.gates / 4, second * l.gates / 4};
-  const Step step = l.grid() ? grid_step(l, plan, load) : on_chip_step(l, plan, load);
+  return l.grid() ? grid_step(l, plan, load) : on_chip_step(l, plan, load);
+}
+
+Step step_of(const BulkLayout& l, const TensorPlan& plan) {
+  const double product = l.depth_steps(plan.blocks) / 64.0;
+  return {2.3 + product + (l.backward ? 0.7 : 0), std::max(0.6, product)};
+}
+
+}  // namespace
+
+double tensor_microseconds(const Problem& p, const TensorPlan& plan) {
+  const Tiling l = tiling_of(p, plan.shape);
+  const Step step = with_layout(p, plan.shape, [&](const auto& layout) { return step_of(layout, plan); });
   const double weights = static_cast<double>(p.groups) * p.hidden * p.hidden * l.gates;
   const double packing = 3 + weights * (size_of(p.dtype) + 2) / 1.2e6;
-  const double start = 3 + 2.5 * l.slabs(plan.blocks) + (l.grid() ? 4 : 0);
+  const double start = 3 + 2.5 * ceil_div(plan.blocks * l.units * l.units, kSlabWeights) + (l.grid() ? 4 : 0);
   return packing + plan.waves * (start + p.steps * std::max(step.latency, plan.tiles * step.turn));
 }
 

@@ -12,27 +12,20 @@ namespace {
 constexpr int kLargestGrid = 192;
 
 // The blocks of a team, or 0 if the shape cannot take the problem on any device.
+template <class Layout>
 int team_blocks(const Problem& p, const Layout& layout) {
   if (!tensor_cores_take(p.cell.range, p.dtype) || (layout.scaled && p.exact)) return 0;
   if (!layout.exists() || p.hidden > layout.largest_hidden()) return 0;
-  const int blocks = ceil_div(static_cast<int>(p.hidden), layout.units);
-  switch (layout.exchange) {
-    case Exchange::kBlock:
-      return 1;
-    case Exchange::kCluster:
-      return std::max(blocks, 2);  // st.async is undefined in a cluster of one
-    case Exchange::kGrid:
-      // What fits one block never gains from a trip through L2.
-      if (p.hidden <= kShapes[1].units) return 0;
-      return round_up(blocks, std::max(layout.squad, kChunk / layout.units));
-  }
-  return 0;
+  if (layout.aligned && p.hidden % layout.width) return 0;
+  // What fits one block never gains from a trip through L2.
+  if (layout.grid() && p.hidden <= kLargestBlock) return 0;
+  return layout.team_blocks(static_cast<int>(p.hidden));
 }
 
 // More tiles than the batch fills never help.
-bool takes_tiles(const Problem& p, const Layout& layout, int tiles) {
+bool takes_tiles(const Problem& p, const Tiling& layout, int tiles) {
   const bool useful = p.batch == kUnknown || tiles <= ceil_div(p.batch, layout.rows());
-  return useful && (layout.tiles == 0 || layout.tiles == tiles);
+  return useful && (layout.tiles ? tiles == layout.tiles : tiles <= layout.most_tiles());
 }
 
 int resident_teams(const Device& device, Exchange exchange, int blocks) {
@@ -41,20 +34,22 @@ int resident_teams(const Device& device, Exchange exchange, int blocks) {
       return device.multiprocessors;
     case Exchange::kCluster:
       return device.clusters[blocks];
+    case Exchange::kBulk:
+      if (!device.warpgroups) return 0;
+      [[fallthrough]];
     case Exchange::kGrid:
       return device.cooperative ? std::min(device.multiprocessors, kLargestGrid) / blocks : 0;
   }
   return 0;
 }
 
-}  // namespace
-
-std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int shape, int tiles) {
-  const Layout layout = layout_of(p, shape);
+template <class Layout>
+std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, const Layout& layout, int shape, int tiles) {
   const int blocks = team_blocks(p, layout);
   if (!device.tensor_cores || blocks == 0 || p.steps == 0 || !takes_tiles(p, layout, tiles))
     return {};
-  if (layout.shared_bytes(blocks, tiles) > device.shared_bytes) return {};
+  const int shared_bytes = layout.shared_bytes(blocks, tiles, device.shared_bytes);
+  if (shared_bytes > device.shared_bytes) return {};
   // The kernels count positions and blocks in 32 bits. Offsets into arrays have 64.
   constexpr double kLargest = std::numeric_limits<int32_t>::max();
   if (static_cast<double>(p.groups) * p.batch *
@@ -76,15 +71,37 @@ std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int 
                   static_cast<int>(shares),
                   static_cast<int>(layout.grid() ? std::min(items, resident) : items),
                   static_cast<int>(waves),
+shared_bytes,
                   0};
   plan.microseconds = tensor_microseconds(p, plan);
   return plan;
 }
 
+template <class Layout>
+void make_room(Workspace& workspace, const Problem& p, const Layout& layout) {
+  const int blocks = team_blocks(p, layout);
+  if (blocks == 0) return;
+  for (int tiles = 1; tiles <= layout.most_tiles(); ++tiles) {
+    if (!takes_tiles(p, layout, tiles)) continue;
+    int64_t teams = kLargestGrid / blocks;
+    if (p.groups != kUnknown && p.batch != kUnknown)
+      teams = std::min(teams, p.groups * ceil_div(p.batch, tiles));
+    workspace.fixed =
+        std::max(workspace.fixed, teams * layout.ring_packets(blocks, tiles) * kPacketBytes);
+  }
+  workspace.per_group = std::max(workspace.per_group, weight_packets(layout, blocks) * kPacketBytes);
+}
+
+}  // namespace
+
+std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int shape, int tiles) {
+  return with_layout(p, shape, [&](const auto& layout) { return fit_layout(p, device, layout, shape, tiles); });
+}
+
 std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device) {
   std::optional<TensorPlan> best;
   for (int shape = 0; shape < kShapeCount; ++shape) {
-    for (int tiles = 1; tiles <= layout_of(p, shape).most_tiles(); ++tiles) {
+    for (int tiles = 1; tiles <= tiling_of(p, shape).most_tiles(); ++tiles) {
       const auto plan = fit_shape(p, device, shape, tiles);
       if (plan && (!best || plan->microseconds < best->microseconds)) best = plan;
     }
@@ -94,27 +111,14 @@ std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device) {
 
 Workspace tensor_workspace(const Problem& p) {
   Workspace workspace;
-  for (int shape = 0; shape < kShapeCount; ++shape) {
-    const Layout layout = layout_of(p, shape);
-    const int blocks = team_blocks(p, layout);
-    if (blocks == 0) continue;
-    for (int tiles = 1; tiles <= layout.most_tiles(); ++tiles) {
-      if (!takes_tiles(p, layout, tiles)) continue;
-      int64_t teams = kLargestGrid / blocks;
-      if (p.groups != kUnknown && p.batch != kUnknown)
-        teams = std::min(teams, p.groups * ceil_div(p.batch, tiles));
-      workspace.fixed =
-          std::max(workspace.fixed, teams * layout.ring_packets(blocks, tiles) * kPacketBytes);
-    }
-    workspace.per_group =
-        std::max(workspace.per_group, layout.weight_packets(blocks) * kPacketBytes);
-  }
+  for (int shape = 0; shape < kShapeCount; ++shape)
+    with_layout(p, shape, [&](const auto& layout) { make_room(workspace, p, layout); });
   return workspace;
 }
 
 Choice describe(const TensorPlan& plan, const Problem& p) {
-  const Layout layout = layout_of(p, plan.shape);
-  const char* names[] = {"block", "cluster", "grid"};
+  const Tiling layout = tiling_of(p, plan.shape);
+  const char* names[] = {"block", "cluster", "grid", "grid"};
   const auto count = [](int n, const char* noun) {
     return std::to_string(n) + " " + noun + (n == 1 ? "" : "s");
   };

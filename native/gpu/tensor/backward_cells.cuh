@@ -1,131 +1,29 @@
 // The backward cells: add up the partial sums of dh, and turn them into gate gradients.
 #pragma once
 
-#include "gpu/tensor/backward_product.cuh"
 #include "gpu/tensor/rows.cuh"
 
 namespace jaxrnn::gpu {
 
-// Adds every sender's share in a fixed order, so there are no atomics and the bits repeat.
-template <class T>
-class SumReceiver {
-  using Box = PartialSums<T>;
-  static constexpr bool kPaired = Box::kPaired;
-  static constexpr int kSenderBytes = Box::kSenderPackets * kPacketBytes;
-  // From L2, a warp's two rows are kWidth packets of kValues sums from each sender.
-  static constexpr int kValues = kPaired ? 8 : 4, kWidth = 32 / kValues;
-  // Squads serve many tiles, whose sums have long been sent when their turn comes.
-  static constexpr bool kEarly = T::layout().squad > 1;
-  static constexpr int kLoads = T::layout().senders_at_once() / kValues,
-                       kStride = kValues * kSenderBytes;
-
- public:
-  JAXRNN_DEVICE explicit SumReceiver(const T& team)
-      : team_(team),
-        inbox_(make_inbox(team, first_read(team))),
-        senders_(pinned(T::layout().senders(team.blocks))),
-        lane_senders_(pinned(ceil_div(senders_ - team.lane / kWidth, kValues))),
-        selector_(pinned(team.tile_row % 2 ? 0x3244 : 0x1044)) {}
-
-  // Starts the loads for `total`, where that is worth doing ahead.
-  JAXRNN_DEVICE void request(Turn turn) {
-    if constexpr (kEarly) fetch(inbox_.address(turn), 0);
-  }
-
-  // Waits for this thread's unit of the turn's product. The whole warp must call it.
-  JAXRNN_DEVICE float total(Turn turn) {
-    if constexpr (T::kGrid) {
-      return total_from_l2(turn);
-    } else {
-      constexpr int kMost = T::layout().senders(T::layout().largest_hidden() / T::kUnits);
-      const uint32_t own = inbox_.address(turn);
-      if (T::kBlock) team_.meet_product(turn);
-      inbox_.wait(turn);
-      const auto term = [&](int sender) {
-        const auto word = load_shared<uint32_t>(own + sender * kSenderBytes);
-        return __uint_as_float(kPaired ? __byte_perm(word, 0, selector_) : word);
-      };
-      if (kMost > 4 && senders_ <= 4) return tree_sum<std::min(kMost, 4)>(term);
-      if (kMost > 8 && senders_ <= 8) return tree_sum<std::min(kMost, 8)>(term);
-      return tree_sum<kMost>(term);
-    }
-  }
-
- private:
-  static JAXRNN_DEVICE int first_read(const T& team) {
-    if (!T::kGrid) return (team.tile_row / (1 + kPaired) * T::kUnits + team.local_unit) * 4;
-    // A tile's odd last row has no neighbour, so those lanes repeat its last packet.
-    const int packets = T::layout().row_slots(team.rows) * Box::kSlotPackets;
-    return team.lane / kWidth * kSenderBytes +
-           min(team.tile_row / 2 * kWidth + team.lane % kWidth, packets - 1) * kPacketBytes;
-  }
-
-  JAXRNN_DEVICE void fetch(const char* own, int first) {
-    batch_ = {};
-    batch_.request(own + first * kStride, lane_senders_ - first);
-  }
-
-  // The lanes split the senders, and then trade halves of their sums until each holds one total.
-  JAXRNN_DEVICE float total_from_l2(Turn turn) {
-    float sums[kValues] = {};
-    const char* own = inbox_.address(turn);
-    const auto add = [&](int first) {
-      batch_.settle(own + first * kStride, lane_senders_ - first, turn.round);
-      for_each<kValues>([&](int i) {
-        const float sum = tree_sum<kLoads>([&](int n) {
-          const uint32_t word = word_of(batch_.payload(n), i * 4 / kValues);
-          return __uint_as_float(!kPaired ? word : i % 2 ? word & 0xffff0000 : word << 16);
-        });
-        sums[i] += sum;
-      });
-    };
-    if (kEarly) add(0);
-#pragma unroll 1
-    for (int first = kEarly ? kLoads : 0; first * kValues < senders_; first += kLoads) {
-      fetch(own, first);
-      add(first);
-    }
-    const int lane = lane_;
-    for_each<kPaired ? 3 : 2>([&](int level) {
-      const int half = kValues / 2 >> level;
-      const bool upper = lane & (half * kWidth);
-      for_each<kValues / 2>([&](int i) {
-        if (i >= half) return;
-        const float kept = upper ? sums[i + half] : sums[i],
-                    given = upper ? sums[i] : sums[i + half];
-        sums[i] = kept + __shfl_xor_sync(kAllLanes, given, half * kWidth);
-      });
-    });
-    const int row = lane / 16, quad = lane % 16 / 4, unit = lane % 4;
-    return __shfl_sync(kAllLanes, sums[0], unit * 8 + row * 4 + quad);
-  }
-
-  const T& team_;
-  const Inbox<T> inbox_;
-  const int senders_, lane_ = pinned(team_.lane);
-  const int lane_senders_;   // whose packets this lane reads from L2
-  const uint32_t selector_;  // widens this thread's row of a bfloat16 pair
-  Batch<kLoads, kStride> batch_;
-};
-
-template <class T>
+//   Receiver   request(turn), then total(turn, dh). One that asks kTurnAhead has collect(turn) between.
+//   Writer     put(turn, gradients)
+template <class T, class Receiver, class Writer>
 class BackwardCells {
   using Cell = typename T::Cell;
   using Real = typename T::Real;
-  using Gradients = Gradient<float, T::kGates>;
-  static constexpr int kGates = T::kGates;
+  using Gradients = Gradient<float, T::kGates>[T::kWidth];
+  using Totals = typename Rows<T, uint32_t>::Totals;
+  static constexpr int kGates = T::kGates, kVectors = Cell::kVectors, kWidth = T::kWidth;
 
-  struct Record {
-    State<float> d_state;
-    uint32_t linked;  // all ones if the step just undone read the h before it, else zero
-  };
-  using Totals = typename Rows<T, Record>::Totals;
   struct Bits {
-    uint32_t gates[kGates], extra, h, dy, reset;
+    typename Column<T, Real, kGates>::Bits gates;
+    typename Column<T, float>::Bits extra;
+    typename Column<T, Real>::Bits h, dy;
+    uint32_t reset;
   };
   struct Prepared {
-    typename Cell::template Slopes<float> slopes;
-    float dy;
+    typename Cell::template Slopes<float> slopes[kWidth];
+    float dy[kWidth];
     uint32_t keep;  // zero after a reset, else all ones
   };
 
@@ -151,8 +49,9 @@ class BackwardCells {
   JAXRNN_DEVICE void begin() {
     rows_.begin([&](int tile, const Seat<T>& seat) {
 #pragma unroll 1
-      for (int round = 0; round < kPrefetchSteps; ++round) rows_.prefetch(step_of(round));
-      rows_.record = {seat.load_state(arrays().dh, arrays().dc), 0};
+      for (int round = 0; round < rows_.kPrefetchSteps; ++round) rows_.prefetch(step_of(round));
+      seat.load_state(arrays().dh, arrays().dc, rows_.states);
+      rows_.note = 0;
       rows_.store_totals(tile, {});
     });
     load(rows_.cursor, step_of(0));
@@ -161,34 +60,44 @@ class BackwardCells {
   JAXRNN_DEVICE void prepare(Turn turn) {
     const Turn next = team_.crews_next(turn);
     const Cursor cursor = rows_.next_cursor(turn);
-    Saved<float, kGates> saved{{}, from_bits<float>(bits_.extra), from_bits<Real>(bits_.h)};
     // Tied to the cursor, or an unrolled loop's slopes would be moved up into the turn before.
     const uint32_t late = T::kCrews < T::kTiles ? cursor.start & team_.opaque_zero() : 0;
-    for_each<kGates>([&](int k) { saved.gates[k] = from_bits<Real>(bits_.gates[k] | late); });
     const auto clip = static_cast<float>(team_.call.problem.clip);
-    prepared_ = {Cell::template slopes<Activations<true>>(saved, rows_.vectors, clip),
-                 rows_.decode(bits_.dy | late), rows_.decode_keep(bits_.reset | late)};
-    const uint32_t zero = rows_.zero_after(prepared_);
-    receiver_.request({turn.tile, turn.round - 1 + zero});
+    for_each<kWidth>([&](int i) {
+      Saved<float, kGates> saved{{}, from_bits<float>(bits_.extra.at(i)), from_bits<Real>(bits_.h.at(i))};
+      for_each<kGates>([&](int k) { saved.gates[k] = from_bits<Real>(bits_.gates.at(i, k) | late); });
+      prepared_.slopes[i] = Cell::template slopes<Activations<true>>(saved, rows_.vectors[i], clip);
+      prepared_.dy[i] = rows_.decode(bits_.dy.at(i) | late);
+    });
+    prepared_.keep = rows_.decode_keep(bits_.reset | late);
+    uint32_t zero = rows_.zero_after(prepared_);
+    if constexpr (Receiver::kTurnAhead) zero |= rows_.zero_after(receiver_.collect({turn.tile, turn.round - 1}));
+    const Turn needy = Receiver::kTurnAhead ? next : turn;
+    receiver_.request({needy.tile, needy.round - 1 + zero});
     load(cursor, step_of(next.round) + zero);
-    rows_.prefetch(step_of(turn.round + kPrefetchSteps));
+    rows_.prefetch(step_of(turn.round + rows_.kPrefetchSteps));
   }
 
   // A row that does not run yields garbage. That stays in its own column of the product, which
-  // `linked` then drops.
+  // `receive` then drops.
   JAXRNN_DEVICE void run(Turn turn) {
     receive(turn);
-    State<float> d{rows_.record.d_state.h + prepared_.dy, rows_.record.d_state.c};
     // Adding to -0 changes nothing, so it costs nothing.
     Totals added, totals;
     for (float& x : added) x = -0.f;
-    const Gradients gradients = Cell::backward(prepared_.slopes, rows_.vectors, d, added);
-    writer_.put(turn, gradients.product);
+    State<float> d[kWidth];
+    Gradients gradients;
+    for_each<kWidth>([&](int i) {
+      d[i] = {rows_.states[i].h + prepared_.dy[i], rows_.states[i].c};
+      gradients[i] = Cell::backward(prepared_.slopes[i], rows_.vectors[i], d[i], added + i * kVectors);
+    });
+    writer_.put(turn, gradients);
     if (rows_.cursor.runs(step_of(turn.round))) {
-      rows_.record = {{masked(d.h, prepared_.keep), masked(d.c, prepared_.keep)}, prepared_.keep};
+      const uint32_t keep = rows_.note = prepared_.keep;
+      for_each<kWidth>([&](int i) { rows_.states[i] = {masked(d[i].h, keep), masked(d[i].c, keep)}; });
       rows_.load_totals(turn.tile, totals);
       store(rows_.position(rows_.cursor, step_of(turn.round)), gradients);
-      for_each<Cell::kVectors>([&](int k) { totals[k] += added[k]; });
+      for_each<kWidth * kVectors>([&](int n) { totals[n] += added[n]; });
       rows_.store_totals(turn.tile, totals);
     }
     rows_.switch_tile(turn.tile, team_.crews_next(turn).tile);
@@ -197,14 +106,16 @@ class BackwardCells {
   JAXRNN_DEVICE void finish() {
     rows_.finish([&](int tile) {
       receiver_.request({tile, team_.steps - 1});
+      if constexpr (Receiver::kTurnAhead) receiver_.collect({tile, team_.steps - 1});
       receive({tile, team_.steps});
       const Seat seat(team_, tile);
       if (!seat.occupied) return;
-      seat.store_state(arrays().dh0, arrays().dc0, rows_.record.d_state);
+      seat.store_state(arrays().dh0, arrays().dc0, rows_.states);
       Totals totals;
       rows_.load_totals(tile, totals);
-      for_each<Cell::kVectors>([&](int k) {
-        seat.unit_in(arrays().d_vectors, Cell::kVectors)[k * team_.hidden] = totals[k];
+      seat.for_units([&](int i) {
+      float* d_vectors = seat.unit_in(arrays().d_vectors, i, kVectors);
+        for_each<kVectors>([&](int k) { d_vectors[k * team_.hidden] = totals[i * kVectors + k]; });
       });
       seat.for_padding([&](uint32_t position) { store(position, {}); });
     });
@@ -217,34 +128,35 @@ class BackwardCells {
 
   // Adds what came through the product in the round before.
   JAXRNN_DEVICE void receive(Turn turn) {
-    if (turn.round > 0)
-      rows_.record.d_state.h +=
-          masked(receiver_.total({turn.tile, turn.round - 1}), rows_.record.linked);
+    if (turn.round == 0) return;
+    float dh[kWidth];
+    receiver_.total({turn.tile, turn.round - 1}, dh);
+    for_each<kWidth>([&](int i) { rows_.states[i].h += masked(dh[i], rows_.note); });
   }
 
   JAXRNN_DEVICE void load(const Cursor& cursor, uint32_t step) {
     const uint32_t position = rows_.position(cursor, step);
     const bool runs = cursor.runs(step);
     saved_.load_if(runs, position, bits_.gates);
-    if (Cell::kHasExtra) extra_.load_if(runs, position, &bits_.extra);
-    if (Cell::kNeedsH) h_seen_.load_if(runs, position, &bits_.h);
-    dy_.load_if(runs && arrays().dy, position, &bits_.dy);
+    if (Cell::kHasExtra) extra_.load_if(runs, position, bits_.extra);
+    if (Cell::kNeedsH) h_seen_.load_if(runs, position, bits_.h);
+    dy_.load_if(runs && arrays().dy, position, bits_.dy);
     bits_.reset = rows_.load_reset_if(runs, position);
   }
 
   JAXRNN_DEVICE void store(uint32_t position, const Gradients& gradients) const {
-    d_gates_.store(position, gradients.gates);
-    if (Cell::kSplitGradient) d_product_.store(position, gradients.product);
+    d_gates_.store(position, [&](int i, int k) { return gradients[i].gates[k]; });
+    if (Cell::kSplitGradient) d_product_.store(position, [&](int i, int k) { return gradients[i].product[k]; });
   }
 
   const T& team_;
   const uint32_t unit_ = pinned(team_.unit);
-  Rows<T, Record> rows_;
-  SumReceiver<T> receiver_;
-  const GradientWriter<T> writer_;
-  const Column<Real, kGates> saved_, d_gates_, d_product_;
-  const Column<Real> h_seen_, dy_;
-  const Column<float> extra_;
+  Rows<T, uint32_t> rows_;  // the note is all ones if the step just undone read the h before it
+  Receiver receiver_;
+  const Writer writer_;
+  const Column<T, Real, kGates> saved_, d_gates_, d_product_;
+  const Column<T, Real> h_seen_, dy_;
+  const Column<T, float> extra_;
   Bits bits_ = {};
   Prepared prepared_;
 };

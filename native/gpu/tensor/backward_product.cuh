@@ -21,6 +21,7 @@ class BackwardProduct {
   using Sums = float[2][4];  // of one chunk: [MMA tile]
   static constexpr int kSquad = T::layout().squad, kChunkWarps = kWarps / T::layout().splits();
   static constexpr int kSteps = T::layout().depth_steps(), kChunks = T::layout().chunks_per_warp();
+  static constexpr int kPorts = kChunks * T::layout().most_slabs();
   static constexpr int kChunkStep =
       kSquad * kChunkWarps;  // from one of a warp's chunks to the next
 
@@ -28,7 +29,7 @@ class BackwardProduct {
   JAXRNN_DEVICE explicit BackwardProduct(const T& team)
       : team_(team),
         gradients_(team),
-        outbox_(make_outbox<kChunks>(team, route(team))),
+        outbox_(make_outbox<kPorts>(team, route(team))),
         chunks_(ceil_div(team.blocks * T::kUnits / kChunk - first_chunk(team), kChunkStep)),
         spare_rows_(pinned(team.rows - team.lane % 4 * 2)),
         weights_(team) {}
@@ -39,7 +40,7 @@ class BackwardProduct {
     uint32_t b[kSteps][2] = {};
     if (kChunks > 1) for_each<kSteps>([&](int step) { gradients_.load(b[step], step); });
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks * (T::kGrid ? 2 : 1); ++chunk) {
+    for (int chunk = 0; chunk < kPorts; ++chunk) {
       if (chunk >= chunks_) break;
       Sums d;
       multiply(d, chunk, b);
@@ -56,7 +57,7 @@ class BackwardProduct {
   // The packed weights give a lane four neighbouring units, which make one packet.
   static JAXRNN_DEVICE Route route(const T& team) {
     const int unit = first_chunk(team) * kChunk + team.lane / 4 * 4;
-    const int sender = team.rank / kSquad + team.warp / kChunkWarps,
+    const int sender = team.rank / kSquad * T::layout().splits() + team.warp / kChunkWarps,
               slot = T::layout().row_slots(team.lane % 4 * 2);
     return {unit / T::kUnits, kChunkStep * kChunk / T::kUnits,
             sender * Box::kSenderPackets + slot * Box::kSlotPackets + unit % T::kUnits / 4};
@@ -109,7 +110,7 @@ class BackwardProduct {
 
   const T& team_;
   GradientReader<T> gradients_;
-  const Outbox<T, kChunks> outbox_;
+  const Outbox<T, kPorts> outbox_;
   const int chunks_;      // that this warp computes
   const int spare_rows_;  // from this lane's first column of the MMA to the end of the tile
   const HeldWeights<T> weights_;

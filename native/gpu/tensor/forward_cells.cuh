@@ -1,91 +1,22 @@
 // The forward cells: add x·W to the product, update the state, and send h to the whole team.
 #pragma once
 
-#include "gpu/tensor/forward_product.cuh"
 #include "gpu/tensor/rows.cuh"
 
 namespace jaxrnn::gpu {
 
-// Takes this block's part of a tile's h to every block's box.
-template <class T>
-class StateSender {
-  static constexpr int kPorts =
-      T::kCluster ? ceil_div(T::layout().largest_hidden() / T::kUnits, kWarps) : 1;
-
- public:
-  JAXRNN_DEVICE explicit StateSender(const T& team)
-      : team_(team),
-        outbox_(make_outbox<kPorts>(
-            team, {team.rank + team.warp, kWarps,
-                   T::kCluster ? team.rank * 32 + team.lane : packet(team, team.unit)})),
-        receivers_(pinned(receivers(team))),
-        own_(team.at(T::kBlock ? T::layout().boxes_at() : T::layout().staging_at(),
-                     packet(team, team.local_unit) * kPacketBytes + team.lane % 8 * 2)),
-        outgoing_(team.staging(team.lane * kPacketBytes)) {}
-
-  // Takes this thread's unit. The whole warp must call it.
-  JAXRNN_DEVICE void put(Turn turn, float h) const {
-    using Operand = typename T::Operand;
-    if constexpr (T::kGrid) {
-      const uint32_t pair = pack_pair<Operand>(h, __shfl_down_sync(kAllLanes, h, 1));
-      const auto from = [&](int lanes) { return __shfl_down_sync(kAllLanes, pair, lanes); };
-      outbox_.send_if(receivers_, 0, turn, {pair, from(2), from(4), from(6)});
-    } else {
-      const uint32_t offset = T::kBlock ? turn.slot() * SharedBoxes<T>::kBoxBytes : staged(turn);
-      store_shared(own_ + offset, static_cast<uint16_t>(pack_pair<Operand>(h, 0)));
-    }
-  }
-
-  // Ends the turn's puts. A block's part is a packet for each lane, and in a cluster each warp then
-  // copies it to a peer or two: one long store to each costs far less than a short one a row.
-  JAXRNN_DEVICE void publish(Turn turn) const {
-    const bool wanted = turn.round != team_.steps;
-    if constexpr (T::kCluster) {
-      team_.sync_role();
-      const Packet packet = load_shared<Packet>(outgoing_ + staged(turn));
-      for_each<kPorts>([&](int port) {
-        outbox_.send_if(wanted && port * kWarps < receivers_, port, turn, packet);
-      });
-    } else if constexpr (T::kTiles == 1) {
-      if (wanted) team_.meet_product(turn);
-    }
-  }
-
- private:
-  static JAXRNN_DEVICE int packet(const T& team, int unit) {
-    return (unit / kChunk * T::kRows + team.tile_row) * 4 + unit % kChunk / 8;
-  }
-  static JAXRNN_DEVICE uint32_t staged(Turn turn) { return turn.tile * 32 * kPacketBytes; }
-
-  // How many blocks, from its first peer on, take this lane's packet.
-  static JAXRNN_DEVICE int receivers(const T& team) {
-    if (T::kGrid) return team.lane % 8 == 0 && team.tile_row < team.rows;
-    return team.lane / 4 % T::kRows < team.rows ? team.blocks - team.warp : 0;
-  }
-
-  const T& team_;
-  const Outbox<T, kPorts> outbox_;
-  const int receivers_;
-  const uint32_t own_, outgoing_;
-};
-
-template <class T>
+//   Reader   address(team, turn), and after the meeting with the product read(address, product)
+//   Sender   put(turn, h), then publish(turn)
+template <class T, class Reader, class Sender>
 class ForwardCells {
   using Cell = typename T::Cell;
   using Real = typename T::Real;
-  using Sums = ForwardSums<T>;
   using Residuals = Saved<float, T::kGates>;
-  static constexpr int kGates = T::kGates, kDepthWarps = T::layout().depth_warps();
+  using Gates = Column<T, Real, T::kGates>;
+  static constexpr int kGates = T::kGates, kWidth = T::kWidth;
 
-  struct Record {
-    State<float> state;
-    Scale scale;  // under which h travels; every block derives the same one for a row
-  };
-  struct Bits {
-    uint32_t gates[kGates], reset;
-  };
   struct Inputs {
-    float gates[kGates];
+    float gates[kWidth][kGates];
     uint32_t keep;  // zero after a reset, else all ones
   };
 
@@ -94,7 +25,7 @@ class ForwardCells {
       : team_(team),
         rows_(team),
         sender_(team),
-        sums_(team.buffers(Sums::byte(0, team.tile_row, team.local_unit))),
+        reader_(team),
         gates_(team, unit_, arrays().gates),
         saved_(team, unit_, arrays().saved),
         y_(team, unit_, arrays().y),
@@ -106,10 +37,10 @@ class ForwardCells {
   JAXRNN_DEVICE void begin() {
     rows_.begin([&](int tile, const Seat<T>& seat) {
 #pragma unroll 1
-      for (int step = 0; step < kPrefetchSteps; ++step) rows_.prefetch(step);
-      rows_.record = {seat.load_state(arrays().h0, arrays().c0), first_scale(seat)};
-      sender_.put({tile, 0}, outgoing());
-      sender_.publish({tile, 0});
+      for (int step = 0; step < rows_.kPrefetchSteps; ++step) rows_.prefetch(step);
+      seat.load_state(arrays().h0, arrays().c0, rows_.states);
+      rows_.note = first_scale(seat);
+      send({tile, 0});
     });
     load(rows_.cursor, 0);
   }
@@ -118,22 +49,23 @@ class ForwardCells {
     if (!has_rows()) return;
     const Turn next = team_.crews_next(turn);
     const Cursor cursor = rows_.next_cursor(turn);
-    for_each<kGates>([&](int k) { inputs_.gates[k] = rows_.decode(bits_.gates[k]); });
-    inputs_.keep = rows_.decode_keep(bits_.reset);
+    for_each<kWidth * kGates>([&](int n) {
+      inputs_.gates[n / kGates][n % kGates] = rows_.decode(gate_bits_.at(n / kGates, n % kGates));
+    });
+    inputs_.keep = rows_.decode_keep(reset_bits_);
     load(cursor, next.round + rows_.zero_after(inputs_));
-    rows_.prefetch(turn.round + kPrefetchSteps);
+    rows_.prefetch(turn.round + rows_.kPrefetchSteps);
   }
 
   JAXRNN_DEVICE void run(Turn turn) {
     const Turn onward{turn.tile, turn.round + 1}, next = team_.crews_next(turn);
-    const uint32_t sums = sums_ + Sums::offset(team_, turn);
+    const uint32_t sums = reader_.address(team_, turn);
     team_.meet_product(turn);
     if (!has_rows()) return sender_.publish(onward);
-    const Residuals saved = advance(sums, turn.round);
-    sender_.put(onward, outgoing());
-    sender_.publish(onward);
-    if (rows_.cursor.runs(turn.round))
-      store(rows_.position(rows_.cursor, turn.round), rows_.record.state.h, saved);
+    Residuals saved[kWidth];
+    advance(sums, turn.round, saved);
+    send(onward);
+    if (rows_.cursor.runs(turn.round)) store(rows_.position(rows_.cursor, turn.round), rows_.states, saved);
     rows_.switch_tile(turn.tile, next.tile);
   }
 
@@ -141,74 +73,76 @@ class ForwardCells {
     rows_.finish([&](int tile) {
       const Seat seat(team_, tile);
       if (!seat.occupied) return;
-      seat.store_state(arrays().h, arrays().c, rows_.record.state);
-      seat.for_padding([&](uint32_t position) { store(position, 0, {}); });
+      seat.store_state(arrays().h, arrays().c, rows_.states);
+      seat.for_padding([&](uint32_t position) { store(position, {}, {}); });
     });
   }
 
  private:
   JAXRNN_DEVICE const ForwardArrays& arrays() const { return team_.call.arrays; }
   JAXRNN_DEVICE bool has_rows() const { return !T::kAllCellWarps || team_.warp_has_rows; }
-  JAXRNN_DEVICE float outgoing() const {
-    return rows_.record.state.h * (T::kScaled ? rows_.record.scale.apply() : 1.f);
+
+  JAXRNN_DEVICE void send(Turn turn) const {
+    float h[kWidth];
+    for_each<kWidth>([&](int i) { h[i] = rows_.states[i].h * (T::kScaled ? rows_.note.apply() : 1.f); });
+    sender_.put(turn, h);
+    sender_.publish(turn);
   }
 
   JAXRNN_DEVICE Scale first_scale(const Seat<T>& seat) const {
+    constexpr int kLanes = std::min(T::kRowThreads, 16);
     uint32_t largest = 0;
     if (T::kScaled && arrays().h0 && seat.has_row) {
       const float* h0 = seat.row_in(arrays().h0);
 #pragma unroll 4
-      for (int u = team_.lane % 16; u < team_.hidden; u += 16)
+      for (int u = team_.lane % kLanes; u < team_.hidden; u += kLanes)
         largest = max(largest, magnitude(h0[u]));
     }
-    return Scale(T::kScaled ? largest_of_lanes<16>(largest) : 0);
+    return Scale(T::kScaled ? largest_of_lanes<kLanes>(largest) : 0);
   }
 
-  JAXRNN_DEVICE Residuals advance(uint32_t sums, uint32_t step) {
-    auto& [state, scale] = rows_.record;
-    Packet parts[kDepthWarps];
-    for_each<kDepthWarps>(
-        [&](int w) { parts[w] = load_shared<Packet>(sums + Sums::byte(w, 0, 0)); });
+  JAXRNN_DEVICE void advance(uint32_t sums, uint32_t step, Residuals (&saved)[kWidth]) {
+    Scale& scale = rows_.note;
+    const uint32_t keep = inputs_.keep;
     const float unscale = T::kScaled ? scale.undo() : 1.f;
-    float product[kGates];
-    for_each<kGates>([&](int k) {
-      const float sum =
-          tree_sum<kDepthWarps>([&](int w) { return __uint_as_float(word_of(parts[w], k)); });
-      product[k] = masked(sum * unscale, inputs_.keep);  // linear in h, so a reset may drop it here
-    });
-    State<float> next{masked(state.h, inputs_.keep), masked(state.c, inputs_.keep)};
     const auto clip = static_cast<float>(team_.call.problem.clip);
-    const Residuals saved = Cell::template forward<Activations<!std::is_same_v<Real, Bfloat16>>>(
-        inputs_.gates, product, rows_.vectors, clip, next);
-    if (rows_.cursor.runs(step)) state = next;
-    if (T::kScaled)
-      scale = Cell::kRange == Range::kUnit || !inputs_.keep ? Scale::unit() : scale.at_least_unit();
-    return saved;
+    float product[kWidth][kGates];
+    Reader::read(sums, product);
+    for_each<kWidth>([&](int i) {
+      // The product is linear in h, so a reset may drop it here.
+      for (float& p : product[i]) p = masked(p * unscale, keep);
+      State<float> next{masked(rows_.states[i].h, keep), masked(rows_.states[i].c, keep)};
+      saved[i] = Cell::template forward<Activations<!std::is_same_v<Real, Bfloat16>>>(
+          inputs_.gates[i], product[i], rows_.vectors[i], clip, next);
+      if (rows_.cursor.runs(step)) rows_.states[i] = next;
+    });
+    if (T::kScaled) scale = Cell::kRange == Range::kUnit || !keep ? Scale::unit() : scale.at_least_unit();
   }
 
   JAXRNN_DEVICE void load(const Cursor& cursor, uint32_t step) {
     const uint32_t position = rows_.position(cursor, step);
-    gates_.load_if(cursor.runs(step), position, bits_.gates);
-    bits_.reset = rows_.load_reset_if(cursor.runs(step), position);
+    gates_.load_if(cursor.runs(step), position, gate_bits_);
+    reset_bits_ = rows_.load_reset_if(cursor.runs(step), position);
   }
 
-  JAXRNN_DEVICE void store(uint32_t position, float y, const Residuals& saved) const {
-    y_.store(position, &y);
+  JAXRNN_DEVICE void store(uint32_t position, const State<float> (&states)[kWidth], const Residuals (&saved)[kWidth]) const {
+    y_.store(position, [&](int i, int) { return states[i].h; });
     if (!arrays().saved) return;
-    saved_.store(position, saved.gates);
-    if (Cell::kHasExtra) extra_.store(position, &saved.extra);
-    h_seen_.store(position, &saved.h);
+    saved_.store(position, [&](int i, int k) { return saved[i].gates[k]; });
+    if (Cell::kHasExtra) extra_.store(position, [&](int i, int) { return saved[i].extra; });
+    h_seen_.store(position, [&](int i, int) { return saved[i].h; });
   }
 
   const T& team_;
   const uint32_t unit_ = pinned(team_.unit);
-  Rows<T, Record> rows_;
-  const StateSender<T> sender_;
-  const uint32_t sums_;
-  const Column<Real, kGates> gates_, saved_;
-  const Column<Real> y_, h_seen_;
-  const Column<float> extra_;
-  Bits bits_;
+  Rows<T, Scale> rows_;  // h travels under that scale; every block derives the same one for a row
+  const Sender sender_;
+  const Reader reader_;
+  const Gates gates_, saved_;
+  const Column<T, Real> y_, h_seen_;
+  const Column<T, float> extra_;
+  typename Gates::Bits gate_bits_;
+  uint32_t reset_bits_;
   Inputs inputs_ = {};
 };
 

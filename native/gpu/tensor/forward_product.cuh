@@ -21,6 +21,32 @@ struct ForwardSums {
   }
 };
 
+// The cells' end of those buffers.
+template <class T>
+class ProductReader {
+  using Sums = ForwardSums<T>;
+  static constexpr int kDepthWarps = T::layout().depth_warps();
+
+ public:
+  JAXRNN_DEVICE explicit ProductReader(const T& team)
+      : first_(team.buffers(Sums::byte(0, team.tile_row, team.local_unit))) {}
+
+  JAXRNN_DEVICE uint32_t address(const T& team, Turn turn) const { return first_ + Sums::offset(team, turn); }
+
+  static JAXRNN_DEVICE void read(uint32_t address, float (&product)[T::kWidth][T::kGates]) {
+    for_each<T::kWidth>([&](int i) {
+      Packet parts[kDepthWarps];
+      for_each<kDepthWarps>([&](int w) { parts[w] = load_shared<Packet>(address + Sums::byte(w, 0, i * T::kUnitStep)); });
+      for_each<T::kGates>([&](int k) {
+        product[i][k] = tree_sum<kDepthWarps>([&](int w) { return __uint_as_float(word_of(parts[w], k)); });
+      });
+    });
+  }
+
+ private:
+  const uint32_t first_;
+};
+
 // The weights are the MMA's A, and the rows its N. A box holds h as [chunk][row][4 packets]. A
 // lane's packet is its B operand for two MMA steps as it stands, since the packed weights follow
 // the same order of units.
@@ -55,17 +81,7 @@ class ForwardProduct {
     if constexpr (T::kGrid) {
       multiply_from_l2(d, turn);
     } else {
-      const uint32_t address = inbox_.address(turn);
-      if (T::kBlock) team_.meet_cells(turn);
-      inbox_.wait(turn);
-      Packet b[kChunks];
-      for_each<kChunks>([&](int i) { b[i] = load_shared<Packet>(address + i * kStride); });
-      // Chunks past H have zero weights, so skipping them only saves time.
-      multiply_chunk(d, 0, b[0]);
-      if (chunks_ > 1)
-        for_each<std::min(kChunks, 2) - 1>([&](int i) { multiply_chunk(d, 1 + i, b[1 + i]); });
-      if (chunks_ > 2)
-        for_each<std::max(kChunks, 2) - 2>([&](int i) { multiply_chunk(d, 2 + i, b[2 + i]); });
+      multiply_from_shared(d, turn);
     }
     const float s = weights_.unscale();
     const uint32_t address = results_ + Sums::offset(team_, turn);
@@ -85,6 +101,29 @@ class ForwardProduct {
       mma<typename T::Operand>(d[f % T::kGates], weights_[chunk * 2 * T::kGates + f],
                                late ? b.z : b.x, late ? b.w : b.y);
     });
+  }
+
+  JAXRNN_DEVICE void multiply_from_shared(Accumulators& d, Turn turn) const {
+    const uint32_t address = inbox_.address(turn);
+    const auto chunk = [&](int i) { return load_shared<Packet>(address + i * kStride); };
+    if (T::kBlock) team_.meet_cells(turn);
+    inbox_.wait(turn);
+    if (T::layout().most_slabs() > 1 && chunks_ > kChunks) {
+      // The slabs alternate, so that shared memory and the tensor cores are busy together.
+      for_each<kChunks>([&](int i) {
+        if (i == 0 || kChunks + i < chunks_) multiply_chunk(d, kChunks + i, chunk(kChunks + i));
+        multiply_chunk(d, i, chunk(i));
+      });
+      return;
+    }
+    Packet b[kChunks];
+    for_each<kChunks>([&](int i) { b[i] = chunk(i); });
+    // Chunks past H have zero weights, so skipping them only saves time.
+    multiply_chunk(d, 0, b[0]);
+    if (chunks_ > 1)
+      for_each<std::min(kChunks, 2) - 1>([&](int i) { multiply_chunk(d, 1 + i, b[1 + i]); });
+    if (chunks_ > 2)
+      for_each<std::max(kChunks, 2) - 2>([&](int i) { multiply_chunk(d, 2 + i, b[2 + i]); });
   }
 
   // With many tiles, the next one's h has long been sent, and each register is refilled as soon as

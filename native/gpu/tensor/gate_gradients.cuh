@@ -54,29 +54,26 @@ class GradientWriter {
         own_scale_(in_row(L::scale_at(team.local_unit))),
         outgoing_(in_row(team.lane % 16 % L::kMemberPackets * kPacketBytes)) {}
 
-  // Takes this thread's unit. The whole warp must call it.
-  JAXRNN_DEVICE void put(Turn turn, const float (&gradient)[T::kGates]) const {
-    using Operand = typename T::Operand;
+  // Takes this thread's units. The whole warp must call it.
+  JAXRNN_DEVICE void put(Turn turn, const Gradient<float, T::kGates> (&gradients)[T::kWidth]) const {
     const uint32_t offset = kPooled ? 0 : turn.slot() * L::kBytes;
     if (kPooled) __syncwarp();  // the last turn's packets have been read
-    float scale = 1;
-    if constexpr (T::kScaled) {
-      uint32_t largest = 0;
-      for_each<T::kGates>([&](int k) { largest = max(largest, magnitude(gradient[k])); });
-      const Scale s(largest_of_lanes<L::kScaleUnits>(largest));
-      scale = s.apply();
-      if (team_.lane % L::kScaleUnits == 0)
-        store_shared(own_scale_ + offset, __float_as_uint(s.undo()));
-    }
-    const auto pair = [&](int k) {
-      return pack_pair<Operand>(scale * gradient[k], scale * gradient[(k + 1) % T::kGates]);
-    };
-    if constexpr (T::kGates == 4) {
-      store_shared(own_ + offset, uint2{pair(0), pair(2)});
-    } else {
-      for_each<T::kGates>(
-          [&](int k) { store_shared(own_ + offset + 2 * k, static_cast<uint16_t>(pair(k))); });
-    }
+    // This many of the thread's units share a scale, and so do that many lanes.
+    constexpr int kTogether = ceil_div(L::kScaleUnits, T::kUnitStep), kLanes = L::kScaleUnits / kTogether;
+    for_each<T::kWidth / kTogether>([&](int set) {
+      const auto* own = gradients + set * kTogether;
+      const int unit = set * kTogether * T::kUnitStep;
+      float scale = 1;
+      if constexpr (T::kScaled) {
+        uint32_t largest = 0;
+        for_each<kTogether * T::kGates>([&](int n) { largest = max(largest, magnitude(own[n / T::kGates].product[n % T::kGates])); });
+        const Scale s(largest_of_lanes<kLanes>(largest));
+        scale = s.apply();
+        if (team_.lane % kLanes == 0)
+          store_shared(own_scale_ + offset + L::scale_at(unit) - L::scale_at(0), __float_as_uint(s.undo()));
+      }
+      for_each<kTogether>([&](int i) { write(own_ + offset + L::gradients_at(unit + i * T::kUnitStep), own[i].product, scale); });
+    });
     if constexpr (kPooled) {
       __syncwarp();
       pool_.send_if(team_.lane % 16 < L::kMemberPackets && team_.tile_row < team_.rows, 0, turn,
@@ -87,6 +84,17 @@ class GradientWriter {
   }
 
  private:
+  static JAXRNN_DEVICE void write(uint32_t address, const float (&gradient)[T::kGates], float scale) {
+    const auto pair = [&](int k) {
+      return pack_pair<typename T::Operand>(scale * gradient[k], scale * gradient[(k + 1) % T::kGates]);
+    };
+    if constexpr (T::kGates == 4) {
+      store_shared(address, uint2{pair(0), pair(2)});
+    } else {
+      for_each<T::kGates>([&](int k) { store_shared(address + 2 * k, static_cast<uint16_t>(pair(k))); });
+    }
+  }
+
   JAXRNN_DEVICE uint32_t in_row(int byte) const {
     return kPooled
                ? team_.staging(team_.thread / T::kUnits * L::kMemberPackets * kPacketBytes + byte)
@@ -133,7 +141,7 @@ class GradientReader {
         if (i < loads_)
           store_shared(incoming_ + offset_ + i * kStride, batch.payload(i, team_.opaque_zero()));
       });
-      team_.sync_role();
+      team_.sync_product();
       fetch(team_.after(turn));
     } else {
       offset_ = turn.slot() * L::kBytes;

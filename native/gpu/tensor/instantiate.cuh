@@ -4,16 +4,18 @@
 #include <utility>
 
 #include "gpu/tensor/backward_cells.cuh"
-#include "gpu/tensor/backward_product.cuh"
+#include "gpu/tensor/bulk_roles.cuh"
 #include "gpu/tensor/forward_cells.cuh"
 #include "gpu/tensor/forward_product.cuh"
-#include "gpu/tensor/roles.cuh"
+#include "gpu/tensor/state_sender.cuh"
+#include "gpu/tensor/sum_receiver.cuh"
 
 namespace jaxrnn::gpu {
 
 // The device's description says which kernels have a body in this build, and no other is planned.
 constexpr bool compiled_here(Exchange exchange) {
 #ifdef __CUDA_ARCH__
+  if (exchange == Exchange::kBulk) return kRolesApart;
   return __CUDA_ARCH__ >= (exchange == Exchange::kCluster ? 900 : 800);
 #else
   return static_cast<void>(exchange), false;
@@ -26,10 +28,15 @@ __global__ __launch_bounds__(kBlockThreads,
   extern __shared__ __align__(128) Packet shared[];
   if constexpr (compiled_here(kShapes[kShape].exchange)) {
     using T = Team<Cell, Real, kShape, Arrays>;
-    if constexpr (T::kBackward) {
-      play_roles<T, BackwardProduct<T>, BackwardCells<T>>(call, shared_address(shared));
+    const T team(call, shared_address(shared));
+    if constexpr (T::kBulk && T::kBackward) {
+      play_bulk<T, BackwardCells<T, BulkSumReceiver<T>, BulkSender<T>>>(team);
+    } else if constexpr (T::kBulk) {
+      play_bulk<T, ForwardCells<T, BulkProductReader<T>, BulkSender<T>>>(team);
+    } else if constexpr (T::kBackward) {
+      play_roles<T, BackwardProduct<T>, BackwardCells<T, SumReceiver<T>, GradientWriter<T>>>(team);
     } else {
-      play_roles<T, ForwardProduct<T>, ForwardCells<T>>(call, shared_address(shared));
+      play_roles<T, ForwardProduct<T>, ForwardCells<T, ProductReader<T>, StateSender<T>>>(team);
     }
   }
 }

@@ -1,12 +1,12 @@
 #include "gpu/tensor/launch.h"
 
-#include "gpu/tensor/kernels.h"
+#include "gpu/tensor/team.cuh"
 
 namespace jaxrnn::gpu {
 namespace {
 
 // Stands for all the loops in questions to the driver, which then need not load them.
-__global__ void stand_in() {}
+__global__ __launch_bounds__(kBlockThreads) void stand_in() {}
 
 Failure lift_limits(const void* kernel, int shared_bytes, bool cluster) {
   if (Failure failure = allow_shared(kernel, shared_bytes); failure || !cluster) return failure;
@@ -39,6 +39,7 @@ Failure query_tensor_cores(Device& device) {
   if (auto failure = check(cudaFuncGetAttributes(&attributes, kernel), "finding code for this GPU"))
     return failure;
   device.tensor_cores = attributes.ptxVersion >= 80;
+  device.warpgroups = attributes.maxThreadsPerBlock > kThreads;
   if (attributes.ptxVersion < 90) return {};
   if (auto failure = lift_limits(kernel, device.shared_bytes, true)) return failure;
   for (int blocks = 2; blocks <= kLargestCluster; ++blocks) {
@@ -58,15 +59,15 @@ Failure query_tensor_cores(Device& device) {
 template <class Arrays>
 Failure launch_tensor(const Problem& p, const TensorPlan& plan, const Arrays& arrays,
                       Stream stream) {
-  const Layout layout = layout_of(p, plan.shape);
+  const Tiling layout = tiling_of(p, plan.shape);
   auto* weights = static_cast<uint4*>(arrays.workspace);
-  uint4* ring = weights + p.groups * layout.weight_packets(plan.blocks);
+  uint4* ring = weights + p.groups * with_layout(p, plan.shape, [&](const auto& l) { return weight_packets(l, plan.blocks); });
   const void* kernel = find_kernel(p, plan.shape);
   // Whether the roles have warps of their own depends on what the kernel was compiled for.
   cudaFuncAttributes compiled;
   if (auto failure = check(cudaFuncGetAttributes(&compiled, kernel), "loading the recurrence"))
     return failure;
-  if (auto failure = lift_limits(kernel, layout.shared_bytes(plan.blocks, plan.tiles),
+  if (auto failure = lift_limits(kernel, plan.shared_bytes,
                                  layout.exchange == Exchange::kCluster))
     return failure;
 
@@ -83,7 +84,7 @@ Failure launch_tensor(const Problem& p, const TensorPlan& plan, const Arrays& ar
     const cudaLaunchConfig_t config{
         dim3(items * plan.blocks),
         dim3(compiled.maxThreadsPerBlock),
-        static_cast<size_t>(layout.shared_bytes(plan.blocks, plan.tiles)),
+        static_cast<size_t>(plan.shared_bytes),
         stream,
         &attribute,
         layout.exchange == Exchange::kBlock ? 0u : 1u};

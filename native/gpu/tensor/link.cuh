@@ -22,6 +22,10 @@ JAXRNN_DEVICE void count_poll(uint32_t& polls) {
   if (++polls == 1u << 30) __trap();
 }
 
+JAXRNN_DEVICE void await_barrier(uint32_t barrier, uint32_t parity) {
+  for (uint32_t polls = 0; !barrier_passed(barrier, parity);) count_poll(polls);
+}
+
 // Boxes in shared memory. In a cluster, stores go straight into the peer's, and a barrier for each
 // box counts their bytes. A lone block needs only its roles to meet.
 template <class T>
@@ -68,14 +72,14 @@ struct SharedBoxes {
     JAXRNN_DEVICE Inbox(const T& team, int byte)
         : first_(team.at(0, kFirst + byte)),
           barriers_(team.at(0, 0)),
-          rearm_(pinned(team.thread ? 0 : round_bytes(team))) {}
+          rearm_(pinned(team.thread % (T::kBackward ? T::kCrewThreads : kThreads) ? 0 : round_bytes(team))) {}
 
     JAXRNN_DEVICE uint32_t address(Turn turn) const { return first_ + turn.slot() * kBoxBytes; }
 
     JAXRNN_DEVICE void wait(Turn turn) const {
       if constexpr (T::kCluster) {
         const uint32_t barrier = barriers_ + turn.slot() * kBarrierBytes;
-        for (uint32_t polls = 0; !barrier_passed(barrier, turn.round / 2 % 2);) count_poll(polls);
+        await_barrier(barrier, turn.round / 2 % 2);
         if (rearm_) barrier_expect(barrier, rearm_);
       }
     }
@@ -105,6 +109,13 @@ struct GlobalBoxes {
                     T::kBackward) {}
 
   static JAXRNN_DEVICE uint32_t tag(uint32_t round) { return ~round / 2 % 2; }
+  static JAXRNN_DEVICE Packet tagged(const Packet& p, uint32_t round) {
+    return {(p.x & ~1u) | tag(round), p.y, p.z, p.w};
+  }
+
+  JAXRNN_DEVICE Packet* packets(int block, Turn turn) const {
+    return reinterpret_cast<Packet*>(first + (block * block_bytes + turn.slot() * box_bytes));
+  }
 };
 
 class GlobalOutbox {
@@ -114,12 +125,11 @@ class GlobalOutbox {
         box_bytes_(boxes.box_bytes),
         port_step_(route.peer_step * boxes.block_bytes) {}
 
-  JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, Packet packet, int shift = 0) const {
-    packet.x = (packet.x & ~1u) | GlobalBoxes::tag(turn.round);
+  JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, const Packet& packet, int shift = 0) const {
     store_relaxed_if(
         wanted,
         port_ + multiply_add(port, port_step_, turn.slot() * box_bytes_) + shift * kPacketBytes,
-        packet);
+        GlobalBoxes::tagged(packet, turn.round));
   }
 
  private:
@@ -155,16 +165,21 @@ struct Batch {
     for_each<N>([&](int i) { request_one(i, first, count); });
   }
 
-  // Reads them again until all are of this round. The whole warp must call it.
+  JAXRNN_DEVICE uint32_t stale(int i, int count, uint32_t round) const {
+    return (packets[i].x ^ GlobalBoxes::tag(round)) & (i < count);
+  }
+
+  // Whether all are of this round. The whole warp must call it, and `settle` too.
+  JAXRNN_DEVICE bool complete(int count, uint32_t round) const {
+    uint32_t any = 0;
+    for_each<N>([&](int i) { any |= stale(i, count, round); });
+    return !__any_sync(kAllLanes, any);
+  }
+
+  // Reads them again until they are.
   JAXRNN_DEVICE void settle(const char* first, int count, uint32_t round) {
-    const auto stale = [&](int i) {
-      return (packets[i].x ^ GlobalBoxes::tag(round)) & (i < count);
-    };
-    for (uint32_t polls = 0;; count_poll(polls)) {
-      uint32_t any = 0;
-      for_each<N>([&](int i) { any |= stale(i); });
-      if (!__any_sync(kAllLanes, any)) break;
-      for_each<N>([&](int i) { load_relaxed_if(stale(i), packets[i], first + i * kStride); });
+    for (uint32_t polls = 0; !complete(count, round); count_poll(polls)) {
+      for_each<N>([&](int i) { load_relaxed_if(stale(i, count, round), packets[i], first + i * kStride); });
     }
   }
 

@@ -22,6 +22,14 @@ JAXRNN_DEVICE float from_bits(uint32_t bits) {
   }
 }
 
+template <class To, class From>
+JAXRNN_DEVICE To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
 // Rounds two numbers into one word.
 template <class Operand>
 JAXRNN_DEVICE uint32_t pack_pair(float low, float high) {
@@ -98,6 +106,9 @@ template <int kLanes>
 JAXRNN_DEVICE uint32_t largest_of_lanes(uint32_t value) {
   if constexpr (kLanes == 32) {
     return __reduce_max_sync(kAllLanes, value);
+  } else if constexpr (kLanes == 8) {
+    for_each<3>([&](int i) { value = max(value, __shfl_xor_sync(kAllLanes, value, 1 << i)); });
+    return value;
   } else {
     static_assert(kLanes == 16);
     const bool upper = threadIdx.x & 16;

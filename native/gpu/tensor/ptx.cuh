@@ -48,6 +48,11 @@ JAXRNN_DEVICE void wait_at_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// nanosleep is too coarse for this.
+JAXRNN_DEVICE void pause(uint32_t cycles) {
+  for (const auto start = static_cast<uint32_t>(clock()); static_cast<uint32_t>(clock()) - start < cycles;) {}
+}
+
 // A value that the compiler must keep in a register. Left alone, it derives an address anew in
 // every step, and with so few warps to a scheduler each of those instructions delays the step.
 JAXRNN_DEVICE uint32_t pinned(uint32_t value) {
@@ -168,6 +173,29 @@ JAXRNN_DEVICE void store_rounded(void* pointer, float value) {
   }
 }
 
+JAXRNN_DEVICE void load_words_if(bool wanted, uint32_t (&words)[2], const void* pointer) {
+  words[0] = words[1] = 0;
+  asm volatile(JAXRNN_IF("%3", "ld.global.v2.u32 {%0,%1}, [%2]")
+               : "+r"(words[0]), "+r"(words[1])
+               : "l"(pointer), "r"(+wanted));
+}
+JAXRNN_DEVICE void store_global(void* pointer, uint32_t word) {
+  asm volatile("st.global.b32 [%0], %1;" ::"l"(pointer), "r"(word));
+}
+JAXRNN_DEVICE void store_global(void* pointer, float first, float second) {
+  asm volatile("st.global.v2.f32 [%0], {%1,%2};" ::"l"(pointer), "f"(first), "f"(second));
+}
+
+// Whoever reads the new count with `load_count` sees all that this thread has written or seen.
+JAXRNN_DEVICE void increment_count(void* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+JAXRNN_DEVICE uint32_t load_count(const void* counter) {
+  uint32_t count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 JAXRNN_DEVICE void prefetch_to_l2_if(bool wanted, const void* pointer) {
   asm volatile(JAXRNN_IF("%1", "prefetch.global.L2 [%0]")::"l"(pointer), "r"(+wanted));
 }
@@ -196,17 +224,7 @@ JAXRNN_DEVICE void store_relaxed_if(bool wanted, void* pointer, const Packet& v)
 
 #undef JAXRNN_IF
 
-// The rest needs sm_90.
-
-// Moves registers between warpgroups: every thread of this one gets kRegisters. Needs sm_90a.
-template <int kRegisters, bool kMore>
-JAXRNN_DEVICE void set_registers() {
-  if constexpr (kMore) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  }
-}
+// What follows needs sm_90.
 
 JAXRNN_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
@@ -217,10 +235,14 @@ JAXRNN_DEVICE uint32_t address_in_peer(uint32_t address, int peer) {
   return address;
 }
 
-JAXRNN_DEVICE void barrier_init(uint32_t barrier) {
+JAXRNN_DEVICE void barrier_init(uint32_t barrier, int arrivals = 1) {
   asm volatile(
-      "mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(barrier)
+      "mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(barrier), "r"(arrivals)
       : "memory");
+}
+
+JAXRNN_DEVICE void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // The barrier's phase ends once that many bytes have come.
@@ -246,6 +268,86 @@ JAXRNN_DEVICE void store_async(uint32_t address, const Packet& v, uint32_t barri
       "[%5];" ::"r"(address),
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(barrier)
       : "memory");
+}
+
+// Copies from global to shared memory, and ends the barrier's phase when all has come. The whole
+// warp calls it, for one copy.
+JAXRNN_DEVICE void copy_bulk(uint32_t address, const void* pointer, int bytes, uint32_t barrier) {
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+      "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];}" ::"r"(address),
+      "l"(pointer), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// Bulk copies and warpgroup MMAs see ordinary stores only past one of these.
+JAXRNN_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+JAXRNN_DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The rest needs sm_90a.
+
+// Moves registers between warpgroups: every thread of this one gets kRegisters.
+template <int kRegisters, bool kMore>
+JAXRNN_DEVICE void set_registers() {
+  if constexpr (kMore) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  }
+}
+
+// A matrix in shared memory, 16 values deep: two halves of eight, each with a packet for every row.
+struct SharedMatrix {
+  uint32_t bits;
+
+  JAXRNN_DEVICE SharedMatrix(uint32_t address, uint32_t rows) : bits(address / 16 % 0x4000 | rows << 16) {}
+
+  JAXRNN_DEVICE SharedMatrix operator+(uint32_t packets) const {
+    SharedMatrix moved = *this;
+    moved.bits += packets;
+    return moved;
+  }
+  JAXRNN_DEVICE uint64_t descriptor() const { return uint64_t{8} << 32 | bits; }
+};
+
+// Starts d[64, 32] = a[64, 16] · b[32, 16]ᵀ, plus d if `add`. Each warp has 16 rows of d, and its
+// columns in four sets of eight, each laid out as for `mma`. `a` is a fragment or a SharedMatrix.
+template <class Operand, class A>
+JAXRNN_DEVICE void warpgroup_mma(float (&d)[16], const A& a, SharedMatrix b, bool add) {
+#define JAXRNN_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define JAXRNN_MMA(type, operands, ...) \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %17, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type \
+      " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, " operands ";}" \
+      : JAXRNN_FOUR(0), JAXRNN_FOUR(4), JAXRNN_FOUR(8), JAXRNN_FOUR(12) \
+      : "l"(b.descriptor()), "r"(+add), __VA_ARGS__)
+#define JAXRNN_OF_TYPE(type) \
+  if constexpr (std::is_same_v<A, SharedMatrix>) { \
+    JAXRNN_MMA(type, "%18, %16, p, 1, 1, 0, 0", "l"(a.descriptor())); \
+  } else { \
+    JAXRNN_MMA(type, "{%18,%19,%20,%21}, %16, p, 1, 1, 0", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)); \
+  }
+  if constexpr (std::is_same_v<Operand, Half>) {
+    JAXRNN_OF_TYPE("f16")
+  } else {
+    JAXRNN_OF_TYPE("bf16")
+  }
+#undef JAXRNN_OF_TYPE
+#undef JAXRNN_MMA
+#undef JAXRNN_FOUR
+}
+
+// A group of warpgroup MMAs lies between these two.
+JAXRNN_DEVICE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+JAXRNN_DEVICE void end_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the last kPending groups.
+template <int kPending>
+JAXRNN_DEVICE void await_mmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+// Keeps the compiler from reading `d` before such a wait.
+JAXRNN_DEVICE void claim(float (&d)[16]) {
+  for_each<16>([&](int i) { asm volatile("" : "+f"(d[i])::"memory"); });
 }
 
 }  // namespace jaxrnn::gpu

@@ -12,11 +12,31 @@ namespace jaxrnn::gpu {
 
 // A pair of threads, one of each role, has 256 registers, and an LSTM's weights alone take 128.
 // These shares are the ones with which no cell spills.
-constexpr int product_registers(const Layout& layout) {
+constexpr int product_registers(const PacketLayout& layout) {
   if (layout.gates < 4) return layout.grid() && !layout.tiles ? 160 : 152;
   if (!layout.grid()) return 176;
   if (!layout.backward) return layout.tiles ? 176 : 184;
   return layout.tiles || !layout.paired ? 160 : 168;
+}
+
+template <class Product, class T>
+JAXRNN_DEVICE void play_product(const T& team) {
+  Product product(team);
+  team.template for_turns<1>(0, [&](Turn turn) { product.run(turn); });
+}
+
+template <class Cells, class T>
+JAXRNN_DEVICE void play_cells(const T& team) {
+  Cells cells(team);
+  if (!team.plays_cells) return;
+  cells.begin();
+  constexpr int kStride = T::kCrewsApart ? T::kCrews : 1;
+  team.template for_turns<kStride>(T::kCrewsApart ? team.crew : 0, [&](Turn turn) {
+    if (!T::kCrewsApart && !team.crew_has(turn)) return team.meet_product(turn);
+    cells.prepare(turn);
+    cells.run(turn);
+  });
+  cells.finish();
 }
 
 template <class T, class Product, class Cells>
@@ -24,24 +44,25 @@ JAXRNN_DEVICE void play_apart(const T& team) {
   constexpr int kProductRegisters = product_registers(T::layout());
   if (threadIdx.x < kThreads) {
     set_registers<kProductRegisters, true>();
-    Product product(team);
-    team.template for_turns<1>(0, [&](Turn turn) { product.run(turn); });
+    play_product<Product>(team);
     close_boxes(team);
   } else {
     set_registers<256 - kProductRegisters, false>();
-    Cells cells(team);
-    if (team.plays_cells) {
-      cells.begin();
-      // Forward, a crew also meets the product in the other crew's turns.
-      constexpr int kStride = T::kBackward ? T::kCrews : 1;
-      team.template for_turns<kStride>(T::kBackward ? team.crew : 0, [&](Turn turn) {
-        if (!T::kBackward && !team.crew_has(turn)) return team.meet_product(turn);
-        cells.prepare(turn);
-        cells.run(turn);
-      });
-      cells.finish();
-    }
+    play_cells<Cells>(team);
     close_boxes(team);
+  }
+}
+
+// The backward cells that must come before a turn's product, where the same warps play both roles.
+template <class T, class Cells>
+JAXRNN_DEVICE void feed_product(const T& team, Cells& cells, Turn turn) {
+  // Two crews work at once, on all tiles before the first is multiplied.
+  constexpr bool kAll = T::kCrews > 1;
+  if (!team.plays_cells || (kAll && turn.tile > 0)) return;
+  const int first = kAll ? team.crew : turn.tile, end = kAll ? team.tiles : first + 1;
+  for (int tile = first; tile < end; tile += T::kCrews) {
+    cells.prepare({tile, turn.round});
+    cells.run({tile, turn.round});
   }
 }
 
@@ -53,14 +74,7 @@ JAXRNN_DEVICE void play_together(const T& team) {
   if (team.plays_cells) cells.begin();
   team.template for_turns<1>(0, [&](Turn turn) {
     if constexpr (T::kBackward) {
-      // A grid's cells wait for L2, so all tiles take theirs first, with both crews at once.
-      const int first = T::kGrid ? team.crew : turn.tile, end = !T::kGrid   ? first + 1
-                                                                : turn.tile ? 0
-                                                                            : team.tiles;
-      for (int tile = first; team.plays_cells && tile < end; tile += T::kCrews) {
-        cells.prepare({tile, turn.round});
-        cells.run({tile, turn.round});
-      }
+      feed_product(team, cells, turn);
       product.run(turn);
     } else {
       if (plays(turn)) cells.prepare(turn);
@@ -72,9 +86,8 @@ JAXRNN_DEVICE void play_together(const T& team) {
   close_boxes(team);
 }
 
-template <class T, class Product, class Cells, class Arrays>
-JAXRNN_DEVICE void play_roles(const Launch<Arrays>& call, uint32_t shared) {
-  const T team(call, shared);
+template <class T, class Product, class Cells>
+JAXRNN_DEVICE void play_roles(const T& team) {
   open_boxes(team);
   if constexpr (kRolesApart) {
     play_apart<T, Product, Cells>(team);

@@ -1,13 +1,10 @@
 // A cell thread's batch rows: where they lie in global memory, and what it keeps of each.
 #pragma once
 
+#include "gpu/tensor/column.cuh"
 #include "gpu/tensor/seat.cuh"
 
 namespace jaxrnn::gpu {
-
-// A step is shorter than a trip to HBM. So inputs are called into L2 this many steps early, and
-// into registers one turn early.
-constexpr int kPrefetchSteps = 6;
 
 // One batch row as a thread walks it. A thread with no row or no unit has length 0.
 struct Cursor {
@@ -17,56 +14,26 @@ struct Cursor {
   JAXRNN_DEVICE bool runs(uint32_t step) const { return step < length; }
 };
 
-// This thread's unit in a sequence of `Number`s that is kBlocks·H wide.
-template <class Number, int kBlocks = 1>
-class Column {
- public:
-  template <class T>
-  JAXRNN_DEVICE Column(const T& team, uint32_t unit, const void* sequence)
-      : first_(static_cast<const char*>(sequence)),
-        block_bytes_(team.hidden * sizeof(Number)),
-        unit_bytes_(unit * sizeof(Number)) {}
-
-  JAXRNN_DEVICE char* at(uint32_t position) const {
-    return const_cast<char*>(first_) + (uint64_t{position} * position_bytes() + unit_bytes_);
-  }
-  JAXRNN_DEVICE uint32_t block_bytes() const { return block_bytes_; }
-  JAXRNN_DEVICE uint32_t position_bytes() const { return kBlocks * block_bytes_; }
-
-  JAXRNN_DEVICE void load_if(bool wanted, uint32_t position, uint32_t* bits) const {
-    const char* number = at(position);
-    for_each<kBlocks>([&](int k) {
-      bits[k] = load_bits_if<Number>(wanted, number);
-      number += block_bytes_;
-    });
-  }
-  JAXRNN_DEVICE void store(uint32_t position, const float* values) const {
-    char* number = at(position);
-    for_each<kBlocks>([&](int k) {
-      store_rounded<Number>(number, values[k]);
-      number += block_bytes_;
-    });
-  }
-
- private:
-  const char* const first_;
-  const uint32_t block_bytes_, unit_bytes_;
-};
-
-// `Record` is what a thread carries from one step of a row to the next. That of the current tile is
-// in registers, and the others wait in shared memory, where no other thread reads them.
-template <class T, class Record>
+// A thread carries its units' states and a `Note` of one word from one step of a row to the next.
+// Those of the current tile are in registers, and the others wait in shared memory, where no other
+// thread reads them.
+template <class T, class Note>
 class Rows {
   using Cell = typename T::Cell;
   static constexpr int kStride = T::kCrewThreads * kPacketBytes,
                        kPackets = T::layout().record_packets();
-  static constexpr int kTotals = ceil_div(Cell::kVectors, 4);
-  static_assert(sizeof(Record) <= kPacketBytes);
+  static constexpr int kTotals = T::layout().total_packets();
+  static_assert(sizeof(Note) == 4 && T::kWidth <= 2);
 
  public:
+  // Inputs are called into L2 this many steps before they are needed, which must outlast a trip to
+  // HBM, and into registers one turn before.
+  static constexpr int kPrefetchSteps = T::kBulk ? 2 : 6;
+
   Cursor cursor;
-  Record record;
-  float vectors[Cell::kVectors];
+  State<float> states[T::kWidth];
+  Note note;
+  float vectors[T::kWidth][Cell::kVectors];
 
   JAXRNN_DEVICE explicit Rows(const T& team)
       : team_(team),
@@ -76,13 +43,13 @@ class Rows {
     stride_ = static_cast<uint32_t>(row.reversed ? -row.stride : row.stride);
     const float* source = static_cast<const float*>(team.call.arrays.vectors) +
                           int64_t{team.group} * Cell::kVectors * team.hidden;
-    for_each<Cell::kVectors>([&](int k) {
-      vectors[k] = team.unit < team.hidden ? source[k * team.hidden + team.unit] : 0;
+    for_each<T::kWidth * Cell::kVectors>([&](int n) {
+      const int i = n / Cell::kVectors, k = n % Cell::kVectors, unit = team.unit + i * T::kUnitStep;
+      vectors[i][k] = unit < team.hidden ? source[k * team.hidden + unit] : 0;
     });
   }
 
-  // Calls `start(tile, seat)` for each of the crew's tiles, to set `record`. The first is then
-  // current.
+  // Calls `start(tile, seat)` for each of the crew's tiles, to set `states` and `note`. The first is then current.
   template <class Start>
   JAXRNN_DEVICE void begin(Start start) {
 #pragma unroll 1
@@ -128,7 +95,7 @@ class Rows {
   }
 
   // The backward pass's running gradients of `vectors`, which stay in shared memory.
-  using Totals = float[4 * kTotals];
+  using Totals = float[4 * std::max(kTotals, 1)];  // [unit][vector]
   JAXRNN_DEVICE void load_totals(int tile, Totals& totals) const {
     for_each<kTotals>([&](int i) {
       const Packet packet = load_shared<Packet>(totals_at(tile, i));
@@ -143,9 +110,12 @@ class Rows {
   }
 
   // Each lane prefetches one of the inputs, since eight lanes or more share a sector of each.
-  template <class AnyColumn>
-  JAXRNN_DEVICE void prefetch_from(bool chosen, const AnyColumn& column, int block = 0) {
-    prefetched_ = pinned(chosen ? column.at(0) + block * column.block_bytes() : prefetched_);
+  template <class Number, int kBlocks>
+  JAXRNN_DEVICE void prefetch_from(bool chosen, const Column<T, Number, kBlocks>& column, int block = 0) {
+    // As if the thread's units were neighbours, so that the lanes cover all of them.
+    const int spread = T::kUnitStep > 1 ? (T::kWidth - 1) * team_.local_unit : 0;
+    const int shift = spread ? min(spread, team_.hidden - 1 - team_.unit) * int{sizeof(Number)} : 0;
+    prefetched_ = pinned(chosen ? column.at(0) + block * column.block_bytes() + shift : prefetched_);
     prefetched_bytes_ = chosen ? column.position_bytes() : prefetched_bytes_;
     if (T::kBackward) prefetched_bytes_ = pinned(prefetched_bytes_);
   }
@@ -187,15 +157,25 @@ class Rows {
     return place(tile) + (2 + packet) * kStride;
   }
 
+  // The first packet has the cursor. The note takes the room that the states leave, or else its.
   JAXRNN_DEVICE void shelve(int tile) const {
-    Packet packet = {};
-    memcpy(&packet, &record, sizeof(record));
+    const auto word = bits_as<uint32_t>(note);
+    const State<float>&first = states[0], &last = states[T::kWidth - 1];
+    Packet packet = pack_floats(first.h, first.c, last.h, last.c);
+    if (T::kWidth == 1) packet.z = word, packet.w = 0;
+    if (T::kWidth > 1) store_shared(place(tile) + sizeof(Cursor), word);
     store_shared(place(tile) + kStride, packet);
   }
   JAXRNN_DEVICE void take(int tile) {
-    cursor = cursor_of(tile);
+    if constexpr (T::kWidth == 1) {
+      cursor = cursor_of(tile);
+    } else {
+      const Packet first = load_shared<Packet>(place(tile));
+      cursor = {first.x, first.y}, note = bits_as<Note>(first.z);
+    }
     const Packet packet = load_shared<Packet>(place(tile) + kStride);
-    memcpy(&record, &packet, sizeof(record));
+    memcpy(states, &packet, sizeof(states));
+    if (T::kWidth == 1) note = bits_as<Note>(packet.z);
   }
 
   const T& team_;

@@ -1,4 +1,4 @@
-// A cell thread's unit and row of one tile, as the arrays that are used outside the loop see them.
+// A cell thread's units and row of one tile, as the arrays that are used outside the loop see them.
 #pragma once
 
 #include "gpu/tensor/team.cuh"
@@ -21,22 +21,34 @@ class Seat {
     return {call_.problem, call_.arrays.lengths, place_.group, row_};
   }
 
-  // The row's start, and this thread's unit, in a float array of shape [V, D, B, blocks, H].
+  // The row's start, and this thread's unit i, in a float array of shape [V, D, B, blocks, H].
   JAXRNN_DEVICE float* row_in(const void* array, int blocks = 1) const {
     const Problem& p = call_.problem;
     return static_cast<float*>(const_cast<void*>(array)) +
            (place_.group * p.batch + row_) * blocks * p.hidden;
   }
-  JAXRNN_DEVICE float* unit_in(const void* array, int blocks = 1) const {
-    return row_in(array, blocks) + unit_;
+  JAXRNN_DEVICE float* unit_in(const void* array, int i, int blocks = 1) const {
+    return row_in(array, blocks) + unit_ + i * T::kUnitStep;
   }
 
-  JAXRNN_DEVICE State<float> load_state(const void* h, const void* c) const {
-    return {h && occupied ? *unit_in(h) : 0, c && occupied ? *unit_in(c) : 0};
+  // Calls `visit(i)` for those of the thread's units that exist.
+  template <class Visit>
+  JAXRNN_DEVICE void for_units(Visit visit) const {
+    for_each<T::kWidth>([&](int i) {
+      if (has_row && unit_ + i * T::kUnitStep < call_.problem.hidden) visit(i);
+    });
   }
-  JAXRNN_DEVICE void store_state(void* h, void* c, const State<float>& state) const {
-    *unit_in(h) = state.h;
-    if (T::Cell::kHasC) *unit_in(c) = state.c;
+
+  using States = State<float>[T::kWidth];
+  JAXRNN_DEVICE void load_state(const void* h, const void* c, States& states) const {
+    for_each<T::kWidth>([&](int i) { states[i] = {}; });
+    for_units([&](int i) { states[i] = {h ? *unit_in(h, i) : 0, c ? *unit_in(c, i) : 0}; });
+  }
+  JAXRNN_DEVICE void store_state(void* h, void* c, const States& states) const {
+    for_units([&](int i) {
+      *unit_in(h, i) = states[i].h;
+      if (T::Cell::kHasC) *unit_in(c, i) = states[i].c;
+    });
   }
 
   // Calls `clear(position)` for each position past the row's length.

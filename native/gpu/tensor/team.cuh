@@ -44,16 +44,20 @@ struct Team : BlockPlace {
   using Real = RealType;
   using Operand = OperandOf<Real>;
   static constexpr bool kBackward = std::is_same_v<Arrays, BackwardArrays>;
+  static constexpr Exchange kExchange = kShapes[kShape].exchange;
+  static constexpr bool kBlock = kExchange == Exchange::kBlock, kCluster = kExchange == Exchange::kCluster,
+                        kGrid = kExchange == Exchange::kGrid, kBulk = kExchange == Exchange::kBulk;
+  using Layout = std::conditional_t<kBulk, BulkLayout, PacketLayout>;
   static constexpr Layout layout() {
     return {kShapes[kShape], Cell::kGates, Cell::kVectors, kDtypeOf<Real>, kBackward};
   }
-  static constexpr Exchange kExchange = layout().exchange;
-  static constexpr bool kBlock = kExchange == Exchange::kBlock,
-                        kCluster = kExchange == Exchange::kCluster;
-  static constexpr bool kGrid = layout().grid(), kScaled = layout().scaled;
+  static constexpr bool kScaled = layout().scaled;
+  static constexpr int kWidth = layout().width, kUnitStep = layout().unit_step(), kRowThreads = layout().row_threads();
   static constexpr int kGates = Cell::kGates, kUnits = layout().units, kRows = layout().rows();
   static constexpr int kTiles = layout().tiles;  // 0 if the plan decides
   static constexpr int kCrews = layout().crews(), kCrewThreads = layout().crew_threads();
+  // Whether each crew meets the product on its own, or all attend every meeting.
+  static constexpr bool kCrewsApart = kBackward || kCluster;
   static constexpr bool kOneTileEach = kTiles && kTiles <= kCrews;
 
   const Launch<Arrays>& call;
@@ -65,12 +69,12 @@ struct Team : BlockPlace {
   const int hidden = static_cast<int>(call.problem.hidden);
   const uint32_t steps = longest_row();
 
-  // A cell thread has one unit of one row in each of its crew's tiles. Units run along the lanes,
+  // A cell thread has kWidth units of one row in each of its crew's tiles. Units run along the lanes,
   // so that global memory is read and written in whole sectors.
   const int crew = kTiles == 1 || kCrews == 1 ? 0 : warp * 32 / kCrewThreads,
-            tile_row = thread / kUnits % kRows;
-  const int local_unit = thread % kUnits, unit = rank * kUnits + local_unit;
-  const bool warp_has_rows = warp * 32 / kUnits % kRows < rows;
+            tile_row = thread / kRowThreads % kRows;
+  const int local_unit = thread % kRowThreads * (kUnitStep == 1 ? kWidth : 1), unit = rank * kUnits + local_unit;
+  const bool warp_has_rows = warp * 32 / kRowThreads % kRows < rows;
   // Warps with no rows sit out, unless they help to send h around a cluster.
   static constexpr bool kAllCellWarps = kCluster && !kBackward;
   const bool plays_cells = warp * 32 / kCrewThreads < tiles && (kAllCellWarps || warp_has_rows);
@@ -78,6 +82,7 @@ struct Team : BlockPlace {
   JAXRNN_DEVICE Team(const Launch<Arrays>& call, uint32_t shared)
       : BlockPlace(call, kBlock ? 1 : call.plan.blocks), call(call), shared(shared) {}
 
+  JAXRNN_DEVICE int row_warps() const { return ceil_div(rows * kRowThreads, 32); }  // in a crew
   JAXRNN_DEVICE bool crew_has(Turn turn) const { return turn.tile % kCrews == crew; }
 
   // The next turn of all tiles, and that of the same crew's.
@@ -101,21 +106,23 @@ struct Team : BlockPlace {
   }
 
   // The roles hand work over by meeting at a barrier. Both wait: passing without a wait would gain
-  // a few percent on some shapes, but racecheck cannot follow it. Backward, each crew meets the
-  // product on its own. With the roles in the same warps, the product's side alone is enough.
+  // a few percent on some shapes, but racecheck cannot follow it. With the roles in the same warps, the product's side alone is enough.
   JAXRNN_DEVICE void meet_cells(Turn turn) const {
     kRolesApart ? wait_at_barrier(meeting(turn), meeting_threads_) : __syncthreads();
   }
   JAXRNN_DEVICE void meet_product(Turn turn) const {
     if (kRolesApart) wait_at_barrier(meeting(turn), meeting_threads_);
   }
-  // Among the threads of one role. Only one role of a kernel may use it.
-  static JAXRNN_DEVICE void sync_role() { wait_at_barrier(1, kThreads); }
+  static JAXRNN_DEVICE void sync_product() { wait_at_barrier(1, 32 * Layout::kProductWarps); }
+  JAXRNN_DEVICE void sync_crew() const { wait_at_barrier(4 + crew, kCrewThreads); }
 
   JAXRNN_DEVICE uint32_t staging(int byte) const { return at(layout().staging_at(), byte); }
   JAXRNN_DEVICE uint32_t buffers(int byte) const { return at(layout().buffers_at(tiles), byte); }
   JAXRNN_DEVICE uint32_t at(int packet, int byte) const {
     return pinned(shared + packet * kPacketBytes + byte);
+  }
+  JAXRNN_DEVICE const Packet* weights() const {
+    return call.weights + group * weight_packets(layout(), blocks);
   }
   JAXRNN_DEVICE Packet* ring() const {
     return call.ring + index * layout().ring_packets(blocks, tiles);
@@ -141,12 +148,12 @@ struct Team : BlockPlace {
     return largest_of_lanes<32>(longest);
   }
 
-  static JAXRNN_DEVICE int meeting(Turn turn) { return 2 + (kBackward ? turn.tile % kCrews : 0); }
+  static JAXRNN_DEVICE int meeting(Turn turn) { return 2 + (kCrewsApart ? turn.tile % kCrews : 0); }
 
   const int meeting_threads_ =
       kAllCellWarps
-          ? 2 * kThreads
-          : pinned(kThreads + (kBackward ? 1 : min(tiles, kCrews)) * round_up(rows * kUnits, 32));
+          ? kThreads + kCrewThreads
+          : pinned(32 * (Layout::kProductWarps + (kCrewsApart ? 1 : min(tiles, kCrews)) * row_warps()));
 };
 
 }  // namespace jaxrnn::gpu

@@ -5,26 +5,45 @@
 
 namespace jaxrnn::gpu {
 
+// Where `pack` left them.
+template <class T>
+class PackedWeights {
+ public:
+  JAXRNN_DEVICE explicit PackedWeights(const T& team)
+      : fragments((T::layout().most_slabs() == 1 ? 1 : T::layout().slabs(team.blocks)) * T::layout().fragments()),
+        team_(team),
+        holder_(team.rank * T::Layout::kProductWarps + team.warp),
+        own_(team.weights() + holder_ * fragments * 32 + team.lane) {}
+
+  JAXRNN_DEVICE Packet operator[](int fragment) const { return own_[fragment * 32]; }
+
+  JAXRNN_DEVICE float unscale() const {
+    if (!T::kScaled) return 1;
+    const int holders = team_.blocks * T::Layout::kProductWarps;
+    return reinterpret_cast<const float*>(team_.weights() + holders * fragments * 32)[holder_];
+  }
+
+  const int fragments;
+
+ private:
+  const T& team_;
+  const int holder_;
+  const Packet* const own_;
+};
+
 template <class T>
 class HeldWeights {
-  static constexpr int kFragments = T::layout().fragments(),
-                       kHeld = T::layout().register_fragments();
+  static constexpr int kHeld = T::layout().register_fragments();
 
  public:
   JAXRNN_DEVICE explicit HeldWeights(const T& team)
       : shared_(team.at(T::layout().slab_at(team.tiles), team.thread * kPacketBytes)) {
-    const int slabs = T::kGrid ? T::layout().slabs(team.blocks) : 1,
-              holder = team.rank * kWarps + team.warp;
-    const Packet* packed = team.call.weights + team.group * T::layout().weight_packets(team.blocks);
-    const Packet* own = packed + holder * slabs * kFragments * 32 + team.lane;
+    const PackedWeights packed(team);
 #pragma unroll 8
-    for (int f = kHeld; f < slabs * kFragments; ++f)
-      store_shared(shared_ + (f - kHeld) * kStride, own[f * 32]);
-    for_each<kHeld>([&](int f) { held_[f] = own[f * 32]; });
-    if constexpr (T::kScaled) {
-      unscale_ = reinterpret_cast<const float*>(packed + team.blocks * kWarps * slabs * kFragments *
-                                                             32)[holder];
-    }
+    for (int f = kHeld; f < packed.fragments; ++f)
+      store_shared(shared_ + (f - kHeld) * kStride, packed[f]);
+    for_each<kHeld>([&](int f) { held_[f] = packed[f]; });
+    unscale_ = packed.unscale();
   }
 
   // The later fragments come from shared memory, where only this thread reads them.

@@ -1,91 +1,53 @@
-// The compiled shapes of the tensor-core kernels, and the sizes that follow from each.
-//
-// A *team* of blocks holds one group's recurrent weights and runs some of its batch rows through
-// all T steps. Each block owns `units` hidden units. The rows come in *tiles* that take turns, so
-// that one tile is multiplied while another is in the cell or in flight.
+// The sizes that follow from a shape whose blocks pass packets: a block, a cluster or a grid.
 #pragma once
 
-#include <algorithm>
-#include <iterator>
-
-#include "plan/problem.h"
+#include "plan/tensor_shapes.h"
 
 namespace jaxrnn {
 
-// How a team's blocks pass data: not at all, through distributed shared memory, or through L2.
-enum class Exchange { kBlock, kCluster, kGrid };
-
-struct Shape {
-  Exchange exchange;
-  int units;
-  // A count that is known when compiling makes a turn much shorter. 0 leaves it to the plan.
-  int tiles;
-  // This many blocks pool their gate gradients before they multiply. That costs a second exchange,
-  // and divides the traffic of partial sums by as much. Only the backward pass has squads.
-  int squad = 1;
-};
-
-inline constexpr Shape kShapes[] = {
-    {Exchange::kBlock, 64, 1},   {Exchange::kBlock, 128, 1},  {Exchange::kCluster, 64, 3},
-    {Exchange::kCluster, 32, 1}, {Exchange::kCluster, 32, 2}, {Exchange::kGrid, 16, 1},
-    {Exchange::kGrid, 16, 2},    {Exchange::kGrid, 16, 0},    {Exchange::kGrid, 16, 0, 4},
-};
-constexpr int kShapeCount = std::size(kShapes);
-
-// A block has two *roles*, multiplying and applying the cell, and this many warps play each.
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
-constexpr int kPacketBytes = 16;  // the unit of every exchange: what one thread moves at once
 constexpr int kChunk = 32;  // hidden units that two MMA steps consume, or two MMA tiles produce
 
-// A *slab* is the weights that a block keeps in registers: this many for each gate. A grid may
-// keep a second slab in shared memory.
+// A *slab* is the weights that a block keeps in registers: this many for each gate. It may keep a second slab in shared memory.
 constexpr int kSlabWeights = 16384;
 
-struct Layout : Shape {
-  int gates, vectors;
-  bool backward;
-  // float32 is multiplied as float16, which has TF32's precision, under power-of-two scales.
-  bool scaled;
+struct PacketLayout : Tiling {
   // bfloat16 partial sums travel as bfloat16, two rows to a word.
   bool paired;
 
-  constexpr Layout(const Shape& shape, int gates, int vectors, Dtype dtype, bool backward)
-      : Shape(shape),
-        gates(gates),
-        vectors(vectors),
-        backward(backward),
-        scaled(dtype == Dtype::kFloat32),
+  constexpr PacketLayout(const Shape& shape, int gates, int vectors, Dtype dtype, bool backward)
+      : Tiling(shape, gates, vectors, dtype, backward),
         paired(dtype == Dtype::kBfloat16 && shape.exchange != Exchange::kBlock) {}
+
+  static constexpr int kProductWarps = kWarps, kMostSlabs = 2;
 
   // Whether this is compiled. Without squads, the partial sums of many tiles would outgrow L2, and
   // a cell with many vectors has no registers left for a count of tiles that varies.
-  constexpr bool exists() const { return tiles || (backward == (squad > 1) && vectors <= 4); }
-  constexpr bool grid() const { return exchange == Exchange::kGrid; }
+  constexpr bool exists() const { 
+return tiles || (backward == (squad > 1) && vectors <= 4);
+ }
 
-  // A tile has a cell thread for each unit of each row, and no more rows than the MMA has columns.
-  // Where that leaves threads over, they form a second *crew*, which takes every other tile.
-  constexpr int rows() const { return std::min(8, kThreads / units); }
-  constexpr int crew_threads() const { return rows() * units; }
-  constexpr int crews() const { return kThreads / crew_threads(); }
-  constexpr int most_tiles() const { return tiles ? tiles : 8; }
+  constexpr int team_blocks(int hidden) const {
+    const int blocks = ceil_div(hidden, units);
+    if (grid()) return round_up(blocks, std::max(squad, kChunk / units));
+    // st.async is undefined in a cluster of one.
+    return exchange == Exchange::kCluster ? std::max(blocks, 2) : 1;
+  }
 
   constexpr int slab_hidden() const { return kSlabWeights / units; }
+  constexpr int most_slabs() const {
+    // Narrower blocks would need a larger cluster than any device has.
+    return grid() || (exchange == Exchange::kCluster && units > 32) ? kMostSlabs : 1;
+  }
   constexpr int largest_hidden() const {
-    return exchange == Exchange::kBlock ? units : slab_hidden() * (grid() ? 2 : 1);
+    return exchange == Exchange::kBlock ? units : slab_hidden() * most_slabs();
   }
   constexpr int slabs(int blocks) const { return ceil_div(blocks * units, slab_hidden()); }
   // A fragment, one packet for each lane, is the A operand of one MMA. A warp has this many a slab.
   constexpr int fragments() const { return 8 * gates; }
-  constexpr int slab_packets() const { return fragments() * kThreads; }
   // The tightest kernels leave the end of the first slab in shared memory as well.
   constexpr int register_fragments() const {
     if (!grid() || !backward || paired) return fragments();
     return std::min(fragments(), squad > 1 && scaled ? 24 : squad > 1 || scaled ? 28 : 32);
-  }
-  // A group's packed weights, and after them one scale for each warp.
-  constexpr int64_t weight_packets(int blocks) const {
-    return int64_t{blocks} *
-           (slabs(blocks) * slab_packets() + kWarps * sizeof(float) / kPacketBytes);
   }
 
   // Forward, a warp multiplies 16 units of every gate by every `depth_warps()`th chunk of h.
@@ -93,6 +55,8 @@ struct Layout : Shape {
   constexpr int depth_warps() const { return kWarps / unit_warps(); }
   constexpr int sums_pitch() const { return units + 1; }  // odd, to spread over the banks
   constexpr int sums_packets() const { return depth_warps() * rows() * sums_pitch(); }
+
+  constexpr int part_packets() const { return rows() * units / 8; }  // a block's share of h
 
   // Backward, a warp multiplies its squad's gate gradients into whole chunks of dh. Only where
   // the gradients are too many for its registers do two warps split them.
@@ -133,14 +97,11 @@ struct Layout : Shape {
     return 2 * live_tiles * (backward ? blocks * (box + pool_packets()) : box);
   }
 
-  // What a cell thread keeps of a tile between turns: its cursor, state and bias gradients.
-  constexpr int record_packets() const { return 2 + (backward ? ceil_div(vectors, 4) : 0); }
-
   // Shared memory, in packets: barriers, a place to assemble outgoing packets, boxes, the buffers
   // between the roles, the records, and the weights that are not in registers.
   constexpr int staging_at() const { return 2 * most_tiles() * 8 / kPacketBytes; }
   constexpr int boxes_at() const {
-    return round_up(staging_at() + (backward ? crews() * pool_packets() : 32 * most_tiles()), 8);
+    return round_up(staging_at() + (backward ? crews() * pool_packets() : part_packets() * most_tiles()), 8);
   }
   constexpr int buffers_at(int live_tiles) const {
     return boxes_at() + 2 * live_tiles * shared_box_packets();
@@ -151,17 +112,12 @@ struct Layout : Shape {
         buffers_at(live_tiles) + buffers * (backward ? operand_packets() : sums_packets()), 8);
   }
   constexpr int slab_at(int live_tiles) const {
-    return records_at(live_tiles) + live_tiles * record_packets() * crew_threads();
+    return records_at(live_tiles) + records_packets(live_tiles);
   }
-  constexpr int shared_bytes(int blocks, int live_tiles) const {
+  constexpr int shared_bytes(int blocks, int live_tiles, int /*available*/) const {
     return (slab_at(live_tiles) + (slabs(blocks) * fragments() - register_fragments()) * kThreads) *
            kPacketBytes;
   }
 };
-
-// ReLU states have no bound that all blocks know, so they cannot share a float16 scale.
-constexpr bool tensor_cores_take(Range range, Dtype dtype) {
-  return dtype != Dtype::kFloat64 && !(dtype == Dtype::kFloat32 && range == Range::kUnbounded);
-}
 
 }  // namespace jaxrnn

@@ -1,0 +1,192 @@
+// An operand's way from the cells of a bulk shape to the products of their team.
+//
+//   the cells       write their part into the operand's box in L2
+//   an announcer    then adds one to the operand's counter
+//   the watcher     of each block that needs it waits until all sources have counted
+//   the loader      then copies it, a stage at a time, into a ring in shared memory
+//
+// Each of the last three is a warp of its own, because each waits for a trip to L2. Two boxes are
+// enough, for the reason in link.cuh. One counter is too: no block can finish a round before all
+// have counted the one before.
+#pragma once
+
+#include "gpu/tensor/link.cuh"
+
+namespace jaxrnn::gpu {
+
+template <class T>
+struct BulkBarriers {
+  static constexpr int kStages = BulkLayout::kMostStages, kTiles = T::layout().most_tiles();
+
+  // A stage has come; the product has read it.
+  static JAXRNN_DEVICE uint32_t filled(const T& team, int stage) { return team.shared + 8 * stage; }
+  static JAXRNN_DEVICE uint32_t freed(const T& team, int stage) { return filled(team, kStages + stage); }
+  // The cells have written a tile's part.
+  static JAXRNN_DEVICE uint32_t written(const T& team, int tile) { return freed(team, kStages + tile); }
+  // The backward product has sent its sums. It may be a round ahead of the block's own cells, so
+  // there is one for each box.
+  static JAXRNN_DEVICE uint32_t summed(const T& team, uint32_t slot) { return written(team, kTiles + slot); }
+
+  // The whole block calls this first.
+  static JAXRNN_DEVICE void open(const T& team) {
+    if (threadIdx.x < kStages) {
+      barrier_init(filled(team, threadIdx.x));
+      barrier_init(freed(team, threadIdx.x), BulkLayout::kProductWarps);
+    }
+    if (threadIdx.x < kTiles) barrier_init(written(team, threadIdx.x), team.row_warps());
+    if (threadIdx.x < 2 * kTiles) barrier_init(summed(team, threadIdx.x), BulkLayout::kProductWarps);
+    fence_async_shared();
+    __syncthreads();
+  }
+
+  // One arrival for the whole warp.
+  static JAXRNN_DEVICE void arrive(const T& team, uint32_t barrier) {
+    __syncwarp();
+    if (team.lane == 0) barrier_arrive(barrier);
+  }
+};
+
+// One of the team's operands, in global memory.
+template <class T>
+class OperandBoxes {
+  static constexpr int kOperands = T::layout().operands();
+
+ public:
+  // The one that this block's cells write a part of, and the one that its product reads.
+  static JAXRNN_DEVICE OperandBoxes outgoing(const T& team) {
+    return {team, T::kBackward ? team.rank / T::layout().sources(team.blocks) : 0};
+  }
+  static JAXRNN_DEVICE OperandBoxes incoming(const T& team) { return {team, team.rank % kOperands}; }
+
+  JAXRNN_DEVICE Packet* counter(int tile) const { return counters_ + tile * kOperands * BulkLayout::kCounterPackets; }
+  JAXRNN_DEVICE Packet* box(Turn turn) const { return boxes_ + turn.slot() * slot_packets; }
+
+  const uint32_t slot_packets;  // from one box to the next
+
+ private:
+  JAXRNN_DEVICE OperandBoxes(const T& team, int operand)
+      : slot_packets(kOperands * T::layout().box_packets(team.blocks)),
+        counters_(team.ring() + operand * BulkLayout::kCounterPackets),
+        boxes_(team.ring() + T::layout().boxes_at(team.tiles) + operand * T::layout().box_packets(team.blocks)) {}
+
+  Packet *const counters_, *const boxes_;
+};
+
+// The loader and the product each walk the ring of stages with one of these.
+template <class T>
+class StageRing {
+ public:
+  JAXRNN_DEVICE explicit StageRing(const T& team)
+      : first_(team.shared + T::layout().stages_at(team.blocks, team.tiles) * kPacketBytes),
+        count_(T::layout().stages(team.blocks, team.tiles, team.call.plan.shared_bytes)) {}
+
+  JAXRNN_DEVICE uint32_t address(int of) const { return first_ + of * T::layout().stage_packets() * kPacketBytes; }
+  JAXRNN_DEVICE int previous() const { return (stage ? stage : count_) - 1; }
+  JAXRNN_DEVICE void advance() {
+    if (++stage == count_) stage = 0, parity ^= 1;
+  }
+
+  int stage = 0;
+  uint32_t parity = 0;
+
+ private:
+  const uint32_t first_;
+  const int count_;
+};
+
+template <class T>
+class BulkSender {
+  using Operand = typename T::Operand;
+  static constexpr int kSteps = T::layout().part_steps();
+
+ public:
+  JAXRNN_DEVICE explicit BulkSender(const T& team) : BulkSender(team, OperandBoxes<T>::outgoing(team)) {}
+
+  // Each takes this thread's units, and the whole warp must call it. Forward:
+  JAXRNN_DEVICE void put(Turn turn, const float (&h)[2]) const {
+    store_global(own(turn), pack_pair<Operand>(h[0], h[1]));
+  }
+  JAXRNN_DEVICE void publish(Turn turn) const {
+    BulkBarriers<T>::arrive(team_, BulkBarriers<T>::written(team_, turn.tile));
+    // The announcer waits for every store that the block has begun. Where the cells have time to
+    // spare, they let it start before they store y and the residuals.
+    if (!T::kBackward && team_.tiles <= 2) pause(300);
+  }
+
+  // Backward:
+  JAXRNN_DEVICE void put(Turn turn, const Gradient<float, T::kGates> (&gradients)[2]) const {
+    char* word = own(turn);
+    float scale = 1;
+    if constexpr (T::kScaled) {
+      uint32_t largest = 0;
+      for_each<2 * kSteps>([&](int n) { largest = max(largest, magnitude(gradients[n % 2].product[n / 2])); });
+      const Scale s(largest_of_lanes<T::kRowThreads>(largest));
+      scale = s.apply();
+      if (team_.local_unit == 0) store_global(word + to_scale_, __float_as_uint(s.undo()));
+    }
+    for_each<kSteps>([&](int k) {
+      store_global(word, pack_pair<Operand>(scale * gradients[0].product[k], scale * gradients[1].product[k]));
+      word += step_bytes_;
+    });
+    publish(turn);
+  }
+
+ private:
+  JAXRNN_DEVICE BulkSender(const T& team, const OperandBoxes<T>& boxes)
+      : team_(team),
+        slot_bytes_(boxes.slot_packets * kPacketBytes),
+        step_bytes_(T::layout().step_packets(team.rows) * kPacketBytes),
+        to_scale_(pinned(kSteps * step_bytes_ + team.tile_row * (sizeof(float) - kPacketBytes))),
+        first_(pinned(reinterpret_cast<char*>(boxes.box({0, 0}) + team.tile_row +
+                         team.rank % T::layout().sources(team.blocks) * T::layout().part_packets(team.rows)) +
+                      team.local_unit / 8 * step_bytes_ / 2 + team.local_unit % 8 * 2)) {}
+
+  JAXRNN_DEVICE char* own(Turn turn) const { return advanced(first_, turn.slot(), slot_bytes_); }
+
+  const T& team_;
+  const uint32_t slot_bytes_, step_bytes_, to_scale_;
+  const char* const first_;
+};
+
+// The four warps between the cells and the product. `which` is 0 to 3.
+template <class T>
+JAXRNN_DEVICE void play_courier(const T& team, int which) {
+  using Barriers = BulkBarriers<T>;
+  const auto watcher_meets_loader = [] { wait_at_barrier(3, 64); };
+  if (which < 2) {
+    const auto boxes = OperandBoxes<T>::outgoing(team);
+    team.template for_turns<2>(which, [&](Turn turn) {
+      await_barrier(Barriers::written(team, turn.tile), turn.round % 2);
+      if (team.lane == 0) increment_count(boxes.counter(turn.tile));
+      __syncwarp();
+    });
+  } else if (which == 2) {
+    const auto boxes = OperandBoxes<T>::incoming(team);
+    const uint32_t sources = T::layout().sources(team.blocks);
+    team.template for_turns<1>(0, [&](Turn turn) {
+      // The count may wrap around, but it is never more than a round ahead or behind.
+      const auto missing = [&] {
+        return static_cast<int>((turn.round + 1) * sources - load_count(boxes.counter(turn.tile)));
+      };
+      for (uint32_t polls = 0; missing() > 0;) count_poll(polls);
+      watcher_meets_loader();
+    });
+  } else {
+    const auto boxes = OperandBoxes<T>::incoming(team);
+    const int stages = T::layout().operand_stages(team.blocks),
+              packets = T::layout().stage_parts() * T::layout().part_packets(team.rows);
+    StageRing ring(team);
+    team.template for_turns<1>(0, [&](Turn turn) {
+      watcher_meets_loader();
+      fence_async_global();
+      const Packet* source = boxes.box(turn);
+#pragma unroll 1
+      for (int left = stages; left; --left, source += packets, ring.advance()) {
+        await_barrier(Barriers::freed(team, ring.stage), ring.parity ^ 1);
+        copy_bulk(ring.address(ring.stage), source, packets * kPacketBytes, Barriers::filled(team, ring.stage));
+      }
+    });
+  }
+}
+
+}  // namespace jaxrnn::gpu

@@ -1,0 +1,123 @@
+// The way of the partial sums of dh from the blocks' backward products to the cells, in packets.
+#pragma once
+
+#include "gpu/tensor/backward_product.cuh"
+
+namespace jaxrnn::gpu {
+
+// Adds every sender's share in a fixed order, so there are no atomics and the bits repeat.
+template <class T>
+class SumReceiver {
+  using Box = PartialSums<T>;
+  static constexpr bool kPaired = Box::kPaired;
+  static constexpr int kSenderBytes = Box::kSenderPackets * kPacketBytes;
+  // From L2, a warp's two rows are kLanes packets of kValues sums from each sender.
+  static constexpr int kValues = kPaired ? 8 : 4, kLanes = 32 / kValues;
+  // Squads serve many tiles, whose sums have long been sent when their turn comes.
+  static constexpr bool kEarly = T::layout().squad > 1;
+  static constexpr int kLoads = T::layout().senders_at_once() / kValues,
+                       kStride = kValues * kSenderBytes;
+
+ public:
+  JAXRNN_DEVICE explicit SumReceiver(const T& team)
+      : team_(team),
+        inbox_(make_inbox(team, first_read(team))),
+        senders_(pinned(T::layout().senders(team.blocks))),
+        lane_senders_(pinned(ceil_div(senders_ - team.lane / kLanes, kValues))),
+        selector_(pinned(team.tile_row % 2 ? 0x3244 : 0x1044)) {}
+
+  static constexpr bool kTurnAhead = false;
+
+  // Starts the loads for `total`, where that is worth doing ahead.
+  JAXRNN_DEVICE void request(Turn turn) {
+    if constexpr (kEarly) fetch(inbox_.address(turn), 0);
+  }
+
+  // Waits for this thread's units of the turn's product. The whole warp must call it.
+  JAXRNN_DEVICE void total(Turn turn, float (&totals)[T::kWidth]) {
+    if constexpr (T::kGrid) {
+      static_assert(T::kWidth == 1);
+      totals[0] = total_from_l2(turn);
+    } else {
+      total_from_shared(turn, totals);
+    }
+  }
+
+ private:
+  JAXRNN_DEVICE void total_from_shared(Turn turn, float (&totals)[T::kWidth]) const {
+    constexpr int kMost = T::layout().senders(T::layout().largest_hidden() / T::kUnits);
+    const uint32_t own = inbox_.address(turn);
+    if (T::kBlock) team_.meet_product(turn);
+    inbox_.wait(turn);
+    if (kMost > 4 && senders_ <= 4) return add_shared<std::min(kMost, 4)>(own, totals);
+    if (kMost > 8 && senders_ <= 8) return add_shared<std::min(kMost, 8)>(own, totals);
+    add_shared<kMost>(own, totals);
+  }
+
+  template <int kSenders>
+  JAXRNN_DEVICE void add_shared(uint32_t own, float (&totals)[T::kWidth]) const {
+    for_each<T::kWidth>([&](int i) {
+      totals[i] = tree_sum<kSenders>([&](int sender) {
+        const auto word = load_shared<uint32_t>(own + sender * kSenderBytes + i * T::kUnitStep * 4);
+        return __uint_as_float(kPaired ? __byte_perm(word, 0, selector_) : word);
+      });
+    });
+  }
+
+  static JAXRNN_DEVICE int first_read(const T& team) {
+    if (!T::kGrid) return (team.tile_row / (1 + kPaired) * T::kUnits + team.local_unit) * 4;
+    // A tile's odd last row has no neighbour, so those lanes repeat its last packet.
+    const int packets = T::layout().row_slots(team.rows) * Box::kSlotPackets;
+    return team.lane / kLanes * kSenderBytes +
+           min(team.tile_row / 2 * kLanes + team.lane % kLanes, packets - 1) * kPacketBytes;
+  }
+
+  JAXRNN_DEVICE void fetch(const char* own, int first) {
+    batch_ = {};
+    batch_.request(own + first * kStride, lane_senders_ - first);
+  }
+
+  // The lanes split the senders, and then trade halves of their sums until each holds one total.
+  JAXRNN_DEVICE float total_from_l2(Turn turn) {
+    float sums[kValues] = {};
+    const char* own = inbox_.address(turn);
+    const auto add = [&](int first) {
+      batch_.settle(own + first * kStride, lane_senders_ - first, turn.round);
+      for_each<kValues>([&](int i) {
+        const float sum = tree_sum<kLoads>([&](int n) {
+          const uint32_t word = word_of(batch_.payload(n), i * 4 / kValues);
+          return __uint_as_float(!kPaired ? word : i % 2 ? word & 0xffff0000 : word << 16);
+        });
+        sums[i] += sum;
+      });
+    };
+    if (kEarly) add(0);
+#pragma unroll 1
+    for (int first = kEarly ? kLoads : 0; first * kValues < senders_; first += kLoads) {
+      fetch(own, first);
+      add(first);
+    }
+    const int lane = lane_;
+    for_each<kPaired ? 3 : 2>([&](int level) {
+      const int half = kValues / 2 >> level;
+      const bool upper = lane & (half * kLanes);
+      for_each<kValues / 2>([&](int i) {
+        if (i >= half) return;
+        const float kept = upper ? sums[i + half] : sums[i],
+                    given = upper ? sums[i] : sums[i + half];
+        sums[i] = kept + __shfl_xor_sync(kAllLanes, given, half * kLanes);
+      });
+    });
+    const int row = lane / 16, quad = lane % 16 / 4, unit = lane % 4;
+    return __shfl_sync(kAllLanes, sums[0], unit * 8 + row * 4 + quad);
+  }
+
+  const T& team_;
+  const Inbox<T> inbox_;
+  const int senders_, lane_ = pinned(team_.lane);
+  const int lane_senders_;   // whose packets this lane reads from L2
+  const uint32_t selector_;  // widens this thread's row of a bfloat16 pair
+  Batch<kLoads, kStride> batch_;
+};
+
+}  // namespace jaxrnn::gpu

@@ -1,0 +1,102 @@
+// The compiled shapes of the tensor-core kernels, and how each divides the cells' work.
+//
+// A *team* of blocks holds one group's recurrent weights and runs some of its batch rows through
+// all T steps. Each block owns `units` hidden units. The rows come in *tiles* that take turns, so
+// that one tile is multiplied while another is in the cell or in flight.
+#pragma once
+
+#include <algorithm>
+#include <iterator>
+
+#include "plan/problem.h"
+
+namespace jaxrnn {
+
+// How a team's blocks pass data.
+enum class Exchange {
+  kBlock,    // not at all
+  kCluster,  // through distributed shared memory
+  kGrid,     // through L2, a packet to a thread
+  kBulk,     // through L2, in bulk copies: a longer trip, but far more rows at a time
+};
+
+struct Shape {
+  Exchange exchange;
+  int units;
+  // A count that is known when compiling makes a turn much shorter. 0 leaves it to the plan.
+  int tiles;
+  int width = 1;         // the units that one cell thread takes, which share the cost of its turn
+  // This many blocks share the backward product's gate gradients. That costs a second exchange,
+  // and divides the traffic of partial sums by as much.
+  int squad = 1;
+  bool aligned = false;  // whether the width divides H, so that a thread moves its units at once
+};
+
+constexpr int kLargestBlock = 128;  // the most units that one block holds whole
+
+// clang-format off
+inline constexpr Shape kShapes[] = {
+    //                   units  tiles  width  squad  aligned
+    {Exchange::kBlock,      64,     1},
+    {Exchange::kBlock,      64,     1,     2},
+    {Exchange::kBlock,     128,     1},
+    {Exchange::kBlock,     128,     1,     2},
+    {Exchange::kCluster,    32,     1},
+    {Exchange::kCluster,    32,     2,     2},
+    {Exchange::kCluster,    64,     1,     2},
+    {Exchange::kCluster,   128,     1,     2},
+    {Exchange::kGrid,       16,     1},
+    {Exchange::kGrid,       16,     2},
+    {Exchange::kGrid,       16,     0},
+    {Exchange::kGrid,       16,     0,     1,     4},
+    {Exchange::kBulk,       16,     0,     2,     4,    true},
+    {Exchange::kBulk,       16,     0,     2,     4},
+};
+// clang-format on
+constexpr int kShapeCount = std::size(kShapes);
+
+// A block has two *roles*, multiplying and applying the cell. At most this many warps play each.
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kPacketBytes = 16;  // the unit of every exchange: what one thread moves at once
+
+// A shape in one pass of one cell and type.
+struct Tiling : Shape {
+  int gates, vectors;
+  bool backward;
+  // float32 is multiplied as float16, which has TF32's precision, under power-of-two scales.
+  bool scaled;
+
+  constexpr Tiling(const Shape& shape, int gates, int vectors, Dtype dtype, bool backward)
+      : Shape(shape),
+        gates(gates),
+        vectors(vectors),
+        backward(backward),
+        scaled(dtype == Dtype::kFloat32) {}
+
+  constexpr bool bulk() const { return exchange == Exchange::kBulk; }
+  constexpr bool grid() const { return exchange == Exchange::kGrid || bulk(); }
+
+  // A tile has a cell thread for every unit, and no more rows than the MMA has columns. Where that
+  // leaves threads over, they form a second *crew*, which takes every other tile.
+  constexpr int row_threads() const { return units / width; }
+  // From one of a thread's units to the next. Neighbouring lanes must fill whole sectors.
+  constexpr int unit_step() const { return bulk() ? 1 : row_threads(); }
+  constexpr int rows() const { return std::min(bulk() ? 32 : 8, kThreads / row_threads()); }
+  constexpr int crew_threads() const { return rows() * row_threads(); }
+  constexpr int crews() const { return kThreads / crew_threads(); }
+  constexpr int most_tiles() const { return tiles ? tiles : bulk() ? 4 : 8; }
+
+  // What a cell thread keeps of a tile between turns: its cursor, state and bias gradients.
+  constexpr int total_packets() const { return backward ? ceil_div(width * vectors, 4) : 0; }
+  constexpr int record_packets() const { return 2 + total_packets(); }
+  constexpr int records_packets(int live_tiles) const {
+    return live_tiles * record_packets() * crew_threads();
+  }
+};
+
+// ReLU states have no bound that all blocks know, so they cannot share a float16 scale.
+constexpr bool tensor_cores_take(Range range, Dtype dtype) {
+  return dtype != Dtype::kFloat64 && !(dtype == Dtype::kFloat32 && range == Range::kUnbounded);
+}
+
+}  // namespace jaxrnn
