@@ -23,11 +23,11 @@ from benchmarks import report, run, timing, workloads
 from benchmarks.accuracy import NUMERICS
 from benchmarks.contenders import VARIANTS
 
-_NO_CLUSTERS = {"clusters": [0] * 17}
+_NOT_HOPPER = {"clusters": [0] * 17, "warpgroups": False}
 DEVICE_LIMITS: dict[str, dict[str, Any]] = {
-    "a100": {"multiprocessors": 108, "shared_bytes": 163 * 1024, **_NO_CLUSTERS},
-    "rtx": {"shared_bytes": 99 * 1024, **_NO_CLUSTERS},
-    "amd": {"shared_bytes": 64 * 1024, "tensor_cores": False, **_NO_CLUSTERS},
+    "a100": {"multiprocessors": 108, "shared_bytes": 163 * 1024, **_NOT_HOPPER},
+    "rtx": {"shared_bytes": 99 * 1024, **_NOT_HOPPER},
+    "amd": {"shared_bytes": 64 * 1024, "tensor_cores": False, **_NOT_HOPPER},
 }
 
 

@@ -5,29 +5,13 @@ import math
 import re
 
 import pytest
+from cards import CARDS
 
 from jaxrnn import _native
 
 planner = _native.modules["plan"]
 
 
-def card(multiprocessors, shared_kib, clusters=()):
-    return {
-        "multiprocessors": multiprocessors,
-        "shared_bytes": shared_kib * 1024,
-        "tensor_cores": True,
-        "cooperative": True,
-        "clusters": [*clusters, *[0] * (17 - len(clusters))],
-    }
-
-
-CARDS = {
-    "h100": card(132, 227, [0, 0, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7]),
-    "a100": card(108, 163),
-    "rtx_4090": card(128, 99),
-    "rtx_3060": card(28, 99),
-    "small_clusters": card(170, 99, [0, 0, 85, 55, 40, 33, 22, 22, 20]),
-}
 HIDDEN = [1, 32, 63, 64, 65, 128, 129, 200, 256, 257, 384, 512, 513, 650, 768, 1024, 1150, 2048]
 BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
 DETAIL = re.compile(
@@ -64,7 +48,7 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
             "grid": device["multiprocessors"] // blocks,
         }[chosen["kernel"]]
         assert blocks * units >= hidden
-        assert rows * units <= 256
+        assert rows * units <= 512
         assert groups * math.ceil(batch / (tiles * rows)) <= waves * at_once
         assert chosen["kernel"] != "grid" or teams <= at_once  # or it would wait for ever
 
@@ -89,6 +73,17 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
 )
 def test_the_kernel_follows_the_card(name, hidden, kernel):
     assert [plan(name, hidden, 8, backward=b)["kernel"] for b in (False, True)] == [kernel] * 2
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("hidden", [520, 1023, 1150, 2048])
+def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, backward):
+    def rows(device):
+        detail = planner.plan(problem(hidden, 512, backward=backward), "cuda", device)["detail"]
+        return int(DETAIL.match(detail)[5])
+
+    assert rows(CARDS["h100"]) > 16
+    assert rows(CARDS["h100"] | {"warpgroups": False}) <= 8
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ AMD = {
     "shared_bytes": 64 * 1024,
     "tensor_cores": False,
     "cooperative": True,
+    "warpgroups": False,
     "clusters": [0] * 17,
 }
 GENERAL = "state in global memory"

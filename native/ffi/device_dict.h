@@ -21,9 +21,12 @@ inline nanobind::dict to_dict(const Device& device) {
 
 inline Device to_device(const nanobind::dict& dict) {
   using nanobind::cast;
-  return {cast<int>(dict["multiprocessors"]), cast<int>(dict["shared_bytes"]),
-          cast<bool>(dict["tensor_cores"]), cast<bool>(dict["cooperative"]),
-          cast<decltype(Device::clusters)>(dict["clusters"]), cast<bool>(dict["warpgroups"])};
+  return {cast<int>(dict["multiprocessors"]),
+          cast<int>(dict["shared_bytes"]),
+          cast<bool>(dict["tensor_cores"]),
+          cast<bool>(dict["cooperative"]),
+          cast<decltype(Device::clusters)>(dict["clusters"]),
+          cast<bool>(dict["warpgroups"])};
 }
 
 }  // namespace jaxrnn

@@ -7,7 +7,8 @@ namespace jaxrnn {
 
 constexpr int kChunk = 32;  // hidden units that two MMA steps consume, or two MMA tiles produce
 
-// A *slab* is the weights that a block keeps in registers: this many for each gate. It may keep a second slab in shared memory.
+// A *slab* is the weights that a block keeps in registers: this many for each gate. It may keep a
+// second slab in shared memory.
 constexpr int kSlabWeights = 16384;
 
 struct PacketLayout : Tiling {
@@ -22,9 +23,7 @@ struct PacketLayout : Tiling {
 
   // Whether this is compiled. Without squads, the partial sums of many tiles would outgrow L2, and
   // a cell with many vectors has no registers left for a count of tiles that varies.
-  constexpr bool exists() const { 
-return tiles || (backward == (squad > 1) && vectors <= 4);
- }
+  constexpr bool exists() const { return tiles || (backward == (squad > 1) && vectors <= 4); }
 
   constexpr int team_blocks(int hidden) const {
     const int blocks = ceil_div(hidden, units);
@@ -44,8 +43,10 @@ return tiles || (backward == (squad > 1) && vectors <= 4);
   constexpr int slabs(int blocks) const { return ceil_div(blocks * units, slab_hidden()); }
   // A fragment, one packet for each lane, is the A operand of one MMA. A warp has this many a slab.
   constexpr int fragments() const { return 8 * gates; }
+  constexpr bool heavy_cells() const { return vectors * width > 8; }  // in registers
   // The tightest kernels leave the end of the first slab in shared memory as well.
   constexpr int register_fragments() const {
+    if (heavy_cells() && tiles > 1) return std::min(fragments(), 28);
     if (!grid() || !backward || paired) return fragments();
     return std::min(fragments(), squad > 1 && scaled ? 24 : squad > 1 || scaled ? 28 : 32);
   }
@@ -101,7 +102,8 @@ return tiles || (backward == (squad > 1) && vectors <= 4);
   // between the roles, the records, and the weights that are not in registers.
   constexpr int staging_at() const { return 2 * most_tiles() * 8 / kPacketBytes; }
   constexpr int boxes_at() const {
-    return round_up(staging_at() + (backward ? crews() * pool_packets() : part_packets() * most_tiles()), 8);
+    return round_up(
+        staging_at() + (backward ? crews() * pool_packets() : part_packets() * most_tiles()), 8);
   }
   constexpr int buffers_at(int live_tiles) const {
     return boxes_at() + 2 * live_tiles * shared_box_packets();

@@ -16,27 +16,32 @@ struct Load {
 };
 
 Step on_chip_step(const PacketLayout& l, const TensorPlan& plan, Load load) {
-  const double warps = plan.rows * l.units / 32.0, fill = load.registers;
-  if (l.exchange == Exchange::kBlock) return {0.24 + 0.17 * fill + 0.022 * warps, 0};
-  return {0.34 + 0.28 * fill + 0.4 * load.shared + (0.012 + 0.028 * fill) * warps, 0.4 + 0.1 * fill + 0.02 * warps};
+  const double cells = static_cast<double>(plan.rows) * l.units / kThreads, fill = load.registers;
+  if (l.exchange == Exchange::kBlock) {
+    const double gradient = l.backward ? (l.scaled ? 0.11 : 0.06) : 0;
+    return {0.16 + 0.2 * fill + 0.16 * cells + 0.04 * l.width + gradient, 0};
+  }
+  const double gradient = l.backward ? 0.02 + (l.scaled ? 0.14 * fill : 0) : 0;
+  return {0.38 + 0.26 * fill + 0.69 * load.shared + 0.17 * cells + gradient,
+          0.27 + 0.26 * fill + 0.1 * cells + gradient};
 }
 
 Step grid_step(const PacketLayout& l, const TensorPlan& plan, Load load) {
-  const double crowding = plan.tiles > 1 ? 0.15 : 0, fill = load.registers, rows = plan.rows / 8.0;
+  const double crowding = plan.tiles > 1 ? 0.16 : 0, fill = load.registers, rows = plan.rows / 8.0;
   if (!l.backward) {
-    const double latency = 0.7 + 0.22 * fill + 0.15 * rows + 1.1 * load.shared + crowding;
-    return {latency + (l.tiles ? 0 : 0.18),
-            0.42 + 0.25 * fill + (l.tiles ? 1.0 : 0.75) * load.shared};
+    const double latency = 0.56 + 0.41 * fill + 0.19 * rows + 0.76 * load.shared + crowding;
+    return {latency + (l.tiles ? 0 : 0.08),
+            0.43 + 0.16 * fill + (l.tiles ? 0.95 : 0.75) * load.shared};
   }
   const double width = l.paired ? 1 : 2;  // of a partial sum
   if (l.squad > 1) {
-    return {1.2 + 0.3 * width + 0.35 * fill + 1.4 * load.shared + 2 * crowding,
-            0.42 + 0.3 * width * fill + (0.4 + 0.45 * width) * load.shared};
+    return {
+        1.11 + 0.25 * width + (0.22 + 0.42 * rows * width) * fill + 0.73 * load.shared + crowding,
+        0.42 + 0.27 * width * fill + (0.52 + 0.36 * width) * load.shared};
   }
-  const double traffic = (fill + 1.6 * load.shared) * width * rows;
+  const double traffic = (fill + 1.1 * load.shared) * width * rows;
   const int batches = ceil_div(plan.blocks, l.senders_at_once());
-  return {0.6 + 0.37 * batches + 0.3 * fill + 0.3 * traffic + 0.5 * load.shared,
-          0.45 + 0.7 * traffic};
+  return {0.58 + 0.35 * batches + 0.26 * fill + 0.28 * traffic + crowding, 0.5 + 0.5 * traffic};
 }
 
 Step step_of(const PacketLayout& l, const TensorPlan& plan) {
@@ -48,18 +53,27 @@ Step step_of(const PacketLayout& l, const TensorPlan& plan) {
 }
 
 Step step_of(const BulkLayout& l, const TensorPlan& plan) {
-  const double product = l.depth_steps(plan.blocks) / 64.0;
-  return {2.3 + product + (l.backward ? 0.7 : 0), std::max(0.6, product)};
+  const double rows = round_up(plan.rows, 8) / 32.0, crowding = plan.tiles > 1 ? 0.3 : 0;
+  // A short ring of stages cannot keep enough copies in flight.
+  const int copies = l.stages(plan.blocks, plan.tiles, plan.shared_bytes) - 1;
+  const double product = std::max(l.depth_steps(plan.blocks) * (l.part_scales() ? 0.03 : 0.018),
+                                  l.operand_stages(plan.blocks) * 0.42 / copies);
+  const double cells = (l.backward ? 1.38 : 0.85) + (l.scaled ? 0.22 : 0);
+  const double trips = l.backward ? 1.35 + 0.96 * rows : 0.9 + 0.75 * rows;
+  return {trips + product + crowding + (l.aligned ? 0 : 0.3),
+          std::max((l.backward ? 0.35 : 0.17) + product, cells * (0.4 + 0.6 * rows))};
 }
 
 }  // namespace
 
 double tensor_microseconds(const Problem& p, const TensorPlan& plan) {
   const Tiling l = tiling_of(p, plan.shape);
-  const Step step = with_layout(p, plan.shape, [&](const auto& layout) { return step_of(layout, plan); });
+  const Step step =
+      with_layout(p, plan.shape, [&](const auto& layout) { return step_of(layout, plan); });
   const double weights = static_cast<double>(p.groups) * p.hidden * p.hidden * l.gates;
-  const double packing = 3 + weights * (size_of(p.dtype) + 2) / 1.2e6;
-  const double start = 3 + 2.5 * ceil_div(plan.blocks * l.units * l.units, kSlabWeights) + (l.grid() ? 4 : 0);
+  const double packing = 3 + weights * (size_of(p.dtype) + 2) / 1.8e6;
+  const double slabs = static_cast<double>(plan.blocks) * l.units * l.units / kSlabWeights;
+  const double start = 3 + 2 * slabs + (l.grid() ? 3 : 0) + (l.bulk() ? 4 : 0);
   return packing + plan.waves * (start + p.steps * std::max(step.latency, plan.tiles * step.turn));
 }
 

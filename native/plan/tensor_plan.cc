@@ -44,7 +44,8 @@ int resident_teams(const Device& device, Exchange exchange, int blocks) {
 }
 
 template <class Layout>
-std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, const Layout& layout, int shape, int tiles) {
+std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, const Layout& layout,
+                                     int shape, int tiles) {
   const int blocks = team_blocks(p, layout);
   if (!device.tensor_cores || blocks == 0 || p.steps == 0 || !takes_tiles(p, layout, tiles))
     return {};
@@ -71,7 +72,7 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
                   static_cast<int>(shares),
                   static_cast<int>(layout.grid() ? std::min(items, resident) : items),
                   static_cast<int>(waves),
-shared_bytes,
+                  shared_bytes,
                   0};
   plan.microseconds = tensor_microseconds(p, plan);
   return plan;
@@ -89,13 +90,15 @@ void make_room(Workspace& workspace, const Problem& p, const Layout& layout) {
     workspace.fixed =
         std::max(workspace.fixed, teams * layout.ring_packets(blocks, tiles) * kPacketBytes);
   }
-  workspace.per_group = std::max(workspace.per_group, weight_packets(layout, blocks) * kPacketBytes);
+  workspace.per_group =
+      std::max(workspace.per_group, weight_packets(layout, blocks) * kPacketBytes);
 }
 
 }  // namespace
 
 std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int shape, int tiles) {
-  return with_layout(p, shape, [&](const auto& layout) { return fit_layout(p, device, layout, shape, tiles); });
+  return with_layout(
+      p, shape, [&](const auto& layout) { return fit_layout(p, device, layout, shape, tiles); });
 }
 
 std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device) {

@@ -17,8 +17,8 @@ struct TensorPlan {
   int rows;    // in a tile
   int tiles;
   int shares;
-  int teams;            // in one launch, an item to each
-  int waves;            // items that run one after another
+  int teams;  // in one launch, an item to each
+  int waves;  // items that run one after another
   int shared_bytes;
   double microseconds;  // estimated, for the whole call
 };

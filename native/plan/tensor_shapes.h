@@ -25,7 +25,7 @@ struct Shape {
   int units;
   // A count that is known when compiling makes a turn much shorter. 0 leaves it to the plan.
   int tiles;
-  int width = 1;         // the units that one cell thread takes, which share the cost of its turn
+  int width = 1;  // the units that one cell thread takes, which share the cost of its turn
   // This many blocks share the backward product's gate gradients. That costs a second exchange,
   // and divides the traffic of partial sums by as much.
   int squad = 1;

@@ -5,8 +5,8 @@
 
 namespace jaxrnn::gpu {
 
-//   Receiver   request(turn), then total(turn, dh). One that asks kTurnAhead has collect(turn) between.
-//   Writer     put(turn, gradients)
+//   Receiver   request(turn), then total(turn, dh). One that asks kTurnAhead has collect(turn)
+//   between. Writer     put(turn, gradients)
 template <class T, class Receiver, class Writer>
 class BackwardCells {
   using Cell = typename T::Cell;
@@ -64,14 +64,17 @@ class BackwardCells {
     const uint32_t late = T::kCrews < T::kTiles ? cursor.start & team_.opaque_zero() : 0;
     const auto clip = static_cast<float>(team_.call.problem.clip);
     for_each<kWidth>([&](int i) {
-      Saved<float, kGates> saved{{}, from_bits<float>(bits_.extra.at(i)), from_bits<Real>(bits_.h.at(i))};
-      for_each<kGates>([&](int k) { saved.gates[k] = from_bits<Real>(bits_.gates.at(i, k) | late); });
+      Saved<float, kGates> saved{
+          {}, from_bits<float>(bits_.extra.at(i)), from_bits<Real>(bits_.h.at(i))};
+      for_each<kGates>(
+          [&](int k) { saved.gates[k] = from_bits<Real>(bits_.gates.at(i, k) | late); });
       prepared_.slopes[i] = Cell::template slopes<Activations<true>>(saved, rows_.vectors[i], clip);
       prepared_.dy[i] = rows_.decode(bits_.dy.at(i) | late);
     });
     prepared_.keep = rows_.decode_keep(bits_.reset | late);
     uint32_t zero = rows_.zero_after(prepared_);
-    if constexpr (Receiver::kTurnAhead) zero |= rows_.zero_after(receiver_.collect({turn.tile, turn.round - 1}));
+    if constexpr (Receiver::kTurnAhead)
+      zero |= rows_.zero_after(receiver_.collect({turn.tile, turn.round - 1}));
     const Turn needy = Receiver::kTurnAhead ? next : turn;
     receiver_.request({needy.tile, needy.round - 1 + zero});
     load(cursor, step_of(next.round) + zero);
@@ -89,12 +92,14 @@ class BackwardCells {
     Gradients gradients;
     for_each<kWidth>([&](int i) {
       d[i] = {rows_.states[i].h + prepared_.dy[i], rows_.states[i].c};
-      gradients[i] = Cell::backward(prepared_.slopes[i], rows_.vectors[i], d[i], added + i * kVectors);
+      gradients[i] =
+          Cell::backward(prepared_.slopes[i], rows_.vectors[i], d[i], added + i * kVectors);
     });
     writer_.put(turn, gradients);
     if (rows_.cursor.runs(step_of(turn.round))) {
       const uint32_t keep = rows_.note = prepared_.keep;
-      for_each<kWidth>([&](int i) { rows_.states[i] = {masked(d[i].h, keep), masked(d[i].c, keep)}; });
+      for_each<kWidth>(
+          [&](int i) { rows_.states[i] = {masked(d[i].h, keep), masked(d[i].c, keep)}; });
       rows_.load_totals(turn.tile, totals);
       store(rows_.position(rows_.cursor, step_of(turn.round)), gradients);
       for_each<kWidth * kVectors>([&](int n) { totals[n] += added[n]; });
@@ -114,7 +119,7 @@ class BackwardCells {
       Totals totals;
       rows_.load_totals(tile, totals);
       seat.for_units([&](int i) {
-      float* d_vectors = seat.unit_in(arrays().d_vectors, i, kVectors);
+        float* d_vectors = seat.unit_in(arrays().d_vectors, i, kVectors);
         for_each<kVectors>([&](int k) { d_vectors[k * team_.hidden] = totals[i * kVectors + k]; });
       });
       seat.for_padding([&](uint32_t position) { store(position, {}); });
@@ -146,7 +151,8 @@ class BackwardCells {
 
   JAXRNN_DEVICE void store(uint32_t position, const Gradients& gradients) const {
     d_gates_.store(position, [&](int i, int k) { return gradients[i].gates[k]; });
-    if (Cell::kSplitGradient) d_product_.store(position, [&](int i, int k) { return gradients[i].product[k]; });
+    if (Cell::kSplitGradient)
+      d_product_.store(position, [&](int i, int k) { return gradients[i].product[k]; });
   }
 
   const T& team_;

@@ -39,12 +39,17 @@ class BackwardProduct {
     // A send holds up later reads of shared memory, so several chunks share one read.
     uint32_t b[kSteps][2] = {};
     if (kChunks > 1) for_each<kSteps>([&](int step) { gradients_.load(b[step], step); });
-#pragma unroll
-    for (int chunk = 0; chunk < kPorts; ++chunk) {
-      if (chunk >= chunks_) break;
+    const auto compute = [&](int chunk) {
       Sums d;
       multiply(d, chunk, b);
       send(d, chunk, turn);
+    };
+    if (T::kCluster && kPorts > kChunks && chunks_ == kPorts && team_.warp >= kWarps / 2) {
+      // Half the warps take the second slab first, so that not all read shared memory at once.
+      for_each<kPorts>([&](int i) { compute(kPorts - 1 - i); });
+    } else {
+#pragma unroll
+      for (int chunk = 0; chunk < kPorts && chunk < chunks_; ++chunk) compute(chunk);
     }
     if (T::kBlock) team_.meet_cells(turn);
   }

@@ -20,12 +20,18 @@ struct BulkBarriers {
 
   // A stage has come; the product has read it.
   static JAXRNN_DEVICE uint32_t filled(const T& team, int stage) { return team.shared + 8 * stage; }
-  static JAXRNN_DEVICE uint32_t freed(const T& team, int stage) { return filled(team, kStages + stage); }
+  static JAXRNN_DEVICE uint32_t freed(const T& team, int stage) {
+    return filled(team, kStages + stage);
+  }
   // The cells have written a tile's part.
-  static JAXRNN_DEVICE uint32_t written(const T& team, int tile) { return freed(team, kStages + tile); }
+  static JAXRNN_DEVICE uint32_t written(const T& team, int tile) {
+    return freed(team, kStages + tile);
+  }
   // The backward product has sent its sums. It may be a round ahead of the block's own cells, so
   // there is one for each box.
-  static JAXRNN_DEVICE uint32_t summed(const T& team, uint32_t slot) { return written(team, kTiles + slot); }
+  static JAXRNN_DEVICE uint32_t summed(const T& team, uint32_t slot) {
+    return written(team, kTiles + slot);
+  }
 
   // The whole block calls this first.
   static JAXRNN_DEVICE void open(const T& team) {
@@ -34,7 +40,8 @@ struct BulkBarriers {
       barrier_init(freed(team, threadIdx.x), BulkLayout::kProductWarps);
     }
     if (threadIdx.x < kTiles) barrier_init(written(team, threadIdx.x), team.row_warps());
-    if (threadIdx.x < 2 * kTiles) barrier_init(summed(team, threadIdx.x), BulkLayout::kProductWarps);
+    if (threadIdx.x < 2 * kTiles)
+      barrier_init(summed(team, threadIdx.x), BulkLayout::kProductWarps);
     fence_async_shared();
     __syncthreads();
   }
@@ -56,9 +63,13 @@ class OperandBoxes {
   static JAXRNN_DEVICE OperandBoxes outgoing(const T& team) {
     return {team, T::kBackward ? team.rank / T::layout().sources(team.blocks) : 0};
   }
-  static JAXRNN_DEVICE OperandBoxes incoming(const T& team) { return {team, team.rank % kOperands}; }
+  static JAXRNN_DEVICE OperandBoxes incoming(const T& team) {
+    return {team, team.rank % kOperands};
+  }
 
-  JAXRNN_DEVICE Packet* counter(int tile) const { return counters_ + tile * kOperands * BulkLayout::kCounterPackets; }
+  JAXRNN_DEVICE Packet* counter(int tile) const {
+    return counters_ + tile * kOperands * BulkLayout::kCounterPackets;
+  }
   JAXRNN_DEVICE Packet* box(Turn turn) const { return boxes_ + turn.slot() * slot_packets; }
 
   const uint32_t slot_packets;  // from one box to the next
@@ -67,7 +78,8 @@ class OperandBoxes {
   JAXRNN_DEVICE OperandBoxes(const T& team, int operand)
       : slot_packets(kOperands * T::layout().box_packets(team.blocks)),
         counters_(team.ring() + operand * BulkLayout::kCounterPackets),
-        boxes_(team.ring() + T::layout().boxes_at(team.tiles) + operand * T::layout().box_packets(team.blocks)) {}
+        boxes_(team.ring() + T::layout().boxes_at(team.tiles) +
+               operand * T::layout().box_packets(team.blocks)) {}
 
   Packet *const counters_, *const boxes_;
 };
@@ -80,7 +92,9 @@ class StageRing {
       : first_(team.shared + T::layout().stages_at(team.blocks, team.tiles) * kPacketBytes),
         count_(T::layout().stages(team.blocks, team.tiles, team.call.plan.shared_bytes)) {}
 
-  JAXRNN_DEVICE uint32_t address(int of) const { return first_ + of * T::layout().stage_packets() * kPacketBytes; }
+  JAXRNN_DEVICE uint32_t address(int of) const {
+    return first_ + of * T::layout().stage_packets() * kPacketBytes;
+  }
   JAXRNN_DEVICE int previous() const { return (stage ? stage : count_) - 1; }
   JAXRNN_DEVICE void advance() {
     if (++stage == count_) stage = 0, parity ^= 1;
@@ -100,7 +114,8 @@ class BulkSender {
   static constexpr int kSteps = T::layout().part_steps();
 
  public:
-  JAXRNN_DEVICE explicit BulkSender(const T& team) : BulkSender(team, OperandBoxes<T>::outgoing(team)) {}
+  JAXRNN_DEVICE explicit BulkSender(const T& team)
+      : BulkSender(team, OperandBoxes<T>::outgoing(team)) {}
 
   // Each takes this thread's units, and the whole warp must call it. Forward:
   JAXRNN_DEVICE void put(Turn turn, const float (&h)[2]) const {
@@ -119,13 +134,15 @@ class BulkSender {
     float scale = 1;
     if constexpr (T::kScaled) {
       uint32_t largest = 0;
-      for_each<2 * kSteps>([&](int n) { largest = max(largest, magnitude(gradients[n % 2].product[n / 2])); });
+      for_each<2 * kSteps>(
+          [&](int n) { largest = max(largest, magnitude(gradients[n % 2].product[n / 2])); });
       const Scale s(largest_of_lanes<T::kRowThreads>(largest));
       scale = s.apply();
       if (team_.local_unit == 0) store_global(word + to_scale_, __float_as_uint(s.undo()));
     }
     for_each<kSteps>([&](int k) {
-      store_global(word, pack_pair<Operand>(scale * gradients[0].product[k], scale * gradients[1].product[k]));
+      store_global(word, pack_pair<Operand>(scale * gradients[0].product[k],
+                                            scale * gradients[1].product[k]));
       word += step_bytes_;
     });
     publish(turn);
@@ -138,7 +155,8 @@ class BulkSender {
         step_bytes_(T::layout().step_packets(team.rows) * kPacketBytes),
         to_scale_(pinned(kSteps * step_bytes_ + team.tile_row * (sizeof(float) - kPacketBytes))),
         first_(pinned(reinterpret_cast<char*>(boxes.box({0, 0}) + team.tile_row +
-                         team.rank % T::layout().sources(team.blocks) * T::layout().part_packets(team.rows)) +
+                                              team.rank % T::layout().sources(team.blocks) *
+                                                  T::layout().part_packets(team.rows)) +
                       team.local_unit / 8 * step_bytes_ / 2 + team.local_unit % 8 * 2)) {}
 
   JAXRNN_DEVICE char* own(Turn turn) const { return advanced(first_, turn.slot(), slot_bytes_); }
@@ -183,7 +201,8 @@ JAXRNN_DEVICE void play_courier(const T& team, int which) {
 #pragma unroll 1
       for (int left = stages; left; --left, source += packets, ring.advance()) {
         await_barrier(Barriers::freed(team, ring.stage), ring.parity ^ 1);
-        copy_bulk(ring.address(ring.stage), source, packets * kPacketBytes, Barriers::filled(team, ring.stage));
+        copy_bulk(ring.address(ring.stage), source, packets * kPacketBytes,
+                  Barriers::filled(team, ring.stage));
       }
     });
   }

@@ -25,7 +25,9 @@ class BulkProduct {
 #pragma unroll 16
     for (int step = kHeld; step < steps; ++step, address += 2 * kRows * kPacketBytes) {
       const Packet fragment = packed[step];
-      for_each<4>([&](int i) { store_shared(address + (i % 2 * 8 + i / 2 * kRows) * kPacketBytes, word_of(fragment, i)); });
+      for_each<4>([&](int i) {
+        store_shared(address + (i % 2 * 8 + i / 2 * kRows) * kPacketBytes, word_of(fragment, i));
+      });
     }
     for_each<kHeld>([&](int step) { held_[step] = packed[min(step, packed.fragments - 1)]; });
     unscale_ = packed.unscale();
@@ -47,7 +49,9 @@ class BulkProduct {
     Accumulators total, parts[2];
   };
 
-  JAXRNN_DEVICE uint32_t slab() const { return team_.shared + T::layout().slab_at(team_.tiles) * kPacketBytes; }
+  JAXRNN_DEVICE uint32_t slab() const {
+    return team_.shared + T::layout().slab_at(team_.tiles) * kPacketBytes;
+  }
 
   template <int kStage>
   JAXRNN_DEVICE void multiply_from(Sums& sums, int stages) {
@@ -78,17 +82,20 @@ class BulkProduct {
   // Starts one half of the ring's current stage.
   template <int kStage>
   JAXRNN_DEVICE void start(Sums& sums, int stage, int half) {
-    const SharedMatrix weights(slab(), kRows), operand(ring_.address(ring_.stage), step_packets_ / 2);
+    const SharedMatrix weights(slab(), kRows),
+        operand(ring_.address(ring_.stage), step_packets_ / 2);
     Accumulators& d = kPartScales ? sums.parts[half] : sums.total;
     begin_mmas();
     for_each<kSteps / 2>([&](int n) {
       const int i = half * kSteps / 2 + n, step = kStage * kSteps + i;
-      const SharedMatrix b = operand + (i / kPartSteps * part_packets_ + i % kPartSteps * step_packets_);
+      const SharedMatrix b =
+          operand + (i / kPartSteps * part_packets_ + i % kPartSteps * step_packets_);
       const bool add = (kPartScales ? n : step) > 0;
       if (step < kHeld) {
         warpgroup_mma<typename T::Operand>(d, held_[step % kHeld], b, add);
       } else {
-        warpgroup_mma<typename T::Operand>(d, weights + (stage * kSteps + i - kHeld) * 2 * kRows, b, add);
+        warpgroup_mma<typename T::Operand>(d, weights + (stage * kSteps + i - kHeld) * 2 * kRows, b,
+                                           add);
       }
     });
     end_mmas();
@@ -98,14 +105,17 @@ class BulkProduct {
   template <int kPending>
   JAXRNN_DEVICE void complete(Sums& sums, int slot, int half) const {
     if constexpr (kPartScales) {
-      const uint32_t first = ring_.address(slot) + (half * part_packets_ + kPartSteps * step_packets_) * kPacketBytes +
+      const uint32_t first = ring_.address(slot) +
+                             (half * part_packets_ + kPartSteps * step_packets_) * kPacketBytes +
                              team_.lane % 4 * 2 * sizeof(float);
       uint2 scales[4];
-      for_each<4>([&](int set) { scales[set] = load_shared<uint2>(first + set * 8 * sizeof(float)); });
+      for_each<4>(
+          [&](int set) { scales[set] = load_shared<uint2>(first + set * 8 * sizeof(float)); });
       await_mmas<kPending>();
       claim(sums.parts[half]);
       for_each<16>([&](int i) {
-        sums.total[i] += __uint_as_float(i % 2 ? scales[i / 4].y : scales[i / 4].x) * sums.parts[half][i];
+        sums.total[i] +=
+            __uint_as_float(i % 2 ? scales[i / 4].y : scales[i / 4].x) * sums.parts[half][i];
       });
     } else {
       await_mmas<kPending>();
@@ -120,7 +130,8 @@ class BulkProduct {
 
   const T& team_;
   StageRing<T> ring_;
-  const int step_packets_ = T::layout().step_packets(team_.rows), part_packets_ = T::layout().part_packets(team_.rows);
+  const int step_packets_ = T::layout().step_packets(team_.rows),
+            part_packets_ = T::layout().part_packets(team_.rows);
   Packet held_[kHeld];
   float unscale_;
 };

@@ -8,16 +8,16 @@ namespace jaxrnn::gpu {
 
 template <class T, class Cells>
 JAXRNN_DEVICE void play_bulk(const T& team) {
-  constexpr int kProductRegisters = T::layout().part_scales() ? 248 : 240, kCourierRegisters = 32 - (kProductRegisters - 240);
+  constexpr int kCellRegisters = 112, kCourierRegisters = 40, kProductRegisters = 248;
   BulkBarriers<T>::open(team);
-  if (threadIdx.x < 32 * BulkLayout::kProductWarps) {
+  if (threadIdx.x / 128 == 2) {
     set_registers<kProductRegisters, true>();
     play_product<BulkProduct<T>>(team);
-  } else if (threadIdx.x < kThreads) {
+  } else if (threadIdx.x / 128 == 3) {
     set_registers<kCourierRegisters, false>();
     play_courier(team, team.warp - BulkLayout::kProductWarps);
   } else {
-    set_registers<(512 - kProductRegisters - kCourierRegisters) / 2, false>();
+    set_registers<kCellRegisters, false>();
     play_cells<Cells>(team);
   }
 }

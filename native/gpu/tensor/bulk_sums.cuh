@@ -12,14 +12,17 @@ struct BulkSums {
   static constexpr int kWarpPackets = T::layout().warp_sums_packets();
 
   // Within one warp's results. The order within a line spreads both ends over the banks.
-  static JAXRNN_DEVICE int packet(int row, int unit) { return row / 2 * 8 + (unit / 2 ^ row / 2 % 4 * 2); }
+  static JAXRNN_DEVICE int packet(int row, int unit) {
+    return row / 2 * 8 + (unit / 2 ^ row / 2 % 4 * 2);
+  }
 
   // Forward, turns alternate between two buffers, as in `ForwardSums`.
   static JAXRNN_DEVICE uint32_t offset(const T& team, Turn turn) {
     return (turn.round * team.tiles + turn.tile) % 2 * T::layout().sums_packets() * kPacketBytes;
   }
   static JAXRNN_DEVICE GlobalBoxes boxes(const T& team) {
-    return {team.ring() + T::layout().sum_boxes_at(team.blocks, team.tiles), T::layout().sums_packets(), team.tiles, true};
+    return {team.ring() + T::layout().sum_boxes_at(team.blocks, team.tiles),
+            T::layout().sums_packets(), team.tiles, true};
   }
 };
 
@@ -27,18 +30,24 @@ struct BulkSums {
 template <class T>
 JAXRNN_DEVICE void send_sums(const T& team, Turn turn, const float (&d)[16], float unscale) {
   using Sums = BulkSums<T>;
-  const int member = team.rank % T::layout().squad, own = Sums::packet(team.lane % 4 * 2, team.lane / 4 * 2);
+  const int member = team.rank % T::layout().squad,
+            own = Sums::packet(team.lane % 4 * 2, team.lane / 4 * 2);
   const auto packet = [&](int set) {
     const float* v = d + 4 * set;
     return pack_floats(unscale * v[0], unscale * v[2], unscale * v[1], unscale * v[3]);
   };
   if constexpr (T::kBackward) {
     const GlobalBoxes boxes = Sums::boxes(team);
-    Packet* first = boxes.packets(team.rank - member + team.warp, turn) + member * Sums::kWarpPackets + own;
-    for_each<4>([&](int set) { store_relaxed_if(8 * set < team.rows, first + 32 * set, GlobalBoxes::tagged(packet(set), turn.round)); });
+    Packet* first =
+        boxes.packets(team.rank - member + team.warp, turn) + member * Sums::kWarpPackets + own;
+    for_each<4>([&](int set) {
+      store_relaxed_if(8 * set < team.rows, first + 32 * set,
+                       GlobalBoxes::tagged(packet(set), turn.round));
+    });
     BulkBarriers<T>::arrive(team, BulkBarriers<T>::summed(team, turn.slot()));
   } else {
-    const uint32_t first = team.shared + Sums::offset(team, turn) +
+    const uint32_t first =
+        team.shared + Sums::offset(team, turn) +
         (T::layout().buffers_at(team.tiles) + team.warp * Sums::kWarpPackets + own) * kPacketBytes;
     for_each<4>([&](int set) { store_shared(first + 32 * set * kPacketBytes, packet(set)); });
     team.meet_cells(turn);
@@ -51,9 +60,12 @@ class BulkProductReader {
 
  public:
   JAXRNN_DEVICE explicit BulkProductReader(const T& team)
-      : first_(team.buffers(Sums::packet(team.tile_row, team.local_unit) * kPacketBytes + team.tile_row % 2 * 8)) {}
+      : first_(team.buffers(Sums::packet(team.tile_row, team.local_unit) * kPacketBytes +
+                            team.tile_row % 2 * 8)) {}
 
-  JAXRNN_DEVICE uint32_t address(const T& team, Turn turn) const { return first_ + Sums::offset(team, turn); }
+  JAXRNN_DEVICE uint32_t address(const T& team, Turn turn) const {
+    return first_ + Sums::offset(team, turn);
+  }
 
   static JAXRNN_DEVICE void read(uint32_t address, float (&product)[2][T::kGates]) {
     for_each<T::kGates>([&](int k) {
@@ -75,7 +87,9 @@ class BulkSumReceiver {
   JAXRNN_DEVICE explicit BulkSumReceiver(const T& team)
       : team_(team),
         inbox_(Sums::boxes(team), team.rank,
-               (team.tile_row % 2 * 2 * Sums::kWarpPackets + Sums::packet(team.tile_row, team.local_unit)) * kPacketBytes) {}
+               (team.tile_row % 2 * 2 * Sums::kWarpPackets +
+                Sums::packet(team.tile_row, team.local_unit)) *
+                   kPacketBytes) {}
 
   static constexpr bool kTurnAhead = true;
 
@@ -108,7 +122,8 @@ class BulkSumReceiver {
       return tree_sum<2>([&](int n) { return __uint_as_float(word_of(batch.payload(n), word)); });
     };
     const auto unit = [&](int i) {
-      return (odd ? sum(2 + i) : sum(i)) + __shfl_xor_sync(kAllLanes, odd ? sum(i) : sum(2 + i), T::kRowThreads);
+      return (odd ? sum(2 + i) : sum(i)) +
+             __shfl_xor_sync(kAllLanes, odd ? sum(i) : sum(2 + i), T::kRowThreads);
     };
     return {unit(0), unit(1)};
   }

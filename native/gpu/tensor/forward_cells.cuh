@@ -65,7 +65,8 @@ class ForwardCells {
     Residuals saved[kWidth];
     advance(sums, turn.round, saved);
     send(onward);
-    if (rows_.cursor.runs(turn.round)) store(rows_.position(rows_.cursor, turn.round), rows_.states, saved);
+    if (rows_.cursor.runs(turn.round))
+      store(rows_.position(rows_.cursor, turn.round), rows_.states, saved);
     rows_.switch_tile(turn.tile, next.tile);
   }
 
@@ -84,7 +85,8 @@ class ForwardCells {
 
   JAXRNN_DEVICE void send(Turn turn) const {
     float h[kWidth];
-    for_each<kWidth>([&](int i) { h[i] = rows_.states[i].h * (T::kScaled ? rows_.note.apply() : 1.f); });
+    for_each<kWidth>(
+        [&](int i) { h[i] = rows_.states[i].h * (T::kScaled ? rows_.note.apply() : 1.f); });
     sender_.put(turn, h);
     sender_.publish(turn);
   }
@@ -116,7 +118,8 @@ class ForwardCells {
           inputs_.gates[i], product[i], rows_.vectors[i], clip, next);
       if (rows_.cursor.runs(step)) rows_.states[i] = next;
     });
-    if (T::kScaled) scale = Cell::kRange == Range::kUnit || !keep ? Scale::unit() : scale.at_least_unit();
+    if (T::kScaled)
+      scale = Cell::kRange == Range::kUnit || !keep ? Scale::unit() : scale.at_least_unit();
   }
 
   JAXRNN_DEVICE void load(const Cursor& cursor, uint32_t step) {
@@ -125,7 +128,8 @@ class ForwardCells {
     reset_bits_ = rows_.load_reset_if(cursor.runs(step), position);
   }
 
-  JAXRNN_DEVICE void store(uint32_t position, const State<float> (&states)[kWidth], const Residuals (&saved)[kWidth]) const {
+  JAXRNN_DEVICE void store(uint32_t position, const State<float> (&states)[kWidth],
+                           const Residuals (&saved)[kWidth]) const {
     y_.store(position, [&](int i, int) { return states[i].h; });
     if (!arrays().saved) return;
     saved_.store(position, [&](int i, int k) { return saved[i].gates[k]; });

@@ -31,14 +31,19 @@ class ProductReader {
   JAXRNN_DEVICE explicit ProductReader(const T& team)
       : first_(team.buffers(Sums::byte(0, team.tile_row, team.local_unit))) {}
 
-  JAXRNN_DEVICE uint32_t address(const T& team, Turn turn) const { return first_ + Sums::offset(team, turn); }
+  JAXRNN_DEVICE uint32_t address(const T& team, Turn turn) const {
+    return first_ + Sums::offset(team, turn);
+  }
 
   static JAXRNN_DEVICE void read(uint32_t address, float (&product)[T::kWidth][T::kGates]) {
     for_each<T::kWidth>([&](int i) {
       Packet parts[kDepthWarps];
-      for_each<kDepthWarps>([&](int w) { parts[w] = load_shared<Packet>(address + Sums::byte(w, 0, i * T::kUnitStep)); });
+      for_each<kDepthWarps>([&](int w) {
+        parts[w] = load_shared<Packet>(address + Sums::byte(w, 0, i * T::kUnitStep));
+      });
       for_each<T::kGates>([&](int k) {
-        product[i][k] = tree_sum<kDepthWarps>([&](int w) { return __uint_as_float(word_of(parts[w], k)); });
+        product[i][k] =
+            tree_sum<kDepthWarps>([&](int w) { return __uint_as_float(word_of(parts[w], k)); });
       });
     });
   }
@@ -108,14 +113,6 @@ class ForwardProduct {
     const auto chunk = [&](int i) { return load_shared<Packet>(address + i * kStride); };
     if (T::kBlock) team_.meet_cells(turn);
     inbox_.wait(turn);
-    if (T::layout().most_slabs() > 1 && chunks_ > kChunks) {
-      // The slabs alternate, so that shared memory and the tensor cores are busy together.
-      for_each<kChunks>([&](int i) {
-        if (i == 0 || kChunks + i < chunks_) multiply_chunk(d, kChunks + i, chunk(kChunks + i));
-        multiply_chunk(d, i, chunk(i));
-      });
-      return;
-    }
     Packet b[kChunks];
     for_each<kChunks>([&](int i) { b[i] = chunk(i); });
     // Chunks past H have zero weights, so skipping them only saves time.
@@ -124,6 +121,11 @@ class ForwardProduct {
       for_each<std::min(kChunks, 2) - 1>([&](int i) { multiply_chunk(d, 1 + i, b[1 + i]); });
     if (chunks_ > 2)
       for_each<std::max(kChunks, 2) - 2>([&](int i) { multiply_chunk(d, 2 + i, b[2 + i]); });
+    if constexpr (T::layout().most_slabs() > 1) {
+      for_each<kChunks>([&](int i) {
+        if (kChunks + i < chunks_) multiply_chunk(d, kChunks + i, chunk(kChunks + i));
+      });
+    }
   }
 
   // With many tiles, the next one's h has long been sent, and each register is refilled as soon as

@@ -55,24 +55,31 @@ class GradientWriter {
         outgoing_(in_row(team.lane % 16 % L::kMemberPackets * kPacketBytes)) {}
 
   // Takes this thread's units. The whole warp must call it.
-  JAXRNN_DEVICE void put(Turn turn, const Gradient<float, T::kGates> (&gradients)[T::kWidth]) const {
+  JAXRNN_DEVICE void put(Turn turn,
+                         const Gradient<float, T::kGates> (&gradients)[T::kWidth]) const {
     const uint32_t offset = kPooled ? 0 : turn.slot() * L::kBytes;
     if (kPooled) __syncwarp();  // the last turn's packets have been read
     // This many of the thread's units share a scale, and so do that many lanes.
-    constexpr int kTogether = ceil_div(L::kScaleUnits, T::kUnitStep), kLanes = L::kScaleUnits / kTogether;
+    constexpr int kTogether = ceil_div(L::kScaleUnits, T::kUnitStep),
+                  kLanes = L::kScaleUnits / kTogether;
     for_each<T::kWidth / kTogether>([&](int set) {
       const auto* own = gradients + set * kTogether;
       const int unit = set * kTogether * T::kUnitStep;
       float scale = 1;
       if constexpr (T::kScaled) {
         uint32_t largest = 0;
-        for_each<kTogether * T::kGates>([&](int n) { largest = max(largest, magnitude(own[n / T::kGates].product[n % T::kGates])); });
+        for_each<kTogether * T::kGates>([&](int n) {
+          largest = max(largest, magnitude(own[n / T::kGates].product[n % T::kGates]));
+        });
         const Scale s(largest_of_lanes<kLanes>(largest));
         scale = s.apply();
         if (team_.lane % kLanes == 0)
-          store_shared(own_scale_ + offset + L::scale_at(unit) - L::scale_at(0), __float_as_uint(s.undo()));
+          store_shared(own_scale_ + offset + L::scale_at(unit) - L::scale_at(0),
+                       __float_as_uint(s.undo()));
       }
-      for_each<kTogether>([&](int i) { write(own_ + offset + L::gradients_at(unit + i * T::kUnitStep), own[i].product, scale); });
+      for_each<kTogether>([&](int i) {
+        write(own_ + offset + L::gradients_at(unit + i * T::kUnitStep), own[i].product, scale);
+      });
     });
     if constexpr (kPooled) {
       __syncwarp();
@@ -84,14 +91,17 @@ class GradientWriter {
   }
 
  private:
-  static JAXRNN_DEVICE void write(uint32_t address, const float (&gradient)[T::kGates], float scale) {
+  static JAXRNN_DEVICE void write(uint32_t address, const float (&gradient)[T::kGates],
+                                  float scale) {
     const auto pair = [&](int k) {
-      return pack_pair<typename T::Operand>(scale * gradient[k], scale * gradient[(k + 1) % T::kGates]);
+      return pack_pair<typename T::Operand>(scale * gradient[k],
+                                            scale * gradient[(k + 1) % T::kGates]);
     };
     if constexpr (T::kGates == 4) {
       store_shared(address, uint2{pair(0), pair(2)});
     } else {
-      for_each<T::kGates>([&](int k) { store_shared(address + 2 * k, static_cast<uint16_t>(pair(k))); });
+      for_each<T::kGates>(
+          [&](int k) { store_shared(address + 2 * k, static_cast<uint16_t>(pair(k))); });
     }
   }
 

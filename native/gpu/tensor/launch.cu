@@ -61,14 +61,15 @@ Failure launch_tensor(const Problem& p, const TensorPlan& plan, const Arrays& ar
                       Stream stream) {
   const Tiling layout = tiling_of(p, plan.shape);
   auto* weights = static_cast<uint4*>(arrays.workspace);
-  uint4* ring = weights + p.groups * with_layout(p, plan.shape, [&](const auto& l) { return weight_packets(l, plan.blocks); });
+  uint4* ring = weights + p.groups * with_layout(p, plan.shape, [&](const auto& l) {
+                            return weight_packets(l, plan.blocks);
+                          });
   const void* kernel = find_kernel(p, plan.shape);
   // Whether the roles have warps of their own depends on what the kernel was compiled for.
   cudaFuncAttributes compiled;
   if (auto failure = check(cudaFuncGetAttributes(&compiled, kernel), "loading the recurrence"))
     return failure;
-  if (auto failure = lift_limits(kernel, plan.shared_bytes,
-                                 layout.exchange == Exchange::kCluster))
+  if (auto failure = lift_limits(kernel, plan.shared_bytes, layout.exchange == Exchange::kCluster))
     return failure;
 
   cudaLaunchAttribute attribute = cluster_of(plan.blocks);
@@ -81,13 +82,12 @@ Failure launch_tensor(const Problem& p, const TensorPlan& plan, const Arrays& ar
     const int items = std::min(plan.teams, total - first);
     if (auto failure = launch_pack({p, plan, arrays, weights, ring, first, items}, stream))
       return failure;
-    const cudaLaunchConfig_t config{
-        dim3(items * plan.blocks),
-        dim3(compiled.maxThreadsPerBlock),
-        static_cast<size_t>(plan.shared_bytes),
-        stream,
-        &attribute,
-        layout.exchange == Exchange::kBlock ? 0u : 1u};
+    const cudaLaunchConfig_t config{dim3(items * plan.blocks),
+                                    dim3(compiled.maxThreadsPerBlock),
+                                    static_cast<size_t>(plan.shared_bytes),
+                                    stream,
+                                    &attribute,
+                                    layout.exchange == Exchange::kBlock ? 0u : 1u};
     Launch<Arrays> call{p, plan, arrays, weights, ring, first, items};
     void* arguments[] = {&call};
     if (auto failure =

@@ -6,7 +6,8 @@
 
 namespace jaxrnn::gpu {
 
-// Fills in `tensor_cores`, `clusters` and `warpgroups` for the current device, as far as this build has code.
+// Fills in `tensor_cores`, `clusters` and `warpgroups` for the current device, as far as this build
+// has code.
 Failure query_tensor_cores(Device& device);
 
 template <class Arrays>

@@ -72,7 +72,8 @@ struct SharedBoxes {
     JAXRNN_DEVICE Inbox(const T& team, int byte)
         : first_(team.at(0, kFirst + byte)),
           barriers_(team.at(0, 0)),
-          rearm_(pinned(team.thread % (T::kBackward ? T::kCrewThreads : kThreads) ? 0 : round_bytes(team))) {}
+          rearm_(pinned(
+              team.thread % (T::kBackward ? T::kCrewThreads : kThreads) ? 0 : round_bytes(team))) {}
 
     JAXRNN_DEVICE uint32_t address(Turn turn) const { return first_ + turn.slot() * kBoxBytes; }
 
@@ -125,7 +126,8 @@ class GlobalOutbox {
         box_bytes_(boxes.box_bytes),
         port_step_(route.peer_step * boxes.block_bytes) {}
 
-  JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, const Packet& packet, int shift = 0) const {
+  JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, const Packet& packet,
+                             int shift = 0) const {
     store_relaxed_if(
         wanted,
         port_ + multiply_add(port, port_step_, turn.slot() * box_bytes_) + shift * kPacketBytes,
@@ -179,7 +181,8 @@ struct Batch {
   // Reads them again until they are.
   JAXRNN_DEVICE void settle(const char* first, int count, uint32_t round) {
     for (uint32_t polls = 0; !complete(count, round); count_poll(polls)) {
-      for_each<N>([&](int i) { load_relaxed_if(stale(i, count, round), packets[i], first + i * kStride); });
+      for_each<N>(
+          [&](int i) { load_relaxed_if(stale(i, count, round), packets[i], first + i * kStride); });
     }
   }
 

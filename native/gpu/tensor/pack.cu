@@ -115,18 +115,22 @@ __global__ __launch_bounds__(1024) void pack(const Launch<SharedArrays> call, co
 Failure launch_pack(const Launch<SharedArrays>& call, Stream stream) {
   const int shares = call.plan.shares;
   // A group that the last wave began is packed already.
-  const int groups = ceil_div(call.first_item + call.items, shares) - ceil_div(call.first_item, shares);
+  const int groups =
+      ceil_div(call.first_item + call.items, shares) - ceil_div(call.first_item, shares);
   return with_layout(call.problem, call.plan.shape, [&](auto layout) {
     if (groups == 0) {
       const size_t packets = call.items * layout.ring_packets(call.plan.blocks, call.plan.tiles);
-      return check(cudaMemsetAsync(call.ring, 0, packets * kPacketBytes, stream), "clearing the workspace");
+      return check(cudaMemsetAsync(call.ring, 0, packets * kPacketBytes, stream),
+                   "clearing the workspace");
     }
     using Layout = decltype(layout);
     const auto kernel = with_tensor_real(call.problem.dtype, [&](auto real) {
-      return layout.backward ? pack<decltype(real), true, Layout> : pack<decltype(real), false, Layout>;
+      return layout.backward ? pack<decltype(real), true, Layout>
+                             : pack<decltype(real), false, Layout>;
     });
-    kernel<<<groups * call.plan.blocks * Layout::kProductWarps, 32 * layout.fragments(), 0, stream>>>(call, layout);
-  return check(cudaGetLastError(), "packing the recurrent weights");
+    kernel<<<groups * call.plan.blocks * Layout::kProductWarps, 32 * layout.fragments(), 0,
+             stream>>>(call, layout);
+    return check(cudaGetLastError(), "packing the recurrent weights");
   });
 }
 

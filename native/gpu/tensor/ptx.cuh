@@ -50,7 +50,9 @@ JAXRNN_DEVICE void wait_at_barrier(int id, int threads) {
 
 // nanosleep is too coarse for this.
 JAXRNN_DEVICE void pause(uint32_t cycles) {
-  for (const auto start = static_cast<uint32_t>(clock()); static_cast<uint32_t>(clock()) - start < cycles;) {}
+  for (const auto start = static_cast<uint32_t>(clock());
+       static_cast<uint32_t>(clock()) - start < cycles;) {
+  }
 }
 
 // A value that the compiler must keep in a register. Left alone, it derives an address anew in
@@ -237,7 +239,8 @@ JAXRNN_DEVICE uint32_t address_in_peer(uint32_t address, int peer) {
 
 JAXRNN_DEVICE void barrier_init(uint32_t barrier, int arrivals = 1) {
   asm volatile(
-      "mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(barrier), "r"(arrivals)
+      "mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(barrier),
+      "r"(arrivals)
       : "memory");
 }
 
@@ -275,14 +278,17 @@ JAXRNN_DEVICE void store_async(uint32_t address, const Packet& v, uint32_t barri
 JAXRNN_DEVICE void copy_bulk(uint32_t address, const void* pointer, int bytes, uint32_t barrier) {
   asm volatile(
       "{.reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
-      "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];}" ::"r"(address),
+      "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];}" ::"r"(address),
       "l"(pointer), "r"(bytes), "r"(barrier)
       : "memory");
 }
 
 // Bulk copies and warpgroup MMAs see ordinary stores only past one of these.
 JAXRNN_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-JAXRNN_DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+JAXRNN_DEVICE void fence_async_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // The rest needs sm_90a.
 
@@ -300,7 +306,8 @@ JAXRNN_DEVICE void set_registers() {
 struct SharedMatrix {
   uint32_t bits;
 
-  JAXRNN_DEVICE SharedMatrix(uint32_t address, uint32_t rows) : bits(address / 16 % 0x4000 | rows << 16) {}
+  JAXRNN_DEVICE SharedMatrix(uint32_t address, uint32_t rows)
+      : bits(address / 16 % 0x4000 | rows << 16) {}
 
   JAXRNN_DEVICE SharedMatrix operator+(uint32_t packets) const {
     SharedMatrix moved = *this;
@@ -315,16 +322,18 @@ struct SharedMatrix {
 template <class Operand, class A>
 JAXRNN_DEVICE void warpgroup_mma(float (&d)[16], const A& a, SharedMatrix b, bool add) {
 #define JAXRNN_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define JAXRNN_MMA(type, operands, ...) \
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %17, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type \
-      " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, " operands ";}" \
-      : JAXRNN_FOUR(0), JAXRNN_FOUR(4), JAXRNN_FOUR(8), JAXRNN_FOUR(12) \
+#define JAXRNN_MMA(type, operands, ...)                                                        \
+  asm volatile(                                                                                \
+      "{.reg .pred p; setp.ne.u32 p, %17, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32." type \
+      "." type " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, " operands ";}"      \
+      : JAXRNN_FOUR(0), JAXRNN_FOUR(4), JAXRNN_FOUR(8), JAXRNN_FOUR(12)                        \
       : "l"(b.descriptor()), "r"(+add), __VA_ARGS__)
-#define JAXRNN_OF_TYPE(type) \
-  if constexpr (std::is_same_v<A, SharedMatrix>) { \
-    JAXRNN_MMA(type, "%18, %16, p, 1, 1, 0, 0", "l"(a.descriptor())); \
-  } else { \
-    JAXRNN_MMA(type, "{%18,%19,%20,%21}, %16, p, 1, 1, 0", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)); \
+#define JAXRNN_OF_TYPE(type)                                                             \
+  if constexpr (std::is_same_v<A, SharedMatrix>) {                                       \
+    JAXRNN_MMA(type, "%18, %16, p, 1, 1, 0, 0", "l"(a.descriptor()));                    \
+  } else {                                                                               \
+    JAXRNN_MMA(type, "{%18,%19,%20,%21}, %16, p, 1, 1, 0", "r"(a.x), "r"(a.y), "r"(a.z), \
+               "r"(a.w));                                                                \
   }
   if constexpr (std::is_same_v<Operand, Half>) {
     JAXRNN_OF_TYPE("f16")

@@ -14,6 +14,7 @@ namespace jaxrnn::gpu {
 // These shares are the ones with which no cell spills.
 constexpr int product_registers(const PacketLayout& layout) {
   if (layout.gates < 4) return layout.grid() && !layout.tiles ? 160 : 152;
+  if (layout.heavy_cells()) return layout.tiles > 1 ? 160 : 168;
   if (!layout.grid()) return 176;
   if (!layout.backward) return layout.tiles ? 176 : 184;
   return layout.tiles || !layout.paired ? 160 : 168;
@@ -42,7 +43,8 @@ JAXRNN_DEVICE void play_cells(const T& team) {
 template <class T, class Product, class Cells>
 JAXRNN_DEVICE void play_apart(const T& team) {
   constexpr int kProductRegisters = product_registers(T::layout());
-  if (threadIdx.x < kThreads) {
+  // The scheduler favours the later warps a little, and the product gains more from that.
+  if (threadIdx.x >= kThreads) {
     set_registers<kProductRegisters, true>();
     play_product<Product>(team);
     close_boxes(team);

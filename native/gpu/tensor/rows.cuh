@@ -49,7 +49,8 @@ class Rows {
     });
   }
 
-  // Calls `start(tile, seat)` for each of the crew's tiles, to set `states` and `note`. The first is then current.
+  // Calls `start(tile, seat)` for each of the crew's tiles, to set `states` and `note`. The first
+  // is then current.
   template <class Start>
   JAXRNN_DEVICE void begin(Start start) {
 #pragma unroll 1
@@ -111,11 +112,13 @@ class Rows {
 
   // Each lane prefetches one of the inputs, since eight lanes or more share a sector of each.
   template <class Number, int kBlocks>
-  JAXRNN_DEVICE void prefetch_from(bool chosen, const Column<T, Number, kBlocks>& column, int block = 0) {
+  JAXRNN_DEVICE void prefetch_from(bool chosen, const Column<T, Number, kBlocks>& column,
+                                   int block = 0) {
     // As if the thread's units were neighbours, so that the lanes cover all of them.
     const int spread = T::kUnitStep > 1 ? (T::kWidth - 1) * team_.local_unit : 0;
     const int shift = spread ? min(spread, team_.hidden - 1 - team_.unit) * int{sizeof(Number)} : 0;
-    prefetched_ = pinned(chosen ? column.at(0) + block * column.block_bytes() + shift : prefetched_);
+    prefetched_ =
+        pinned(chosen ? column.at(0) + block * column.block_bytes() + shift : prefetched_);
     prefetched_bytes_ = chosen ? column.position_bytes() : prefetched_bytes_;
     if (T::kBackward) prefetched_bytes_ = pinned(prefetched_bytes_);
   }

@@ -9,18 +9,21 @@ namespace jaxrnn::gpu {
 template <class T>
 class StateSender {
   // In a cluster each warp of the crew sends 32 packets of the part, to every kPeerStep-th peer.
-  static constexpr int kPartPackets = T::layout().part_packets(), kPieces = ceil_div(kPartPackets, 32);
+  static constexpr int kPartPackets = T::layout().part_packets(),
+                       kPieces = ceil_div(kPartPackets, 32);
   static constexpr int kPeerStep = T::kCrewThreads / 32 / kPieces;
-  static constexpr int kPorts = T::kCluster ? ceil_div(T::layout().largest_hidden() / T::kUnits, kPeerStep) : 1;
+  static constexpr int kPorts =
+      T::kCluster ? ceil_div(T::layout().largest_hidden() / T::kUnits, kPeerStep) : 1;
 
  public:
   JAXRNN_DEVICE explicit StateSender(const T& team)
       : team_(team),
-        outbox_(make_outbox<kPorts>(
-            team, {team.rank + first_peer(team), kPeerStep,
-                   T::kCluster ? team.rank * kPartPackets + sent(team) : packet(team.tile_row, team.unit)})),
+        outbox_(make_outbox<kPorts>(team, {team.rank + first_peer(team), kPeerStep,
+                                           T::kCluster ? team.rank * kPartPackets + sent(team)
+                                                       : packet(team.tile_row, team.unit)})),
         receivers_(pinned(receivers(team))),
-        own_(team.at(T::kBlock ? T::layout().boxes_at() : T::layout().staging_at(), byte(team.tile_row, team.local_unit))),
+        own_(team.at(T::kBlock ? T::layout().boxes_at() : T::layout().staging_at(),
+                     byte(team.tile_row, team.local_unit))),
         outgoing_(team.staging(sent(team) * kPacketBytes)) {}
 
   // Takes this thread's units. The whole warp must call it.
@@ -34,7 +37,8 @@ class StateSender {
     } else {
       const uint32_t offset = T::kBlock ? turn.slot() * SharedBoxes<T>::kBoxBytes : staged(turn);
       for_each<T::kWidth>([&](int i) {
-        store_shared(own_ + offset + byte(0, i * T::kUnitStep), static_cast<uint16_t>(pack_pair<Operand>(h[i], 0)));
+        store_shared(own_ + offset + byte(0, i * T::kUnitStep),
+                     static_cast<uint16_t>(pack_pair<Operand>(h[i], 0)));
       });
     }
   }
@@ -57,8 +61,12 @@ class StateSender {
   static JAXRNN_DEVICE int packet(int row, int unit) {
     return (unit / kChunk * T::kRows + row) * 4 + unit % kChunk / 8;
   }
-  static JAXRNN_DEVICE int byte(int row, int unit) { return packet(row, unit) * kPacketBytes + unit % 8 * 2; }
-  static JAXRNN_DEVICE uint32_t staged(Turn turn) { return turn.tile * kPartPackets * kPacketBytes; }
+  static JAXRNN_DEVICE int byte(int row, int unit) {
+    return packet(row, unit) * kPacketBytes + unit % 8 * 2;
+  }
+  static JAXRNN_DEVICE uint32_t staged(Turn turn) {
+    return turn.tile * kPartPackets * kPacketBytes;
+  }
 
   // The packet of the part that this lane sends, and to whom first, counted from its own block.
   static JAXRNN_DEVICE int sent(const T& team) { return team.warp % kPieces * 32 + team.lane; }

@@ -45,14 +45,16 @@ struct Team : BlockPlace {
   using Operand = OperandOf<Real>;
   static constexpr bool kBackward = std::is_same_v<Arrays, BackwardArrays>;
   static constexpr Exchange kExchange = kShapes[kShape].exchange;
-  static constexpr bool kBlock = kExchange == Exchange::kBlock, kCluster = kExchange == Exchange::kCluster,
+  static constexpr bool kBlock = kExchange == Exchange::kBlock,
+                        kCluster = kExchange == Exchange::kCluster,
                         kGrid = kExchange == Exchange::kGrid, kBulk = kExchange == Exchange::kBulk;
   using Layout = std::conditional_t<kBulk, BulkLayout, PacketLayout>;
   static constexpr Layout layout() {
     return {kShapes[kShape], Cell::kGates, Cell::kVectors, kDtypeOf<Real>, kBackward};
   }
   static constexpr bool kScaled = layout().scaled;
-  static constexpr int kWidth = layout().width, kUnitStep = layout().unit_step(), kRowThreads = layout().row_threads();
+  static constexpr int kWidth = layout().width, kUnitStep = layout().unit_step(),
+                       kRowThreads = layout().row_threads();
   static constexpr int kGates = Cell::kGates, kUnits = layout().units, kRows = layout().rows();
   static constexpr int kTiles = layout().tiles;  // 0 if the plan decides
   static constexpr int kCrews = layout().crews(), kCrewThreads = layout().crew_threads();
@@ -69,11 +71,12 @@ struct Team : BlockPlace {
   const int hidden = static_cast<int>(call.problem.hidden);
   const uint32_t steps = longest_row();
 
-  // A cell thread has kWidth units of one row in each of its crew's tiles. Units run along the lanes,
-  // so that global memory is read and written in whole sectors.
+  // A cell thread has kWidth units of one row in each of its crew's tiles. Units run along the
+  // lanes, so that global memory is read and written in whole sectors.
   const int crew = kTiles == 1 || kCrews == 1 ? 0 : warp * 32 / kCrewThreads,
             tile_row = thread / kRowThreads % kRows;
-  const int local_unit = thread % kRowThreads * (kUnitStep == 1 ? kWidth : 1), unit = rank * kUnits + local_unit;
+  const int local_unit = thread % kRowThreads * (kUnitStep == 1 ? kWidth : 1),
+            unit = rank * kUnits + local_unit;
   const bool warp_has_rows = warp * 32 / kRowThreads % kRows < rows;
   // Warps with no rows sit out, unless they help to send h around a cluster.
   static constexpr bool kAllCellWarps = kCluster && !kBackward;
@@ -106,7 +109,8 @@ struct Team : BlockPlace {
   }
 
   // The roles hand work over by meeting at a barrier. Both wait: passing without a wait would gain
-  // a few percent on some shapes, but racecheck cannot follow it. With the roles in the same warps, the product's side alone is enough.
+  // a few percent on some shapes, but racecheck cannot follow it. With the roles in the same warps,
+  // the product's side alone is enough.
   JAXRNN_DEVICE void meet_cells(Turn turn) const {
     kRolesApart ? wait_at_barrier(meeting(turn), meeting_threads_) : __syncthreads();
   }
@@ -151,9 +155,9 @@ struct Team : BlockPlace {
   static JAXRNN_DEVICE int meeting(Turn turn) { return 2 + (kCrewsApart ? turn.tile % kCrews : 0); }
 
   const int meeting_threads_ =
-      kAllCellWarps
-          ? kThreads + kCrewThreads
-          : pinned(32 * (Layout::kProductWarps + (kCrewsApart ? 1 : min(tiles, kCrews)) * row_warps()));
+      kAllCellWarps ? kThreads + kCrewThreads
+                    : pinned(32 * (Layout::kProductWarps +
+                                   (kCrewsApart ? 1 : min(tiles, kCrews)) * row_warps()));
 };
 
 }  // namespace jaxrnn::gpu

@@ -10,7 +10,8 @@ template <class T>
 class PackedWeights {
  public:
   JAXRNN_DEVICE explicit PackedWeights(const T& team)
-      : fragments((T::layout().most_slabs() == 1 ? 1 : T::layout().slabs(team.blocks)) * T::layout().fragments()),
+      : fragments((T::layout().most_slabs() == 1 ? 1 : T::layout().slabs(team.blocks)) *
+                  T::layout().fragments()),
         team_(team),
         holder_(team.rank * T::Layout::kProductWarps + team.warp),
         own_(team.weights() + holder_ * fragments * 32 + team.lane) {}
