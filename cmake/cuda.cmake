@@ -5,7 +5,7 @@ foreach(cell IN LISTS CELLS)
   foreach(real Bfloat16 Half float)
     generate_unit(tensor_sources "tensor_${cell}_${real}.cu" "#include \"gpu/tensor/instantiate.cuh\"
 namespace jaxrnn::gpu {
-template const void* tensor_kernel<${cell}, ${real}>(bool, int);
+template TensorKernels tensor_kernels<${cell}, ${real}>(bool, int);
 }")
   endforeach()
 endforeach()

@@ -32,7 +32,7 @@ def _random(shapes: Any, scale: float = 1.0) -> Any:
 
 
 def _layer_check(
-    layer: str, kind: str, hidden: int, peephole: bool = False, **options: Any
+    layer: str, kind: str, hidden: int, peephole: bool = False, batch: int = 5, **options: Any
 ) -> _Check:
     dtype = "float32" if kind == "tf32" else kind
     init = functools.partial(getattr(jaxrnn, f"init_{layer}"), bidirectional=True, dtype=dtype)
@@ -40,12 +40,15 @@ def _layer_check(
     shapes = jax.eval_shape(lambda: init(jax.random.key(0), 13, hidden, **extra))
     function = functools.partial(
         getattr(jaxrnn, layer),
-        lengths=np.array([7, 3, 0, 5, 7]),
-        resets=np.arange(35).reshape(5, 7) % 6 == 2,
+        lengths=np.resize([7, 3, 0, 5, 7], batch),
+        resets=np.arange(batch * 7).reshape(batch, 7) % 6 == 2,
         precision="highest" if kind == "float32" else "default",
         **options,
     )
-    arguments = (_random(shapes, hidden**-0.5), _random(jax.ShapeDtypeStruct((5, 7, 13), dtype)))
+    arguments = (
+        _random(shapes, hidden**-0.5),
+        _random(jax.ShapeDtypeStruct((batch, 7, 13), dtype)),
+    )
     name = " ".join([layer, *extra, *options.values(), kind, f"H={hidden}"])
     return _Check(name, function, arguments, _BOUNDS[kind])
 
@@ -60,6 +63,8 @@ def _checks(on_gpu: bool) -> Iterator[_Check]:
     for hidden in (100, 200, 520) if on_gpu else ():
         yield _layer_check("lstm", "bfloat16", hidden)
         yield _layer_check("gru", "tf32", hidden)
+    if on_gpu:  # wide batches have kernels of their own
+        yield _layer_check("lstm", "tf32", 530, batch=150)
     expand = functools.partial(jaxrnn.sequence_expand, repeats=[2, 0, 3], offsets=[0, 2, 3, 7])
     rows = _random(jax.ShapeDtypeStruct((7, 33), "float32"))
     yield _Check("sequence_expand float32", expand, (rows,), _BOUNDS["float32"])

@@ -76,9 +76,9 @@ def require(shape):
 
 def combinations():
     for shape, cell, real in itertools.product(SHAPES, CELLS, ("bfloat16", "float16", "float32")):
-        if shape.startswith("bulk") and cell not in ("lstm", "gru"):
+        if shape.startswith("bulk") and cell in ("tanh", "relu"):
             continue
-        if shape.startswith("squads") and cell == "peephole":
+        if shape.startswith(("squads", "bulk_short")) and cell == "peephole":
             continue
         if (cell, real) != ("relu", "float32"):
             yield shape, cell, real

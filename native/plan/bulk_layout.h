@@ -17,7 +17,7 @@ struct BulkLayout : Tiling {
   static constexpr int kFewestStages = 2, kMostStages = 16;
 
   // With fewer gates, most of the forward product would be idle.
-  constexpr bool exists() const { return gates >= 3 && vectors <= 4; }
+  constexpr bool exists() const { return gates >= 3; }
   constexpr int most_slabs() const { return kMostSlabs; }
   constexpr int largest_hidden() const { return kMostSlabs * fragments() * units; }
   constexpr int operands() const { return backward ? squad : 1; }
@@ -46,7 +46,8 @@ struct BulkLayout : Tiling {
 
   // A warp has a fragment of the weights for each MMA step. They are packed in slabs of 32.
   constexpr int fragments() const { return 32; }
-  constexpr int register_fragments() const { return part_scales() ? 44 : 48; }
+  // Registers take as many as they can: at the largest H, that buys the ring another stage or two.
+  constexpr int register_fragments() const { return part_scales() ? 44 : 51; }
   constexpr int slabs(int blocks) const { return ceil_div(depth_steps(blocks), fragments()); }
 
   // The product's results, as [warp][pair of rows][pair of units], a packet each.
@@ -66,11 +67,11 @@ struct BulkLayout : Tiling {
            (backward ? blocks * 2 * live_tiles * sums_packets() : 0);
   }
 
-  // Shared memory, in packets: the barriers, the buffers between the
+  // Shared memory, in packets: the barriers, the buffer between the
   // roles, the records, the weights that are not in registers, and as many stages as then fit.
-  constexpr int buffers_at(int) const { return kMostStages + 2 * most_tiles(); }
+  constexpr int buffers_at(int) const { return kMostStages + 4 * most_tiles(); }
   constexpr int records_at(int live_tiles) const {
-    return buffers_at(live_tiles) + (backward ? 0 : 2 * sums_packets());
+    return buffers_at(live_tiles) + (backward ? 0 : sums_packets());
   }
   constexpr int slab_at(int live_tiles) const {
     return records_at(live_tiles) + records_packets(live_tiles);

@@ -109,7 +109,7 @@ struct PacketLayout : Tiling {
     return boxes_at() + 2 * live_tiles * shared_box_packets();
   }
   constexpr int records_at(int live_tiles) const {
-    const int buffers = backward && squad == 1 ? 2 * live_tiles : 2;
+    const int buffers = crews_apart() && squad == 1 ? 2 * live_tiles : 2;
     return round_up(
         buffers_at(live_tiles) + buffers * (backward ? operand_packets() : sums_packets()), 8);
   }

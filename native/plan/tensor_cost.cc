@@ -19,7 +19,8 @@ Step on_chip_step(const PacketLayout& l, const TensorPlan& plan, Load load) {
   const double cells = static_cast<double>(plan.rows) * l.units / kThreads, fill = load.registers;
   if (l.exchange == Exchange::kBlock) {
     const double gradient = l.backward ? (l.scaled ? 0.11 : 0.06) : 0;
-    return {0.16 + 0.2 * fill + 0.16 * cells + 0.04 * l.width + gradient, 0};
+    return {0.18 + 0.2 * fill + 0.12 * cells + 0.07 * cells / l.width + 0.02 * l.width + gradient,
+            0};
   }
   const double gradient = l.backward ? 0.02 + (l.scaled ? 0.14 * fill : 0) : 0;
   return {0.38 + 0.26 * fill + 0.69 * load.shared + 0.17 * cells + gradient,
@@ -39,7 +40,7 @@ Step grid_step(const PacketLayout& l, const TensorPlan& plan, Load load) {
         1.11 + 0.25 * width + (0.22 + 0.42 * rows * width) * fill + 0.73 * load.shared + crowding,
         0.42 + 0.27 * width * fill + (0.52 + 0.36 * width) * load.shared};
   }
-  const double traffic = (fill + 1.1 * load.shared) * width * rows;
+  const double traffic = (fill + 1.1 * load.shared) * 4 / l.gates * width * rows;
   const int batches = ceil_div(plan.blocks, l.senders_at_once());
   return {0.58 + 0.35 * batches + 0.26 * fill + 0.28 * traffic + crowding, 0.5 + 0.5 * traffic};
 }

@@ -84,6 +84,8 @@ struct Tiling : Shape {
   constexpr int rows() const { return std::min(bulk() ? 32 : 8, kThreads / row_threads()); }
   constexpr int crew_threads() const { return rows() * row_threads(); }
   constexpr int crews() const { return kThreads / crew_threads(); }
+  // Whether each crew meets the product on its own, or all attend every meeting.
+  constexpr bool crews_apart() const { return backward || exchange == Exchange::kCluster; }
   constexpr int most_tiles() const { return tiles ? tiles : bulk() ? 4 : 8; }
 
   // What a cell thread keeps of a tile between turns: its cursor, state and bias gradients.

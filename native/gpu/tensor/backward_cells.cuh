@@ -5,8 +5,8 @@
 
 namespace jaxrnn::gpu {
 
-//   Receiver   request(turn), then total(turn, dh). One that asks kTurnAhead has collect(turn)
-//   between. Writer     put(turn, gradients)
+//   Receiver   request(turn), then total(turn, dh)
+//   Writer     put(turn, gradients)
 template <class T, class Receiver, class Writer>
 class BackwardCells {
   using Cell = typename T::Cell;
@@ -72,11 +72,8 @@ class BackwardCells {
       prepared_.dy[i] = rows_.decode(bits_.dy.at(i) | late);
     });
     prepared_.keep = rows_.decode_keep(bits_.reset | late);
-    uint32_t zero = rows_.zero_after(prepared_);
-    if constexpr (Receiver::kTurnAhead)
-      zero |= rows_.zero_after(receiver_.collect({turn.tile, turn.round - 1}));
-    const Turn needy = Receiver::kTurnAhead ? next : turn;
-    receiver_.request({needy.tile, needy.round - 1 + zero});
+    const uint32_t zero = rows_.zero_after(prepared_);
+    receiver_.request({turn.tile, turn.round - 1 + zero});
     load(cursor, step_of(next.round) + zero);
     rows_.prefetch(step_of(turn.round + rows_.kPrefetchSteps));
   }
@@ -111,7 +108,6 @@ class BackwardCells {
   JAXRNN_DEVICE void finish() {
     rows_.finish([&](int tile) {
       receiver_.request({tile, team_.steps - 1});
-      if constexpr (Receiver::kTurnAhead) receiver_.collect({tile, team_.steps - 1});
       receive({tile, team_.steps});
       const Seat seat(team_, tile);
       if (!seat.occupied) return;

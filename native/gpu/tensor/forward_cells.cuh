@@ -5,7 +5,7 @@
 
 namespace jaxrnn::gpu {
 
-//   Reader   address(team, turn), and after the meeting with the product read(address, product)
+//   Reader   await(turn), then read(turn, product)
 //   Sender   put(turn, h), then publish(turn)
 template <class T, class Reader, class Sender>
 class ForwardCells {
@@ -59,11 +59,10 @@ class ForwardCells {
 
   JAXRNN_DEVICE void run(Turn turn) {
     const Turn onward{turn.tile, turn.round + 1}, next = team_.crews_next(turn);
-    const uint32_t sums = reader_.address(team_, turn);
-    team_.meet_product(turn);
+    reader_.await(turn);
     if (!has_rows()) return sender_.publish(onward);
     Residuals saved[kWidth];
-    advance(sums, turn.round, saved);
+    advance(turn, saved);
     send(onward);
     if (rows_.cursor.runs(turn.round))
       store(rows_.position(rows_.cursor, turn.round), rows_.states, saved);
@@ -103,20 +102,20 @@ class ForwardCells {
     return Scale(T::kScaled ? largest_of_lanes<kLanes>(largest) : 0);
   }
 
-  JAXRNN_DEVICE void advance(uint32_t sums, uint32_t step, Residuals (&saved)[kWidth]) {
+  JAXRNN_DEVICE void advance(Turn turn, Residuals (&saved)[kWidth]) {
     Scale& scale = rows_.note;
     const uint32_t keep = inputs_.keep;
     const float unscale = T::kScaled ? scale.undo() : 1.f;
     const auto clip = static_cast<float>(team_.call.problem.clip);
     float product[kWidth][kGates];
-    Reader::read(sums, product);
+    reader_.read(turn, product);
     for_each<kWidth>([&](int i) {
       // The product is linear in h, so a reset may drop it here.
       for (float& p : product[i]) p = masked(p * unscale, keep);
       State<float> next{masked(rows_.states[i].h, keep), masked(rows_.states[i].c, keep)};
       saved[i] = Cell::template forward<Activations<!std::is_same_v<Real, Bfloat16>>>(
           inputs_.gates[i], product[i], rows_.vectors[i], clip, next);
-      if (rows_.cursor.runs(step)) rows_.states[i] = next;
+      if (rows_.cursor.runs(turn.round)) rows_.states[i] = next;
     });
     if (T::kScaled)
       scale = Cell::kRange == Range::kUnit || !keep ? Scale::unit() : scale.at_least_unit();

@@ -4,11 +4,12 @@
 #include <utility>
 
 #include "gpu/tensor/backward_cells.cuh"
-#include "gpu/tensor/bulk_roles.cuh"
+#include "gpu/tensor/bulk/roles.cuh"
 #include "gpu/tensor/forward_cells.cuh"
-#include "gpu/tensor/forward_product.cuh"
-#include "gpu/tensor/state_sender.cuh"
-#include "gpu/tensor/sum_receiver.cuh"
+#include "gpu/tensor/pack.cuh"
+#include "gpu/tensor/packet/forward_product.cuh"
+#include "gpu/tensor/packet/state_sender.cuh"
+#include "gpu/tensor/packet/sum_receiver.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -42,28 +43,35 @@ __global__ __launch_bounds__(kBlockThreads,
 }
 
 template <class Cell, class Real, int kShape, class Arrays>
-const void* kernel_if_exists() {
+__global__ __launch_bounds__(1024) void tensor_pack(const __grid_constant__ Launch<Arrays> call) {
+  if constexpr (compiled_here(kShapes[kShape].exchange))
+    pack_weights<Team<Cell, Real, kShape, Arrays>>(call);
+}
+
+template <class Cell, class Real, int kShape, class Arrays>
+TensorKernels kernels_if_exists() {
   if constexpr (Team<Cell, Real, kShape, Arrays>::layout().exists()) {
-    return reinterpret_cast<const void*>(tensor_loop<Cell, Real, kShape, Arrays>);
+    return {reinterpret_cast<const void*>(tensor_pack<Cell, Real, kShape, Arrays>),
+            reinterpret_cast<const void*>(tensor_loop<Cell, Real, kShape, Arrays>)};
   } else {
-    return nullptr;
+    return {};
   }
 }
 
 template <class Cell, class Real, class Arrays, int... kShape>
-const void* kernel_of_shape(int shape, std::integer_sequence<int, kShape...>) {
-  const void* kernels[] = {kernel_if_exists<Cell, Real, kShape, Arrays>()...};
+TensorKernels kernels_of_shape(int shape, std::integer_sequence<int, kShape...>) {
+  const TensorKernels kernels[] = {kernels_if_exists<Cell, Real, kShape, Arrays>()...};
   return kernels[shape];
 }
 
 template <class Cell, class Real>
-const void* tensor_kernel(bool backward, int shape) {
+TensorKernels tensor_kernels(bool backward, int shape) {
   if constexpr (tensor_cores_take(Cell::kRange, kDtypeOf<Real>)) {
     const auto shapes = std::make_integer_sequence<int, kShapeCount>{};
-    return backward ? kernel_of_shape<Cell, Real, BackwardArrays>(shape, shapes)
-                    : kernel_of_shape<Cell, Real, ForwardArrays>(shape, shapes);
+    return backward ? kernels_of_shape<Cell, Real, BackwardArrays>(shape, shapes)
+                    : kernels_of_shape<Cell, Real, ForwardArrays>(shape, shapes);
   } else {
-    return nullptr;
+    return {};
   }
 }
 

@@ -14,6 +14,12 @@ struct Launch {
   uint4* weights;         // packed in the order of the MMA's fragments
   uint4* ring;            // the boxes of a grid
   int first_item, items;  // of this launch: a grid takes one wave at a time
+
+  // A group that an earlier wave began has its weights packed already.
+  JAXRNN_INLINE int first_new_group() const { return ceil_div(first_item, plan.shares); }
+  JAXRNN_INLINE int new_groups() const {
+    return ceil_div(first_item + items, plan.shares) - first_new_group();
+  }
 };
 
 // Returns `visit(Real{})`, for the types that the tensor cores take.
@@ -23,11 +29,13 @@ auto with_tensor_real(Dtype dtype, Visitor visit) {
   return dtype == Dtype::kBfloat16 ? visit(Bfloat16{}) : visit(float{});
 }
 
+// Both take a Launch.
+struct TensorKernels {
+  const void *pack, *loop;
+};
+
 // Defined in instantiate.cuh, which one generated unit includes for each cell and type.
 template <class Cell, class Real>
-const void* tensor_kernel(bool backward, int shape);
-
-// Packs the recurrent weights of the launch's groups, and clears its ring.
-Failure launch_pack(const Launch<SharedArrays>& call, Stream stream);
+TensorKernels tensor_kernels(bool backward, int shape);
 
 }  // namespace jaxrnn::gpu

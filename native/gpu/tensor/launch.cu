@@ -21,14 +21,67 @@ cudaLaunchAttribute cluster_of(int blocks) {
   return attribute;
 }
 
-const void* find_kernel(const Problem& p, int shape) {
-  const void* kernel = nullptr;
+TensorKernels find_kernels(const Problem& p, int shape) {
+  TensorKernels kernels{};
   with_cell(p.cell.name, [&](auto cell) {
-    kernel = with_tensor_real(p.dtype, [&](auto real) {
-      return tensor_kernel<decltype(cell), decltype(real)>(p.backward, shape);
+    kernels = with_tensor_real(p.dtype, [&](auto real) {
+      return tensor_kernels<decltype(cell), decltype(real)>(p.backward, shape);
     });
   });
-  return kernel;
+  return kernels;
+}
+
+// Packs the weights of the wave's new groups, and clears its ring.
+template <class Arrays, class Layout>
+Failure prepare_wave(const void* pack, Launch<Arrays> call, const Layout& layout, Stream stream) {
+  const int blocks = call.plan.blocks;
+  if (call.new_groups() == 0) {
+    const size_t bytes = call.items * layout.ring_packets(blocks, call.plan.tiles) * kPacketBytes;
+    return check(cudaMemsetAsync(call.ring, 0, bytes, stream), "clearing the workspace");
+  }
+  void* arguments[] = {&call};
+  const dim3 grid(call.new_groups() * blocks * Layout::kProductWarps),
+      block(32 * layout.fragments());
+  return check(cudaLaunchKernel(pack, grid, block, arguments, 0, stream),
+               "packing the recurrent weights");
+}
+
+template <class Arrays, class Layout>
+Failure launch_waves(const Problem& p, const TensorPlan& plan, const Layout& layout,
+                     const Arrays& arrays, Stream stream) {
+  auto* weights = static_cast<uint4*>(arrays.workspace);
+  uint4* ring = weights + p.groups * weight_packets(layout, plan.blocks);
+  const TensorKernels kernels = find_kernels(p, plan.shape);
+  // Whether the roles have warps of their own depends on what the kernel was compiled for.
+  cudaFuncAttributes compiled;
+  if (auto failure =
+          check(cudaFuncGetAttributes(&compiled, kernels.loop), "loading the recurrence"))
+    return failure;
+  if (auto failure =
+          lift_limits(kernels.loop, plan.shared_bytes, layout.exchange == Exchange::kCluster))
+    return failure;
+
+  cudaLaunchAttribute attribute = cluster_of(plan.blocks);
+  if (layout.grid()) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  }
+  const int total = static_cast<int>(p.groups) * plan.shares;
+  for (int first = 0; first < total; first += plan.teams) {
+    Launch<Arrays> call{p, plan, arrays, weights, ring, first, std::min(plan.teams, total - first)};
+    if (auto failure = prepare_wave(kernels.pack, call, layout, stream)) return failure;
+    const cudaLaunchConfig_t config{dim3(call.items * plan.blocks),
+                                    dim3(compiled.maxThreadsPerBlock),
+                                    static_cast<size_t>(plan.shared_bytes),
+                                    stream,
+                                    &attribute,
+                                    layout.exchange == Exchange::kBlock ? 0u : 1u};
+    void* arguments[] = {&call};
+    if (auto failure = check(cudaLaunchKernelExC(&config, kernels.loop, arguments),
+                             "launching the recurrence"))
+      return failure;
+  }
+  return {};
 }
 
 }  // namespace
@@ -59,42 +112,9 @@ Failure query_tensor_cores(Device& device) {
 template <class Arrays>
 Failure launch_tensor(const Problem& p, const TensorPlan& plan, const Arrays& arrays,
                       Stream stream) {
-  const Tiling layout = tiling_of(p, plan.shape);
-  auto* weights = static_cast<uint4*>(arrays.workspace);
-  uint4* ring = weights + p.groups * with_layout(p, plan.shape, [&](const auto& l) {
-                            return weight_packets(l, plan.blocks);
-                          });
-  const void* kernel = find_kernel(p, plan.shape);
-  // Whether the roles have warps of their own depends on what the kernel was compiled for.
-  cudaFuncAttributes compiled;
-  if (auto failure = check(cudaFuncGetAttributes(&compiled, kernel), "loading the recurrence"))
-    return failure;
-  if (auto failure = lift_limits(kernel, plan.shared_bytes, layout.exchange == Exchange::kCluster))
-    return failure;
-
-  cudaLaunchAttribute attribute = cluster_of(plan.blocks);
-  if (layout.grid()) {
-    attribute.id = cudaLaunchAttributeCooperative;
-    attribute.val.cooperative = 1;
-  }
-  const int total = static_cast<int>(p.groups) * plan.shares;
-  for (int first = 0; first < total; first += plan.teams) {
-    const int items = std::min(plan.teams, total - first);
-    if (auto failure = launch_pack({p, plan, arrays, weights, ring, first, items}, stream))
-      return failure;
-    const cudaLaunchConfig_t config{dim3(items * plan.blocks),
-                                    dim3(compiled.maxThreadsPerBlock),
-                                    static_cast<size_t>(plan.shared_bytes),
-                                    stream,
-                                    &attribute,
-                                    layout.exchange == Exchange::kBlock ? 0u : 1u};
-    Launch<Arrays> call{p, plan, arrays, weights, ring, first, items};
-    void* arguments[] = {&call};
-    if (auto failure =
-            check(cudaLaunchKernelExC(&config, kernel, arguments), "launching the recurrence"))
-      return failure;
-  }
-  return {};
+  return with_layout(p, plan.shape, [&](const auto& layout) {
+    return launch_waves(p, plan, layout, arrays, stream);
+  });
 }
 
 template Failure launch_tensor(const Problem&, const TensorPlan&, const ForwardArrays&, Stream);

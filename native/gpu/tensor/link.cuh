@@ -167,22 +167,16 @@ struct Batch {
     for_each<N>([&](int i) { request_one(i, first, count); });
   }
 
-  JAXRNN_DEVICE uint32_t stale(int i, int count, uint32_t round) const {
-    return (packets[i].x ^ GlobalBoxes::tag(round)) & (i < count);
-  }
-
-  // Whether all are of this round. The whole warp must call it, and `settle` too.
-  JAXRNN_DEVICE bool complete(int count, uint32_t round) const {
-    uint32_t any = 0;
-    for_each<N>([&](int i) { any |= stale(i, count, round); });
-    return !__any_sync(kAllLanes, any);
-  }
-
-  // Reads them again until they are.
+  // Reads them again until all are of this round. The whole warp must call it.
   JAXRNN_DEVICE void settle(const char* first, int count, uint32_t round) {
-    for (uint32_t polls = 0; !complete(count, round); count_poll(polls)) {
-      for_each<N>(
-          [&](int i) { load_relaxed_if(stale(i, count, round), packets[i], first + i * kStride); });
+    const auto stale = [&](int i) {
+      return (packets[i].x ^ GlobalBoxes::tag(round)) & (i < count);
+    };
+    for (uint32_t polls = 0;; count_poll(polls)) {
+      uint32_t any = 0;
+      for_each<N>([&](int i) { any |= stale(i); });
+      if (!__any_sync(kAllLanes, any)) break;
+      for_each<N>([&](int i) { load_relaxed_if(stale(i), packets[i], first + i * kStride); });
     }
   }
 

@@ -43,9 +43,9 @@ JAXRNN_DEVICE char* advanced(const char* pointer, uint32_t a, uint32_t b) {
   return result;
 }
 
-// Barrier `id` opens once `threads` have come to it.
+// Barrier `id` opens once `threads` have come to it, from anywhere in the code.
 JAXRNN_DEVICE void wait_at_barrier(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // nanosleep is too coarse for this.

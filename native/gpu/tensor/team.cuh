@@ -58,8 +58,7 @@ struct Team : BlockPlace {
   static constexpr int kGates = Cell::kGates, kUnits = layout().units, kRows = layout().rows();
   static constexpr int kTiles = layout().tiles;  // 0 if the plan decides
   static constexpr int kCrews = layout().crews(), kCrewThreads = layout().crew_threads();
-  // Whether each crew meets the product on its own, or all attend every meeting.
-  static constexpr bool kCrewsApart = kBackward || kCluster;
+  static constexpr bool kCrewsApart = layout().crews_apart();
   static constexpr bool kOneTileEach = kTiles && kTiles <= kCrews;
 
   const Launch<Arrays>& call;
@@ -156,8 +155,7 @@ struct Team : BlockPlace {
 
   const int meeting_threads_ =
       kAllCellWarps ? kThreads + kCrewThreads
-                    : pinned(32 * (Layout::kProductWarps +
-                                   (kCrewsApart ? 1 : min(tiles, kCrews)) * row_warps()));
+                    : pinned(32 * (kWarps + (kCrewsApart ? 1 : min(tiles, kCrews)) * row_warps()));
 };
 
 }  // namespace jaxrnn::gpu

@@ -8,13 +8,15 @@ namespace jaxrnn::gpu {
 
 // The product passes to the cells as [depth warp][row][unit], a packet of gates each. Turns
 // alternate between two buffers: the cells have read one before they meet the product over the
-// other.
+// other. Crews that meet it apart have two each.
 template <class T>
 struct ForwardSums {
   static constexpr int kPitch = T::layout().sums_pitch() * kPacketBytes;
 
   static JAXRNN_DEVICE uint32_t offset(const T& team, Turn turn) {
-    return (turn.round * team.tiles + turn.tile) % 2 * T::layout().sums_packets() * kPacketBytes;
+    const uint32_t buffer =
+        T::kCrewsApart ? turn.slot() : (turn.round * team.tiles + turn.tile) % 2;
+    return buffer * T::layout().sums_packets() * kPacketBytes;
   }
   static JAXRNN_DEVICE int byte(int depth_warp, int row, int unit) {
     return (depth_warp * T::kRows + row) * kPitch + unit * kPacketBytes;
@@ -29,13 +31,12 @@ class ProductReader {
 
  public:
   JAXRNN_DEVICE explicit ProductReader(const T& team)
-      : first_(team.buffers(Sums::byte(0, team.tile_row, team.local_unit))) {}
+      : team_(team), first_(team.buffers(Sums::byte(0, team.tile_row, team.local_unit))) {}
 
-  JAXRNN_DEVICE uint32_t address(const T& team, Turn turn) const {
-    return first_ + Sums::offset(team, turn);
-  }
+  JAXRNN_DEVICE void await(Turn turn) const { team_.meet_product(turn); }
 
-  static JAXRNN_DEVICE void read(uint32_t address, float (&product)[T::kWidth][T::kGates]) {
+  JAXRNN_DEVICE void read(Turn turn, float (&product)[T::kWidth][T::kGates]) const {
+    const uint32_t address = first_ + Sums::offset(team_, turn);
     for_each<T::kWidth>([&](int i) {
       Packet parts[kDepthWarps];
       for_each<kDepthWarps>([&](int w) {
@@ -49,6 +50,7 @@ class ProductReader {
   }
 
  private:
+  const T& team_;
   const uint32_t first_;
 };
 

@@ -1,7 +1,7 @@
 // The way of the partial sums of dh from the blocks' backward products to the cells, in packets.
 #pragma once
 
-#include "gpu/tensor/backward_product.cuh"
+#include "gpu/tensor/packet/backward_product.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -25,8 +25,6 @@ class SumReceiver {
         senders_(pinned(T::layout().senders(team.blocks))),
         lane_senders_(pinned(ceil_div(senders_ - team.lane / kLanes, kValues))),
         selector_(pinned(team.tile_row % 2 ? 0x3244 : 0x1044)) {}
-
-  static constexpr bool kTurnAhead = false;
 
   // Starts the loads for `total`, where that is worth doing ahead.
   JAXRNN_DEVICE void request(Turn turn) {

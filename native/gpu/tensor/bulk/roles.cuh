@@ -1,7 +1,7 @@
 // Who does what in a block of a bulk shape: a warpgroup multiplies, one carries, two are cells.
 #pragma once
 
-#include "gpu/tensor/bulk_product.cuh"
+#include "gpu/tensor/bulk/product.cuh"
 #include "gpu/tensor/roles.cuh"
 
 namespace jaxrnn::gpu {

@@ -2,7 +2,7 @@
 // own, and backward through L2 to those of the four members of its squad.
 #pragma once
 
-#include "gpu/tensor/bulk_link.cuh"
+#include "gpu/tensor/bulk/link.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -16,10 +16,11 @@ struct BulkSums {
     return row / 2 * 8 + (unit / 2 ^ row / 2 % 4 * 2);
   }
 
-  // Forward, turns alternate between two buffers, as in `ForwardSums`.
-  static JAXRNN_DEVICE uint32_t offset(const T& team, Turn turn) {
-    return (turn.round * team.tiles + turn.tile) % 2 * T::layout().sums_packets() * kPacketBytes;
+  // Forward, the turns of all tiles pass through one buffer, as if they were one tile's.
+  static JAXRNN_DEVICE Turn merged(const T& team, Turn turn) {
+    return {0, turn.round * team.tiles + turn.tile};
   }
+
   static JAXRNN_DEVICE GlobalBoxes boxes(const T& team) {
     return {team.ring() + T::layout().sum_boxes_at(team.blocks, team.tiles),
             T::layout().sums_packets(), team.tiles, true};
@@ -30,6 +31,7 @@ struct BulkSums {
 template <class T>
 JAXRNN_DEVICE void send_sums(const T& team, Turn turn, const float (&d)[16], float unscale) {
   using Sums = BulkSums<T>;
+  using Barriers = BulkBarriers<T>;
   const int member = team.rank % T::layout().squad,
             own = Sums::packet(team.lane % 4 * 2, team.lane / 4 * 2);
   const auto packet = [&](int set) {
@@ -44,37 +46,45 @@ JAXRNN_DEVICE void send_sums(const T& team, Turn turn, const float (&d)[16], flo
       store_relaxed_if(8 * set < team.rows, first + 32 * set,
                        GlobalBoxes::tagged(packet(set), turn.round));
     });
-    BulkBarriers<T>::arrive(team, BulkBarriers<T>::summed(team, turn.slot()));
+    Barriers::signal(team, Barriers::kSummed, turn);
   } else {
+    const Turn merged = Sums::merged(team, turn);
     const uint32_t first =
-        team.shared + Sums::offset(team, turn) +
+        team.shared +
         (T::layout().buffers_at(team.tiles) + team.warp * Sums::kWarpPackets + own) * kPacketBytes;
+    // A new barrier counts as having passed the rounds before the first.
+    Barriers::await(team, Barriers::kRead, {0, merged.round - 1});
     for_each<4>([&](int set) { store_shared(first + 32 * set * kPacketBytes, packet(set)); });
-    team.meet_cells(turn);
+    Barriers::signal(team, Barriers::kSummed, merged);
   }
 }
 
 template <class T>
 class BulkProductReader {
   using Sums = BulkSums<T>;
+  using Barriers = BulkBarriers<T>;
 
  public:
   JAXRNN_DEVICE explicit BulkProductReader(const T& team)
-      : first_(team.buffers(Sums::packet(team.tile_row, team.local_unit) * kPacketBytes +
+      : team_(team),
+        first_(team.buffers(Sums::packet(team.tile_row, team.local_unit) * kPacketBytes +
                             team.tile_row % 2 * 8)) {}
 
-  JAXRNN_DEVICE uint32_t address(const T& team, Turn turn) const {
-    return first_ + Sums::offset(team, turn);
+  JAXRNN_DEVICE void await(Turn turn) const {
+    Barriers::await(team_, Barriers::kSummed, Sums::merged(team_, turn));
   }
 
-  static JAXRNN_DEVICE void read(uint32_t address, float (&product)[2][T::kGates]) {
+  JAXRNN_DEVICE void read(Turn turn, float (&product)[2][T::kGates]) const {
+    const Turn merged = Sums::merged(team_, turn);
     for_each<T::kGates>([&](int k) {
-      const uint2 pair = load_shared<uint2>(address + k * Sums::kWarpPackets * kPacketBytes);
+      const uint2 pair = load_shared<uint2>(first_ + k * Sums::kWarpPackets * kPacketBytes);
       product[0][k] = __uint_as_float(pair.x), product[1][k] = __uint_as_float(pair.y);
     });
+    Barriers::signal(team_, Barriers::kRead, merged);
   }
 
  private:
+  const T& team_;
   const uint32_t first_;
 };
 
@@ -91,48 +101,28 @@ class BulkSumReceiver {
                 Sums::packet(team.tile_row, team.local_unit)) *
                    kPacketBytes) {}
 
-  static constexpr bool kTurnAhead = true;
+  // Asking early gains nothing: such polls only slow the operands down.
+  JAXRNN_DEVICE void request(Turn) const {}
 
-  JAXRNN_DEVICE void request(Turn turn) { early_.request(inbox_.address(turn), 2); }
-
-  // The whole warp must call these two.
-  JAXRNN_DEVICE float2 collect(Turn turn) {
-    complete_ = early_.complete(2, turn.round);
-    return sums_ = add(early_);
-  }
-
-  JAXRNN_DEVICE void total(Turn turn, float (&totals)[2]) {
-    if (!complete_) {
-      // Polls would slow the operands down, so they start once our own product has sent.
-      await_barrier(BulkBarriers<T>::summed(team_, turn.slot()), turn.round / 2 % 2);
-      Senders late = {};
-      late.request(inbox_.address(turn), 2);
-      late.settle(inbox_.address(turn), 2, turn.round);
-      sums_ = add(late);
-    }
-    totals[0] = sums_.x, totals[1] = sums_.y;
-  }
-
- private:
-  using Senders = Batch<2, Sums::kWarpPackets * kPacketBytes>;
-
-  JAXRNN_DEVICE float2 add(const Senders& batch) const {
-    const bool odd = team_.tile_row % 2;
+  // The whole warp must call it. The other senders finish at about the time that our own does.
+  JAXRNN_DEVICE void total(Turn turn, float (&totals)[2]) const {
+    BulkBarriers<T>::await(team_, BulkBarriers<T>::kSummed, turn);
+    Batch<2, Sums::kWarpPackets * kPacketBytes> batch = {};
+    batch.request(inbox_.address(turn), 2);
+    batch.settle(inbox_.address(turn), 2, turn.round);
     const auto sum = [&](int word) {
       return tree_sum<2>([&](int n) { return __uint_as_float(word_of(batch.payload(n), word)); });
     };
-    const auto unit = [&](int i) {
-      return (odd ? sum(2 + i) : sum(i)) +
-             __shfl_xor_sync(kAllLanes, odd ? sum(i) : sum(2 + i), T::kRowThreads);
-    };
-    return {unit(0), unit(1)};
+    const bool odd = team_.tile_row % 2;
+    for_each<2>([&](int i) {
+      const float kept = odd ? sum(2 + i) : sum(i), given = odd ? sum(i) : sum(2 + i);
+      totals[i] = kept + __shfl_xor_sync(kAllLanes, given, T::kRowThreads);
+    });
   }
 
+ private:
   const T& team_;
   const GlobalInbox inbox_;
-  Senders early_ = {};
-  float2 sums_;
-  bool complete_;
 };
 
 }  // namespace jaxrnn::gpu

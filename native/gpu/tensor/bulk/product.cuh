@@ -1,7 +1,7 @@
 // The product of a bulk shape, in both passes: multiplies an operand as its stages come in.
 #pragma once
 
-#include "gpu/tensor/bulk_sums.cuh"
+#include "gpu/tensor/bulk/sums.cuh"
 #include "gpu/tensor/weights.cuh"
 
 namespace jaxrnn::gpu {
@@ -125,7 +125,7 @@ class BulkProduct {
 
   JAXRNN_DEVICE void free_last_stage() const {
     if (kPartScales) fence_async_shared();  // or the next copy could overtake the reads of scales
-    Barriers::arrive(team_, Barriers::freed(team_, ring_.previous()));
+    barrier_arrive(Barriers::freed(team_, ring_.previous()));
   }
 
   const T& team_;

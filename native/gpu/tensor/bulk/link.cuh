@@ -6,7 +6,7 @@
 //   the loader      then copies it, a stage at a time, into a ring in shared memory
 //
 // Each of the last three is a warp of its own, because each waits for a trip to L2. Two boxes are
-// enough, for the reason in link.cuh. One counter is too: no block can finish a round before all
+// enough, for the reason in ../link.cuh. One counter is too: no block can finish a round before all
 // have counted the one before.
 #pragma once
 
@@ -16,40 +16,47 @@ namespace jaxrnn::gpu {
 
 template <class T>
 struct BulkBarriers {
-  static constexpr int kStages = BulkLayout::kMostStages, kTiles = T::layout().most_tiles();
+  static constexpr int kStages = BulkLayout::kMostStages, kSlots = 2 * T::layout().most_tiles();
 
   // A stage has come; the product has read it.
-  static JAXRNN_DEVICE uint32_t filled(const T& team, int stage) { return team.shared + 8 * stage; }
+  static JAXRNN_DEVICE uint32_t filled(const T& team, int stage) { return at(team, stage); }
   static JAXRNN_DEVICE uint32_t freed(const T& team, int stage) {
-    return filled(team, kStages + stage);
-  }
-  // The cells have written a tile's part.
-  static JAXRNN_DEVICE uint32_t written(const T& team, int tile) {
-    return freed(team, kStages + tile);
-  }
-  // The backward product has sent its sums. It may be a round ahead of the block's own cells, so
-  // there is one for each box.
-  static JAXRNN_DEVICE uint32_t summed(const T& team, uint32_t slot) {
-    return written(team, kTiles + slot);
+    return at(team, kStages + stage);
   }
 
-  // The whole block calls this first.
+  // What happens once in each turn: the cells have written their part, all sources have counted,
+  // the product has sent its sums, and forward, the cells have read them. One role can be a round
+  // ahead of the next, so like a box, each event has a barrier for even and one for odd rounds.
+  enum Event { kWritten, kCounted, kSummed, kRead, kEvents };
+  static JAXRNN_DEVICE void signal(const T& team, Event event, Turn turn) {
+    barrier_arrive(of(team, event, turn.slot()));
+  }
+  static JAXRNN_DEVICE void await(const T& team, Event event, Turn turn) {
+    await_barrier(of(team, event, turn.slot()), turn.round / 2 % 2);
+  }
+
+  // The whole block calls this first. Every thread of a role arrives.
   static JAXRNN_DEVICE void open(const T& team) {
+    const int product = 32 * BulkLayout::kProductWarps, cells = 32 * team.row_warps();
     if (threadIdx.x < kStages) {
       barrier_init(filled(team, threadIdx.x));
-      barrier_init(freed(team, threadIdx.x), BulkLayout::kProductWarps);
+      barrier_init(freed(team, threadIdx.x), product);
     }
-    if (threadIdx.x < kTiles) barrier_init(written(team, threadIdx.x), team.row_warps());
-    if (threadIdx.x < 2 * kTiles)
-      barrier_init(summed(team, threadIdx.x), BulkLayout::kProductWarps);
+    if (threadIdx.x < kSlots) {
+      const int arrivals[kEvents] = {cells, 32, product, cells};
+      for_each<kEvents>(
+          [&](int event) { barrier_init(of(team, event, threadIdx.x), arrivals[event]); });
+    }
     fence_async_shared();
     __syncthreads();
   }
 
-  // One arrival for the whole warp.
-  static JAXRNN_DEVICE void arrive(const T& team, uint32_t barrier) {
-    __syncwarp();
-    if (team.lane == 0) barrier_arrive(barrier);
+ private:
+  static_assert(8 * (2 * kStages + kEvents * kSlots) <= T::layout().buffers_at(1) * kPacketBytes);
+
+  static JAXRNN_DEVICE uint32_t at(const T& team, int index) { return team.shared + 8 * index; }
+  static JAXRNN_DEVICE uint32_t of(const T& team, int event, int slot) {
+    return at(team, 2 * kStages + event * kSlots + slot);
   }
 };
 
@@ -122,7 +129,7 @@ class BulkSender {
     store_global(own(turn), pack_pair<Operand>(h[0], h[1]));
   }
   JAXRNN_DEVICE void publish(Turn turn) const {
-    BulkBarriers<T>::arrive(team_, BulkBarriers<T>::written(team_, turn.tile));
+    BulkBarriers<T>::signal(team_, BulkBarriers<T>::kWritten, turn);
     // The announcer waits for every store that the block has begun. Where the cells have time to
     // spare, they let it start before they store y and the residuals.
     if (!T::kBackward && team_.tiles <= 2) pause(300);
@@ -170,11 +177,10 @@ class BulkSender {
 template <class T>
 JAXRNN_DEVICE void play_courier(const T& team, int which) {
   using Barriers = BulkBarriers<T>;
-  const auto watcher_meets_loader = [] { wait_at_barrier(3, 64); };
   if (which < 2) {
     const auto boxes = OperandBoxes<T>::outgoing(team);
     team.template for_turns<2>(which, [&](Turn turn) {
-      await_barrier(Barriers::written(team, turn.tile), turn.round % 2);
+      Barriers::await(team, Barriers::kWritten, turn);
       if (team.lane == 0) increment_count(boxes.counter(turn.tile));
       __syncwarp();
     });
@@ -187,7 +193,7 @@ JAXRNN_DEVICE void play_courier(const T& team, int which) {
         return static_cast<int>((turn.round + 1) * sources - load_count(boxes.counter(turn.tile)));
       };
       for (uint32_t polls = 0; missing() > 0;) count_poll(polls);
-      watcher_meets_loader();
+      Barriers::signal(team, Barriers::kCounted, turn);
     });
   } else {
     const auto boxes = OperandBoxes<T>::incoming(team);
@@ -195,7 +201,7 @@ JAXRNN_DEVICE void play_courier(const T& team, int which) {
               packets = T::layout().stage_parts() * T::layout().part_packets(team.rows);
     StageRing ring(team);
     team.template for_turns<1>(0, [&](Turn turn) {
-      watcher_meets_loader();
+      Barriers::await(team, Barriers::kCounted, turn);
       fence_async_global();
       const Packet* source = boxes.box(turn);
 #pragma unroll 1

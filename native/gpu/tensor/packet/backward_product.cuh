@@ -2,7 +2,7 @@
 // sends each to the block that owns it.
 #pragma once
 
-#include "gpu/tensor/gate_gradients.cuh"
+#include "gpu/tensor/packet/gate_gradients.cuh"
 #include "gpu/tensor/weights.cuh"
 
 namespace jaxrnn::gpu {

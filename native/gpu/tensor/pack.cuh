@@ -1,0 +1,111 @@
+// Rewrites the recurrent weights in the order in which a loop's warps hold them.
+#pragma once
+
+#include "gpu/tensor/team.cuh"
+
+namespace jaxrnn::gpu {
+
+// recurrent[from, gate·H + to]: what unit `from` adds to one gate of unit `to`. Any of the three
+// may lie past its end, where the weights are zeros.
+struct Weight {
+  int from, gate, to;
+};
+
+// One lane's packet of a fragment. Its value i lies in the MMA's row `lane / 4 + 8 * lower(i)`.
+struct FragmentPlace {
+  int blocks, block, warp, slab, fragment, lane;
+
+  static JAXRNN_DEVICE int lower(int i) { return i / 2 % 2; }
+  JAXRNN_DEVICE int depth(int i) const { return lane % 4 * 2 + i % 2 + i / 4 * 8; }
+
+  JAXRNN_DEVICE Weight forward(const PacketLayout& l, int i) const {
+    const int nth = slab * 4 + fragment / (2 * l.gates), late = fragment / l.gates % 2;
+    const int chunk = warp / l.unit_warps() + l.depth_warps() * nth;
+    return {chunk * kChunk + lane % 4 * 8 + late * 4 + i / 4 * 2 + i % 2, fragment % l.gates,
+            block * l.units + warp % l.unit_warps() * 16 + lane / 4 + lower(i) * 8};
+  }
+
+  JAXRNN_DEVICE Weight backward(const PacketLayout& l, int i) const {
+    const int chunk_warps = kWarps / l.splits(), member = block % l.squad;
+    const int nth = slab * l.chunks_per_warp() + fragment / (2 * l.depth_steps());
+    const int chunk = member + l.squad * (warp % chunk_warps + chunk_warps * nth);
+    const int step = warp / chunk_warps * l.depth_steps() + fragment / 2 % l.depth_steps();
+    const int gradient = step * 16 + depth(i);
+    return {chunk * kChunk + lane / 4 * 4 + fragment % 2 * 2 + lower(i), gradient % l.gates,
+            (block - member) * l.units + gradient / l.gates};
+  }
+
+  JAXRNN_DEVICE Weight forward(const BulkLayout& l, int i) const {
+    const int step = slab * l.fragments() + fragment;
+    return {step * 16 + depth(i), warp, block * l.units + lane / 4 * 2 + lower(i)};
+  }
+
+  JAXRNN_DEVICE Weight backward(const BulkLayout& l, int i) const {
+    const int step = slab * l.fragments() + fragment, source = step / l.gates;
+    const int member = block % l.squad;
+    return {(block - member + warp) * l.units + lane / 4 * 2 + lower(i),
+            source < l.sources(blocks) ? step % l.gates : l.gates,
+            (member * l.sources(blocks) + source) * l.units + depth(i)};
+  }
+};
+
+// One block packs what one warp of T's loop holds, a fragment to a warp. They also clear the ring.
+template <class T>
+JAXRNN_DEVICE void pack_weights(const Launch<typename T::Arrays>& call) {
+  constexpr auto kLayout = T::layout();
+  constexpr int kHolders = T::Layout::kProductWarps, kSlabs = kLayout.most_slabs();
+  const int hidden = static_cast<int>(call.problem.hidden), blocks = call.plan.blocks;
+  const int warps = blocks * kHolders, holder = blockIdx.x % warps, slabs = kLayout.slabs(blocks);
+  const int64_t group = call.first_new_group() + blockIdx.x / warps;
+  const auto* source = static_cast<const typename T::Real*>(call.arrays.recurrent) +
+                       group * hidden * T::kGates * hidden;
+
+  // Every load is in bounds and unconditional, so that all are in flight at once.
+  float values[kSlabs][8] = {};
+  uint32_t largest = 0;
+  const int thread = threadIdx.x;
+  for_each<kSlabs>([&](int slab) {
+    if (slab >= slabs) return;
+    const FragmentPlace place{blocks, holder / kHolders, holder % kHolders,
+                              slab,   thread / 32,       thread % 32};
+    for_each<8>([&](int i) {
+      const Weight w =
+          T::kBackward ? place.backward(T::layout(), i) : place.forward(T::layout(), i);
+      const bool exists = w.from < hidden && w.gate < T::kGates && w.to < hidden;
+      const float value =
+          to_float(source[exists ? (w.from * T::kGates + w.gate) * hidden + w.to : 0]);
+      values[slab][i] = exists ? value : 0;
+      largest = max(largest, magnitude(values[slab][i]));
+    });
+  });
+
+  Packet* packed = call.weights + group * weight_packets(kLayout, blocks);
+  float scale = 1;
+  if constexpr (T::kScaled) {
+    __shared__ uint32_t maxima[32];
+    largest = largest_of_lanes<32>(largest);
+    if (threadIdx.x % 32 == 0) maxima[threadIdx.x / 32] = largest;
+    __syncthreads();
+    const Scale s(largest_of_lanes<32>(maxima[threadIdx.x % kLayout.fragments()]));
+    scale = s.apply();
+    if (threadIdx.x == 0)
+      reinterpret_cast<float*>(packed + warps * slabs * blockDim.x)[holder] = s.undo();
+  }
+  for_each<kSlabs>([&](int slab) {
+    if (slab >= slabs) return;
+    const auto word = [&](int i) {
+      return pack_pair<typename T::Operand>(scale * values[slab][2 * i],
+                                            scale * values[slab][2 * i + 1]);
+    };
+    packed[(holder * slabs + slab) * blockDim.x + threadIdx.x] = {word(0), word(1), word(2),
+                                                                  word(3)};
+  });
+
+  const int64_t ring = call.items * kLayout.ring_packets(blocks, call.plan.tiles);
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < ring;
+       i += int64_t{gridDim.x} * blockDim.x) {
+    call.ring[i] = {};
+  }
+}
+
+}  // namespace jaxrnn::gpu
