@@ -14,6 +14,13 @@ namespace {
 // Loads of one thread. With a long sequence, the last kernel is a chain of round trips to memory.
 constexpr int kInFlight = 8;
 
+// Four blocks leave a thread 64 registers. On other NVIDIA cards than Hopper, that spills.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 900
+constexpr int kResidentBlocks = 2;
+#else
+constexpr int kResidentBlocks = 4;
+#endif
+
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   T at[kCount];
@@ -99,7 +106,8 @@ __device__ __forceinline__ int64_t first_index() {
 __device__ __forceinline__ int64_t index_stride() { return int64_t{gridDim.x} * kExpandThreads; }
 
 template <class Real, int kCount>
-__global__ void __launch_bounds__(kExpandThreads) fold(const Expansion e, const int level) {
+__global__ void __launch_bounds__(kExpandThreads, kResidentBlocks)
+    fold(const Expansion e, const int level) {
   using Place = Column<Real, kCount>;
   const int shift = level * kFoldBits;
   const int64_t rows = e.total >> shift;
@@ -121,7 +129,8 @@ __global__ void __launch_bounds__(kExpandThreads) fold(const Expansion e, const 
 }
 
 template <class Real, int kCount>
-__global__ void __launch_bounds__(kExpandThreads, 4) sum_remainders(const Expansion e) {
+__global__ void __launch_bounds__(kExpandThreads, kResidentBlocks)
+    sum_remainders(const Expansion e) {
   using Place = Column<Real, kCount>;
   for (int64_t i = first_index(); i < Place::count(e, e.rows); i += index_stride()) {
     const Place place(e, i, e.rows);
