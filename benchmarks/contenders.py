@@ -122,7 +122,10 @@ def flax(workload: Workload) -> Contender:
 
     def forward(params: Any, x: jax.Array, masks: Masks) -> jax.Array:
         kind = linen.OptimizedLSTMCell if workload.cell == "lstm" else linen.GRUCell
-        rnn = linen.RNN(kind(workload.hidden, param_dtype=x.dtype), time_major=True)
+        # Flax traces the initialisers even here, and its orthogonal one refuses 16-bit types.
+        unused = linen.initializers.zeros_init()
+        core = kind(workload.hidden, param_dtype=x.dtype, recurrent_kernel_init=unused)
+        rnn = linen.RNN(core, time_major=True)
         for layer in params:
             directions: list[Any] = [
                 rnn.apply({"params": {"cell": cell}}, x, reverse=d == 1, keep_order=True)

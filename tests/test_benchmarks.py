@@ -34,6 +34,11 @@ def test_a_run_checks_times_and_draws(tmp_path, capsys):
     assert "jaxrnn against scan" in (tmp_path / "chart.svg").read_text()
 
 
+def test_flax_runs_in_16_bits(tmp_path):
+    _, _, records = run(tmp_path, *TINY, "--dtypes", "bfloat16", "--peers", "flax")
+    assert records["flax"]["status"] == "ok"
+
+
 def test_a_wrong_or_broken_peer_gets_no_ratio_and_stops_nothing(tmp_path, monkeypatch):
     def broken(*_):
         raise RuntimeError("out of order")
