@@ -76,7 +76,7 @@ def require(shape):
 
 def combinations():
     for shape, cell, real in itertools.product(SHAPES, CELLS, ("bfloat16", "float16", "float32")):
-        if shape.startswith("bulk") and cell in ("tanh", "relu"):
+        if shape.startswith("bulk") and cell not in ("lstm", "peephole", "gru"):
             continue
         if shape.startswith(("squads", "bulk_short")) and cell == "peephole":
             continue
