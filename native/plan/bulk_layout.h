@@ -67,8 +67,8 @@ struct BulkLayout : Tiling {
            (backward ? blocks * 2 * live_tiles * sums_packets() : 0);
   }
 
-  // Shared memory, in packets: the barriers, the buffer between the
-  // roles, the records, the weights that are not in registers, and as many stages as then fit.
+  // Shared memory, in packets: the barriers, the buffer between the roles, the records, the weights
+  // that are not in registers, and as many stages as then fit.
   constexpr int buffers_at(int) const { return kMostStages + 4 * most_tiles(); }
   constexpr int records_at(int live_tiles) const {
     return buffers_at(live_tiles) + (backward ? 0 : sums_packets());

@@ -60,18 +60,15 @@ class BackwardCells {
   JAXRNN_DEVICE void prepare(Turn turn) {
     const Turn next = team_.crews_next(turn);
     const Cursor cursor = rows_.next_cursor(turn);
-    // Tied to the cursor, or an unrolled loop's slopes would be moved up into the turn before.
-    const uint32_t late = T::kCrews < T::kTiles ? cursor.start & team_.opaque_zero() : 0;
     const auto clip = static_cast<float>(team_.call.problem.clip);
     for_each<kWidth>([&](int i) {
       Saved<float, kGates> saved{
           {}, from_bits<float>(bits_.extra.at(i)), from_bits<Real>(bits_.h.at(i))};
-      for_each<kGates>(
-          [&](int k) { saved.gates[k] = from_bits<Real>(bits_.gates.at(i, k) | late); });
+      for_each<kGates>([&](int k) { saved.gates[k] = from_bits<Real>(bits_.gates.at(i, k)); });
       prepared_.slopes[i] = Cell::template slopes<Activations<true>>(saved, rows_.vectors[i], clip);
-      prepared_.dy[i] = rows_.decode(bits_.dy.at(i) | late);
+      prepared_.dy[i] = rows_.decode(bits_.dy.at(i));
     });
-    prepared_.keep = rows_.decode_keep(bits_.reset | late);
+    prepared_.keep = rows_.decode_keep(bits_.reset);
     const uint32_t zero = rows_.zero_after(prepared_);
     receiver_.request({turn.tile, turn.round - 1 + zero});
     load(cursor, step_of(next.round) + zero);

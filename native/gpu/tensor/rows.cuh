@@ -160,7 +160,7 @@ class Rows {
     return place(tile) + (2 + packet) * kStride;
   }
 
-  // The first packet has the cursor. The note takes the room that the states leave, or else its.
+  // The cursor is in the first packet, the states in the second, and the note wherever is room.
   JAXRNN_DEVICE void shelve(int tile) const {
     const auto word = bits_as<uint32_t>(note);
     const State<float>&first = states[0], &last = states[T::kWidth - 1];
