@@ -48,7 +48,11 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
             "grid": device["multiprocessors"] // blocks,
         }[chosen["kernel"]]
         assert blocks * units >= hidden
-        assert rows * units <= 512
+        if chosen["kernel"] == "grid":
+            assert rows <= (32 if device["warpgroups"] else 8)
+        else:
+            assert rows <= 8
+            assert rows * units <= 2 * 256  # a cell thread takes up to two units
         assert groups * math.ceil(batch / (tiles * rows)) <= waves * at_once
         assert chosen["kernel"] != "grid" or teams <= at_once  # or it would wait for ever
 
