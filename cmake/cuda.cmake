@@ -1,14 +1,6 @@
 # Compiles `gpu_sources` and the tensor-core kernels for jaxrnn._cuda.
 
-file(GLOB tensor_sources CONFIGURE_DEPENDS "${NATIVE}/gpu/tensor/*.cu")
-foreach(cell IN LISTS CELLS)
-  foreach(real Bfloat16 Half float)
-    generate_unit(tensor_sources "tensor_${cell}_${real}.cu" "#include \"gpu/tensor/instantiate.cuh\"
-namespace jaxrnn::gpu {
-template TensorKernels tensor_kernels<${cell}, ${real}>(bool, int);
-}")
-  endforeach()
-endforeach()
+find_tensor_sources(tensor_sources)
 
 # Machine code for each architecture, and PTX for the newest, which later cards compile on first use.
 # Hopper's code uses instructions that no other card has, so it is no use to them as PTX.

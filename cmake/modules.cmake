@@ -24,20 +24,6 @@ target_compile_options(warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX,HIP>:-Wall;-Wextra;$<$<BOOL:${JAXRNN_WERROR}>:-Werror>>"
   "$<$<COMPILE_LANGUAGE:CUDA>:$<$<BOOL:${JAXRNN_WERROR}>:--Werror=all-warnings>>")
 
-# CELLS: the C++ types of the cells, from their one list.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${NATIVE}/cells/cells.h")
-file(READ "${NATIVE}/cells/cells.h" cells_header)
-string(REGEX MATCH "using Cells =[ \n]*std::tuple<([^>]*)>" cells_line "${cells_header}")
-string(REGEX MATCHALL "[A-Za-z0-9_]+" CELLS "${CMAKE_MATCH_1}")
-
-# Writes a small source file that instantiates templates, so that they compile in parallel,
-# and appends it to the list `sources`.
-function(generate_unit sources name content)
-  set(path "${PROJECT_BINARY_DIR}/units/${name}")
-  file(CONFIGURE OUTPUT "${path}" CONTENT "${content}\n" @ONLY)
-  set(${sources} ${${sources}} "${path}" PARENT_SCOPE)
-endfunction()
-
 file(GLOB plan_sources CONFIGURE_DEPENDS "${NATIVE}/plan/*.cc")
 add_library(plan STATIC ${plan_sources})
 target_link_libraries(plan PRIVATE warnings)

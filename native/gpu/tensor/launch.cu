@@ -39,11 +39,8 @@ Failure prepare_wave(const void* pack, Launch<Arrays> call, const Layout& layout
     const size_t bytes = call.items * layout.ring_packets(blocks, call.plan.tiles) * kPacketBytes;
     return check(cudaMemsetAsync(call.ring, 0, bytes, stream), "clearing the workspace");
   }
-  void* arguments[] = {&call};
-  const dim3 grid(call.new_groups() * blocks * Layout::kProductWarps),
-      block(32 * layout.fragments());
-  return check(cudaLaunchKernel(pack, grid, block, arguments, 0, stream),
-               "packing the recurrent weights");
+  return launch_kernel(pack, call.new_groups() * blocks * Layout::kProductWarps,
+                       32 * layout.fragments(), 0, false, stream, call);
 }
 
 template <class Arrays, class Layout>
