@@ -24,6 +24,7 @@ class Array {
   }
 
   void* data() { return bytes_.empty() ? nullptr : bytes_.data(); }
+  size_t bytes() const { return bytes_.size(); }
   bool same_bits(const Array& other) const { return bytes_ == other.bytes_; }
 
   void poison(int64_t first, int64_t count) {
@@ -78,8 +79,8 @@ inline double relative_error(const Array& result, const std::vector<double>& exp
   return error == 0 ? 0 : std::sqrt(error / size);
 }
 
-// The accuracy that the layers promise.
-inline double tolerance_of(jaxrnn::Dtype dtype) {
-  constexpr double kTolerances[] = {1.5e-3, 1e-2, 1e-5, 1e-12};
-  return kTolerances[static_cast<int>(dtype)];
+// The accuracy that the layers promise. Unless it is exact, float32 is TF32-class.
+inline double tolerance_of(jaxrnn::Dtype dtype, bool exact = true) {
+  const double tolerances[] = {1.5e-3, 1e-2, exact ? 1e-5 : 1e-3, 1e-12};
+  return tolerances[static_cast<int>(dtype)];
 }

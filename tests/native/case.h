@@ -1,6 +1,7 @@
 // A random call of the recurrence for any back end, and what the float64 loop makes of it.
 #pragma once
 
+#include <cstdio>
 #include <map>
 #include <string>
 #include <tuple>
@@ -13,22 +14,38 @@ namespace jaxrnn {
 using reference::Number;
 using reference::Numbers;
 
-struct Shape {
-  int sets, directions, batch, steps, hidden;
-  bool time_major, reverse;
-  bool ragged;    // with lengths and resets
-  bool stateful;  // with the optional states and cotangents
+struct Call {
+  int sets = 1, directions = 1, batch = 0, steps = 0, hidden = 0;
+  bool time_major = false, reverse = false;
+  bool ragged = false;    // with lengths and resets
+  bool stateful = false;  // with the optional states and cotangents
 };
 
 using Results = std::map<std::string, Array>;
 using Expected = std::map<std::string, std::vector<double>>;
 
+enum class Mode {
+  kApart,
+  kInPlace,    // the gates, `saved` and `d_gates` share one buffer
+  kInference,  // only the forward pass, which saves nothing
+};
+
+// Where a pass finds the arrays. Other kinds copy them in `place`, and back in `fetch`.
+struct HostMemory {
+  void* place(void* data, size_t /*bytes*/) { return data; }
+  void fetch() {}
+};
+
+inline Problem problem_of(const CellInfo& cell, Dtype real, const Call& s, bool exact) {
+  return {cell,     real,         false,        exact,     s.sets * s.directions, s.batch, s.steps,
+          s.hidden, s.directions, s.time_major, s.reverse, /*clip=*/0.6};
+}
+
 class Case {
  public:
-  Case(const CellInfo& cell, Dtype real, const Shape& s)
+  Case(const CellInfo& cell, Dtype real, const Call& s, bool exact = true)
       : s_(s),
-        p_{cell,     real,         false,        true,      s.sets * s.directions, s.batch, s.steps,
-           s.hidden, s.directions, s.time_major, s.reverse, /*clip=*/0.6},
+        p_(problem_of(cell, real, s, exact)),
         acc_(real == Dtype::kFloat64 ? real : Dtype::kFloat32),
         state_(p_.groups * s.batch * s.hidden),
         sequence_(state_ * s.steps),
@@ -55,40 +72,68 @@ class Case {
   }
 
   // Calls `pass(problem, arrays)` forward and then backward; it supplies the workspace.
-  // `in_place` shares one buffer between the gates, `saved` and `d_gates`.
-  template <class Pass>
-  Results run(Pass pass, bool in_place) {
+  template <class Memory = HostMemory, class Pass>
+  Results run(Pass pass, Mode mode) {
     const CellInfo& cell = p_.cell;
+    const bool in_place = mode == Mode::kInPlace, saves = mode != Mode::kInference;
+    Memory memory;
     Results out;
+    const auto place = [&](Array& array) { return memory.place(array.data(), array.bytes()); };
     const auto result = [&](const char* name, Dtype dtype, int64_t size) {
-      return out.emplace(name, Array(dtype, size)).first->second.data();
+      return place(out.emplace(name, Array(dtype, size)).first->second);
     };
-    Array saved(p_.dtype, sequence_ * cell.gates), extra(acc_, sequence_ * cell.has_extra);
-    if (in_place) saved = gates_;
-    const SharedArrays shared{recurrent_.data(), vectors_.data(), lengths_.data(), resets_.data(),
-                              nullptr};
+    Array saved(p_.dtype, saves * sequence_ * cell.gates);
+    Array extra(acc_, saves * sequence_ * cell.has_extra);
+    void* gates = place(in_place ? out.emplace("d_gates", gates_).first->second : gates_);
+    const SharedArrays shared{
+        place(recurrent_), place(vectors_),
+        static_cast<int32_t*>(memory.place(lengths_.data(), lengths_.size() * sizeof(int32_t))),
+        static_cast<uint8_t*>(memory.place(resets_.data(), resets_.size())), nullptr};
     const ForwardArrays forward{shared,
-                                in_place ? saved.data() : gates_.data(),
-                                h0_.data(),
-                                c0_.data(),
+                                gates,
+                                place(h0_),
+                                place(c0_),
                                 result("y", p_.dtype, sequence_),
                                 result("h", acc_, state_),
                                 result("c", acc_, state_ * cell.has_c),
-                                saved.data(),
-                                extra.data(),
-                                result("h_seen", p_.dtype, sequence_)};
+                                in_place ? gates : place(saved),
+                                place(extra),
+                                result("h_seen", p_.dtype, saves * sequence_)};
     pass(problem(false), forward);
-    void* d_gates = result("d_gates", p_.dtype, sequence_ * cell.gates);
-    pass(problem(true),
-         BackwardArrays{shared, saved.data(), extra.data(), forward.h_seen, dy_.data(), dh_.data(),
-                        dc_.data(), in_place ? saved.data() : d_gates,
-                        result("d_product", p_.dtype, sequence_ * cell.gates * cell.split_gradient),
-                        result("d_vectors", acc_, state_ * cell.vectors),
-                        result("dh0", acc_, state_), result("dc0", acc_, state_ * cell.has_c)});
-    if (in_place) out.at("d_gates") = saved;
+    if (saves) {
+      const int64_t wide = sequence_ * cell.gates;
+      pass(problem(true),
+           BackwardArrays{shared, forward.saved, forward.extra, forward.h_seen, place(dy_),
+                          place(dh_), place(dc_),
+                          in_place ? gates : result("d_gates", p_.dtype, wide),
+                          result("d_product", p_.dtype, wide * cell.split_gradient),
+                          result("d_vectors", acc_, state_ * cell.vectors),
+                          result("dh0", acc_, state_), result("dc0", acc_, state_ * cell.has_c)});
+    }
+    memory.fetch();
     return out;
   }
 
+  // Says which of `results` are wrong, or have other bits in `again`.
+  std::vector<std::string> faults(const Results& results, const Results& again) {
+    if (expected_.empty()) expected_ = expected();
+    std::vector<std::string> found;
+    for (const auto& [name, array] : results) {
+      if (!array.bytes()) continue;
+      const double error = relative_error(array, expected_.at(name));
+      if (!(error <= tolerance(name))) {
+        char text[64];
+        std::snprintf(text, sizeof text, "%s has error %.2g", name.c_str(), error);
+        found.push_back(text);
+      }
+      const auto other = again.find(name);
+      if (other != again.end() && other->second.bytes() && !array.same_bits(other->second))
+        found.push_back(name + " has other bits in a second run");
+    }
+    return found;
+  }
+
+ private:
   Expected expected() const {
     Expected out;
     out["y"] = out["h_seen"] = std::vector<double>(sequence_);
@@ -96,19 +141,22 @@ class Case {
     out["h"] = out["c"] = out["dh0"] = out["dc0"] = std::vector<double>(state_);
     out["d_vectors"].resize(state_ * p_.cell.vectors);
     for (int group = 0; group < p_.groups; ++group) {
-      for (int row = 0; row < s_.batch; ++row) expect_row(group, row, out);
+      std::vector<double> weights(s_.hidden * p_.cell.gates * s_.hidden);
+      for (size_t i = 0; i < weights.size(); ++i)
+        weights[i] = recurrent_[group * weights.size() + i];
+      for (int row = 0; row < s_.batch; ++row) expect_row(group, row, weights, out);
     }
     return out;
   }
 
   double tolerance(const std::string& result) const {
-    // In 16 bits, rounding moves some units across the kink of a ReLU or a clip.
+    // With 16-bit operands, rounding moves some units across the kink of a ReLU or a clip.
     const std::string cell = p_.cell.name;
-    const bool kinked = size_of(p_.dtype) == 2 && (cell == "rnn_relu" || cell == "peephole_lstm");
-    return kinked && result[0] == 'd' ? 0.2 : tolerance_of(p_.dtype);
+    const bool narrow = size_of(p_.dtype) == 2 || !p_.exact;
+    const bool kinked = narrow && (cell == "rnn_relu" || cell == "peephole_lstm");
+    return kinked && result[0] == 'd' ? 0.2 : tolerance_of(p_.dtype, p_.exact);
   }
 
- private:
   int length(int group, int row) const {
     if (!s_.ragged) return s_.steps;
     return std::clamp(lengths_[group / s_.directions * s_.batch + row], 0, s_.steps);
@@ -126,7 +174,7 @@ class Case {
     return p;
   }
 
-  void expect_row(int group, int row, Expected& out) const {
+  void expect_row(int group, int row, const std::vector<double>& weights, Expected& out) const {
     const int H = s_.hidden, wide = p_.cell.gates * H, index = group * s_.batch + row;
     const auto slice = [](const Array& array, int at, int width) {
       Numbers numbers;
@@ -136,7 +184,6 @@ class Case {
     std::vector<std::tuple<std::string, int, Numbers>> records;
 
     Number::forget_all();
-    const Numbers weights = slice(recurrent_, group, H * wide);
     const Numbers vectors = slice(vectors_, group, p_.cell.vectors * H);
     Numbers h = slice(h0_, index, H), c = slice(c0_, index, H);
     records = {{"d_vectors", index, vectors}, {"dh0", index, h}, {"dc0", index, c}};
@@ -145,10 +192,7 @@ class Case {
     for (int n = length(group, row), i = 0; i < n; ++i) {
       const int at = position(group, row, reversed ? n - 1 - i : i);
       if (s_.ragged && resets_[at]) h = c = Numbers(H);
-      const Numbers x = slice(gates_, at, wide);
-      Numbers product(wide);
-      for (int k = 0; k < H * wide; ++k)
-        product[k % wide] = product[k % wide] + h[k / wide] * weights[k];
+      const Numbers x = slice(gates_, at, wide), product = Number::times(h, weights);
       records.insert(records.end(),
                      {{"h_seen", at, h}, {"d_gates", at, x}, {"d_product", at, product}});
       reference::step(p_.cell.name, x, product, vectors, p_.clip, h, c);
@@ -167,13 +211,14 @@ class Case {
   }
 
   std::mt19937 random_{1};
-  Shape s_;
+  Call s_;
   Problem p_;
   Dtype acc_;
   int64_t state_, sequence_;
   Array gates_, recurrent_, vectors_, h0_, c0_, dy_, dh_, dc_;
   std::vector<int32_t> lengths_;
   std::vector<uint8_t> resets_;
+  Expected expected_;
 };
 
 }  // namespace jaxrnn

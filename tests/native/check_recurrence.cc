@@ -11,7 +11,7 @@ namespace {
 using namespace jaxrnn;
 
 // Widths on both sides of a vector, a panel and a slab, and batches for every height of tile.
-constexpr Shape kShapes[] = {
+constexpr Call kCalls[] = {
     {1, 1, 8, 3, 1, false, false, false, true},   {1, 1, 1, 1, 37, false, false, false, true},
     {2, 2, 2, 2, 18, true, false, true, true},    {1, 1, 1, 33, 64, false, true, false, false},
     {1, 2, 2, 35, 35, false, false, false, true}, {2, 2, 11, 6, 13, false, false, true, true},
@@ -31,23 +31,17 @@ auto pass_on(const cpu::Kernels& kernels, int threads) {
 }
 
 // Prints each result that is wrong, and returns how many are.
-int check(const CellInfo& cell, Dtype dtype, const Shape& shape) {
-  Case test(cell, dtype, shape);
-  const Expected expected = test.expected();
+int check(const CellInfo& cell, Dtype dtype, const Call& call) {
+  Case test(cell, dtype, call);
   int failures = 0;
   for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
     if (!set.supported) continue;
     const cpu::Kernels& kernels = set.kernels(cell, dtype);
-    const Results other = test.run(pass_on(kernels, 5), true);
-    for (auto& [result, array] : test.run(pass_on(kernels, 1), false)) {
-      if (!array.data()) continue;
-      const double error = relative_error(array, expected.at(result));
-      const bool repeats = array.same_bits(other.at(result));
-      if (error <= test.tolerance(result) && repeats) continue;
+    for (const std::string& fault : test.faults(test.run(pass_on(kernels, 1), Mode::kApart),
+                                                test.run(pass_on(kernels, 5), Mode::kInPlace))) {
       ++failures;
-      std::printf("%s, %s, dtype %d, B %d, T %d, H %d: %s has error %.2g%s\n", set.name, cell.name,
-                  static_cast<int>(dtype), shape.batch, shape.steps, shape.hidden, result.c_str(),
-                  error, repeats ? "" : ", and other bits in place on five threads");
+      std::printf("%s, %s, dtype %d, B %d, T %d, H %d: %s\n", set.name, cell.name,
+                  static_cast<int>(dtype), call.batch, call.steps, call.hidden, fault.c_str());
     }
   }
   return failures;
@@ -59,9 +53,7 @@ int check_recurrence() {
   int failures = 0;
   for (const auto& cell : cpu::current_instruction_set().table->cells) {
     for (Dtype dtype : {Dtype::kFloat16, Dtype::kBfloat16, Dtype::kFloat32, Dtype::kFloat64}) {
-      for (const Shape& shape : kShapes) {
-        failures += check(*find_cell(cell.name), dtype, shape);
-      }
+      for (const Call& call : kCalls) failures += check(*find_cell(cell.name), dtype, call);
     }
   }
   return failures;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -20,13 +21,31 @@ class Number {
   void differentiate() const {
     tape_[id_].gradient = 1;
     for (size_t i = id_; i > 0; --i) {
+      if (const auto found = products_.find(i); found != products_.end()) found->second.undo(i);
       const Node& node = tape_[i];
       tape_[node.a].gradient += node.gradient * node.slope_a;
       tape_[node.b].gradient += node.gradient * node.slope_b;
     }
   }
 
-  static void forget_all() { tape_.resize(1); }
+  static void forget_all() {
+    tape_.resize(1);
+    products_.clear();
+  }
+
+  // row · matrix, for a constant matrix that outlives the tape. A node for each weight would take
+  // gigabytes.
+  static std::vector<Number> times(const std::vector<Number>& row,
+                                   const std::vector<double>& matrix) {
+    std::vector<double> sums(matrix.size() / row.size());
+    Product& product = products_[tape_.size()] = {{}, matrix.data(), sums.size()};
+    for (size_t k = 0; k < row.size(); ++k) {
+      product.inputs.push_back(row[k].id_);
+      const double factor = row[k].value();
+      for (size_t j = 0; j < sums.size(); ++j) sums[j] += factor * matrix[k * sums.size() + j];
+    }
+    return {sums.begin(), sums.end()};
+  }
 
   friend Number operator+(Number a, Number b) {
     return {a.value() + b.value(), a.id_, 1, b.id_, 1};
@@ -49,11 +68,27 @@ class Number {
     size_t a, b;
   };
 
+  struct Product {
+    std::vector<size_t> inputs;
+    const double* matrix;
+    size_t width;
+
+    void undo(size_t first_output) const {
+      for (size_t k = 0; k < inputs.size(); ++k) {
+        double sum = 0;
+        for (size_t j = 0; j < width; ++j)
+          sum += matrix[k * width + j] * tape_[first_output + j].gradient;
+        tape_[inputs[k]].gradient += sum;
+      }
+    }
+  };
+
   Number(double value, size_t a, double slope_a, size_t b, double slope_b) : id_(tape_.size()) {
     tape_.push_back({value, 0, slope_a, slope_b, a, b});
   }
 
-  static inline std::vector<Node> tape_{Node{}};  // node 0 stands for no operand
+  static inline std::vector<Node> tape_{Node{}};      // node 0 stands for no operand
+  static inline std::map<size_t, Product> products_;  // by their first output
   size_t id_;
 };
 

@@ -2,6 +2,7 @@
 // counts. Values are small whole numbers, so every order of summation gives the same result.
 #include <cstdio>
 #include <numeric>
+#include <random>
 
 #include "cpu/expand.h"
 #include "gpu/expand.h"

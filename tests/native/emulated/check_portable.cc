@@ -14,7 +14,7 @@ using namespace jaxrnn;
 struct Trial {
   const char* cell;
   Dtype dtype;
-  Shape shape;
+  Call call;
   int multiprocessors;
   bool cooperative;
   const char* plan;  // part of the description of both passes
@@ -41,7 +41,7 @@ int check(const Trial& trial) {
   int failures = 0;
   const auto report = [&](const std::string& fault) {
     ++failures;
-    std::printf("%s, H %d: %s\n", trial.cell, trial.shape.hidden, fault.c_str());
+    std::printf("%s, H %d: %s\n", trial.cell, trial.call.hidden, fault.c_str());
   };
   const auto pass = [&](const Problem& p, auto arrays) {
     const PortablePlan plan =
@@ -53,15 +53,10 @@ int check(const Trial& trial) {
     if (const Failure failure = gpu::launch_portable(p, plan, arrays, nullptr)) report(*failure);
   };
 
-  Case test(*find_cell(trial.cell), trial.dtype, trial.shape);
-  const Expected expected = test.expected();
-  const Results in_place = test.run(pass, true);
-  for (auto& [name, array] : test.run(pass, false)) {
-    if (!array.data()) continue;
-    if (!(relative_error(array, expected.at(name)) <= test.tolerance(name)))
-      report(name + " is wrong");
-    if (!array.same_bits(in_place.at(name))) report(name + " has other bits in place");
-  }
+  Case test(*find_cell(trial.cell), trial.dtype, trial.call);
+  for (const auto& fault :
+       test.faults(test.run(pass, Mode::kApart), test.run(pass, Mode::kInPlace)))
+    report(fault);
   return failures;
 }
 

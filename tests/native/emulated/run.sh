@@ -1,19 +1,22 @@
 #!/usr/bin/env bash
-# Runs the GPU source that CUDA and HIP share on the CPU, under AddressSanitizer and UBSan.
-# Needs GCC 12 or later. hip/hip_runtime.h says how, and what that can show.
+# Runs the GPU kernels' source on the CPU, under AddressSanitizer and UBSan. Needs cmake, and GCC 12
+# or later. machine.h says how, and what that can show.
+#
+#   run.sh [STRIDE [SEED [PATTERN]]]    as in ../tensor/check_tensor.cc; STRIDE is 7 unless given
 set -euo pipefail
 
-here=$(realpath "$(dirname "$0")")
 build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
-cd "$here/../../../native"
+cmake -S "$(dirname "$0")" -B "$build" --log-level=WARNING >/dev/null
+cmake --build "$build" --parallel "$(getconf _NPROCESSORS_ONLN)" >/dev/null
 
-check() { # its sources
-  g++ -std=c++17 -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
-    -Wall -Wextra -Werror -Wno-unknown-pragmas -Wno-unused-variable -DJAXRNN_ROCM -D__HIPCC__ \
-    -I. -I"$here" -include hip/hip_runtime.h -x c++ "$@" -o "$build/check"
-  "$build/check"
-}
+"$build/check_portable"
+"$build/check_expand"
 
-check "$here/check_portable.cc" plan/portable_plan.cc
-check "$here/check_expand.cc" gpu/expand*.cu cpu/expand.cc
+# Side by side, each line under its architecture's name.
+check_tensor() { "$build/check_tensor_$1" "${2:-7}" "${@:3}" 2>&1 | sed -u "s/^/sm_$1: /"; }
+check_tensor 90 "$@" &
+status=0
+check_tensor 100 "$@" || status=1
+wait $! || status=1
+exit $status

@@ -1,0 +1,34 @@
+// The matrix instructions, with their operands spread over the lanes as the PTX manual lays out.
+#pragma once
+
+#include <vector>
+
+#include "cuda/intrinsics.h"
+
+namespace emulation {
+
+// What each of the 65,536 bit patterns of an operand type stands for.
+using Values = std::vector<float>;
+
+template <class Operand>
+const Values& values_of() {
+  static const Values values = [] {
+    Values all(1 << 16);
+    for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = bit_cast<Operand>(uint16_t(bits));
+    return all;
+  }();
+  return values;
+}
+
+void load_matrices(uint32_t (&b)[2], uint32_t address);
+
+void mma(const Values& values, float (&d)[4], const uint4& a, const uint2& b);
+
+// A 64-bit operand is the descriptor of a matrix in shared memory.
+void warpgroup_mma(const Values& values, float (&d)[16], const uint4& a, uint64_t b, bool add);
+void warpgroup_mma(const Values& values, float (&d)[16], uint64_t a, uint64_t b, bool add);
+void begin_mmas();
+void end_mmas();
+void await_mmas(size_t pending_groups);
+
+}  // namespace emulation

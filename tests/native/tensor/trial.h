@@ -1,0 +1,90 @@
+// Draws a problem for one compiled shape, small enough to emulate, and the plans that run it there.
+#pragma once
+
+#include <optional>
+#include <random>
+
+#include "../case.h"
+#include "plan/tensor_plan.h"
+
+namespace jaxrnn {
+
+struct Trial {
+  Call call;
+  TensorPlan plans[2];  // forward and backward
+};
+
+class TrialSource {
+ public:
+  TrialSource(const CellInfo& cell, Dtype dtype, int shape, const Device& device, unsigned seed)
+      : cell_(cell), dtype_(dtype), shape_(shape), device_(device), random_(seed) {}
+
+  // Whether this cell and type have that kernel, and this device can run it.
+  bool serves(bool backward) const {
+    Problem p = problem_of(cell_, dtype_, {1, 1, /*batch=*/16, /*steps=*/1, /*hidden=*/0}, false);
+    const Tiling tiling = tiling_of(p, shape_);
+    p.hidden = tiling.grid() ? 2 * kLargestBlock : tiling.units;
+    p.backward = backward;
+    return fit_shape(p, device_, shape_, std::max(tiling.tiles, 1)).has_value();
+  }
+
+  // A `large` problem has more than half the shape's largest hidden size, where some weights are
+  // in shared memory. A small card has no room for one.
+  std::optional<Trial> draw(bool large) {
+    for (int attempt = 0; attempt < 1000; ++attempt) {
+      if (const auto trial = try_to_draw(large)) return trial;
+    }
+    return {};
+  }
+
+ private:
+  static constexpr int kSmallHidden = 280;
+  static constexpr double kMostWork = 6e7;  // in rows times H², over all groups
+
+  int between(int least, int most) { return least + random_() % (most - least + 1); }
+
+  std::optional<Trial> try_to_draw(bool large) {
+    Problem p = problem_of(cell_, dtype_, {}, false);
+    const auto [largest, tiling] = with_layout(
+        p, shape_, [](const auto& l) { return std::pair<int, Tiling>(l.largest_hidden(), l); });
+    // Fewer units than this would make a relative error a matter of luck.
+    const int hidden =
+        large ? between(largest / 2 + 1, largest) : between(12, std::min(largest, kSmallHidden));
+    const int tiles = tiling.tiles ? tiling.tiles : between(1, tiling.most_tiles());
+    const auto coin = [&] { return between(0, 1) == 1; };
+    const int sets = large ? 1 : between(1, 4) / 4 + 1, directions = large ? 1 : between(1, 2);
+    const int batch = between(1, tiling.rows() * tiles * between(2, 3) / 2);
+    // After five steps, each box has been used under both of its tags, and again.
+    const int steps = large ? 3 : between(0, 3) ? between(5, 6) : between(1, 4);
+    const Call call{
+        sets,   directions,       batch, steps, hidden, coin(), directions == 1 && coin(),
+        coin(), between(0, 3) > 0};
+    p = problem_of(cell_, dtype_, call, false);
+    if (static_cast<double>(p.groups) * batch * hidden * hidden > kMostWork) return {};
+
+    // On a whole card, the plan would give every row a team of its own.
+    Device device = device_;
+    const int teams = large ? 1 : between(1, 2);
+    const int team_blocks = tiling.grid() ? round_up(ceil_div(hidden, tiling.units), 4) : 1;
+    device.multiprocessors = std::min(device.multiprocessors, teams * team_blocks);
+    for (int& clusters : device.clusters) clusters = std::min(clusters, teams);
+    if (coin()) device.shared_bytes = between(48 << 10, device.shared_bytes);
+
+    // A shape that serves only one pass leaves the other to the planner.
+    const auto plan = [&](bool backward) {
+      p.backward = backward;
+      return serves(backward) ? fit_shape(p, device, shape_, tiles) : plan_tensor(p, device);
+    };
+    const auto forward = plan(false), backward = plan(true);
+    if (!forward || !backward) return {};
+    return Trial{call, {*forward, *backward}};
+  }
+
+  CellInfo cell_;
+  Dtype dtype_;
+  int shape_;
+  Device device_;
+  std::mt19937 random_;
+};
+
+}  // namespace jaxrnn
