@@ -19,8 +19,11 @@ class Array {
   Array(Dtype dtype, int64_t size) : dtype_(dtype), bytes_(size * size_of(dtype), 0xff) {}
 
   Array(Dtype dtype, int64_t size, double scale, std::mt19937& random) : Array(dtype, size) {
-    std::uniform_real_distribution<double> uniform(-scale, scale);
-    for (int64_t i = 0; i < size; ++i) set(i, uniform(random));
+    for (int64_t i = 0; i < size; ++i) draw(i, scale, random);
+  }
+
+  void draw(int64_t i, double scale, std::mt19937& random) {
+    set(i, std::uniform_real_distribution(-scale, scale)(random));
   }
 
   void* data() { return bytes_.empty() ? nullptr : bytes_.data(); }

@@ -49,7 +49,7 @@ class Case {
         acc_(real == Dtype::kFloat64 ? real : Dtype::kFloat32),
         state_(p_.groups * s.batch * s.hidden),
         sequence_(state_ * s.steps),
-        gates_(real, sequence_ * cell.gates, 1.5, random_),
+        gates_(real, sequence_ * cell.gates, kGateScale, random_),
         recurrent_(real, p_.groups * s.hidden * cell.gates * s.hidden, 1 / std::sqrt(s.hidden),
                    random_),
         vectors_(acc_, p_.groups * cell.vectors * s.hidden, 0.5, random_),
@@ -58,17 +58,8 @@ class Case {
         dy_(real, s.stateful * sequence_, 1, random_),
         dh_(acc_, state_, 1, random_),
         dc_(acc_, s.stateful * cell.has_c * state_, 1, random_) {
-    if (!s.ragged) return;
-    for (int i = 0; i < s.sets * s.batch; ++i) lengths_.push_back(random_() % (s.steps + 4) - 1);
-    for (int i = 0; i < sequence_ / s.hidden; ++i) resets_.push_back(random_() % 4 == 0);
-    for (int group = 0; group < p_.groups; ++group) {
-      for (int row = 0; row < s.batch; ++row) {
-        for (int t = length(group, row); t < s.steps; ++t) {
-          gates_.poison(position(group, row, t) * cell.gates * s.hidden, cell.gates * s.hidden);
-          dy_.poison(position(group, row, t) * s.hidden, s.hidden);
-        }
-      }
-    }
+    if (s.ragged) make_ragged();
+    expected_ = expected();
   }
 
   // Calls `pass(problem, arrays)` forward and then backward; it supplies the workspace.
@@ -115,13 +106,12 @@ class Case {
   }
 
   // Says which of `results` are wrong, or have other bits in `again`.
-  std::vector<std::string> faults(const Results& results, const Results& again) {
-    if (expected_.empty()) expected_ = expected();
+  std::vector<std::string> faults(const Results& results, const Results& again) const {
     std::vector<std::string> found;
     for (const auto& [name, array] : results) {
       if (!array.bytes()) continue;
       const double error = relative_error(array, expected_.at(name));
-      if (!(error <= tolerance(name))) {
+      if (!(error <= tolerance_of(p_.dtype, p_.exact))) {
         char text[64];
         std::snprintf(text, sizeof text, "%s has error %.2g", name.c_str(), error);
         found.push_back(text);
@@ -134,7 +124,23 @@ class Case {
   }
 
  private:
-  Expected expected() const {
+  static constexpr double kGateScale = 1.5;
+
+  void make_ragged() {
+    const int wide = p_.cell.gates * s_.hidden;
+    for (int i = 0; i < s_.sets * s_.batch; ++i) lengths_.push_back(random_() % (s_.steps + 4) - 1);
+    for (int i = 0; i < sequence_ / s_.hidden; ++i) resets_.push_back(random_() % 4 == 0);
+    for (int group = 0; group < p_.groups; ++group) {
+      for (int row = 0; row < s_.batch; ++row) {
+        for (int t = length(group, row); t < s_.steps; ++t) {
+          gates_.poison(position(group, row, t) * wide, wide);
+          dy_.poison(position(group, row, t) * s_.hidden, s_.hidden);
+        }
+      }
+    }
+  }
+
+  Expected expected() {
     Expected out;
     out["y"] = out["h_seen"] = std::vector<double>(sequence_);
     out["d_gates"] = out["d_product"] = std::vector<double>(sequence_ * p_.cell.gates);
@@ -147,14 +153,6 @@ class Case {
       for (int row = 0; row < s_.batch; ++row) expect_row(group, row, weights, out);
     }
     return out;
-  }
-
-  double tolerance(const std::string& result) const {
-    // With 16-bit operands, rounding moves some units across the kink of a ReLU or a clip.
-    const std::string cell = p_.cell.name;
-    const bool narrow = size_of(p_.dtype) == 2 || !p_.exact;
-    const bool kinked = narrow && (cell == "rnn_relu" || cell == "peephole_lstm");
-    return kinked && result[0] == 'd' ? 0.2 : tolerance_of(p_.dtype, p_.exact);
   }
 
   int length(int group, int row) const {
@@ -174,13 +172,29 @@ class Case {
     return p;
   }
 
-  void expect_row(int group, int row, const std::vector<double>& weights, Expected& out) const {
-    const int H = s_.hidden, wide = p_.cell.gates * H, index = group * s_.batch + row;
-    const auto slice = [](const Array& array, int at, int width) {
-      Numbers numbers;
-      for (int j = 0; j < width; ++j) numbers.push_back(array[at * width + j]);
-      return numbers;
-    };
+  static Numbers slice(const Array& array, int at, int width) {
+    Numbers numbers;
+    for (int j = 0; j < width; ++j) numbers.push_back(array[at * width + j]);
+    return numbers;
+  }
+
+  // Draws a unit's gates again until it is clear, and returns the gates that the step took.
+  Numbers step_clear_of_kinks(int at, const Numbers& product, const Numbers& vectors, Numbers& h,
+                              Numbers& c) {
+    const int wide = p_.cell.gates * s_.hidden;
+    for (const auto before = std::pair(h, c);; std::tie(h, c) = before) {
+      const Numbers x = slice(gates_, at, wide);
+      const auto units = reference::step(p_.cell.name, x, product, vectors, p_.clip, h, c);
+      if (units.empty()) return x;
+      for (int unit : units) {
+        for (int i = unit; i < wide; i += s_.hidden)
+          gates_.draw(at * wide + i, kGateScale, random_);
+      }
+    }
+  }
+
+  void expect_row(int group, int row, const std::vector<double>& weights, Expected& out) {
+    const int H = s_.hidden, index = group * s_.batch + row;
     std::vector<std::tuple<std::string, int, Numbers>> records;
 
     Number::forget_all();
@@ -192,11 +206,10 @@ class Case {
     for (int n = length(group, row), i = 0; i < n; ++i) {
       const int at = position(group, row, reversed ? n - 1 - i : i);
       if (s_.ragged && resets_[at]) h = c = Numbers(H);
-      const Numbers x = slice(gates_, at, wide), product = Number::times(h, weights);
-      records.insert(records.end(),
-                     {{"h_seen", at, h}, {"d_gates", at, x}, {"d_product", at, product}});
-      reference::step(p_.cell.name, x, product, vectors, p_.clip, h, c);
-      records.push_back({"y", at, h});
+      const Numbers product = Number::times(h, weights);
+      records.insert(records.end(), {{"h_seen", at, h}, {"d_product", at, product}});
+      const Numbers x = step_clear_of_kinks(at, product, vectors, h, c);
+      records.insert(records.end(), {{"d_gates", at, x}, {"y", at, h}});
       for (int j = 0; j < H; ++j) loss = loss + h[j] * dy_[at * H + j];
     }
     records.insert(records.end(), {{"h", index, h}, {"c", index, c}});

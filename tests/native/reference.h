@@ -94,11 +94,17 @@ class Number {
 
 using Numbers = std::vector<Number>;
 
-// One step of one row, from x·W and h·R.
-inline void step(const std::string& cell, const Numbers& x, const Numbers& product,
-                 const Numbers& vectors, double clip, Numbers& h, Numbers& c) {
+// One step of one row, from x·W and h·R. Returns the units that came so near the kink of a ReLU or
+// a clip that rounding could move them across it, and their gradient with them.
+inline std::vector<int> step(const std::string& cell, const Numbers& x, const Numbers& product,
+                             const Numbers& vectors, double clip, Numbers& h, Numbers& c) {
   const size_t H = h.size();
+  std::vector<int> near_kink;
   for (size_t j = 0; j < H; ++j) {
+    const auto beyond = [&](double value, double kink) {
+      if (std::abs(value - kink) < 0.05) near_kink.push_back(j);
+      return value > kink;
+    };
     const auto vector = [&](int k) { return vectors[k * H + j]; };
     const auto gate = [&](int k) { return x[k * H + j] + product[k * H + j] + vector(k); };
     if (cell == "lstm") {
@@ -107,7 +113,7 @@ inline void step(const std::string& cell, const Numbers& x, const Numbers& produ
     } else if (cell == "peephole_lstm") {
       c[j] = sigmoid(gate(1) + vector(5) * c[j]) * c[j] +
              sigmoid(gate(0) + vector(4) * c[j]) * tanh(gate(2));
-      if (std::abs(c[j].value()) > clip) c[j] = std::copysign(clip, c[j].value());
+      if (beyond(std::abs(c[j].value()), clip)) c[j] = std::copysign(clip, c[j].value());
       h[j] = sigmoid(gate(3) + vector(6) * c[j]) * tanh(c[j]);
     } else if (cell == "gru") {
       const Number recurrent = product[2 * H + j] + vector(3);
@@ -116,11 +122,12 @@ inline void step(const std::string& cell, const Numbers& x, const Numbers& produ
     } else if (cell == "rnn_tanh") {
       h[j] = tanh(gate(0));
     } else if (cell == "rnn_relu") {
-      h[j] = gate(0).value() > 0 ? gate(0) : 0;
+      h[j] = beyond(gate(0).value(), 0) ? gate(0) : 0;
     } else {
       throw std::invalid_argument("tests/native/reference.h has no equations for " + cell);
     }
   }
+  return near_kink;
 }
 
 }  // namespace reference
