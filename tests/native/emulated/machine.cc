@@ -37,7 +37,7 @@ struct Barrier {
 };
 
 struct Block {
-  unsigned index;
+  unsigned index, alive;
   std::vector<char> shared;
   std::array<Barrier, 16> barriers;
 };
@@ -84,6 +84,7 @@ void serve() {
     if (!running->warp) continue;
     kernel();
     --alive;
+    --running->warp->block->alive;
     progress = true;
   }
 }
@@ -169,7 +170,7 @@ void wait_at(Barrier& barrier, unsigned threads, const char* instruction) {
 void run_together(const Grid& grid, unsigned first_block) {
   blocks.clear();
   for (unsigned i = 0; i < grid.at_once; ++i)
-    blocks.push_back({first_block + i, std::vector<char>(grid.shared_bytes, -1), {}});
+    blocks.push_back({first_block + i, grid.threads, std::vector<char>(grid.shared_bytes, -1), {}});
   alive = grid.at_once * grid.threads;
   while (pool.size() < alive) add_thread();
 
@@ -226,6 +227,12 @@ char* shared_of(unsigned nth) {
 }
 
 unsigned shared_bytes() { return blocks[0].shared.size(); }
+
+bool owner_has_left(const void* shared) {
+  return std::any_of(blocks.begin(), blocks.end(), [&](const Block& block) {
+    return !block.alive && &block.shared.front() <= shared && shared <= &block.shared.back();
+  });
+}
 
 void wait_at_barrier(unsigned id, unsigned threads) {
   wait_at(running->warp->block->barriers.at(id), threads, "a barrier");

@@ -40,6 +40,9 @@ inline char* own_shared;
 char* shared_of(unsigned nth);
 unsigned shared_bytes();
 
+// Whether all threads have returned, in the block that owns this byte of shared memory.
+bool owner_has_left(const void* shared);
+
 // Barrier `id` of the block opens once `threads` have come to it, in whole warps.
 void wait_at_barrier(unsigned id, unsigned threads);
 void wait_for_all_blocks();

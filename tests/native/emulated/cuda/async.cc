@@ -63,7 +63,10 @@ bool barrier_passed(uint32_t address, uint32_t parity) {
 void store_async(uint32_t address, const uint4& packet, uint32_t barrier) {
   if (!(address >> kPeerShift) || address >> kPeerShift != barrier >> kPeerShift)
     fail("st.async needs its data and its barrier in one block of a cluster");
-  later([&to = shared_at<uint4>(address), packet, &counter = shared_at<Barrier>(barrier)] {
+  later([&to = shared_at<uint4>(address), packet, &counter = shared_at<Barrier>(barrier),
+         sender = own_shared] {
+    if (owner_has_left(&to) || owner_has_left(sender))
+      fail("a block left before st.async was over");
     to = packet;
     counter.count(0, sizeof packet);
   });
