@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the tensor-core kernels on a GPU without JAX, whose start takes minutes under a sanitizer.
+# Checks the tensor-core kernels on a GPU, without JAX, so that a sanitizer sees nothing else.
 # Needs cmake and CUDA's toolkit. CUDAARCHS names the architecture, 90a-real unless it is set.
 #
 #   run.sh build                                 only compiles, which needs no GPU
