@@ -38,8 +38,8 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
     for hidden, batch, groups in itertools.product(HIDDEN, BATCH, [1, 2, 9]):
         chosen = plan(name, hidden, batch, groups=groups, dtype=dtype, backward=backward)
         if chosen["kernel"] == "portable":
-            # Only weights that outgrow one slab a multiprocessor may leave the tensor cores.
-            assert hidden > min(1024, device["multiprocessors"] // 2 * 32)
+            # Only weights that outgrow the chip may leave the tensor cores.
+            assert hidden > min(1536, device["multiprocessors"] // 2 * 32)
             continue
         teams, blocks, units, tiles, rows, waves = map(int, DETAIL.match(chosen["detail"]).groups())
         at_once = {
@@ -68,8 +68,9 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
         ("a100", 128, "block"),
         ("a100", 384, "grid"),
         ("a100", 2048, "portable"),
-        ("rtx_4090", 1024, "grid"),
-        ("rtx_4090", 1150, "portable"),
+        ("rtx_4090", 1150, "grid"),
+        ("rtx_4090", 1536, "grid"),
+        ("rtx_4090", 1792, "portable"),
         ("rtx_3060", 512, "portable"),
         ("small_clusters", 256, "cluster"),
         ("small_clusters", 512, "grid"),

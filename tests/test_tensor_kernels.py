@@ -18,6 +18,7 @@ from jaxrnn import _native
 NO_CLUSTERS = {"clusters": [0] * 17}
 NOT_HOPPER = {**NO_CLUSTERS, "warpgroups": False}
 ONE_SMALL_TEAM = {**NOT_HOPPER, "multiprocessors": 20}
+RTX = {**NOT_HOPPER, "shared_bytes": 99 * 1024}
 
 
 def few_blocks(count):
@@ -44,8 +45,8 @@ SHAPES = {
     "grid": (301, 5, ONE_SMALL_TEAM, "grid", "1 tile of 5 rows, 2 waves"),
     "two_crews": (301, 13, ONE_SMALL_TEAM, "grid", "2 tiles"),
     "squads": (301, 61, ONE_SMALL_TEAM, "grid", "[3-8] tiles"),
-    "two_slabs": (1061, 3, NOT_HOPPER, "grid", "1 tile"),
-    "squads_two_slabs": (1061, 29, NOT_HOPPER, "grid", "[3-8] tiles"),
+    "two_slabs": (1333, 3, RTX, "grid", "1 tile"),
+    "squads_two_slabs": (1189, 21, RTX, "grid", "[3-8] tiles"),
     "bulk": (330, 235, few_blocks(24), "grid", TALL + ", 4 waves"),
     "bulk_odd": (717, 63, few_blocks(96), "grid", TALL),
     "bulk_short_ring": (2046, 61, {}, "grid", "2 " + TALL),
@@ -69,8 +70,8 @@ def require(shape):
         pytest.skip("this card or build has no warpgroup MMA")
     if kernel == "grid" and device["multiprocessors"] < (hidden + 63) // 64 * 4:
         pytest.skip("this card has too few multiprocessors")
-    second_slab = hidden > 1024 or shape in ("cluster_two_slabs", "two_large_blocks")
-    if second_slab and device["shared_bytes"] < 200 * 1024:
+    whole_second_slab = shape in ("cluster_two_slabs", "two_large_blocks", "bulk_short_ring")
+    if whole_second_slab and device["shared_bytes"] < 200 * 1024:
         pytest.skip("this card has too little shared memory")
 
 

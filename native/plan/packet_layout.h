@@ -8,7 +8,7 @@ namespace jaxrnn {
 constexpr int kChunk = 32;  // hidden units that two MMA steps consume, or two MMA tiles produce
 
 // A *slab* is the weights that a block keeps in registers: this many for each gate. It may keep a
-// second slab in shared memory.
+// second slab, or part of one, in shared memory.
 constexpr int kSlabWeights = 16384;
 
 struct PacketLayout : Tiling {
@@ -40,7 +40,9 @@ struct PacketLayout : Tiling {
   constexpr int largest_hidden() const {
     return exchange == Exchange::kBlock ? units : slab_hidden() * most_slabs();
   }
-  constexpr int slabs(int blocks) const { return ceil_div(blocks * units, slab_hidden()); }
+  constexpr int slabs(int blocks) const {
+    return most_slabs() == 1 ? 1 : ceil_div(blocks * units, slab_hidden());
+  }
   // A fragment, one packet for each lane, is the A operand of one MMA. A warp has this many a slab.
   constexpr int fragments() const { return 8 * gates; }
   constexpr bool heavy_cells() const { return vectors * width > 8; }  // in registers
@@ -49,6 +51,14 @@ struct PacketLayout : Tiling {
     if (heavy_cells() && tiles > 1) return std::min(fragments(), 28);
     if (!grid() || !backward || paired) return fragments();
     return std::min(fragments(), squad > 1 && scaled ? 24 : squad > 1 || scaled ? 28 : 32);
+  }
+  // What the first `warps` warps together keep in shared memory. A grid keeps only those chunks of
+  // the second slab that H reaches, which the warps take in turn.
+  constexpr int shared_fragments(int blocks, int warps) const {
+    if (!grid()) return warps * (slabs(blocks) * fragments() - register_fragments());
+    const int chunks = ceil_div(std::max(blocks * units - slab_hidden(), 0), squad * kChunk);
+    return warps * (fragments() - register_fragments()) +
+           (chunks / kWarps * warps + std::min(chunks % kWarps, warps)) * 2 * gates * squad;
   }
 
   // Forward, a warp multiplies 16 units of every gate by every `depth_warps()`th chunk of h.
@@ -108,17 +118,19 @@ struct PacketLayout : Tiling {
   constexpr int buffers_at(int live_tiles) const {
     return boxes_at() + 2 * live_tiles * shared_box_packets();
   }
+  constexpr int buffers(int live_tiles) const {
+    if (crews_apart()) return squad == 1 ? 2 * live_tiles : 2;
+    return tiles == 1 ? 1 : 2;
+  }
   constexpr int records_at(int live_tiles) const {
-    const int buffers = crews_apart() && squad == 1 ? 2 * live_tiles : 2;
-    return round_up(
-        buffers_at(live_tiles) + buffers * (backward ? operand_packets() : sums_packets()), 8);
+    const int packets = backward ? operand_packets() : sums_packets();
+    return round_up(buffers_at(live_tiles) + buffers(live_tiles) * packets, 8);
   }
   constexpr int slab_at(int live_tiles) const {
     return records_at(live_tiles) + records_packets(live_tiles);
   }
   constexpr int shared_bytes(int blocks, int live_tiles, int /*available*/) const {
-    return (slab_at(live_tiles) + (slabs(blocks) * fragments() - register_fragments()) * kThreads) *
-           kPacketBytes;
+    return (slab_at(live_tiles) + 32 * shared_fragments(blocks, kWarps)) * kPacketBytes;
   }
 };
 

@@ -10,8 +10,7 @@ template <class T>
 class PackedWeights {
  public:
   JAXRNN_DEVICE explicit PackedWeights(const T& team)
-      : fragments((T::layout().most_slabs() == 1 ? 1 : T::layout().slabs(team.blocks)) *
-                  T::layout().fragments()),
+      : fragments(T::layout().slabs(team.blocks) * T::layout().fragments()),
         team_(team),
         holder_(team.rank * T::Layout::kProductWarps + team.warp),
         own_(team.weights() + holder_ * fragments * 32 + team.lane) {}
@@ -38,11 +37,12 @@ class HeldWeights {
 
  public:
   JAXRNN_DEVICE explicit HeldWeights(const T& team)
-      : shared_(team.at(T::layout().slab_at(team.tiles), team.thread * kPacketBytes)) {
+      : shared_(team.at(T::layout().slab_at(team.tiles),
+                        before(team, team.warp) * kStride + team.lane * kPacketBytes)) {
     const PackedWeights packed(team);
+    const int count = before(team, team.warp + 1) - before(team, team.warp);
 #pragma unroll 8
-    for (int f = kHeld; f < packed.fragments; ++f)
-      store_shared(shared_ + (f - kHeld) * kStride, packed[f]);
+    for (int f = 0; f < count; ++f) store_shared(shared_ + f * kStride, packed[kHeld + f]);
     for_each<kHeld>([&](int f) { held_[f] = packed[f]; });
     unscale_ = packed.unscale();
   }
@@ -56,7 +56,12 @@ class HeldWeights {
   JAXRNN_DEVICE float unscale() const { return T::kScaled ? unscale_ : 1.f; }
 
  private:
-  static constexpr int kStride = kThreads * kPacketBytes;
+  static constexpr int kStride = 32 * kPacketBytes;
+
+  // Shared memory holds the fragments as [warp][fragment][lane].
+  static JAXRNN_DEVICE int before(const T& team, int warp) {
+    return T::layout().shared_fragments(team.blocks, warp);
+  }
 
   Packet held_[kHeld];
   const uint32_t shared_;

@@ -8,14 +8,16 @@ namespace jaxrnn::gpu {
 
 // The product passes to the cells as [depth warp][row][unit], a packet of gates each. Turns
 // alternate between two buffers: the cells have read one before they meet the product over the
-// other. Crews that meet it apart have two each.
+// other. Crews that meet it apart have two each. Otherwise a lone tile needs only one, because its
+// product begins by meeting the cells.
 template <class T>
 struct ForwardSums {
   static constexpr int kPitch = T::layout().sums_pitch() * kPacketBytes;
 
   static JAXRNN_DEVICE uint32_t offset(const T& team, Turn turn) {
-    const uint32_t buffer =
-        T::kCrewsApart ? turn.slot() : (turn.round * team.tiles + turn.tile) % 2;
+    const uint32_t buffer = T::kCrewsApart
+                                ? turn.slot()
+                                : (turn.round * team.tiles + turn.tile) % T::layout().buffers(1);
     return buffer * T::layout().sums_packets() * kPacketBytes;
   }
   static JAXRNN_DEVICE int byte(int depth_warp, int row, int unit) {
