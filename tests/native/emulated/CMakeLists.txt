@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(emulated LANGUAGES CXX)
 
-include(../tensor/sources.cmake)
+include(../gpu/sources.cmake)
 
 # Our ptx.cuh must be found before the real one. The headers of the 16-bit types have nothing to add.
 include_directories(. cuda "${NATIVE}" "${PROJECT_BINARY_DIR}/empty")
@@ -32,11 +32,11 @@ endfunction()
 
 set(hip hip/hip_runtime.h OPTIONS -fsanitize=undefined DEFINE JAXRNN_ROCM __HIPCC__)
 file(GLOB expand_sources "${NATIVE}/gpu/expand*.cu")
-add_check(check_portable ${hip} KERNELS check_portable.cc HOST "${NATIVE}/plan/portable_plan.cc")
+add_check(check_portable ${hip} KERNELS ${portable_kernels} HOST ${portable_host})
 add_check(check_expand ${hip} KERNELS check_expand.cc ${expand_sources} "${NATIVE}/cpu/expand.cc")
 
 # All of UBSan would double the time to compile these.
-set(cuda cuda_runtime.h KERNELS ${tensor_sources} HOST ${host_sources}
+set(cuda cuda_runtime.h KERNELS ${tensor_kernels} HOST ${tensor_host}
          OPTIONS -fsanitize=bounds,shift,signed-integer-overflow,integer-divide-by-zero
                  --param=asan-instrumentation-with-call-threshold=0 -fno-extern-tls-init
          DEFINE __CUDACC__)

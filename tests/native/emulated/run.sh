@@ -2,7 +2,7 @@
 # Runs the GPU kernels' source on the CPU, under AddressSanitizer and UBSan. Needs cmake, and GCC 12
 # or later. machine.h says how, and what that can show.
 #
-#   run.sh [STRIDE [SEED [PATTERN]]]    as in ../tensor/check_tensor.cc; STRIDE is 7 unless given
+#   run.sh [STRIDE [SEED [PATTERN]]]    as in ../gpu/check_tensor.cc; STRIDE is 7 unless given
 set -euo pipefail
 
 build=$(mktemp -d)

@@ -21,6 +21,15 @@ enum {
 };
 inline const char* hipGetErrorString(hipError_t) { return "invalid configuration"; }
 
+enum hipMemcpyKind { hipMemcpyDefault };
+inline hipError_t hipMalloc(void** to, size_t bytes) { return *to = new char[bytes], hipSuccess; }
+inline hipError_t hipFree(void* pointer) {
+  return delete[] static_cast<char*>(pointer), hipSuccess;
+}
+inline hipError_t hipMemcpy(void* to, const void* from, size_t bytes, hipMemcpyKind) {
+  return std::memcpy(to, from, bytes), hipSuccess;
+}
+
 inline uint64_t __hip_atomic_load(const uint64_t* address) {
   emulation::look_at(address, sizeof *address);
   return *address;

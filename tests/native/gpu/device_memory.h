@@ -17,22 +17,23 @@ class DeviceMemory {
   DeviceMemory() = default;
   DeviceMemory(const DeviceMemory&) = delete;
   ~DeviceMemory() {
-    for (const Copy& copy : copies_) cudaFree(copy.device);
+    for (const Copy& copy : copies_) GPU(Free)(copy.device);
   }
 
   void* place(void* host, size_t bytes) {
     if (bytes == 0) return nullptr;
     void* device = nullptr;
-    require(gpu::check(cudaMalloc(&device, bytes), "allocating"));
+    require(gpu::check(GPU(Malloc)(&device, bytes), "allocating"));
     copies_.push_back({host, device, bytes});
-    require(gpu::check(cudaMemcpy(device, host, bytes, cudaMemcpyDefault), "copying to the GPU"));
+    require(gpu::check(GPU(Memcpy)(device, host, bytes, GPU(MemcpyDefault)), "copying to the GPU"));
     return device;
   }
 
   // Waits for the kernels, whose errors it reports.
   void fetch() {
     for (const auto& [host, device, bytes] : copies_)
-      require(gpu::check(cudaMemcpy(host, device, bytes, cudaMemcpyDefault), "running the kernel"));
+      require(
+          gpu::check(GPU(Memcpy)(host, device, bytes, GPU(MemcpyDefault)), "running the kernel"));
   }
 
  private:
@@ -43,5 +44,15 @@ class DeviceMemory {
 
   std::vector<Copy> copies_;
 };
+
+// Gives `arrays` a dirty workspace, calls `launch()`, and waits for its kernels.
+template <class Launch>
+void launch_with_workspace(size_t bytes, SharedArrays& arrays, Launch launch) {
+  std::vector<uint8_t> workspace(bytes, 0xff);
+  DeviceMemory memory;
+  arrays.workspace = memory.place(workspace.data(), bytes);
+  require(launch());
+  memory.fetch();
+}
 
 }  // namespace jaxrnn

@@ -1,11 +1,9 @@
-// The portable recurrence on the emulated GPU, against the float64 loop.
+// The portable recurrence against the float64 loop. It runs on a GPU, or on the emulated one.
 #include <cstdio>
 
 #include "../case.h"
-#include "gpu/portable_kernels.cuh"
-
-// The real build gives each cell a unit of its own. Included, this instantiates them all.
-#include "gpu/portable.cu"
+#include "device_memory.h"
+#include "gpu/portable.h"
 
 namespace {
 
@@ -48,23 +46,24 @@ int check(const Trial& trial) {
         plan_portable(p, {trial.multiprocessors, 64 << 10, false, trial.cooperative, {}});
     const std::string detail = describe(plan, p).detail;
     if (detail.find(trial.plan) == std::string::npos) report("the plan is " + detail);
-    std::vector<uint8_t> workspace(portable_workspace(p).bytes(p), 0xff);
-    arrays.workspace = workspace.data();
-    if (const Failure failure = gpu::launch_portable(p, plan, arrays, nullptr)) report(*failure);
+    launch_with_workspace(portable_workspace(p).bytes(p), arrays,
+                          [&] { return gpu::launch_portable(p, plan, arrays, nullptr); });
   };
 
   Case test(*find_cell(trial.cell), trial.dtype, trial.call);
-  for (const auto& fault :
-       test.faults(test.run(pass, Mode::kApart), test.run(pass, Mode::kInPlace)))
-    report(fault);
+  const auto run = [&](Mode mode) { return test.run<DeviceMemory>(pass, mode); };
+  for (const auto& fault : test.faults(run(Mode::kApart), run(Mode::kInPlace))) report(fault);
   return failures;
 }
 
 }  // namespace
 
-int main() {
+int main() try {
   int failures = 0;
   for (const Trial& trial : kTrials) failures += check(trial);
   std::printf("portable kernel: %zu cases, %d faults\n", std::size(kTrials), failures);
   return failures > 0;
+} catch (const std::exception& error) {
+  std::printf("error: %s\n", error.what());
+  return 1;
 }

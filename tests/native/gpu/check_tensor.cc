@@ -26,11 +26,9 @@ constexpr std::pair<Dtype, const char*> kDtypes[] = {
 // Prints whatever is wrong, and returns how many things are.
 int check(const CellInfo& cell, Dtype dtype, const Trial& trial, Mode second_run) {
   const auto pass = [&](const Problem& p, auto arrays) {
-    std::vector<uint8_t> workspace(tensor_workspace(p).bytes(p), 0xff);
-    DeviceMemory memory;
-    arrays.workspace = memory.place(workspace.data(), workspace.size());
-    require(gpu::launch_tensor(p, trial.plans[p.backward], arrays, nullptr));
-    memory.fetch();
+    launch_with_workspace(tensor_workspace(p).bytes(p), arrays, [&] {
+      return gpu::launch_tensor(p, trial.plans[p.backward], arrays, nullptr);
+    });
   };
   Case test(cell, dtype, trial.call, /*exact=*/false);
   const auto faults = test.faults(test.run<DeviceMemory>(pass, Mode::kInPlace),
