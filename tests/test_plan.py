@@ -12,7 +12,7 @@ from jaxrnn import _native
 planner = _native.modules["plan"]
 
 
-HIDDEN = [1, 32, 63, 64, 65, 128, 129, 200, 256, 257, 384, 512, 513, 650, 768, 1024, 1150, 2048]
+HIDDEN = [1, 32, 63, 64, 65, 128, 129, 200, 256, 257, 384, 512, 513, 650, 1024, 1150, 1536, 2048]
 BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
 DETAIL = re.compile(
     r"(\d+) teams? of (\d+) blocks? of (\d+) units, (\d+) tiles? of (\d+) rows?, (\d+)"
