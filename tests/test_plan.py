@@ -12,7 +12,8 @@ from jaxrnn import _native
 planner = _native.modules["plan"]
 
 
-HIDDEN = [1, 32, 63, 64, 65, 128, 129, 200, 256, 257, 384, 512, 513, 650, 1024, 1150, 1536, 2048]
+HIDDEN = [1, 32, 63, 64, 65, 128, 129, 200, 256, 257, 384, 512]
+HIDDEN += [513, 650, 768, 1024, 1150, 1536, 2048]  # past any cluster
 BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
 DETAIL = re.compile(
     r"(\d+) teams? of (\d+) blocks? of (\d+) units, (\d+) tiles? of (\d+) rows?, (\d+)"
@@ -68,6 +69,7 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
         ("a100", 128, "block"),
         ("a100", 384, "grid"),
         ("a100", 2048, "portable"),
+        ("rtx_4090", 1024, "grid"),
         ("rtx_4090", 1150, "grid"),
         ("rtx_4090", 1536, "grid"),
         ("rtx_4090", 1792, "portable"),

@@ -8,7 +8,7 @@
 set -euo pipefail
 
 case "${1:-}" in
-build) runner=(true) ;;
+build) runner=(test -x) ;;
 plain) runner=(env) ;;
 memcheck | racecheck) runner=(compute-sanitizer --tool "$1" --error-exitcode 1) ;;
 *)
