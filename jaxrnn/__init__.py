@@ -3,11 +3,16 @@
 import importlib as _importlib
 import typing as _typing
 
-from jaxrnn._explain import explain
-from jaxrnn._layer import Layer
-from jaxrnn._layers import gru, lstm, rnn, zero_state
-from jaxrnn._params import LSTMState, Weights, init_gru, init_lstm, init_rnn
-from jaxrnn._sequence import expanded_offsets, sequence_expand, sequence_pad, sequence_unpad
+from jaxrnn._core.explain import explain
+from jaxrnn._layers.functions import gru, lstm, rnn, zero_state
+from jaxrnn._layers.layer import Layer
+from jaxrnn._layers.params import LSTMState, Weights, init_gru, init_lstm, init_rnn
+from jaxrnn._sequence.functions import (
+    expanded_offsets,
+    sequence_expand,
+    sequence_pad,
+    sequence_unpad,
+)
 
 __all__ = [
     "LSTMState",

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import jaxrnn
-from jaxrnn import _native
+from jaxrnn._runtime import native as _native
 
 # The bound on the relative error by type; "tf32" is float32 at a GPU's default precision.
 _BOUNDS = {"float64": 1e-12, "float32": 1e-5, "tf32": 1e-3, "float16": 1.5e-3, "bfloat16": 1e-2}

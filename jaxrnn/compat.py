@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
-from jaxrnn._layers import Implementation
-from jaxrnn._sequence_paddle import sequence_expand, sequence_expand_as
+from jaxrnn._layers.functions import Implementation
+from jaxrnn._sequence.paddle import sequence_expand, sequence_expand_as
 
 __all__ = [
     "get_num_params_in_lstm",

@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
-from jaxrnn import _extras, _flax_cells, _flax_stack, _flax_unroll
+from jaxrnn._core import extras as _extras
+from jaxrnn._flax import cells as _flax_cells
+from jaxrnn._flax import stack as _flax_stack
+from jaxrnn._flax import unroll as _flax_unroll
 
 with _extras.needs("jaxrnn.nnx", "flax"):
     from flax import nnx

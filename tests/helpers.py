@@ -11,7 +11,7 @@ import numpy as np
 from oracle import oracle
 
 import jaxrnn
-from jaxrnn import _native
+from jaxrnn._runtime import native as _native
 
 FORWARD, BACKWARD = "jaxrnn_forward", "jaxrnn_backward"
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
-from jaxrnn import _checks
+from jaxrnn._core import checks as _checks
 
 
 def reorder_gates(array: np.ndarray, theirs: str, ours: str) -> np.ndarray:

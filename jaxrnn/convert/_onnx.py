@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 import jaxrnn
-from jaxrnn import _extras
+from jaxrnn._core import extras as _extras
 from jaxrnn.convert._common import build_layer, check_float, reorder_gates
 
 if TYPE_CHECKING:

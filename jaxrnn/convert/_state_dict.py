@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jaxrnn
-from jaxrnn import _arguments
+from jaxrnn._layers import arguments as _arguments
 from jaxrnn.convert._common import build_layer, check_float
 
 # Stored name -> field of `Weights`. Matrices are stored transposed.

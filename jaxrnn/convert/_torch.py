@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
-from jaxrnn import _arguments
+from jaxrnn._layers import arguments as _arguments
 from jaxrnn.convert import _state_dict
 
 _MODULES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")

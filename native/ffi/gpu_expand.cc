@@ -1,7 +1,7 @@
 // sequence_expand's handlers for CUDA and ROCm.
 #include "ffi/expand.h"
 #include "ffi/targets.h"
-#include "gpu/expand.h"
+#include "gpu/expand/expand.h"
 
 namespace jaxrnn {
 namespace {

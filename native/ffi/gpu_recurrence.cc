@@ -2,7 +2,7 @@
 #include "ffi/recurrence.h"
 #include "ffi/targets.h"
 #include "gpu/device_query.h"
-#include "gpu/portable.h"
+#include "gpu/portable/launch.h"
 #include "plan/gpu_plan.h"
 
 #if !defined(JAXRNN_ROCM)

@@ -31,7 +31,7 @@ function(add_check name runtime)
 endfunction()
 
 set(hip hip/hip_runtime.h OPTIONS -fsanitize=undefined DEFINE JAXRNN_ROCM __HIPCC__)
-file(GLOB expand_sources "${NATIVE}/gpu/expand*.cu")
+file(GLOB expand_sources "${NATIVE}/gpu/expand/*.cu")
 add_check(check_portable ${hip} KERNELS ${portable_kernels} HOST ${portable_host})
 add_check(check_expand ${hip} KERNELS check_expand.cc ${expand_sources} "${NATIVE}/cpu/expand.cc")
 

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "cpu/expand.h"
-#include "gpu/expand.h"
+#include "gpu/expand/expand.h"
 
 namespace {
 

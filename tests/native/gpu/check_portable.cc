@@ -3,7 +3,7 @@
 
 #include "../case.h"
 #include "device_memory.h"
-#include "gpu/portable.h"
+#include "gpu/portable/launch.h"
 
 namespace {
 

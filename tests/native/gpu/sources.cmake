@@ -11,5 +11,5 @@ set(tensor_host "${CMAKE_CURRENT_LIST_DIR}/check_tensor.cc" "${NATIVE}/plan/tens
                 "${NATIVE}/plan/tensor_plan.cc")
 
 include("${NATIVE}/../cmake/portable.cmake")
-set(portable_kernels ${gpu_sources} "${NATIVE}/gpu/portable.cu")
+set(portable_kernels ${gpu_sources} "${NATIVE}/gpu/portable/launch.cu")
 set(portable_host "${CMAKE_CURRENT_LIST_DIR}/check_portable.cc" "${NATIVE}/plan/portable_plan.cc")

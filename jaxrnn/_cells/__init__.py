@@ -1,0 +1,1 @@
+"""What a cell is, the named cells, and the program that the kernels run."""

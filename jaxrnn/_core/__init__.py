@@ -1,0 +1,1 @@
+"""The primitive factory, sharding, `explain`, and the checks that all arguments share."""

@@ -1,0 +1,121 @@
+"""`explain`: which implementation each jaxrnn operation in a function would use."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxrnn._runtime import native as _native
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """One operation of a traced function."""
+
+    op: str
+    implementation: str  # "native" or "xla"
+    kernel: str
+    reason: str
+    reserve_bytes: int  # kept for the backward pass
+    workspace_bytes: int
+
+
+class Report(list[Record]):
+    """A list of records that prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "no jaxrnn operations"
+        names = ("op", "implementation", "kernel", "reserve_bytes", "workspace_bytes", "reason")
+        rows = [names, *(tuple(str(getattr(record, n)) for n in names) for record in self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligns = [">" if name.endswith("bytes") else "<" for name in names]
+        return "\n".join(
+            "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)).rstrip()
+            for row in rows
+        )
+
+
+# For each of our primitives: (equation, platform) -> its record, if it has one.
+DESCRIBERS: dict[Primitive, Callable[[JaxprEqn, str], Record | None]] = {}
+
+Note = Callable[[Any], Record] | None  # from the type of the tagged array
+_tag = Primitive("tag")
+
+
+def tag(x: Any, note: Note, transposed: Note) -> Any:
+    """`x`, with a note for `explain`; `transposed` becomes the note of its cotangent.
+
+    It compiles to nothing. `vmap` puts its axes first.
+    """
+    return _tag.bind(x, note=note, transposed=transposed)
+
+
+def _describe_tag(equation: JaxprEqn, platform: str) -> Record | None:
+    note: Note = equation.params["note"]
+    return None if note is None else note(equation.invars[0].aval)
+
+
+_tag.def_impl(lambda x, **_: x)
+_tag.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(_tag, lambda context, x, **_: [x])
+batching.primitive_batchers[_tag] = lambda xs, dims, **notes: (
+    tag(jnp.moveaxis(xs[0], dims[0], 0), **notes),
+    0,
+)
+ad.primitive_jvps[_tag] = lambda xs, tangents, **notes: (tag(xs[0], **notes), tangents[0])
+ad.primitive_transposes[_tag] = lambda cotangent, x, *, note, transposed: [
+    None if type(cotangent) is ad.Zero else tag(cotangent, transposed, note)
+]
+DESCRIBERS[_tag] = _describe_tag
+
+
+def _records(jaxpr: Any, platform: str) -> Iterator[Record]:
+    for equation in jaxpr.eqns:
+        if describe := DESCRIBERS.get(equation.primitive):
+            if record := describe(equation, platform):
+                yield record
+        else:
+            for inner in jaxprs_in_params(equation.params):
+                yield from _records(inner, platform)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """Traces `fn(*args, **kwargs)` without running it, and says what would run.
+
+    Arrays among the arguments are traced, and may be `jax.ShapeDtypeStruct`s; anything else is
+    passed as it is. The answer is for the default device.
+
+    Returns:
+      A list with one record per jaxrnn operation that the results depend on, gradients included;
+      it prints as a table. A record has `op`, `implementation` ("native" or "xla"), `kernel`,
+      `reason`, `reserve_bytes` (kept for the backward pass) and `workspace_bytes`. An operation
+      in the body of a loop has one record.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"explain: fn is of type {type(fn).__name__}, but must be callable. "
+            "Pass the function and its arguments apart: explain(fn, *args)."
+        )
+    leaves, structure = jax.tree.flatten((args, kwargs))
+
+    def traced(arrays: dict[int, Any]) -> list[Any]:
+        args, kwargs = jax.tree.unflatten(
+            structure, [arrays.get(*item) for item in enumerate(leaves)]
+        )
+        # An NNX training step updates its arguments in place, so they count as results.
+        results = (fn(*args, **kwargs), args, kwargs)
+        return list(filter(_is_array, jax.tree.leaves(results)))
+
+    jaxpr = jax.make_jaxpr(traced)({i: a for i, a in enumerate(leaves) if _is_array(a)}).jaxpr
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return Report(_records(live, _native.platform_of(_native.default_device())))

@@ -1,0 +1,1 @@
+"""What the NNX and Linen modules share: stacks and stand-ins."""

@@ -1,0 +1,258 @@
+"""The public recurrent layers."""
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxrnn._cells import named as _cells
+from jaxrnn._core import checks as _checks
+from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers.params import LSTMState
+from jaxrnn._layers.stack import Options, run_stack
+from jaxrnn._recurrence.passes import TWO_PRODUCTS
+from jaxrnn._recurrence.reference import accumulator
+
+Implementation = Literal["native", "xla"] | None
+
+
+def _apply(
+    cell: _cells.Cell,
+    params: Any,
+    x: Any,
+    state: Any,
+    lengths: Any,
+    resets: Any,
+    time_major: bool,
+    reverse: bool,
+    merge: str,
+    dropout: float,
+    key: Array | None,
+    dtype: DTypeLike | None,
+    precision: Any,
+    implementation: Implementation,
+    clip: float = math.inf,
+) -> tuple[Array, tuple[Array, ...]]:
+    name = cell.layer
+    _checks.flags(name, time_major=time_major, reverse=reverse)
+    _checks.choice(name, "merge", merge, ("concat", "sum"))
+    _checks.implementation(name, implementation)
+    dtype = None if dtype is None else _checks.float_type(name, dtype)
+    dropout = _checks.number(name, "dropout", dropout)
+    if not 0 <= dropout < 1:
+        raise ValueError(
+            f"{name}: dropout is {dropout}, but must be at least 0 and less than 1. "
+            "It is the probability of dropping an element."
+        )
+    if dropout and key is None:
+        raise ValueError(
+            f"{name}: dropout is {dropout}, but key is None. "
+            "Pass key=jax.random.key(seed) to train, or dropout=0 to evaluate."
+        )
+    if key is not None:
+        _checks.key(name, key)
+
+    stack = _arguments.read_params(name, params, name)
+    if reverse and stack.directions == 2:
+        raise ValueError(
+            f"{name}: reverse is True, but params have two directions, and the second already "
+            "runs backwards. Leave reverse out."
+        )
+    x = _arguments.read_x(stack, x, merge)
+    batch = list(x.shape[:-1])
+    steps = batch.pop(0 if time_major else -1)
+    if state is not None:
+        state = _arguments.read_state(stack, state, tuple(batch))
+    if lengths is not None:
+        lengths = _arguments.read_lengths(name, lengths, tuple(batch), steps)
+    if resets is not None:
+        resets = _arguments.read_resets(name, resets, x)
+
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    options = Options(
+        cell,
+        bool(time_major),
+        bool(reverse),
+        merge,
+        dropout,
+        clip,
+        dtype,
+        precision,
+        implementation,
+    )
+    result: tuple[Array, tuple[Array, ...]] = run_stack(
+        options, stack.params, x, state, lengths, resets, key if dropout else None
+    )
+    return result
+
+
+def lstm(
+    params: Any,
+    x: ArrayLike,
+    state: Any = None,
+    *,
+    lengths: Any = None,
+    resets: ArrayLike | None = None,
+    time_major: bool = False,
+    reverse: bool = False,
+    merge: str = "concat",
+    dropout: float = 0.0,
+    key: Array | None = None,
+    cell_clip: float | None = None,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> tuple[Array, Any]:
+    """A stack of L LSTM layers with D directions each, over T steps of B rows.
+
+    ::
+
+        i, f, g, o = x·input + h·recurrent + bias + recurrent_bias
+        c' = clip(σ(f + peephole[1]·c)·c + σ(i + peephole[0]·c)·tanh(g))
+        h' = (σ(o + peephole[2]·c')·tanh(c'))·projection
+
+    Args:
+      params: A tuple of L layers, each a tuple of D `Weights` (forward, then backward), as from
+        `init_lstm`. Lists, and mappings with the keys of `Weights`, work too. A lone `Weights` is
+        one layer with one direction.
+      x: `[B, T, I]`, or `[T, B, I]` with `time_major`, or `[T, I]` with no batch. One step of a
+        batch is `x[:, None]`.
+      state: A pair of h `[L*D, B, P]` and c `[L*D, B, H]`, row `layer*D + direction`, with no B
+        if x has none. Zeros by default.
+      lengths: `[B]` integers from 0 to T. Past a row's length y is 0, the state stands still and
+        x is ignored, even if it is NaN. A value out of range raises if it is concrete, and is
+        clamped if it is traced.
+      resets: Booleans shaped like x without its last axis. True at t: step t starts a new
+        sequence, so the forward direction zeroes its state before t, and the backward direction
+        before t-1.
+      time_major: Whether time comes before the batch in x, y and `resets`.
+      reverse: Run a one-direction stack backwards, from each row's last step. y stays aligned
+        with x.
+      merge: "concat" or "sum": how each layer joins its two directions.
+      dropout: The probability, a static number, of dropping an output of any layer but the last.
+      key: The PRNG key for `dropout`.
+      cell_clip: Clamp c to plus or minus this after each update.
+      dtype: The type of the computation and of y; by default the promotion of x and `params`.
+        Sums and the carried state are at least float32.
+      precision: As in `jnp.dot`. On a GPU, float32 is TF32-class unless this is "highest".
+      implementation: None for the fastest that applies, "native" for jaxrnn's kernels or an error,
+        "xla" for plain JAX operations, which `jax.jvp` needs.
+
+    Returns:
+      y, shaped like x but `D*P` wide (P with `merge="sum"`), and the final state in the container
+      and dtypes of `state`; by default an `LSTMState` of at least float32.
+    """
+    clip = math.inf if cell_clip is None else _checks.number("lstm", "cell_clip", cell_clip)
+    if not clip > 0:
+        raise ValueError(
+            f"lstm: cell_clip is {cell_clip}, but must be positive. None turns it off."
+        )
+    options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
+    y, final = _apply(_cells.LSTM, params, x, state, lengths, resets, *options, clip)
+    container: Any = LSTMState if state is None else type(state)
+    return y, getattr(container, "_make", container)(final)
+
+
+def gru(
+    params: Any,
+    x: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    lengths: Any = None,
+    resets: ArrayLike | None = None,
+    time_major: bool = False,
+    reverse: bool = False,
+    merge: str = "concat",
+    dropout: float = 0.0,
+    key: Array | None = None,
+    reset_after: bool = True,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> tuple[Array, Array]:
+    """A stack of GRU layers. `state` is h alone, `[L*D, B, H]`; `lstm` describes the rest.
+
+    ::
+
+        r, z = σ(x·input + bias + h·recurrent + recurrent_bias)
+        n = tanh(x·input + bias + r·(h·recurrent + recurrent_bias))     if reset_after
+        n = tanh(x·input + bias + (r·h)·recurrent + recurrent_bias)     otherwise
+        h' = (1 - z)·n + z·h
+
+    `reset_after=True` is the form of cuDNN, PyTorch and Flax. False is ONNX's default, and runs
+    as plain JAX operations. `lengths` out of range raise if concrete, and are clamped if traced.
+
+    Returns:
+      y and the final h.
+    """
+    _checks.flags("gru", reset_after=reset_after)
+    if not reset_after and implementation == "native":
+        raise ValueError(
+            f'gru: implementation="native" has no kernel here: {TWO_PRODUCTS}. '
+            "implementation=None runs it as plain JAX operations."
+        )
+    cell = _cells.GRU if reset_after else _cells.GRU_RESET_FIRST
+    options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
+    y, (h,) = _apply(cell, params, x, state, lengths, resets, *options)
+    return y, h
+
+
+def rnn(
+    params: Any,
+    x: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    lengths: Any = None,
+    resets: ArrayLike | None = None,
+    time_major: bool = False,
+    reverse: bool = False,
+    merge: str = "concat",
+    dropout: float = 0.0,
+    key: Array | None = None,
+    activation: str = "tanh",
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> tuple[Array, Array]:
+    """A stack of Elman layers. `state` is h alone, `[L*D, B, H]`; `lstm` describes the rest.
+
+    ::
+
+        h' = activation(x·input + bias + h·recurrent + recurrent_bias)
+
+    `activation` is "tanh" or "relu". `lengths` out of range raise if concrete, and are clamped if
+    traced.
+
+    Returns:
+      y and the final h.
+    """
+    _checks.choice("rnn", "activation", activation, tuple(_cells.RNN))
+    options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
+    y, (h,) = _apply(_cells.RNN[activation], params, x, state, lengths, resets, *options)
+    return y, h
+
+
+def zero_state(params: Any, batch_size: int | None = None, *, out_sharding: Any = None) -> Any:
+    """The state that a layer starts from by default, for instance to seed a `lax.scan`.
+
+    Args:
+      params: The parameters of an LSTM, a GRU or an RNN.
+      batch_size: B, or None for an x with no batch.
+      out_sharding: As in `jnp.zeros`. In an Explicit mesh, `P(None, batch_axis)` gives the type
+        that a layer returns.
+
+    Returns:
+      Zeros `[L*D, B, P]` in float32 (float64 for float64 parameters); for an LSTM, an `LSTMState`.
+    """
+    stack = _arguments.read_params("zero_state", params)
+    if batch_size is not None:
+        _checks.count("zero_state", "batch_size", batch_size, least=0)
+    widest = max((a.dtype for a in jax.tree.leaves(stack.params)), key=lambda t: t.itemsize)
+    dtype = accumulator(jax.dtypes.canonicalize_dtype(widest))
+    shapes = _arguments.state_shapes(stack, () if batch_size is None else (batch_size,))
+    parts = [jnp.zeros(shape, dtype, out_sharding=out_sharding) for shape in shapes.values()]
+    return LSTMState(*parts) if stack.layer == "lstm" else parts[0]

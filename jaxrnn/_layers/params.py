@@ -1,0 +1,162 @@
+"""The parameter and state types, and how to make them."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxrnn._core import checks as _checks
+
+
+class Weights(NamedTuple):
+    """The weights of one direction of one layer.
+
+    For I inputs, H hidden units, P projected units (H without a projection) and G gates, in the
+    order i, f, g, o (LSTM) or r, z, n (GRU):
+
+    Attributes:
+      input: `[I, G*H]`.
+      recurrent: `[P, G*H]`.
+      bias: `[G*H]`.
+      recurrent_bias: `[G*H]`, added to the recurrent product.
+      peephole: `[3, H]`, LSTM only. The gates i and f see the old c, and o sees the new one.
+      projection: `[H, P]`, LSTM only.
+    """
+
+    input: Array
+    recurrent: Array
+    bias: Array | None = None
+    recurrent_bias: Array | None = None
+    peephole: Array | None = None
+    projection: Array | None = None
+
+
+class LSTMState(NamedTuple):
+    """An LSTM's state: `h` is `[L*D, B, P]` and `c` is `[L*D, B, H]`, row `layer*D + direction`."""
+
+    h: Array
+    c: Array
+
+
+Params = tuple[tuple[Weights, ...], ...]  # layers, then directions
+
+GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+
+
+def _init(
+    layer: str,
+    key: Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    bidirectional: bool,
+    merge: str,
+    bias: bool,
+    dtype: DTypeLike,
+    proj_size: int | None = None,
+    peephole: bool = False,
+) -> Params:
+    name = f"init_{layer}"
+    _checks.key(name, key)
+    _checks.count(name, "input_size", input_size, least=1)
+    _checks.count(name, "hidden_size", hidden_size, least=1)
+    _checks.count(name, "num_layers", num_layers, least=1)
+    if proj_size is not None:
+        _checks.count(name, "proj_size", proj_size, least=0)
+    _checks.flags(name, bidirectional=bidirectional, bias=bias, peephole=peephole)
+    _checks.choice(name, "merge", merge, ("concat", "sum"))
+    dtype = _checks.float_type(name, dtype)
+
+    directions = 2 if bidirectional else 1
+    width, output = GATES[layer] * hidden_size, proj_size or hidden_size
+    bound = 1 / math.sqrt(hidden_size)
+    # Uniform draws in 16 bits have too few distinct values, and lean to one side.
+    drawn = jnp.float64 if dtype == jnp.float64 else jnp.float32
+
+    def draw(index: int, inputs: int) -> Weights:
+        shapes = (
+            (inputs, width),
+            (output, width),
+            (width,) if bias else None,
+            (width,) if bias and layer == "gru" else None,
+            (3, hidden_size) if peephole else None,
+            (hidden_size, output) if proj_size else None,
+        )
+        keys = jax.random.split(jax.random.fold_in(key, index), len(shapes))
+        return Weights._make(
+            shape and jax.random.uniform(k, shape, drawn, -bound, bound).astype(dtype)
+            for k, shape in zip(keys, shapes, strict=True)
+        )
+
+    joined = output * directions if merge == "concat" else output
+    return tuple(
+        tuple(draw(2 * i + d, joined if i else input_size) for d in range(directions))
+        for i in range(num_layers)
+    )
+
+
+def init_lstm(
+    key: Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int = 1,
+    *,
+    bidirectional: bool = False,
+    merge: str = "concat",
+    bias: bool = True,
+    dtype: DTypeLike = jnp.float32,
+    proj_size: int | None = None,
+    peephole: bool = False,
+) -> Params:
+    """Parameters for `lstm`, drawn uniformly from ±1/√hidden_size.
+
+    Args:
+      key: A PRNG key.
+      input_size: The width of x.
+      hidden_size: The width of c, and of h without a projection.
+      num_layers: How many layers to stack.
+      bidirectional: Whether each layer also has a backward direction.
+      merge: "concat" or "sum", as the layers will be called; it sets the later layers' input width.
+      bias: Whether there are biases.
+      dtype: The parameters' type.
+      proj_size: The width to project h to; None or 0 for no projection.
+      peephole: Whether the gates i, f and o see c.
+
+    Returns:
+      A tuple of layers, each a tuple of one `Weights` per direction.
+    """
+    sizes = (input_size, hidden_size, num_layers)
+    return _init("lstm", key, *sizes, bidirectional, merge, bias, dtype, proj_size, peephole)
+
+
+def init_gru(
+    key: Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int = 1,
+    *,
+    bidirectional: bool = False,
+    merge: str = "concat",
+    bias: bool = True,
+    dtype: DTypeLike = jnp.float32,
+) -> Params:
+    """Parameters for `gru`, with a `recurrent_bias` beside `bias`. See `init_lstm`."""
+    return _init("gru", key, input_size, hidden_size, num_layers, bidirectional, merge, bias, dtype)
+
+
+def init_rnn(
+    key: Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int = 1,
+    *,
+    bidirectional: bool = False,
+    merge: str = "concat",
+    bias: bool = True,
+    dtype: DTypeLike = jnp.float32,
+) -> Params:
+    """Parameters for `rnn`. See `init_lstm`."""
+    return _init("rnn", key, input_size, hidden_size, num_layers, bidirectional, merge, bias, dtype)

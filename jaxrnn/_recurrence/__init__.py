@@ -1,0 +1,1 @@
+"""The time loop: its primitives, their `custom_vjp`, and the reference."""

@@ -1,0 +1,31 @@
+"""The large matrix products around the time loop."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrnn._recurrence import cpu_matmul as _cpu_matmul
+
+
+def contract(
+    spec: str, a: Array, b: Array, precision: Any, out_sharding: Any = None, *, native: bool = False
+) -> Array:
+    """`jnp.einsum` in the operands' type, which, like its gradients, sums in at least float32.
+
+    `native` allows our CPU kernel.
+    """
+    if native and _cpu_matmul.applies(spec, a, b):
+        return _cpu_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
+    product = functools.partial(jnp.einsum, spec, precision=precision, out_sharding=out_sharding)
+    if a.dtype.itemsize >= 4:
+        return product(a, b)
+
+    def widened(a: Array, b: Array) -> Array:
+        return product(a, b, preferred_element_type=jnp.float32).astype(a.dtype)
+
+    # XLA on a CPU sums in the result's type. Accelerators always sum in float32, and would pay for
+    # a wide result with memory traffic, and with float32 operands in the gradients.
+    return jax.lax.platform_dependent(a, b, cpu=widened, default=product)

@@ -1,0 +1,1 @@
+"""The extension modules, the devices, and the compiler of GPU kernels."""

@@ -1,0 +1,1 @@
+"""`sequence_expand`, `sequence_pad` and `sequence_unpad`."""

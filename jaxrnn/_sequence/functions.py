@@ -1,0 +1,284 @@
+"""Sequences of unlike lengths, packed end to end: expanding, padding and unpadding them."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxrnn._core import checks as _checks
+from jaxrnn._sequence import counts, kernels
+from jaxrnn._sequence.counts import Counts
+
+
+def sequence_expand(
+    x: ArrayLike,
+    repeats: Any,
+    *,
+    offsets: Any = None,
+    total_rows: int | None = None,
+    axis: int = 0,
+    fill_value: ArrayLike = 0,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Writes each sequence of `x` a number of times, whole: (a b) twice is a b a b.
+
+    Bad concrete counts raise. Traced ones are made harmless: negative repeats count as 0, offsets
+    are clamped to the rows of `x` and kept from falling, and the output is cut at `total_rows`.
+
+    Args:
+      x: `[N, ...]`, of any dtype.
+      repeats: `[S]` integers from 0, or one for every sequence.
+      offsets: `[S + 1]` integers that start at 0, never fall, and end at N or before. Sequence s
+        is rows `offsets[s]` to `offsets[s + 1]`. By default every row is a sequence.
+      total_rows: the rows of the output. Needed only when the counts are traced; NumPy counts
+        stay concrete under `jit`.
+      axis: the axis of the rows; 1 for a recurrent state.
+      fill_value: a scalar for the rows past the true total. They carry no gradient.
+      implementation: None for the fastest, "native" for our kernels or an error that says why
+        not, "xla" for plain JAX operations.
+
+    Returns:
+      `[total_rows, ...]`, of the dtype of `x`.
+    """
+    name = "sequence_expand"
+    _checks.implementation(name, implementation)
+    x = _read_array(name, "x", x, "[N, ...]", 1)
+    _checks.count(name, "axis", axis, least=-x.ndim)
+    if axis >= x.ndim:
+        raise ValueError(f"{name}: axis is {axis}, but x has shape {x.shape}, with no such axis.")
+    axis = int(axis) % x.ndim
+    rows = sequences = x.shape[axis]
+    source = f"x has {rows} rows along axis {axis} and there are no offsets"
+    if offsets is not None:
+        offsets = counts.read_offsets(name, offsets, rows)
+        sequences = offsets.shape[0] - 1
+        source = f"offsets makes {sequences} sequences"
+    repeats = counts.read_repeats(name, repeats, sequences, source)
+
+    needed = None
+    if counts.is_concrete(repeats, offsets):
+        needed = _true_total(name, repeats, offsets, rows)
+    traced = "offsets" if counts.is_concrete(repeats) else "repeats"
+    total = counts.output_size(name, "total_rows", total_rows, needed, traced)
+    fill = _read_fill(name, fill_value, x.dtype)
+
+    index = kernels.index_type(rows, total)
+    repeats = counts.narrowed(repeats, index)
+    offsets = None if offsets is None else counts.narrowed(offsets, index)
+    fill = None if needed is not None and needed == total else fill
+    return _expand(x, repeats, offsets, fill, axis, total, implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _expand(
+    x: jax.Array, repeats: Any, offsets: Any, fill: Any, axis: int, total: int, implementation: Any
+) -> jax.Array:
+    rows = x.shape[axis]
+    repeats = jnp.broadcast_to(repeats, (rows if offsets is None else offsets.shape[0] - 1,))
+
+    def expand(data: jax.Array) -> jax.Array:
+        settings = kernels.Settings(data.ndim, axis, total, implementation)
+        return kernels.expand(settings, data, repeats, offsets)[0]
+
+    out = _on_data(expand, x)
+    if fill is None:
+        return out
+    end = kernels.find_starts(repeats, offsets, rows, total)[-1]
+    shape = [total if i == axis else 1 for i in range(x.ndim)]
+    return jnp.where(lax.broadcasted_iota(end.dtype, shape, axis) < end, out, fill)
+
+
+def expanded_offsets(
+    offsets: Any, repeats: Any, *, total_sequences: int | None = None
+) -> jax.Array:
+    """The offsets of `sequence_expand`'s output, in which every copy is a sequence.
+
+    Concrete counts give a concrete result, under `jit` too. Traced ones are made harmless as in
+    `sequence_expand`, and offsets that would overflow stop at their dtype's largest value.
+
+    Args:
+      offsets: `[S + 1]`, as for `sequence_expand`.
+      repeats: `[S]` integers from 0, or one for every sequence.
+      total_sequences: the sequences of the output. Needed only when `repeats` is traced.
+
+    Returns:
+      `[total_sequences + 1]` integers. Spare ones repeat the last.
+    """
+    name = "expanded_offsets"
+    offsets = counts.read_offsets(name, offsets, None)
+    sequences = offsets.shape[0] - 1
+    repeats = counts.read_repeats(name, repeats, sequences, f"offsets makes {sequences} sequences")
+    needed = _true_total(name, repeats, None, sequences) if counts.is_concrete(repeats) else None
+    total = counts.output_size(name, "total_sequences", total_sequences, needed, "repeats")
+    if isinstance(repeats, np.ndarray) and isinstance(offsets, np.ndarray):
+        index = kernels.index_type(0, _true_total(name, repeats, offsets, 0))
+        ends = np.cumsum(np.repeat(np.diff(offsets), repeats))
+        return counts.constant(np.pad(np.pad(ends, (1, 0)), (0, total - len(ends)), "edge"), index)
+    index = kernels.index_type(int(offsets[-1]) if counts.is_concrete(offsets) else 0, total)
+    lengths = jnp.diff(counts.narrowed(offsets, index))
+    lengths = sequence_expand(lengths, repeats, total_rows=total, implementation="xla")
+    return kernels.running_total(lengths, jnp.iinfo(lengths.dtype).max)
+
+
+def sequence_pad(
+    x: ArrayLike, offsets: Any, *, steps: int | None = None, fill_value: ArrayLike = 0
+) -> tuple[jax.Array, jax.Array]:
+    """Packed sequences as a padded batch, ready for a recurrent layer.
+
+    Bad concrete offsets raise. Traced ones are clamped to the rows of `x` and kept from falling,
+    and a sequence is cut at `steps`.
+
+    Args:
+      x: `[N, ...]`, of any dtype.
+      offsets: `[S + 1]`, as for `sequence_expand`.
+      steps: T. Needed only when `offsets` is traced; by default the longest length.
+      fill_value: a scalar for the padding.
+
+    Returns:
+      `padded` `[S, T, ...]` and `lengths` `[S]`.
+    """
+    name = "sequence_pad"
+    x = _read_array(name, "x", x, "[N, ...]", 1)
+    rows = x.shape[0]
+    offsets = counts.read_offsets(name, offsets, rows)
+    needed = int(np.diff(offsets).max(initial=0)) if counts.is_concrete(offsets) else None
+    steps = counts.output_size(name, "steps", steps, needed, "offsets")
+    fill = _read_fill(name, fill_value, x.dtype)
+
+    index = kernels.index_type(rows, steps)
+    if isinstance(offsets, np.ndarray):
+        lengths = counts.constant(np.diff(offsets), index)
+    else:
+        lengths = jnp.minimum(jnp.diff(offsets).astype(index), steps)
+    first = jnp.asarray(offsets[:-1].astype(index))
+    time = lax.iota(index, steps)[None]
+    return _take(x, (first[:, None] + time,), time < lengths[:, None], fill), lengths
+
+
+def sequence_unpad(
+    padded: ArrayLike, lengths: Any, *, total_rows: int | None = None, fill_value: ArrayLike = 0
+) -> tuple[jax.Array, jax.Array]:
+    """A padded batch as packed sequences: the inverse of `sequence_pad`.
+
+    Bad concrete lengths raise. Traced ones are clamped to 0..T, and the output and its offsets are
+    cut at `total_rows`.
+
+    Args:
+      padded: `[S, T, ...]`, of any dtype. Its padding, even NaN, reaches nothing.
+      lengths: `[S]` integers from 0 to T.
+      total_rows: N. Needed only when `lengths` is traced; by default their sum.
+      fill_value: a scalar for the rows past the true total.
+
+    Returns:
+      `x` `[N, ...]` and `offsets` `[S + 1]`.
+    """
+    name = "sequence_unpad"
+    padded = _read_array(name, "padded", padded, "[S, T, ...]", 2)
+    sequences, steps = padded.shape[:2]
+    lengths = counts.read(name, "lengths", lengths)
+    if lengths.shape != (sequences,):
+        raise ValueError(
+            f"{name}: lengths has shape {lengths.shape}, but padded has shape {padded.shape}, so "
+            f"it needs ({sequences},). The first axis of padded is the sequences."
+        )
+    needed = None
+    if isinstance(lengths, np.ndarray):
+        if isinstance(steps, int) and lengths.max(initial=0) > steps:
+            raise ValueError(
+                f"{name}: lengths holds {lengths.max()} at index {lengths.argmax()}, but padded "
+                f"has only {steps} steps. The second axis of padded is time."
+            )
+        needed = int(lengths.sum())
+    total = counts.output_size(name, "total_rows", total_rows, needed, "lengths")
+    fill = _read_fill(name, fill_value, padded.dtype)
+
+    index = kernels.index_type(steps, total)
+    if isinstance(lengths, np.ndarray):
+        offsets = counts.constant(np.pad(np.cumsum(lengths), (1, 0)), index)
+    else:
+        sizes = jnp.clip(counts.narrowed(lengths, index), 0, steps).astype(index)
+        offsets = kernels.running_total(jnp.minimum(sizes, total), total)
+    sequence = kernels.sequence_of_each_row(jnp.asarray(offsets), total)
+    time = lax.iota(index, total) - jnp.asarray(offsets)[sequence]
+    return _take(padded, (sequence, time), sequence < sequences, fill), offsets
+
+
+def _true_total(name: str, repeats: Counts, offsets: Counts | None, rows: int) -> int:
+    """The rows that concrete counts ask for."""
+    repeats = np.asarray(repeats)
+    if offsets is None and repeats.ndim == 0:
+        return counts.total(name, repeats, 1) * rows  # which may be symbolic
+    return counts.total(name, repeats, 1 if offsets is None else np.diff(offsets))
+
+
+def _is_key(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def _read_array(name: str, argument: str, value: Any, form: str, least: int) -> jax.Array:
+    array = jnp.asarray(_checks.array(name, argument, value))
+    if array.ndim < least:
+        raise ValueError(f"{name}: {argument} has shape {array.shape}, but must be {form}.")
+    return array
+
+
+def _read_fill(name: str, value: Any, dtype: Any) -> jax.Array | None:
+    """A scalar of that dtype, or None for bits that are all zero."""
+    if isinstance(value, numbers.Integral) and value == 0:
+        return None
+    value = _checks.array(name, "fill_value", value)
+    if value.ndim or ((_is_key(dtype) or _is_key(value.dtype)) and value.dtype != dtype):
+        raise TypeError(
+            f"{name}: fill_value is {_checks.describe(value)}, but must be a scalar for the "
+            f"dtype {dtype}."
+        )
+    if isinstance(value, np.ndarray):
+        exact = not jnp.issubdtype(dtype, jnp.inexact)
+        imaginary = bool(np.imag(value)) and not jnp.issubdtype(dtype, jnp.complexfloating)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = (value if np.dtype(dtype).kind == "c" else np.real(value)).astype(dtype)
+        if imaginary or (exact and cast.item() != value.item()):
+            raise ValueError(
+                f"{name}: fill_value is {value}, which {dtype} cannot hold. "
+                "Choose another, or cast the array."
+            )
+        return jnp.asarray(cast) if any(cast.tobytes()) else None
+    return value if _is_key(dtype) else lax.stop_gradient(value).astype(dtype)
+
+
+def _on_data(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`function(x)`; for PRNG keys, by way of their bits, which add axes at the end."""
+    if not _is_key(x.dtype):
+        return function(x)
+    return jax.random.wrap_key_data(function(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+
+
+def _take(x: jax.Array, indices: tuple[jax.Array, ...], valid: jax.Array, fill: Any) -> jax.Array:
+    """`x[indices]` where `valid`, and `fill` elsewhere."""
+    out = _on_data(functools.partial(_gather, indices, valid), x)
+    if fill is None:
+        return out
+    return jnp.where(jnp.expand_dims(valid, range(valid.ndim, out.ndim)), out, fill)
+
+
+def _gather(indices: tuple[jax.Array, ...], valid: jax.Array, x: jax.Array) -> jax.Array:
+    leading = len(indices)
+    x = counts.whole(x, *range(leading))
+    if any(size == 0 for size in x.shape[:leading]):  # JAX gathers nothing from an empty axis
+        x = jnp.pad(x, [(0, int(axis < leading)) for axis in range(x.ndim)])
+    sharding = jax.typeof(x).sharding
+    spec = PartitionSpec(*(None,) * valid.ndim, *tuple(sharding.spec)[leading:])
+    # Indices out of range read zeros and drop their gradient, so no two updates meet.
+    indices = (jnp.where(valid, indices[0], x.shape[0]), *indices[1:])
+    return x.at[indices].get(
+        mode="fill",
+        fill_value=0,
+        out_sharding=NamedSharding(sharding.mesh, spec) if sharding.mesh.explicit_axes else None,
+    )

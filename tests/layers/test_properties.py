@@ -1,0 +1,114 @@
+"""Seeded random problems: any cell, options, shape and type meets the accuracy table.
+
+`pytest tests/test_properties.py --draws 1000` looks further than the default.
+"""
+
+import types
+
+import jax
+import numpy as np
+import pytest
+from helpers import BACKWARD, FORWARD, assert_close, make_problem, run_with
+
+from jaxrnn._runtime import native as _native
+
+CELLS = [
+    ("lstm", {}),
+    ("gru", {}),
+    ("lstm", {"peephole": True}),
+    ("rnn", {"activation": "tanh"}),
+    ("lstm", {"cell_clip": 0.4}),
+    ("rnn", {"activation": "relu"}),
+    ("gru", {"reset_after": False}),
+]
+TYPES = [
+    {"real": "float64"},
+    {"real": "bfloat16"},
+    {"real": "float32", "precision": "highest"},
+    {"real": "float16"},
+    {"real": "float32"},
+    {"real": "float32", "dtype": "bfloat16"},
+]
+
+
+def is_exact(problem):
+    return problem.bound <= 1e-5
+
+
+def draw(seed):
+    """Every 42 seeds pair each cell with each type; the rest is random."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    layer, options = CELLS[seed % len(CELLS)]
+    options = {**options, **TYPES[seed % len(TYPES)]}
+    # The relative error of a handful of rounded numbers is unbounded, since one sum can cancel.
+    # So widths of 1 to 3 go with the types whose rounding is far below their bound.
+    tiny = (1, 2, 3) if options["real"] == "float64" or "precision" in options else ()
+    large = (100, 128, 200, 257, 520) if jax.default_backend() == "gpu" else ()
+    directions = pick(1, 2)
+    if layer == "lstm":
+        options["proj_size"] = pick(None, None, None, pick(*tiny, 19))
+    return make_problem(
+        layer,
+        batch=pick(None, 0, 1, 2, 3, 7, 9, 17, 33),
+        steps=pick(0, 1, 1, 2, 3, 5, 7, 12, 13, 37),
+        inputs=pick(*tiny, 17, 32),
+        hidden=pick(*tiny, *large, 17, 32, 45, 64),
+        layers=pick(1, 1, 1, 2),
+        directions=directions,
+        state=pick(True, False),
+        lengths=pick(True, None),
+        resets=pick(True, None),
+        bias=pick(True, True, False),
+        time_major=pick(True, False),
+        reverse=directions == 1 and pick(True, False),
+        merge=pick("concat", "sum"),
+        seed=seed,
+        **options,
+    )
+
+
+def check(problem, actual):
+    expected = problem.expected()
+    masked = "cell_clip" in problem.options or problem.options.get("activation") == "relu"
+    assert_close(actual[0], expected[0], problem.bound)
+    if is_exact(problem) or not masked:  # where rounding can flip a mask, the table is silent
+        assert_close(actual[1], expected[1], problem.bound)
+    assert actual[0][0].dtype == problem.cotangents[0].dtype
+
+
+def test_any_problem_meets_the_table(draw_on, draw_seed):
+    implementation, problem = draw_on, draw(draw_seed)
+    if implementation == "native" and not problem.options.get("reset_after", True):
+        with pytest.raises(ValueError, match="reset_after=False"):
+            problem.run(implementation)
+    else:
+        check(problem, problem.run(implementation))
+
+
+@pytest.mark.parametrize("kept", [[], [FORWARD], [BACKWARD]], ids=["none", "forward", "backward"])
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        ("lstm", {"peephole": True, "cell_clip": 0.4, "precision": "highest", "directions": 2}),
+        ("gru", {"real": "bfloat16", "time_major": True, "reverse": True, "steps": 35}),
+        ("rnn", {"real": "float16", "steps": 1, "batch": 9}),
+    ],
+    ids=["lstm", "gru", "rnn"],
+)
+def test_the_default_mixes_kernels_and_scans(layer, options, kept, monkeypatch):
+    """The planner decides each pass alone, so both must read and write the same residuals."""
+    planner = _native.modules["plan"]
+
+    def plan(problem, *target):
+        preferred = (BACKWARD if problem["backward"] else FORWARD) in kept
+        return {**planner.plan(problem, *target), "preferred": preferred}
+
+    biased = types.SimpleNamespace(plan=plan, workspace=planner.workspace)
+    monkeypatch.setitem(_native.modules, "plan", biased)
+    problem = make_problem(layer, lengths=True, resets=True, **options)
+    both = problem.with_gradients(None)
+    check(problem, run_with(kept, both, *problem.arguments, problem.cotangents))

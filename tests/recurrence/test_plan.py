@@ -1,0 +1,134 @@
+"""The GPU planner, against descriptions of several cards. No GPU is needed."""
+
+import itertools
+import math
+import re
+
+import pytest
+from cards import CARDS
+
+from jaxrnn._runtime import native as _native
+
+planner = _native.modules["plan"]
+
+
+HIDDEN = [1, 32, 63, 64, 65, 128, 129, 200, 256, 257, 384, 512]
+HIDDEN += [513, 650, 768, 1024, 1150, 1536, 2048]  # past any cluster
+BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
+DETAIL = re.compile(
+    r"(\d+) teams? of (\d+) blocks? of (\d+) units, (\d+) tiles? of (\d+) rows?, (\d+)"
+)
+
+
+def problem(hidden, batch=32, **changes):
+    sizes = {"groups": 1, "batch": batch, "steps": 200, "hidden": hidden}
+    return (
+        {"cell": "lstm", "dtype": "bfloat16", "backward": False, "exact": False} | sizes | changes
+    )
+
+
+def plan(name, *args, **changes):
+    return planner.plan(problem(*args, **changes), "cuda", CARDS[name])
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", CARDS)
+def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
+    device = CARDS[name]
+    for hidden, batch, groups in itertools.product(HIDDEN, BATCH, [1, 2, 9]):
+        chosen = plan(name, hidden, batch, groups=groups, dtype=dtype, backward=backward)
+        if chosen["kernel"] == "portable":
+            # Only weights that outgrow the chip may leave the tensor cores.
+            assert hidden > min(1536, device["multiprocessors"] // 2 * 32)
+            continue
+        teams, blocks, units, tiles, rows, waves = map(int, DETAIL.match(chosen["detail"]).groups())
+        at_once = {
+            "block": device["multiprocessors"],
+            "cluster": device["clusters"][min(blocks, 16)],
+            "grid": device["multiprocessors"] // blocks,
+        }[chosen["kernel"]]
+        assert blocks * units >= hidden
+        if chosen["kernel"] == "grid":
+            assert rows <= (32 if device["warpgroups"] else 8)
+        else:
+            assert rows <= 8
+            assert rows * units <= 2 * 256  # a cell thread takes up to two units
+        assert groups * math.ceil(batch / (tiles * rows)) <= waves * at_once
+        assert chosen["kernel"] != "grid" or teams <= at_once  # or it would wait for ever
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "kernel"),
+    [
+        ("h100", 48, "block"),
+        ("h100", 384, "cluster"),
+        ("h100", 650, "grid"),
+        ("h100", 2048, "grid"),
+        ("h100", 2049, "portable"),
+        ("a100", 128, "block"),
+        ("a100", 384, "grid"),
+        ("a100", 2048, "portable"),
+        ("rtx_4090", 1024, "grid"),
+        ("rtx_4090", 1150, "grid"),
+        ("rtx_4090", 1536, "grid"),
+        ("rtx_4090", 1792, "portable"),
+        ("rtx_3060", 512, "portable"),
+        ("small_clusters", 256, "cluster"),
+        ("small_clusters", 512, "grid"),
+    ],
+)
+def test_the_kernel_follows_the_card(name, hidden, kernel):
+    assert [plan(name, hidden, 8, backward=b)["kernel"] for b in (False, True)] == [kernel] * 2
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("hidden", [520, 1023, 1150, 2048])
+def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, backward):
+    def rows(device):
+        detail = planner.plan(problem(hidden, 512, backward=backward), "cuda", device)["detail"]
+        return int(DETAIL.match(detail)[5])
+
+    assert rows(CARDS["h100"]) > 16
+    assert rows(CARDS["h100"] | {"warpgroups": False}) <= 8
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dtype": "float64"},
+        {"dtype": "float32", "exact": True},
+        {"dtype": "float32", "cell": "rnn_relu"},
+    ],
+)
+def test_what_float16_operands_cannot_do_is_portable(changes):
+    assert plan("h100", 128, **changes)["kernel"] == "portable"
+
+
+def test_positions_past_32_bits_are_portable():
+    assert plan("h100", 8, 2**15, steps=2**13)["kernel"] == "block"
+    assert plan("h100", 8, 2**15, steps=2**17)["kernel"] == "portable"
+
+
+def test_the_default_leaves_to_xla_what_xla_does_faster():
+    assert all(plan("h100", hidden, 64)["preferred"] for hidden in HIDDEN)
+    for losing in (plan("h100", 1024, steps=1), plan("h100", 4096), plan("rtx_3060", 2048)):
+        assert not losing["preferred"]
+        assert losing["reason"]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_symbolic_batch_gets_room_for_any_batch(backward):
+    def size(hidden, declared, batch):
+        fixed, group, row = planner.workspace(problem(hidden, declared, backward=backward), "cuda")
+        return fixed + group + batch * row
+
+    for hidden, batch in itertools.product(HIDDEN, BATCH):
+        assert size(hidden, -1, batch) >= size(hidden, batch, batch)
+
+
+@pytest.mark.parametrize("size", ["groups", "batch", "steps", "hidden"])
+def test_an_empty_problem_has_a_plan(size):
+    empty = problem(200) | {size: 0}
+    assert planner.plan(empty, "cuda", CARDS["h100"])["kernel"]
+    assert min(planner.workspace(empty, "cuda")) >= 0

@@ -1,0 +1,74 @@
+"""The kernel without tensor cores: its plans anywhere, and its results under AMD's limits."""
+
+import jax
+import pytest
+from helpers import assert_same_bits, make_problem, restricted
+
+import jaxrnn
+from jaxrnn._runtime import native as _native
+
+AMD = {
+    "multiprocessors": 104,
+    "shared_bytes": 64 * 1024,
+    "tensor_cores": False,
+    "cooperative": True,
+    "warpgroups": False,
+    "clusters": [0] * 17,
+}
+GENERAL = "state in global memory"
+
+
+def plan(hidden, *, cell="lstm", dtype="float32", backward=False, groups=1, batch=32, **limits):
+    problem = {"cell": cell, "dtype": dtype, "backward": backward, "exact": True, "steps": 100}
+    problem |= {"groups": groups, "batch": batch, "hidden": hidden}
+    return _native.modules["plan"].plan(problem, "rocm", AMD | limits)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("cell", ["lstm", "gru", "rnn_tanh"])
+def test_every_size_up_to_1024_keeps_its_state_on_chip(cell, dtype, backward):
+    options = {"cell": cell, "dtype": dtype, "backward": backward}
+    for groups, batch in [(1, 1), (2, 7), (1, 5000), (300, 2)]:
+        details = {
+            h: plan(h, groups=groups, batch=batch, **options)["detail"] for h in range(1, 1026)
+        }
+        assert [h for h, detail in details.items() if GENERAL in detail] == [1025]
+
+
+def test_the_default_is_xla_where_the_kernel_would_lose():
+    assert plan(128, batch=1)["preferred"]
+    assert plan(256, groups=2)["preferred"]
+    for losing in (plan(2048), plan(256, cooperative=False), plan(512, cooperative=False)):
+        assert (losing["kernel"], losing["preferred"]) == ("portable", False)
+        assert losing["reason"]
+
+
+FEW, ALONE = {"multiprocessors": 9}, {"cooperative": False}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layer", "options", "limits", "detail"),
+    [
+        ("lstm", {"hidden": 5, "batch": 300}, FEW, "on 1 block, weights in registers"),
+        ("rnn", {"hidden": 100, "real": "float16"}, ALONE, "on 1 block, weights in registers"),
+        ("gru", {"hidden": 112, "real": "bfloat16"}, ALONE, "in registers and shared memory"),
+        ("lstm", {"hidden": 201, "time_major": True}, ALONE, "on 1 block, weights on chip and"),
+        ("lstm", {"hidden": 256, "batch": 32}, {}, "blocks"),
+        ("gru", {"hidden": 333, "batch": 45}, FEW, "blocks"),  # each team takes several tiles
+        ("lstm", {"hidden": 130, "real": "float64", "peephole": True}, {}, "blocks"),
+        ("rnn", {"hidden": 1000, "activation": "relu", "real": "float64"}, {}, "blocks"),
+        ("lstm", {"hidden": 300, "real": "float64"}, ALONE, GENERAL),
+        ("gru", {"hidden": 1030}, {}, GENERAL),
+    ],
+)
+def test_results_under_amd_limits(layer, options, limits, detail):
+    options = {"batch": 7, "steps": 9, "directions": 2, "precision": "highest", **options}
+    problem = make_problem(layer, lengths=True, resets=True, **options)
+    with restricted(AMD | limits), jax.enable_x64(problem.x.dtype == "float64"):
+        records = jaxrnn.explain(problem.with_gradients(), *problem.arguments, problem.cotangents)
+        assert [(r.kernel, detail in r.reason) for r in records] == [("portable", True)] * 2
+        (results, (_, _, d_state)) = problem.check()
+        (again, (_, _, d_state_again)) = problem.run()
+    assert_same_bits((again, d_state_again), (results, d_state))

@@ -1,0 +1,104 @@
+"""What only a process of its own can show: start-up, the compilation cache, several hosts."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxrnn
+from jaxrnn._runtime import native as _native
+
+PACKAGE = Path(jaxrnn.__file__).parent
+EXAMPLE = Path(__file__).parents[2] / "examples" / "data_parallel.py"
+CALL = """
+import jax, numpy as np, jaxrnn
+weights = jaxrnn.Weights(np.ones((1, 1), "f4"), np.ones((1, 1), "f4"))
+def layer(x, **options):
+    return jaxrnn.rnn(weights, x, activation="relu", **options)[1].sum()
+x = np.ones((3, 1), "f4")
+"""
+
+
+def python(*arguments, cwd=None, status=0, **environment):
+    """Runs Python where it finds the jaxrnn under test, after any in `cwd`."""
+    environment = {**os.environ, "PYTHONPATH": str(PACKAGE.parent), **environment}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A folder with the package's Python files, and none of its extension modules."""
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(PACKAGE, tmp_path / "jaxrnn", ignore=ignored)
+    return tmp_path
+
+
+def test_a_checkout_borrows_the_installed_extensions(checkout):
+    script = f"{CALL}print(jaxrnn.__file__, layer(x, implementation='native'))"
+    file, total = python("-W", "error", "-c", script, cwd=checkout).stdout.split()
+    assert Path(file).is_relative_to(checkout.resolve())
+    assert float(total) == 3
+
+
+@pytest.mark.parametrize("fault", ["was not built", "failed to load"])
+def test_a_build_without_kernels_says_so(checkout, fault):
+    shutil.copy(_native.modules["plan"].__file__, checkout / "jaxrnn")
+    if fault == "failed to load":
+        (checkout / "jaxrnn" / "_cpu.so").write_text("not a library")
+    script = f"{CALL}print(layer(x), layer(x[1:])); layer(x, implementation='native')"
+    done = python("-W", "always", "-c", script, cwd=checkout, status=1, JAX_PLATFORMS="cpu")
+    assert done.stdout.split() == ["3.0", "2.0"]
+    assert len(re.findall(f"RuntimeWarning: .*_cpu {fault}.*pip install", done.stderr)) == 1
+    assert re.search(f'ValueError: .*"native" cannot run on cpu: jaxrnn._cpu {fault}', done.stderr)
+    report = python("-m", "jaxrnn", cwd=checkout, status=1, JAX_PLATFORMS="cpu").stdout
+    assert f"No kernels on cpu: jaxrnn._cpu {fault}" in report
+
+
+def test_the_persistent_cache_hits(tmp_path):
+    script = f"""{CALL}
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+print(jax.jit(jax.grad(lambda x: layer(x, implementation="native")))(x).tolist())
+"""
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (python("-c", script, **cache).stdout for _ in range(2))
+    assert "/cache_misses" in first
+    assert "/cache_hits" in second
+    assert "/cache_misses" not in second
+    assert second.endswith("[[1.0], [1.0], [1.0]]\n")
+
+
+def test_two_processes_train_like_one():
+    pytest.importorskip("optax")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        pair = ["--processes", 2, "--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--rank"]
+
+    def train(options):
+        return python(EXAMPLE, "--updates", 50, *options, JAX_PLATFORMS="cpu", XLA_FLAGS="").stdout
+
+    with ThreadPoolExecutor(3) as pool:
+        alone, *together = pool.map(train, [[], [*pair, 0], [*pair, 1]])
+
+    def losses(output):
+        return [float(value) for value in re.findall(r"loss (\S+)", output)]
+
+    assert losses(alone)[-1] < losses(alone)[0] / 2
+    for output in together:
+        assert "32 rows on each of 2 devices" in output
+        assert re.search(r"lstm_backward +native", output)
+        np.testing.assert_allclose(losses(output), losses(alone), rtol=1e-4)
