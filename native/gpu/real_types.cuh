@@ -11,13 +11,4 @@ namespace jaxrnn::gpu {
 template <class Real>
 using AccOf = std::conditional_t<std::is_same_v<Real, double>, double, float>;
 
-// Returns `visit(Real{})`.
-template <class Visitor>
-auto with_real(Dtype dtype, Visitor visit) {
-  if (dtype == Dtype::kFloat16) return visit(Half{});
-  if (dtype == Dtype::kBfloat16) return visit(Bfloat16{});
-  if (dtype == Dtype::kFloat32) return visit(float{});
-  return visit(double{});
-}
-
 }  // namespace jaxrnn::gpu

@@ -1,87 +1,17 @@
-// The only switch between CUDA and HIP. `GPU(Name)` is the runtime's cudaName or hipName.
+// The only switch between CUDA and HIP in device code. It needs none of their headers.
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <cstring>
 #include <type_traits>
 
-#if defined(JAXRNN_ROCM)
-#include <hip/hip_runtime.h>
-// The runtime's header must come first.
-#include <hip/hip_bfloat16.h>
-#include <hip/hip_fp16.h>
-#define GPU(name) hip##name
-#else
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_runtime.h>
-#define GPU(name) cuda##name
+#if defined(JAXRNN_EMULATED)
+#include "emulated/vendor.h"  // the language, and the four functions of the next section
 #endif
-
-#include "plan/problem.h"
 
 namespace jaxrnn::gpu {
 
-using Stream = GPU(Stream_t);
-
-using Half = __half;
-#if defined(JAXRNN_ROCM)
-using Bfloat16 = hip_bfloat16;
-#else
-using Bfloat16 = __nv_bfloat16;
-#endif
-
-#if defined(JAXRNN_ROCM)
-constexpr bool kCapturesCooperativeLaunches = false;
-constexpr auto kMultiprocessorsAttribute = hipDeviceAttributeMultiprocessorCount;
-constexpr auto kSharedBytesAttribute = hipDeviceAttributeMaxSharedMemoryPerBlock;
-constexpr auto kCooperativeAttribute = hipDeviceAttributeCooperativeLaunch;
-#else
-constexpr bool kCapturesCooperativeLaunches = true;
-constexpr auto kMultiprocessorsAttribute = cudaDevAttrMultiProcessorCount;
-constexpr auto kSharedBytesAttribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
-constexpr auto kCooperativeAttribute = cudaDevAttrCooperativeLaunch;
-#endif
-
-inline Failure check(GPU(Error_t) status, const char* doing) {
-  if (status == GPU(Success)) return {};
-  return std::string(doing) + ": " + GPU(GetErrorString)(status);
-}
-
-// Lets `kernel` be launched with `bytes` of dynamic shared memory. Only NVIDIA has to be asked.
-inline Failure allow_shared([[maybe_unused]] const void* kernel, [[maybe_unused]] int bytes) {
-#if !defined(JAXRNN_ROCM)
-  if (bytes > 48 * 1024) {
-    // Always the device's limit, so that two threads with different needs cannot undo each other.
-    int device = 0, limit = 0;
-    cudaError_t status = cudaGetDevice(&device);
-    if (!status) {
-      status = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-    }
-    if (!status) {
-      status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit);
-    }
-    return check(status, "raising a kernel's shared memory limit");
-  }
-#endif
-  return {};
-}
-
-// Launches a kernel that has no static shared memory. `arguments` must have exactly the types of
-// its parameters. `together` demands that all the blocks run at once.
-template <class... Arguments>
-Failure launch_kernel(const void* kernel, int64_t blocks, int threads, int shared_bytes,
-                      bool together, Stream stream, Arguments... arguments) {
-  if (Failure failure = allow_shared(kernel, shared_bytes)) return failure;
-  void* pointers[] = {&arguments...};
-  const dim3 grid(static_cast<unsigned>(blocks)), block(threads);
-  return check(
-      together ? GPU(LaunchCooperativeKernel)(kernel, grid, block, pointers, shared_bytes, stream)
-               : GPU(LaunchKernel)(kernel, grid, block, pointers, shared_bytes, stream),
-      "launching a kernel");
-}
-
-#if defined(__CUDACC__) || defined(__HIPCC__)
+#if !defined(JAXRNN_EMULATED)
 
 // The block's dynamic shared memory, aligned to 16 bytes.
 __device__ __forceinline__ void* shared_memory() {
@@ -93,6 +23,8 @@ __device__ __forceinline__ void* shared_memory() {
 __device__ __forceinline__ uint64_t load_word(const uint64_t* address) {
 #if defined(JAXRNN_ROCM)
   return __hip_atomic_load(address, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#elif __CUDA_ARCH__ < 700
+  return *static_cast<const volatile uint64_t*>(address);
 #else
   uint64_t word;
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
@@ -103,6 +35,8 @@ __device__ __forceinline__ uint64_t load_word(const uint64_t* address) {
 __device__ __forceinline__ void store_word(uint64_t* address, uint64_t word) {
 #if defined(JAXRNN_ROCM)
   __hip_atomic_store(address, word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#elif __CUDA_ARCH__ < 700
+  *static_cast<volatile uint64_t*>(address) = word;
 #else
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" : : "l"(address), "l"(word) : "memory");
 #endif
@@ -117,13 +51,43 @@ __device__ __forceinline__ void abort_launch() {
 #endif
 }
 
+#endif
+
+// Numbers of 16 bits are only stored. Arithmetic is in float.
+struct Half {
+  uint16_t bits;
+};
+struct Bfloat16 {
+  uint16_t bits;
+};
+
+#if defined(JAXRNN_EMULATED) || defined(JAXRNN_ROCM)
+#define JAXRNN_PTX_ARCH 0
+#else
+#define JAXRNN_PTX_ARCH __CUDA_ARCH__
+#endif
+
+template <class To, class From>
+__device__ __forceinline__ To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
 // Widens a 16-bit number. float and double stay as they are.
 template <class T>
 __device__ __forceinline__ auto to_float(T x) {
   if constexpr (std::is_same_v<T, Half>) {
-    return __half2float(x);
+#if JAXRNN_PTX_ARCH
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+#else
+    return static_cast<float>(bits_as<_Float16>(x.bits));
+#endif
   } else if constexpr (std::is_same_v<T, Bfloat16>) {
-    return static_cast<float>(x);
+    return bits_as<float>(uint32_t{x.bits} << 16);
   } else {
     return x;
   }
@@ -132,13 +96,45 @@ __device__ __forceinline__ auto to_float(T x) {
 // Rounds to the nearest T, ties to even.
 template <class T, class Wide>
 __device__ __forceinline__ T from_float(Wide x) {
+  [[maybe_unused]] const float single = static_cast<float>(x);
   if constexpr (std::is_same_v<T, Half>) {
-    return __float2half_rn(x);
+#if JAXRNN_PTX_ARCH
+    T narrow;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(single));
+    return narrow;
+#else
+    return {bits_as<uint16_t>(static_cast<_Float16>(single))};
+#endif
+  } else if constexpr (std::is_same_v<T, Bfloat16>) {
+#if JAXRNN_PTX_ARCH >= 800
+    T narrow;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(single));
+    return narrow;
+#else
+    const auto word = bits_as<uint32_t>(single);
+    const uint32_t rounded = (word + 0x7fff + (word >> 16 & 1)) >> 16;
+    return {static_cast<uint16_t>(single == single ? rounded : 0x7fff)};
+#endif
   } else {
-    return T(x);
+    return static_cast<T>(x);
   }
 }
 
+// Rounds two numbers into one word of Half or Bfloat16.
+template <class Real>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  static_assert(sizeof(Real) == 2);
+#if JAXRNN_PTX_ARCH >= 800
+  uint32_t pair;
+  if constexpr (std::is_same_v<Real, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return from_float<Real>(low).bits | uint32_t{from_float<Real>(high).bits} << 16;
 #endif
+}
 
 }  // namespace jaxrnn::gpu
