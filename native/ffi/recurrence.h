@@ -1,7 +1,7 @@
 // Checks the recurrence's XLA buffers and turns them into a Problem and its arrays.
 #pragma once
 
-#include <string_view>
+#include <optional>
 
 #include "plan/problem.h"
 #include "xla/ffi/api/ffi.h"
@@ -10,7 +10,6 @@ namespace jaxrnn {
 
 namespace ffi = xla::ffi;
 
-template <class Arrays>
 struct Call {
   Problem problem;
   Arrays arrays;
@@ -25,10 +24,12 @@ auto bind_recurrence(Binding&& binding) {
 // Says how much workspace a back end needs.
 using WorkspaceRule = Workspace (*)(const Problem&);
 
-ffi::ErrorOr<Call<ForwardArrays>> decode_forward(ffi::RemainingArgs args, ffi::RemainingRets rets,
-                                                 ffi::Dictionary attrs, WorkspaceRule workspace);
+// Serves both passes: the program says which this is.
+ffi::ErrorOr<Call> decode(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attrs,
+                          WorkspaceRule workspace);
 
-ffi::ErrorOr<Call<BackwardArrays>> decode_backward(ffi::RemainingArgs args, ffi::RemainingRets rets,
-                                                   ffi::Dictionary attrs, WorkspaceRule workspace);
+// The problem as it was lowered, for a stage that sees no buffers. Nothing if a size was symbolic
+// or is 0, or if the call is malformed, which `decode` then reports.
+std::optional<Problem> problem_from_attributes(ffi::Dictionary attrs);
 
 }  // namespace jaxrnn

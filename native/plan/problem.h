@@ -7,16 +7,15 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
 
-#include "cells/cells.h"
+// GPU kernels include this too, so it holds nothing of the host's library.
+#if defined(__CUDACC__) || defined(__HIPCC__) || defined(__HIPCC_RTC__)
+#define JAXRNN_INLINE __device__ inline __attribute__((always_inline))
+#else
+#define JAXRNN_INLINE inline __attribute__((always_inline))
+#endif
 
 namespace jaxrnn {
-
-// A message for the user, or nothing on success.
-using Failure = std::optional<std::string>;
 
 enum class Dtype { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
@@ -34,35 +33,45 @@ JAXRNN_INLINE constexpr A round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
 
-// A cell's constants, for code that is not compiled per cell.
-struct CellInfo {
-  const char* name;
-  int gates, vectors;
-  bool has_c, has_extra, split_gradient;
-  Range range;
+// The limits of a program. jaxrnn/_cells/program.py holds cells to them.
+constexpr int kMostGates = 16, kMostStates = 24, kMostVectors = 48, kMostSequences = 40;
+
+enum class Storage { kReal, kAcc, kByte };  // a byte is a truth value
+
+// The form of a sequence array.
+struct Sequence {
+  Storage storage;
+  int blocks;  // of H numbers at each position; 0 for one number, which all units share
+
+  constexpr int slots() const { return blocks ? blocks : 1; }  // the numbers that one unit sees
+  constexpr int64_t width(int64_t hidden) const { return blocks ? blocks * hidden : 1; }
+  constexpr int item_bytes(Dtype dtype) const {
+    return storage == Storage::kReal ? size_of(dtype) : storage == Storage::kAcc ? size_of_acc(dtype) : 1;
+  }
 };
 
-inline std::optional<CellInfo> find_cell(std::string_view name) {
-  std::optional<CellInfo> info;
-  with_cell(name, [&](auto c) {
-    info = {c.kName, c.kGates, c.kVectors, c.kHasC, c.kHasExtra, c.kSplitGradient, c.kRange};
-  });
-  return info;
-}
+// What the planners need to know of a program.
+struct CellSizes {
+  int gates, states, vectors, totals;
+  int burden;    // on a thread's registers: 4 for an LSTM, and one more for each further number
+  bool bounded;  // forward: whether the program knows a bound on state 0
+};
+
+struct Program;
 
 // A size that is symbolic while the program is lowered. Handlers never see it.
 constexpr int64_t kUnknown = -1;
 
 struct Problem {
-  CellInfo cell;
+  const Program* program;
+  CellSizes cell;  // the program's
   Dtype dtype;
-  bool backward;
+  bool backward;  // the program's
   bool exact;  // float32 must be true float32, not TF32-class
   int64_t groups, batch, steps, hidden;
   int directions = 1;
   bool time_major = false;
   bool reverse = false;
-  double clip = 0;
   bool inference = false;  // a forward pass that saves nothing; only the estimates of speed use it
 };
 
@@ -75,41 +84,18 @@ struct Workspace {
   }
 };
 
-// An optional array is null when absent, and then stands for zeros.
-struct SharedArrays {
-  const void* recurrent;   // real [V, D, H, G·H]
-  const void* vectors;     // acc [V, D, K, H]
-  const int32_t* lengths;  // [V, B], any values; null: all T
-  const uint8_t* resets;   // [V, *, D], optional: zero the state before this position
+// The program says how many there are of each kind, and gives each sequence's form. Past a row's
+// length, inputs are never read and outputs are written as zeros.
+struct Arrays {
+  const void* recurrent;             // real [V, D, H, G·H]
+  const void* vectors;               // acc [V, D, K, H]
+  const int32_t* lengths;            // [V, B], any values; null: all T
+  const void* initial[kMostStates];  // acc [V, D, B, H]; null: zeros
+  const void* inputs[kMostSequences];
+  void* outputs[kMostSequences];  // the first may be the first input itself
+  void* final[kMostStates];       // acc [V, D, B, H]
+  void* totals;                   // acc [V, D, B, totals, H]: summed over time, not over rows
   void* workspace;
-};
-
-// Past a row's length, sequences are never read and are written as zeros.
-struct ForwardArrays : SharedArrays {
-  const void* gates;  // real sequence, G·H wide: x·W
-  const void* h0;     // acc [V, D, B, H], optional
-  const void* c0;     // likewise
-  void* y;            // real sequence, H wide
-  void* h;            // acc [V, D, B, H]
-  void* c;            // likewise; null unless the cell has one
-  // The residuals: the fields of `Saved`. All are null in inference.
-  void* saved;   // real sequence, G·H wide; may be `gates` itself
-  void* extra;   // acc sequence, H wide; null unless the cell has one
-  void* h_seen;  // real sequence, H wide
-};
-
-struct BackwardArrays : SharedArrays {
-  const void* saved;
-  const void* extra;
-  const void* h_seen;
-  const void* dy;   // real sequence, H wide, optional
-  const void* dh;   // acc [V, D, B, H], optional
-  const void* dc;   // likewise
-  void* d_gates;    // real sequence, G·H wide; may be `saved` itself
-  void* d_product;  // likewise, but its own memory; null unless the cell splits its gradient
-  void* d_vectors;  // acc [V, D, B, K, H]: summed over time, not over rows
-  void* dh0;        // acc [V, D, B, H]
-  void* dc0;        // likewise; null unless the cell has a c
 };
 
 // Where one batch row of one group lies. A position times an array's width is an offset into it.
