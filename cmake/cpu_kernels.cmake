@@ -8,7 +8,7 @@ add_library(cpu_kernels STATIC)
 function(add_instruction_set name)
   add_library(cpu_${name} OBJECT "${NATIVE}/cpu/kernels/table.cc")
   target_compile_definitions(cpu_${name} PRIVATE JAXRNN_ISA=${name})
-  target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
   # On ARM, GCC's first scheduling pass would push a tile's sums out of their registers.
   target_compile_options(cpu_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_link_libraries(cpu_${name} PRIVATE warnings)

@@ -43,12 +43,6 @@ std::atomic<const InstructionSet*>& current() {
 
 }  // namespace
 
-const Kernels& InstructionSet::kernels(const CellInfo& cell, Dtype dtype) const {
-  const auto* entry = table->cells;
-  while (std::string_view(entry->name) != cell.name) ++entry;  // both come from `Cells`
-  return entry->dtypes[static_cast<int>(dtype)];
-}
-
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = detect();
   return sets;

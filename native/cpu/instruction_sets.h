@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "plan/failure.h"
 
 namespace jaxrnn::cpu {
 
@@ -13,10 +14,7 @@ struct InstructionSet {
   bool supported;  // by this host
   const KernelTable* table;
 
-  const Kernels& kernels(const CellInfo& cell, Dtype dtype) const;
-  const ProductKernels& kernels(Dtype dtype) const {
-    return table->cells[0].dtypes[static_cast<int>(dtype)];
-  }
+  const Kernels& kernels(Dtype dtype) const { return table->dtypes[static_cast<int>(dtype)]; }
 };
 
 // From the slowest, which every host supports, to the fastest.

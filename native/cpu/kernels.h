@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <tuple>
 
 #include "plan/problem.h"
+#include "program/operations.h"
 
 namespace jaxrnn::cpu {
 
@@ -25,19 +25,41 @@ struct Product {
   bool accumulate;
 };
 
-// One step of one row. The pointers are to the fields of its record, as CpuLayout describes them.
-struct RowStep {
-  int64_t hidden;
-  double clip;
-  const void* vectors;  // the group's
-  int64_t position;
-  int64_t upcoming;  // the position that the next call will take, to prefetch
-  void *h, *c, *product, *d_vectors;
-  int64_t narrow;
+// A program's operations under their own numbers, and then the interpreter's. Some do more here:
+//
+//   kAdd, kMultiply           take up to three and four operands, from left to right
+//   the four activations      take the sum of up to three operands
+//   kComplement, kTanhSlope   give the sigmoid or the tanh, and their own value second
+#define JAXRNN_CODE(code, name, operands) code,
+// clang-format off
+enum class Op : uint16_t {
+  JAXRNN_LEAVES(JAXRNN_CODE) JAXRNN_PREDICATES(JAXRNN_CODE) JAXRNN_ARITHMETIC(JAXRNN_CODE)
+  JAXRNN_LIBRARY(JAXRNN_CODE)
+  kCopy,
+  kMultiplyAdd,  // the last operand plus the product of the two or three before it
+  kWiden,        // from real
+  kNarrow,       // to real
+  kFromByte,
+  kPrefetch,
+};
+// clang-format on
+#undef JAXRNN_CODE
+
+struct Instruction {
+  Op op;
+  uint16_t count;          // of `in`
+  uint16_t out[2], in[4];  // indices of Operands
 };
 
-// The kernels for one dtype that are the same for every cell.
-struct ProductKernels {
+// The numbers of one block, with room for whole vectors.
+struct Operand {
+  char* data;
+  int64_t fetch;  // for kPrefetch: the bytes of a unit
+};
+
+// The kernels for one dtype.
+struct Kernels {
+  int64_t lanes;       // acc values in a vector
   int64_t slab_depth;  // a product runs through the depth in slabs this deep
 
   // These lay out a real matrix, or its transpose, as the weights of `multiply`.
@@ -51,19 +73,12 @@ struct ProductKernels {
   void (*multiply_unpacked)(const Product&, int rows);
   // Rounds a padded row of acc values to real's precision.
   void (*round)(const void* in, int64_t count, void* out);
-};
-
-// The kernels for one cell and one dtype.
-struct Kernels : ProductKernels {
-  void (*forward)(const ForwardArrays&, const RowStep&);
-  void (*backward)(const BackwardArrays&, const RowStep&);
+  // Runs the instructions in turn, each over so many units, at least one.
+  void (*interpret)(const Instruction*, int64_t count, const Operand*, int64_t units);
 };
 
 struct KernelTable {
-  struct {
-    const char* name;
-    Kernels dtypes[4];  // indexed by Dtype
-  } cells[std::tuple_size_v<Cells>];
+  Kernels dtypes[4];  // indexed by Dtype
 };
 
 }  // namespace jaxrnn::cpu

@@ -36,7 +36,7 @@ Matrix block_of(const MatmulShape& s, const void* array, int64_t group, bool tra
 
 }  // namespace
 
-Matmul::Matmul(const MatmulShape& s, const ProductKernels& kernels, int64_t threads)
+Matmul::Matmul(const MatmulShape& s, const Kernels& kernels, int64_t threads)
     : s_(s),
       kernels_(kernels),
       row_blocks_(1),

@@ -21,7 +21,7 @@ struct MatmulShape {
 class Matmul {
  public:
   // Cuts the result into blocks for that many threads. No size may be 0.
-  Matmul(const MatmulShape& shape, const ProductKernels& kernels, int64_t threads);
+  Matmul(const MatmulShape& shape, const Kernels& kernels, int64_t threads);
 
   int64_t tasks() const { return s_.sets * s_.directions * row_blocks_ * column_blocks_; }
 
@@ -30,7 +30,7 @@ class Matmul {
 
  private:
   MatmulShape s_;
-  const ProductKernels& kernels_;
+  const Kernels& kernels_;
   int64_t row_blocks_, column_blocks_;
 };
 

@@ -5,30 +5,24 @@
 #include <vector>
 
 #include "cpu/flush_subnormals.h"
+#include "cpu/interpreter.h"
 #include "cpu/memory.h"
+#include "program/program.h"
 
 namespace jaxrnn::cpu {
 
 // The rows of one task. They take its records longest first, so those still running are a prefix.
 class Recurrence::Tile {
  public:
-  Tile(const Recurrence& r, const SharedArrays& a, int64_t task)
+  Tile(const Recurrence& r, int64_t task)
       : p_(r.p_),
+        a_(r.a_),
         layout_(r.layout_),
-        resets_(a.resets),
         group_(task / r.tasks_per_group_),
         state_bytes_(p_.hidden * size_of_acc(p_.dtype)),
-        vectors_(at(a.vectors, group_ * p_.cell.vectors * state_bytes_)) {
-    const int64_t part = task % r.tasks_per_group_;
-    const int64_t first = p_.batch * part / r.tasks_per_group_;
-    const int64_t end = p_.batch * (part + 1) / r.tasks_per_group_;
-    rows_.reserve(end - first);
-    for (int64_t b = first; b < end; ++b) {
-      rows_.push_back({Row(p_, a.lengths, group_, b), group_ * p_.batch + b});
-    }
-    std::sort(rows_.begin(), rows_.end(),
-              [](const Member& x, const Member& y) { return x.length > y.length; });
-    records_ = r.records_ + (group_ * p_.batch + first) * layout_.record;
+        rows_(members(task % r.tasks_per_group_, r.tasks_per_group_)),
+        scratch_(size() * layout_.record + r.translation_.fixed * layout_.narrow),
+        records_(scratch_.data()) {
     std::memset(records_, 0, size() * layout_.record);
   }
 
@@ -43,29 +37,39 @@ class Recurrence::Tile {
     return count;
   }
 
-  // The step of the last running row prefetches the first row's `next_step`.
-  RowStep row_step(int row, int running, int64_t step, int64_t next_step) const {
-    const int64_t upcoming =
-        row + 1 < running ? rows_[row + 1].position(step)
-                          : rows_[0].position(std::clamp<int64_t>(next_step, 0, steps() - 1));
-    return {p_.hidden,
-            p_.clip,
-            vectors_,
-            rows_[row].position(step),
-            upcoming,
-            field(row, layout_.h),
-            field(row, layout_.c),
-            field(row, layout_.product),
-            field(row, layout_.vectors),
-            layout_.narrow};
+  // The positions of the running rows, and then that of the first row at `next_step`.
+  void find_positions(int running, int64_t step, int64_t next_step, int64_t* positions) const {
+    for (int row = 0; row < running; ++row) positions[row] = rows_[row].position(step);
+    positions[running] = rows_[0].position(std::clamp<int64_t>(next_step, 0, steps() - 1));
   }
 
-  // Zeroes the state, or its gradient, in the rows that reset before `step`.
-  void apply_resets(int running, int64_t step) const {
-    if (!resets_) return;
-    for (int row = 0; row < running; ++row) {
-      if (!resets_[rows_[row].position(step)]) continue;
-      std::memset(field(row, layout_.h), 0, layout_.product - layout_.h);
+  Address locate(const Place& place) const {
+    const int64_t acc = size_of_acc(p_.dtype);
+    const auto of_sequence = [&](const void* array, const Sequence& s) {
+      const int64_t item = s.item_bytes(p_.dtype);
+      return Address{at(const_cast<void*>(array), place.b * p_.hidden * item), Address::kPosition,
+                     s.width(p_.hidden) * item, item, /*shared=*/s.blocks == 0};
+    };
+    const auto of_record = [&](int64_t offset) {
+      return Address{field(0, offset), Address::kRow, layout_.record, acc};
+    };
+    switch (place.kind) {
+      case Place::kInput:
+        return of_sequence(a_.inputs[place.a], p_.program->inputs[place.a]);
+      case Place::kOutput:
+        return of_sequence(a_.outputs[place.a], p_.program->outputs[place.a]);
+      case Place::kState:
+        return of_record(layout_.state(place.a));
+      case Place::kProduct:
+        return of_record(layout_.product + place.a * state_bytes_);
+      case Place::kTotal:
+        return of_record(layout_.totals + place.a * layout_.narrow);
+      case Place::kVector: {
+        const int64_t vector = group_ * p_.cell.vectors + place.a;
+        return {at(const_cast<void*>(a_.vectors), vector * state_bytes_), Address::kRow, 0, acc};
+      }
+      default:  // the fixed values follow the records
+        return {field(size(), place.a * layout_.narrow), Address::kRow, 0, acc};
     }
   }
 
@@ -76,9 +80,9 @@ class Recurrence::Tile {
     }
   }
 
-  // Copies `count` adjacent fields into an optional [V, D, B, count, H] array.
+  // Copies `count` adjacent fields into a [V, D, B, count, H] array.
   void write(void* array, int64_t offset, int count = 1) const {
-    for (int row = 0; array && row < size(); ++row) {
+    for (int row = 0; row < size(); ++row) {
       for (int k = 0; k < count; ++k) {
         std::memcpy(at(array, (rows_[row].index * count + k) * state_bytes_),
                     field(row, offset + k * layout_.narrow), state_bytes_);
@@ -86,10 +90,8 @@ class Recurrence::Tile {
     }
   }
 
-  // Zeroes an optional sequence past each row's length. A position has `unit_bytes` for each unit.
-  void clear_padding(void* sequence, int64_t unit_bytes) const {
-    if (!sequence) return;
-    const int64_t bytes = unit_bytes * p_.hidden;
+  // Zeroes a sequence past each row's length. A position has that many bytes.
+  void clear_padding(void* sequence, int64_t bytes) const {
     for (const Member& row : rows_) {
       for (int64_t step = row.length; step < p_.steps; ++step) {
         std::memset(at(sequence, row.position(step) * bytes), 0, bytes);
@@ -102,25 +104,36 @@ class Recurrence::Tile {
     int64_t index;  // among the rows of all groups
   };
 
+  std::vector<Member> members(int64_t part, int64_t parts) const {
+    const int64_t first = p_.batch * part / parts, end = p_.batch * (part + 1) / parts;
+    std::vector<Member> rows;
+    rows.reserve(end - first);
+    for (int64_t b = first; b < end; ++b) {
+      rows.push_back({Row(p_, a_.lengths, group_, b), group_ * p_.batch + b});
+    }
+    const auto longer = [](const Member& x, const Member& y) { return x.length > y.length; };
+    if (a_.lengths) std::sort(rows.begin(), rows.end(), longer);
+    return rows;
+  }
+
   const Problem& p_;
+  const Arrays& a_;
   const CpuLayout& layout_;
-  const uint8_t* resets_;
   int64_t group_, state_bytes_;
-  const void* vectors_;
-  char* records_;
   std::vector<Member> rows_;
+  Scratch scratch_;
+  char* records_;
 };
 
-Recurrence::Recurrence(const Problem& p, const SharedArrays& a, const Kernels& kernels,
-                       int64_t threads)
+Recurrence::Recurrence(const Problem& p, const Arrays& a, const Kernels& kernels, int64_t threads)
     : p_(p),
+      a_(a),
+      translation_(translation_of(*p.program, p.dtype)),
       weights_(cpu_weights(p)),
       layout_(p),
       kernels_(kernels),
       tasks_per_group_(p.hidden > 0 ? cpu_tasks_per_group(p, threads) : 0),
-      recurrent_(a.recurrent),
-      packed_(aligned(a.workspace, kCacheLine)),
-      records_(packed_ + p.groups * layout_.packed) {
+      packed_(aligned(a.workspace, kCacheLine)) {
   for (int64_t group = 0; tasks_per_group_ > 1 && group < p.groups; ++group) pack(group);
 }
 
@@ -132,7 +145,7 @@ void Recurrence::pack(int64_t group) const {
 
 Matrix Recurrence::recurrent(int64_t group) const {
   const int64_t wide = p_.cell.gates * p_.hidden;
-  return {at(recurrent_, group * p_.hidden * wide * size_of(p_.dtype)), p_.hidden, wide, wide};
+  return {at(a_.recurrent, group * p_.hidden * wide * size_of(p_.dtype)), p_.hidden, wide, wide};
 }
 
 void Recurrence::multiply(const Tile& tile, int rows, int64_t in, int64_t out) const {
@@ -174,54 +187,48 @@ void Recurrence::multiply(const Tile& tile, int rows, int64_t in, int64_t out) c
   }
 }
 
-void Recurrence::run(const ForwardArrays& a, int64_t task) const {
-  const FlushSubnormals flush;
-  const Tile tile(*this, a, task);
-  if (tasks_per_group_ == 1) pack(tile.group());
-  const int real = size_of(p_.dtype), acc = size_of_acc(p_.dtype);
-  const bool rounds = real < acc;
+void Recurrence::run_steps(const Tile& tile) const {
+  const auto locate = [&tile](const Place& place) { return tile.locate(place); };
+  int64_t positions[kTaskRows + 1] = {};
+  if (translation_.fixed)
+    Interpreter(translation_.before, kernels_, p_, 1, locate).run(positions, 1);
 
-  tile.read(a.h0, layout_.h);
-  tile.read(a.c0, layout_.c);
-  for (int64_t step = 0; step < tile.steps(); ++step) {
+  Interpreter cell(translation_.step, kernels_, p_, tile.size(), locate);
+  const bool rounds = size_of(p_.dtype) < size_of_acc(p_.dtype);
+  for (int64_t i = 0; i < tile.steps(); ++i) {
+    const int64_t step = p_.backward ? tile.steps() - 1 - i : i;
     const int running = tile.running(step);
-    tile.apply_resets(running, step);
-    for (int row = 0; rounds && row < running; ++row) {
-      kernels_.round(tile.field(row, layout_.h), p_.hidden, tile.field(row, layout_.rounded));
-    }
-    multiply(tile, running, rounds ? layout_.rounded : layout_.h, layout_.product);
-    for (int row = 0; row < running; ++row) {
-      kernels_.forward(a, tile.row_step(row, running, step, step + 1));
+    const auto round = [&](int64_t from, int64_t count, int64_t to) {
+      for (int row = 0; rounds && row < running; ++row) {
+        kernels_.round(tile.field(row, from), count, tile.field(row, to));
+      }
+    };
+    tile.find_positions(running, step, p_.backward ? step - 1 : step + 1, positions);
+    if (p_.backward) {
+      cell.run(positions, running);
+      round(layout_.product, p_.cell.gates * p_.hidden, layout_.product);
+      multiply(tile, running, layout_.product, layout_.state(0));
+    } else {
+      round(layout_.state(0), p_.hidden, layout_.rounded);
+      multiply(tile, running, rounds ? layout_.rounded : layout_.state(0), layout_.product);
+      cell.run(positions, running);
     }
   }
-  tile.write(a.h, layout_.h);
-  tile.write(a.c, layout_.c);
-  tile.clear_padding(a.y, real);
-  tile.clear_padding(a.saved, real * p_.cell.gates);
-  tile.clear_padding(a.extra, acc);
-  tile.clear_padding(a.h_seen, real);
 }
 
-void Recurrence::run(const BackwardArrays& a, int64_t task) const {
+void Recurrence::run(int64_t task) const {
   const FlushSubnormals flush;
-  const Tile tile(*this, a, task);
+  const Tile tile(*this, task);
   if (tasks_per_group_ == 1) pack(tile.group());
 
-  tile.read(a.dh, layout_.h);
-  tile.read(a.dc, layout_.c);
-  for (int64_t step = tile.steps() - 1; step >= 0; --step) {
-    const int running = tile.running(step);
-    for (int row = 0; row < running; ++row) {
-      kernels_.backward(a, tile.row_step(row, running, step, step - 1));
-    }
-    multiply(tile, running, layout_.product, layout_.h);
-    tile.apply_resets(running, step);
+  for (int i = 0; i < p_.cell.states; ++i) tile.read(a_.initial[i], layout_.state(i));
+  if (tile.steps() > 0) run_steps(tile);
+  for (int i = 0; i < p_.cell.states; ++i) tile.write(a_.final[i], layout_.state(i));
+  tile.write(a_.totals, layout_.totals, p_.cell.totals);
+  for (size_t i = 0; i < p_.program->outputs.size(); ++i) {
+    const Sequence& s = p_.program->outputs[i];
+    tile.clear_padding(a_.outputs[i], s.width(p_.hidden) * s.item_bytes(p_.dtype));
   }
-  tile.write(a.dh0, layout_.h);
-  tile.write(a.dc0, layout_.c);
-  tile.write(a.d_vectors, layout_.vectors, p_.cell.vectors);
-  tile.clear_padding(a.d_gates, size_of(p_.dtype) * p_.cell.gates);
-  tile.clear_padding(a.d_product, size_of(p_.dtype) * p_.cell.gates);
 }
 
 }  // namespace jaxrnn::cpu

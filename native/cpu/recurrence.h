@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/kernels.h"
+#include "cpu/routine.h"
 #include "plan/cpu_plan.h"
 #include "plan/problem.h"
 
@@ -12,30 +13,31 @@ namespace jaxrnn::cpu {
 class Recurrence {
  public:
   // Cuts the rows into tasks for that many threads, and packs the weights that tasks will share.
-  Recurrence(const Problem& p, const SharedArrays& arrays, const Kernels& kernels, int64_t threads);
+  Recurrence(const Problem& p, const Arrays& arrays, const Kernels& kernels, int64_t threads);
 
   int64_t tasks() const { return p_.groups * tasks_per_group_; }
 
   // Tasks may run in any order, or at once. The results do not depend on how the rows were cut.
-  void run(const ForwardArrays& a, int64_t task) const;
-  void run(const BackwardArrays& a, int64_t task) const;
+  void run(int64_t task) const;
 
  private:
   class Tile;
 
   Matrix recurrent(int64_t group) const;
   void pack(int64_t group) const;
+  void run_steps(const Tile& tile) const;
 
   // Forward, out = in · R. Backward, out += in · Rᵀ. Both are offsets of fields of the first rows.
   void multiply(const Tile& tile, int rows, int64_t in, int64_t out) const;
 
   Problem p_;
+  Arrays a_;
+  const Translation& translation_;
   CpuWeights weights_;
   CpuLayout layout_;
   const Kernels& kernels_;
   int64_t tasks_per_group_;
-  const void* recurrent_;
-  char *packed_, *records_;
+  char* packed_;
 };
 
 }  // namespace jaxrnn::cpu

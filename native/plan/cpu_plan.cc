@@ -17,17 +17,17 @@ CpuWeights cpu_weights(const Problem& p) {
 CpuLayout::CpuLayout(const Problem& p) {
   const int64_t size = size_of_acc(p.dtype), columns = p.cell.gates * p.hidden;
   const int64_t wide = round_up(columns * size, kWidestPanel);
-  narrow = round_up(p.hidden * size, kWidestPanel);
+  const int64_t paneled = round_up(p.hidden * size, kWidestPanel);
   packed = cpu_weights(p) != CpuWeights::kPacked ? 0
-           : p.backward                          ? columns * narrow
+           : p.backward                          ? columns * paneled
                                                  : p.hidden * wide;
-  h = 0;
-  c = h + narrow;
-  product = c + (p.cell.has_c ? narrow : 0);
-  rounded = vectors = product + wide;
-  const int64_t rest = p.backward ? p.cell.vectors : size_of(p.dtype) < size ? 1 : 0;
+  narrow = round_up(p.hidden * size, kCacheLine);
+  operand = (p.cell.states - 1) * narrow;
+  product = operand + paneled;
+  rounded = totals = product + wide;
+  const int64_t rest = p.backward ? p.cell.totals : size_of(p.dtype) < size ? 1 : 0;
   // An odd number of lines, so that the rows of a tile fall in different cache sets.
-  record = product + wide + rest * narrow + kCacheLine;
+  record = (totals + rest * narrow) | kCacheLine;
 }
 
 int64_t cpu_tasks_per_group(const Problem& p, int64_t threads) {
@@ -46,24 +46,33 @@ double cpu_nanoseconds(const Problem& p) {
 }
 
 Workspace cpu_workspace(const Problem& p) {
-  const CpuLayout layout(p);
-  return {kCacheLine, layout.packed, layout.record};  // the fixed part is room to align the rest
+  return {kCacheLine, CpuLayout(p).packed, 0};  // the fixed part is room to align the rest
 }
 
 Choice cpu_choice(const Problem& p) {
   constexpr const char* kDetails[] = {"packed weights", "streamed weights", "weights in place"};
-  const char* detail = kDetails[static_cast<int>(cpu_weights(p))];
+  const CpuWeights weights = cpu_weights(p);
+  const auto choice = [&](const std::string& against) {
+    return Choice{"cpu",
+                  kDetails[static_cast<int>(weights)],
+                  against.empty(),
+                  against,
+                  {{"packed", weights == CpuWeights::kPacked},
+                   {"streamed", weights == CpuWeights::kStreamed},
+                   {"task_rows", kTaskRows},
+                   {"row_bytes", CpuLayout(p).record}}};
+  };
   const int64_t rows = p.groups == kUnknown || p.batch == kUnknown ? INT64_MAX : p.groups * p.batch;
   // XLA would first convert 16-bit weights.
   if (p.steps == 1 && rows <= (p.backward ? 1 : 8) && size_of(p.dtype) >= 4) {
-    return {"cpu", detail, false, "one step of a few rows has no loop to save"};
+    return choice("one step of a few rows has no loop to save");
   }
   constexpr int64_t kBeyondOneCore = 32 << 20;
   const int64_t bytes = p.hidden * p.cell.gates * p.hidden * size_of_acc(p.dtype);
   if (rows == 1 && bytes >= kBeyondOneCore) {
-    return {"cpu", detail, false, "one row runs on one thread, and XLA reads large weights on all"};
+    return choice("one row runs on one thread, and XLA reads large weights on all");
   }
-  return {"cpu", detail, true, ""};
+  return choice("");
 }
 
 }  // namespace jaxrnn

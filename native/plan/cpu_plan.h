@@ -8,7 +8,7 @@ namespace jaxrnn {
 
 constexpr int64_t kCacheLine = 64;
 
-// Rows in the workspace are padded to this many bytes: the widest panel of any instruction set.
+// The results of a product are padded to this many bytes: the widest panel of any instruction set.
 constexpr int64_t kWidestPanel = 256;
 
 // The most batch rows that one task takes through time.
@@ -23,19 +23,20 @@ enum class CpuWeights {
 // When the recurrent weights are packed.
 CpuWeights cpu_weights(const Problem& p);
 
-// The workspace holds each group's packed weights, then a record for each of their rows. All of it
-// is in the accumulator's type, and every figure here is in bytes.
+// The workspace holds each group's packed weights. A running task has a record of its own for each
+// of its rows. All of it is in the accumulator's type, and every figure here is in bytes.
 struct CpuLayout {
   explicit CpuLayout(const Problem& p);
 
   int64_t packed;  // one group's weights, if they are kPacked
   int64_t narrow;  // H values, padded
   int64_t record;
-  // Offsets in a record. In the backward pass each field holds the gradient of what it names.
-  int64_t h, c;
-  int64_t product;  // h·R
-  int64_t rounded;  // forward: h, rounded to a 16-bit type
-  int64_t vectors;  // backward: one narrow row for each
+  // Offsets in a record. State 0 comes last of the states, with room for a product's padding.
+  int64_t state(int index) const { return operand - index * narrow; }
+  int64_t operand;
+  int64_t product;  // forward, state 0 · R; backward, the gradient that goes through Rᵀ
+  int64_t rounded;  // forward: state 0, rounded to a 16-bit type
+  int64_t totals;   // backward: one narrow row for each
 };
 
 // How many tasks share the rows of one group.

@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "cells/cell.h"
+#include "plan/problem.h"
 
 // Arrays of vectors stay in registers only if the loops over them are unrolled.
 #define JAXRNN_UNROLL _Pragma("GCC unroll 16")
@@ -43,6 +43,17 @@ JAXRNN_INLINE V opaque(V value) {
   asm("" : "+v"(value));
 #endif
   return value;
+}
+
+template <class V>
+JAXRNN_INLINE V magnitude(V value) {
+  return V(Words(value) & ~Words(-V{}));
+}
+
+// `size` must not be negative.
+template <class V>
+JAXRNN_INLINE V with_sign(V size, V sign) {
+  return V(Words(size) | (Words(sign) & Words(-V{})));
 }
 
 JAXRNN_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -101,6 +112,23 @@ struct Float16 : Float32 {
     const Words beyond = size == size ? splat<Words>(0x7c00u) : splat<Words>(0x7e00u);
     const Words sign = (Words(value) ^ bits) >> 16;
     return __builtin_convertvector((size < 0x1p16f ? finite : beyond) | sign, Raw);
+  }
+};
+
+// Bytes, read as 1 or 0.
+template <class Acc>
+struct Truth : Acc {
+  using Stored = uint8_t;
+  struct Raw {
+    Stored lanes[Acc::kLanes];
+  };
+
+  static JAXRNN_INLINE typename Acc::Vector widen(Raw raw) {
+    typename Acc::Scalar values[Acc::kLanes];
+    for (int i = 0; i < Acc::kLanes; ++i) values[i] = raw.lanes[i] != 0;
+    typename Acc::Vector vector;
+    __builtin_memcpy(&vector, values, sizeof vector);
+    return vector;
   }
 };
 

@@ -1,0 +1,143 @@
+#include "cpu/interpreter.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace jaxrnn::cpu {
+namespace {
+
+// A row of fewer vectors would spend more time on dispatch than on being copied.
+constexpr int64_t kFewestVectors = 4;
+
+// Blocks are as long as lets the slots share L1 with the arrays that pass through it.
+int64_t capacity_of(const Routine& routine, const Problem& p, int rows) {
+  constexpr int64_t kAllSlots = 12 << 10, kShortest = 256, kLongest = 1024;
+  const int64_t size = size_of_acc(p.dtype);
+  const int64_t bytes = std::clamp(kAllSlots / (routine.slots + 1), kShortest, kLongest);
+  return round_up(std::min(bytes, rows * p.hidden * size), kCacheLine) / size;
+}
+
+// Calls `body` with a function that copies so many bytes, in moves of a size known to the compiler.
+template <int kMove = 16, class Body>
+void with_copier(int64_t bytes, Body body) {
+  if constexpr (kMove > 1) {
+    if (bytes < kMove) return with_copier<kMove / 2>(bytes, body);
+  }
+  body([last = bytes - kMove](char* to, const char* from) {
+    for (int64_t i = 0; i < last; i += kMove) std::memcpy(to + i, from + i, kMove);
+    std::memcpy(to + last, from + last, kMove);
+  });
+}
+
+template <class T>
+void fill_with(char* to, const void* number, int64_t count) {
+  T value;
+  std::memcpy(&value, number, sizeof value);
+  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * sizeof value, &value, sizeof value);
+}
+
+void fill(char* to, const void* number, int64_t item, int64_t count) {
+  if (item == 1) return fill_with<uint8_t>(to, number, count);
+  if (item == 2) return fill_with<uint16_t>(to, number, count);
+  if (item == 4) return fill_with<uint32_t>(to, number, count);
+  fill_with<uint64_t>(to, number, count);
+}
+
+char* start_of(const Address& a, const int64_t* positions, int row) {
+  return a.origin + (a.by == Address::kPosition ? positions[row] : row) * a.stride;
+}
+
+}  // namespace
+
+Interpreter::Interpreter(const Routine& routine, const Kernels& kernels, const Problem& p,
+                         int most_rows, const std::function<Address(const Place&)>& locate)
+    : routine_(routine),
+      kernels_(kernels),
+      hidden_(p.hidden),
+      capacity_(capacity_of(routine, p, most_rows)),
+      scratch_(routine.places.size() * capacity_ * size_of_acc(p.dtype)),
+      direct_(routine.places.size()),
+      copies_(routine.places.size()) {
+  const int64_t size = size_of_acc(p.dtype), vectors = hidden_ / kernels.lanes;
+  const bool narrow = vectors < kFewestVectors && (most_rows > 1 || hidden_ % kernels.lanes);
+  in_place_ = narrow ? 0 : vectors * kernels.lanes;
+  block_ = narrow ? 0 : ceil_div(vectors, ceil_div(in_place_, capacity_)) * kernels.lanes;
+
+  bound_.reserve(routine.places.size());
+  upcoming_.reserve(routine.places.size());
+  for (int i = 0; i < static_cast<int>(routine.places.size()); ++i) {
+    const Place& place = routine.places[i];
+    char* slot = scratch_.data() + i * capacity_ * size;
+    direct_[i] = copies_[i] = {slot, 0};
+    if (place.kind == Place::kConstant) {
+      const float single = static_cast<float>(place.number);
+      fill(slot, size == 4 ? static_cast<const void*>(&single) : &place.number, size, capacity_);
+    } else if (place.kind == Place::kUpcoming) {
+      const Address address = locate(routine.places[place.a]);
+      const auto same = [&](const Bound& other) { return other.origin == address.origin; };
+      if (address.shared || std::any_of(upcoming_.begin(), upcoming_.end(), same)) continue;
+      upcoming_.push_back({address, i, slot});
+      direct_[i].fetch = address.item;
+    } else if (place.kind != Place::kSlot) {
+      bound_.push_back({locate(place), i, slot});
+    }
+  }
+}
+
+void Interpreter::run(const int64_t* positions, int rows) {
+  for (int row = 0; in_place_ && row < rows; ++row) {
+    for (int64_t first = 0; first < in_place_; first += block_) {
+      run_in_place(positions, row, first, std::min(block_, in_place_ - first));
+    }
+  }
+  const int64_t rest = hidden_ - in_place_;  // less than the capacity
+  if (rest == 0) return;
+  const int together = static_cast<int>(capacity_ / rest);
+  for (int row = 0; row < rows; row += together) {
+    run_copies(positions, row, std::min(together, rows - row), in_place_, rest);
+  }
+}
+
+void Interpreter::run_in_place(const int64_t* positions, int row, int64_t first, int64_t units) {
+  for (const Bound& b : bound_) {
+    char* start = start_of(b, positions, row);
+    if (b.shared) {
+      fill(b.copy, start, b.item, units);
+    } else {
+      direct_[b.place].data = start + first * b.item;
+    }
+  }
+  for (const Bound& b : upcoming_) {
+    direct_[b.place].data = b.origin + positions[row + 1] * b.stride + first * b.item;
+  }
+  kernels_.interpret(routine_.instructions.data(), routine_.instructions.size(), direct_.data(),
+                     units);
+}
+
+void Interpreter::run_copies(const int64_t* positions, int first_row, int rows, int64_t first,
+                             int64_t units) {
+  // Calls `move(the row's units in the block, those in the array)` for each row.
+  const auto each_row = [=](const Bound b, auto move) {
+    const int64_t skipped = b.shared ? 0 : first * b.item;
+    for (int r = 0; r < rows; ++r) {
+      move(b.copy + r * units * b.item, start_of(b, positions, first_row + r) + skipped);
+    }
+  };
+  for (const Bound& b : bound_) {
+    if (b.shared) {
+      each_row(b, [&](char* block, char* array) { fill(block, array, b.item, units); });
+    } else if (routine_.places[b.place].read) {
+      with_copier(units * b.item, [&](auto copy) { each_row(b, copy); });
+    }
+  }
+  kernels_.interpret(routine_.instructions.data(), routine_.instructions.size(), copies_.data(),
+                     rows * units);
+  for (const Bound& b : bound_) {
+    if (!routine_.places[b.place].written) continue;
+    with_copier(units * b.item, [&](auto copy) {
+      each_row(b, [copy](char* block, char* array) { copy(array, block); });
+    });
+  }
+}
+
+}  // namespace jaxrnn::cpu
