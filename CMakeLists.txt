@@ -12,7 +12,5 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 include(cmake/modules.cmake)
-include(cmake/units.cmake)
-include(cmake/backend.cmake)
 include(cmake/cpu.cmake)
 include(cmake/gpu.cmake)

@@ -1,11 +1,19 @@
-# jaxrnn._cuda or jaxrnn._rocm
+# jaxrnn._cuda and jaxrnn._rocm, which differ only in their driver. Their kernels compile at run
+# time, so JAXRNN_GPU and JAXRNN_GPU_ARCHS, which scripts may still pass, change nothing.
+set(unused "${JAXRNN_GPU}${JAXRNN_GPU_ARCHS}")
 
-if(JAXRNN_BACKEND STREQUAL "none")
-  return()
-endif()
+include("${CMAKE_CURRENT_LIST_DIR}/gpu_runtime.cmake")
 
-file(GLOB gpu_sources CONFIGURE_DEPENDS "${NATIVE}/gpu/*.cu" "${NATIVE}/gpu/portable/*.cu" "${NATIVE}/gpu/expand/*.cu")
-include("${CMAKE_CURRENT_LIST_DIR}/portable.cmake")
-add_extension(_${JAXRNN_BACKEND} gpu decoding)
-target_compile_definitions(_${JAXRNN_BACKEND} PRIVATE JAXRNN_MODULE=_${JAXRNN_BACKEND})
-include("${CMAKE_CURRENT_LIST_DIR}/${JAXRNN_BACKEND}.cmake")
+file(GLOB gpu_handlers CONFIGURE_DEPENDS "${NATIVE}/ffi/gpu_*.cc")
+list(FILTER gpu_handlers EXCLUDE REGEX "/gpu_module\\.cc$")
+add_library(gpu_handlers OBJECT ${gpu_handlers})
+target_link_libraries(gpu_handlers PRIVATE warnings)
+
+function(add_gpu_extension name driver)
+  add_extension(${name} gpu_module gpu_handlers decoding gpu_runtime)
+  target_sources(${name} PRIVATE "${NATIVE}/gpu/compile/${driver}_driver.cc")
+  target_compile_definitions(${name} PRIVATE JAXRNN_MODULE=${name})
+endfunction()
+
+add_gpu_extension(_cuda cuda)
+add_gpu_extension(_rocm hip)

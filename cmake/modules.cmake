@@ -20,11 +20,9 @@ include_directories("${NATIVE}")
 include_directories(SYSTEM "${XLA_FFI_INCLUDE}")
 
 add_library(warnings INTERFACE)
-target_compile_options(warnings INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX,HIP>:-Wall;-Wextra;$<$<BOOL:${JAXRNN_WERROR}>:-Werror>>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:$<$<BOOL:${JAXRNN_WERROR}>:--Werror=all-warnings>>")
+target_compile_options(warnings INTERFACE -Wall -Wextra $<$<BOOL:${JAXRNN_WERROR}>:-Werror>)
 
-file(GLOB plan_sources CONFIGURE_DEPENDS "${NATIVE}/plan/*.cc")
+file(GLOB plan_sources CONFIGURE_DEPENDS "${NATIVE}/plan/*.cc" "${NATIVE}/program/*.cc")
 add_library(plan STATIC ${plan_sources})
 target_link_libraries(plan PRIVATE warnings)
 
@@ -34,8 +32,8 @@ list(FILTER ffi_sources EXCLUDE REGEX "/(cpu|gpu|plan)_[^/]*$")
 add_library(decoding STATIC ${ffi_sources})
 target_link_libraries(decoding PRIVATE warnings)
 
-function(add_extension name kind)
-  file(GLOB handlers CONFIGURE_DEPENDS "${NATIVE}/ffi/${kind}_*.cc")
+function(add_extension name prefix)
+  file(GLOB handlers CONFIGURE_DEPENDS "${NATIVE}/ffi/${prefix}*.cc")
   nanobind_add_module(${name} STABLE_ABI NB_SUPPRESS_WARNINGS ${handlers})
   target_link_libraries(${name} PRIVATE ${ARGN} plan warnings)
   install(TARGETS ${name} LIBRARY DESTINATION jaxrnn)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import glob
 import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._runtime import native as _native
+from jaxrnn._runtime import toolchain as _toolchain
 
 # The bound on the relative error by type; "tf32" is float32 at a GPU's default precision.
 _BOUNDS = {"float64": 1e-12, "float32": 1e-5, "tf32": 1e-3, "float16": 1.5e-3, "bfloat16": 1e-2}
@@ -111,6 +113,15 @@ def _version(package: str) -> str:
         return f"{package} (not installed)"
 
 
+def _compiler(name: str, needed: bool) -> str:
+    if name not in _native.modules:
+        return "none"
+    try:
+        return str(_native.modules[name].compiler(_toolchain.current(name)))
+    except RuntimeError as error:
+        return str(error) if needed else "none"
+
+
 def _describe(devices: dict[str, Any]) -> None:
     print(
         *map(_version, ("jaxrnn", "jax", "jaxlib")), f"Python {platform.python_version()}", sep=", "
@@ -124,6 +135,14 @@ def _describe(devices: dict[str, Any]) -> None:
     print("Devices:")
     for name, device in devices.items():
         print(f"  {name}: {jax.local_device_count(device.platform)} x {device.device_kind}")
+    print("Compiler of GPU kernels:")
+    for name in [
+        name for name in _native.GPU_PLATFORMS if name in devices
+    ] or _native.GPU_PLATFORMS:
+        print(f"  {name}: {_compiler(name, needed=name in devices)}")
+    folder = _toolchain.cache_folder()
+    count = len(glob.glob("*.kernel", root_dir=folder))
+    print(f"Kernel cache: {f'{folder} ({count} entries)' if folder else 'none'}")
 
 
 def main() -> int:

@@ -1,6 +1,6 @@
 # Sourced by the scripts beside it. `set_up EXTRAS` makes a virtual environment with the JAX that
 # suits this machine's GPU, builds jaxrnn into it, and puts it on PATH. Later calls rebuild only
-# when the native sources or the GPU settings have changed.
+# when the native sources have changed.
 #
 #   JAXRNN_VENV   where the environment lives (default: .venv in the checkout)
 #   PYTHON        the interpreter to make it from (default: the first one from 3.11 on)
@@ -46,20 +46,19 @@ check_build_tools() {
 
 source_digest() {
   (cd "$root" && find CMakeLists.txt pyproject.toml cmake native -type f ! -name '*.pyc' |
-    LC_ALL=C sort | xargs cksum && echo "$1") | cksum | cut -d' ' -f1
+    LC_ALL=C sort | xargs cksum) | cksum | cut -d' ' -f1
 }
 
 set_up() {
-  local venv=${JAXRNN_VENV:-$root/.venv} choice jax built
+  local venv=${JAXRNN_VENV:-$root/.venv} jax built
   make_venv "$venv"
   venv=$(cd "$venv" && pwd)
   export PATH="$venv/bin:$PATH"
-  choice=$(python "$root/cmake/choose_gpu.py" choice)
-  jax=$(python "$root/cmake/choose_gpu.py" jax)
-  built=$venv/jaxrnn-wheel/$(source_digest "$choice")
+  jax=$(python "$root/scripts/choose_jax.py")
+  built=$venv/jaxrnn-wheel/$(source_digest)
   if [ ! -d "$built" ]; then
     check_build_tools
-    echo "Building jaxrnn (GPU back end: $choice). This takes a few minutes." >&2
+    echo "Building jaxrnn. This takes a minute or two." >&2
     rm -rf "$venv/jaxrnn-wheel"
     python -m pip wheel -qq --no-deps --wheel-dir "$built.partial" "$root"
     python -m pip install -qq --no-deps --force-reinstall "$built.partial"/*.whl

@@ -1,34 +1,33 @@
 """Loads the extension modules, registers their FFI targets, and keeps the reason when one fails."""
 
+import atexit
 import functools
 import importlib
 import importlib.util
+import os
 import pkgutil
 import sys
 import warnings
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from jaxrnn._runtime import toolchain
+
 # A platform as lowering rules spell it -> as `register_ffi_target` does.
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
+GPU_PLATFORMS = ("cuda", "rocm")
 
 modules: dict[str, ModuleType] = {}  # "plan", and each platform whose kernels were loaded
 _failures: dict[str, str] = {}
 _warned: set[str] = set()
-
-
-def _how_to_build(name: str) -> str:
-    prefix = f"JAXRNN_GPU={name} " if name in ("cuda", "rocm") else ""
-    return f"Run `{prefix}pip install --force-reinstall --no-deps .` in jaxrnn's source folder"
+_HOW_TO_BUILD = "Run `pip install --force-reinstall --no-deps .` in jaxrnn's source folder"
 
 
 def _not_built(name: str) -> str:
     folders = ", ".join(sys.modules["jaxrnn"].__path__)
-    return (
-        f"jaxrnn._{name} was not built for this Python (looked in {folders}). {_how_to_build(name)}"
-    )
+    return f"jaxrnn._{name} was not built for this Python (looked in {folders}). {_HOW_TO_BUILD}"
 
 
 def _load() -> None:
@@ -42,12 +41,53 @@ def _load() -> None:
         except ModuleNotFoundError:
             _failures[name] = _not_built(name)
         except ImportError as error:
-            _failures[name] = f"jaxrnn._{name} failed to load ({error}). {_how_to_build(name)}"
+            _failures[name] = f"jaxrnn._{name} failed to load ({error}). {_HOW_TO_BUILD}"
         else:
             modules[name] = module
             if name in PLATFORMS:
                 for target, handler in module.targets().items():
                     jax.ffi.register_ffi_target(target, handler, platform=PLATFORMS[name])
+
+
+def _gpu_modules() -> dict[str, ModuleType]:
+    return {name: modules[name] for name in GPU_PLATFORMS if name in modules}
+
+
+def _update_toolchains() -> None:
+    for platform, module in _gpu_modules().items():
+        module.use_toolchain(toolchain.current(platform))
+
+
+def _on_jax_event(event: str, *_: Any, **__: Any) -> None:
+    # Settings may change after import, and an exported program meets none of our lowering rules.
+    if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+        _update_toolchains()
+
+
+def _finish_prefetching(importer: int) -> None:
+    if os.getpid() == importer:  # a fork has none of the threads
+        for module in _gpu_modules().values():
+            module.finish_prefetching()
+
+
+class Compiled(NamedTuple):
+    image: bytes  # a cubin, or AMD's code object
+    log: str
+    cached: bool  # if so, the log is empty
+
+
+def compile_source(
+    source: str,
+    architecture: str,
+    *,
+    library: str | None = None,
+    cache: str | None = None,
+    headers: dict[str, str] | None = None,
+) -> Compiled:
+    """Compiles as a handler would, but needs no card. `cache=""` is none; `headers` replace ours."""
+    platform = "rocm" if architecture.startswith("gfx") else "cuda"
+    tools = toolchain.current(platform, library, cache)
+    return Compiled(*modules[platform].compile(tools, source, architecture, headers or {}))
 
 
 def default_device() -> Any:
@@ -67,6 +107,7 @@ def platform_of(device: Any) -> str:
 
 @functools.cache
 def _describe(platform: str, ordinal: int) -> dict[str, Any]:
+    _update_toolchains()
     return dict(modules[platform].device(ordinal))
 
 
@@ -92,12 +133,12 @@ def why_unavailable(platform: str) -> str | None:
     try:
         device(platform)
     except RuntimeError as error:
-        return f"jaxrnn._{platform} cannot use this device ({error}). {_how_to_build(platform)}"
+        return f"jaxrnn._{platform} cannot use this device: {error}"
     return None
 
 
 def warn_if_unavailable(platform: str) -> None:
-    """Warns, once per platform, where a better build would have had kernels."""
+    """Warns, once per platform, where a better installation would have had kernels."""
     if platform in PLATFORMS and platform not in _warned and (why := why_unavailable(platform)):
         _warned.add(platform)
         warnings.warn(
@@ -109,3 +150,6 @@ def warn_if_unavailable(platform: str) -> None:
 
 
 _load()
+_update_toolchains()
+jax.monitoring.register_event_duration_secs_listener(_on_jax_event)
+atexit.register(_finish_prefetching, os.getpid())

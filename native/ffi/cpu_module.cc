@@ -2,13 +2,13 @@
 #include <nanobind/nanobind.h>
 
 #include "cpu/instruction_sets.h"
-#include "ffi/targets.h"
+#include "ffi/capsules.h"
 
 namespace nb = nanobind;
 
 NB_MODULE(_cpu, m) {
   using namespace jaxrnn;
-  m.def("targets", &Targets::capsules);
+  m.def("targets", &target_capsules);
   m.def("instruction_set", [] { return cpu::current_instruction_set().name; });
 
   // For tests: whether this machine can run each instruction set of the build, and choosing one.

@@ -1,27 +1,57 @@
 // sequence_expand's handlers for CUDA and ROCm.
+#include <utility>
+
 #include "ffi/expand.h"
+#include "ffi/gpu_stages.h"
 #include "ffi/targets.h"
+#include "gpu/compile/memo.h"
 #include "gpu/expand/expand.h"
 
 namespace jaxrnn {
 namespace {
 
 template <bool kGradient>
-ffi::Error expand(gpu::Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+ffi::Error instantiate(ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  const auto e = decode_expansion(args, rets, kGradient, /*on_gpu=*/true);
+  const std::optional<int> ordinal = gpu::driver::device_in_use();
+  if (e && e->groups && ordinal) {
+    gpu::prefetch_module(*ordinal, gpu::expand_source(e->dtype, kGradient));
+  }
+  return ffi::Error::Success();
+}
+
+template <bool kGradient, bool kLaunch>
+ffi::Error handle(int32_t ordinal, gpu::Stream stream, ffi::RemainingArgs args,
+                  ffi::RemainingRets rets) {
   const auto e = decode_expansion(args, rets, kGradient, /*on_gpu=*/true);
   if (!e) return e.error();
   if (e->groups == 0) return ffi::Error::Success();
-  const Failure failure = (kGradient ? gpu::launch_sum_copies : gpu::launch_expand)(*e, stream);
-  return failure ? ffi::Error::Internal("jaxrnn: sequence_expand: " + *failure)
-                 : ffi::Error::Success();
+  return on_device(ordinal, "jaxrnn: sequence_expand: ", [&] {
+    static auto& modules = *new gpu::Memo<std::pair<int, Dtype>, const gpu::Module*>;
+    const gpu::Module* const* module = nullptr;
+    const Failure failure = modules.get({ordinal, e->dtype}, module, [&](const gpu::Module*& made) {
+      return gpu::load_module(ordinal, gpu::expand_source(e->dtype, kGradient), made);
+    });
+    if (failure || !kLaunch) return failure;
+    return (kGradient ? gpu::launch_sum_copies : gpu::launch_expand)(**module, *e, stream);
+  });
 }
 
-auto binding() { return bind_expansion(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<gpu::Stream>>()); }
+template <bool kGradient>
+Stages stages() {
+  using ffi::ExecutionStage;
+  static constexpr auto kTraits = ffi::Traits::kCmdBufferCompatible;
+  static constexpr auto kLoad = handle<kGradient, false>, kLaunch = handle<kGradient, true>;
+  XLA_FFI_DEFINE_HANDLER(kInstantiate, instantiate<kGradient>,
+                         bind_expansion(ffi::Ffi::BindInstantiate()), {kTraits});
+  XLA_FFI_DEFINE_HANDLER(kInitialize, kLoad,
+                         bind_expansion(bind_device<ExecutionStage::kInitialize>()), {kTraits});
+  XLA_FFI_DEFINE_HANDLER(kExecute, kLaunch, bind_expansion(bind_device<ExecutionStage::kExecute>()),
+                         {kTraits});
+  return {kExecute, kInitialize, kInstantiate};
+}
 
-XLA_FFI_DEFINE_HANDLER(kExpand, expand<false>, binding(), {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kSumCopies, expand<true>, binding(), {ffi::Traits::kCmdBufferCompatible});
-
-const Targets targets{{"jaxrnn_expand", kExpand}, {"jaxrnn_sum_copies", kSumCopies}};
+const Targets targets{{"jaxrnn_expand", stages<false>()}, {"jaxrnn_sum_copies", stages<true>()}};
 
 }  // namespace
 }  // namespace jaxrnn

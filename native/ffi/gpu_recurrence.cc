@@ -1,51 +1,81 @@
 // The recurrence's handlers for CUDA and ROCm.
+#include <tuple>
+
+#include "ffi/gpu_stages.h"
 #include "ffi/recurrence.h"
 #include "ffi/targets.h"
+#include "gpu/compile/memo.h"
 #include "gpu/device_query.h"
-#include "gpu/portable/launch.h"
-#include "plan/gpu_plan.h"
-
-#if !defined(JAXRNN_ROCM)
-#include "gpu/tensor/launch.h"
-#endif
+#include "gpu/recurrence.h"
 
 namespace jaxrnn {
 namespace {
 
-template <class Arrays>
-Failure launch(const Problem& p, const Arrays& arrays, gpu::Stream stream) {
-  if (p.groups * p.batch * p.hidden == 0) return {};
-  int ordinal = 0;
+struct Prepared {
+  GpuPlan plan;
+  const gpu::Module* module;
+};
+
+// All that a plan and its source text depend on. `restrict_devices` can change the device.
+auto key_of(const Problem& p, int ordinal, const Device& d) {
+  return std::tuple(p.program, p.steps, p.batch, p.hidden, p.groups, p.dtype, p.exact, p.directions,
+                    p.time_major, p.reverse, p.inference, ordinal, d.multiprocessors,
+                    d.shared_bytes, d.tensor_cores, d.cooperative, d.warpgroups, d.clusters);
+}
+
+Failure prepare(const Problem& p, int ordinal, const Device& device, const Prepared*& prepared) {
+  static auto& known = *new gpu::Memo<decltype(key_of(p, ordinal, device)), Prepared>;
+  return known.get(key_of(p, ordinal, device), prepared, [&](Prepared& made) {
+    made.plan = plan_gpu(p, device);
+    return gpu::load_module(ordinal, kernel_source(p, made.plan, device), made.module);
+  });
+}
+
+// This stage knows no device. If the guess is wrong, or anything fails, a later stage sees to it.
+ffi::Error instantiate(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attrs) {
+  const std::optional<Problem> p = problem_from_attributes(attrs);
+  const std::optional<int> ordinal = gpu::driver::device_in_use();
   Device device;
-  if (Failure failure = gpu::check(GPU(GetDevice)(&ordinal), "finding the GPU")) return failure;
-  if (Failure failure = gpu::describe_device(ordinal, device)) return failure;
-  const GpuPlan plan = plan_gpu(p, device);
-#if !defined(JAXRNN_ROCM)
-  if (const auto* tensor = std::get_if<TensorPlan>(&plan))
-    return gpu::launch_tensor(p, *tensor, arrays, stream);
-#endif
-  return gpu::launch_portable(p, std::get<PortablePlan>(plan), arrays, stream);
+  if (p && ordinal && !gpu::describe_device(*ordinal, device)) {
+    gpu::prefetch_module(*ordinal, kernel_source(*p, plan_gpu(*p, device), device));
+  }
+  return ffi::Error::Success();
 }
 
-template <auto kDecode>
-ffi::Error handle(gpu::Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                  ffi::Dictionary attrs) {
-  const auto call = kDecode(args, rets, attrs, gpu_workspace);
+template <bool kLaunch>
+ffi::Error handle(int32_t ordinal, gpu::Stream stream, ffi::RemainingArgs args,
+                  ffi::RemainingRets rets, ffi::Dictionary attrs) {
+  const auto call = decode(args, rets, attrs, gpu_workspace);
   if (!call) return call.error();
-  const Failure failure = launch(call->problem, call->arrays, stream);
-  return failure ? ffi::Error::Internal("jaxrnn: " + *failure) : ffi::Error::Success();
+  const Problem& p = call->problem;
+  if (p.groups * p.batch * p.hidden == 0) return ffi::Error::Success();
+  return on_device(ordinal, "jaxrnn: ", [&]() -> Failure {
+    Device device;
+    const Prepared* prepared = nullptr;
+    if (Failure failure = gpu::describe_device(ordinal, device)) return failure;
+    if (Failure failure = prepare(p, ordinal, device, prepared); failure || !kLaunch)
+      return failure;
+    return gpu::launch_recurrence(*prepared->module, p, prepared->plan, device, call->arrays,
+                                  stream);
+  });
 }
 
-auto binding() { return bind_recurrence(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<gpu::Stream>>()); }
+// XLA asks for these when JAX's plugin registers the handlers, which is not at import.
+ffi::Traits traits() {
+  static const bool captures = gpu::driver::captures_cooperative_launches();
+  return captures ? ffi::Traits::kCmdBufferCompatible : ffi::Traits{};
+}
 
-// Not every HIP can capture a cooperative launch in a graph.
-constexpr auto kTraits =
-    gpu::kCapturesCooperativeLaunches ? ffi::Traits::kCmdBufferCompatible : ffi::Traits{};
+XLA_FFI_DEFINE_HANDLER(kInstantiate, instantiate, bind_recurrence(ffi::Ffi::BindInstantiate()),
+                       {traits()});
+XLA_FFI_DEFINE_HANDLER(kInitialize, handle<false>,
+                       bind_recurrence(bind_device<ffi::ExecutionStage::kInitialize>()),
+                       {traits()});
+XLA_FFI_DEFINE_HANDLER(kExecute, handle<true>,
+                       bind_recurrence(bind_device<ffi::ExecutionStage::kExecute>()), {traits()});
 
-XLA_FFI_DEFINE_HANDLER(kForward, handle<decode_forward>, binding(), {kTraits});
-XLA_FFI_DEFINE_HANDLER(kBackward, handle<decode_backward>, binding(), {kTraits});
-
-const Targets targets{{"jaxrnn_forward", kForward}, {"jaxrnn_backward", kBackward}};
+const Stages stages{kExecute, kInitialize, kInstantiate};
+const Targets targets{{"jaxrnn_forward", stages}, {"jaxrnn_backward", stages}};
 
 }  // namespace
 }  // namespace jaxrnn

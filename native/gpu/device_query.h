@@ -4,11 +4,12 @@
 #include <optional>
 
 #include "plan/device.h"
-#include "plan/problem.h"
+#include "plan/failure.h"
 
 namespace jaxrnn::gpu {
 
-// Fails if there is no such device, or if this build has no code for it. Answers are cached.
+// Fails if there is no such device, or if no compiler can make code for it. Touches no other
+// device. Answers are cached, and failures are not.
 Failure describe_device(int ordinal, Device& device);
 
 // Makes every device pass for a smaller one, so that tests and benchmarks can run what other cards

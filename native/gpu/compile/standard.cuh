@@ -2,6 +2,13 @@
 // this stands in for <algorithm>, <cstdint>, <cstring>, <iterator> and <type_traits>.
 #pragma once
 
+// Some releases of hipRTC have declared these already, as other types of the same size.
+#if defined(JAXRNN_ROCM)
+#define int64_t jaxrnn_int64_t
+#define uint64_t jaxrnn_uint64_t
+#define uintptr_t jaxrnn_uintptr_t
+#endif
+
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;

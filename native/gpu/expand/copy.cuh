@@ -1,20 +1,10 @@
 // sequence_expand. Blocks divide the output evenly, whatever the sequences look like, and look up
 // where each of their rows comes from.
-#include "gpu/expand/expand.h"
+#pragma once
+
+#include "gpu/expand/starts.cuh"
 
 namespace jaxrnn::gpu {
-namespace {
-
-constexpr int kTileWords = 8 * kExpandThreads, kTileRows = 4 * kExpandThreads;
-constexpr int kInFlight = 4;  // loads of one thread
-
-// A plane of the output, in tiles of `rows` rows by `columns` words.
-struct Tiling {
-  int64_t width;  // of a row, in words
-  int rows, columns;
-  int64_t down, across;
-  int window;  // how many sequences a block looks at together, a power of two
-};
 
 // The last of `count` sequences that starts at or before `row`. Each round trip to memory divides
 // the range among the threads: behind the copies' traffic, a binary search takes as long as a tile.
@@ -35,7 +25,8 @@ __device__ __forceinline__ int64_t search_together(const Sequences& sequences, i
 }
 
 template <class Word>
-__global__ void __launch_bounds__(kExpandThreads) copy_rows(const Expansion e, const Tiling t) {
+__device__ __forceinline__ void copy_rows(const Expansion& e, const Tiling& t) {
+  constexpr int kInFlight = 4;  // loads of one thread
   auto* found = static_cast<int64_t*>(shared_memory());
   int64_t* sources = found + 1;  // each row's first word in the input; -1 for zeros
   int* window = reinterpret_cast<int*>(sources + t.rows);  // starts, counted from the tile's top
@@ -89,38 +80,15 @@ __global__ void __launch_bounds__(kExpandThreads) copy_rows(const Expansion e, c
   }
 }
 
-template <class Word>
-Failure launch_copy(const Expansion& e, Stream stream) {
-  Tiling t;
-  t.width = e.row_bytes / static_cast<int>(sizeof(Word));
-  t.columns = static_cast<int>(std::min<int64_t>(t.width, kTileWords));
-  t.rows = std::min(kTileWords / t.columns, kTileRows);
-  t.down = ceil_div(e.total, t.rows);
-  t.across = ceil_div(t.width, t.columns);
-  t.window = 32;
-  while (t.window < 2 * t.rows && t.window < kTileRows) t.window *= 2;
-  const int shared_bytes = (1 + t.rows) * sizeof(int64_t) + t.window * sizeof(int);
-  return launch_kernel(reinterpret_cast<const void*>(copy_rows<Word>),
-                       limit_blocks(e.groups * e.planes * t.down * t.across), kExpandThreads,
-                       shared_bytes, false, stream, e, t);
-}
-
-}  // namespace
-
-Failure launch_expand(const Expansion& e, Stream stream) {
-  if (Failure failure = launch_find_starts(e, stream)) return failure;
-  switch (widest_access(e)) {
-    case 16:
-      return launch_copy<uint4>(e, stream);
-    case 8:
-      return launch_copy<uint64_t>(e, stream);
-    case 4:
-      return launch_copy<uint32_t>(e, stream);
-    case 2:
-      return launch_copy<uint16_t>(e, stream);
-    default:
-      return launch_copy<uint8_t>(e, stream);
+#define JAXRNN_COPY_KERNEL(bytes, Word)                        \
+  extern "C" __global__ void __launch_bounds__(kExpandThreads) \
+      copy_rows_##bytes(const CopyCall call) {                 \
+    copy_rows<Word>(call.e, call.tiling);                      \
   }
-}
+JAXRNN_COPY_KERNEL(1, uint8_t)
+JAXRNN_COPY_KERNEL(2, uint16_t)
+JAXRNN_COPY_KERNEL(4, uint32_t)
+JAXRNN_COPY_KERNEL(8, uint64_t)
+JAXRNN_COPY_KERNEL(16, uint4)
 
 }  // namespace jaxrnn::gpu

@@ -5,11 +5,14 @@
 // n copies from row r has n / kFold of them in the next level, from row r / kFold. Rounding both
 // down keeps the sequences apart, so the starts serve every level. The last kernel adds up what
 // each level left over: the digits of n in base kFold.
-#include "gpu/expand/expand.h"
+//
+// The source text defines JAXRNN_REAL, the cotangent's type.
+#pragma once
+
+#include "gpu/expand/starts.cuh"
 #include "gpu/real_types.cuh"
 
 namespace jaxrnn::gpu {
-namespace {
 
 // Loads of one thread. With a long sequence, the last kernel is a chain of round trips to memory.
 constexpr int kInFlight = 8;
@@ -106,8 +109,7 @@ __device__ __forceinline__ int64_t first_index() {
 __device__ __forceinline__ int64_t index_stride() { return int64_t{gridDim.x} * kExpandThreads; }
 
 template <class Real, int kCount>
-__global__ void __launch_bounds__(kExpandThreads, kResidentBlocks)
-    fold(const Expansion e, const int level) {
+__device__ __forceinline__ void fold(const Expansion& e, int level) {
   using Place = Column<Real, kCount>;
   const int shift = level * kFoldBits;
   const int64_t rows = e.total >> shift;
@@ -129,8 +131,7 @@ __global__ void __launch_bounds__(kExpandThreads, kResidentBlocks)
 }
 
 template <class Real, int kCount>
-__global__ void __launch_bounds__(kExpandThreads, kResidentBlocks)
-    sum_remainders(const Expansion e) {
+__device__ __forceinline__ void sum_remainders(const Expansion& e) {
   using Place = Column<Real, kCount>;
   for (int64_t i = first_index(); i < Place::count(e, e.rows); i += index_stride()) {
     const Place place(e, i, e.rows);
@@ -155,29 +156,16 @@ __global__ void __launch_bounds__(kExpandThreads, kResidentBlocks)
   }
 }
 
-template <class Real, int kCount>
-Failure launch_sums(const Expansion& e, Stream stream) {
-  const auto launch = [&](auto kernel, int64_t rows, auto... more) {
-    const int64_t blocks = ceil_div(Column<Real, kCount>::count(e, rows), kExpandThreads);
-    return launch_kernel(reinterpret_cast<const void*>(kernel), limit_blocks(blocks),
-                         kExpandThreads, 0, false, stream, e, more...);
-  };
-  int level = 1;
-  for (int64_t rows = e.total / kFold; rows > 0; rows /= kFold, ++level) {
-    if (Failure failure = launch(fold<Real, kCount>, rows, level)) return failure;
+#define JAXRNN_SUM_KERNELS(width, count)                                        \
+  extern "C" __global__ void __launch_bounds__(kExpandThreads, kResidentBlocks) \
+      fold_##width(const SumCall call) {                                        \
+    fold<JAXRNN_REAL, count>(call.e, call.level);                               \
+  }                                                                             \
+  extern "C" __global__ void __launch_bounds__(kExpandThreads, kResidentBlocks) \
+      sum_remainders_##width(const SumCall call) {                              \
+    sum_remainders<JAXRNN_REAL, count>(call.e);                                 \
   }
-  return launch(sum_remainders<Real, kCount>, e.rows);
-}
-
-}  // namespace
-
-Failure launch_sum_copies(const Expansion& e, Stream stream) {
-  if (Failure failure = launch_find_starts(e, stream)) return failure;
-  return with_real(e.dtype, [&](auto real) {
-    using Real = decltype(real);
-    return widest_access(e) == 16 ? launch_sums<Real, 16 / sizeof(Real)>(e, stream)
-                                  : launch_sums<Real, 1>(e, stream);
-  });
-}
+JAXRNN_SUM_KERNELS(narrow, 1)
+JAXRNN_SUM_KERNELS(wide, 16 / sizeof(JAXRNN_REAL))
 
 }  // namespace jaxrnn::gpu

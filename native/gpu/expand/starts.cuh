@@ -1,25 +1,23 @@
 // Where each sequence's copies begin: a running sum of their sizes, which stops at the total and so
 // cannot overflow. One launch does it for a few thousand sequences, and two for any number.
-#include "gpu/expand/expand.h"
+#pragma once
+
+#include "gpu/expand/calls.h"
+#include "gpu/vendor.h"
 
 namespace jaxrnn::gpu {
-namespace {
-
-constexpr int kThreads = 1024, kPerThread = 4, kPiece = kThreads * kPerThread;
-constexpr int kSharedBytes = 2 * kThreads * sizeof(int64_t);
-static_assert(kScanChunks <= kThreads);
 
 struct Sums {
   int64_t before, all;  // over the earlier threads, and over the block
 };
 
-__device__ Sums block_sums(const Sequences& sequences, int64_t value) {
+__device__ inline Sums block_sums(const Sequences& sequences, int64_t value) {
   auto* from = static_cast<int64_t*>(shared_memory());
-  int64_t* to = from + kThreads;
+  int64_t* to = from + kScanThreads;
   const int i = threadIdx.x;
   from[i] = value;
   __syncthreads();
-  for (int distance = 1; distance < kThreads; distance *= 2) {
+  for (int distance = 1; distance < kScanThreads; distance *= 2) {
     if (i >= distance) value = sequences.cut(value + from[i - distance]);
     to[i] = value;
     __syncthreads();
@@ -27,24 +25,21 @@ __device__ Sums block_sums(const Sequences& sequences, int64_t value) {
     to = from;
     from = written;
   }
-  const Sums sums{i ? from[i - 1] : 0, from[kThreads - 1]};
+  const Sums sums{i ? from[i - 1] : 0, from[kScanThreads - 1]};
   __syncthreads();
   return sums;
 }
 
-// A group's sequences, cut into `count` chunks of `size`, with a block to each.
-struct Chunks {
-  int64_t count, size;
-};
-
-__global__ void __launch_bounds__(kThreads, 1) sum_chunks(const Expansion e, const Chunks chunks) {
+extern "C" __global__ void __launch_bounds__(kScanThreads, 1) sum_chunks(const ScanCall call) {
+  const Expansion& e = call.e;
+  const Chunks& chunks = call.chunks;
   for (int64_t job = blockIdx.x; job < e.groups * chunks.count; job += gridDim.x) {
     const Sequences sequences(e, job / chunks.count);
     const int64_t begin = job % chunks.count * chunks.size;
     const int64_t end = begin + chunks.size < e.sequences ? begin + chunks.size : e.sequences;
     int64_t sum = 0;
-#pragma unroll kPerThread
-    for (int64_t s = begin + threadIdx.x; s < end; s += kThreads) {
+#pragma unroll kScanPerThread
+    for (int64_t s = begin + threadIdx.x; s < end; s += kScanThreads) {
       sum = sequences.cut(sum + sequences.size(s));
     }
     sum = block_sums(sequences, sum).all;
@@ -54,7 +49,9 @@ __global__ void __launch_bounds__(kThreads, 1) sum_chunks(const Expansion e, con
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1) scan_chunks(const Expansion e, const Chunks chunks) {
+extern "C" __global__ void __launch_bounds__(kScanThreads, 1) scan_chunks(const ScanCall call) {
+  const Expansion& e = call.e;
+  const Chunks& chunks = call.chunks;
   for (int64_t job = blockIdx.x; job < e.groups * chunks.count; job += gridDim.x) {
     const Sequences sequences(e, job / chunks.count);
     const int64_t chunk = job % chunks.count, begin = chunk * chunks.size;
@@ -66,19 +63,19 @@ __global__ void __launch_bounds__(kThreads, 1) scan_chunks(const Expansion e, co
     } else if (threadIdx.x == 0) {
       sequences.start(0) = 0;
     }
-    for (int64_t piece = begin; piece < begin + chunks.size; piece += kPiece) {
-      const int64_t first = piece + threadIdx.x * kPerThread;
-      int64_t ends[kPerThread], sum = 0;
-      for (int i = 0; i < kPerThread; ++i) {
+    for (int64_t piece = begin; piece < begin + chunks.size; piece += kScanPiece) {
+      const int64_t first = piece + threadIdx.x * kScanPerThread;
+      int64_t ends[kScanPerThread], sum = 0;
+      for (int i = 0; i < kScanPerThread; ++i) {
         const bool exists = first + i < e.sequences;
         const int64_t repeats = exists ? sequences.repeats(first + i) : 0;
         ends[i] = exists ? sequences.size(first + i) : 0;
         most = repeats > most ? repeats : most;
       }
-      for (int i = 0; i < kPerThread; ++i) ends[i] = sum = sequences.cut(sum + ends[i]);
+      for (int i = 0; i < kScanPerThread; ++i) ends[i] = sum = sequences.cut(sum + ends[i]);
       const Sums sums = block_sums(sequences, sum);
       const int64_t base = sequences.cut(carried + sums.before);
-      for (int i = 0; i < kPerThread; ++i) {
+      for (int i = 0; i < kScanPerThread; ++i) {
         if (first + i < e.sequences) sequences.start(first + i + 1) = sequences.cut(base + ends[i]);
       }
       carried = sequences.cut(carried + sums.all);
@@ -86,23 +83,6 @@ __global__ void __launch_bounds__(kThreads, 1) scan_chunks(const Expansion e, co
     // A barrier or a launch lies between the clearing and this. Writers that meet all agree.
     for (int level = 1; (most >>= kFoldBits) > 0; ++level) store_word(&notes.needs_level[level], 1);
   }
-}
-
-}  // namespace
-
-Failure launch_find_starts(const Expansion& e, Stream stream) {
-  const int64_t sequences = std::max<int64_t>(e.sequences, 1);
-  const int64_t size = round_up(ceil_div(sequences, kScanChunks), kPiece);
-  const Chunks chunks{ceil_div(sequences, size), size};
-  const auto launch = [&](auto kernel) {
-    return launch_kernel(reinterpret_cast<const void*>(kernel),
-                         limit_blocks(e.groups * chunks.count), kThreads, kSharedBytes, false,
-                         stream, e, chunks);
-  };
-  if (chunks.count > 1) {
-    if (Failure failure = launch(sum_chunks)) return failure;
-  }
-  return launch(scan_chunks);
 }
 
 }  // namespace jaxrnn::gpu

@@ -1,0 +1,97 @@
+#include "gpu/compile/compiler.h"
+
+#include <filesystem>
+
+#include "gpu/compile/driver.h"
+#include "gpu/compile/library.h"
+#include "gpu/compile/memo.h"
+
+namespace jaxrnn::gpu {
+
+namespace fs = std::filesystem;
+
+Failure Compiler::find(const std::vector<std::string>& libraries, const std::string& advice,
+                       const Compiler*& compiler) {
+  static auto& opened = *new Memo<std::vector<std::string>, Compiler>;
+  return opened.get(libraries, compiler, [&](Compiler& made) -> Failure {
+    made.advice_ = advice;
+    std::string reasons;
+    for (const std::string& name : libraries) {
+      const Failure failure = made.open(name);
+      if (!failure) return {};
+      reasons += (reasons.empty() ? "" : "; ") + *failure;
+    }
+    return std::string(driver::dialect().name) + " was not found (" + reasons + "). " + advice;
+  });
+}
+
+Failure Compiler::open(const std::string& name) {
+  const driver::Dialect& dialect = driver::dialect();
+  const std::string prefix = dialect.prefix;
+  Library library(name);
+#define JAXRNN_BIND(function, ...) library.require(function, prefix + #function);
+  JAXRNN_COMPILER_FUNCTIONS(JAXRNN_BIND)
+  JAXRNN_BIND(GetErrorString, int)
+  library.require(GetCodeSize, prefix + "Get" + dialect.code + "Size");
+  library.require(GetCode, prefix + "Get" + dialect.code);
+  if (library.failure) return library.failure;
+
+  int major = 0, minor = 0;
+  Version(&major, &minor);
+  const std::string version = std::to_string(major) + "." + std::to_string(minor);
+  Dl_info info;
+  const fs::path path = dladdr(reinterpret_cast<void*>(Version), &info) ? info.dli_fname : name;
+  title = dialect.name + (" " + version) + " at " + path.string();
+
+  // The size tells apart the releases of one version.
+  std::error_code ignored;
+  identity = dialect.name + (" " + version) + " " + std::to_string(fs::file_size(path, ignored));
+  for (const char* option : dialect.options) identity += std::string(" ") + option;
+  // NVRTC asks for its builtins by name, and pip's copy is on no search path. Without them it has
+  // another identity, so that no cached kernel can hide the fault.
+  if (dialect.builtins) {
+    const std::string builtins = dialect.builtins + version;
+    if (Library(path.parent_path() / builtins).failure && Library(builtins).failure) {
+      identity += " without " + builtins;
+    }
+  }
+  return {};
+}
+
+Failure Compiler::compile(const std::string& source, const std::string& architecture,
+                          const Headers& headers, Compiled& compiled) const {
+  std::vector<const char*> names, texts, options = driver::dialect().options;
+  for (const auto& [name, text] : headers) {
+    names.push_back(name.c_str());
+    texts.push_back(text.c_str());
+  }
+  for (const char* name : {"algorithm", "cstdint", "cstring", "iterator", "type_traits"}) {
+    names.push_back(name);
+    texts.push_back("#include \"gpu/compile/standard.cuh\"\n");
+  }
+  const std::string target = driver::dialect().target + architecture;
+  options.push_back(target.c_str());
+
+  void* program = nullptr;
+  const auto fetch = [&](auto get_size, auto get, std::string& text) {
+    size_t size = 0;
+    const int status = get_size(program, &size);
+    text.resize(size);
+    return status || !size ? status : get(program, text.data());
+  };
+  int status = CreateProgram(&program, source.c_str(), "jaxrnn.cu", static_cast<int>(names.size()),
+                             texts.data(), names.data());
+  if (!status) {
+    status = CompileProgram(program, static_cast<int>(options.size()), options.data());
+    fetch(GetProgramLogSize, GetProgramLog, compiled.log);
+    compiled.log.erase(compiled.log.find_last_not_of(std::string("\0\n .", 4)) + 1);
+    if (!status) status = fetch(GetCodeSize, GetCode, compiled.image);
+    DestroyProgram(&program);
+  }
+  if (!status) return {};
+  return title + " cannot compile for " + architecture + " (" +
+         (compiled.log.empty() ? GetErrorString(status) : compiled.log) + ")" +
+         (status == kErrorInSource ? "" : ". " + advice_);
+}
+
+}  // namespace jaxrnn::gpu

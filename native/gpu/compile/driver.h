@@ -1,0 +1,62 @@
+// The only switch between CUDA and HIP in host code. A module links cuda_driver.cc or
+// hip_driver.cc.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gpu/compile/module.h"
+#include "plan/device.h"
+
+namespace jaxrnn::gpu::driver {
+
+// How the vendor's run-time compiler is called.
+struct Dialect {
+  const char* name;
+  const char* prefix;    // of its functions
+  const char* code;      // its word for machine code, in those that fetch it
+  const char* builtins;  // a library that it needs, less the version; null if it finds its own
+  const char* target;    // the option that names the architecture
+  std::vector<const char*> options;
+};
+const Dialect& dialect();
+
+// These three touch no device's context.
+
+struct Card {
+  std::string architecture;
+  Device limits;  // without clusters, which only a kernel can count
+  bool has_clusters;
+};
+Failure describe(int ordinal, const Card*& card);
+
+// A device that this process already uses.
+std::optional<int> device_in_use();
+
+bool captures_cooperative_launches();
+
+// Makes a device current on this thread for a while. All that follows needs one.
+class Scope {
+ public:
+  explicit Scope(int ordinal);
+  ~Scope();
+  Scope(const Scope&) = delete;
+
+  Failure failure;
+
+ private:
+  [[maybe_unused]] int previous_ = 0;
+};
+
+// These two are safe while a stream is being captured.
+Failure load(const std::string& image, void*& module);
+// Lets the kernel have `shared_bytes` in all, unless that is 0, and clusters of any size.
+Failure find_kernel(void* module, const char* name, int shared_bytes, bool clusters, void*& kernel);
+
+Failure launch(void* kernel, const Geometry& geometry, Stream stream, const void* argument);
+
+// Fills `device.clusters`, given a kernel whose limits are lifted.
+Failure count_clusters(void* kernel, Device& device);
+
+}  // namespace jaxrnn::gpu::driver
