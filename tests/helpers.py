@@ -244,3 +244,17 @@ def set_weights(problem, **changes):
         return weights._replace(**{k: f(old[k]).astype(old[k].dtype) for k, f in changes.items()})
 
     return problem.replace(params=tuple(tuple(map(change, layer)) for layer in problem.params))
+
+
+def share_state(problem, names):
+    """The problem with one row in the state's parts `names` ("h", "c"), and its float64 results."""
+    shared = jaxrnn.LSTMState("h" in names, "c" in names) if problem.layer == "lstm" else True
+
+    def change(f, state):
+        parts = zip(jax.tree.leaves(state), jax.tree.leaves(shared), strict=True)
+        return jax.tree.structure(shared).unflatten([f(a) if one else a for a, one in parts])
+
+    repeated = change(lambda a: np.broadcast_to(a[:, :1], a.shape), problem.state)
+    results, (*gradients, dstate) = problem.replace(state=repeated).expected()
+    expected = results, (*gradients, change(lambda a: a.sum(1, keepdims=True), dstate))
+    return problem.replace(state=change(lambda a: a[:, :1], problem.state)), expected

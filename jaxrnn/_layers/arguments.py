@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrnn._core import checks as _checks
 from jaxrnn._core.checks import describe
 from jaxrnn._layers.params import GATES, Params, Weights
+from jaxrnn._recurrence.reference import accumulator
 
 _LAYOUT = "x is [batch, time, features] unless time_major=True."
 
@@ -160,7 +163,7 @@ def state_shapes(stack: Stack, batch: tuple[Any, ...]) -> dict[str, tuple[Any, .
 
 
 def read_state(stack: Stack, state: Any, batch: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`(h, c)` or `(h,)`."""
+    """`(h, c)` or `(h,)`. A part may have one row in place of B: see `for_every_row`."""
     name, shapes = stack.layer, state_shapes(stack, batch)
     is_pair = isinstance(state, tuple | list) and len(state) == 2
     if name == "lstm" and not is_pair:
@@ -175,20 +178,37 @@ def read_state(stack: Stack, state: Any, batch: tuple[Any, ...]) -> tuple[Any, .
         shapes.items(), state if name == "lstm" else [state], strict=True
     ):
         part = _checks.floats(name, path, part)
-        if part.shape != shape:
+        shared = (shape[0], *[1] * len(batch), shape[-1])
+        if part.shape not in (shape, shared):
             factors = [
                 _plural(len(stack.params), "layer"),
                 _plural(stack.directions, "direction"),
                 *(f"batch {rows}" for rows in batch),
                 f"{'hidden' if shape[-1] == stack.hidden else 'projection'} {shape[-1]}",
             ]
-            unbatched = "" if batch else " An x of rank 2 is [time, features], with no batch."
+            hint = "" if batch else " An x of rank 2 is [time, features], with no batch."
+            if batch and part.ndim == 3:
+                hint = f" One state for every row is {shared}."
             raise ValueError(
                 f"{name}: {path} has shape {part.shape}, but {' × '.join(factors)} needs {shape}. "
-                f"The first axis is layers × directions.{unbatched}"
+                f"The first axis is layers × directions.{hint}"
             )
         parts.append(part)
     return tuple(parts)
+
+
+def for_every_row(part: Any, x: Any, time_major: bool) -> Any:
+    """A part of a state with as many rows as x, and split over a mesh as those are."""
+    axis = 1 if time_major else 0
+    if x.ndim == 2 or part.shape[1] == x.shape[axis]:
+        return part
+    sharding, placed = jax.typeof(x).sharding, None
+    if sharding.mesh.explicit_axes:
+        placed = NamedSharding(sharding.mesh, PartitionSpec(None, sharding.spec[axis], None))
+    part = jnp.asarray(part)
+    wide = part.astype(accumulator(part.dtype))  # the gradient is a sum over the rows
+    shape = (part.shape[0], x.shape[axis], part.shape[2])
+    return jnp.broadcast_to(wide, shape, out_sharding=placed).astype(part.dtype)
 
 
 def read_lengths(name: str, lengths: Any, batch: tuple[Any, ...], steps: Any) -> Any:

@@ -66,7 +66,8 @@ def _apply(
     batch = list(x.shape[:-1])
     steps = batch.pop(0 if time_major else -1)
     if state is not None:
-        state = _arguments.read_state(stack, state, tuple(batch))
+        parts = _arguments.read_state(stack, state, tuple(batch))
+        state = tuple(_arguments.for_every_row(part, x, time_major) for part in parts)
     if lengths is not None:
         lengths = _arguments.read_lengths(name, lengths, tuple(batch), steps)
     if resets is not None:
@@ -122,7 +123,8 @@ def lstm(
       x: `[B, T, I]`, or `[T, B, I]` with `time_major`, or `[T, I]` with no batch. One step of a
         batch is `x[:, None]`.
       state: A pair of h `[L*D, B, P]` and c `[L*D, B, H]`, row `layer*D + direction`, with no B
-        if x has none. Zeros by default.
+        if x has none. Zeros by default. With 1 in place of B, every row starts from that h or c,
+        and the final state has all B rows.
       lengths: `[B]` integers from 0 to T. Past a row's length y is 0, the state stands still and
         x is ignored, even if it is NaN. A value out of range raises if it is concrete, and is
         clamped if it is traced.

@@ -1,11 +1,12 @@
 """A sharded batch stays sharded: each device runs the kernels on its own rows."""
 
+import contextlib
 import re
 
 import jax
 import numpy as np
 import pytest
-from helpers import assert_close, compile_with, launches, make_problem
+from helpers import assert_close, compile_with, launches, make_problem, share_state
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -167,4 +168,20 @@ def test_a_sharded_zero_state_seeds_a_scan():
         arguments = (problem.params, jax.device_put(problem.x, P(None, "data")))
         program = compile_with(launches("native", gradient=False), decode, *arguments)
         assert_close(program(*arguments), problem.expected()[0], problem.bound)
+    check_split(program, "native", (1, 2))
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "explicit, no mesh set", "shard_map"])
+def test_one_state_for_every_row_of_a_sharded_batch(how):
+    problem = make_problem(batch=4, lengths=[5, 4, 2, 0], time_major="no mesh" in how)
+    problem, expected = share_state(problem, "hc")
+    mesh = make_mesh(AxisType.Explicit if "explicit" in how else AxisType.Auto, data=2)
+    inputs, outputs = by_rows(problem)
+    inputs = (*inputs[:2], P(), *inputs[3:])
+    arguments = place(mesh, (*problem.arguments, problem.cotangents), (*inputs, outputs))
+    split = jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=outputs)
+    both = problem.with_gradients("native", split if how == "shard_map" else lambda f: f)
+    with contextlib.nullcontext() if "no mesh" in how else jax.set_mesh(mesh):
+        program = compile_with(launches("native"), both, *arguments)
+        assert_close(program(*arguments), expected, problem.bound)
     check_split(program, "native", (1, 2))
