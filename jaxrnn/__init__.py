@@ -32,6 +32,10 @@ __all__ = [
     "zero_state",
 ]
 
+# A pickle names these by their module, and only this one is sure to stay.
+for _stored in (LSTMState, Layer, Weights, gru, lstm, rnn):
+    _stored.__module__ = __name__
+
 if _typing.TYPE_CHECKING:
     from jaxrnn import compat as compat
     from jaxrnn import convert as convert
