@@ -1,7 +1,7 @@
 """`explain`: which implementation each jaxrnn operation in a function would use."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,28 @@ from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxrnn._runtime import native as _native
+
+
+class Figures(Mapping[str, int]):
+    """A mapping that cannot change, so that records stay hashable."""
+
+    def __init__(self, figures: Mapping[str, int]) -> None:
+        self._figures = dict(figures)
+
+    def __getitem__(self, name: str) -> int:
+        return self._figures[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._figures)
+
+    def __len__(self) -> int:
+        return len(self._figures)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._figures.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._figures)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +45,8 @@ class Record:
     reason: str
     reserve_bytes: int  # kept for the backward pass
     workspace_bytes: int
+    plan: Mapping[str, int] = Figures({})  # the figures in a kernel's `reason`
+    source: str | None = None  # a loop's file and line, under `fuse`
 
 
 class Report(list[Record]):
@@ -31,8 +55,11 @@ class Report(list[Record]):
     def __repr__(self) -> str:
         if not self:
             return "no jaxrnn operations"
-        names = ("op", "implementation", "kernel", "reserve_bytes", "workspace_bytes", "reason")
-        rows = [names, *(tuple(str(getattr(record, n)) for n in names) for record in self)]
+        names = ["op", "implementation", "kernel", "reserve_bytes", "workspace_bytes", "reason"]
+        if any(record.source for record in self):
+            names.insert(1, "source")
+        cells = ([getattr(record, name) for name in names] for record in self)
+        rows = [names, *(["" if c is None else str(c) for c in row] for row in cells)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligns = [">" if name.endswith("bytes") else "<" for name in names]
         return "\n".join(
@@ -98,8 +125,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     Returns:
       A list with one record per jaxrnn operation that the results depend on, gradients included;
       it prints as a table. A record has `op`, `implementation` ("native" or "xla"), `kernel`,
-      `reason`, `reserve_bytes` (kept for the backward pass) and `workspace_bytes`. An operation
-      in the body of a loop has one record.
+      `reason`, `plan` (a mapping of the figures in a kernel's `reason`), `source` (the file and line
+      of a loop under `fuse`), `reserve_bytes` (kept for the backward pass) and `workspace_bytes`. An
+      operation in the body of a loop has one record.
     """
     if not callable(fn):
         raise TypeError(

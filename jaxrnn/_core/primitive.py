@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import jax
@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import NamedSharding
 
 from jaxrnn._core import sharding as _sharding
-from jaxrnn._core.explain import DESCRIBERS, Record, tag
+from jaxrnn._core.explain import DESCRIBERS, Figures, Record, tag
 from jaxrnn._core.sharding import Axes
 from jaxrnn._runtime import native as _native
 
@@ -40,6 +40,7 @@ class Plan:
     reason: str
     preferred: bool = True
     workspace_bytes: int = 0
+    figures: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 def count_bytes(arrays: Iterable[Any]) -> int:
@@ -178,6 +179,10 @@ class Operation(abc.ABC, Generic[S]):
         """
         raise NotImplementedError(f"{self.label(settings)} is not linear")
 
+    def source(self, settings: S) -> str | None:
+        """The user's file and line, where the operation stands for code of theirs."""
+        return None
+
     def why_no_derivative(self, settings: S) -> str:
         """Why the reference is differentiated, when `implementation` does not ask for it."""
         return "no kernel computes a higher derivative"
@@ -218,6 +223,8 @@ class Operation(abc.ABC, Generic[S]):
             reason=plan.reason,
             reserve_bytes=self.reserve_bytes(call.settings, *call.operands(flat)),
             workspace_bytes=plan.workspace_bytes,
+            plan=Figures(plan.figures),
+            source=self.source(call.settings),
         )
 
     def _evaluate(self, *flat: Any, **params: Any) -> Any:
@@ -358,4 +365,4 @@ class _Derivative:
         chosen = settings.implementation == "xla"
         reason = 'implementation="xla"' if chosen else operation.why_no_derivative(settings)
         label = operation.label(settings, self.transposed)
-        return Record(label, "xla", "reference", reason, reserve, 0)
+        return Record(label, "xla", "reference", reason, reserve, 0, source=operation.source(settings))

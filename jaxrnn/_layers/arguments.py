@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxrnn._core import checks as _checks
 from jaxrnn._core.checks import describe
 from jaxrnn._layers.params import GATES, Params, Weights
-from jaxrnn._recurrence.reference import accumulator
+from jaxrnn._cells.cell import accumulator
 
 _LAYOUT = "x is [batch, time, features] unless time_major=True."
 

@@ -10,18 +10,18 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrnn._cells import named as _cells
+from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import checks as _checks
 from jaxrnn._layers import arguments as _arguments
 from jaxrnn._layers.params import LSTMState
 from jaxrnn._layers.stack import Options, run_stack
 from jaxrnn._recurrence.passes import TWO_PRODUCTS
-from jaxrnn._recurrence.reference import accumulator
 
 Implementation = Literal["native", "xla"] | None
 
 
 def _apply(
-    cell: _cells.Cell,
+    named: _cells.Named,
     params: Any,
     x: Any,
     state: Any,
@@ -35,9 +35,8 @@ def _apply(
     dtype: DTypeLike | None,
     precision: Any,
     implementation: Implementation,
-    clip: float = math.inf,
 ) -> tuple[Array, tuple[Array, ...]]:
-    name = cell.layer
+    name = named.cell.name
     _checks.flags(name, time_major=time_major, reverse=reverse)
     _checks.choice(name, "merge", merge, ("concat", "sum"))
     _checks.implementation(name, implementation)
@@ -75,12 +74,11 @@ def _apply(
 
     precision = tuple(precision) if isinstance(precision, list) else precision
     options = Options(
-        cell,
+        named,
         bool(time_major),
         bool(reverse),
         merge,
         dropout,
-        clip,
         dtype,
         precision,
         implementation,
@@ -154,7 +152,7 @@ def lstm(
             f"lstm: cell_clip is {cell_clip}, but must be positive. None turns it off."
         )
     options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
-    y, final = _apply(_cells.LSTM, params, x, state, lengths, resets, *options, clip)
+    y, final = _apply(_cells.lstm(clip), params, x, state, lengths, resets, *options)
     container: Any = LSTMState if state is None else type(state)
     return y, getattr(container, "_make", container)(final)
 

@@ -1,10 +1,11 @@
 """The time loop as a forward and a backward primitive, joined by a `custom_vjp`.
 
-The arrays are those of `_reference`, except that V and B may each be several axes (V also none):
-a `vmap` adds an axis to V if it maps the weights, and to B otherwise. They are merged only on
-each device's own shard, so any of them can be sharded.
+The arrays are those of `arrays`, where V and B may each be several axes (V also none): a `vmap`
+adds an axis to V if it maps the weights, and to B otherwise. They are merged only on each device's
+own shard, so any of them can be sharded.
 """
 
+import abc
 import dataclasses
 import functools
 import math
@@ -14,15 +15,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, call_kernel, count_bytes
+from jaxrnn._cells import program
+from jaxrnn._cells.cell import Form, Kind
+from jaxrnn._cells.derivation import derive
+from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
-from jaxrnn._recurrence import reference as _reference
+from jaxrnn._recurrence import arrays, calls, reference
+from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals, Results
 from jaxrnn._recurrence.products import contract
-from jaxrnn._runtime import native as _native
+from jaxrnn._runtime import native
 
 TWO_PRODUCTS = "reset_after=False needs two dependent products a step"
 _TF32_CLASS = (
@@ -35,18 +39,20 @@ _TF32_CLASS = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings(_reference.Loop):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(arrays.Loop):
     implementation: str | None
+    source: str | None = None  # the user's file and line, for a fused loop
     set_axes: int = 0
     row_axes: int = 1
-    save: bool = False  # whether the forward pass returns residuals
+    unused: tuple[int, ...] = ()  # outputs that nothing reads
     differentiated: bool = False  # whether this call is already part of a gradient
 
-    def exact(self, dtype: Any) -> bool:
+    @property
+    def exact(self) -> bool:
         """Whether the products need true float32."""
         parts = self.precision if isinstance(self.precision, tuple) else (self.precision,)
-        return bool(dtype == jnp.float32) and any(p not in _TF32_CLASS for p in parts)
+        return bool(self.form.real == jnp.float32) and any(p not in _TF32_CLASS for p in parts)
 
     def letters(self, layout: str) -> str:
         """A layout with its `*` spelled out."""
@@ -64,211 +70,234 @@ Sizes = dict[str, tuple[Any, ...]]  # a letter of a layout -> the sizes of its a
 
 
 class _Pass(Operation[Settings]):
-    """What the forward and the backward pass share.
-
-    Layouts have a letter per axis: v weight sets, b rows, t steps, * for b and t in the caller's
-    order, d directions, h units, w all the gates' units, k vectors.
-    """
+    """What the forward and the backward pass share."""
 
     is_backward: bool
-    operand_layouts: tuple[str, ...]
-    result_layouts: tuple[str, ...]
+    layouts: Callable[[Form], tuple[Any, Any]]  # of the operands, and of the results
+    by_scan: Callable[..., Any]
+    by_kernel: Callable[..., Any]
+
+    @abc.abstractmethod
+    def dtypes(self, settings: Settings) -> Any:
+        """Those of the results; None where one is absent."""
+
+    @abc.abstractmethod
+    def program(self, settings: Settings, operands: Any) -> program.Words: ...
+
+    def apply(self, settings: Settings, operands: Any) -> Any:
+        """The operation, on named arrays."""
+        return arrays.named(self.layouts(settings.form)[1], self(settings, *arrays.flat(operands)))
+
+    def _letters(self, settings: Settings, side: int) -> list[str]:
+        return list(map(settings.letters, arrays.flat(self.layouts(settings.form)[side])))
 
     def _sizes(self, settings: Settings, operands: Arrays) -> Sizes:
         counts = {"v": settings.set_axes, "b": settings.row_axes}
-        sizes: Sizes = {}
-        for layout, array in zip(self.operand_layouts, operands, strict=True):
+        sizes: Sizes = {"n": (settings.totals,)}
+        for letters, array in zip(self._letters(settings, 0), operands, strict=True):
             if array is not None:
                 remaining = iter(array.shape)
-                for c in settings.letters(layout):
+                for c in letters:
                     sizes[c] = tuple(next(remaining) for _ in range(counts.get(c, 1)))
         return sizes
 
-    def _shapes(self, settings: Settings, operands: Arrays, dtypes: Arrays) -> Shapes:
-        sizes = self._sizes(settings, operands)
+    def results(self, settings: Settings, /, *operands: Any) -> Shapes:
+        sizes, dtypes = self._sizes(settings, operands), arrays.flat(self.dtypes(settings))
         return [
             None
             if dtype is None
-            else jax.ShapeDtypeStruct(
-                [n for c in settings.letters(layout) for n in sizes[c]], dtype
-            )
-            for layout, dtype in zip(self.result_layouts, dtypes, strict=True)
+            else jax.ShapeDtypeStruct([n for c in letters for n in sizes[c]], dtype)
+            for letters, dtype in zip(self._letters(settings, 1), dtypes, strict=True)
         ]
 
-    def _merged(self, settings: Settings, operands: Arrays, run: Callable[..., Arrays]) -> Arrays:
-        """`run(settings, *operands)` with V and B as one axis each."""
+    def _merged(self, settings: Settings, operands: Arrays, run: Callable[..., Any]) -> Arrays:
+        """`run(settings, operands, the results' shapes)`, named, with V and B as one axis each."""
         sizes = self._sizes(settings, operands)
         merged = [
-            None
-            if a is None
-            else a.reshape([math.prod(sizes[c]) for c in settings.letters(layout)])
-            for layout, a in zip(self.operand_layouts, operands, strict=True)
+            None if a is None else a.reshape([math.prod(sizes[c]) for c in letters])
+            for letters, a in zip(self._letters(settings, 0), operands, strict=True)
         ]
-        values = run(dataclasses.replace(settings, set_axes=1, row_axes=1), *merged)
-        results = zip(values, self.results(settings, *operands), strict=True)
+        plain = dataclasses.replace(settings, set_axes=1, row_axes=1)
+        sides = map(arrays.named, self.layouts(settings.form), (merged, self.results(plain, *merged)))
+        results = zip(arrays.flat(run(plain, *sides)), self.results(settings, *operands), strict=True)
         return [None if result is None else a.reshape(result.shape) for a, result in results]
 
-    def _problem(self, settings: Settings, platform: str, operands: Arrays) -> tuple[Any, Any]:
-        """The problem as `_plan` takes it, and the bytes of workspace, which may be symbolic."""
+    def problem(self, settings: Settings, platform: str, operands: Arrays) -> tuple[Any, Any]:
+        """The problem, and the bytes of workspace, which may be symbolic."""
         size = {c: math.prod(axes) for c, axes in self._sizes(settings, operands).items()}
         if not isinstance(size["h"], int):
             raise ValueError(f"{self.label(settings)}: the hidden size {size['h']} is symbolic.")
         groups = size["v"] * size["d"]
-        counts = {"groups": groups, "batch": size["b"], "steps": size["t"], "hidden": size["h"]}
-        problem = {
-            "cell": settings.cell.name,
-            "dtype": operands[0].dtype.name,
-            "backward": self.is_backward,
-            "inference": not (self.is_backward or settings.save),
-            "exact": settings.exact(operands[0].dtype),
-            **{name: n if isinstance(n, int) else -1 for name, n in counts.items()},
-        }
-        fixed, per_group, per_row = _native.modules["plan"].workspace(problem, platform)
+        problem = calls.Problem(
+            self.program(settings, arrays.named(self.layouts(settings.form)[0], operands)),
+            settings.form.real.name,
+            settings.exact,
+            settings.moving is None,
+            *(n if isinstance(n, int) else -1 for n in (groups, size["b"], size["t"], size["h"])),
+        )
+        fixed, per_group, per_row = native.modules["plan"].workspace(problem._asdict(), platform)
         return problem, fixed + groups * (per_group + size["b"] * per_row)
 
     def label(self, settings: Settings, transposed: bool = False) -> str:
         side = "backward" if self.is_backward != transposed else "forward"
-        return f"{settings.cell.layer}_{side}"
+        return f"{settings.form.cell.name}_{side}"
+
+    def source(self, settings: Settings) -> str | None:
+        return settings.source
 
     def axes(self, settings: Settings) -> tuple[Sequence[Axes], Sequence[Axes]]:
-        return (
-            [settings.labels(layout) for layout in self.operand_layouts],
-            [settings.labels(layout) for layout in self.result_layouts],
-        )
+        operands, results = map(arrays.flat, self.layouts(settings.form))
+        return list(map(settings.labels, operands)), list(map(settings.labels, results))
 
     def with_mapped_axis(self, settings: Settings, mapped: Sequence[bool]) -> tuple[Settings, str]:
-        layouts = zip(mapped, map(settings.letters, self.operand_layouts), strict=True)
+        layouts = zip(mapped, self._letters(settings, 0), strict=True)
         if any(is_mapped and "b" not in layout for is_mapped, layout in layouts):
             return dataclasses.replace(settings, set_axes=settings.set_axes + 1), "set0"
         return dataclasses.replace(settings, row_axes=settings.row_axes + 1), "row0"
 
     def why_no_derivative(self, settings: Settings) -> str:
-        return TWO_PRODUCTS if settings.cell.last_operand else super().why_no_derivative(settings)
+        two = settings.form.cell.last_operand is not None
+        return TWO_PRODUCTS if two else super().why_no_derivative(settings)
+
+    def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
+        return self._merged(settings, operands, self.by_scan)
 
     def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
-        if settings.cell.last_operand is not None:
+        if settings.form.cell.last_operand is not None:
             return Plan(None, TWO_PRODUCTS)
-        problem, workspace = self._problem(settings, platform, operands)
-        plan = _native.modules["plan"].plan(problem, platform, _native.device(platform))
+        problem, workspace = self.problem(settings, platform, operands)
+        plan = native.modules["plan"].plan(problem._asdict(), platform, native.device(platform))
         reason = "; ".join(filter(None, (plan["reason"], plan["detail"])))
-        return Plan(plan["kernel"], reason, plan["preferred"], workspace)
+        return Plan(plan["kernel"], reason, plan["preferred"], workspace, plan["figures"])
 
     def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:
-        def run(settings: Settings, *merged: Any) -> Arrays:
-            _, workspace = self._problem(settings, platform, merged)
-            results = self.results(settings, *merged)
-            # x·W, the saved gates and their gradient take turns in one buffer.
-            aliases = {0: 0} if self.is_backward else {0: 3} if settings.save else {}
-            return call_kernel(
-                "jaxrnn_backward" if self.is_backward else "jaxrnn_forward",
-                merged,
-                [*results, jax.ShapeDtypeStruct((workspace,), jnp.uint8)],
-                aliases=aliases,
-                cell=settings.cell.name,
-                time_major=settings.time_major,
-                reverse=settings.reverse,
-                exact=settings.exact(merged[0].dtype),
-                clip=np.float64(settings.clip),
-            )[:-1]
-
-        return self._merged(settings, operands, run)
+        problem = self.problem(settings, platform, operands)
+        return self._merged(settings, operands, lambda s, *a: self.by_kernel(s, *problem, *a))
 
 
 class _Forward(_Pass):
     is_backward = False
-    # gates, recurrent, vectors, h0, c0, lengths, resets
-    operand_layouts = ("v*dw", "vdhw", "vdkh", "vdbh", "vdbh", "vb", "v*d")
-    # y, h, c, saved, extra, h_seen
-    result_layouts = ("v*dh", "vdbh", "vdbh", "v*dw", "v*dh", "v*dh")
+    layouts = staticmethod(arrays.forward_layouts)
+    by_scan = staticmethod(reference.forward)
+    by_kernel = staticmethod(calls.forward)
 
-    def results(self, settings: Settings, /, *operands: Any) -> Shapes:
-        cell, real, acc = settings.cell, operands[0].dtype, operands[2].dtype
-        extra = acc if cell.has_c or cell.separate_product else None
-        residuals = (real, extra, real) if settings.save else (None,) * 3
-        return self._shapes(
-            settings, operands, (real, acc, acc if cell.has_c else None, *residuals)
-        )
+    def dtypes(self, settings: Settings) -> Results:
+        form = settings.form
+        outputs = [None if i in settings.unused else t for i, t in enumerate(form.outputs)]
+        saved = Residuals(None, [None] * form.cell.gates, [None] * form.states)
+        if settings.moving is not None:
+            products, states = (
+                [form.acc if k else None for k in kept] for kept in derive(form, settings.moving).kept
+            )
+            saved = Residuals(form.real, products, [form.real, *states[1:]])
+        return Results(outputs, [form.acc] * form.states, saved)
 
-    def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
-        return self._merged(settings, operands, lambda s, *a: _reference.forward(s, s.save, *a))
+    def program(self, settings: Settings, operands: Operands) -> program.Words:
+        used = tuple(dtype is not None for dtype in self.dtypes(settings).outputs)
+        return program.forward(settings.form, settings.moving, used)
 
     def differentiable(self, settings: Settings) -> Callable[..., Arrays] | None:
         # The `custom_vjp` comes in only now, after every `vmap` inside the gradient has added its
         # axis. Batched itself, it would form a weight gradient per example, and then sum them.
-        plain = settings.implementation == "xla" or settings.cell.last_operand is not None
-        return None if plain or settings.differentiated else _with_gradient
+        plain = settings.implementation == "xla" or settings.form.cell.last_operand is not None
+        return None if plain or settings.differentiated else _differentiable
 
     def without_unused(self, settings: Settings, used: Sequence[bool]) -> Settings:
-        return dataclasses.replace(settings, save=any(used[3:]))
+        outputs, _, residuals = arrays.named(self.layouts(settings.form)[1], used)
+        return dataclasses.replace(
+            settings,
+            unused=tuple(i for i, is_used in enumerate(outputs) if not is_used),
+            moving=settings.moving if any(arrays.flat(residuals)) else None,
+        )
 
     def reserve_bytes(self, settings: Settings, *operands: Any) -> int:
-        return count_bytes(self.results(settings, *operands)[3:])
+        results = arrays.named(self.layouts(settings.form)[1], self.results(settings, *operands))
+        return count_bytes(arrays.flat(results.residuals))
 
 
 class _Backward(_Pass):
     is_backward = True
-    # saved, extra, h_seen, recurrent, vectors, lengths, resets, dy, dh, dc
-    operand_layouts = ("v*dw", "v*dh", "v*dh", "vdhw", "vdkh", "vb", "v*d", "v*dh", "vdbh", "vdbh")
-    # d_gates, d_product, d_vectors, dh0, dc0
-    result_layouts = ("v*dw", "v*dw", "vdbkh", "vdbh", "vdbh")
+    layouts = staticmethod(arrays.backward_layouts)
+    by_scan = staticmethod(reference.backward)
+    by_kernel = staticmethod(calls.backward)
 
-    def results(self, settings: Settings, /, *operands: Any) -> Shapes:
-        cell, real, acc = settings.cell, operands[0].dtype, operands[4].dtype
-        dtypes = (
-            real,
-            real if cell.separate_product else None,
-            acc,
-            acc,
-            acc if cell.has_c else None,
+    def dtypes(self, settings: Settings) -> Gradients:
+        form = settings.form
+        return Gradients(
+            form.real,
+            None if all(derive(form, settings.moving).joined) else form.real,
+            form.acc if settings.totals else None,
+            [
+                {Kind.SEQUENCE: dtype, Kind.ROW: form.acc}.get(kind) if moves else None
+                for (kind, dtype), moves in zip(form.inputs, settings.moving or (), strict=True)
+            ],
+            [form.acc] * form.states,
         )
-        return self._shapes(settings, operands, dtypes)
 
-    def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
-        return self._merged(settings, operands, _reference.backward)
-
-
-_forward = _Forward("recurrence_forward")
-_backward = _Backward("recurrence_backward")
+    def program(self, settings: Settings, operands: Cotangents) -> program.Words:
+        given = tuple(d is not None for d in operands.outputs)
+        return program.backward(settings.form, settings.moving, given)
 
 
-def recur(settings: Settings, *operands: Any) -> Arrays:
-    """(gates, recurrent, vectors, h0, c0, lengths, resets) -> (y, h, c), as in `_reference`."""
-    return _forward(settings, *operands)[:3]
+forward = _Forward("recurrence_forward")
+backward = _Backward("recurrence_backward")
+
+
+def recur(settings: Settings, operands: Operands) -> tuple[list[Any], list[Any]]:
+    """The outputs and the final states."""
+    outputs, states, _ = forward.apply(settings, operands)
+    return outputs, states
+
+
+def _differentiable(settings: Settings, *operands: Any) -> Arrays:
+    settings = dataclasses.replace(settings, differentiated=True)
+    layouts, results = forward.layouts(settings.form)
+    outputs, states = _with_gradient(settings, arrays.named(layouts, operands))
+    return [*outputs, *states, *(None for _ in arrays.flat(results.residuals))]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_gradient(settings: Settings, *operands: Any) -> Arrays:
-    return _forward(dataclasses.replace(settings, differentiated=True), *operands)[:3]
+def _with_gradient(settings: Settings, operands: Operands) -> Any:
+    return forward.apply(settings, operands)[:2]
 
 
-def _save(settings: Settings, *primals: Any) -> tuple[Arrays, Any]:
-    operands = custom_vjp_primal_tree_values(primals)
-    results = _forward(dataclasses.replace(settings, save=True, differentiated=True), *operands)
-    _, recurrent, vectors, h0, c0, lengths, resets = operands
-    had_state = tuple(None if a is None else () for a in (h0, c0))  # structure, with no arrays
-    return results[:3], (*results[3:], recurrent, vectors, lengths, resets, had_state)
+def _save(settings: Settings, primals: Operands) -> tuple[Any, Any]:
+    a = custom_vjp_primal_tree_values(primals)
+    floats = (jnp.issubdtype(i.dtype, jnp.floating) for i in settings.form.inputs)
+    moving = tuple(bool(x.perturbed and f) for x, f in zip(primals.inputs, floats, strict=True))
+    outputs, states, residuals = forward.apply(dataclasses.replace(settings, moving=moving), a)
+    # Which states and inputs get a gradient, as structure with no arrays.
+    wanted = jax.tree.map(lambda _: (), a.states), [() if moves else None for moves in moving]
+    return (outputs, states), ((residuals, a.recurrent, a.vectors, a.lengths, a.inputs), wanted)
 
 
-def _gradient(settings: Settings, residuals: Any, cotangents: Arrays) -> tuple[Any, ...]:
-    *kept, had_state = residuals
-    h_seen, recurrent = kept[2:4]
-    given = [None if isinstance(c, SymbolicZero) else c for c in cotangents]
-    d_gates, d_product, d_vectors, *d_state = _backward(settings, *kept, *given)
+def _gradient(settings: Settings, saved: Any, cotangents: Any) -> tuple[Operands]:
+    kept, (states, inputs) = saved
+    settings = dataclasses.replace(settings, moving=tuple(i is not None for i in inputs))
+    given = ([None if isinstance(c, SymbolicZero) else c for c in side] for side in cotangents)
+    a = Cotangents(*kept, *given)
+    d: Gradients = backward.apply(settings, a)
 
-    sets, rows = settings.set_axes, settings.row_axes
+    form, sets, rows = settings.form, settings.set_axes, settings.row_axes
     v, summed = ascii_uppercase[:sets], ascii_uppercase[sets : sets + rows + 1]
-    sharding = jax.typeof(recurrent).sharding
+    sharding = jax.typeof(a.recurrent).sharding
     d_recurrent = contract(
         f"{v}{summed}dh,{v}{summed}dw->{v}dhw",
-        h_seen,
-        d_gates if d_product is None else d_product,
+        a.residuals.states[0],
+        d.gates if d.products is None else d.products,
         settings.precision,
         sharding if sharding.mesh.explicit_axes else None,
         native=True,
     )
-    d_vectors = d_vectors.sum(tuple(range(sets + 1, sets + 1 + rows)))
-    d_state = [None if had is None else d for had, d in zip(had_state, d_state, strict=True)]
-    return d_gates, d_recurrent, d_vectors, *d_state, None, None
+    d_vectors, d_inputs, held = None, list(d.inputs), iter(range(form.vectors, settings.totals))
+    if form.vectors:
+        d_vectors = d.totals[..., : form.vectors, :].sum(tuple(range(sets + 1, sets + 1 + rows)))
+    for i, (kind, dtype) in enumerate(form.inputs):
+        if inputs[i] is not None and kind is not Kind.SEQUENCE:
+            total = d.totals[..., next(held), :] if kind is Kind.HELD else d_inputs[i].sum(-1)
+            d_inputs[i] = total.astype(dtype)
+    d_states = [None if had is None else s for had, s in zip(states, d.states, strict=True)]
+    return (Operands(d.gates, d_recurrent, d_vectors, None, d_states, d_inputs),)
 
 
 _with_gradient.defvjp(_save, _gradient, symbolic_zeros=True)

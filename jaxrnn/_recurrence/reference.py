@@ -1,38 +1,21 @@
 """The recurrence in `lax.scan`: the kernels' specification, and what runs where none applies.
 
-V weight sets, D directions, B rows, T steps, H units, G gates. `[V, *, D, w]` is `[V, B, T, D, w]`,
-or `[V, T, B, D, w]` when time major. `real` is the type of `gates`; `acc` is at least float32.
-Any operand but the gates, the residuals and the weights may be None, which means zeros (for
-`lengths`: all T).
+V weight sets, D directions, B rows, T steps, H units, G gates, each one axis. A sequence is
+`[V, *, D, w]`: `[V, B, T, D, w]`, or `[V, T, B, D, w]` when time major.
 """
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._cells.named import Cell
+from jaxrnn._cells.cell import Kind, accumulator
+from jaxrnn._cells.derivation import derive
+from jaxrnn._recurrence.arrays import Cotangents, Gradients, Loop, Operands, Residuals, Results
 
 _UNROLL = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """What a recurrence needs to know beside its arrays."""
-
-    cell: Cell
-    time_major: bool
-    reverse: bool  # direction d runs backwards in time if d == 1 or `reverse`
-    clip: float
-    precision: Any
-
-
-def accumulator(dtype: Any) -> Any:
-    """The type of the sums and of the carried state, for a computation in `dtype`."""
-    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
 def _flip_second_direction(a: Array) -> Array:
@@ -50,7 +33,7 @@ def _scan(loop: Loop, step: Callable[..., Any], carry: Any, inputs: Any, *, undo
     order = (1, 0, 3, 2, 4) if loop.time_major else (2, 0, 3, 1, 4)
     back = tuple(order.index(axis) for axis in range(5))
     inputs = jax.tree.map(lambda a: _flip_second_direction(a.transpose(order)), inputs)
-    steps = inputs[0].shape[0]
+    steps = jax.tree.leaves(inputs)[0].shape[0]
     if isinstance(steps, int) and steps == 1:
         carry, outputs = step(carry, jax.tree.map(lambda a: a[0], inputs))
         outputs = jax.tree.map(lambda a: a[None], outputs)
@@ -64,16 +47,13 @@ def _scan(loop: Loop, step: Callable[..., Any], carry: Any, inputs: Any, *, undo
     return carry, jax.tree.map(lambda a: _flip_second_direction(a).transpose(back), outputs)
 
 
-def _masks(loop: Loop, like: Array, lengths: Any, resets: Any) -> tuple[Any, Any]:
-    """Which positions run, and which of those start from zero, as [V, *, D, 1]."""
-    running = None
-    if lengths is not None:
-        time = 1 if loop.time_major else 2
-        positions = lax.broadcasted_iota(jnp.int32, (*like.shape[:-1], 1), time)
-        running = positions < jnp.expand_dims(lengths, (time, 3, 4))
-    if resets is not None:
-        resets = resets[..., None] if running is None else resets[..., None] & running
-    return running, resets
+def _running(loop: Loop, like: Array, lengths: Any) -> Any:
+    """Which positions run, as [V, *, D, 1]; None if all do."""
+    if lengths is None:
+        return None
+    time = 1 if loop.time_major else 2
+    positions = lax.broadcasted_iota(jnp.int32, (*like.shape[:-1], 1), time)
+    return positions < jnp.expand_dims(lengths, (time, 3, 4))
 
 
 def _select(mask: Any, chosen: Any, otherwise: Any = None) -> Any:
@@ -83,13 +63,6 @@ def _select(mask: Any, chosen: Any, otherwise: Any = None) -> Any:
     if otherwise is None:
         return jax.tree.map(lambda a: jnp.where(mask, a, jnp.zeros_like(a)), chosen)
     return jax.tree.map(lambda a, b: jnp.where(mask, a, b), chosen, otherwise)
-
-
-def _state(loop: Loop, like: Array, vectors: Array, h: Any, c: Any) -> tuple[Array, Any]:
-    sets, directions, _, hidden = vectors.shape
-    rows = like.shape[2 if loop.time_major else 1]
-    zeros = jnp.zeros_like(vectors, shape=(sets, directions, rows, hidden))
-    return zeros if h is None else h, zeros if c is None and loop.cell.has_c else c
 
 
 def _multiplier(
@@ -120,92 +93,113 @@ def _multiplier(
     return lambda a: multiply(a, weights, wide)
 
 
-def forward(
-    loop: Loop,
-    save: bool,
-    gates: Array,  # real [V, *, D, G*H]: x·W, with no bias
-    recurrent: Array,  # real [V, D, H, G*H]
-    vectors: Array,  # acc [V, D, K, H]
-    h0: Any,  # acc [V, D, B, H]
-    c0: Any,
-    lengths: Any,  # int32 [V, B]
-    resets: Any,  # bool [V, *, D]: zero the state before this direction takes this position
-) -> tuple[Any, ...]:
-    """Returns y, the final h and c, and with `save` the residuals `saved`, `extra` and `h_seen`.
+class _Inputs:
+    """A cell's inputs: those that the loop scans over, and those that it closes over."""
 
-    Past a row's length, y and the residuals are zeros.
-    """
-    cell, real, acc = loop.cell, gates.dtype, vectors.dtype
-    rows = jnp.split(vectors, vectors.shape[2], axis=2)
-    blocks = [recurrent]
+    def __init__(self, loop: Loop, like: Array, a: Operands | Cotangents) -> None:
+        sets, directions, hidden, _ = a.recurrent.shape
+        shape = (sets, directions, like.shape[2 if loop.time_major else 1], hidden)
+        self.zeros = jnp.zeros_like(a.recurrent, loop.form.acc, shape)
+        self._form = form = loop.form
+        pairs = list(zip(a.inputs, (i.kind for i in form.inputs), strict=True))
+        self.scanned = [
+            None if kind is Kind.HELD else x[..., None] if kind is Kind.ROW else x
+            for x, kind in pairs
+        ]
+        self._vectors = [] if a.vectors is None else jnp.split(a.vectors, form.vectors, axis=2)
+        self._held = a.inputs
+
+    def states(self, given: Sequence[Any]) -> list[Array]:
+        return [self.zeros if state is None else state for state in given]
+
+    def at(self, slices: Sequence[Any]) -> list[Array]:
+        """All of one step's, from the slices of `scanned`."""
+        own = (held if x is None else x for x, held in zip(slices, self._held, strict=True))
+        return [
+            jnp.broadcast_to(x.astype(self._form.seen_as(x.dtype)), self.zeros.shape)
+            for x in (*self._vectors, *own)
+        ]
+
+
+def _rounded(values: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
+    pairs = zip(values, dtypes, strict=True)
+    return [None if v is None or dtype is None else v.astype(dtype) for v, dtype in pairs]
+
+
+def _dtypes(shapes: Sequence[Any]) -> list[Any]:
+    return [None if shape is None else shape.dtype for shape in shapes]
+
+
+def _step(loop: Loop, *arguments: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    states, outputs = loop.form.cell.step(*arguments)
+    return [s.astype(loop.form.acc) for s in states], [y.astype(loop.form.acc) for y in outputs]
+
+
+def forward(loop: Loop, a: Operands, shapes: Results) -> Results:
+    form, cell, given = loop.form, loop.form.cell, _Inputs(loop, a.gates, a)
+    early = cell.gates - (cell.last_operand is not None)
+    blocks = [a.recurrent]
     if cell.last_operand is not None:
-        blocks = jnp.split(recurrent, [(cell.gates - 1) * vectors.shape[3]], axis=3)
+        blocks = jnp.split(a.recurrent, [early * a.recurrent.shape[2]], axis=3)
     multiply = [_multiplier(loop, block) for block in blocks]
 
-    def step(state: Any, inputs: Any) -> Any:
-        gate, running, reset = inputs
-        gate = gate.astype(acc)
-        h, c = state if reset is None else _select(~reset, state)
-        product = multiply[0](h)
+    def residuals(products: list[Array], gates: list[Array], states: list[Array]) -> Residuals:
+        if loop.moving is None:
+            return shapes.residuals
+        joined = zip(products, gates, derive(form, loop.moving).joined, strict=True)
+        return Residuals(
+            jnp.concatenate([x + p if j else x for p, x, j in joined], -1).astype(form.real),
+            _rounded(products, _dtypes(shapes.residuals.products)),
+            _rounded(states, _dtypes(shapes.residuals.states)),
+        )
+
+    def step(states: list[Array], slices: Any) -> Any:
+        gates, inputs, running = slices
+        gates, inputs = jnp.split(gates.astype(form.acc), cell.gates, -1), given.at(inputs)
+        products = list(jnp.split(multiply[0](states[0]), early, -1))
         if cell.last_operand is not None:
-            last = multiply[1](cell.last_operand(gate, product, h, rows))
-            product = jnp.concatenate([product, last], axis=-1)
-        saved, extra = cell.mix(gate, product, c)
-        new = cell.update(saved, extra, h, rows, loop.clip)
-        residuals = (saved.astype(real), extra, h.astype(real)) if save else (None,) * 3
-        return _select(running, new, state), _select(running, (new[0].astype(real), residuals))
+            products.append(multiply[1](cell.last_operand(products, gates, states, inputs)))
+        new, outputs = _step(loop, products, gates, states, inputs)
+        written = (_rounded(outputs, _dtypes(shapes.outputs)), residuals(products, gates, states))
+        return _select(running, new, states), _select(running, written)
 
-    start = _state(loop, gates, vectors, h0, c0)
-    inputs = (gates, *_masks(loop, gates, lengths, resets))
-    (h, c), (y, residuals) = _scan(loop, step, start, inputs, undo=False)
-    return y, h, c, *residuals
+    scanned = (a.gates, given.scanned, _running(loop, a.gates, a.lengths))
+    states, (outputs, saved) = _scan(loop, step, given.states(a.states), scanned, undo=False)
+    return Results(outputs, states, saved)
 
 
-def backward(
-    loop: Loop,
-    saved: Array,  # real [V, *, D, G*H]
-    extra: Any,  # acc [V, *, D, H]
-    h_seen: Array,  # real [V, *, D, H]: h as each step saw it
-    recurrent: Array,
-    vectors: Array,
-    lengths: Any,
-    resets: Any,
-    dy: Any,  # real [V, *, D, H]
-    dh: Any,  # acc [V, D, B, H]
-    dc: Any,
-) -> tuple[Any, ...]:
-    """Returns the gradients of `gates`, of h·R (None if the same), of `vectors`, h0 and c0.
+def backward(loop: Loop, a: Cotangents, shapes: Gradients) -> Gradients:
+    form, like = loop.form, a.residuals.gates
+    given, multiply = _Inputs(loop, like, a), _multiplier(loop, a.recurrent, transposed=True)
+    wanted = (True,) * form.vectors + (loop.moving or ())
+    summed = [True] * form.vectors + [i.kind is Kind.HELD for i in form.inputs]
 
-    That of `vectors` is per row, [V, D, B, K, H]. That of `recurrent` is h_seenᵀ · d(h·R): one
-    large product, which is the caller's.
-    """
-    cell, real, acc = loop.cell, saved.dtype, vectors.dtype
-    multiply = _multiplier(loop, recurrent, transposed=True)
-    d_final = _state(loop, saved, vectors, dh, dc)
-    rows = [
-        jnp.broadcast_to(row, d_final[0].shape)
-        for row in jnp.split(vectors, vectors.shape[2], axis=2)
-    ]
+    def widened(arrays: Sequence[Any]) -> list[Array]:
+        return [x.astype(form.acc) for x in given.states(arrays)]  # zeros stand for the unneeded
 
-    def update(saved: Array, extra: Any, h: Array, rows: list[Array]) -> Any:
-        return cell.update(saved, extra, h, rows, loop.clip)
+    def step(carry: Any, slices: Any) -> Any:
+        (d_states, totals), (saved, inputs, d_outputs, running) = carry, slices
+        inputs = given.at(inputs)
 
-    def step(carry: Any, inputs: Any) -> Any:
-        (dh, dc), d_rows = carry
-        saved, extra, h, dy, running, reset = inputs
-        saved, h = saved.astype(acc), h.astype(acc)
-        _, undo_update = jax.vjp(update, saved, extra, h, rows)
-        d_saved, d_extra, d_h, d_step = undo_update((dh if dy is None else dh + dy.astype(acc), dc))
-        _, undo_mix = jax.vjp(cell.mix, saved, saved, dc)  # linear, so any point will do
-        d_gate, d_product, d_c = undo_mix((d_saved, d_extra))
-        d_state = (d_h + multiply(d_product), d_c)
-        if reset is not None:
-            d_state = _select(~reset, d_state)
-        new = (d_state, [total + d for total, d in zip(d_rows, d_step, strict=True)])
-        outputs = (d_gate.astype(real), d_product.astype(real) if cell.separate_product else None)
-        return _select(running, new, carry), _select(running, outputs)
+        def of_wanted(products: Any, gates: Any, states: Any, chosen: Any) -> Any:
+            merged = [x if c is None else c for x, c in zip(inputs, chosen, strict=True)]
+            return _step(loop, products, gates, states, merged)
 
-    start = (d_final, [jnp.zeros_like(row) for row in rows])
-    inputs = (saved, extra, h_seen, dy, *_masks(loop, saved, lengths, resets))
-    (d_start, d_rows), d_products = _scan(loop, step, start, inputs, undo=True)
-    return *d_products, jnp.stack(d_rows, axis=3), *d_start
+        gates = list(jnp.split(saved.gates.astype(form.acc), form.cell.gates, -1))
+        chosen = [x if w else None for x, w in zip(inputs, wanted, strict=True)]
+        _, pull = jax.vjp(of_wanted, widened(saved.products), gates, widened(saved.states), chosen)
+        d_products, d_gates, d_states, d_inputs = pull((d_states, widened(d_outputs)))
+        d_products, d_gates = (jnp.concatenate(d, -1) for d in (d_products, d_gates))
+        d_states[0] += multiply(d_products)
+        added = [d for d, is_summed in zip(d_inputs, summed, strict=True) if is_summed]
+        totals = [total + d for total, d in zip(totals, jax.tree.leaves(added), strict=True)]
+        written = _rounded(
+            [d_gates, d_products, *d_inputs[form.vectors :]],
+            _dtypes([shapes.gates, shapes.products, *shapes.inputs]),
+        )
+        return _select(running, (d_states, totals), carry), _select(running, written)
+
+    start = (given.states(a.states), [given.zeros] * loop.totals)
+    scanned = (a.residuals, given.scanned, a.outputs, _running(loop, like, a.lengths))
+    (states, totals), (gates, products, *inputs) = _scan(loop, step, start, scanned, undo=True)
+    return Gradients(gates, products, jnp.stack(totals, 3) if totals else None, inputs, states)

@@ -16,6 +16,7 @@ inline nanobind::dict to_dict(const Device& device) {
   dict["cooperative"] = device.cooperative;
   dict["clusters"] = device.clusters;
   dict["warpgroups"] = device.warpgroups;
+  dict["roles_apart"] = device.roles_apart;
   return dict;
 }
 
@@ -26,7 +27,8 @@ inline Device to_device(const nanobind::dict& dict) {
           cast<bool>(dict["tensor_cores"]),
           cast<bool>(dict["cooperative"]),
           cast<decltype(Device::clusters)>(dict["clusters"]),
-          cast<bool>(dict["warpgroups"])};
+          cast<bool>(dict["warpgroups"]),
+cast<bool>(dict[dict.contains("roles_apart") ? "roles_apart" : "warpgroups"])};
 }
 
 }  // namespace jaxrnn

@@ -2,10 +2,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "ffi/device_dict.h"
 #include "plan/cpu_plan.h"
-#include "plan/gpu_plan.h"
+#include "plan/kernel_source.h"
+#include "program/program.h"
 
 namespace jaxrnn {
 namespace {
@@ -21,12 +23,14 @@ Dtype to_dtype(const std::string& name) {
 }
 
 Problem to_problem(const nb::dict& dict) {
-  const auto name = nb::cast<std::string>(dict["cell"]);
-  const auto cell = find_cell(name);
-  if (!cell) throw nb::value_error(("no kernel has a cell named " + name).c_str());
-  Problem p{*cell,
+  const auto words = nb::cast<std::vector<int64_t>>(dict["program"]);
+  const Program* program;
+  if (const Failure failure = intern_program(words.data(), words.size(), program))
+    throw nb::value_error(failure->c_str());
+  Problem p{program,
+            program->cell,
             to_dtype(nb::cast<std::string>(dict["dtype"])),
-            nb::cast<bool>(dict["backward"]),
+            program->backward,
             nb::cast<bool>(dict["exact"]),
             nb::cast<int64_t>(dict["groups"]),
             nb::cast<int64_t>(dict["batch"]),
@@ -52,12 +56,37 @@ nb::dict plan(const nb::dict& problem, const std::string& platform,
   dict["detail"] = choice.detail;
   dict["preferred"] = choice.preferred;
   dict["reason"] = choice.reason;
+  nb::dict figures;
+  for (const auto& [name, figure] : choice.figures) figures[name] = figure;
+  dict["figures"] = figures;
   return dict;
+}
+
+// The source of every kernel that can take the problem on the device, by its title.
+nb::dict sources(const nb::dict& problem, const nb::dict& limits) {
+  const Problem p = to_problem(problem);
+  const Device device = to_device(limits);
+  nb::dict found;
+  for (int shape = 0; shape < kShapeCount; ++shape) {
+    if (const auto plan = fit_shape(p, device, shape, std::max(kShapes[shape].tiles, 1)))
+      found[("shape " + std::to_string(shape)).c_str()] = kernel_source(p, *plan, device);
+  }
+  const PortablePlan plan = plan_portable(p, device);
+  found[plan.resident ? "portable resident" : "portable general"] = kernel_source(p, plan, device);
+  return found;
 }
 
 }  // namespace
 
 NB_MODULE(_plan, m) {
+  nb::dict operations, limits;
+  for (const CodeInfo& code : kCodes) operations[code.name] = &code - kCodes;
+  limits["gates"] = kMostGates, limits["states"] = kMostStates, limits["vectors"] = kMostVectors;
+  limits["sequences"] = kMostSequences, limits["operations"] = kMostOperations;
+  m.attr("format") = kProgramFormat;
+  m.attr("operations") = operations;
+  m.attr("limits") = limits;
+  m.def("sources", &sources, nb::arg("problem"), nb::arg("device"));
   m.def("workspace", &workspace, nb::arg("problem"), nb::arg("platform"));
   m.def("plan", &plan, nb::arg("problem"), nb::arg("platform"),
         nb::arg("device").none() = nb::none());

@@ -47,6 +47,7 @@ Failure describe_device(int ordinal, Device& device) {
     device.shared_bytes = std::min(device.shared_bytes, restriction->shared_bytes);
     device.tensor_cores &= restriction->tensor_cores;
     device.warpgroups &= restriction->warpgroups;
+    device.roles_apart &= restriction->roles_apart;
     device.cooperative &= restriction->cooperative;
     for (int n = 0; n <= kLargestCluster; ++n) {
       device.clusters[n] = std::min(device.clusters[n], restriction->clusters[n]);

@@ -16,8 +16,8 @@ struct BulkLayout : Tiling {
   static constexpr int kProductWarps = 4, kMostSlabs = 4;
   static constexpr int kFewestStages = 2, kMostStages = 16;
 
-  // With fewer gates, most of the forward product would be idle.
-  constexpr bool exists() const { return gates >= 3; }
+  // Forward, a warp has one gate. With fewer than three, most of that product would be idle.
+  constexpr bool exists() const { return gates >= 3 && gates <= kProductWarps; }
   constexpr int most_slabs() const { return kMostSlabs; }
   constexpr int largest_hidden() const { return kMostSlabs * fragments() * units; }
   constexpr int operands() const { return backward ? squad : 1; }
@@ -26,17 +26,17 @@ struct BulkLayout : Tiling {
   }
 
   // An operand has a *part* from each of its source blocks: for each MMA step two halves of eight
-  // values, as [half][row], a packet each. Gradients in float32 end with a scale for each row.
+  // values, as [half][row], a packet each. Those with no bound in float32 end with a scale for each row.
   constexpr int sources(int blocks) const { return blocks / operands(); }
   constexpr int part_steps() const { return backward ? gates : 1; }
-  constexpr bool part_scales() const { return backward && scaled; }
+  constexpr bool part_scales() const { return (backward && scaled) || self_scaled; }
   constexpr int step_packets(int live_rows) const { return 2 * round_up(live_rows, 8); }
   constexpr int part_packets(int live_rows) const {
     return part_steps() * step_packets(live_rows) + (part_scales() ? rows() / 4 : 0);
   }
 
   // A *stage* is what one copy brings into shared memory.
-  constexpr int stage_parts() const { return backward ? 2 : 8; }
+  constexpr int stage_parts() const { return backward || self_scaled ? 2 : 8; }
   constexpr int stage_steps() const { return stage_parts() * part_steps(); }
   constexpr int stage_packets() const { return stage_parts() * part_packets(rows()); }
   constexpr int operand_stages(int blocks) const {

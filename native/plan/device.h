@@ -14,7 +14,9 @@ struct Device {
   bool cooperative;   // whether a launch can demand that all its blocks run at once
   // clusters[n]: how many clusters of n blocks run at once, one block to a multiprocessor.
   std::array<int, kLargestCluster + 1> clusters;
-  bool warpgroups = false;  // whether the build has Hopper's wgmma and setmaxnreg for it
+  // Hopper has both. They are apart so that a Hopper can be made to run other cards' kernels.
+  bool warpgroups = false;   // whether it has wgmma
+  bool roles_apart = false;  // whether it has setmaxnreg, which gives each warp role its own warps
 };
 
 // Assumed when a program is lowered for a platform whose device is not at hand.

@@ -15,15 +15,18 @@ struct PacketLayout : Tiling {
   // bfloat16 partial sums travel as bfloat16, two rows to a word.
   bool paired;
 
-  constexpr PacketLayout(const Shape& shape, int gates, int vectors, Dtype dtype, bool backward)
-      : Tiling(shape, gates, vectors, dtype, backward),
+  constexpr PacketLayout(const Shape& shape, const CellSizes& cell, Dtype dtype, bool backward)
+      : Tiling(shape, cell, dtype, backward),
         paired(dtype == Dtype::kBfloat16 && shape.exchange != Exchange::kBlock) {}
 
-  static constexpr int kProductWarps = kWarps, kMostSlabs = 2;
+  static constexpr int kProductWarps = kWarps, kMostSlabs = 2, kMostGates = 8;
 
-  // Whether this is compiled. Without squads, the partial sums of many tiles would outgrow L2, and
-  // a cell with many vectors has no registers left for a count of tiles that varies.
-  constexpr bool exists() const { return tiles || (backward == (squad > 1) && vectors <= 4); }
+  // Without squads, the partial sums of many tiles would outgrow L2. A squad sends a row's gradients
+  // from 16 lanes, and a heavy cell has no registers left for a count of tiles that varies.
+  constexpr bool exists() const {
+    if (gates > kMostGates || (squad > 1 && member_packets() > 16)) return false;
+    return tiles || (backward == (squad > 1) && (burden <= 4 || gates < 4));
+  }
 
   constexpr int team_blocks(int hidden) const {
     const int blocks = ceil_div(hidden, units);
@@ -45,10 +48,12 @@ struct PacketLayout : Tiling {
   }
   // A fragment, one packet for each lane, is the A operand of one MMA. A warp has this many a slab.
   constexpr int fragments() const { return 8 * gates; }
-  constexpr bool heavy_cells() const { return vectors * width > 8; }  // in registers
+  constexpr bool heavy_cells() const { return burden * width > 8; }  // in registers
   // The tightest kernels leave the end of the first slab in shared memory as well.
   constexpr int register_fragments() const {
-    if (heavy_cells() && tiles > 1) return std::min(fragments(), 28);
+    if (const int excess = std::max(burden * width - 14, 0) + 4 * std::max(gates - 4, 0); excess)
+      return std::min(fragments(), std::max(28 - round_up(excess, 8) / 4, 12));
+    if ((heavy_cells() && tiles > 1) || self_scaled) return std::min(fragments(), 28);
     if (!grid() || !backward || paired) return fragments();
     return std::min(fragments(), squad > 1 && scaled ? 24 : squad > 1 || scaled ? 28 : 32);
   }
@@ -65,7 +70,8 @@ struct PacketLayout : Tiling {
   constexpr int unit_warps() const { return units / 16; }
   constexpr int depth_warps() const { return kWarps / unit_warps(); }
   constexpr int sums_pitch() const { return units + 1; }  // odd, to spread over the banks
-  constexpr int sums_packets() const { return depth_warps() * rows() * sums_pitch(); }
+  constexpr int unit_packets() const { return ceil_div(gates, 4); }
+  constexpr int sums_packets() const { return unit_packets() * depth_warps() * rows() * sums_pitch(); }
 
   constexpr int part_packets() const { return rows() * units / 8; }  // a block's share of h
 
@@ -78,7 +84,7 @@ struct PacketLayout : Tiling {
   constexpr int senders(int blocks) const { return blocks * splits() / squad; }
   // Whose sums a grid's cell thread has registers to read in one trip to L2.
   constexpr int senders_at_once() const {
-    return squad > 1 ? 16 : (paired ? 8 : 4) * (vectors > 4 ? 4 : 6);
+    return squad > 1 ? 16 : (paired ? 8 : 4) * (burden > 4 ? 4 : 6);
   }
   constexpr int row_slots(int live_rows) const {
     return paired ? ceil_div(live_rows, 2) : live_rows;

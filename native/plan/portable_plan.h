@@ -1,60 +1,11 @@
-// How the portable kernels, which need no tensor cores, divide a problem.
-//
-// A *tile* is a few batch rows of one group. A *team* of blocks runs a tile through all its steps,
-// and each block of the team owns some hidden units and the columns of R that feed them. Forward,
-// a block multiplies all of h by those columns. Backward, it multiplies its own gate gradients by
-// their transpose, which gives its share of every unit's gradient.
+// Spreads a problem over a device, for the portable kernels.
 #pragma once
-
-#include <cstdint>
 
 #include "plan/choice.h"
 #include "plan/device.h"
-#include "plan/problem.h"
+#include "plan/portable_launch.h"
 
 namespace jaxrnn {
-
-constexpr int kPortableThreads = 256;
-
-// A thread's weights are a column of 4 × 4 *patches*: 4 outputs, each from 4 inputs.
-constexpr int kPatchSide = 4;
-
-// Patches that a thread keeps in registers, and the rows that it multiplies in one pass over them.
-JAXRNN_INLINE constexpr int register_patches(int acc_bytes) { return acc_bytes == 4 ? 8 : 2; }
-JAXRNN_INLINE constexpr int rows_per_pass(int acc_bytes) { return acc_bytes == 4 ? 4 : 2; }
-
-// 64-bit words that a thread has in flight while it waits for its team.
-constexpr int kWordsInFlight = 8;
-
-struct PortablePlan {
-  // False: the general kernel, with one block to a row and everything in global memory. It takes
-  // any size, and of the fields below it uses only `teams`.
-  bool resident;
-  int rows;   // in a tile
-  int units;  // owned by a block
-  int team;   // blocks in a team
-  int teams;  // in the launch; each takes every `teams`-th tile
-
-  // A block's product has 4·quads outputs and 4·slices·patches inputs, both padded with zeros.
-  // One thread takes one quad of outputs and one slice of the inputs.
-  int quads, slices;
-  int patches;         // of a thread: first in registers, then in shared memory, then streamed
-  int shared_patches;  // of those
-  int shared_bytes;
-
-  // The workspace holds the packed weights, and then the teams' mailboxes.
-  int64_t packed_bytes, mailbox_bytes;
-  double speedup;  // estimated, over the XLA lowering
-
-  JAXRNN_INLINE int workers() const { return quads * slices; }
-  JAXRNN_INLINE int inputs() const { return kPatchSide * slices * patches; }
-  JAXRNN_INLINE int outputs() const { return kPatchSide * quads; }
-
-  // The values that a team exchanges in one step, for each row.
-  JAXRNN_INLINE int exchanged(const Problem& p) const {
-    return team == 1 ? 0 : p.backward ? team * outputs() : static_cast<int>(p.hidden);
-  }
-};
 
 PortablePlan plan_portable(const Problem& p, const Device& device);
 

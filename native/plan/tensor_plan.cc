@@ -14,7 +14,7 @@ constexpr int kLargestGrid = 192;
 // The blocks of a team, or 0 if the shape cannot take the problem on any device.
 template <class Layout>
 int team_blocks(const Problem& p, const Layout& layout) {
-  if (!tensor_cores_take(p.cell.range, p.dtype) || (layout.scaled && p.exact)) return 0;
+  if (p.dtype == Dtype::kFloat64 || (layout.scaled && p.exact)) return 0;
   if (!layout.exists() || p.hidden > layout.largest_hidden()) return 0;
   if (layout.aligned && p.hidden % layout.width) return 0;
   // What fits one block never gains from a trip through L2.
@@ -35,7 +35,7 @@ int resident_teams(const Device& device, Exchange exchange, int blocks) {
     case Exchange::kCluster:
       return device.clusters[blocks];
     case Exchange::kBulk:
-      if (!device.warpgroups) return 0;
+      if (!device.warpgroups || !device.roles_apart) return 0;
       [[fallthrough]];
     case Exchange::kGrid:
       return device.cooperative ? std::min(device.multiprocessors, kLargestGrid) / blocks : 0;
@@ -102,11 +102,17 @@ std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int 
 }
 
 std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device) {
+  // Each shape is a kernel to compile, so the choice among them does not depend on T.
+  Problem typical = p;
+  typical.steps = 128;
   std::optional<TensorPlan> best;
+  double least = 0;
   for (int shape = 0; shape < kShapeCount; ++shape) {
     for (int tiles = 1; tiles <= tiling_of(p, shape).most_tiles(); ++tiles) {
       const auto plan = fit_shape(p, device, shape, tiles);
-      if (plan && (!best || plan->microseconds < best->microseconds)) best = plan;
+      if (!plan) continue;
+      const double time = tensor_microseconds(typical, *plan);
+      if (!best || time < least) best = plan, least = time;
     }
   }
   return best;
@@ -132,7 +138,9 @@ Choice describe(const TensorPlan& plan, const Problem& p) {
               count(plan.rows, "row") + ", " + count(plan.waves, "wave"),
           preferred,
           preferred ? "the recurrent weights stay on the tensor cores for all steps"
-                    : "one matrix product a step is faster for so few steps or so many rows"};
+                    : "one matrix product a step is faster for so few steps or so many rows",
+          {{"teams", plan.teams}, {"blocks", plan.blocks}, {"units", layout.units}, {"tiles", plan.tiles},
+           {"rows", plan.rows}, {"waves", plan.waves}, {"shape", plan.shape}, {"shared_bytes", plan.shared_bytes}}};
 }
 
 }  // namespace jaxrnn

@@ -1,4 +1,4 @@
-// The compiled shapes of the tensor-core kernels, and how each divides the cells' work.
+// The shapes of the tensor-core kernels, and how each divides the cells' work.
 //
 // A *team* of blocks holds one group's recurrent weights and runs some of its batch rows through
 // all T steps. Each block owns `units` hidden units. The rows come in *tiles* that take turns, so
@@ -61,17 +61,22 @@ constexpr int kPacketBytes = 16;  // the unit of every exchange: what one thread
 
 // A shape in one pass of one cell and type.
 struct Tiling : Shape {
-  int gates, vectors;
+  int gates, states, totals, burden;
   bool backward;
   // float32 is multiplied as float16, which has TF32's precision, under power-of-two scales.
   bool scaled;
+  // An operand with no bound that all blocks know travels with its scales, as gradients do.
+  bool self_scaled;
 
-  constexpr Tiling(const Shape& shape, int gates, int vectors, Dtype dtype, bool backward)
+  constexpr Tiling(const Shape& shape, const CellSizes& cell, Dtype dtype, bool backward)
       : Shape(shape),
-        gates(gates),
-        vectors(vectors),
+        gates(cell.gates),
+        states(cell.states),
+        totals(cell.totals),
+        burden(cell.burden),
         backward(backward),
-        scaled(dtype == Dtype::kFloat32) {}
+        scaled(dtype == Dtype::kFloat32),
+        self_scaled(scaled && !backward && !cell.bounded) {}
 
   constexpr bool bulk() const { return exchange == Exchange::kBulk; }
   constexpr bool grid() const { return exchange == Exchange::kGrid || bulk(); }
@@ -88,17 +93,13 @@ struct Tiling : Shape {
   constexpr bool crews_apart() const { return backward || exchange == Exchange::kCluster; }
   constexpr int most_tiles() const { return tiles ? tiles : bulk() ? 4 : 8; }
 
-  // What a cell thread keeps of a tile between turns: its cursor, state and bias gradients.
-  constexpr int total_packets() const { return backward ? ceil_div(width * vectors, 4) : 0; }
-  constexpr int record_packets() const { return 2 + total_packets(); }
+  // A cell thread's *record* of a tile, which it keeps between turns: its cursor, states and totals.
+  constexpr int state_packets() const { return ceil_div(width * states, 4); }
+  constexpr int total_packets() const { return ceil_div(width * totals, 4); }
+  constexpr int record_packets() const { return 1 + state_packets() + total_packets(); }
   constexpr int records_packets(int live_tiles) const {
     return live_tiles * record_packets() * crew_threads();
   }
 };
-
-// ReLU states have no bound that all blocks know, so they cannot share a float16 scale.
-constexpr bool tensor_cores_take(Range range, Dtype dtype) {
-  return dtype != Dtype::kFloat64 && !(dtype == Dtype::kFloat32 && range == Range::kUnbounded);
-}
 
 }  // namespace jaxrnn

@@ -85,7 +85,7 @@ Operation read_operation(Reader& in, const Program& p) {
 // the states, inputs and prepared values of an LSTM with resets.
 int burden_of(const Program& p) {
   int slots = 0;
-  for (const Sequence& s : p.inputs) slots += s.slots();
+  for (const Operation& op : p.operations) slots += op.code == Code::kInput;
   const int prepared = static_cast<int>(prepared_values(p).size());
   const int beyond = 2 * p.cell.states + slots + prepared - (p.backward ? 19 : 14);
   return std::max(p.cell.vectors, p.cell.totals) + std::max(beyond, 0);

@@ -107,7 +107,7 @@ Failure describe(int ordinal, const Card*& described) {
     }
     card.limits.cooperative = cooperative;
     card.limits.tensor_cores = major >= 8;
-    card.limits.warpgroups = major == 9 && minor == 0;
+    card.limits.warpgroups = card.limits.roles_apart = major == 9 && minor == 0;
     card.has_clusters = major >= 9 && clusters;
     card.architecture =
         "sm_" + std::to_string(10 * major + minor) + (card.limits.warpgroups ? "a" : "");

@@ -1,0 +1,146 @@
+"""A cell's step and its derivative as graphs, and what the one must save for the other."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxrnn._cells.bounds import Intervals
+from jaxrnn._cells.cell import Form
+from jaxrnn._cells.graph import Graph, Node, ordered
+from jaxrnn._cells.tracing import trace
+
+Nodes = list[Node]
+
+
+class Arguments(NamedTuple):
+    """Those of `Cell.step`, or their gradients, of which an input's is None if it is not wanted."""
+
+    products: Nodes
+    gates: Nodes
+    states: Nodes
+    inputs: list[Any]  # the vectors come first
+
+
+class Results(NamedTuple):
+    states: Nodes
+    outputs: Nodes
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A traced step. Where a product is `joined` to its gate, the gate stands for their sum."""
+
+    graph: Graph
+    arguments: Arguments
+    results: Results
+    joined: tuple[bool, ...]
+    cotangents: Results
+    gradients: Arguments | None
+
+    @functools.cached_property
+    def kept(self) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
+        """The products and the states that the backward pass needs. The operand always is."""
+        needed = {self.arguments.states[0], *ordered(jax.tree.leaves(self.gradients))}
+        products, _, states, _ = (tuple(n in needed for n in nodes) for nodes in self.arguments)
+        return products, states
+
+
+def _joined(arguments: Arguments, roots: Iterable[Node]) -> list[bool]:
+    """For each product, whether the roots see it and its gate only through their sum."""
+    users: dict[Node, list[Node | None]] = collections.defaultdict(list)
+    for root in set(roots):
+        users[root].append(None)
+    for node in ordered(users):
+        for argument in node.args:
+            users[argument].append(node)
+
+    def sums(node: Node) -> set[Node]:
+        found = set()
+        while len(users[node]) == 1 and (user := users[node][0]):
+            if not (user.op == "add" or (user.op == "subtract" and user.args[0] is node)):
+                break
+            found.add(node := user)
+        return found
+
+    return [bool(sums(p) & sums(x)) for p, x in zip(*arguments[:2], strict=True)]
+
+
+def _factored(g: Graph, roots: Nodes, cotangents: Nodes) -> Nodes:
+    """The roots, with each chain of factors on a cotangent multiplied out beforehand.
+
+    A time loop can then do that while it waits for the cotangent, and holds fewer numbers. Of two
+    factors one must be bounded, or their product might overflow where the chain would not.
+    """
+    intervals, one = Intervals(), g.constant(1)
+    linear = {node: (node, one) for node in cotangents}  # node -> (base, factor)
+
+    def value(node: Node) -> Node:
+        return g("multiply", *linear[node]) if node in linear else node
+
+    for node in ordered(roots):
+        forms = [linear[a] for a in node.args if a in linear]
+        if not forms:
+            continue
+        base, factor = forms[0]
+        if node.op == "negate":
+            linear[node] = base, g("negate", factor)
+        elif node.op == "multiply" and len(forms) == 1:
+            (other,) = (a for a in node.args if a not in linear)
+            if min(map(intervals.magnitude, (factor, other))) < math.inf:
+                linear[node] = base, g("multiply", factor, other)
+            else:
+                linear[node] = g("multiply", base, factor), other
+        elif node.op in ("add", "subtract") and len(forms) == 2 and forms[1][0] is base:
+            linear[node] = base, g(node.op, factor, forms[1][1])
+        else:
+            linear[node] = g(node.op, *map(value, node.args)), one
+    return list(map(value, roots))
+
+
+@functools.lru_cache(maxsize=256)
+def derive(form: Form, moving: tuple[bool, ...] | None) -> Step:
+    """`moving` says which of `form.inputs` need a gradient. With None, nothing does."""
+    g, acc, gates = Graph(form.acc), form.acc, form.cell.gates
+
+    def leaves(op: str, count: int) -> Nodes:
+        return [g.leaf(op, i) for i in range(count)]
+
+    inputs = leaves("vector", form.vectors) + leaves("other", len(form.inputs))
+    arguments = Arguments(
+        leaves("product", gates), leaves("gate", gates), leaves("state", form.states), inputs
+    )
+    cotangents = Results(leaves("d_state", form.states), leaves("d_output", len(form.outputs)))
+    types = jax.tree.map(lambda _: acc, (arguments, cotangents))
+    types[0].inputs[form.vectors :] = [form.seen_as(i.dtype) for i in form.inputs]
+
+    def step(given: Arguments) -> Results:
+        results = form.cell.step(*given)
+        return Results(*([value.astype(acc) for value in values] for values in results))
+
+    def differentiated(given: Arguments, d_results: Results) -> Any:
+        if moving is None:
+            return step(given), None
+        wanted: Sequence[bool] = (True,) * form.vectors + moving
+
+        def of_wanted(chosen: Arguments) -> Results:
+            pairs = zip(chosen.inputs, given.inputs, strict=True)
+            return step(chosen._replace(inputs=[b if a is None else a for a, b in pairs]))
+
+        chosen = [a if w else None for a, w in zip(given.inputs, wanted, strict=True)]
+        results, pull = jax.vjp(of_wanted, given._replace(inputs=chosen))
+        return results, pull(d_results)[0]
+
+    traced = trace(g, differentiated, (arguments, cotangents), types)
+    roots, structure = jax.tree.flatten(traced)
+    joined = _joined(arguments, roots)
+    if gradients := traced[1]:
+        joined = [j and p is x for j, p, x in zip(joined, *gradients[:2], strict=True)]
+    dropped = {p: g.nothing for p, j in zip(arguments.products, joined, strict=True) if j}
+    roots = _factored(g, g.rewritten(roots, dropped), jax.tree.leaves(cotangents))
+    results, gradients = structure.unflatten(roots)
+    return Step(g, arguments, results, tuple(joined), cotangents, gradients)

@@ -1,0 +1,150 @@
+"""A cell's two passes as programs, in the words that native/program/program.cc reads.
+
+The order of a program's sequences is that of `_recurrence.calls`, which passes the arrays.
+"""
+
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrnn._cells.bounds import operand_bound
+from jaxrnn._cells.cell import Form, Kind
+from jaxrnn._cells.derivation import Step, derive
+from jaxrnn._cells.graph import Node, UnsupportedCell, ordered
+from jaxrnn._runtime import native
+
+Words = tuple[int, ...]
+Flags = tuple[bool, ...]
+
+
+def _bits(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
+class _Builder:
+    """Collects one pass's sequences and states, and says what each leaf of the step stands for."""
+
+    def __init__(self, form: Form, step: Step) -> None:
+        self.form, self.step, self.graph = form, step, step.graph
+        self.inputs: list[tuple[int, int]] = []  # storage and blocks
+        self.outputs: list[tuple[int, Sequence[Node]]] = []
+        self.meaning: dict[Node, Node] = {}
+        self.flags: list[Node] = []  # the inputs that are 0 or 1
+        self.rows: list[Node] = []  # those that a whole row shares
+        self.held: list[Node] = []  # states after the cell's own, which never change
+
+    def _storage(self, dtype: Any) -> int:
+        return 0 if dtype == self.form.real else 2 if dtype == np.bool_ else 1
+
+    def read(self, leaves: Sequence[Node], dtype: Any, *, shared: bool = False) -> None:
+        for block, leaf in enumerate(leaves):
+            self.meaning[leaf] = self.graph.leaf("input", (len(self.inputs), block))
+        self.inputs.append((self._storage(dtype), 0 if shared else len(leaves)))
+
+    def read_inputs(self) -> None:
+        leaves = self.step.arguments.inputs[self.form.vectors :]
+        for leaf, (kind, dtype) in zip(leaves, self.form.inputs, strict=True):
+            if kind is Kind.HELD:
+                self.meaning[leaf] = self.graph.leaf("state", self.form.states + len(self.held))
+                self.held.append(self.meaning[leaf])
+            else:
+                self.read([leaf], dtype, shared=kind is Kind.ROW)
+                self.flags += [self.meaning[leaf]] * (dtype == np.bool_)
+                self.rows += [self.meaning[leaf]] * (kind is Kind.ROW)
+
+    def values(self, nodes: Sequence[Node]) -> list[Node]:
+        return self.graph.rewritten(nodes, self.meaning)
+
+    def write(self, nodes: Sequence[Node], dtype: Any) -> None:
+        self.outputs.append((self._storage(dtype), self.values(nodes)))
+
+    def words(self, states: list[Node], tail: Sequence[Node | int], totals: int | None) -> Words:
+        """`tail` is what follows the outputs' values. `totals` is None in the forward pass."""
+        planner = native.modules["plan"]
+        stored = [node for _, nodes in self.outputs for node in nodes]
+        results = [*states, *self.held, *stored, *tail]
+        nodes = ordered(node for node in results if isinstance(node, Node))
+        counts = {
+            "gates": self.form.cell.gates,
+            "states": len(states) + len(self.held),
+            "vectors": self.form.vectors,
+            "sequences": max(len(self.inputs), len(self.outputs)),
+            "operations": len(nodes),
+        }
+        for what, most in planner.limits.items():
+            if counts[what] > most:
+                raise UnsupportedCell(f"{counts[what]} {what}, where the limit is {most}")
+        words = [planner.format, totals is not None, *list(counts.values())[:3], totals or 0]
+        for sequences in (self.inputs, [(s, len(nodes)) for s, nodes in self.outputs]):
+            words += [len(sequences), *(word for pair in sequences for word in pair)]
+        slots = {node: slot for slot, node in enumerate(nodes)}
+        words.append(len(nodes))
+        for node in nodes:
+            words += [planner.operations[node.op], *(slots[a] for a in node.args)]
+            if not node.args:
+                words += [_bits(node.data)] if node.op == "constant" else list(np.ravel(node.data))
+        words += [slots[result] if isinstance(result, Node) else result for result in results]
+        return tuple(map(int, words))
+
+
+def _residuals(form: Form, step: Step) -> list[tuple[Node, Any]]:
+    """What is saved beside the gates, and in which type."""
+    products, states = step.kept
+    types = [form.acc] * form.cell.gates + [form.real] + [form.acc] * (form.states - 1)
+    leaves = zip(step.arguments.products + step.arguments.states, types, strict=True)
+    return [leaf for leaf, kept in zip(leaves, products + states, strict=True) if kept]
+
+
+@functools.lru_cache(maxsize=256)
+def forward(form: Form, moving: Flags | None, used: Flags) -> Words:
+    """The pass that gives the `used` outputs and, unless `moving` is None, the residuals."""
+    step = derive(form, moving)
+    b, (products, gates, *_) = _Builder(form, step), step.arguments
+    b.read(gates, form.real)
+    for product, gate, joined in zip(products, gates, step.joined, strict=True):
+        if joined:
+            b.meaning[gate] = b.graph("add", b.meaning[gate], product)
+    b.read_inputs()
+    if moving is not None:
+        b.write(gates, form.real)
+        for leaf, dtype in _residuals(form, step):
+            b.write([leaf], dtype)
+    for output, dtype, wanted in zip(step.results.outputs, form.outputs, used, strict=True):
+        if wanted:
+            b.write([output], dtype)
+    states = b.values(step.results.states)
+    bound = operand_bound(b.graph, states + b.held, b.flags, b.rows)
+    tail: list[Node | int] = [sum(1 << s for s in bound.states), _bits(bound.limit), bound.restart]
+    return b.words(states, tail, None)
+
+
+@functools.lru_cache(maxsize=256)
+def backward(form: Form, moving: Flags, given: Flags) -> Words:
+    """The pass that takes the cotangents of the `given` outputs."""
+    step = derive(form, moving)
+    b, gradients = _Builder(form, step), step.gradients
+    assert gradients is not None
+    b.read(step.arguments.gates, form.real)
+    for leaf, dtype in _residuals(form, step):
+        b.read([leaf], dtype)
+    b.read_inputs()
+    for leaf, dtype, present in zip(step.cotangents.outputs, form.outputs, given, strict=True):
+        if present:
+            b.read([leaf], dtype)
+        else:
+            b.meaning[leaf] = b.graph.nothing
+    b.meaning |= zip(step.cotangents.states, step.arguments.states, strict=True)
+
+    b.write(gradients.gates, form.real)
+    if not all(step.joined):
+        b.write(gradients.products, form.real)
+    totals = gradients.inputs[: form.vectors]
+    for gradient, (kind, dtype) in zip(gradients.inputs[form.vectors :], form.inputs, strict=True):
+        if gradient is not None and kind is Kind.HELD:
+            totals.append(gradient)
+        elif gradient is not None:
+            b.write([gradient], dtype if kind is Kind.SEQUENCE else form.acc)
+    return b.words(b.values(gradients.states), b.values(gradients.products + totals), len(totals))

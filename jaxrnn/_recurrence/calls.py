@@ -1,0 +1,96 @@
+"""The two passes as custom calls: their programs, and their arrays in the programs' order."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn._cells import program
+from jaxrnn._cells.cell import Form, Kind
+from jaxrnn._core.primitive import call_kernel
+from jaxrnn._recurrence.arrays import Cotangents, Gradients, Loop, Operands, Results, flat
+
+_DTYPES = ("float16", "bfloat16", "float32", "float64")  # as in native/plan/problem.h
+
+
+class Problem(NamedTuple):
+    """As the planner takes it. A symbolic size is -1."""
+
+    program: program.Words
+    dtype: str
+    exact: bool  # whether the products need true float32
+    inference: bool
+    groups: int
+    batch: int
+    steps: int
+    hidden: int
+
+
+def _present(*arrays: Any) -> list[Any]:
+    return [a for a in flat(arrays) if a is not None]
+
+
+def _split_inputs(form: Form, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The sequences, and the held inputs, which cross as states. Integers cross as floats."""
+    sequences, held = [], []
+    for array, (kind, dtype) in zip(inputs, form.inputs, strict=True):
+        if kind is Kind.HELD:
+            held.append(array.astype(form.acc))
+        else:
+            sequences.append(array if dtype in (form.real, np.bool_) else array.astype(form.acc))
+    return sequences, held
+
+
+def _call(
+    target: str,
+    loop: Loop,
+    problem: Problem,
+    workspace: Any,
+    operands: Sequence[Any],
+    outputs: Any,
+    states: Sequence[Any],
+    totals: Any,
+) -> tuple[Any, list[Any], Any]:
+    """The outputs in their own structure, the cell's final states, and the totals."""
+    held = sum(i.kind is Kind.HELD for i in loop.form.inputs)
+    sequences, scratch = _present(outputs), jax.ShapeDtypeStruct((workspace,), jnp.uint8)
+    fields = (_DTYPES.index(problem.dtype), problem.exact, *problem[4:])
+    values = iter(
+        call_kernel(
+            target,
+            operands,
+            [*sequences, *states, *states[:1] * held, totals, scratch],
+            # x·W, the saved gates and their gradient take turns in one buffer.
+            aliases={} if loop.moving is None else {0: 0},
+            program=np.array(problem.program, np.int64),
+            problem=np.array([*fields, loop.time_major, loop.reverse], np.int64),
+        )
+    )
+    outputs = jax.tree.map(lambda _: next(values), outputs)
+    *final, totals, _ = values
+    return outputs, final[: len(states)], totals
+
+
+def forward(loop: Loop, problem: Problem, workspace: Any, a: Operands, shapes: Results) -> Results:
+    sequences, held = _split_inputs(loop.form, a.inputs)
+    operands = [a.gates, *sequences, *a.states, *held, a.recurrent, a.vectors, a.lengths]
+    written = (shapes.residuals, shapes.outputs)
+    (residuals, outputs), states, _ = _call(
+        "jaxrnn_forward", loop, problem, workspace, operands, written, shapes.states, None
+    )
+    return Results(outputs, states, residuals)
+
+
+def backward(
+    loop: Loop, problem: Problem, workspace: Any, a: Cotangents, shapes: Gradients
+) -> Gradients:
+    sequences, held = _split_inputs(loop.form, a.inputs)
+    read = _present(a.residuals, sequences, a.outputs)
+    operands = [*read, *a.states, *held, a.recurrent, a.vectors, a.lengths]
+    written = (shapes.gates, shapes.products, shapes.inputs)
+    (gates, products, inputs), states, totals = _call(
+        "jaxrnn_backward", loop, problem, workspace, operands, written, shapes.states, shapes.totals
+    )
+    return Gradients(gates, products, totals, inputs, states)

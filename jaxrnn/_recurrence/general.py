@@ -1,0 +1,113 @@
+"""The time loop of any cell: one with an operand of its own, and inputs of any kind."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrnn._cells import program
+from jaxrnn._cells.cell import Cell, Form, Input, Kind, Values, accumulator
+from jaxrnn._core import checks
+from jaxrnn._recurrence import arrays, passes
+from jaxrnn._recurrence.arrays import Operands
+from jaxrnn._recurrence.operand import is_float, operand_first, varies
+from jaxrnn._runtime import native
+
+
+def _kind(x: Any) -> Kind | None:
+    """None for a vector."""
+    by_step, by_row, by_unit = map(varies, x.shape)
+    if by_step or (by_row and not by_unit):
+        return Kind.SEQUENCE if by_unit else Kind.ROW
+    return Kind.HELD if by_row or not is_float(x) else None
+
+
+def _prepare(
+    cell: Cell,
+    recurrent: Array,
+    gates: Array,
+    states: Values,
+    inputs: Values,
+    *,
+    output_dtypes: Sequence[Any],
+    reverse: bool = False,
+    precision: Any = None,
+    implementation: str | None = None,
+    source: str | None = None,
+) -> tuple[passes.Settings, Operands, list[int]]:
+    real, acc = gates.dtype, accumulator(gates.dtype)
+    (steps, rows, _), hidden = gates.shape, recurrent.shape[0]
+    inner, states, inputs, places = operand_first(cell, states, inputs, steps, reverse)
+    kinds = list(map(_kind, inputs))
+    order = sorted(range(len(inputs)), key=lambda i: kinds[i] is not None)  # the vectors first
+
+    def step(products: Values, gates: Values, states: Values, given: Values) -> tuple:
+        return inner.step(products, gates, states, [given[order.index(i)] for i in range(len(order))])
+
+    vectors, others, described = [], [], []
+    for x, kind in zip(inputs, kinds, strict=True):
+        # Widened first, so that the sum over what is broadcast is taken in `acc`.
+        narrow = x.dtype == real and kind is Kind.SEQUENCE and x.shape == (steps, rows, hidden)
+        x = x.astype(acc) if is_float(x) and not narrow else x
+        if kind is None:
+            vectors.append(jnp.broadcast_to(x, (1, 1, hidden)))
+            continue
+        shapes = {
+            Kind.SEQUENCE: (steps, rows, hidden),
+            Kind.ROW: (steps, rows, 1),
+            Kind.HELD: (1, rows, hidden),
+        }
+        x = jnp.broadcast_to(x, shapes[kind])
+        others.append(x[:, :, None] if kind is Kind.SEQUENCE else x)
+        described.append(Input(kind, x.dtype))
+    outputs = tuple(real if dtype == real else acc for dtype in output_dtypes)
+    form = Form(inner._replace(step=step), real, len(states), len(vectors), (*described,), outputs)
+    precision = checks.precision(cell.name, precision)
+    settings = passes.Settings(
+        form, True, reverse, precision, implementation=implementation, source=source
+    )
+    packed = jnp.concatenate(vectors, 1) if vectors else None
+    starts = [state[None] for state in states]
+    return settings, Operands(gates[:, :, None], recurrent[None], packed, None, starts, others), places
+
+
+def run_cell(cell: Cell, *arguments: Any, **options: Any) -> tuple[list[Array], list[Array]]:
+    """The final states `[B, H]` and the outputs `[T, B, H]` of at least one step.
+
+    Args:
+      recurrent: `[H, G*H]`, in the type `real` of the product's operands.
+      gates: `[T, B, G*H]` in `real`: x·W, with no bias.
+      states: `[B, H]` each, in `acc`.
+      inputs: Floats, integers or booleans of rank 3, each axis that of `[T, B, H]` or 1.
+      output_dtypes: `real` or `acc`, for each output.
+      reverse, precision, implementation: As in `lstm`.
+      source: The user's file and line, for `explain`.
+    """
+    settings, operands, places = _prepare(cell, *arguments, **options)
+    outputs, states = passes.recur(settings, operands)
+    return [states[p][0] for p in places], [y[:, :, 0] for y in outputs]
+
+
+def check_cell(cell: Cell, *arguments: Any, **options: Any) -> str | None:
+    """Why `run_cell` would be no faster than a plain scan on the default device; None if it would.
+
+    Arrays may be `ShapeDtypeStruct`s. Raises `UnsupportedCell` if no kernel can run both passes.
+    """
+    platform = native.platform_of(native.default_device())
+    if why := native.why_unavailable(platform):
+        return why
+    plans = []
+
+    def plan(*arguments: Any) -> None:
+        settings, operands, _ = _prepare(cell, *arguments, **options)
+        form = settings.form
+        everything = (True,) * len(form.outputs)
+        moving = tuple(map(is_float, form.inputs))
+        program.forward(form, moving, everything)
+        program.backward(form, moving, everything)
+        plans.append(passes.forward.plan(settings, platform, *arrays.flat(operands)))
+
+    jax.eval_shape(plan, *arguments)
+    return None if plans[0].preferred else plans[0].reason

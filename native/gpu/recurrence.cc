@@ -1,0 +1,66 @@
+#include "gpu/recurrence.h"
+
+#include <algorithm>
+
+namespace jaxrnn::gpu {
+namespace {
+
+// Packs the weights of the wave's new groups, and clears its ring.
+template <class Layout>
+Failure prepare_wave(const Module& module, const TensorLaunch& call, const Layout& layout,
+                     Stream stream) {
+  const int blocks = call.plan.blocks;
+  if (call.new_groups() == 0) {
+    const int64_t packets = call.items * layout.ring_packets(blocks, call.plan.tiles);
+    return clear_memory(call.ring, packets * kPacketBytes, stream);
+  }
+  const Geometry geometry{int64_t{call.new_groups()} * blocks * Layout::kProductWarps,
+                          32 * layout.fragments() / fragments_a_packer(layout.fragments())};
+  return launch_kernel(module, "tensor_pack", geometry, stream, &call);
+}
+
+template <class Layout>
+Failure launch_waves(const Module& module, TensorLaunch call, const Layout& layout,
+                     const Device& device, Stream stream) {
+  const TensorPlan& plan = call.plan;
+  const int64_t weights = call.problem.groups * weight_packets(layout, plan.blocks);
+  call.ring = static_cast<char*>(call.weights) + weights * kPacketBytes;
+  const int total = static_cast<int>(call.problem.groups) * plan.shares;
+  for (; call.first_item < total; call.first_item += plan.teams) {
+    call.items = std::min(plan.teams, total - call.first_item);
+    if (Failure failure = prepare_wave(module, call, layout, stream)) return failure;
+    const Geometry geometry{int64_t{call.items} * plan.blocks,
+                            device.roles_apart ? 2 * kThreads : kThreads, plan.shared_bytes,
+                            layout.exchange == Exchange::kCluster ? plan.blocks : 1, layout.grid()};
+    if (Failure failure = launch_kernel(module, "tensor_loop", geometry, stream, &call))
+      return failure;
+  }
+  return {};
+}
+
+Failure launch_portable(const Module& module, const PortableLaunch& call, Stream stream) {
+  const PortablePlan& plan = call.plan;
+  Geometry loop{plan.teams, kPortableThreads, kPortableThreads * size_of_acc(call.problem.dtype)};
+  if (plan.resident) {
+    const int64_t blocks = ceil_div(plan.packed_bytes + plan.mailbox_bytes, 16 * kPortableThreads);
+    const Geometry pack{std::min<int64_t>(blocks, 4096), kPortableThreads};
+    if (Failure failure = launch_kernel(module, "portable_pack", pack, stream, &call))
+      return failure;
+    loop = {int64_t{plan.teams} * plan.team, kPortableThreads, plan.shared_bytes, 1, plan.team > 1};
+  }
+  return launch_kernel(module, "portable_loop", loop, stream, &call);
+}
+
+}  // namespace
+
+Failure launch_recurrence(const Module& module, const Problem& p, const GpuPlan& plan,
+                          const Device& device, const Arrays& arrays, Stream stream) {
+  const auto* tensor = std::get_if<TensorPlan>(&plan);
+  if (!tensor) return launch_portable(module, {p, std::get<PortablePlan>(plan), arrays}, stream);
+  const TensorLaunch call{p, *tensor, arrays.workspace, nullptr, 0, 0, arrays};
+  return with_layout(p, tensor->shape, [&](const auto& layout) {
+    return launch_waves(module, call, layout, device, stream);
+  });
+}
+
+}  // namespace jaxrnn::gpu

@@ -1,0 +1,27 @@
+#include "plan/kernel_source.h"
+
+#include "program/print.h"
+
+namespace jaxrnn {
+namespace {
+
+std::string constant(const char* type, const char* name, int64_t value) {
+  return std::string("constexpr ") + type + " " + name + " = " + std::to_string(value) + ";\n";
+}
+
+}  // namespace
+
+std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& device) {
+  constexpr const char* kReals[] = {"Half", "Bfloat16", "float", "double"};  // by Dtype
+  const auto* tensor = std::get_if<TensorPlan>(&plan);
+  const std::string constants =
+      tensor ? constant("int", "kShape", tensor->shape) + constant("int", "kHidden", p.hidden) +
+                   constant("bool", "kRolesApart", device.roles_apart)
+             : constant("bool", "kResident", std::get<PortablePlan>(plan).resident);
+  return "#include \"gpu/cell.cuh\"\nnamespace jaxrnn::gpu::chosen {\nusing Real = " +
+         std::string(kReals[static_cast<int>(p.dtype)]) + ";\n" + constants +
+         print_cell(*p.program, p.dtype) + "}\n#include \"gpu/" + (tensor ? "tensor" : "portable") +
+         "/kernels.cuh\"\n";
+}
+
+}  // namespace jaxrnn

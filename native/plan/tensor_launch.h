@@ -1,0 +1,48 @@
+// What the tensor-core kernels are told of a call. They include this, as their launcher does.
+#pragma once
+
+#include "plan/bulk_layout.h"
+#include "plan/packet_layout.h"
+
+namespace jaxrnn {
+
+// The work is `groups * shares` items, each `rows * tiles` batch rows of one group.
+struct TensorPlan {
+  int shape;   // an index into kShapes
+  int blocks;  // in a team
+  int rows;    // in a tile
+  int tiles;
+  int shares;
+  int teams;  // in one launch, an item to each
+  int waves;  // items that run one after another
+  int shared_bytes;
+  double microseconds;  // estimated, for the whole call
+};
+
+// A group's packed weights: each product warp's fragments, and then a scale for each warp.
+template <class Layout>
+constexpr int64_t weight_packets(const Layout& layout, int blocks) {
+  const int64_t warps = blocks * Layout::kProductWarps;
+  return warps * layout.slabs(blocks) * layout.fragments() * 32 +
+         round_up(warps * int64_t{sizeof(float)} / kPacketBytes, 8);
+}
+
+// The warps of a packing block each take this many of a slab's fragments.
+constexpr int fragments_a_packer(int fragments) { return ceil_div(fragments, 32); }
+
+struct TensorLaunch {
+  Problem problem;
+  TensorPlan plan;
+  void* weights;          // packed in the order of the MMA's fragments
+  void* ring;             // the boxes of a grid
+  int first_item, items;  // of this launch: a grid takes one wave at a time
+  Arrays arrays;
+
+  // A group that an earlier wave began has its weights packed already.
+  JAXRNN_INLINE int first_new_group() const { return ceil_div(first_item, plan.shares); }
+  JAXRNN_INLINE int new_groups() const {
+    return ceil_div(first_item + items, plan.shares) - first_new_group();
+  }
+};
+
+}  // namespace jaxrnn

@@ -1,0 +1,188 @@
+#include "program/print.h"
+
+#include <algorithm>
+#include <cstring>
+#include <sstream>
+
+namespace jaxrnn {
+namespace {
+
+// # stands for the next operand. Any other operation is a function of its name.
+const char* infix_form(Code code) {
+  switch (code) {
+    case Code::kLess: return "# < #";
+    case Code::kLessEqual: return "# <= #";
+    case Code::kEqual: return "# == #";
+    case Code::kNot: return "# == 0";
+    case Code::kAnd: return "(# != 0) & (# != 0)";
+    case Code::kOr: return "(# != 0) | (# != 0)";
+    case Code::kAdd: return "# + #";
+    case Code::kSubtract: return "# - #";
+    case Code::kMultiply: return "# * #";
+    case Code::kNegate: return "-#";
+    case Code::kSelect: return "# != 0 ? # : #";
+    default: return nullptr;
+  }
+}
+
+// Whether no operation can blow up the small absolute error of a cheap sigmoid.
+bool is_forgiving(const Program& p) {
+  return !p.backward && std::none_of(p.operations.begin(), p.operations.end(), [](const auto& op) {
+    return is_library(op.code) || op.code == Code::kDivide || op.code == Code::kSqrt ||
+           op.code == Code::kExp;
+  });
+}
+
+class Printer {
+ public:
+  Printer(const Program& p, Dtype dtype)
+      : p_(p), wide_(dtype == Dtype::kFloat64), stages_(stages_of(p)), prepared_(prepared_values(p)) {
+    out_.imbue(std::locale::classic());
+    out_ << std::boolalpha;
+  }
+
+  std::string print() {
+    const CellSizes& c = p_.cell;
+    out_ << "struct Cell {\n  using V = " << (wide_ ? "double" : "float") << ";\n";
+    constant("bool", "kBackward", p_.backward);
+    constant("bool", "kForgiving", is_forgiving(p_));
+    constant("unsigned", "kBounding", p_.bounding);
+    constant("int", "kPrepared", std::max<size_t>(prepared_.size(), 1));
+    out_ << "  static constexpr CellSizes sizes() { return {" << c.gates << ", " << c.states << ", "
+         << c.vectors << ", " << c.totals << ", " << c.burden << ", " << c.bounded << "}; }\n"
+         << "  static __device__ __forceinline__ V bound() { return " << literal(p_.bound) << "; }\n";
+    inputs();
+    outputs();
+    prepare();
+    step();
+    out_ << "};\n";
+    return out_.str();
+  }
+
+ private:
+  template <class Value>
+  void constant(const char* type, const char* name, Value value) {
+    out_ << "  static constexpr " << type << " " << name << " = " << value << ";\n";
+  }
+
+  void begin_function(const char* parameter, const char* signature) {
+    out_ << "  template <class " << parameter << ">\n  static __device__ __forceinline__ "
+         << signature << " {\n";
+  }
+
+  void port(size_t array, const Sequence& s, int first, unsigned passed_on = 0) {
+    out_ << "    visit(Port<" << array << ", Storage(" << static_cast<int>(s.storage) << "), "
+         << s.blocks << ", " << first << ", " << passed_on << ">{});\n";
+  }
+
+  // An input that no operation reads gets no port.
+  void inputs() {
+    begin_function("Visit", "void for_inputs(Visit visit)");
+    int slots = 0;
+    for (size_t i = 0; i < p_.inputs.size(); ++i) {
+      bool read = false;
+      unsigned passed_on = 0;
+      for (size_t v = 0; v < stages_.size(); ++v) {
+        const Operation& op = p_.operations[v];
+        if (op.code != Code::kInput || op.a != static_cast<int>(i)) continue;
+        read = true;
+        if (std::count(prepared_.begin(), prepared_.end(), static_cast<int>(v))) passed_on |= 1u << op.b;
+      }
+      first_slots_.push_back(slots);
+      if (!read) continue;
+      port(i, p_.inputs[i], slots, passed_on);
+      slots += p_.inputs[i].slots();
+    }
+    out_ << "  }\n";
+    constant("int", "kSlots", std::max(slots, 1));
+  }
+
+  void outputs() {
+    begin_function("Visit", "void for_outputs(Visit visit)");
+    int stores = 0;
+    for (size_t i = 0; i < p_.outputs.size(); stores += p_.outputs[i++].blocks)
+      port(i, p_.outputs[i], stores);
+    out_ << "  }\n";
+    constant("int", "kStores", std::max(stores, 1));
+  }
+
+  void prepare() {
+    begin_function("M", "void prepare(const V* inputs, const V* vectors, V* prepared)");
+    values(Stage::kEarly);
+    if (prepared_.empty()) out_ << "    prepared[0] = 0;\n";
+    assign("prepared", prepared_);
+    out_ << "  }\n";
+  }
+
+  void step() {
+    begin_function("M", "bool step(const V* prepared, const V* vectors, V* product, V* states, "
+                        "V* stores, V* totals)");
+    for (size_t i = 0; i < prepared_.size(); ++i)
+      out_ << "    const V v" << prepared_[i] << " = prepared[" << i << "];\n";
+    values(Stage::kLate);
+    std::vector<int> stores;
+    for (const auto& blocks : p_.stores) stores.insert(stores.end(), blocks.begin(), blocks.end());
+    assign("states", p_.states);
+    assign("stores", stores);
+    assign("product", p_.gradient);
+    assign("totals", p_.totals);
+    out_ << "    return " << (p_.backward ? "false" : name(p_.restart) + " != 0") << ";\n  }\n";
+  }
+
+  // Each function has the fixed values too, and the compiler drops those that it does not use.
+  void values(Stage stage) {
+    for (size_t v = 0; v < stages_.size(); ++v) {
+      if (stages_[v] != stage && stages_[v] != Stage::kFixed) continue;
+      out_ << "    [[maybe_unused]] const V v" << v << " = " << expression(p_.operations[v]) << ";\n";
+    }
+  }
+
+  void assign(const char* array, const std::vector<int>& values) {
+    for (size_t i = 0; i < values.size(); ++i)
+      out_ << "    " << array << "[" << i << "] = v" << values[i] << ";\n";
+  }
+
+  static std::string name(int value) { return "v" + std::to_string(value); }
+
+  std::string expression(const Operation& op) const {
+    const auto at = [](const char* array, int i) { return array + ("[" + std::to_string(i) + "]"); };
+    if (op.code == Code::kConstant) return literal(op.number);
+    if (op.code == Code::kInput) return at("inputs", first_slots_[op.a] + op.b);
+    if (op.code == Code::kVector) return at("vectors", op.a);
+    if (op.code == Code::kState) return at("states", op.a);
+    if (op.code == Code::kProduct) return at("product", op.a);
+    const std::string function = info(op.code).name, call = info(op.code).operands > 1 ? "(#, #)" : "(#)";
+    const std::string form = infix_form(op.code)   ? infix_form(op.code)
+                             : is_library(op.code) ? "::" + function + (wide_ ? "" : "f") + call
+                                                   : "M::" + function + call;
+    std::string text;
+    int operand = 0;
+    for (const char c : form) text += c == '#' ? name(op.operand(operand++)) : std::string(1, c);
+    return text;
+  }
+
+  // By its bits, which serves for infinity, NaN and -0 too.
+  std::string literal(double number) const {
+    const auto single = static_cast<float>(number);
+    uint64_t bits64;
+    uint32_t bits32;
+    std::memcpy(&bits64, &number, sizeof bits64);
+    std::memcpy(&bits32, &single, sizeof bits32);
+    return "bits_as<V>(" + (wide_ ? std::to_string(bits64) + "ull" : std::to_string(bits32) + "u") + ")";
+  }
+
+  const Program& p_;
+  const bool wide_;
+  const std::vector<Stage> stages_;
+  const std::vector<int> prepared_;
+  std::vector<int> first_slots_;  // of each input
+  std::ostringstream out_;
+};
+
+}  // namespace
+
+std::string print_cell(const Program& program, Dtype dtype) {
+  return Printer(program, dtype).print();
+}
+
+}  // namespace jaxrnn
