@@ -35,7 +35,6 @@ class Results(NamedTuple):
 class Step:
     """A traced step. Where a product is `joined` to its gate, the gate stands for their sum."""
 
-    graph: Graph
     arguments: Arguments
     results: Results
     joined: tuple[bool, ...]
@@ -143,4 +142,4 @@ def derive(form: Form, moving: tuple[bool, ...] | None) -> Step:
     dropped = {p: g.nothing for p, j in zip(arguments.products, joined, strict=True) if j}
     roots = _factored(g, g.rewritten(roots, dropped), jax.tree.leaves(cotangents))
     results, gradients = structure.unflatten(roots)
-    return Step(g, arguments, results, tuple(joined), cotangents, gradients)
+    return Step(arguments, results, tuple(joined), cotangents, gradients)

@@ -17,7 +17,7 @@ class Node:
     """An operation on `args`, or a leaf, which `data` tells from others of its kind."""
 
     op: str
-    args: tuple["Node", ...]
+    args: tuple["Node", ...] = dataclasses.field(repr=False)
     data: Any
     index: int  # greater than that of any argument
 
@@ -73,11 +73,15 @@ class Graph:
         return self._simplified(op, *args) or self._node(op, tuple(args), None, key=None)
 
     def rewritten(self, roots: Iterable[Node], replaced: Mapping[Node, Node]) -> list[Node]:
-        """The roots with some leaves replaced."""
+        """The roots, which may be of another graph, with some leaves replaced."""
         roots, new = list(roots), dict(replaced)
         for node in ordered(roots):
-            if node not in new:
-                new[node] = self(node.op, *(new[a] for a in node.args)) if node.args else node
+            if node in new:
+                continue
+            if node.args:
+                new[node] = self(node.op, *(new[a] for a in node.args))
+            else:
+                new[node] = self.constant(node.data) if node.op == "constant" else self.leaf(node.op, node.data)
         return [new[root] for root in roots]
 
     def _node(self, op: str, args: tuple[Node, ...], data: Any, key: Any) -> Node:

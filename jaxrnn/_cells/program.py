@@ -13,7 +13,7 @@ import numpy as np
 from jaxrnn._cells.bounds import operand_bound
 from jaxrnn._cells.cell import Form, Kind
 from jaxrnn._cells.derivation import Step, derive
-from jaxrnn._cells.graph import Node, UnsupportedCell, ordered
+from jaxrnn._cells.graph import Graph, Node, UnsupportedCell, ordered
 from jaxrnn._runtime import native
 
 Words = tuple[int, ...]
@@ -28,7 +28,7 @@ class _Builder:
     """Collects one pass's sequences and states, and says what each leaf of the step stands for."""
 
     def __init__(self, form: Form, step: Step) -> None:
-        self.form, self.step, self.graph = form, step, step.graph
+        self.form, self.step, self.graph = form, step, Graph(form.acc)
         self.inputs: list[tuple[int, int]] = []  # storage and blocks
         self.outputs: list[tuple[int, Sequence[Node]]] = []
         self.meaning: dict[Node, Node] = {}
@@ -106,7 +106,7 @@ def forward(form: Form, moving: Flags | None, used: Flags) -> Words:
     b.read(gates, form.real)
     for product, gate, joined in zip(products, gates, step.joined, strict=True):
         if joined:
-            b.meaning[gate] = b.graph("add", b.meaning[gate], product)
+            b.meaning[gate] = b.graph("add", *b.values([gate, product]))
     b.read_inputs()
     if moving is not None:
         b.write(gates, form.real)
@@ -136,7 +136,7 @@ def backward(form: Form, moving: Flags, given: Flags) -> Words:
             b.read([leaf], dtype)
         else:
             b.meaning[leaf] = b.graph.nothing
-    b.meaning |= zip(step.cotangents.states, step.arguments.states, strict=True)
+    b.meaning |= {d: b.graph.leaf("state", s) for s, d in enumerate(step.cotangents.states)}
 
     b.write(gradients.gates, form.real)
     if not all(step.joined):

@@ -104,10 +104,11 @@ def test_the_default_mixes_kernels_and_scans(layer, options, kept, monkeypatch):
     planner = _native.modules["plan"]
 
     def plan(problem, *target):
-        preferred = (BACKWARD if problem["backward"] else FORWARD) in kept
+        is_backward = problem["program"][1]
+        preferred = (BACKWARD if is_backward else FORWARD) in kept
         return {**planner.plan(problem, *target), "preferred": preferred}
 
-    biased = types.SimpleNamespace(plan=plan, workspace=planner.workspace)
+    biased = types.SimpleNamespace(**vars(planner) | {"plan": plan})
     monkeypatch.setitem(_native.modules, "plan", biased)
     problem = make_problem(layer, lengths=True, resets=True, **options)
     both = problem.with_gradients(None)

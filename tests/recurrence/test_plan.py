@@ -2,10 +2,10 @@
 
 import itertools
 import math
-import re
 
 import pytest
 from cards import CARDS
+from cells import problem_of
 
 from jaxrnn._runtime import native as _native
 
@@ -15,16 +15,11 @@ planner = _native.modules["plan"]
 HIDDEN = [1, 32, 63, 64, 65, 128, 129, 200, 256, 257, 384, 512]
 HIDDEN += [513, 650, 768, 1024, 1150, 1536, 2048]  # past any cluster
 BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
-DETAIL = re.compile(
-    r"(\d+) teams? of (\d+) blocks? of (\d+) units, (\d+) tiles? of (\d+) rows?, (\d+)"
-)
+FIGURES = ("teams", "blocks", "units", "tiles", "rows", "waves")
 
 
 def problem(hidden, batch=32, **changes):
-    sizes = {"groups": 1, "batch": batch, "steps": 200, "hidden": hidden}
-    return (
-        {"cell": "lstm", "dtype": "bfloat16", "backward": False, "exact": False} | sizes | changes
-    )
+    return problem_of(hidden=hidden, batch=batch, **changes)
 
 
 def plan(name, *args, **changes):
@@ -42,7 +37,7 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
             # Only weights that outgrow the chip may leave the tensor cores.
             assert hidden > min(1536, device["multiprocessors"] // 2 * 32)
             continue
-        teams, blocks, units, tiles, rows, waves = map(int, DETAIL.match(chosen["detail"]).groups())
+        teams, blocks, units, tiles, rows, waves = map(chosen["figures"].get, FIGURES)
         at_once = {
             "block": device["multiprocessors"],
             "cluster": device["clusters"][min(blocks, 16)],
@@ -86,8 +81,7 @@ def test_the_kernel_follows_the_card(name, hidden, kernel):
 @pytest.mark.parametrize("hidden", [520, 1023, 1150, 2048])
 def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, backward):
     def rows(device):
-        detail = planner.plan(problem(hidden, 512, backward=backward), "cuda", device)["detail"]
-        return int(DETAIL.match(detail)[5])
+        return planner.plan(problem(hidden, 512, backward=backward), "cuda", device)["figures"]["rows"]
 
     assert rows(CARDS["h100"]) > 16
     assert rows(CARDS["h100"] | {"warpgroups": False}) <= 8
@@ -98,11 +92,23 @@ def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, bac
     [
         {"dtype": "float64"},
         {"dtype": "float32", "exact": True},
-        {"dtype": "float32", "cell": "rnn_relu"},
     ],
 )
 def test_what_float16_operands_cannot_do_is_portable(changes):
     assert plan("h100", 128, **changes)["kernel"] == "portable"
+
+
+@pytest.mark.parametrize("cell", ["relu", "adaptive"])
+def test_an_unbounded_operand_in_float32_gets_the_tensor_cores(cell):
+    kernels = [plan("h100", h, 8, cell=cell, dtype="float32")["kernel"] for h in (64, 400, 900)]
+    assert kernels == ["block", "cluster", "grid"]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_number_of_steps_never_changes_the_kernel_to_compile(backward):
+    for hidden, batch in itertools.product(HIDDEN, BATCH):
+        plans = [plan("h100", hidden, batch, steps=t, backward=backward) for t in (1, 9, 5000)]
+        assert len({p["figures"]["shape"] for p in plans}) == 1
 
 
 def test_positions_past_32_bits_are_portable():

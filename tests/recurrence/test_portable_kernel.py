@@ -2,6 +2,7 @@
 
 import jax
 import pytest
+from cells import problem_of
 from helpers import assert_same_bits, make_problem, restricted
 
 import jaxrnn
@@ -19,14 +20,14 @@ GENERAL = "state in global memory"
 
 
 def plan(hidden, *, cell="lstm", dtype="float32", backward=False, groups=1, batch=32, **limits):
-    problem = {"cell": cell, "dtype": dtype, "backward": backward, "exact": True, "steps": 100}
-    problem |= {"groups": groups, "batch": batch, "hidden": hidden}
+    sizes = {"groups": groups, "batch": batch, "steps": 100, "hidden": hidden}
+    problem = problem_of(cell, dtype, backward=backward, exact=True, **sizes)
     return _native.modules["plan"].plan(problem, "rocm", AMD | limits)
 
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("cell", ["lstm", "gru", "rnn_tanh"])
+@pytest.mark.parametrize("cell", ["lstm", "gru", "tanh"])
 def test_every_size_up_to_1024_keeps_its_state_on_chip(cell, dtype, backward):
     options = {"cell": cell, "dtype": dtype, "backward": backward}
     for groups, batch in [(1, 1), (2, 7), (1, 5000), (300, 2)]:
