@@ -49,10 +49,11 @@ struct PacketLayout : Tiling {
   // A fragment, one packet for each lane, is the A operand of one MMA. A warp has this many a slab.
   constexpr int fragments() const { return 8 * gates; }
   constexpr bool heavy_cells() const { return burden * width > 8; }  // in registers
+  // The registers that the cells and the sums need beyond those of an LSTM with peepholes.
+  constexpr int crowding() const { return std::max(burden - 7, 0) * width + 4 * std::max(gates - 4, 0); }
   // The tightest kernels leave the end of the first slab in shared memory as well.
   constexpr int register_fragments() const {
-    if (const int excess = std::max(burden * width - 14, 0) + 4 * std::max(gates - 4, 0); excess)
-      return std::min(fragments(), std::max(28 - round_up(excess, 8) / 4, 12));
+    if (crowding()) return std::min(fragments(), std::max(28 - round_up(crowding(), 8) / 4, 12));
     if ((heavy_cells() && tiles > 1) || self_scaled) return std::min(fragments(), 28);
     if (!grid() || !backward || paired) return fragments();
     return std::min(fragments(), squad > 1 && scaled ? 24 : squad > 1 || scaled ? 28 : 32);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/portable/unit.cuh"
-#include "plan/portable_plan.h"
+#include "plan/portable_launch.h"
 
 namespace jaxrnn::gpu::portable {
 
@@ -15,30 +15,38 @@ struct GeneralRow {
   const Real* weights;  // [H, G·H]
   Acc *narrow, *wide;   // [H] and [G·H]
 
-  __device__ __forceinline__ GeneralRow(const Problem& p, const SharedArrays& a, int64_t index)
+  __device__ __forceinline__ GeneralRow(const Problem& p, const Arrays& a, int64_t index)
       : group(index / p.batch),
         row(index % p.batch),
         hidden(p.hidden),
-        width(Cell::kGates * hidden),
+        width(Cell::sizes().gates * hidden),
         weights(static_cast<const Real*>(a.recurrent) + group * hidden * width),
         narrow(static_cast<Acc*>(a.workspace) + index * (hidden + width)),
         wide(narrow + hidden) {}
 
   // Calls `visit(unit, its index)` for each of this thread's units.
-  template <class Unit, class Arrays, class Visitor>
+  template <class Visitor>
   __device__ __forceinline__ void each(const Problem& p, const Arrays& a, Visitor visit) const {
 #pragma unroll 1
     for (int64_t j = threadIdx.x; j < hidden; j += kPortableThreads) {
-      Unit unit(p, a, group, row, j);
+      Unit<Cell, Real> unit(p, a, group, row, j);
       visit(unit, j);
     }
+  }
+
+  __device__ __forceinline__ void start(const Problem& p, const Arrays& a) const {
+    each(p, a, [&](auto& unit, int64_t) {
+      unit.start();
+      unit.save();
+      unit.zero_padding();
+    });
   }
 
   // One unit's columns of narrow · weights.
   __device__ __forceinline__ void multiply(int64_t j, Acc* sums) const {
 #pragma unroll 4
     for (int64_t k = 0; k < hidden; ++k) {
-      for (int g = 0; g < Cell::kGates; ++g) {
+      for (int g = 0; g < Cell::sizes().gates; ++g) {
         sums[g] += narrow[k] * to_float(weights[k * width + g * hidden + j]);
       }
     }
@@ -67,31 +75,24 @@ struct GeneralRow {
 };
 
 template <class Cell, class Real>
-__global__ void __launch_bounds__(kPortableThreads, 1)
-    general_forward(const Problem p, const PortablePlan plan, const ForwardArrays a) {
-  using Unit = ForwardUnit<Cell, Real>;
+__device__ __forceinline__ void general_forward(const Problem& p, const PortablePlan& plan, const Arrays& a) {
   for (int64_t index = blockIdx.x; index < p.groups * p.batch; index += plan.teams) {
     const GeneralRow<Cell, Real> r(p, a, index);
-    r.template each<Unit>(p, a, [&](Unit& unit, int64_t) {
-      unit.load_state(a.h0, a.c0);
-      unit.store_state(a.h, a.c);
-      unit.zero_padding();
-    });
+    r.start(p, a);
     const int64_t steps = Row(p, a.lengths, r.group, r.row).length;
     for (int64_t step = 0; step < steps; ++step) {
-      r.template each<Unit>(p, a, [&](Unit& unit, int64_t j) {
-        unit.load_state(a.h, a.c);
-        r.narrow[j] = unit.begin(unit.fetch(step));
-        unit.store_state(a.h, a.c);
+      r.each(p, a, [&](auto& unit, int64_t j) {
+        unit.restore();
+        r.narrow[j] = unit.operand();
       });
       __syncthreads();
-      r.template each<Unit>(p, a, [&](Unit& unit, int64_t j) {
+      r.each(p, a, [&](auto& unit, int64_t j) {
         const auto inputs = unit.fetch(step);
-        unit.load_state(a.h, a.c);
-        AccOf<Real> sums[Cell::kGates] = {};
+        unit.restore();
+        AccOf<Real> sums[Cell::sizes().gates] = {};
         r.multiply(j, sums);
-        unit.finish(step, inputs, sums);
-        unit.store_state(a.h, a.c);
+        unit.advance(step, unit.prepare(inputs), sums);
+        unit.save();
       });
       __syncthreads();
     }
@@ -100,31 +101,22 @@ __global__ void __launch_bounds__(kPortableThreads, 1)
 
 // Needs a number per thread of shared memory.
 template <class Cell, class Real>
-__global__ void __launch_bounds__(kPortableThreads, 1)
-    general_backward(const Problem p, const PortablePlan plan, const BackwardArrays a) {
-  using Unit = BackwardUnit<Cell, Real>;
+__device__ __forceinline__ void general_backward(const Problem& p, const PortablePlan& plan, const Arrays& a) {
   for (int64_t index = blockIdx.x; index < p.groups * p.batch; index += plan.teams) {
     const GeneralRow<Cell, Real> r(p, a, index);
-    r.template each<Unit>(p, a, [&](Unit& unit, int64_t) {
-      unit.load_state(a.dh, a.dc);
-      unit.store_state(a.dh0, a.dc0);
-      unit.store_sums();
-      unit.zero_padding();
-    });
+    r.start(p, a);
     for (int64_t step = Row(p, a.lengths, r.group, r.row).length - 1; step >= 0; --step) {
-      r.template each<Unit>(p, a, [&](Unit& unit, int64_t j) {
-        unit.load_state(a.dh0, a.dc0);
-        unit.load_sums();
-        unit.begin(step, unit.prepare(unit.fetch(step)), r.wide + j, r.hidden);
-        unit.store_state(a.dh0, a.dc0);
-        unit.store_sums();
+      r.each(p, a, [&](auto& unit, int64_t j) {
+        unit.restore();
+        unit.undo(step, unit.prepare(unit.fetch(step)), r.wide + j, r.hidden);
+        unit.save();
       });
       __syncthreads();
       r.multiply_transposed(static_cast<AccOf<Real>*>(shared_memory()));
-      r.template each<Unit>(p, a, [&](Unit& unit, int64_t j) {
-        unit.load_state(a.dh0, a.dc0);
-        unit.finish(step, unit.fetch(step).reset, r.narrow[j]);
-        unit.store_state(a.dh0, a.dc0);
+      r.each(p, a, [&](auto& unit, int64_t j) {
+        unit.restore();
+        unit.receive(step, r.narrow[j]);
+        unit.save();
       });
     }
   }

@@ -1,23 +1,64 @@
-// One cell's portable kernels. The build instantiates this once for each cell.
+// The portable kernels for what `kernel_source` has put in the namespace `chosen`.
 #pragma once
 
 #include "gpu/portable/general.cuh"
-#include "gpu/portable/launch.h"
 #include "gpu/portable/resident.cuh"
 
-namespace jaxrnn::gpu {
+namespace jaxrnn::gpu::portable {
 
-template <class Cell>
-const void* portable_kernel(const Problem& p, const PortablePlan& plan) {
-  using namespace portable;
-  return with_real(p.dtype, [&](auto real) {
-    using Real = decltype(real);
-    const auto forward = plan.resident ? resident_forward<Cell, Real> : general_forward<Cell, Real>;
-    const auto backward =
-        plan.resident ? resident_backward<Cell, Real> : general_backward<Cell, Real>;
-    return p.backward ? reinterpret_cast<const void*>(backward)
-                      : reinterpret_cast<const void*>(forward);
-  });
+template <class Cell, class Real, bool kResident>
+__device__ __forceinline__ void loop(const PortableLaunch& call) {
+  if constexpr (kResident && Cell::kBackward) {
+    resident_backward<Cell, Real>(call.problem, call.plan, call.arrays);
+  } else if constexpr (kResident) {
+    resident_forward<Cell, Real>(call.problem, call.plan, call.arrays);
+  } else if constexpr (Cell::kBackward) {
+    general_backward<Cell, Real>(call.problem, call.plan, call.arrays);
+  } else {
+    general_forward<Cell, Real>(call.problem, call.plan, call.arrays);
+  }
 }
 
-}  // namespace jaxrnn::gpu
+extern "C" __global__ void __launch_bounds__(kPortableThreads, 1)
+    portable_loop(const PortableLaunch call) {
+  loop<chosen::Cell, chosen::Real, chosen::kResident>(call);
+}
+
+// Lays the weights out as `Product` reads them, widened and padded, and zeroes the mailboxes.
+extern "C" __global__ void __launch_bounds__(kPortableThreads)
+    portable_pack(const PortableLaunch call) {
+  using Real = chosen::Real;
+  using Packed = Quad<AccOf<Real>>;
+  const Problem& p = call.problem;
+  const PortablePlan& plan = call.plan;
+  const Arrays& a = call.arrays;
+  const int hidden = static_cast<int>(p.hidden), width = p.cell.gates * hidden;
+  const int depth = plan.patches * kPatchSide, per_block = depth * plan.workers();
+  const int64_t first = int64_t{blockIdx.x} * kPortableThreads + threadIdx.x;
+  const int64_t stride = int64_t{gridDim.x} * kPortableThreads;
+  const int64_t count = p.groups * plan.team * per_block;
+  auto* packed = static_cast<Packed*>(a.workspace);
+
+  for (int64_t i = first; i < count; i += stride) {
+    const int64_t block = i / per_block;
+    const int within = static_cast<int>(i % per_block), worker = within % plan.workers();
+    const int input = worker / plan.quads * depth + within / plan.workers();
+    const int first_unit = static_cast<int>(block % plan.team) * plan.units;
+    const Real* weights =
+        static_cast<const Real*>(a.recurrent) + block / plan.team * hidden * width;
+    Packed quad{};
+    for (int n = 0; n < kPatchSide; ++n) {
+      const int output = worker % plan.quads * kPatchSide + n;
+      const int row = p.backward ? output : input, column = p.backward ? input : output;
+      const int gate = column / plan.units, unit = first_unit + column % plan.units;
+      if (row < hidden && gate < p.cell.gates && unit < hidden) {
+        quad.at[n] = to_float(weights[row * width + gate * hidden + unit]);
+      }
+    }
+    packed[i] = quad;
+  }
+  auto* mail = reinterpret_cast<uint64_t*>(packed + count);
+  for (int64_t i = first; i < plan.mailbox_bytes / 8; i += stride) mail[i] = 0;
+}
+
+}  // namespace jaxrnn::gpu::portable

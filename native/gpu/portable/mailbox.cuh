@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "gpu/vendor.h"
-#include "plan/portable_plan.h"
+#include "plan/portable_launch.h"
 
 namespace jaxrnn::gpu::portable {
 

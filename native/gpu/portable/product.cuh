@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/vendor.h"
-#include "plan/portable_plan.h"
+#include "plan/portable_launch.h"
 
 namespace jaxrnn::gpu::portable {
 

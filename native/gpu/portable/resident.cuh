@@ -42,8 +42,7 @@ struct Tile {
 };
 
 template <class Cell, class Real>
-__global__ void __launch_bounds__(kPortableThreads, 1)
-    resident_forward(const Problem p, const PortablePlan plan, const ForwardArrays a) {
+__device__ __forceinline__ void resident_forward(const Problem& p, const PortablePlan& plan, const Arrays& a) {
   using Acc = AccOf<Real>;
   const int hidden = static_cast<int>(p.hidden);
   const float per_hidden = 1.0f / hidden;
@@ -53,13 +52,13 @@ __global__ void __launch_bounds__(kPortableThreads, 1)
   for (int64_t index = blockIdx.x / plan.team; index < Tile::count(p, plan); index += plan.teams) {
     const Tile tile(p, plan, a.lengths, index);
     product.load_weights(a.workspace, tile.group, tile.member);
-    ForwardUnit<Cell, Real> unit(p, a, tile.group, tile.first_row + tile.row, tile.unit);
-    unit.load_state(a.h0, a.c0);
+    Unit<Cell, Real> unit(p, a, tile.group, tile.first_row + tile.row, tile.unit);
+    unit.start();
 
     auto next = unit.fetch(tile.owner ? 0 : -1);
     for (int64_t step = 0; step < tile.steps; ++step) {
       const auto inputs = next;
-      const Acc h = unit.begin(inputs);
+      const Acc h = unit.operand();
       if (plan.team == 1) {
         if (tile.owner) product.operand(tile.row)[tile.unit] = h;
       } else {
@@ -73,21 +72,20 @@ __global__ void __launch_bounds__(kPortableThreads, 1)
       if (tile.owner) next = unit.fetch(step + 1);
       product.multiply(tile.rows);
       if (tile.owner) {
-        Acc sums[Cell::kGates];
+        Acc sums[Cell::sizes().gates];
         product.results(tile.row * plan.outputs() + tile.local, plan.units, sums);
-        unit.finish(step, inputs, sums);
+        unit.advance(step, unit.prepare(inputs), sums);
       }
     }
     if (tile.owner) {
-      unit.store_state(a.h, a.c);
+      unit.save();
       unit.zero_padding();
     }
   }
 }
 
 template <class Cell, class Real>
-__global__ void __launch_bounds__(kPortableThreads, 1)
-    resident_backward(const Problem p, const PortablePlan plan, const BackwardArrays a) {
+__device__ __forceinline__ void resident_backward(const Problem& p, const PortablePlan& plan, const Arrays& a) {
   using Acc = AccOf<Real>;
   Product<Acc> product(plan, shared_memory());
   Mailbox<Acc> mailbox(p, plan, a.workspace);  // [sender, row, output]
@@ -96,13 +94,12 @@ __global__ void __launch_bounds__(kPortableThreads, 1)
   for (int64_t index = blockIdx.x / plan.team; index < Tile::count(p, plan); index += plan.teams) {
     const Tile tile(p, plan, a.lengths, index);
     product.load_weights(a.workspace, tile.group, tile.member);
-    BackwardUnit<Cell, Real> unit(p, a, tile.group, tile.first_row + tile.row, tile.unit);
-    unit.load_state(a.dh, a.dc);
+    Unit<Cell, Real> unit(p, a, tile.group, tile.first_row + tile.row, tile.unit);
+    unit.start();
 
     // Each turn finishes the step after `step` and begins `step`, whose slopes it works out while
     // the team's shares of the gradient are on their way.
     auto next = unit.fetch(tile.owner ? tile.steps - 1 : -1);
-    bool reset = false;
     for (int64_t step = tile.steps - 1;; --step) {
       if (tile.owner) {
         const auto prepared = unit.prepare(next);
@@ -114,10 +111,9 @@ __global__ void __launch_bounds__(kPortableThreads, 1)
           } else {
             mailbox.receive(mine, share, plan.team * share, [&](int, Acc value) { sum += value; });
           }
-          unit.finish(step + 1, reset, sum);
+          unit.receive(step + 1, sum);
         }
-        unit.begin(step, prepared, product.operand(tile.row) + tile.local, plan.units);
-        reset = prepared.reset;
+        unit.undo(step, prepared, product.operand(tile.row) + tile.local, plan.units);
         next = unit.fetch(step - 1);
       }
       if (step < 0) break;
@@ -130,8 +126,7 @@ __global__ void __launch_bounds__(kPortableThreads, 1)
       }
     }
     if (tile.owner) {
-      unit.store_state(a.dh0, a.dc0);
-      unit.store_sums();
+      unit.save();
       unit.zero_padding();
     }
   }

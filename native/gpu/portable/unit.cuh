@@ -2,211 +2,151 @@
 // Steps outside the row's length are harmless: they read nothing, write nothing and keep the state.
 #pragma once
 
-#include "gpu/real_types.cuh"
+#include "gpu/cell.cuh"
 
 namespace jaxrnn::gpu::portable {
 
 // Good to a few units in the last place.
-struct ExactMath {
+struct ExactMath : CommonMath {
   static __device__ __forceinline__ float tanh(float x) { return ::tanhf(x); }
   static __device__ __forceinline__ double tanh(double x) { return ::tanh(x); }
+  static __device__ __forceinline__ float exp(float x) { return ::expf(x); }
+  static __device__ __forceinline__ double exp(double x) { return ::exp(x); }
+  static __device__ __forceinline__ float sqrt(float x) { return ::sqrtf(x); }
+  static __device__ __forceinline__ double sqrt(double x) { return ::sqrt(x); }
+  template <class V>
+  static __device__ __forceinline__ V divide(V a, V b) { return a / b; }
+
+  // A sigmoid and its complement share one exponential.
+  template <class V>
+  static __device__ __forceinline__ V sigmoid(V x) {
+    const V e = exp(-abs(x));
+    return (x < 0 ? e : 1) * reciprocal(1 + e);
+  }
+  template <class V>
+  static __device__ __forceinline__ V complement(V x) {
+    const V e = exp(-abs(x));
+    return (x > 0 ? e : 1) * reciprocal(1 + e);
+  }
+  template <class V>
+  static __device__ __forceinline__ V tanh_slope(V x) { return 4 * sigmoid(x + x) * complement(x + x); }
+
+ private:
   // One Newton step removes the fast reciprocal's bias, which a forget gate would compound over
   // the steps. A true division would do too, but its branch keeps the gates from overlapping.
-  static __device__ __forceinline__ float sigmoid(float x) {
-    const float denominator = 1 + ::expf(x < -80 ? 80 : -x), guess = __fdividef(1, denominator);
-    return ::fmaf(guess, ::fmaf(-denominator, guess, 1), guess);
+  static __device__ __forceinline__ float reciprocal(float x) {
+    const float guess = __fdividef(1, x);
+    return ::fmaf(guess, ::fmaf(-x, guess, 1), guess);
   }
-  static __device__ __forceinline__ double sigmoid(double x) { return 1 / (1 + ::exp(-x)); }
+  static __device__ __forceinline__ double reciprocal(double x) { return 1 / x; }
 };
 
 template <class Cell, class Real>
 class Unit {
- public:
   using Acc = AccOf<Real>;
+  static constexpr int kStates = Cell::sizes().states, kVectors = Cell::sizes().vectors,
+                       kTotals = Cell::sizes().totals;
 
-  __device__ __forceinline__ Unit(const Problem& p, const SharedArrays& a, int64_t group,
-                                  int64_t row, int64_t unit)
-      : p_(p), row_(p, a.lengths, group, row), state_row_(group * p.batch + row), unit_(unit) {
-    for (int k = 0; k < Cell::kVectors; ++k) {
-      vectors_[k] = read<Acc>(a.vectors, group * Cell::kVectors + k);
-    }
-  }
-
-  // Either array may be null, for zeros.
-  __device__ __forceinline__ void load_state(const void* h, const void* c) {
-    state_ = {h ? read<Acc>(h, state_row_) : 0, Cell::kHasC && c ? read<Acc>(c, state_row_) : 0};
-  }
-
-  __device__ __forceinline__ void store_state(void* h, void* c) const {
-    write<Acc>(h, state_row_, state_.h);
-    if constexpr (Cell::kHasC) write<Acc>(c, state_row_, state_.c);
-  }
-
- protected:
-  __device__ __forceinline__ bool runs(int64_t step) const {
-    return static_cast<uint64_t>(step) < static_cast<uint64_t>(row_.length);
-  }
-
-  // This unit's element of the H-wide `line` of an array.
-  template <class T>
-  __device__ __forceinline__ T read(const void* array, int64_t line) const {
-    return static_cast<const T*>(array)[line * p_.hidden + unit_];
-  }
-
-  template <class T>
-  __device__ __forceinline__ void write(void* array, int64_t line, Acc value) const {
-    static_cast<T*>(array)[line * p_.hidden + unit_] = from_float<T>(value);
-  }
-
-  __device__ __forceinline__ void write_gates(void* array, int64_t position,
-                                              const Acc* gates) const {
-    for (int g = 0; g < Cell::kGates; ++g)
-      write<Real>(array, position * Cell::kGates + g, gates[g]);
-  }
-
-  const Problem& p_;
-  Row row_;
-  int64_t state_row_, unit_;
-  Acc vectors_[Cell::kVectors];
-  State<Acc> state_;  // backward, its gradient
-};
-
-template <class Cell, class Real>
-class ForwardUnit : public Unit<Cell, Real> {
-  using Base = Unit<Cell, Real>;
-  using Acc = AccOf<Real>;
-  using Base::p_, Base::row_, Base::state_;
-  static constexpr int kGates = Cell::kGates;
+  template <class Port>
+  using Number = typename Port::template Number<Real>;
 
  public:
+  static constexpr int kGates = Cell::sizes().gates;
+
   // As they lie in memory, so that nothing waits for a fetch until its step comes.
-  struct Inputs {
-    Real gates[kGates];
-    uint32_t reset;
+  struct Fetched {
+    Acc wide[Cell::kSlots];
+    uint32_t narrow[Cell::kSlots];  // each slot is in one of the two
   };
-
-  __device__ __forceinline__ ForwardUnit(const Problem& p, const ForwardArrays& a, int64_t group,
-                                         int64_t row, int64_t unit)
-      : Base(p, a, group, row, unit), a_(a) {}
-
-  __device__ __forceinline__ Inputs fetch(int64_t step) const {
-    Inputs in{};
-    if (!this->runs(step)) return in;
-    const int64_t position = row_.position(step);
-    for (int g = 0; g < kGates; ++g) {
-      in.gates[g] = this->template read<Real>(a_.gates, position * kGates + g);
-    }
-    if (a_.resets) in.reset = a_.resets[position];
-    return in;
-  }
-
-  // Applies the step's reset, and returns h as the product takes it.
-  __device__ __forceinline__ Acc begin(const Inputs& in) {
-    if (in.reset) state_ = {};
-    return to_float(from_float<Real>(state_.h));
-  }
-
-  __device__ __forceinline__ void finish(int64_t step, const Inputs& in, const Acc* product) {
-    if (!this->runs(step)) return;
-    Acc gates[kGates];
-    for (int g = 0; g < kGates; ++g) gates[g] = to_float(in.gates[g]);
-    const auto saved = Cell::template forward<ExactMath>(gates, product, this->vectors_,
-                                                         static_cast<Acc>(p_.clip), state_);
-    store(step, state_.h, saved);
-  }
-
-  __device__ __forceinline__ void zero_padding() const {
-#pragma unroll 1
-    for (int64_t step = row_.length; step < p_.steps; ++step) store(step, 0, {});
-  }
-
- private:
-  __device__ __forceinline__ void store(int64_t step, Acc y,
-                                        const Saved<Acc, kGates>& saved) const {
-    const int64_t position = row_.position(step);
-    this->template write<Real>(a_.y, position, y);
-    if (!a_.saved) return;
-    this->write_gates(a_.saved, position, saved.gates);
-    if constexpr (Cell::kHasExtra) this->template write<Acc>(a_.extra, position, saved.extra);
-    this->template write<Real>(a_.h_seen, position, saved.h);
-  }
-
-  const ForwardArrays& a_;
-};
-
-template <class Cell, class Real>
-class BackwardUnit : public Unit<Cell, Real> {
-  using Base = Unit<Cell, Real>;
-  using Acc = AccOf<Real>;
-  using Base::p_, Base::row_, Base::state_;
-  static constexpr int kGates = Cell::kGates;
-
- public:
-  struct Inputs {
-    Real gates[kGates], h, dy;
-    Acc extra;
-    uint32_t reset;
-  };
-
-  // The part of a step that does not depend on the incoming gradient.
   struct Prepared {
-    typename Cell::template Slopes<Acc> slopes;
-    Acc dy;
-    bool reset;
+    Acc values[Cell::kPrepared];
   };
 
-  __device__ __forceinline__ BackwardUnit(const Problem& p, const BackwardArrays& a, int64_t group,
-                                          int64_t row, int64_t unit)
-      : Base(p, a, group, row, unit), a_(a) {}
+  __device__ __forceinline__ Unit(const Problem& p, const Arrays& a, int64_t group, int64_t row,
+                                  int64_t unit)
+      : p_(p), a_(a), row_(p, a.lengths, group, row), state_row_(group * p.batch + row), unit_(unit) {
+    for (int k = 0; k < kVectors; ++k) vectors_[k] = at<Acc>(a.vectors, group * kVectors + k);
+  }
 
-  __device__ __forceinline__ Inputs fetch(int64_t step) const {
-    Inputs in{};
-    if (!this->runs(step)) return in;
+  __device__ __forceinline__ void start() {
+#pragma unroll
+    for (int s = 0; s < kStates; ++s) states_[s] = a_.initial[s] ? at<Acc>(a_.initial[s], state_row_) : 0;
+  }
+
+  // The final states and the totals, where a unit may also wait between steps.
+  __device__ __forceinline__ void save() const {
+#pragma unroll
+    for (int s = 0; s < kStates; ++s) at<Acc>(a_.final[s], state_row_) = states_[s];
+    for (int k = 0; k < kTotals; ++k) at<Acc>(a_.totals, state_row_ * kTotals + k) = totals_[k];
+  }
+  __device__ __forceinline__ void restore() {
+#pragma unroll
+    for (int s = 0; s < kStates; ++s) states_[s] = at<Acc>(a_.final[s], state_row_);
+    for (int k = 0; k < kTotals; ++k) totals_[k] = at<Acc>(a_.totals, state_row_ * kTotals + k);
+  }
+
+  __device__ __forceinline__ Fetched fetch(int64_t step) const {
+    Fetched in{};
+    if (!runs(step)) return in;
     const int64_t position = row_.position(step);
-    for (int g = 0; g < kGates; ++g) {
-      in.gates[g] = this->template read<Real>(a_.saved, position * kGates + g);
-    }
-    if constexpr (Cell::kHasExtra) in.extra = this->template read<Acc>(a_.extra, position);
-    if constexpr (Cell::kNeedsH) in.h = this->template read<Real>(a_.h_seen, position);
-    if (a_.dy) in.dy = this->template read<Real>(a_.dy, position);
-    if (a_.resets) in.reset = a_.resets[position];
+    Cell::for_inputs([&](auto port) {
+      using Port = decltype(port);
+      using N = Number<Port>;
+      const void* array = a_.inputs[Port::array];
+      for (int k = 0; k < Port::slots; ++k) {
+        const N x = Port::shared ? static_cast<const N*>(array)[position] : at<N>(array, position * Port::slots + k);
+        if constexpr (sizeof(N) == 1) {
+          in.narrow[Port::first + k] = x;
+        } else if constexpr (sizeof(N) == 2) {
+          in.narrow[Port::first + k] = x.bits;
+        } else {
+          in.wide[Port::first + k] = x;
+        }
+      }
+    });
     return in;
   }
 
-  __device__ __forceinline__ Prepared prepare(const Inputs& in) const {
-    Saved<Acc, kGates> saved{{}, in.extra, to_float(in.h)};
-    for (int g = 0; g < kGates; ++g) saved.gates[g] = to_float(in.gates[g]);
-    return {Cell::template slopes<ExactMath>(saved, this->vectors_, static_cast<Acc>(p_.clip)),
-            to_float(in.dy), in.reset != 0};
+  __device__ __forceinline__ Prepared prepare(const Fetched& in) const {
+    Acc inputs[Cell::kSlots];
+    Cell::for_inputs([&](auto port) {
+      using Port = decltype(port);
+      using N = Number<Port>;
+      for (int slot = Port::first; slot < Port::first + Port::slots; ++slot) {
+        if constexpr (sizeof(N) == 2) {
+          inputs[slot] = to_float(N{static_cast<uint16_t>(in.narrow[slot])});
+        } else {
+          inputs[slot] = sizeof(N) == 1 ? Acc(in.narrow[slot] != 0) : in.wide[slot];
+        }
+      }
+    });
+    Prepared prepared;
+    Cell::template prepare<ExactMath>(inputs, vectors_, prepared.values);
+    return prepared;
   }
 
-  // Writes the gradient of h·R to `operand`, one gate every `stride`, as the product takes it.
-  __device__ __forceinline__ void begin(int64_t step, const Prepared& prepared, Acc* operand,
-                                        int64_t stride) {
-    if (!this->runs(step)) return;
-    state_.h += prepared.dy;
-    const auto gradient = Cell::backward(prepared.slopes, this->vectors_, state_, d_vectors_);
-    for (int g = 0; g < kGates; ++g) operand[g * stride] = gradient.product[g];
-    store(step, gradient);
+  // Forward: state 0 as the product takes it.
+  __device__ __forceinline__ Acc operand() const { return to_float(from_float<Real>(states_[0])); }
+
+  // Reads `product` in the forward pass, and writes its gradient there in the backward pass.
+  __device__ __forceinline__ void advance(int64_t step, const Prepared& prepared, Acc (&product)[kGates]) {
+    if (!runs(step)) return;
+    Acc stores[Cell::kStores], added[room_for(kTotals)];
+    Cell::template step<ExactMath>(prepared.values, vectors_, product, states_, stores, added);
+    for (int k = 0; k < kTotals; ++k) totals_[k] += added[k];
+    store(step, stores);
   }
 
-  // Adds the gradient that came back through R. None passes a reset.
-  __device__ __forceinline__ void finish(int64_t step, bool reset, Acc product) {
-    if (!this->runs(step)) return;
-    state_.h += product;
-    if (reset) state_ = {};
+  // Backward: the same, with the gradient going to `operand`, one gate every `stride`.
+  __device__ __forceinline__ void undo(int64_t step, const Prepared& prepared, Acc* operand, int64_t stride) {
+    Acc gradient[kGates] = {};
+    advance(step, prepared, gradient);
+    for (int g = 0; g < kGates; ++g) operand[g * stride] = gradient[g];
   }
 
-  __device__ __forceinline__ void load_sums() {
-    for (int k = 0; k < Cell::kVectors; ++k) {
-      d_vectors_[k] = this->template read<Acc>(a_.d_vectors, this->state_row_ * Cell::kVectors + k);
-    }
-  }
-
-  __device__ __forceinline__ void store_sums() const {
-    for (int k = 0; k < Cell::kVectors; ++k) {
-      this->template write<Acc>(a_.d_vectors, this->state_row_ * Cell::kVectors + k, d_vectors_[k]);
-    }
+  // Backward: adds what came back through R.
+  __device__ __forceinline__ void receive(int64_t step, Acc sum) {
+    if (runs(step)) states_[0] += sum;
   }
 
   __device__ __forceinline__ void zero_padding() const {
@@ -215,14 +155,31 @@ class BackwardUnit : public Unit<Cell, Real> {
   }
 
  private:
-  __device__ __forceinline__ void store(int64_t step, const Gradient<Acc, kGates>& gradient) const {
-    const int64_t position = row_.position(step);
-    this->write_gates(a_.d_gates, position, gradient.gates);
-    if constexpr (Cell::kSplitGradient) this->write_gates(a_.d_product, position, gradient.product);
+  __device__ __forceinline__ bool runs(int64_t step) const {
+    return static_cast<uint64_t>(step) < static_cast<uint64_t>(row_.length);
   }
 
-  const BackwardArrays& a_;
-  Acc d_vectors_[Cell::kVectors] = {};
+  // This unit's element of the H-wide `line` of an array.
+  template <class N>
+  __device__ __forceinline__ N& at(const void* array, int64_t line) const {
+    return static_cast<N*>(const_cast<void*>(array))[line * p_.hidden + unit_];
+  }
+
+  __device__ __forceinline__ void store(int64_t step, const Acc (&stores)[Cell::kStores]) const {
+    const int64_t position = row_.position(step);
+    Cell::for_outputs([&](auto port) {
+      using Port = decltype(port);
+      using N = Number<Port>;
+      for (int k = 0; k < Port::slots; ++k)
+        at<N>(a_.outputs[Port::array], position * Port::slots + k) = from_float<N>(stores[Port::first + k]);
+    });
+  }
+
+  const Problem& p_;
+  const Arrays& a_;
+  Row row_;
+  int64_t state_row_, unit_;
+  Acc vectors_[room_for(kVectors)], states_[kStates], totals_[room_for(kTotals)] = {};
 };
 
 }  // namespace jaxrnn::gpu::portable

@@ -1,163 +1,118 @@
-// The backward cells: add up the partial sums of dh, and turn them into gate gradients.
+// The backward cells: add up the partial sums of the operand's gradient, and turn them into that of
+// the product.
 #pragma once
 
-#include "gpu/tensor/rows.cuh"
+#include "gpu/tensor/records.cuh"
+#include "gpu/tensor/sequences.cuh"
 
 namespace jaxrnn::gpu {
 
-//   Receiver   request(turn), then total(turn, dh)
+//   Receiver   request(turn), then total(turn, sums)
 //   Writer     put(turn, gradients)
 template <class T, class Receiver, class Writer>
 class BackwardCells {
   using Cell = typename T::Cell;
-  using Real = typename T::Real;
-  using Gradients = Gradient<float, T::kGates>[T::kWidth];
-  using Totals = typename Rows<T, uint32_t>::Totals;
-  static constexpr int kGates = T::kGates, kVectors = Cell::kVectors, kWidth = T::kWidth;
-
-  struct Bits {
-    typename Column<T, Real, kGates>::Bits gates;
-    typename Column<T, float>::Bits extra;
-    typename Column<T, Real>::Bits h, dy;
-    uint32_t reset;
-  };
-  struct Prepared {
-    typename Cell::template Slopes<float> slopes[kWidth];
-    float dy[kWidth];
-    uint32_t keep;  // zero after a reset, else all ones
-  };
+  using Math = FastMath<false>;
+  using Totals = typename Records<T>::Totals;
+  static constexpr int kWidth = T::kWidth, kTotals = Cell::sizes().totals;
 
  public:
   JAXRNN_DEVICE explicit BackwardCells(const T& team)
-      : team_(team),
-        rows_(team),
-        receiver_(team),
-        writer_(team),
-        saved_(team, unit_, arrays().saved),
-        d_gates_(team, unit_, arrays().d_gates),
-        d_product_(team, unit_, arrays().d_product),
-        h_seen_(team, unit_, arrays().h_seen),
-        dy_(team, unit_, arrays().dy),
-        extra_(team, unit_, arrays().extra) {
-    const int input = team.lane % 8;
-    rows_.prefetch_from(true, saved_, input % kGates);
-    if (Cell::kHasExtra) rows_.prefetch_from(input == 4, extra_);
-    if (Cell::kNeedsH) rows_.prefetch_from(input == 5, h_seen_);
-    rows_.prefetch_from(input == 6 && arrays().dy, dy_);
-  }
+      : team_(team), records_(team), receiver_(team), writer_(team), sequences_(team) {}
 
   JAXRNN_DEVICE void begin() {
-    rows_.begin([&](int tile, const Seat<T>& seat) {
+    records_.begin([&](int tile, const ThreadPlace<T>&) {
 #pragma unroll 1
-      for (int round = 0; round < rows_.kPrefetchSteps; ++round) rows_.prefetch(step_of(round));
-      seat.load_state(arrays().dh, arrays().dc, rows_.states);
-      rows_.note = 0;
-      rows_.store_totals(tile, {});
+      for (int round = 0; round < records_.kPrefetchSteps; ++round) prefetch(step_of(round));
+      records_.store_totals(tile, {});
     });
-    load(rows_.cursor, step_of(0));
+    load(records_.cursor, step_of(0));
   }
 
   JAXRNN_DEVICE void prepare(Turn turn) {
     const Turn next = team_.crews_next(turn);
-    const Cursor cursor = rows_.next_cursor(turn);
-    const auto clip = static_cast<float>(team_.call.problem.clip);
-    for_each<kWidth>([&](int i) {
-      Saved<float, kGates> saved{
-          {}, from_bits<float>(bits_.extra.at(i)), from_bits<Real>(bits_.h.at(i))};
-      for_each<kGates>([&](int k) { saved.gates[k] = from_bits<Real>(bits_.gates.at(i, k)); });
-      prepared_.slopes[i] = Cell::template slopes<Activations<true>>(saved, rows_.vectors[i], clip);
-      prepared_.dy[i] = rows_.decode(bits_.dy.at(i));
-    });
-    prepared_.keep = rows_.decode_keep(bits_.reset);
-    const uint32_t zero = rows_.zero_after(prepared_);
+    const Cursor cursor = records_.next_cursor(turn);
+    typename Sequences<T>::Inputs inputs;
+    sequences_.decode(inputs);
+    for_each<kWidth>(
+        [&](int i) { Cell::template prepare<Math>(inputs[i], records_.vectors[i], prepared_[i]); });
+    const uint32_t zero = team_.zero_after(prepared_);
     receiver_.request({turn.tile, turn.round - 1 + zero});
     load(cursor, step_of(next.round) + zero);
-    rows_.prefetch(step_of(turn.round + rows_.kPrefetchSteps));
+    prefetch(step_of(turn.round + records_.kPrefetchSteps));
   }
 
   // A row that does not run yields garbage. That stays in its own column of the product, which
   // `receive` then drops.
   JAXRNN_DEVICE void run(Turn turn) {
     receive(turn);
-    // Adding to -0 changes nothing, so it costs nothing.
+    float next[kWidth][T::kStates], gradients[kWidth][T::kGates];
+    typename Sequences<T>::Stores stores;
     Totals added, totals;
-    for (float& x : added) x = -0.f;
-    State<float> d[kWidth];
-    Gradients gradients;
     for_each<kWidth>([&](int i) {
-      d[i] = {rows_.states[i].h + prepared_.dy[i], rows_.states[i].c};
-      gradients[i] =
-          Cell::backward(prepared_.slopes[i], rows_.vectors[i], d[i], added + i * kVectors);
+      for_each<T::kStates>([&](int s) { next[i][s] = records_.states[i][s]; });
+      Cell::template step<Math>(prepared_[i], records_.vectors[i], gradients[i], next[i], stores[i],
+                                added + i * kTotals);
     });
     writer_.put(turn, gradients);
-    if (rows_.cursor.runs(step_of(turn.round))) {
-      const uint32_t keep = rows_.note = prepared_.keep;
-      for_each<kWidth>(
-          [&](int i) { rows_.states[i] = {masked(d[i].h, keep), masked(d[i].c, keep)}; });
-      rows_.load_totals(turn.tile, totals);
-      store(rows_.position(rows_.cursor, step_of(turn.round)), gradients);
-      for_each<kWidth * kVectors>([&](int n) { totals[n] += added[n]; });
-      rows_.store_totals(turn.tile, totals);
+    if (records_.cursor.runs(step_of(turn.round))) {
+      for_each<kWidth>([&](int i) {
+        for_each<T::kStates>([&](int s) { records_.states[i][s] = next[i][s]; });
+      });
+      records_.load_totals(turn.tile, totals);
+      sequences_.store(records_.position(records_.cursor, step_of(turn.round)), stores);
+      for_each<kWidth * kTotals>([&](int n) { totals[n] += added[n]; });
+      records_.store_totals(turn.tile, totals);
     }
-    rows_.switch_tile(turn.tile, team_.crews_next(turn).tile);
+    records_.switch_tile(turn.tile, team_.crews_next(turn).tile);
   }
 
   JAXRNN_DEVICE void finish() {
-    rows_.finish([&](int tile) {
+    records_.finish([&](int tile) {
       receiver_.request({tile, team_.steps - 1});
       receive({tile, team_.steps});
-      const Seat seat(team_, tile);
-      if (!seat.occupied) return;
-      seat.store_state(arrays().dh0, arrays().dc0, rows_.states);
+      const ThreadPlace<T> place(team_, tile);
+      if (!place.occupied) return;
+      place.store_states(records_.states);
       Totals totals;
-      rows_.load_totals(tile, totals);
-      seat.for_units([&](int i) {
-        float* d_vectors = seat.unit_in(arrays().d_vectors, i, kVectors);
-        for_each<kVectors>([&](int k) { d_vectors[k * team_.hidden] = totals[i * kVectors + k]; });
+      records_.load_totals(tile, totals);
+      place.for_units([&](int i) {
+        for_each<kTotals>([&](int k) {
+          place.unit_in(team_.call.arrays.totals, i, kTotals)[k * T::hidden] = totals[i * kTotals + k];
+        });
       });
-      seat.for_padding([&](uint32_t position) { store(position, {}); });
+      place.for_padding([&](uint32_t position) { sequences_.store(position, {}); });
     });
   }
 
  private:
-  JAXRNN_DEVICE const BackwardArrays& arrays() const { return team_.call.arrays; }
   // Past the first step it wraps around, to a step that no row runs.
   JAXRNN_DEVICE uint32_t step_of(uint32_t round) const { return team_.steps - 1 - round; }
 
   // Adds what came through the product in the round before.
   JAXRNN_DEVICE void receive(Turn turn) {
     if (turn.round == 0) return;
-    float dh[kWidth];
-    receiver_.total({turn.tile, turn.round - 1}, dh);
-    for_each<kWidth>([&](int i) { rows_.states[i].h += masked(dh[i], rows_.note); });
+    float sums[kWidth];
+    receiver_.total({turn.tile, turn.round - 1}, sums);
+    const bool ran = records_.cursor.runs(step_of(turn.round - 1));
+    for_each<kWidth>([&](int i) {
+      if (ran) records_.states[i][0] += sums[i];
+    });
   }
 
   JAXRNN_DEVICE void load(const Cursor& cursor, uint32_t step) {
-    const uint32_t position = rows_.position(cursor, step);
-    const bool runs = cursor.runs(step);
-    saved_.load_if(runs, position, bits_.gates);
-    if (Cell::kHasExtra) extra_.load_if(runs, position, bits_.extra);
-    if (Cell::kNeedsH) h_seen_.load_if(runs, position, bits_.h);
-    dy_.load_if(runs && arrays().dy, position, bits_.dy);
-    bits_.reset = rows_.load_reset_if(runs, position);
+    sequences_.load_if(cursor.runs(step), records_.position(cursor, step));
   }
-
-  JAXRNN_DEVICE void store(uint32_t position, const Gradients& gradients) const {
-    d_gates_.store(position, [&](int i, int k) { return gradients[i].gates[k]; });
-    if (Cell::kSplitGradient)
-      d_product_.store(position, [&](int i, int k) { return gradients[i].product[k]; });
+  JAXRNN_DEVICE void prefetch(uint32_t step) const {
+    sequences_.prefetch_if(records_.cursor.runs(step), records_.position(records_.cursor, step));
   }
 
   const T& team_;
-  const uint32_t unit_ = pinned(team_.unit);
-  Rows<T, uint32_t> rows_;  // the note is all ones if the step just undone read the h before it
+  Records<T> records_;
   Receiver receiver_;
   const Writer writer_;
-  const Column<T, Real, kGates> saved_, d_gates_, d_product_;
-  const Column<T, Real> h_seen_, dy_;
-  const Column<T, float> extra_;
-  Bits bits_ = {};
-  Prepared prepared_;
+  Sequences<T> sequences_;
+  float prepared_[kWidth][Cell::kPrepared];
 };
 
 }  // namespace jaxrnn::gpu

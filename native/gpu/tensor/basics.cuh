@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gpu/vendor.h"
+#include "gpu/cell.cuh"
 
 #define JAXRNN_DEVICE __device__ __forceinline__
 

@@ -156,7 +156,7 @@ class GlobalInbox {
 
 // Up to N packets, kStride bytes apart in L2, whose loads are all in flight at once.
 template <int N, int kStride>
-struct Batch {
+struct PendingPackets {
   Packet packets[N];
 
   // Only the first `count` are read. The others keep what they held.
@@ -217,7 +217,7 @@ JAXRNN_DEVICE void open_boxes(const T& team) {
   if constexpr (T::kCluster) {
     // A team that is smaller than the largest leaves parts of its boxes unwritten, yet read.
     for (int i = T::layout().boxes_at() + threadIdx.x; i < T::layout().buffers_at(team.tiles);
-         i += kBlockThreads) {
+         i += T::kBlockThreads) {
       store_shared(team.shared + i * kPacketBytes, Packet{});
     }
     const uint32_t barrier = team.shared + threadIdx.x * SharedBoxes<T>::kBarrierBytes;

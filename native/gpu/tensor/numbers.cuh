@@ -1,4 +1,4 @@
-// How each dtype computes on the tensor cores: its operand, its activations and its scales.
+// How each dtype computes on the tensor cores: its operand, its functions and its scales.
 #pragma once
 
 #include "gpu/tensor/ptx.cuh"
@@ -16,29 +16,9 @@ using OperandOf = std::conditional_t<std::is_same_v<Real, Bfloat16>, Bfloat16, H
 template <class Real>
 JAXRNN_DEVICE float from_bits(uint32_t bits) {
   if constexpr (std::is_same_v<Real, Half>) {
-    return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+    return to_float(Half{static_cast<uint16_t>(bits)});
   } else {
     return __uint_as_float(sizeof(Real) == 2 ? bits << 16 : bits);
-  }
-}
-
-template <class To, class From>
-JAXRNN_DEVICE To bits_as(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(to));
-  return to;
-}
-
-// Rounds two numbers into one word.
-template <class Operand>
-JAXRNN_DEVICE uint32_t pack_pair(float low, float high) {
-  if constexpr (std::is_same_v<Operand, Half>) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
   }
 }
 
@@ -50,19 +30,28 @@ JAXRNN_DEVICE uint32_t word_of(const Packet& p, int i) {
   return i == 0 ? p.x : i == 1 ? p.y : i == 2 ? p.z : p.w;
 }
 
-template <bool kPrecise>
-struct Activations {
+// A gate's error compounds over every step that it stays open. Only bfloat16's forward pass can
+// afford that of a kRough sigmoid, which goes by way of tanh.
+template <bool kRough>
+struct FastMath : CommonMath {
   static JAXRNN_DEVICE float tanh(float x) { return approximate_tanh(x); }
+  static JAXRNN_DEVICE float exp(float x) { return approximate_exp2(1.442695041f * x); }
+  static JAXRNN_DEVICE float sqrt(float x) { return approximate_sqrt(x); }
+  static JAXRNN_DEVICE float divide(float a, float b) { return approximate_quotient(a, b); }
 
-  // A gate's error compounds over every step that it stays open. Only bfloat16's forward pass can
-  // afford that of tanh.
   static JAXRNN_DEVICE float sigmoid(float x) {
-    if constexpr (!kPrecise) {
-      return 0.5f * approximate_tanh(0.5f * x) + 0.5f;
-    } else {
-      return approximate_reciprocal(1 + approximate_exp2(-1.442695041f * x));
-    }
+    return kRough ? 0.5f * tanh(0.5f * x) + 0.5f : approximate_reciprocal(1 + decay(x));
   }
+  static JAXRNN_DEVICE float complement(float x) {
+    return !kRough && x > 0 ? decay(x) * sigmoid(x) : 1 - sigmoid(x);
+  }
+  static JAXRNN_DEVICE float tanh_slope(float x) {
+    const float e = approximate_exp2(-2.885390082f * abs(x)), r = approximate_reciprocal(0.5f * e + 0.5f);
+    return e * r * r;
+  }
+
+ private:
+  static JAXRNN_DEVICE float decay(float x) { return approximate_exp2(-1.442695041f * x); }
 };
 
 // term(kFirst) + ... over kCount terms, as a balanced tree: a fixed order and a short chain.
@@ -76,28 +65,23 @@ JAXRNN_DEVICE float tree_sum(Term term) {
   }
 }
 
-// x, or 0 if `mask` is. Unlike a product with 0, this drops NaN.
-JAXRNN_DEVICE float masked(float x, uint32_t mask) {
-  return __uint_as_float(__float_as_uint(x) & mask);
-}
-
 // Orders like |x|, with NaN above everything.
 JAXRNN_DEVICE uint32_t magnitude(float x) { return __float_as_uint(x) & 0x7fffffff; }
+
+constexpr uint32_t kInfinite = 0x7f800000;  // the magnitude of infinity
 
 // The power of two that brings a magnitude just under 2^15, and so inside float16.
 class Scale {
  public:
   Scale() = default;
-  JAXRNN_DEVICE explicit Scale(uint32_t largest) : exponent_(max(largest & kMask, 15u << 23)) {}
+  JAXRNN_DEVICE explicit Scale(uint32_t largest) : exponent_(max(largest & kInfinite, 15u << 23)) {}
 
-  static JAXRNN_DEVICE Scale unit() { return Scale(magnitude(1.f)); }
-
-  JAXRNN_DEVICE Scale at_least_unit() const { return Scale(max(exponent_, magnitude(1.f))); }
+  JAXRNN_DEVICE Scale at_least(Scale other) const { return Scale(max(exponent_, other.exponent_)); }
+  JAXRNN_DEVICE uint32_t exponent() const { return exponent_ >> 23; }  // of that magnitude
   JAXRNN_DEVICE float apply() const { return __uint_as_float((268u << 23) - exponent_); }
   JAXRNN_DEVICE float undo() const { return __uint_as_float(exponent_ - (14u << 23)); }
 
  private:
-  static constexpr uint32_t kMask = 0x7f800000;
   uint32_t exponent_;
 };
 

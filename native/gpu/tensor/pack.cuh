@@ -49,62 +49,56 @@ struct FragmentPlace {
   }
 };
 
-// One block packs what one warp of T's loop holds, a fragment to a warp. They also clear the ring.
+// One block packs what one warp of T's loop holds. They also clear the ring.
 template <class T>
-JAXRNN_DEVICE void pack_weights(const Launch<typename T::Arrays>& call) {
+JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   constexpr auto kLayout = T::layout();
-  constexpr int kHolders = T::Layout::kProductWarps, kSlabs = kLayout.most_slabs();
-  const int hidden = static_cast<int>(call.problem.hidden), blocks = call.plan.blocks;
-  const int warps = blocks * kHolders, holder = blockIdx.x % warps, slabs = kLayout.slabs(blocks);
-  const int64_t group = call.first_new_group() + blockIdx.x / warps;
+  constexpr int kHolders = T::Layout::kProductWarps, kEach = fragments_a_packer(kLayout.fragments());
+  constexpr int kPackers = kLayout.fragments() / kEach, kPieces = kLayout.slabs(T::blocks) * kEach;
+  constexpr int kAllHolders = T::blocks * kHolders, kHidden = T::hidden;
+  const int holder = blockIdx.x % kAllHolders, thread = threadIdx.x;
+  const int64_t group = call.first_new_group() + blockIdx.x / kAllHolders;
   const auto* source = static_cast<const typename T::Real*>(call.arrays.recurrent) +
-                       group * hidden * T::kGates * hidden;
+                       group * kHidden * T::kGates * kHidden;
 
   // Every load is in bounds and unconditional, so that all are in flight at once.
-  float values[kSlabs][8] = {};
+  float values[kPieces][8];
   uint32_t largest = 0;
-  const int thread = threadIdx.x;
-  for_each<kSlabs>([&](int slab) {
-    if (slab >= slabs) return;
-    const FragmentPlace place{blocks, holder / kHolders, holder % kHolders,
-                              slab,   thread / 32,       thread % 32};
+  for_each<kPieces>([&](int piece) {
+    const FragmentPlace place{T::blocks,     holder / kHolders, holder % kHolders,
+                              piece / kEach, piece % kEach * kPackers + thread / 32, thread % 32};
     for_each<8>([&](int i) {
-      const Weight w =
-          T::kBackward ? place.backward(T::layout(), i) : place.forward(T::layout(), i);
-      const bool exists = w.from < hidden && w.gate < T::kGates && w.to < hidden;
-      const float value =
-          to_float(source[exists ? (w.from * T::kGates + w.gate) * hidden + w.to : 0]);
-      values[slab][i] = exists ? value : 0;
-      largest = max(largest, magnitude(values[slab][i]));
+      const Weight w = T::kBackward ? place.backward(T::layout(), i) : place.forward(T::layout(), i);
+      const bool exists = w.from < kHidden && w.gate < T::kGates && w.to < kHidden;
+      const float value = to_float(source[exists ? (w.from * T::kGates + w.gate) * kHidden + w.to : 0]);
+      values[piece][i] = exists ? value : 0;
+      largest = max(largest, magnitude(values[piece][i]));
     });
   });
 
-  Packet* packed = call.weights + group * weight_packets(kLayout, blocks);
+  Packet* packed = static_cast<Packet*>(call.weights) + group * weight_packets(kLayout, T::blocks);
   float scale = 1;
   if constexpr (T::kScaled) {
     __shared__ uint32_t maxima[32];
     largest = largest_of_lanes<32>(largest);
-    if (threadIdx.x % 32 == 0) maxima[threadIdx.x / 32] = largest;
+    if (thread % 32 == 0) maxima[thread / 32] = largest;
     __syncthreads();
-    const Scale s(largest_of_lanes<32>(maxima[threadIdx.x % kLayout.fragments()]));
+    const Scale s(largest_of_lanes<32>(maxima[thread % kPackers]));
     scale = s.apply();
-    if (threadIdx.x == 0)
-      reinterpret_cast<float*>(packed + warps * slabs * blockDim.x)[holder] = s.undo();
+    if (thread == 0)
+      reinterpret_cast<float*>(packed + kAllHolders * kPieces * 32 * kPackers)[holder] = s.undo();
   }
-  for_each<kSlabs>([&](int slab) {
-    if (slab >= slabs) return;
+  for_each<kPieces>([&](int piece) {
     const auto word = [&](int i) {
-      return pack_pair<typename T::Operand>(scale * values[slab][2 * i],
-                                            scale * values[slab][2 * i + 1]);
+      return pack_pair<typename T::Operand>(scale * values[piece][2 * i], scale * values[piece][2 * i + 1]);
     };
-    packed[(holder * slabs + slab) * blockDim.x + threadIdx.x] = {word(0), word(1), word(2),
-                                                                  word(3)};
+    packed[(holder * kPieces + piece) * 32 * kPackers + thread] = {word(0), word(1), word(2), word(3)};
   });
 
-  const int64_t ring = call.items * kLayout.ring_packets(blocks, call.plan.tiles);
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < ring;
+  const int64_t ring = call.items * kLayout.ring_packets(T::blocks, call.plan.tiles);
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + thread; i < ring;
        i += int64_t{gridDim.x} * blockDim.x) {
-    call.ring[i] = {};
+    static_cast<Packet*>(call.ring)[i] = {};
   }
 }
 

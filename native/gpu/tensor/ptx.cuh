@@ -113,6 +113,20 @@ JAXRNN_DEVICE float approximate_reciprocal(float x) {
   return x;
 }
 
+JAXRNN_DEVICE float approximate_sqrt(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+JAXRNN_DEVICE float approximate_quotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+// Two float16 products at once.
+JAXRNN_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Loads take their condition with them: behind a branch, each would be waited for where it ends.
 #define JAXRNN_IF(operand, instruction) \
   "{.reg .pred p; setp.ne.u32 p, " operand ", 0; @p " instruction ";}"
@@ -142,13 +156,13 @@ JAXRNN_DEVICE void store_rounded(void* pointer, float value) {
   const T rounded = from_float<T>(value);
   if constexpr (sizeof(T) == 2) {
     asm volatile("st.global.b16 [%0], %1;" ::"l"(pointer),
-                 "h"(reinterpret_cast<const uint16_t&>(rounded)));
+                 "h"(rounded.bits));
   } else {
     asm volatile("st.global.f32 [%0], %1;" ::"l"(pointer), "f"(rounded));
   }
 }
 
-JAXRNN_DEVICE void load_words_if(bool wanted, uint32_t (&words)[2], const void* pointer) {
+JAXRNN_DEVICE void load_words_if(bool wanted, uint32_t* words, const void* pointer) {
   words[0] = words[1] = 0;
   asm volatile(JAXRNN_IF("%3", "ld.global.v2.u32 {%0,%1}, [%2]")
                : "+r"(words[0]), "+r"(words[1])

@@ -13,6 +13,10 @@ namespace jaxrnn::gpu {
 // A pair of threads, one of each role, has 256 registers, and an LSTM's weights alone take 128.
 // These shares are the ones with which no cell spills.
 constexpr int product_registers(const PacketLayout& layout) {
+  if (layout.crowding()) {
+    const int others = 48 + 4 * std::max(layout.gates - 4, 0);
+    return std::max(round_up(4 * layout.register_fragments() + others, 8), 128);
+  }
   if (layout.gates < 4) return layout.grid() && !layout.tiles ? 160 : 152;
   if (layout.heavy_cells()) return layout.tiles > 1 ? 160 : 168;
   if (!layout.grid()) return 176;
@@ -91,7 +95,7 @@ JAXRNN_DEVICE void play_together(const T& team) {
 template <class T, class Product, class Cells>
 JAXRNN_DEVICE void play_roles(const T& team) {
   open_boxes(team);
-  if constexpr (kRolesApart) {
+  if constexpr (T::kRolesApart) {
     play_apart<T, Product, Cells>(team);
   } else {
     play_together<T, Product, Cells>(team);

@@ -1,19 +1,10 @@
 // What both roles know: the block's place in its team, the order of turns, and where they meet.
 #pragma once
 
-#include "gpu/tensor/kernels.h"
 #include "gpu/tensor/numbers.cuh"
+#include "plan/tensor_launch.h"
 
 namespace jaxrnn::gpu {
-
-// Where registers can move between warps, each role has warps of its own and the two overlap.
-// Elsewhere the weights leave no room for more threads, and the same warps play both in turn.
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-constexpr bool kRolesApart = true;
-#else
-constexpr bool kRolesApart = false;
-#endif
-constexpr int kBlockThreads = kRolesApart ? 2 * kThreads : kThreads;
 
 // One step of one tile. Rounds count steps in the order in which the pass takes them.
 struct Turn {
@@ -28,8 +19,7 @@ struct Turn {
 struct BlockPlace {
   int rank, index, group, first_row;
 
-  template <class Arrays>
-  JAXRNN_DEVICE BlockPlace(const Launch<Arrays>& call, uint32_t blocks) {
+  JAXRNN_DEVICE BlockPlace(const TensorLaunch& call, uint32_t blocks) {
     const uint32_t block = block_index(), shares = call.plan.shares,
                    item = call.first_item + block / blocks;
     rank = block % blocks, index = block / blocks;
@@ -37,37 +27,41 @@ struct BlockPlace {
   }
 };
 
-template <class CellType, class RealType, int kShape, class ArraysType>
+template <class CellType, class RealType, int kShape, int kHidden, bool kApart>
 struct Team : BlockPlace {
-  using Arrays = ArraysType;
   using Cell = CellType;
   using Real = RealType;
   using Operand = OperandOf<Real>;
-  static constexpr bool kBackward = std::is_same_v<Arrays, BackwardArrays>;
+  static constexpr bool kBackward = Cell::kBackward;
+  // Where registers can move between warps, each role has warps of its own and the two overlap.
+  // Elsewhere the weights leave no room for more threads, and the same warps play both in turn.
+  static constexpr bool kRolesApart = kApart;
+  static constexpr int kBlockThreads = kRolesApart ? 2 * kThreads : kThreads;
   static constexpr Exchange kExchange = kShapes[kShape].exchange;
   static constexpr bool kBlock = kExchange == Exchange::kBlock,
                         kCluster = kExchange == Exchange::kCluster,
                         kGrid = kExchange == Exchange::kGrid, kBulk = kExchange == Exchange::kBulk;
   using Layout = std::conditional_t<kBulk, BulkLayout, PacketLayout>;
   static constexpr Layout layout() {
-    return {kShapes[kShape], Cell::kGates, Cell::kVectors, kDtypeOf<Real>, kBackward};
+    return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>, kBackward};
   }
-  static constexpr bool kScaled = layout().scaled;
+  static constexpr bool kScaled = layout().scaled, kSelfScaled = layout().self_scaled;
   static constexpr int kWidth = layout().width, kUnitStep = layout().unit_step(),
                        kRowThreads = layout().row_threads();
-  static constexpr int kGates = Cell::kGates, kUnits = layout().units, kRows = layout().rows();
+  static constexpr int kGates = layout().gates, kStates = layout().states;
+  static constexpr int kUnits = layout().units, kRows = layout().rows();
   static constexpr int kTiles = layout().tiles;  // 0 if the plan decides
   static constexpr int kCrews = layout().crews(), kCrewThreads = layout().crew_threads();
   static constexpr bool kCrewsApart = layout().crews_apart();
   static constexpr bool kOneTileEach = kTiles && kTiles <= kCrews;
 
-  const Launch<Arrays>& call;
+  static constexpr int hidden = kHidden, blocks = layout().team_blocks(kHidden);
+
+  const TensorLaunch& call;
   const uint32_t shared;
   const int thread = threadIdx.x % kThreads, lane = thread % 32;           // within its role
   const int warp = __shfl_sync(kAllLanes, thread / 32, 0) & (kWarps - 1);  // known to be uniform
-  const int blocks = kBlock ? 1 : call.plan.blocks;
   const int rows = call.plan.rows, tiles = kTiles ? kTiles : call.plan.tiles;
-  const int hidden = static_cast<int>(call.problem.hidden);
   const uint32_t steps = longest_row();
 
   // A cell thread has kWidth units of one row in each of its crew's tiles. Units run along the
@@ -81,8 +75,8 @@ struct Team : BlockPlace {
   static constexpr bool kAllCellWarps = kCluster && !kBackward;
   const bool plays_cells = warp * 32 / kCrewThreads < tiles && (kAllCellWarps || warp_has_rows);
 
-  JAXRNN_DEVICE Team(const Launch<Arrays>& call, uint32_t shared)
-      : BlockPlace(call, kBlock ? 1 : call.plan.blocks), call(call), shared(shared) {}
+  JAXRNN_DEVICE Team(const TensorLaunch& call, uint32_t shared)
+      : BlockPlace(call, blocks), call(call), shared(shared) {}
 
   JAXRNN_DEVICE int row_warps() const { return ceil_div(rows * kRowThreads, 32); }  // in a crew
   JAXRNN_DEVICE bool crew_has(Turn turn) const { return turn.tile % kCrews == crew; }
@@ -125,14 +119,30 @@ struct Team : BlockPlace {
     return pinned(shared + packet * kPacketBytes + byte);
   }
   JAXRNN_DEVICE const Packet* weights() const {
-    return call.weights + group * weight_packets(layout(), blocks);
+    return static_cast<const Packet*>(call.weights) + group * weight_packets(layout(), blocks);
   }
   JAXRNN_DEVICE Packet* ring() const {
-    return call.ring + index * layout().ring_packets(blocks, tiles);
+    return static_cast<Packet*>(call.ring) + index * layout().ring_packets(blocks, tiles);
   }
 
   // A zero that the assembler cannot see through, to give it dependences that it would not keep.
   JAXRNN_DEVICE uint32_t opaque_zero() const { return call.first_item >> 31; }
+
+  // Zero, but only once all of `values` are computed. Global loads share one scoreboard, so a thread
+  // that issues the next turn's before it has used up this turn's ends up waiting for both. The
+  // assembler does just that, unless the new addresses depend on the old data.
+  template <int kCount>
+  JAXRNN_DEVICE uint32_t zero_after(const float (&values)[kWidth][kCount]) const {
+    uint32_t any = 0;
+    for_each<kWidth * kCount>([&](int n) { any |= __float_as_uint(values[n / kCount][n % kCount]); });
+    return any & opaque_zero();
+  }
+
+  // How many of kCount things are this one's, if kSharers take them in turn from `first` on.
+  template <int kCount, int kSharers>
+  static JAXRNN_DEVICE int share(int first) {
+    return kCount / kSharers + (kCount % kSharers && first < kCount % kSharers);
+  }
 
  private:
   JAXRNN_DEVICE Turn next(Turn turn, int stride, int first) const {

@@ -125,8 +125,9 @@ class BulkSender {
       : BulkSender(team, OperandBoxes<T>::outgoing(team)) {}
 
   // Each takes this thread's units, and the whole warp must call it. Forward:
-  JAXRNN_DEVICE void put(Turn turn, const float (&h)[2]) const {
-    store_global(own(turn), pack_pair<Operand>(h[0], h[1]));
+  JAXRNN_DEVICE void put(Turn turn, const float (&operand)[2]) const {
+    const float values[2][1] = {{operand[0]}, {operand[1]}};
+    write(turn, values);
   }
   JAXRNN_DEVICE void publish(Turn turn) const {
     BulkBarriers<T>::signal(team_, BulkBarriers<T>::kWritten, turn);
@@ -136,26 +137,28 @@ class BulkSender {
   }
 
   // Backward:
-  JAXRNN_DEVICE void put(Turn turn, const Gradient<float, T::kGates> (&gradients)[2]) const {
+  JAXRNN_DEVICE void put(Turn turn, const float (&gradients)[2][T::kGates]) const {
+    write(turn, gradients);
+    publish(turn);
+  }
+
+ private:
+  JAXRNN_DEVICE void write(Turn turn, const float (&values)[2][kSteps]) const {
     char* word = own(turn);
     float scale = 1;
-    if constexpr (T::kScaled) {
+    if constexpr (T::layout().part_scales()) {
       uint32_t largest = 0;
-      for_each<2 * kSteps>(
-          [&](int n) { largest = max(largest, magnitude(gradients[n % 2].product[n / 2])); });
+      for_each<2 * kSteps>([&](int n) { largest = max(largest, magnitude(values[n % 2][n / 2])); });
       const Scale s(largest_of_lanes<T::kRowThreads>(largest));
       scale = s.apply();
       if (team_.local_unit == 0) store_global(word + to_scale_, __float_as_uint(s.undo()));
     }
     for_each<kSteps>([&](int k) {
-      store_global(word, pack_pair<Operand>(scale * gradients[0].product[k],
-                                            scale * gradients[1].product[k]));
+      store_global(word, pack_pair<Operand>(scale * values[0][k], scale * values[1][k]));
       word += step_bytes_;
     });
-    publish(turn);
   }
 
- private:
   JAXRNN_DEVICE BulkSender(const T& team, const OperandBoxes<T>& boxes)
       : team_(team),
         slot_bytes_(boxes.slot_packets * kPacketBytes),

@@ -107,7 +107,7 @@ class BulkSumReceiver {
   // The whole warp must call it. The other senders finish at about the time that our own does.
   JAXRNN_DEVICE void total(Turn turn, float (&totals)[2]) const {
     BulkBarriers<T>::await(team_, BulkBarriers<T>::kSummed, turn);
-    Batch<2, Sums::kWarpPackets * kPacketBytes> batch = {};
+    PendingPackets<2, Sums::kWarpPackets * kPacketBytes> batch = {};
     batch.request(inbox_.address(turn), 2);
     batch.settle(inbox_.address(turn), 2, turn.round);
     const auto sum = [&](int word) {

@@ -21,7 +21,8 @@ class BackwardProduct {
   using Sums = float[2][4];  // of one chunk: [MMA tile]
   static constexpr int kSquad = T::layout().squad, kChunkWarps = kWarps / T::layout().splits();
   static constexpr int kSteps = T::layout().depth_steps(), kChunks = T::layout().chunks_per_warp();
-  static constexpr int kPorts = kChunks * T::layout().most_slabs();
+  static constexpr int kAllChunks = T::blocks * T::kUnits / kChunk;
+  static constexpr int kPorts = std::min(kChunks * T::layout().slabs(T::blocks), ceil_div(kAllChunks, kSquad * kChunkWarps));
   static constexpr int kChunkStep =
       kSquad * kChunkWarps;  // from one of a warp's chunks to the next
 
@@ -30,7 +31,7 @@ class BackwardProduct {
       : team_(team),
         gradients_(team),
         outbox_(make_outbox<kPorts>(team, route(team))),
-        chunks_(ceil_div(team.blocks * T::kUnits / kChunk - first_chunk(team), kChunkStep)),
+        chunks_(T::template share<kAllChunks, kChunkStep>(first_chunk(team))),
         spare_rows_(pinned(team.rows - team.lane % 4 * 2)),
         weights_(team) {}
 

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "gpu/tensor/link.cuh"
+#include "gpu/tensor/packet/self_scaled.cuh"
 #include "gpu/tensor/weights.cuh"
 
 namespace jaxrnn::gpu {
 
-// The product passes to the cells as [depth warp][row][unit], a packet of gates each. Turns
+// The product passes to the cells as [four gates][depth warp][row][unit], a packet each. Turns
 // alternate between two buffers: the cells have read one before they meet the product over the
 // other. Crews that meet it apart have two each. Otherwise a lone tile needs only one, because its
 // product begins by meeting the cells.
@@ -20,8 +21,8 @@ struct ForwardSums {
                                 : (turn.round * team.tiles + turn.tile) % T::layout().buffers(1);
     return buffer * T::layout().sums_packets() * kPacketBytes;
   }
-  static JAXRNN_DEVICE int byte(int depth_warp, int row, int unit) {
-    return (depth_warp * T::kRows + row) * kPitch + unit * kPacketBytes;
+  static JAXRNN_DEVICE int byte(int depth_warp, int row, int unit, int gate = 0) {
+    return ((gate / 4 * T::layout().depth_warps() + depth_warp) * T::kRows + row) * kPitch + unit * kPacketBytes;
   }
 };
 
@@ -41,12 +42,12 @@ class ProductReader {
     const uint32_t address = first_ + Sums::offset(team_, turn);
     for_each<T::kWidth>([&](int i) {
       Packet parts[kDepthWarps];
-      for_each<kDepthWarps>([&](int w) {
-        parts[w] = load_shared<Packet>(address + Sums::byte(w, 0, i * T::kUnitStep));
-      });
       for_each<T::kGates>([&](int k) {
+        for_each<kDepthWarps>([&](int w) {
+          if (k % 4 == 0) parts[w] = load_shared<Packet>(address + Sums::byte(w, 0, i * T::kUnitStep, k));
+        });
         product[i][k] =
-            tree_sum<kDepthWarps>([&](int w) { return __uint_as_float(word_of(parts[w], k)); });
+            tree_sum<kDepthWarps>([&](int w) { return __uint_as_float(word_of(parts[w], k % 4)); });
       });
     });
   }
@@ -62,13 +63,16 @@ class ProductReader {
 template <class T>
 class ForwardProduct {
   using Sums = ForwardSums<T>;
-  using Accumulators = float[4][4];  // [gate]
+  using Accumulators = float[4 * T::layout().unit_packets()][4];  // [gate]
   static constexpr int kUnitWarps = T::layout().unit_warps(),
                        kDepthWarps = T::layout().depth_warps();
   static constexpr int kChunks =
-      std::min(4, T::layout().largest_hidden() / kChunk / kDepthWarps);  // in a slab
+      std::min(4, ceil_div(T::hidden, kChunk * kDepthWarps));  // in a slab
   static constexpr int kChunkBytes = T::kRows * 4 * kPacketBytes,
                        kStride = kDepthWarps * kChunkBytes;
+  static constexpr int kAllChunks = ceil_div(T::hidden, kChunk),
+                       kMostChunks = ceil_div(kAllChunks, kDepthWarps);  // of one warp
+  using Scales = std::conditional_t<T::kSelfScaled, RowScales<kChunks>, NoRowScales>;
 
  public:
   // Columns of the MMA beyond the tile's rows repeat its last row, and their results are dropped.
@@ -77,7 +81,7 @@ class ForwardProduct {
         inbox_(make_inbox(
             team, team.warp / kUnitWarps * kChunkBytes +
                       (min(team.lane / 4, team.rows - 1) * 4 + team.lane % 4) * kPacketBytes)),
-        chunks_(ceil_div(ceil_div(team.hidden, kChunk) - team.warp / kUnitWarps, kDepthWarps)),
+        chunks_(T::template share<kAllChunks, kDepthWarps>(team.warp / kUnitWarps)),
         spare_rows_(pinned(team.rows - team.lane % 4 * 2)),
         results_(team.buffers(Sums::byte(team.warp / kUnitWarps, team.lane % 4 * 2,
                                          team.warp % kUnitWarps * 16 + team.lane / 4))),
@@ -87,17 +91,20 @@ class ForwardProduct {
 
   JAXRNN_DEVICE void run(Turn turn) {
     Accumulators d = {};
+    Scales scales;
     if constexpr (T::kGrid) {
-      multiply_from_l2(d, turn);
+      multiply_from_l2(d, scales, turn);
     } else {
-      multiply_from_shared(d, turn);
+      multiply_from_shared(d, scales, turn);
     }
-    const float s = weights_.unscale();
+    const float unscale[] = {weights_.unscale() * scales.unscale(0), weights_.unscale() * scales.unscale(1)};
     const uint32_t address = results_ + Sums::offset(team_, turn);
-    for_each<4>([&](int i) {
+    for_each<4 * T::layout().unit_packets()>([&](int n) {
+      const int i = n % 4, k = n - i;
+      const float s = unscale[i % 2];
       if (i % 2 < spare_rows_) {
-        store_shared(address + Sums::byte(0, i % 2, i / 2 * 8),
-                     pack_floats(s * d[0][i], s * d[1][i], s * d[2][i], s * d[3][i]));
+        store_shared(address + Sums::byte(0, i % 2, i / 2 * 8, k),
+                     pack_floats(s * d[k][i], s * d[k + 1][i], s * d[k + 2][i], s * d[k + 3][i]));
       }
     });
     team_.meet_cells(turn);
@@ -112,46 +119,50 @@ class ForwardProduct {
     });
   }
 
-  JAXRNN_DEVICE void multiply_from_shared(Accumulators& d, Turn turn) const {
+  // Every warp takes as many chunks as any has: those past H have zero weights.
+  JAXRNN_DEVICE void multiply_from_shared(Accumulators& d, Scales& scales, Turn turn) const {
     const uint32_t address = inbox_.address(turn);
-    const auto chunk = [&](int i) { return load_shared<Packet>(address + i * kStride); };
     if (T::kBlock) team_.meet_cells(turn);
     inbox_.wait(turn);
-    Packet b[kChunks];
-    for_each<kChunks>([&](int i) { b[i] = chunk(i); });
-    // Chunks past H have zero weights, so skipping them only saves time.
-    multiply_chunk(d, 0, b[0]);
-    if (chunks_ > 1)
-      for_each<std::min(kChunks, 2) - 1>([&](int i) { multiply_chunk(d, 1 + i, b[1 + i]); });
-    if (chunks_ > 2)
-      for_each<std::max(kChunks, 2) - 2>([&](int i) { multiply_chunk(d, 2 + i, b[2 + i]); });
-    if constexpr (T::layout().most_slabs() > 1) {
+    for_each<ceil_div(kMostChunks, kChunks)>([&](int slab) {
+      const int from = slab * kChunks, count = kMostChunks - from;
+      // The second slab's weights come from shared memory too, and need the registers.
+      const bool ahead = slab == 0 || T::kSelfScaled;
+      Packet b[kChunks] = {};
+      const auto load = [&](int i) { b[i] = load_shared<Packet>(address + (from + i) * kStride); };
       for_each<kChunks>([&](int i) {
-        if (kChunks + i < chunks_) multiply_chunk(d, kChunks + i, chunk(kChunks + i));
+        if (ahead && i < count) load(i);
       });
-    }
+      scales.meet(b, count, d);
+      for_each<kChunks>([&](int i) {
+        if (i >= count) return;
+        if (!ahead) load(i);
+        multiply_chunk(d, from + i, scales.operand(b[i], i));
+      });
+    });
   }
 
   // With many tiles, the next one's h has long been sent, and each register is refilled as soon as
   // it is free. With a lone tile, early polls would only fail and crowd out the stores that they
   // wait for, so they start once our own cells have sent. The tags stay in: on one unit in eight
   // they are an error of one last place, no larger than that of clearing them.
-  JAXRNN_DEVICE void multiply_from_l2(Accumulators& d, Turn turn) {
+  JAXRNN_DEVICE void multiply_from_l2(Accumulators& d, Scales& scales, Turn turn) {
     constexpr bool kEarly = T::kTiles == 0;
-    const auto slab = [&](int from, int least, bool refill, Turn of, int onward) {
+    const auto slab = [&](int from, bool refill, Turn of, int onward) {
       state_.settle(inbox_.address(turn) + from * kStride, chunks_ - from, turn.round);
+      scales.meet(state_.packets, chunks_ - from, d);
       for_each<kChunks>([&](int i) {
-        if (i < least || from + i < chunks_) multiply_chunk(d, from + i, state_.packets[i]);
+        if (from + i < chunks_) multiply_chunk(d, from + i, scales.operand(state_.packets[i], i));
         if (refill) state_.request_one(i, inbox_.address(of) + onward * kStride, chunks_ - onward);
       });
     };
     if (T::kTiles == 1) team_.meet_cells(turn);
     if (!kEarly) state_.request(inbox_.address(turn), chunks_);
-    if (chunks_ > kChunks) {
-      slab(0, kChunks, true, turn, kChunks);
-      slab(kChunks, 1, kEarly, team_.after(turn), 0);
+    if (kMostChunks > kChunks && chunks_ > kChunks) {
+      slab(0, true, turn, kChunks);
+      slab(kChunks, kEarly, team_.after(turn), 0);
     } else {
-      slab(0, 1, kEarly, team_.after(turn), 0);
+      slab(0, kEarly, team_.after(turn), 0);
     }
   }
 
@@ -161,7 +172,7 @@ class ForwardProduct {
   const int spare_rows_;  // from this lane's first column of the MMA to the end of the tile
   const uint32_t results_;
   const HeldWeights<T> weights_;
-  Batch<kChunks, kStride> state_ = {};
+  PendingPackets<kChunks, kStride> state_ = {};
 };
 
 }  // namespace jaxrnn::gpu

@@ -56,7 +56,7 @@ class GradientWriter {
 
   // Takes this thread's units. The whole warp must call it.
   JAXRNN_DEVICE void put(Turn turn,
-                         const Gradient<float, T::kGates> (&gradients)[T::kWidth]) const {
+                         const float (&gradients)[T::kWidth][T::kGates]) const {
     const uint32_t offset = kPooled ? 0 : turn.slot() * L::kBytes;
     if (kPooled) __syncwarp();  // the last turn's packets have been read
     // This many of the thread's units share a scale, and so do that many lanes.
@@ -69,7 +69,7 @@ class GradientWriter {
       if constexpr (T::kScaled) {
         uint32_t largest = 0;
         for_each<kTogether * T::kGates>([&](int n) {
-          largest = max(largest, magnitude(own[n / T::kGates].product[n % T::kGates]));
+          largest = max(largest, magnitude(own[n / T::kGates][n % T::kGates]));
         });
         const Scale s(largest_of_lanes<kLanes>(largest));
         scale = s.apply();
@@ -78,7 +78,7 @@ class GradientWriter {
                        __float_as_uint(s.undo()));
       }
       for_each<kTogether>([&](int i) {
-        write(own_ + offset + L::gradients_at(unit + i * T::kUnitStep), own[i].product, scale);
+        write(own_ + offset + L::gradients_at(unit + i * T::kUnitStep), own[i], scale);
       });
     });
     if constexpr (kPooled) {
@@ -142,7 +142,7 @@ class GradientReader {
       // Each warp fetched one row while it multiplied the last turn's operand in the other buffer.
       offset_ ^= L::kBytes;
       await_copies();
-      Batch<kLoads, kStride> batch = {};
+      PendingPackets<kLoads, kStride> batch = {};
       for_each<kLoads>([&](int i) {
         if (i < loads_) batch.packets[i] = load_shared<Packet>(incoming_ + offset_ + i * kStride);
       });

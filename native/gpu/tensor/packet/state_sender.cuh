@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/tensor/link.cuh"
+#include "gpu/tensor/packet/self_scaled.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -13,7 +14,7 @@ class StateSender {
                        kPieces = ceil_div(kPartPackets, 32);
   static constexpr int kPeerStep = T::kCrewThreads / 32 / kPieces;
   static constexpr int kPorts =
-      T::kCluster ? ceil_div(T::layout().largest_hidden() / T::kUnits, kPeerStep) : 1;
+      T::kCluster ? ceil_div(T::blocks, kPeerStep) : 1;
 
  public:
   JAXRNN_DEVICE explicit StateSender(const T& team)
@@ -29,16 +30,22 @@ class StateSender {
   // Takes this thread's units. The whole warp must call it.
   JAXRNN_DEVICE void put(Turn turn, const float (&h)[T::kWidth]) const {
     using Operand = typename T::Operand;
+    uint32_t halves[T::kWidth];
+    if constexpr (T::kSelfScaled) {
+      scale_own(team_, h, halves);
+    } else {
+      for_each<T::kWidth>([&](int i) { halves[i] = pack_pair<Operand>(h[i], 0); });
+    }
     if constexpr (T::kGrid) {
       static_assert(T::kWidth == 1);
-      const uint32_t pair = pack_pair<Operand>(h[0], __shfl_down_sync(kAllLanes, h[0], 1));
+      const uint32_t pair = T::kSelfScaled ? halves[0] | __shfl_down_sync(kAllLanes, halves[0], 1) << 16 : pack_pair<Operand>(h[0], __shfl_down_sync(kAllLanes, h[0], 1));
       const auto from = [&](int lanes) { return __shfl_down_sync(kAllLanes, pair, lanes); };
       outbox_.send_if(receivers_, 0, turn, {pair, from(2), from(4), from(6)});
     } else {
       const uint32_t offset = T::kBlock ? turn.slot() * SharedBoxes<T>::kBoxBytes : staged(turn);
       for_each<T::kWidth>([&](int i) {
         store_shared(own_ + offset + byte(0, i * T::kUnitStep),
-                     static_cast<uint16_t>(pack_pair<Operand>(h[i], 0)));
+                     static_cast<uint16_t>(halves[i]));
       });
     }
   }

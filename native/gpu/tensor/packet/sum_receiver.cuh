@@ -15,15 +15,15 @@ class SumReceiver {
   static constexpr int kValues = kPaired ? 8 : 4, kLanes = 32 / kValues;
   // Squads serve many tiles, whose sums have long been sent when their turn comes.
   static constexpr bool kEarly = T::layout().squad > 1;
-  static constexpr int kLoads = T::layout().senders_at_once() / kValues,
+  static constexpr int kSenders = T::layout().senders(T::blocks);
+  static constexpr int kLoads = ceil_div(std::min(T::layout().senders_at_once(), kSenders), kValues),
                        kStride = kValues * kSenderBytes;
 
  public:
   JAXRNN_DEVICE explicit SumReceiver(const T& team)
       : team_(team),
         inbox_(make_inbox(team, first_read(team))),
-        senders_(pinned(T::layout().senders(team.blocks))),
-        lane_senders_(pinned(ceil_div(senders_ - team.lane / kLanes, kValues))),
+        lane_senders_(kSenders % kValues ? pinned(T::template share<kSenders, kValues>(team.lane / kLanes)) : kSenders / kValues),
         selector_(pinned(team.tile_row % 2 ? 0x3244 : 0x1044)) {}
 
   // Starts the loads for `total`, where that is worth doing ahead.
@@ -43,17 +43,9 @@ class SumReceiver {
 
  private:
   JAXRNN_DEVICE void total_from_shared(Turn turn, float (&totals)[T::kWidth]) const {
-    constexpr int kMost = T::layout().senders(T::layout().largest_hidden() / T::kUnits);
     const uint32_t own = inbox_.address(turn);
     if (T::kBlock) team_.meet_product(turn);
     inbox_.wait(turn);
-    if (kMost > 4 && senders_ <= 4) return add_shared<std::min(kMost, 4)>(own, totals);
-    if (kMost > 8 && senders_ <= 8) return add_shared<std::min(kMost, 8)>(own, totals);
-    add_shared<kMost>(own, totals);
-  }
-
-  template <int kSenders>
-  JAXRNN_DEVICE void add_shared(uint32_t own, float (&totals)[T::kWidth]) const {
     for_each<T::kWidth>([&](int i) {
       totals[i] = tree_sum<kSenders>([&](int sender) {
         const auto word = load_shared<uint32_t>(own + sender * kSenderBytes + i * T::kUnitStep * 4);
@@ -91,7 +83,7 @@ class SumReceiver {
     };
     if (kEarly) add(0);
 #pragma unroll 1
-    for (int first = kEarly ? kLoads : 0; first * kValues < senders_; first += kLoads) {
+    for (int first = kEarly ? kLoads : 0; first * kValues < kSenders; first += kLoads) {
       fetch(own, first);
       add(first);
     }
@@ -112,10 +104,10 @@ class SumReceiver {
 
   const T& team_;
   const Inbox<T> inbox_;
-  const int senders_, lane_ = pinned(team_.lane);
+  const int lane_ = pinned(team_.lane);
   const int lane_senders_;   // whose packets this lane reads from L2
   const uint32_t selector_;  // widens this thread's row of a bfloat16 pair
-  Batch<kLoads, kStride> batch_;
+  PendingPackets<kLoads, kStride> batch_;
 };
 
 }  // namespace jaxrnn::gpu

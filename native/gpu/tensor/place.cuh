@@ -7,25 +7,22 @@ namespace jaxrnn::gpu {
 
 // It is made anew where it is needed, so that the loop keeps no registers for it.
 template <class T>
-class Seat {
+class ThreadPlace {
  public:
-  JAXRNN_DEVICE Seat(const T& team, int tile)
+  JAXRNN_DEVICE ThreadPlace(const T& team, int tile)
       : call_(team.call),
-        place_(team.call, team.blocks),
-        unit_(place_.rank * T::kUnits + team.local_unit),
-        row_(place_.first_row + tile * team.rows + team.tile_row),
+        block_(team.call, T::blocks),
+        unit_(block_.rank * T::kUnits + team.local_unit),
+        row_(block_.first_row + tile * team.rows + team.tile_row),
         has_row(team.tile_row < team.rows && row_ < call_.problem.batch),
-        occupied(has_row && unit_ < call_.problem.hidden) {}
+        occupied(has_row && unit_ < T::hidden) {}
 
-  JAXRNN_DEVICE Row row() const {
-    return {call_.problem, call_.arrays.lengths, place_.group, row_};
-  }
+  JAXRNN_DEVICE Row row() const { return {call_.problem, call_.arrays.lengths, block_.group, row_}; }
 
   // The row's start, and this thread's unit i, in a float array of shape [V, D, B, blocks, H].
   JAXRNN_DEVICE float* row_in(const void* array, int blocks = 1) const {
-    const Problem& p = call_.problem;
     return static_cast<float*>(const_cast<void*>(array)) +
-           (place_.group * p.batch + row_) * blocks * p.hidden;
+           (block_.group * call_.problem.batch + row_) * blocks * T::hidden;
   }
   JAXRNN_DEVICE float* unit_in(const void* array, int i, int blocks = 1) const {
     return row_in(array, blocks) + unit_ + i * T::kUnitStep;
@@ -35,19 +32,21 @@ class Seat {
   template <class Visit>
   JAXRNN_DEVICE void for_units(Visit visit) const {
     for_each<T::kWidth>([&](int i) {
-      if (has_row && unit_ + i * T::kUnitStep < call_.problem.hidden) visit(i);
+      if (has_row && unit_ + i * T::kUnitStep < T::hidden) visit(i);
     });
   }
 
-  using States = State<float>[T::kWidth];
-  JAXRNN_DEVICE void load_state(const void* h, const void* c, States& states) const {
-    for_each<T::kWidth>([&](int i) { states[i] = {}; });
-    for_units([&](int i) { states[i] = {h ? *unit_in(h, i) : 0, c ? *unit_in(c, i) : 0}; });
+  using States = float[T::kWidth][T::kStates];
+  JAXRNN_DEVICE void load_states(States& states) const {
+    for_each<T::kStates>([&](int s) {
+      for_each<T::kWidth>([&](int i) { states[i][s] = 0; });
+      const void* initial = call_.arrays.initial[s];
+      if (initial) for_units([&](int i) { states[i][s] = *unit_in(initial, i); });
+    });
   }
-  JAXRNN_DEVICE void store_state(void* h, void* c, const States& states) const {
+  JAXRNN_DEVICE void store_states(const States& states) const {
     for_units([&](int i) {
-      *unit_in(h, i) = states[i].h;
-      if (T::Cell::kHasC) *unit_in(c, i) = states[i].c;
+      for_each<T::kStates>([&](int s) { *unit_in(call_.arrays.final[s], i) = states[i][s]; });
     });
   }
 
@@ -61,8 +60,8 @@ class Seat {
   }
 
  private:
-  const Launch<typename T::Arrays>& call_;
-  const BlockPlace place_;
+  const TensorLaunch& call_;
+  const BlockPlace block_;
   const int unit_, row_;
 
  public:

@@ -1,0 +1,147 @@
+// A cell thread's loads and stores in the sequences.
+#pragma once
+
+#include "gpu/tensor/team.cuh"
+
+namespace jaxrnn::gpu {
+
+template <class T>
+class Sequences {
+  using Cell = typename T::Cell;
+  static constexpr int kWidth = T::kWidth;
+  static constexpr bool kAtOnce = T::layout().aligned;
+  static_assert(!kAtOnce || (kWidth == 2 && T::kUnitStep == 1));
+  // Eight lanes or more share a sector of each input, so each of eight prefetches a different one.
+  static constexpr int kPrefetches = ceil_div(Cell::kSlots, 8);
+
+  template <class Port>
+  using Number = typename Port::template Number<typename T::Real>;
+
+ public:
+  using Inputs = float[kWidth][Cell::kSlots];
+  using Stores = float[kWidth][Cell::kStores];
+
+  JAXRNN_DEVICE explicit Sequences(const T& team) : team_(team), unit_(pinned(team.unit)) {
+    // As if the thread's units were neighbours, so that the lanes cover all of them.
+    const int spread = T::kUnitStep > 1 ? (kWidth - 1) * team.local_unit : 0;
+    const int shift = spread ? min(spread, T::hidden - 1 - team.unit) : 0;
+    for_each<kPrefetches>([&](int n) {
+      const int slot = (8 * n + team.lane % 8) % Cell::kSlots;
+      const char* first = nullptr;
+      uint32_t bytes = 0;
+      Cell::for_inputs([&](auto port) {
+        using Port = decltype(port);
+        if (slot < Port::first) return;
+        const int skipped = Port::shared ? 0 : (slot - Port::first) * T::hidden + shift;
+        first = at<Port>(arrays().inputs[Port::array], 0) + skipped * int{sizeof(Number<Port>)};
+        bytes = position_bytes<Port>();
+      });
+      prefetched_[n] = pinned(first);
+      prefetched_bytes_[n] = Cell::kSlots > T::kGates ? pinned(bytes) : bytes;
+    });
+  }
+
+  JAXRNN_DEVICE void prefetch_if(bool wanted, uint32_t position) const {
+    for_each<kPrefetches>([&](int n) {
+      prefetch_to_l2_if(wanted, advanced(prefetched_[n], position, prefetched_bytes_[n]));
+    });
+  }
+
+  // Starts the loads of a step's inputs, which are zeros unless `wanted`.
+  JAXRNN_DEVICE void load_if(bool wanted, uint32_t position) {
+    Cell::for_inputs([&](auto port) {
+      using Port = decltype(port);
+      using N = Number<Port>;
+      const char* first = at<Port>(arrays().inputs[Port::array], position);
+      for_each<Port::slots>([&](int k) {
+        uint32_t(&words)[kWidth] = words_[Port::first + k];
+        const char* block = first + k * T::hidden * sizeof(N);
+        if constexpr (Port::shared) {
+          words[0] = load_bits_if<N>(wanted, block);
+        } else if constexpr (kAtOnce && sizeof(N) == 2) {
+          words[0] = load_bits_if<uint32_t>(wanted, block);
+        } else if constexpr (kAtOnce && sizeof(N) == 4) {
+          load_words_if(wanted, words, block);
+        } else {
+          for_each<kWidth>([&](int i) {
+            words[i] = load_bits_if<N>(wanted && exists(i), block + i * T::kUnitStep * sizeof(N));
+          });
+        }
+      });
+    });
+  }
+
+  // Waits for them. No number stays in the register that the next load needs, and no truth value is
+  // compared yet: that would be moved up to the load, and wait for it.
+  JAXRNN_DEVICE void decode(Inputs& inputs) const {
+    Cell::for_inputs([&](auto port) {
+      using Port = decltype(port);
+      using N = Number<Port>;
+      for_each<kWidth * Port::slots>([&](int n) {
+        const int i = n / Port::slots, k = n % Port::slots;
+        const uint32_t(&words)[kWidth] = words_[Port::first + k];
+        const uint32_t bits = Port::shared                ? words[0]
+                              : kAtOnce && sizeof(N) == 2 ? words[0] >> 16 * i
+                                                          : words[i];
+        float& input = inputs[i][Port::first + k];
+        if constexpr (sizeof(N) == 1) {
+          input = __uint_as_float((bits | team_.opaque_zero()) * __float_as_uint(1.f));
+        } else {
+          const bool copied = sizeof(N) == 4 && Port::passed_on >> k & 1;
+          input = from_bits<N>(copied ? bits ^ team_.opaque_zero() : bits);
+        }
+      });
+    });
+  }
+
+  JAXRNN_DEVICE void store(uint32_t position, const Stores& stores) const {
+    Cell::for_outputs([&](auto port) {
+      using Port = decltype(port);
+      using N = Number<Port>;
+      char* first = at<Port>(arrays().outputs[Port::array], position);
+      for_each<Port::slots>([&](int k) {
+        char* block = first + k * T::hidden * sizeof(N);
+        const auto value = [&](int i) { return stores[i][Port::first + k]; };
+        if constexpr (kAtOnce && sizeof(N) == 2) {
+          store_global(block, pack_pair<N>(value(0), value(1)));
+        } else if constexpr (kAtOnce) {
+          store_global(block, value(0), value(1));
+        } else {
+          for_each<kWidth>([&](int i) {
+            if (exists(i)) store_rounded<N>(block + i * T::kUnitStep * sizeof(N), value(i));
+          });
+        }
+      });
+    });
+  }
+
+ private:
+  JAXRNN_DEVICE const Arrays& arrays() const { return team_.call.arrays; }
+
+  template <class Port>
+  static constexpr uint32_t position_bytes() {
+    return (Port::shared ? 1 : Port::slots * T::hidden) * sizeof(Number<Port>);
+  }
+
+  // This thread's first unit, in the first block at a position.
+  template <class Port>
+  JAXRNN_DEVICE char* at(const void* array, uint32_t position) const {
+    const uint32_t own = Port::shared ? 0 : unit_ * sizeof(Number<Port>);
+    return static_cast<char*>(const_cast<void*>(array)) +
+           (uint64_t{position} * position_bytes<Port>() + own);
+  }
+
+  // A thread whose first unit does not exist never comes here.
+  JAXRNN_DEVICE bool exists(int i) const {
+    constexpr bool kWhole = kAtOnce || T::hidden % T::kUnits == 0;
+    return kWhole || i == 0 || unit_ + i * T::kUnitStep < T::hidden;
+  }
+
+  const T& team_;
+  const uint32_t unit_;
+  const char* prefetched_[kPrefetches];
+  uint32_t prefetched_bytes_[kPrefetches];
+  uint32_t words_[Cell::kSlots][kWidth] = {};
+};
+
+}  // namespace jaxrnn::gpu
