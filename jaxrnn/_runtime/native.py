@@ -84,7 +84,7 @@ def compile_source(
     cache: str | None = None,
     headers: dict[str, str] | None = None,
 ) -> Compiled:
-    """Compiles as a handler would, but needs no card. `cache=""` is none; `headers` replace ours."""
+    """Compiles as a handler would, with no card. `cache=""` is none; `headers` replace ours."""
     platform = "rocm" if architecture.startswith("gfx") else "cuda"
     tools = toolchain.current(platform, library, cache)
     return Compiled(*modules[platform].compile(tools, source, architecture, headers or {}))

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import jax
 
-# A major version of CUDA -> the folder of its NVRTC in pip's package `nvidia`. JAX prefers the first.
+# CUDA's major version -> its NVRTC's folder in pip's package `nvidia`. JAX prefers the first.
 _NVRTC_FOLDERS = {13: "cu13", 12: "cuda_nvrtc"}
 
 _ADVICE = {
-    "cuda": 'Run `pip install --upgrade "jax[cuda13]" nvidia-cuda-nvrtc`, or for a driver before 580 '
-    'or a card before sm_75, `pip install --upgrade "jax[cuda12]" nvidia-cuda-nvrtc-cu12`. With a '
-    "local toolkit, put the folder of its libnvrtc on LD_LIBRARY_PATH",
+    "cuda": (
+        'Run `pip install --upgrade "jax[cuda13]" nvidia-cuda-nvrtc`, or for a driver before 580 '
+        'or a card before sm_75, `pip install --upgrade "jax[cuda12]" nvidia-cuda-nvrtc-cu12`. '
+        "With a local toolkit, put the folder of its libnvrtc on LD_LIBRARY_PATH"
+    ),
     "rocm": "Install the hipRTC of the ROCm that JAX uses, and set ROCM_PATH to where that ROCm is",
 }
 
@@ -34,7 +36,7 @@ def _from_pip(package: str, file: str) -> list[str]:
 
 
 def nvrtc_libraries(major: int) -> list[str]:
-    """In the order of JAX's plugin, which is pip's and then the library path's; then a toolkit's."""
+    """pip's and then the library path's, as JAX's plugin has it; then a toolkit's."""
     name = f"libnvrtc.so.{major}"
     toolkit = os.environ.get("CUDA_ROOT") or os.environ.get("CUDA_HOME") or "/usr/local/cuda"
     return [

@@ -131,8 +131,8 @@ def test_a_gpu_without_gpu_kernels_warns_once(monkeypatch):
         assert not caught
         assert FORWARD not in lower(None) + lower(None)
     assert len(caught) == 1
-    assert "JAXRNN_GPU=cuda pip install" in str(caught[0].message)
-    with pytest.raises(ValueError, match="JAXRNN_GPU=cuda pip install"):
+    assert "pip install --force-reinstall" in str(caught[0].message)
+    with pytest.raises(ValueError, match="pip install --force-reinstall"):
         lower("native")
 
 

@@ -1,21 +1,18 @@
 """What only a process of its own can show: start-up, the compilation cache, several hosts."""
 
-import os
 import re
 import shutil
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from processes import PACKAGE, python
 
-import jaxrnn
 from jaxrnn._runtime import native as _native
 
-PACKAGE = Path(jaxrnn.__file__).parent
 EXAMPLE = Path(__file__).parents[2] / "examples" / "data_parallel.py"
 CALL = """
 import jax, numpy as np, jaxrnn
@@ -24,17 +21,6 @@ def layer(x, **options):
     return jaxrnn.rnn(weights, x, activation="relu", **options)[1].sum()
 x = np.ones((3, 1), "f4")
 """
-
-
-def python(*arguments, cwd=None, status=0, **environment):
-    """Runs Python where it finds the jaxrnn under test, after any in `cwd`."""
-    environment = {**os.environ, "PYTHONPATH": str(PACKAGE.parent), **environment}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == status, done.stdout + done.stderr
-    return done
 
 
 @pytest.fixture
@@ -75,11 +61,27 @@ print(jax.jit(jax.grad(lambda x: layer(x, implementation="native")))(x).tolist()
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    first, second = (python("-c", script, **cache).stdout for _ in range(2))
+    kernels = tmp_path / "jaxrnn"
+    first = python("-c", script, JAXRNN_CACHE_DIR=None, **cache).stdout
+    assert kernels.exists() == (jax.default_backend() == "gpu")
+    shutil.rmtree(kernels, ignore_errors=True)
+    second = python("-c", script, JAXRNN_CACHE_DIR=None, **cache).stdout
+    assert kernels.exists() == (jax.default_backend() == "gpu")
     assert "/cache_misses" in first
     assert "/cache_hits" in second
     assert "/cache_misses" not in second
     assert second.endswith("[[1.0], [1.0], [1.0]]\n")
+
+
+def test_importing_starts_no_back_end_and_opens_no_gpu_library():
+    script = """
+import jax, jaxrnn
+print(open("/proc/self/maps").read())
+jax.config.update("jax_num_cpu_devices", 3)  # which a started back end refuses
+"""
+    maps = python("-c", script).stdout
+    assert "jaxrnn/_cuda." in maps
+    assert not re.search("libcuda|nvrtc|amdhip|hiprtc", maps)
 
 
 def test_two_processes_train_like_one():

@@ -46,7 +46,8 @@ Failure Compiler::open(const std::string& name) {
   // The size tells apart the releases of one version.
   std::error_code ignored;
   identity = dialect.name + (" " + version) + " " + std::to_string(fs::file_size(path, ignored));
-  for (const char* option : dialect.options) identity += std::string(" ") + option;
+  options_ = driver::compiler_options(major, minor);
+  for (const char* option : options_) identity += std::string(" ") + option;
   // NVRTC asks for its builtins by name, and pip's copy is on no search path. Without them it has
   // another identity, so that no cached kernel can hide the fault.
   if (dialect.builtins) {
@@ -60,7 +61,7 @@ Failure Compiler::open(const std::string& name) {
 
 Failure Compiler::compile(const std::string& source, const std::string& architecture,
                           const Headers& headers, Compiled& compiled) const {
-  std::vector<const char*> names, texts, options = driver::dialect().options;
+  std::vector<const char*> names, texts, options = options_;
   for (const auto& [name, text] : headers) {
     names.push_back(name.c_str());
     texts.push_back(text.c_str());
@@ -69,7 +70,7 @@ Failure Compiler::compile(const std::string& source, const std::string& architec
     names.push_back(name);
     texts.push_back("#include \"gpu/compile/standard.cuh\"\n");
   }
-  const std::string target = driver::dialect().target + architecture;
+  const std::string target = "--gpu-architecture=" + architecture;
   options.push_back(target.c_str());
 
   void* program = nullptr;

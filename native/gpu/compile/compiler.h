@@ -52,6 +52,7 @@ class Compiler {
   int (*GetCodeSize)(void*, size_t*);
   int (*GetCode)(void*, char*);
   const char* (*GetErrorString)(int);
+  std::vector<const char*> options_;
   std::string advice_;
 };
 

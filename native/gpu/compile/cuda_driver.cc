@@ -81,14 +81,16 @@ Failure clear_memory(void* memory, int64_t bytes, Stream stream) {
 namespace driver {
 
 const Dialect& dialect() {
-  static const Dialect& nvrtc = *new Dialect{
-      "NVRTC",
-      "nvrtc",
-      "CUBIN",
-      "libnvrtc-builtins.so.",
-      "--gpu-architecture=",
-      {"--std=c++17", "--device-as-default-execution-space", "--ptxas-options=--warn-on-spills"}};
-  return nvrtc;
+  static constexpr Dialect kNvrtc{"NVRTC", "nvrtc", "CUBIN", "libnvrtc-builtins.so."};
+  return kNvrtc;
+}
+
+std::vector<const char*> compiler_options(int major, int minor) {
+  std::vector<const char*> options{"--std=c++17", "--device-as-default-execution-space",
+                                   "--ptxas-options=--warn-on-spills"};
+  // Or it starts the driver, to keep a second copy of every kernel in the driver's cache.
+  if (std::pair(major, minor) >= std::pair(12, 9)) options.push_back("--no-cache");
+  return options;
 }
 
 Failure describe(int ordinal, const Card*& described) {

@@ -17,10 +17,10 @@ struct Dialect {
   const char* prefix;    // of its functions
   const char* code;      // its word for machine code, in those that fetch it
   const char* builtins;  // a library that it needs, less the version; null if it finds its own
-  const char* target;    // the option that names the architecture
-  std::vector<const char*> options;
 };
 const Dialect& dialect();
+
+std::vector<const char*> compiler_options(int major, int minor);
 
 // These three touch no device's context.
 

@@ -55,13 +55,12 @@ Failure clear_memory(void* memory, int64_t bytes, Stream stream) {
 namespace driver {
 
 const Dialect& dialect() {
-  static const Dialect& hiprtc = *new Dialect{"hipRTC",
-                                              "hiprtc",
-                                              "Code",
-                                              nullptr,
-                                              "--gpu-architecture=",
-                                              {"-std=c++17", "-O3", "-DJAXRNN_ROCM"}};
-  return hiprtc;
+  static constexpr Dialect kHiprtc{"hipRTC", "hiprtc", "Code", nullptr};
+  return kHiprtc;
+}
+
+std::vector<const char*> compiler_options(int, int) {
+  return {"-std=c++17", "-O3", "-DJAXRNN_ROCM"};
 }
 
 Failure describe(int ordinal, const Card*& described) {
