@@ -1,4 +1,4 @@
-"""Checks a ROCm build with no AMD card: programs lowered for it name exactly its FFI targets."""
+"""Checks with no AMD card that programs lowered for ROCm name exactly the module's FFI targets."""
 
 import re
 import sys

@@ -34,7 +34,7 @@ nb::dict device(int ordinal) {
 // `limits` has any of a device's keys. None lifts them all.
 void restrict(const std::optional<nb::dict>& limits) {
   if (!limits) return gpu::restrict_devices({});
-  Device unlimited{INT_MAX, INT_MAX, true, true, {}, true};
+  Device unlimited{INT_MAX, INT_MAX, true, true, {}, true, true};
   unlimited.clusters.fill(INT_MAX);
   nb::dict merged = to_dict(unlimited);
   merged.update(*limits);

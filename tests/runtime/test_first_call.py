@@ -47,7 +47,7 @@ def after_a_sum(x):
 shares = np.zeros((jax.device_count(), *small.x.shape), "f4")
 shares[-1] = small.x
 mesh = jax.make_mesh(shares.shape[:1], ("devices",), (jax.sharding.AxisType.Auto,))
-sharded = jax.shard_map(after_a_sum, mesh=mesh, in_specs=P("devices"), out_specs=P(), check_vma=False)
+sharded = jax.shard_map(after_a_sum, mesh=mesh, in_specs=P("devices"), out_specs=P())
 assert_close(run_with([FORWARD], sharded, shares), small.expected()[0], small.bound)
 
 for batch, hidden in [(2, 520), (150, 520), (3, 24), (40, 200)]:

@@ -73,6 +73,7 @@ print(fake_gpu.cuda.device(1))
         "cooperative": True,
         "clusters": [0, 0, *(132 // n for n in range(2, 13)), 0, 0, 0, 0],
         "warpgroups": True,
+        "roles_apart": True,
     }
     assert limited == whole | {"warpgroups": False}
 

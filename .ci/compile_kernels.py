@@ -1,0 +1,143 @@
+"""Compiles the named cells' kernels and sequence_expand's, for many cards and with none at hand.
+
+On NVIDIA a spilled register is an error, and so is a packet that does not move in one access.
+Every shape and pass is compiled for every card by every compiler, with the cells, types and hidden
+sizes taking turns.
+"""
+
+import argparse
+import collections
+import importlib.metadata
+import itertools
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import jax
+from cards import CARDS, card
+from cells import NAMED, problem_of
+
+from jaxrnn._runtime import native, toolchain
+
+PLAIN = {"tensor_cores": False}
+DEVICES = {
+    "sm_60": card(56, 48) | PLAIN,
+    "sm_75": card(40, 64) | PLAIN,
+    "sm_80": CARDS["a100"],
+    "sm_86": card(84, 99),
+    "sm_89": CARDS["rtx_4090"],
+    "sm_90a": CARDS["h100"],
+    "sm_100": card(148, 227, CARDS["h100"]["clusters"]),
+    "sm_120": CARDS["small_clusters"],
+    "gfx90a": card(104, 64) | PLAIN,  # 64 lanes
+    "gfx1030": card(40, 64) | PLAIN,  # 32 lanes
+}
+DTYPES = ("bfloat16", "float32", "float16", "float64")
+HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
+
+
+class Job(NamedTuple):
+    architecture: str
+    library: str
+    title: str
+    source: str
+
+
+def recurrences(device: dict[str, Any], turn: random.Random, every: bool) -> dict[str, str]:
+    """Sources by title: all cells and types if `every`, or else those least used so far."""
+    kinds = collections.defaultdict(dict)
+    sizes = turn.sample(HIDDEN, len(HIDDEN))
+    for cell, dtype, backward in itertools.product(NAMED, DTYPES, (False, True)):
+        flags = {"resets": turn.random() < 0.5, "inference": not backward and turn.random() < 0.3}
+        for hidden in sizes:
+            problem = problem_of(cell, dtype, backward=backward, hidden=hidden, batch=256, **flags)
+            words = [cell, dtype, f"H={hidden}", *(flag for flag in flags if flags[flag])]
+            for shape, source in native.modules["plan"].sources(problem, device).items():
+                kind = f"{shape} {'backward' if backward else 'forward'}"
+                kinds[kind].setdefault((cell, dtype), (" ".join([kind, *words]), source))
+    if every:
+        return dict(found for choices in kinds.values() for found in choices.values())
+    chosen, used = {}, collections.Counter()
+    for _, choices in zip(range(max(len(kinds), len(NAMED))), itertools.cycle(kinds.values())):
+        pair = min(turn.sample(list(choices), len(choices)), key=lambda p: (used[p[0]], used[p[1]]))
+        used.update(pair)
+        chosen.update([choices[pair]])
+    return chosen
+
+
+def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterator[Job]:
+    expansions = list(native.modules["cuda"].expand_sources().items())
+    for i, (architecture, library) in enumerate(itertools.product(architectures, libraries)):
+        if architecture == "sm_60" and library.endswith(".13"):
+            continue  # CUDA 13 begins at sm_75
+        turn = random.Random(f"{architecture} {Path(library).name}")
+        sources = recurrences(DEVICES[architecture], turn, every)
+        all_types = every or architecture.startswith("gfx")
+        sources |= expansions if all_types else [expansions[0], expansions[1 + i % 4]]
+        yield from (Job(architecture, library, *entry) for entry in sources.items())
+
+
+def strong_accesses(image: bytes) -> set[str]:
+    """A kernel's loads and stores at the device's scope, less those of a bulk kernel's counters."""
+    program = importlib.metadata.distribution("nvidia-cuda-nvdisasm").locate_file(
+        "nvidia/cu13/bin/nvdisasm"
+    )
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(image)
+        code = subprocess.check_output([str(program), "-c", "-ndf", file.name], text=True)
+    found = set(re.findall(r"\b(?:LDG?|STG?)\.\S*STRONG\.GPU", code))
+    return found - {"LDG.E.STRONG.GPU"} if "UBLKCP" in code else found
+
+
+def check(job: Job) -> tuple[str, set[str]]:
+    """What is wrong, if anything, and the accesses that move packets."""
+    try:
+        image, log, _ = native.compile_source(
+            job.source, job.architecture, library=job.library, cache=""
+        )
+    except RuntimeError as error:
+        return str(error), set()
+    if "spill" in log:
+        return log, set()
+    accesses = strong_accesses(image) if "gpu/tensor/" in job.source else set()
+    torn = sorted(access for access in accesses if ".128." not in access)
+    return f"a packet moves by {', '.join(torn)}" if torn else "", accesses
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefix", help="of the architectures: sm, gfx, or a whole name")
+    parser.add_argument("--library", action="append", help="default: pip's NVRTC 12 and 13")
+    parser.add_argument("--all", action="store_true", help="every cell and type; takes hours")
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    architectures = [name for name in DEVICES if name.startswith(options.prefix)]
+    libraries = options.library or [toolchain.nvrtc_libraries(major)[0] for major in (12, 13)]
+    todo = list(jobs(architectures, libraries, options.all))
+    failures, seen = 0, collections.defaultdict(set)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for job, (fault, accesses) in zip(todo, pool.map(check, todo), strict=True):
+            seen[job.architecture] |= {access[:2] for access in accesses}
+            if fault:
+                failures += 1
+                name = f"{job.title}, {job.architecture}, {Path(job.library).name}"
+                print(f"FAILED {name}: {fault}", flush=True)
+    for name in architectures:
+        if DEVICES[name]["tensor_cores"] and seen[name] != {"LD", "ST"}:
+            failures += 1
+            print(f"FAILED {name}: the machine code shows no loads or no stores of packets")
+    print(f"{len(todo)} modules for {', '.join(architectures)}: {failures} failures")
+    return int(failures > 0 or not todo)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
