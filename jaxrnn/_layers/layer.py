@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 
+from jaxrnn._layers import option_codec as _codec
 from jaxrnn._layers.functions import gru, lstm, rnn
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"lstm": lstm, "gru": gru, "rnn": rnn}
+
+
+class _Static(tuple[Any, ...]):
+    """`(function, options)`, with a name that the tuple's equality and hash ignore."""
+
+    name: str | None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -25,8 +35,12 @@ class Layer:
         function: `jaxrnn.lstm`, `jaxrnn.gru` or `jaxrnn.rnn`.
         params: Its weights, kept as `.params`.
         state: A learned initial state, for calls that pass none, kept as `.state`.
+        name: A label, kept as `.name`. Trees that differ only in it are equal, so a `Layer`
+            that `jit` returns may have the name of the first one that it traced.
         **options: Hashable keyword arguments of `function`. A call can override them.
     """
+
+    name: str | None = None  # Pickles of format version 1 have none.
 
     def __init__(
         self,
@@ -34,14 +48,18 @@ class Layer:
         params: Any,
         *,
         state: Any = None,
+        name: str | None = None,
         **options: Any,
     ) -> None:
-        if not any(function is known for known in (lstm, gru, rnn)):
+        if not any(function is known for known in _FUNCTIONS.values()):
             raise TypeError(
                 "Layer: function must be jaxrnn.lstm, jaxrnn.gru or jaxrnn.rnn, "
                 f"but got {function!r}."
             )
+        if not isinstance(name, str | None):
+            raise TypeError(f"Layer: name must be a string or None, but got {name!r}.")
         _check_options(function, options)
+        self.name = name
         self.params = params
         self.state = state
         self._function = function
@@ -55,6 +73,7 @@ class Layer:
     def __repr__(self) -> str:
         count = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self))
         parts = [f"jaxrnn.{self._function.__name__}", f"<{count:,} weights>"]
+        parts += [] if self.name is None else [f"name={self.name!r}"]
         parts += [f"{name}={value!r}" for name, value in self._options.items()]
         return f"Layer({', '.join(parts)})"
 
@@ -62,14 +81,41 @@ class Layer:
         children = [
             (jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("params", "state")
         ]
-        return children, (self._function, tuple(sorted(self._options.items())))
+        return children, _static(self._function, self._options, self.name)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Iterable[Any]) -> Layer:
         layer = object.__new__(cls)
         layer.params, layer.state = children
         layer._function, layer._options = static[0], dict(static[1])
+        layer.name = getattr(static, "name", None)
         return layer
+
+
+def _static(function: Callable[..., Any], options: dict[str, Any], name: str | None) -> _Static:
+    static = _Static((function, tuple(sorted(options.items()))))
+    static.name = name
+    return static
+
+
+def _serialize(static: _Static) -> bytes:
+    function, options = static
+    encoded = {option: _codec.encode(option, value) for option, value in options}
+    return json.dumps([function.__name__, encoded, static.name]).encode()
+
+
+def _deserialize(data: bytes) -> _Static:
+    function, encoded, name = json.loads(bytes(data))
+    options = {option: _codec.decode(value) for option, value in encoded.items()}
+    return _static(_FUNCTIONS[function], options, name)
+
+
+jax.export.register_pytree_node_serialization(
+    Layer,
+    serialized_name="jaxrnn.Layer",
+    serialize_auxdata=_serialize,  # type: ignore[arg-type]
+    deserialize_auxdata=_deserialize,  # type: ignore[arg-type]
+)
 
 
 def _check_options(function: Callable[..., Any], options: dict[str, Any]) -> None:

@@ -1,10 +1,14 @@
 """`jaxrnn.Layer`."""
 
+import copy
+import pickle
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from agreement import assert_agree
-from helpers import make_problem
+from helpers import assert_same_bits, make_problem
 
 import jaxrnn
 
@@ -34,6 +38,70 @@ def test_it_is_a_pytree_of_its_weights_and_learned_state():
     assert_agree(jax.tree.leaves(gradient), jax.tree.leaves(jax.jit(expected)(PARAMS, STATE)))
 
 
+def test_the_name_is_kept_but_never_compared():
+    named, plain = (jaxrnn.Layer(jaxrnn.rnn, PARAMS, name=name) for name in ("encoder", None))
+    assert repr(named) == "Layer(jaxrnn.rnn, <52 weights>, name='encoder')"
+    assert len({jax.tree.structure(named), jax.tree.structure(plain)}) == 1
+    assert jax.tree.map(np.add, named, plain).name == "encoder"
+    assert jax.tree.map(np.add, plain, named).name is None
+    for again in (pickle.loads(pickle.dumps(named)), copy.deepcopy(named)):
+        assert repr(again) == repr(named)
+        assert_same_bits(again, named)
+
+
+def test_a_pickle_names_only_public_paths():
+    saved = pickle.dumps(jaxrnn.Layer(jaxrnn.rnn, ()), protocol=0)
+    assert b"jaxrnn\nLayer" in saved
+    assert b"jaxrnn._" not in saved
+
+
+def test_a_pickle_from_before_names():
+    # Layer(jaxrnn.rnn, (), reverse=True), as format version 1 wrote it.
+    layer = pickle.loads(
+        b"\x80\x02cjaxrnn._layer\nLayer\nq\x00)\x81q\x01}q\x02(X\x06\x00\x00\x00paramsq\x03)X\x05\x00\x00\x00stat"
+        b"eq\x04NX\t\x00\x00\x00_functionq\x05cjaxrnn._layers\nrnn\nq\x06X\x08\x00\x00\x00_optionsq"
+        b"\x07}q\x08X\x07\x00\x00\x00reverseq\t\x88sub."
+    )
+    assert layer.name is None
+    expected = jaxrnn.Layer(jaxrnn.rnn, (), reverse=True)
+    assert jax.tree.structure(layer) == jax.tree.structure(expected)
+
+
+def exported(function, *arguments):
+    return jax.export.deserialize(jax.export.export(jax.jit(function))(*arguments).serialize())
+
+
+def as_mappings(params):
+    return [[{"input": w.input, "recurrent": w.recurrent} for w in layer] for layer in params]
+
+
+def test_it_is_an_argument_and_a_result_of_an_exported_program():
+    options = {"reverse": True, "lengths": (5, 0, 2), "implementation": "xla"}
+    layer = jaxrnn.Layer(jaxrnn.rnn, as_mappings(PARAMS), state=STATE, name="it", **options)
+    again, result = exported(lambda layer, x: (layer, layer(x)), layer, X).call(layer, X)
+    assert again.name == "it"
+    assert_agree((again, result), (layer, layer(X)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": jnp.bfloat16, "precision": jax.lax.Precision.HIGHEST, "cell_clip": np.inf},
+        {"dtype": np.dtype("float16"), "precision": ("high", jax.lax.Precision.DEFAULT)},
+        {"dtype": float, "precision": jax.lax.DotAlgorithmPreset.F32_F32_F32},
+        {"precision": jax.lax.DotAlgorithm(*[np.float32] * 3), "dropout": np.float32(0.1)},
+    ],
+)
+def test_every_kind_of_option_is_serialized(options):
+    layer = jaxrnn.Layer(jaxrnn.lstm, X, **options)
+    assert exported(lambda a: a, layer).out_tree == jax.tree.structure(layer)
+
+
+def test_an_option_that_cannot_be_serialized_is_named():
+    with pytest.raises(TypeError, match=r"cannot serialize the option lengths=range\(0, 3\)"):
+        exported(lambda a: a, jaxrnn.Layer(jaxrnn.rnn, X, lengths=range(3)))
+
+
 def test_it_is_a_field_of_an_equinox_module():
     eqx = pytest.importorskip("equinox")
 
@@ -51,6 +119,7 @@ def test_it_is_a_field_of_an_equinox_module():
     ("function", "options", "message"),
     [
         ("rnn", {}, "function must be jaxrnn.lstm"),
+        (jaxrnn.rnn, {"name": 1}, "name must be a string or None"),
         (jaxrnn.rnn, {"cell_clip": 1}, "rnn has no option 'cell_clip'. It takes lengths"),
         (jaxrnn.rnn, {"lengths": np.ones(3, int)}, "Pass it with each call"),
     ],
