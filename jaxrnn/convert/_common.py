@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +15,18 @@ import jaxrnn
 from jaxrnn._core import checks as _checks
 
 
-def reorder_gates(array: np.ndarray, theirs: str, ours: str) -> np.ndarray:
+def warn(message: str) -> None:
+    """Warns at the line that called the converter."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def reorder_gates(array: Any, theirs: str, ours: str) -> Any:
     """Permutes the gate blocks of the last axis; an order is one letter per gate."""
-    blocks = dict(zip(theirs, np.split(array, len(theirs), axis=-1), strict=True))
-    return np.concatenate([blocks[gate] for gate in ours], axis=-1)
+    blocks = np.arange(array.shape[-1]).reshape(len(theirs), -1)
+    return array[..., blocks[[theirs.index(gate) for gate in ours]].ravel()]
 
 
 def check_float(what: str, array: np.ndarray) -> np.ndarray:
@@ -41,7 +51,7 @@ def build_layer(
     kernel = params[0][0].input
     x = jax.ShapeDtypeStruct((1, 1, kernel.shape[0]), layer.params[0][0].input.dtype)
     static = options | {"dropout": 0.0, "lengths": None}
-    static.pop("state", None)
+    static = {key: value for key, value in static.items() if key not in ("state", "name")}
     try:
         jax.eval_shape(lambda p, x: function(p, x, **static), layer.params, x)
     except ValueError as error:

@@ -9,10 +9,11 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._core import extras as _extras
-from jaxrnn.convert._common import build_layer, check_float, reorder_gates
+from jaxrnn.convert._common import build_layer, check_float, reorder_gates, warn
 
 if TYPE_CHECKING:
     from jaxrnn.convert._onnx_graph import Node
+    from jaxrnn.convert._onnx_inputs import Inputs
 
 
 class _Operator(NamedTuple):
@@ -21,14 +22,22 @@ class _Operator(NamedTuple):
     our_gates: str
     # Each list of activations that we have for one direction, the default first.
     activations: tuple[tuple[str, ...], ...]
+    attributes: tuple[str, ...] = ()
 
 
 _OPERATORS = {
-    "LSTM": _Operator(jaxrnn.lstm, "iofg", "ifgo", (("sigmoid", "tanh", "tanh"),)),
-    "GRU": _Operator(jaxrnn.gru, "zrn", "rzn", (("sigmoid", "tanh"),)),
+    "LSTM": _Operator(
+        jaxrnn.lstm, "iofg", "ifgo", (("sigmoid", "tanh", "tanh"),), ("input_forget",)
+    ),
+    "GRU": _Operator(jaxrnn.gru, "zrn", "rzn", (("sigmoid", "tanh"),), ("linear_before_reset",)),
     "RNN": _Operator(jaxrnn.rnn, "h", "h", (("tanh",), ("relu",))),
 }
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+# Of every operator. The last three change nothing: no activation that we have takes an alpha
+# or a beta, and output_sequence only says whether Y is needed.
+_ATTRIBUTES = (
+    *("activations", "clip", "direction", "hidden_size", "layout"),
+    *("activation_alpha", "activation_beta", "output_sequence"),
+)
 
 
 def from_onnx(model_or_path: Any) -> list[jaxrnn.Layer]:
@@ -36,31 +45,38 @@ def from_onnx(model_or_path: Any) -> list[jaxrnn.Layer]:
 
     That includes nodes within `If`, `Loop`, `Scan` and the model's functions, and
     weights that are computed from constants. A node that cannot be converted raises.
-    The list is empty if the exporter spelled the cells out as separate operations.
+    If the exporter spelled the cells out as separate operations, it warns and returns `[]`.
 
     Each `Layer` is batch first, with a `[D, B, H]` state, whatever the node's `layout`.
-    An initial state or `sequence_lens` that is a constant of the model is bound as the
-    default; one that depends on the model's inputs is for the caller to pass.
+    Its `name` is the node's. An initial state or `sequence_lens` that is a constant of the
+    model is bound as the default, and a learned state that the model widens to the batch
+    is bound as `[D, 1, H]`. One that depends on the model's inputs is for the caller to pass.
 
     Args:
         model_or_path: An `onnx.ModelProto`, or the path of an ONNX file.
     """
     with _extras.needs("from_onnx", "onnx"):
-        from jaxrnn.convert import _onnx_graph
+        from jaxrnn.convert import _onnx_graph, _onnx_inputs
 
     layers = []
     for node in _onnx_graph.walk(_onnx_graph.load(model_or_path)):
         if node.is_standard and node.op_type in _OPERATORS:
-            layers.append(_convert(node))
+            layers.append(_convert(node, _onnx_inputs.Inputs(node)))
         elif any(name in node.op_type for name in _OPERATORS):
             raise ValueError(
                 f"{node} is not one of ONNX's own LSTM, GRU and RNN. If it is "
                 "quantised, convert the model as it was before quantisation."
             )
+    if not layers:
+        warn(
+            "from_onnx: the model has no LSTM, GRU or RNN node, so there is nothing to convert. "
+            "Exporters spell out some layers as separate operations, such as PyTorch's cells "
+            "and Keras's loops. Convert the original with from_torch or from_keras."
+        )
     return layers
 
 
-def _convert(node: Node) -> jaxrnn.Layer:
+def _convert(node: Node, inputs: Inputs) -> jaxrnn.Layer:
     operator = _OPERATORS[node.op_type]
     direction = node.attributes.get("direction", "forward")
     if direction not in ("forward", "reverse", "bidirectional"):
@@ -69,14 +85,21 @@ def _convert(node: Node) -> jaxrnn.Layer:
     options = _options(node, operator, directions)
     if direction == "reverse":
         options["reverse"] = True
-    inputs = {k: name for k, name in zip(_INPUTS, node.inputs, strict=False) if name}
     weights = _weights(node, operator, inputs, directions)
-    options |= _bound_inputs(node, inputs)
-    return build_layer(str(node), operator.function, [weights], **options)
+    options |= inputs.bound(directions, weights[0].input.shape[0], weights[0].recurrent.shape[0])
+    name = node.proto.name or None
+    return build_layer(str(node), operator.function, [weights], name=name, **options)
 
 
 def _options(node: Node, operator: _Operator, directions: int) -> dict[str, Any]:
     attributes = node.attributes
+    for name, value in attributes.items():
+        if name not in _ATTRIBUTES + operator.attributes:
+            raise ValueError(
+                f"{node} has {name}={value!r}, which ONNX's {node.op_type} does not define."
+            )
+    if attributes.get("layout", 0) not in (0, 1):
+        raise ValueError(f"{node} has layout={attributes['layout']!r}, but it must be 0 or 1.")
     if "clip" in attributes:
         raise ValueError(
             f"{node} has clip={attributes['clip']}, which clamps the input of every "
@@ -103,35 +126,32 @@ def _options(node: Node, operator: _Operator, directions: int) -> dict[str, Any]
 
 
 def _weights(
-    node: Node, operator: _Operator, inputs: dict[str, str], directions: int
+    node: Node, operator: _Operator, inputs: Inputs, directions: int
 ) -> list[jaxrnn.Weights]:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for role in ("W", "R", "B", "P"):
-        if role in inputs:
-            array = node.constant(inputs[role])
+        if role in inputs.values:
+            array = inputs.constant(role)
             if array is None:
                 raise ValueError(
-                    f"{node}: its {role}, {inputs[role]!r}, is not a constant of the "
+                    f"{node}: its {role}, {inputs.values[role].name!r}, is not a constant of the "
                     "model. Store the weights as initializers."
                 )
             arrays[role] = check_float(f"{node}: its {role}", array)
         elif role in ("W", "R"):
             raise ValueError(f"{node} has no input {role}.")
 
-    hidden = node.attributes.get("hidden_size") or arrays["R"].shape[-1]
+    features, columns = (np.atleast_1d(arrays[role]).shape[-1] for role in "WR")
+    hidden = node.attributes.get("hidden_size") or columns
     width = len(operator.our_gates) * hidden
     shapes = {
-        "W": (directions, width, arrays["W"].shape[-1]),
+        "W": (directions, width, features),
         "R": (directions, width, hidden),
         "B": (directions, 2 * width),
         "P": (directions, 3 * hidden),
     }
     for role, array in arrays.items():
-        if array.shape != shapes[role]:
-            raise ValueError(
-                f"{node}: its {role} has shape {array.shape}, but its direction and "
-                f"hidden_size {hidden} need {shapes[role]}."
-            )
+        inputs.check_shape(role, array.shape, shapes[role], hidden)
 
     def one(direction: int) -> jaxrnn.Weights:
         fields = [arrays["W"][direction].T, arrays["R"][direction].T]
@@ -145,23 +165,3 @@ def _weights(
         return jaxrnn.Weights(*ours)._replace(peephole=peephole.reshape(3, hidden))
 
     return [one(direction) for direction in range(directions)]
-
-
-def _bound_inputs(node: Node, inputs: dict[str, str]) -> dict[str, Any]:
-    """The `lengths` and `state` that the model itself fixes."""
-    lengths, h, c = (
-        node.constant(inputs[role]) if role in inputs else None
-        for role in ("sequence_lens", "initial_h", "initial_c")
-    )
-    bound: dict[str, Any] = {}
-    if lengths is not None:
-        bound["lengths"] = tuple(lengths.tolist())
-    # Exporters write zeros for the traced batch size, which must not tie the layer to it.
-    learned = [part for part in (h, c) if part is not None and part.any()]
-    if learned:
-        h, c = (np.zeros_like(learned[0]) if p is None else p for p in (h, c))
-        if node.attributes.get("layout", 0):
-            h, c = h.swapaxes(0, 1), c.swapaxes(0, 1)
-        state: Any = (h, c)
-        bound["state"] = jaxrnn.LSTMState(*state) if node.op_type == "LSTM" else h
-    return bound

@@ -1,19 +1,20 @@
-"""Walks an ONNX model, and evaluates the values in it that are constant."""
+"""Loads an ONNX model, and finds its nodes and where their inputs come from."""
 
 from __future__ import annotations
 
+import copy
 import functools
+import math
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 import onnx.inliner
-import onnx.reference
 from google.protobuf.message import DecodeError
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# Shape inference reads the contents of tensors that hold sizes, and none is longer.
+_SMALL = 64
 
 
 def load(model_or_path: Any) -> onnx.ModelProto:
@@ -31,132 +32,155 @@ def load(model_or_path: Any) -> onnx.ModelProto:
             "from_onnx: needs an onnx.ModelProto or the path of one, "
             f"but got a {type(model).__name__}."
         )
+    if any(function.attribute_proto for function in model.functions):
+        model = _with_defaults(model)
     return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def _with_defaults(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy whose calls spell out their functions' default attributes. The inliner drops them."""
+    model = copy.deepcopy(model)
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    nodes = [node for graph in (model.graph, *model.functions) for node in graph.node]
+    while nodes:
+        node = nodes.pop()
+        given = {attribute.name for attribute in node.attribute}
+        known = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(default for default in known if default.name not in given)
+        nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
+    return model
 
 
 def walk(model: onnx.ModelProto) -> Iterator[Node]:
     """Every node in order, each followed by those of its subgraphs."""
     opsets = {opset.domain: opset.version for opset in model.opset_import}
     opsets.setdefault("", opsets.get("ai.onnx", 1))
-    yield from _Scope(model.graph, None, opsets).walk()
+    yield from Scope(model.graph, _with_types(model), opsets).walk()
     # The inliner leaves a function whose operator set differs from the model's.
     for function in model.functions:
         body = onnx.GraphProto(node=function.node)
-        yield from _Scope(body, None, opsets).walk()
+        yield from Scope(body, body, opsets).walk()
+
+
+def _with_types(model: onnx.ModelProto) -> onnx.GraphProto:
+    """The graph with inferred types, and without its weights, which may pass protobuf's 2 GB."""
+    graph = model.graph
+    light = onnx.GraphProto(
+        node=graph.node, input=graph.input, output=graph.output, value_info=graph.value_info
+    )
+    inputs = {value.name for value in graph.input}
+    for tensor in graph.initializer:
+        if math.prod(tensor.dims) <= _SMALL:
+            light.initializer.append(tensor)
+        elif tensor.name not in inputs:
+            info = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            light.input.append(info)
+    stripped = onnx.helper.make_model(light, opset_imports=model.opset_import)
+    try:
+        return onnx.shape_inference.infer_shapes(stripped, data_prop=True).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return light  # A fault elsewhere in the model is no reason to refuse its layers.
 
 
 class Node:
     """A node, within the graph that gives its inputs their meaning."""
 
-    def __init__(self, proto: onnx.NodeProto, scope: _Scope) -> None:
-        self._proto = proto
-        self._scope = scope
+    def __init__(self, proto: onnx.NodeProto, typed: onnx.NodeProto, scope: Scope) -> None:
+        self.proto = proto
+        self.scope = scope
         self.op_type: str = proto.op_type
-        self.inputs: list[str] = list(proto.input)
         self.is_standard = proto.domain in ("", "ai.onnx")
+        self._typed = typed
 
     def __str__(self) -> str:
-        name = self._proto.name or next(filter(None, self._proto.output), "")
+        name = self.proto.name or next(filter(None, self.proto.output), "")
         return f"from_onnx: {self.op_type} node {name!r}"
+
+    @functools.cached_property
+    def inputs(self) -> dict[int, Value]:
+        """By position, without those that are left out."""
+        return {i: self.scope.value(name) for i, name in enumerate(self.proto.input) if name}
 
     @functools.cached_property
     def attributes(self) -> dict[str, Any]:
         return {
             attribute.name: _decoded(onnx.helper.get_attribute_value(attribute))
-            for attribute in self._proto.attribute
+            for attribute in self.proto.attribute
         }
 
-    def constant(self, name: str) -> np.ndarray | None:
-        """The value called `name`, or None if it can change from run to run."""
-        try:
-            return self._scope.constant(name)
-        except _EvaluationError as error:
-            raise ValueError(f"{self} needs {name!r}, but {error}") from error.__cause__
+    @functools.cached_property
+    def subgraphs(self) -> dict[str, Scope]:
+        return {
+            attribute.name: Scope(attribute.g, typed.g, self.scope.opsets, self)
+            for attribute, typed in zip(self.proto.attribute, self._typed.attribute, strict=True)
+            if attribute.HasField("g")
+        }
 
 
-class _EvaluationError(Exception):
-    pass
+class Scope:
+    """A graph. `typed` is its twin after shape inference, and `parent` the node that holds it."""
 
-
-class _Scope:
     def __init__(
-        self, graph: onnx.GraphProto, outer: _Scope | None, opsets: dict[str, int]
+        self,
+        graph: onnx.GraphProto,
+        typed: onnx.GraphProto,
+        opsets: dict[str, int],
+        parent: Node | None = None,
     ) -> None:
-        self._graph = graph
-        self._outer = outer
-        self._opsets = opsets
-        self._tensors = {tensor.name: tensor for tensor in graph.initializer}
-        self._producers = {name: node for node in graph.node for name in node.output}
-        self._inputs = {value.name for value in graph.input}
+        self.opsets = opsets
+        self.parent = parent
+        self.nodes = [Node(*twins, self) for twins in zip(graph.node, typed.node, strict=True)]
+        self.tensors: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
+        self.tensors |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+        self.producers = {name: node for node in self.nodes for name in node.proto.output}
+        self.inputs = {value.name: i for i, value in enumerate(graph.input)}
+        self.outputs = [value.name for value in graph.output]
+        self.types = {
+            value.name: value.type.tensor_type
+            for value in (*typed.output, *typed.value_info, *typed.input)
+        }
 
     def walk(self) -> Iterator[Node]:
-        for node in self._graph.node:
-            yield Node(node, self)
-            for graph in _subgraphs(node):
-                yield from _Scope(graph, self, self._opsets).walk()
+        for node in self.nodes:
+            yield node
+            for scope in node.subgraphs.values():
+                yield from scope.walk()
 
-    def constant(self, name: str) -> np.ndarray | None:
-        steps = self._steps(name)
-        if steps is None:
+    def value(self, name: str) -> Value:
+        defined = (self.tensors, self.producers, self.inputs)
+        if self.parent is None or any(name in names for names in defined):
+            return Value(self, name)
+        return self.parent.scope.value(name)
+
+
+class Value(NamedTuple):
+    """A name, in the graph that defines it."""
+
+    scope: Scope
+    name: str
+
+    @property
+    def tensor(self) -> Any:
+        """Its initializer, if it has one. That of an input is the input's default."""
+        return self.scope.tensors.get(self.name)
+
+    @property
+    def producer(self) -> Node | None:
+        return self.scope.producers.get(self.name)
+
+    @property
+    def shape(self) -> tuple[int | None, ...] | None:
+        """As far as it is declared or inferred: None for a free size, or for an unknown rank."""
+        known = self.scope.types.get(self.name)
+        if known is None or not known.HasField("shape"):
             return None
-        values: dict[tuple[_Scope, str], Any] = {}
-        for scope, step in steps:
-            values[scope, step] = scope._evaluate(step, values)
-        return np.asarray(values[steps[-1]])
+        return tuple(dim.dim_value if dim.dim_value > 0 else None for dim in known.shape.dim)
 
-    def _owner(self, name: str) -> _Scope:
-        defined = (self._tensors, self._producers, self._inputs)
-        if self._outer is None or any(name in names for names in defined):
-            return self
-        return self._outer._owner(name)
-
-    def _steps(self, name: str) -> list[tuple[_Scope, str]] | None:
-        """The values that `name` needs, in an order of evaluation, if all are fixed."""
-        steps: list[tuple[_Scope, str]] = []
-        seen = set()
-        stack = [(self._owner(name), name, False)]
-        while stack:
-            scope, name, ready = stack.pop()
-            if ready:
-                steps.append((scope, name))
-            elif (scope, name) not in seen:
-                seen.add((scope, name))
-                stack.append((scope, name, True))
-                if name in scope._tensors:
-                    continue
-                node = scope._producers.get(name)
-                if node is None or node.op_type.startswith(_RANDOM) or _subgraphs(node):
-                    return None
-                stack += [(scope._owner(n), n, False) for n in node.input if n]
-        return steps
-
-    def _evaluate(self, name: str, values: dict[tuple[_Scope, str], Any]) -> Any:
-        if name in self._tensors:
-            tensor = self._tensors[name]
-            if onnx.external_data_helper.uses_external_data(tensor):
-                raise _EvaluationError(
-                    f"the external data of {name!r} is not loaded. Pass the model's path."
-                )
-            return onnx.numpy_helper.to_array(tensor)
-        node = self._producers[name]
-        try:
-            feeds = {n: values[self._owner(n), n] for n in node.input if n}
-            untyped = onnx.helper.make_empty_tensor_value_info
-            graph = onnx.helper.make_graph([node], name, list(map(untyped, feeds)), [untyped(name)])
-            evaluator = onnx.reference.ReferenceEvaluator(graph, opsets=self._opsets)
-            return evaluator.run(None, feeds)[0]  # type: ignore[index]
-        except Exception as error:  # The evaluator's failures share no narrower type.
-            raise _EvaluationError(
-                f"onnx cannot evaluate the {node.op_type} node that computes {name!r}. "
-                "Fold the model's constants first."
-            ) from error
-
-
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    graphs: list[onnx.GraphProto] = []
-    for attribute in node.attribute:
-        graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs
-    return graphs
+    def in_branch(self, branch: str) -> Value:
+        """What this output of an `If` is when that branch is taken."""
+        node = self.scope.producers[self.name]
+        scope = node.subgraphs[branch]
+        return scope.value(scope.outputs[list(node.proto.output).index(self.name)])
 
 
 def _decoded(value: Any) -> Any:

@@ -2,60 +2,27 @@
 
 import warnings
 
-import jax
 import numpy as np
 import pytest
-from agreement import assert_agree, normal
+from agreement import assert_agree
 from helpers import assert_close, assert_same_bits
+from onnx_models import (
+    BATCH,
+    HIDDEN,
+    OPSET,
+    ROLES,
+    X,
+    from_array,
+    graph,
+    helper,
+    in_onnx_layout,
+    model,
+    onnx,
+    recurrent,
+    run,
+)
 
 from jaxrnn.convert import from_onnx
-
-onnx = pytest.importorskip("onnx")
-helper, from_array = onnx.helper, onnx.numpy_helper.from_array
-
-BATCH, STEPS, INPUTS, HIDDEN = 3, 5, 7, 4
-X = normal(BATCH, STEPS, INPUTS)
-ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-OPSET = helper.make_opsetid("", 21)
-
-
-def recurrent(op, *optional, **attributes):
-    """A node called "it", and random values for its inputs but X."""
-    directions = 2 if attributes.get("direction") == "bidirectional" else 1
-    width, state = {"LSTM": 4, "GRU": 3, "RNN": 1}[op] * HIDDEN, (BATCH, HIDDEN)
-    shapes = {"W": (width, INPUTS), "R": (width, HIDDEN), "B": (2 * width,), "P": (3 * HIDDEN,)}
-    arrays = {
-        role: normal(directions, *shapes.get(role, state), seed=seed) / 3
-        for seed, role in enumerate(("W", "R", *optional))
-    }
-    if "sequence_lens" in arrays:
-        arrays["sequence_lens"] = np.array([5, 2, 1], np.int32)
-    names = [role if role in ("X", *arrays) else "" for role in ROLES[: 8 if op == "LSTM" else 6]]
-    outputs = ["Y", "Y_h", "Y_c"][: 3 if op == "LSTM" else 2]
-    return helper.make_node(op, names, outputs, "it", hidden_size=HIDDEN, **attributes), arrays
-
-
-def graph(nodes, arrays=None, inputs=("X",)):
-    def values(names):
-        return [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in names]
-
-    tensors = [from_array(array, name) for name, array in (arrays or {}).items()]
-    return helper.make_graph(nodes, "graph", values(inputs), values(nodes[-1].output), tensors)
-
-
-def model(nodes, arrays=None, inputs=("X",), **fields):
-    opsets = [OPSET, helper.make_opsetid("local", 1)]
-    return helper.make_model(
-        graph(nodes, arrays, inputs), opset_imports=opsets, ir_version=10, **fields
-    )
-
-
-def in_onnx_layout(y, state, layout=0):
-    states = jax.tree.leaves(state)
-    y = np.reshape(y, (*y.shape[:2], len(states[0]), -1))  # [B, T, D, H]
-    if layout:
-        return [y, *(np.swapaxes(part, 0, 1) for part in states)]
-    return [y.transpose(1, 2, 0, 3), *states]
 
 
 def test_onnxs_node_cases():
@@ -88,13 +55,9 @@ def test_onnxs_node_cases():
     ],
 )
 def test_random_weights_match_onnxruntime(op, optional, attributes, tmp_path):
-    runtime = pytest.importorskip("onnxruntime")
     node, arrays = recurrent(op, *optional, **attributes)
     whole = model([node], arrays)
-    session = runtime.InferenceSession(
-        whole.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
-    expected = session.run(None, {"X": X.swapaxes(0, 1)})
+    expected = run(whole, {"X": X.swapaxes(0, 1)})
     onnx.save(whole, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
     (layer,) = from_onnx(tmp_path / "m.onnx")
     assert_agree(in_onnx_layout(*layer(X)), expected)
@@ -152,6 +115,8 @@ def test_weights_computed_in_an_outer_graph():
         ("GRU", {"activations": ["HardSigmoid", "Tanh"]}, "HardSigmoid"),
         ("RNN", {"activations": ["Tanh", "Relu"], "direction": "bidirectional"}, "activations="),
         ("RNN", {"direction": "up"}, "unknown direction 'up'"),
+        ("RNN", {"layout": 2}, "layout=2"),
+        ("LSTM", {"linear_before_reset": 1}, "linear_before_reset=1, which ONNX's LSTM does not"),
     ],
 )
 def test_refuses_attributes_by_name(op, attributes, message):
@@ -181,6 +146,64 @@ def test_a_loops_input_hides_a_constant_of_the_same_name():
     loop = helper.make_node("Loop", ["X", ""], ["Z"], body=graph([node], inputs=("W",)))
     with pytest.raises(ValueError, match="is not a constant"):
         from_onnx(model([loop], arrays))
+
+
+@pytest.mark.parametrize(
+    ("role", "array", "message"),
+    [
+        ("initial_c", np.zeros((1, 3, 5), np.float32), r"\(1, 3, 5\).* need \(1, any, 4\)"),
+        ("initial_h", np.ones((3, 4), np.float32), r"initial_h has shape \(3, 4\)"),
+        ("initial_h", np.ones((1, 2, 4), np.float32), "differ in their batch size"),
+        ("initial_h", np.ones((1, 3, 4), np.int8), "initial_h has type int8"),
+        ("sequence_lens", np.ones(2, np.int32), "differ in their batch size"),
+        ("sequence_lens", np.array([1, -1, 1], np.int32), r"sequence_lens is \[1, -1, 1\]"),
+        ("sequence_lens", np.array(3, np.int32), "sequence_lens is 3"),
+        ("B", np.ones((1, 16), np.float32), r"B has shape \(1, 16\)"),
+        ("P", np.ones((1, 16), np.float32), r"P has shape \(1, 16\)"),
+    ],
+)
+def test_every_input_is_checked(role, array, message):
+    node, arrays = recurrent("LSTM", *ROLES[3:])
+    with pytest.raises(ValueError, match=message):
+        converted(node, arrays | {role: array})
+
+
+@pytest.mark.parametrize("role", ["X", "initial_h"])
+def test_a_declared_shape_is_checked(role):
+    node, arrays = recurrent("GRU", "initial_h")
+    del arrays["initial_h"]
+    whole = model([node], arrays, {"X": None, "initial_h": None} | {role: (1, "B", 9)})
+    with pytest.raises(ValueError, match=rf"its {role} has shape \(1, any, 9\)"):
+        from_onnx(whole)
+
+
+def test_the_name_is_the_nodes():
+    node, arrays = recurrent("RNN")
+    assert converted(node, arrays).name == "it"
+    node.name = ""
+    assert converted(node, arrays).name is None
+
+
+def test_a_model_without_a_recurrent_node_warns():
+    with pytest.warns(UserWarning, match="no LSTM, GRU or RNN node.*separate operations") as seen:
+        assert from_onnx(model([helper.make_node("Tanh", ["X"], ["Y"])])) == []
+    assert seen[0].filename == __file__
+
+
+def test_a_functions_attribute_and_its_default():
+    node, arrays = recurrent("GRU")
+    node.attribute.add(name="linear_before_reset", ref_attr_name="after", type="INT")
+    default = helper.make_attribute("after", 1)
+    function = helper.make_function(
+        "local", "f", ["X", "W", "R"], ["Y"], [node], [OPSET], attribute_protos=[default]
+    )
+    calls = [
+        helper.make_node("f", ["X", "W", "R"], [output], domain="local", **given)
+        for output, given in (("a", {"after": 0}), ("b", {}))
+    ]
+    given, left_out = from_onnx(model(calls, arrays, functions=[function]))
+    assert "reset_after=False" in repr(given)
+    assert "reset_after=True" in repr(left_out)
 
 
 def test_refuses_a_quantised_node():
