@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
-from jaxrnn.convert._common import build_layer, check_float, reorder_gates
+from jaxrnn._core import checks as _checks
+from jaxrnn.convert._common import build_layer, check_float, reorder_gates, warn
 
 _LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -17,6 +20,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "GRUCell": jaxrnn.gru,
     "SimpleRNNCell": jaxrnn.rnn,
 }
+_PACKAGES = ("keras", "tf_keras")
+# What a subclass may define anew. Weights are read by attribute, however `build` made them.
+_HARMLESS = re.compile(
+    r"__(?!call__|getattr).*__|build.*|compute_output_.*|compute_mask|reset_states?"
+    r"|(get|from)_(build_)?config|(save|load)_own_variables"
+)
 
 
 class _Direction(NamedTuple):
@@ -28,20 +37,24 @@ class _Direction(NamedTuple):
 def from_keras(layer: Any) -> jaxrnn.Layer:
     """Converts a built Keras LSTM, GRU or SimpleRNN, or a Bidirectional of one.
 
-    The `Layer` computes what Keras does at inference, and returns every step and the
-    final state whatever `return_sequences` and `return_state` were. `go_backwards`
-    becomes `reverse=True`, whose y stays aligned with x: Keras's is `y[:, ::-1]`.
+    It may come from Keras 3 or `tf_keras`, or be a subclass that computes the same.
+
+    The `Layer` has its name, computes what Keras does at inference, and returns every
+    step and the final state whatever `return_sequences` and `return_state` were.
+    `go_backwards` becomes `reverse=True`, whose y stays aligned with x: Keras's is
+    `y[:, ::-1]`. With `merge_mode=None`, Keras's two outputs are the halves of y.
     """
-    if _keras_name(type(layer)) != "Bidirectional":
+    if _kind(layer) != "Bidirectional":
         function, options, weights = _read(layer)
         if layer.go_backwards:
             options["reverse"] = True
-        return build_layer(_what(layer), function, [[weights]], **options)
+        return build_layer(_what(layer), function, [[weights]], name=layer.name, **options)
 
-    if layer.merge_mode not in ("concat", "sum"):
+    _refuse_overrides(_what(layer), layer)
+    if layer.merge_mode not in ("concat", "sum", None):
         raise ValueError(
-            f"{_what(layer)} has merge_mode={layer.merge_mode!r}, but only 'concat' "
-            "and 'sum' exist here. Convert it with 'concat' and join the halves of y."
+            f"{_what(layer)} has merge_mode={layer.merge_mode!r}, but only 'concat', "
+            "'sum' and None exist here. Convert it with 'concat' and join the halves of y."
         )
     forward, backward = _read(layer.forward_layer), _read(layer.backward_layer)
     if layer.forward_layer.go_backwards:
@@ -55,25 +68,28 @@ def from_keras(layer: Any) -> jaxrnn.Layer:
         _what(layer),
         forward.function,
         [[forward.weights, backward.weights]],
-        merge=layer.merge_mode,
+        name=layer.name,
+        merge=layer.merge_mode or "concat",
         **forward.options,
     )
 
 
 def _read(layer: Any) -> _Direction:
-    if _keras_name(type(layer)) not in _LAYERS:
+    if _kind(layer) not in _LAYERS:
         raise TypeError(
-            "from_keras: needs exactly a Keras LSTM, GRU or SimpleRNN, or a "
-            f"Bidirectional of one, but got a {type(layer).__name__}. "
+            "from_keras: needs a Keras LSTM, GRU or SimpleRNN, or a "
+            f"Bidirectional of one, but got a {type(layer).__module__}.{type(layer).__name__}. "
             "From a model, pass model.get_layer(name)."
         )
     what, cell = _what(layer), layer.cell
-    function = _FUNCTIONS.get(_keras_name(type(cell)))
+    function = _FUNCTIONS.get(_kind(cell))
     if function is None:
         raise ValueError(
             f"{what} has a {type(cell).__name__}, but only Keras's "
             f"{', '.join(_FUNCTIONS)} exist here."
         )
+    _refuse_overrides(what, layer)
+    _refuse_overrides(what, cell)
     if not cell.built:
         raise ValueError(f"{what} has no weights yet. Build it or load them first.")
 
@@ -83,16 +99,55 @@ def _read(layer: Any) -> _Direction:
     else:
         _activation(what, cell, "activation", "tanh")
         _activation(what, cell, "recurrent_activation", "sigmoid")
-    if layer.compute_dtype != layer.variable_dtype:
-        options["dtype"] = jnp.dtype(layer.compute_dtype)
+    for part in (layer, cell):
+        if part.compute_dtype != part.variable_dtype:
+            options["dtype"] = jnp.dtype(part.compute_dtype)
+    states = [state for state in layer.states or () if state is not None] if layer.stateful else []
+    if any(_checks.known_values(_array(state)).any() for state in states):
+        warn(
+            f"{what} is stateful, and holds a state that is not zero. The converted layer starts "
+            "from zeros: pass the state to carry on, or reset it in Keras first."
+        )
 
-    arrays: list[Any] = [check_float(what, np.asarray(w)) for w in cell.get_weights()]
+    names = ("kernel", "recurrent_kernel", "bias")[: 3 if cell.use_bias else 2]
+    arrays: list[Any] = [check_float(what, _array(getattr(cell, name))) for name in names]
     if function is jaxrnn.gru:
         options["reset_after"] = bool(cell.reset_after)
         arrays = [reorder_gates(array, "zrn", "rzn") for array in arrays]
         if cell.use_bias and cell.reset_after:
             arrays[2:] = arrays[2]  # [2, 3H]: the input's bias, then the recurrent one
     return _Direction(function, options, jaxrnn.Weights(*arrays))
+
+
+def _array(weight: Any) -> Any:
+    """A JAX array stays one, since it is traced under `grad` and Keras's `StatelessScope`."""
+    value = getattr(weight, "value", weight)
+    if isinstance(value, jax.Array | np.ndarray):
+        return value
+    return np.asarray(weight.numpy())
+
+
+def _kind(layer: Any) -> str:
+    """The name of the nearest of Keras's own classes that it derives from."""
+    return next(filter(None, map(_keras_name, type(layer).__mro__)), "")
+
+
+def _refuse_overrides(what: str, layer: Any) -> None:
+    classes = type(layer).__mro__
+    base = next(filter(_keras_name, classes))
+    subclasses = classes[: classes.index(base)]
+    names = [
+        name
+        for cls in subclasses
+        for name, member in vars(cls).items()
+        if (callable(member) or hasattr(member, "__get__")) and not _HARMLESS.fullmatch(name)
+    ]
+    names += [name for name in ("call", "inner_loop", "get_initial_state") if name in vars(layer)]
+    if changed := [name for name in names if hasattr(base, name)]:
+        raise TypeError(
+            f"{what} has a {type(layer).__name__} that overrides {', '.join(changed)} of Keras's "
+            f"{base.__name__}. If it computes the same, copy its weights into a plain one."
+        )
 
 
 def _activation(what: str, cell: Any, attribute: str, *supported: str) -> str:
@@ -108,7 +163,7 @@ def _activation(what: str, cell: Any, attribute: str, *supported: str) -> str:
 def _keras_name(definition: Any) -> str:
     """The name of one of Keras's own classes or functions, and "" for any other."""
     package = (getattr(definition, "__module__", None) or "").partition(".")[0]
-    return getattr(definition, "__name__", "") if package == "keras" else ""
+    return getattr(definition, "__name__", "") if package in _PACKAGES else ""
 
 
 def _what(layer: Any) -> str:

@@ -44,4 +44,5 @@ _FORMAT = _state_dict.Format(
     projection_is_transposed=False,
     to_numpy=_to_numpy,
     how_to_load="paddle.load(path)",
+    how_to_restore="Convert the model as it was before weight norm or quantisation.",
 )

@@ -26,7 +26,7 @@ SUFFIX = r"(_l(?P<layer>\d+)(?P<reverse>_reverse)?)?"
 # Added to every key by DataParallel and torch.compile.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 # Keys left by pruning, weight norm, weight drop, parametrizations and quantisation.
-_ALTERED = re.compile(r"(weight|bias)_[^.]*$|parametrizations\.|_all_weight_values\.")
+_ALTERED = re.compile(r"(raw_)?(weight|bias)_[^.]*$|parametrizations\.|_all_weight_values\.")
 
 # (layer, is reverse) -> stored field -> key
 _Keys = dict[tuple[int, bool], dict[str, str]]
@@ -42,6 +42,7 @@ class Format(NamedTuple):
     projection_is_transposed: bool
     to_numpy: Callable[[Any], np.ndarray]
     how_to_load: str
+    how_to_restore: str
 
 
 def read_layer(form: Format, state_dict: Any, prefix: str, options: dict[str, Any]) -> jaxrnn.Layer:
@@ -61,7 +62,11 @@ def read_layer(form: Format, state_dict: Any, prefix: str, options: dict[str, An
         arrays: dict[str, Any] = {}
         for name, key in stored.items():
             what = f"{form.caller}: {key!r}"
-            array = check_float(what, form.to_numpy(state_dict[key]))
+            try:
+                array = form.to_numpy(state_dict[key])
+            except (TypeError, RuntimeError) as error:
+                raise ValueError(f"{what} cannot be read as a plain array: {error}") from None
+            check_float(what, array)
             rank = 2 if name.startswith("weight") else 1
             if array.ndim != rank:
                 raise ValueError(f"{what} has shape {array.shape}, not rank {rank}.")
@@ -94,6 +99,7 @@ def _find(form: Format, state_dict: Mapping[Any, Any], prefix: str) -> _Keys:
                     place = int(match["layer"] or 0), bool(match["reverse"])
                     keys.setdefault(place, {})[match["field"]] = key
             if keys:
+                _refuse_raw_above(form, state_dict, start, keys)
                 return keys
     raise ValueError(
         f"{form.caller}: found no recurrent weights under prefix {prefix!r}. "
@@ -125,8 +131,21 @@ def _refuse_altered(form: Format, tails: dict[str, str]) -> None:
         if _ALTERED.match(tail) and not any(re.fullmatch(naming, tail) for naming in form.namings):
             raise ValueError(
                 f"{form.caller}: {key!r} is not a weight of a plain LSTM, GRU or RNN. "
-                "Remove pruning, weight norm and parametrizations from the model "
-                "first, and convert it as it was before quantisation."
+                + form.how_to_restore
+            )
+
+
+def _refuse_raw_above(form: Format, state_dict: Mapping[Any, Any], start: str, keys: _Keys) -> None:
+    """Weight drop keeps the true weight in a wrapper, and a dropped copy in the layer."""
+    above = re.sub(r"[^.]+\.$", "", start)
+    for key in (key for fields in keys.values() for key in fields.values()):
+        raw = f"{above}{key.removeprefix(start)}_raw"
+        if raw in state_dict and not np.array_equal(
+            form.to_numpy(state_dict[raw]), form.to_numpy(state_dict[key])
+        ):
+            raise ValueError(
+                f"{form.caller}: {raw!r} differs from {key!r}, which may be a copy after weight "
+                "drop. Pass a state dict without the first, and with the right one as the second."
             )
 
 

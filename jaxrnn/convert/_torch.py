@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,9 +12,8 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._layers import arguments as _arguments
-from jaxrnn.convert import _state_dict
+from jaxrnn.convert import _state_dict, _torch_module, _torch_weights
 
-_MODULES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 # Options that PyTorch's layers have at one value only.
 _FIXED_OPTIONS = {
     "merge": "concat",
@@ -27,7 +27,9 @@ def from_torch(source: Any, prefix: str = "", **options: Any) -> jaxrnn.Layer:
     """Converts a `torch.nn` LSTM, GRU or RNN, one of their cells, or a state dict.
 
     The `Layer` is batch first, whatever `batch_first` was. A module also gives its
-    `nonlinearity`, and its `dropout` if it is in training mode.
+    `nonlinearity`, and its `dropout` if it is in training mode. It may be scripted or
+    traced. Its weights are those that it would use in evaluation mode, after any
+    pruning, normalisation or parametrization. The `Layer`'s `name` is the prefix.
 
     Args:
         source: A module, or tensors or arrays by name. Other layers' keys are ignored.
@@ -36,14 +38,15 @@ def from_torch(source: Any, prefix: str = "", **options: Any) -> jaxrnn.Layer:
         **options: Bound to the `Layer`. A state dict does not record an RNN's
             nonlinearity, so pass `activation="relu"` if it had that.
     """
+    if not isinstance(prefix, str):
+        raise TypeError(f"from_torch: prefix must be a string, but got {prefix!r}.")
+    options.setdefault("name", prefix or None)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.nn.Module):
-        module = _recurrent_module(torch, source, prefix)
-        if hasattr(module, "nonlinearity"):
-            options.setdefault("activation", module.nonlinearity)
-        if module.training and getattr(module, "dropout", 0) and module.num_layers > 1:
-            options.setdefault("dropout", module.dropout)
-        source, prefix = module.state_dict(), ""
+        source, prefix, recorded = _torch_module.read(torch, source, prefix)
+        options = recorded | options
+    if isinstance(source, Mapping):
+        source = _torch_weights.effective(source)
     return _state_dict.read_layer(_FORMAT, source, prefix, options)
 
 
@@ -105,44 +108,6 @@ def _check_options(layer: jaxrnn.Layer) -> None:
         )
 
 
-def _recurrent_module(torch: Any, root: Any, prefix: str) -> Any:
-    def is_plain(module: Any) -> bool:
-        forward = type(module).forward
-        return any(forward is getattr(torch.nn, name).forward for name in _MODULES)
-
-    modules = dict(root.named_modules(remove_duplicate=False))
-    module = modules.get(prefix.removesuffix("."))
-    if module is not None and is_plain(module):
-        return module
-    found = "nothing" if module is None else f"a {_qualified_name(module)}"
-    plain = [f"{name}." if name else "" for name, m in modules.items() if is_plain(m)]
-    hint = (
-        f"The prefixes that exist are {', '.join(map(repr, plain))}."
-        if plain
-        else "If it computes the same as one, pass its state_dict()."
-    )
-    raise ValueError(
-        f"from_torch: prefix {prefix!r} names {found}, but must name one of "
-        f"torch.nn's {', '.join(_MODULES)}, with its forward unchanged. {hint}"
-    )
-
-
-def _qualified_name(module: Any) -> str:
-    return f"{type(module).__module__}.{type(module).__name__}"
-
-
-def _to_numpy(value: Any) -> np.ndarray:
-    if not hasattr(value, "detach"):
-        return np.asarray(value)
-    torch = sys.modules["torch"]
-    tensor = value.detach().cpu()
-    if tensor.is_quantized:
-        return tensor.int_repr().numpy()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
-    return tensor.numpy()
-
-
 def _to_tensor(array: np.ndarray) -> Any:
     torch = importlib.import_module("torch")
     if array.dtype == jnp.bfloat16:
@@ -155,6 +120,11 @@ _FORMAT = _state_dict.Format(
     namings=(f"(?P<field>{'|'.join(_state_dict.FIELDS)}|weight_hr){_state_dict.SUFFIX}",),
     projection="weight_hr",
     projection_is_transposed=True,
-    to_numpy=_to_numpy,
+    to_numpy=_torch_weights.to_numpy,
     how_to_load="torch.load(path, weights_only=True)",
+    how_to_restore=(
+        "For a parametrization or spectral norm, load the weights and pass the module. For weight "
+        "drop, pass a state dict with the raw weight under the plain name. Convert a quantised "
+        "model as it was before."
+    ),
 )

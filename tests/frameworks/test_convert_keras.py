@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from agreement import assert_agree, normal
+from helpers import assert_same_bits
 
 from jaxrnn.convert import from_keras
 
@@ -29,7 +30,27 @@ def built(layer):
     return layer
 
 
+@keras.saving.register_keras_serializable("tests")
+class Encoder(layers.GRU):
+    def __init__(self, **options):
+        super().__init__(4, **ALL | ZEROS | options)
+
+    def get_config(self):
+        return {"go_backwards": self.go_backwards}
+
+
+class TiedCell(layers.SimpleRNNCell):
+    """It has more weights than Keras's, and other ones in their place."""
+
+    def build(self, shape):
+        super().build(shape)
+        self.kernel = self.add_weight(self.kernel.shape, "zeros")
+
+
 CASES = {
+    "subclass": Encoder,
+    "subclass_in_Bidirectional": lambda: layers.Bidirectional(Encoder()),
+    "cell_subclass": lambda: layers.RNN(TiedCell(4, **ZEROS), **ALL),
     "LSTM": lambda: make(layers.LSTM, dropout=0.5, recurrent_dropout=0.5),
     "no_bias": lambda: make(layers.GRU, use_bias=False),
     "GRU": lambda: make(layers.GRU),
@@ -51,6 +72,52 @@ def test_matches_keras(case):
     assert_agree(np.concatenate(jax.tree.leaves(state)), np.stack(states))
 
 
+def test_no_merge_gives_both_halves_and_the_name_is_kept():
+    layer = built(layers.Bidirectional(make(layers.SimpleRNN), merge_mode=None, name="both"))
+    converted = from_keras(layer)
+    assert converted.name == "both"
+    assert_agree(np.split(converted(X)[0], 2, -1), list(jax.jit(layer)(X)[:2]))
+
+
+def test_under_grad():
+    layer = built(make(layers.GRU))
+
+    def loss(weights, x, convert):
+        with keras.StatelessScope(list(zip(layer.weights, weights, strict=True))):
+            return convert(layer)(x)[0].sum()
+
+    gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
+    expected = gradient(layer.get_weights(), X, lambda layer: layer)
+    assert_agree(gradient(layer.get_weights(), X, from_keras), expected)
+    assert_agree(jax.grad(lambda x: from_keras(layer)(x)[0].sum())(X), expected[1])
+
+
+def test_lengths_are_a_mask_with_padding_at_the_end():
+    layer, lengths = built(make(layers.SimpleRNN)), np.array([5, 2, 1])
+    mask = np.arange(5) < lengths[:, None]
+    expected, state = jax.jit(layer.call)(X, mask=mask)
+    y, h = from_keras(layer)(X, lengths=lengths)
+    assert_agree((y, h[0]), (expected * mask[..., None], state))
+    assert_agree(expected[:, -1], state)  # Keras repeats the last output.
+
+
+def test_a_layer_of_tf_keras(monkeypatch):
+    """Keras 2 has the same attributes in classes of another package, which needs TensorFlow."""
+    layer = built(make(layers.LSTM))
+    expected = from_keras(layer)
+    for definition in (layers.LSTM, layers.LSTMCell, keras.activations.tanh):
+        monkeypatch.setattr(definition, "__module__", f"tf_{definition.__module__}")
+    assert_same_bits(from_keras(layer), expected)
+
+
+def test_a_held_state_is_not_dropped_quietly():
+    layer = built(make(layers.SimpleRNN, stateful=True))
+    assert from_keras(layer).state is None
+    layer.states[0].assign(np.ones((3, 4)))
+    with pytest.warns(UserWarning, match="is stateful, and holds a state"):
+        from_keras(layer)
+
+
 def test_a_mixed_precision_policy_is_kept():
     layer = built(make(layers.SimpleRNN, dtype="mixed_bfloat16"))
     y, expected = from_keras(layer)(X)[0], jax.jit(layer)(X)[0]
@@ -62,8 +129,13 @@ def tanh(x):
     return 2 * keras.activations.tanh(x)
 
 
-class LSTM(layers.LSTM):
-    pass
+def overriding(base, method):
+    return type("Mine", (base,), {method: lambda self, inputs, states=None: inputs})
+
+
+def patched(layer):
+    layer.call = lambda sequences: sequences
+    return layer
 
 
 @pytest.mark.parametrize(
@@ -72,7 +144,13 @@ class LSTM(layers.LSTM):
         (lambda: make(layers.LSTM, recurrent_activation="hard_sigmoid"), "=hard_sigmoid"),
         (lambda: make(layers.GRU, activation="relu"), "activation=relu"),
         (lambda: make(layers.SimpleRNN, activation=tanh), "only Keras's tanh or relu"),
-        (lambda: make(LSTM), "needs exactly a Keras LSTM"),
+        (lambda: make(overriding(layers.LSTM, "call")), "Mine that overrides call of Keras's LSTM"),
+        (lambda: make(overriding(layers.GRU, "get_initial_state")), "overrides get_initial_state"),
+        (lambda: make(overriding(layers.GRU, "__call__")), "overrides __call__"),
+        (lambda: layers.RNN(overriding(layers.GRUCell, "call")(4, **ZEROS)), "of Keras's GRUCell"),
+        (lambda: overriding(layers.Bidirectional, "call")(make(layers.GRU)), "overrides call"),
+        (lambda: patched(make(layers.GRU)), "overrides call"),
+        (lambda: layers.Identity(), r"needs a Keras LSTM.* got a keras\..*Identity"),
         (lambda: layers.RNN([layers.GRUCell(4, **ZEROS)]), "StackedRNNCells"),
         (lambda: layers.Bidirectional(make(layers.GRU), merge_mode="mul"), "merge_mode='mul'"),
         (lambda: layers.Bidirectional(make(layers.GRU, go_backwards=True)), "go_backwards=True"),

@@ -133,7 +133,9 @@ class Residual(nn.GRU):
         (lambda: changed(bias_ih_l0=torch.ones(16).char()), ValueError, "'bias_ih_l0' has type"),
         (lambda: changed(weight_hh_l0_raw=torch.ones(1)), ValueError, "'weight_hh_l0_raw' is not"),
         (
-            lambda: nn.utils.parametrizations.weight_norm(nn.GRU(7, 4), "weight_hh_l0"),
+            lambda: nn.utils.parametrizations.weight_norm(
+                nn.GRU(7, 4), "weight_hh_l0"
+            ).state_dict(),
             ValueError,
             "'parametrizations.weight_hh_l0.original0' is not",
         ),
