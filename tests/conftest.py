@@ -11,7 +11,7 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "released.promises")
 
 
 def pytest_addoption(parser):

@@ -1,42 +1,24 @@
-"""Programs written against format version 1 keep working, and what they stored keeps opening."""
+"""Programs written against format version 1 keep working, and what they stored keeps opening.
 
-import json
+The Flax modules' part is frameworks/test_flax_released.py.
+"""
+
 import pickle
 import pickletools
-import shutil
 
 import jax
-import numpy as np
 import pytest
-import released_interface as interface
-import released_programs as programs
-from helpers import assert_close, assert_same_bits, tolerance
-from released_programs import FIXTURES
+from helpers import assert_same_bits
+from released import interface, programs
+from released.programs import FIXTURES
+from released.promises import INTERFACE, assert_as_released, assert_same_interface
 
 import jaxrnn
 
-INTERFACE = json.loads((FIXTURES / "interface.json").read_text())
 
-
-def assert_as_released(name, results):
-    actual = programs.by_path(name, results)
-    with np.load(FIXTURES / "results.npz") as stored:
-        expected = {path: stored[path] for path in stored if path.startswith(f"{name}[")}
-    assert {p: a.dtype for p, a in actual.items()} == {p: a.dtype for p, a in expected.items()}
-    assert_close(actual, expected, tolerance("float32", "highest"))
-
-
-@pytest.mark.parametrize("module", interface.MODULES)
-def test_names_and_parameters_stay_and_new_ones_are_optional(module):
-    if module in ("jaxrnn.linen", "jaxrnn.nnx"):
-        pytest.importorskip("flax")
-    today = interface.describe(module)
-    for name, old in INTERFACE[module].items():
-        assert name in today
-        placed = [p for p in old if p.startswith("POSITIONAL")]
-        assert today[name][: len(placed)] == placed, name
-        assert set(old) <= set(today[name]), name
-        assert all("=" in p or "VAR_" in p for p in set(today[name]) - set(old)), name
+@pytest.mark.parametrize("module", ["jaxrnn", "jaxrnn.compat", "jaxrnn.convert"])
+def test_names_and_parameters_stay(module):
+    assert_same_interface(module)
 
 
 def test_a_record_keeps_its_fields():
@@ -56,22 +38,6 @@ def test_a_pickled_layer_opens_and_gives_the_same_results_and_gradients(name):
 @pytest.mark.parametrize("name", programs.OTHERS)
 def test_the_other_functions_give_the_same_results(name):
     assert_as_released(name, programs.OTHERS[name]())
-
-
-@pytest.mark.parametrize("api", ["nnx", "linen"])
-def test_an_orbax_checkpoint_opens_and_gives_the_same_results(api, tmp_path):
-    pytest.importorskip("flax")
-    orbax = pytest.importorskip("orbax.checkpoint")
-    models = programs.flax_models(api)
-    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    target = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=here),
-        {name: shapes for name, (shapes, _) in models.items()},
-    )
-    shutil.unpack_archive(FIXTURES / "orbax.zip", tmp_path)
-    with orbax.StandardCheckpointer() as checkpointer:
-        saved = checkpointer.restore(tmp_path / api, target)
-    assert_as_released(api, programs.run_flax(models, saved))
 
 
 @pytest.mark.parametrize("name", ["Weights", "LSTMState", "Layer", "lstm", "gru", "rnn"])

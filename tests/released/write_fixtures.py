@@ -1,6 +1,6 @@
 """Writes `version_1/` with the release itself: a built checkout of commit 4ccb9ef.
 
-    JAX_PLATFORMS=cpu PYTHONPATH=<that checkout> python tests/released/write_fixtures.py
+    JAX_PLATFORMS=cpu PYTHONPATH=<that checkout>:tests python tests/released/write_fixtures.py
 
 If a test of these files fails, users' programs and files fail too: mend the code, not the files.
 """
@@ -14,9 +14,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import orbax.checkpoint as orbax
-import released_interface as interface
-import released_programs as programs
-from released_programs import FIXTURES, by_path
+from released import interface, programs
+from released.programs import FIXTURES, by_path
 
 import jaxrnn
 
