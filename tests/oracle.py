@@ -45,6 +45,7 @@ def _lstm_step(w, options, xw, h, c, note):
         note("recurrent_bias", None, d)
         return d, d @ w.recurrent.T, dc * _sigmoid(f) + di * w.peephole[0] + df * w.peephole[1]
 
+    pull.to_kink = np.abs(np.abs(free) - limit)
     return out if w.projection is None else out @ w.projection, c_new, pull
 
 
@@ -88,6 +89,7 @@ def _rnn_step(w, options, xw, h, c, note):
         note("recurrent_bias", None, d)
         return d, d @ w.recurrent.T, dc
 
+    pull.to_kink = np.abs(total)
     return out, c, pull
 
 
@@ -120,6 +122,11 @@ def _direction(layer, weights, options, x, h, c, lengths, resets, backwards):
         y[rows, t] = h[rows]
         pulls.append((t, rows, restart, pull))
 
+    if margin := options.get("near_kink"):
+        y = np.zeros((*live.shape, c.shape[1] or h.shape[1]), bool)
+        for t, rows, _, pull in pulls:
+            y[rows, t] = pull.to_kink < margin
+
     def pullback(dy, dh, dc):
         terms.clear()
         dy, dh, dc, dxw = dy[order], dh.copy(), dc.copy(), np.zeros_like(xw)
@@ -142,6 +149,7 @@ def oracle(layer, params, x, state=None, *, lengths=None, resets=None, scales=No
     """`jaxrnn.<layer>(...)`, and its pullback `(dy, dstate) -> (dparams, dx, dstate)`.
 
     An LSTM's state is a plain pair. `scales[i]` multiplies layer i's input: a dropout mask.
+    With `near_kink`, one layer's y says which units come that near the kink of ReLU or the clip.
     """
     unbatched, swapped = np.ndim(x) == 2, options.get("time_major", False)
     directions, summed = len(params[0]), options.get("merge") == "sum"

@@ -1,6 +1,6 @@
 """Seeded random problems: any cell, options, shape and type meets the accuracy table.
 
-`pytest tests/test_properties.py --draws 1000` looks further than the default.
+`pytest tests/layers/test_properties.py --draws 1000` looks further than the default.
 """
 
 import types
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import BACKWARD, FORWARD, assert_close, make_problem, run_with
+from kinks import clear_of_kinks
 
 from jaxrnn._runtime import native as _native
 
@@ -51,7 +52,7 @@ def draw(seed):
     directions = pick(1, 2)
     if layer == "lstm":
         options["proj_size"] = pick(None, None, None, pick(*tiny, 19))
-    return make_problem(
+    problem = make_problem(
         layer,
         batch=pick(None, 0, 1, 2, 3, 7, 9, 17, 33),
         steps=pick(0, 1, 1, 2, 3, 5, 7, 12, 13, 37),
@@ -69,13 +70,23 @@ def draw(seed):
         seed=seed,
         **options,
     )
+    return clear_of_kinks(problem) if rounds_at_a_kink(problem) and can_clear(problem) else problem
+
+
+def rounds_at_a_kink(problem):
+    kinked = "cell_clip" in problem.options or problem.options.get("activation") == "relu"
+    return kinked and not is_exact(problem)
+
+
+def can_clear(problem):
+    """A second layer's inputs cannot be chosen, so the table is silent on such gradients."""
+    return len(problem.params) == 1
 
 
 def check(problem, actual):
     expected = problem.expected()
-    masked = "cell_clip" in problem.options or problem.options.get("activation") == "relu"
     assert_close(actual[0], expected[0], problem.bound)
-    if is_exact(problem) or not masked:  # where rounding can flip a mask, the table is silent
+    if can_clear(problem) or not rounds_at_a_kink(problem):
         assert_close(actual[1], expected[1], problem.bound)
     assert actual[0][0].dtype == problem.cotangents[0].dtype
 

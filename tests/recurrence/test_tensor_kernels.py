@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from cards import CARDS
 from helpers import assert_close, assert_same_bits, make_problem, restricted
+from kinks import clear_of_kinks
 
 import jaxrnn
 from jaxrnn._runtime import native as _native
@@ -99,25 +100,36 @@ def test_the_limits_lead_to_the_shape_that_they_are_meant_for(shape):
             assert re.search(pattern, plan["detail"]), problem
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "cell", "real"), list(combinations()))
-def test_every_shape(shape, cell, real):
-    hidden, batch, limits, kernel, plan = SHAPES[shape]
+def problem_for(shape, cell, real):
+    hidden, batch, *_ = SHAPES[shape]
     layer, options = CELLS[cell]
-    require(shape)
     sizes = {"hidden": hidden, "batch": batch, "steps": 7, "directions": 2}
     problem = make_problem(
         layer, real=real, lengths=True, resets=True, time_major=hidden % 4 == 1, **sizes, **options
     )
+    return clear_of_kinks(problem) if cell == "relu" else problem
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "cell", "real"), list(combinations()))
+def test_every_shape(shape, cell, real):
+    _, _, limits, kernel, plan = SHAPES[shape]
+    require(shape)
+    problem = problem_for(shape, cell, real)
     with restricted(limits):
         records = jaxrnn.explain(problem.with_gradients(), *problem.arguments, problem.cotangents)
         assert [r.kernel for r in records] == [kernel] * 2
         assert all(re.search(plan, r.reason) for r in records), records
-        results, gradients = problem.run()
-    expected, expected_gradients = problem.expected()
-    assert_close(results, expected, problem.bound)
-    # Where rounding flips a ReLU's mask, one gradient is wholly wrong, and about 1 in 500 is.
-    assert_close(gradients, expected_gradients, 0.15 if cell == "relu" else problem.bound)
+        problem.check()
+
+
+@pytest.mark.parametrize("real", ["bfloat16", "float16"])
+def test_relu_gradients_meet_the_table_clear_of_the_kink(real):
+    """On any back end, so that the inputs above are proved without a GPU."""
+    (y, _), _ = problem_for("block", "relu", real).check()
+    y = np.asarray(y, np.float32)
+    assert not ((y > 0) & (y < 0.04)).any()
+    assert ((y > 0).any((0, 1)) & (y == 0).any((0, 1))).mean() > 0.9  # units switch on and off
 
 
 MANY_ROWS = ["block_of_pairs", "two_tiles", "two_large_blocks", "squads", "bulk", "bulk_odd"]
