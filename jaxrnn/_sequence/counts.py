@@ -148,3 +148,9 @@ def constant(offsets: np.ndarray, dtype: Any) -> Any:
         array = jnp.asarray(offsets.astype(dtype))
     # An eager `shard_map` traces even this.
     return offsets.astype(dtype) if isinstance(array, jax.core.Tracer) else array
+
+
+def opaque(counts: Counts) -> jax.Array:
+    """Keeps XLA from folding what follows from constant counts: it takes 30 s for a million."""
+    array = jnp.asarray(counts)
+    return lax.optimization_barrier(array) if array.ndim else array

@@ -1,24 +1,22 @@
 """Sequences of unlike lengths, packed end to end: expanding, padding and unpadding them."""
 
 import functools
-import numbers
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxrnn._core import checks as _checks
 from jaxrnn._sequence import counts, kernels
+from jaxrnn._sequence import rows as _rows
 from jaxrnn._sequence.counts import Counts
 
 
 def sequence_expand(
-    x: ArrayLike,
+    x: Any,
     repeats: Any,
     *,
     offsets: Any = None,
@@ -26,36 +24,55 @@ def sequence_expand(
     axis: int = 0,
     fill_value: ArrayLike = 0,
     implementation: str | None = None,
-) -> jax.Array:
+) -> Any:
     """Writes each sequence of `x` a number of times, whole: (a b) twice is a b a b.
 
     Bad concrete counts raise. Traced ones are made harmless: negative repeats count as 0, offsets
     are clamped to the rows of `x` and kept from falling, and the output is cut at `total_rows`.
 
     Args:
-      x: `[N, ...]`, of any dtype.
+      x: `[N, ...]`, of any dtype, or a tree of such arrays, such as an `LSTMState`. A nested
+        list of numbers is one array.
       repeats: `[S]` integers from 0, or one for every sequence.
       offsets: `[S + 1]` integers that start at 0, never fall, and end at N or before. Sequence s
         is rows `offsets[s]` to `offsets[s + 1]`. By default every row is a sequence.
       total_rows: the rows of the output. Needed only when the counts are traced; NumPy counts
         stay concrete under `jit`.
       axis: the axis of the rows; 1 for a recurrent state.
-      fill_value: a scalar for the rows past the true total. They carry no gradient.
+      fill_value: a scalar for the rows past the true total. They pass their gradient to it,
+        and none to `x`.
       implementation: None for the fastest, "native" for our kernels or an error that says why
         not, "xla" for plain JAX operations.
 
     Returns:
-      `[total_rows, ...]`, of the dtype of `x`.
+      `[total_rows, ...]`, of the dtype of `x`; for a tree, that of each leaf.
     """
     name = "sequence_expand"
     _checks.implementation(name, implementation)
-    x = _read_array(name, "x", x, "[N, ...]", 1)
+    arrays, structure = _rows.read_tree(name, "x", x, "[N, ...]", 1)
+    options = (repeats, offsets, total_rows, axis, fill_value, implementation)
+    return structure.unflatten([_expand_leaf(path, a, *options) for path, a in arrays.items()])
+
+
+def _expand_leaf(
+    path: str,
+    x: jax.Array,
+    repeats: Any,
+    offsets: Any,
+    total_rows: int | None,
+    axis: int,
+    fill_value: ArrayLike,
+    implementation: str | None,
+) -> jax.Array:
+    name = "sequence_expand"
     _checks.count(name, "axis", axis, least=-x.ndim)
     if axis >= x.ndim:
-        raise ValueError(f"{name}: axis is {axis}, but x has shape {x.shape}, with no such axis.")
+        raise ValueError(
+            f"{name}: axis is {axis}, but {path} has shape {x.shape}, with no such axis."
+        )
     axis = int(axis) % x.ndim
     rows = sequences = x.shape[axis]
-    source = f"x has {rows} rows along axis {axis} and there are no offsets"
+    source = f"{path} has {rows} rows along axis {axis} and there are no offsets"
     if offsets is not None:
         offsets = counts.read_offsets(name, offsets, rows)
         sequences = offsets.shape[0] - 1
@@ -67,7 +84,7 @@ def sequence_expand(
         needed = _true_total(name, repeats, offsets, rows)
     traced = "offsets" if counts.is_concrete(repeats) else "repeats"
     total = counts.output_size(name, "total_rows", total_rows, needed, traced)
-    fill = _read_fill(name, fill_value, x.dtype)
+    fill = _rows.read_fill(name, fill_value, x.dtype)
 
     index = kernels.index_type(rows, total)
     repeats = counts.narrowed(repeats, index)
@@ -81,18 +98,19 @@ def _expand(
     x: jax.Array, repeats: Any, offsets: Any, fill: Any, axis: int, total: int, implementation: Any
 ) -> jax.Array:
     rows = x.shape[axis]
+    repeats, offsets = jax.tree.map(counts.opaque, (repeats, offsets))
     repeats = jnp.broadcast_to(repeats, (rows if offsets is None else offsets.shape[0] - 1,))
 
     def expand(data: jax.Array) -> jax.Array:
         settings = kernels.Settings(data.ndim, axis, total, implementation)
         return kernels.expand(settings, data, repeats, offsets)[0]
 
-    out = _on_data(expand, x)
+    out = _rows.on_data(expand, x)
     if fill is None:
         return out
     end = kernels.find_starts(repeats, offsets, rows, total)[-1]
     shape = [total if i == axis else 1 for i in range(x.ndim)]
-    return jnp.where(lax.broadcasted_iota(end.dtype, shape, axis) < end, out, fill)
+    return _rows.filled(lax.broadcasted_iota(end.dtype, shape, axis) < end, out, fill)
 
 
 def expanded_offsets(
@@ -122,21 +140,21 @@ def expanded_offsets(
         ends = np.cumsum(np.repeat(np.diff(offsets), repeats))
         return counts.constant(np.pad(np.pad(ends, (1, 0)), (0, total - len(ends)), "edge"), index)
     index = kernels.index_type(int(offsets[-1]) if counts.is_concrete(offsets) else 0, total)
-    lengths = jnp.diff(counts.narrowed(offsets, index))
+    lengths = jnp.diff(counts.opaque(counts.narrowed(offsets, index)))
     lengths = sequence_expand(lengths, repeats, total_rows=total, implementation="xla")
     return kernels.running_total(lengths, jnp.iinfo(lengths.dtype).max)
 
 
 def sequence_pad(
-    x: ArrayLike, offsets: Any, *, steps: int | None = None, fill_value: ArrayLike = 0
-) -> tuple[jax.Array, jax.Array]:
+    x: Any, offsets: Any, *, steps: int | None = None, fill_value: ArrayLike = 0
+) -> tuple[Any, jax.Array]:
     """Packed sequences as a padded batch, ready for a recurrent layer.
 
     Bad concrete offsets raise. Traced ones are clamped to the rows of `x` and kept from falling,
     and a sequence is cut at `steps`.
 
     Args:
-      x: `[N, ...]`, of any dtype.
+      x: `[N, ...]`, of any dtype, or a tree of arrays with the same N.
       offsets: `[S + 1]`, as for `sequence_expand`.
       steps: T. Needed only when `offsets` is traced; by default the longest length.
       fill_value: a scalar for the padding.
@@ -145,12 +163,11 @@ def sequence_pad(
       `padded` `[S, T, ...]` and `lengths` `[S]`.
     """
     name = "sequence_pad"
-    x = _read_array(name, "x", x, "[N, ...]", 1)
-    rows = x.shape[0]
+    arrays, structure = _rows.read_tree(name, "x", x, "[N, ...]", 1)
+    (rows,) = _rows.leading_shape(name, arrays, 1)
     offsets = counts.read_offsets(name, offsets, rows)
     needed = int(np.diff(offsets).max(initial=0)) if counts.is_concrete(offsets) else None
     steps = counts.output_size(name, "steps", steps, needed, "offsets")
-    fill = _read_fill(name, fill_value, x.dtype)
 
     index = kernels.index_type(rows, steps)
     if isinstance(offsets, np.ndarray):
@@ -159,19 +176,22 @@ def sequence_pad(
         lengths = jnp.minimum(jnp.diff(offsets).astype(index), steps)
     first = jnp.asarray(offsets[:-1].astype(index))
     time = lax.iota(index, steps)[None]
-    return _take(x, (first[:, None] + time,), time < lengths[:, None], fill), lengths
+    indices, valid = (first[:, None] + time,), time < lengths[:, None]
+    padded = [_rows.take(name, a, indices, valid, fill_value) for a in arrays.values()]
+    return structure.unflatten(padded), lengths
 
 
 def sequence_unpad(
-    padded: ArrayLike, lengths: Any, *, total_rows: int | None = None, fill_value: ArrayLike = 0
-) -> tuple[jax.Array, jax.Array]:
+    padded: Any, lengths: Any, *, total_rows: int | None = None, fill_value: ArrayLike = 0
+) -> tuple[Any, jax.Array]:
     """A padded batch as packed sequences: the inverse of `sequence_pad`.
 
     Bad concrete lengths raise. Traced ones are clamped to 0..T, and the output and its offsets are
     cut at `total_rows`.
 
     Args:
-      padded: `[S, T, ...]`, of any dtype. Its padding, even NaN, reaches nothing.
+      padded: `[S, T, ...]`, of any dtype, or a tree of arrays with the same S and T. The
+        padding, even NaN, reaches nothing.
       lengths: `[S]` integers from 0 to T.
       total_rows: N. Needed only when `lengths` is traced; by default their sum.
       fill_value: a scalar for the rows past the true total.
@@ -180,12 +200,13 @@ def sequence_unpad(
       `x` `[N, ...]` and `offsets` `[S + 1]`.
     """
     name = "sequence_unpad"
-    padded = _read_array(name, "padded", padded, "[S, T, ...]", 2)
-    sequences, steps = padded.shape[:2]
+    arrays, structure = _rows.read_tree(name, "padded", padded, "[S, T, ...]", 2)
+    sequences, steps = _rows.leading_shape(name, arrays, 2)
     lengths = counts.read(name, "lengths", lengths)
     if lengths.shape != (sequences,):
+        path, array = next(iter(arrays.items()))
         raise ValueError(
-            f"{name}: lengths has shape {lengths.shape}, but padded has shape {padded.shape}, so "
+            f"{name}: lengths has shape {lengths.shape}, but {path} has shape {array.shape}, so "
             f"it needs ({sequences},). The first axis of padded is the sequences."
         )
     needed = None
@@ -197,7 +218,6 @@ def sequence_unpad(
             )
         needed = int(lengths.sum())
     total = counts.output_size(name, "total_rows", total_rows, needed, "lengths")
-    fill = _read_fill(name, fill_value, padded.dtype)
 
     index = kernels.index_type(steps, total)
     if isinstance(lengths, np.ndarray):
@@ -205,9 +225,11 @@ def sequence_unpad(
     else:
         sizes = jnp.clip(counts.narrowed(lengths, index), 0, steps).astype(index)
         offsets = kernels.running_total(jnp.minimum(sizes, total), total)
-    sequence = kernels.sequence_of_each_row(jnp.asarray(offsets), total)
-    time = lax.iota(index, total) - jnp.asarray(offsets)[sequence]
-    return _take(padded, (sequence, time), sequence < sequences, fill), offsets
+    starts = counts.opaque(offsets)
+    sequence = kernels.sequence_of_each_row(starts, total)
+    indices, valid = (sequence, lax.iota(index, total) - starts[sequence]), sequence < sequences
+    packed = [_rows.take(name, a, indices, valid, fill_value) for a in arrays.values()]
+    return structure.unflatten(packed), offsets
 
 
 def _true_total(name: str, repeats: Counts, offsets: Counts | None, rows: int) -> int:
@@ -216,69 +238,3 @@ def _true_total(name: str, repeats: Counts, offsets: Counts | None, rows: int) -
     if offsets is None and repeats.ndim == 0:
         return counts.total(name, repeats, 1) * rows  # which may be symbolic
     return counts.total(name, repeats, 1 if offsets is None else np.diff(offsets))
-
-
-def _is_key(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
-
-
-def _read_array(name: str, argument: str, value: Any, form: str, least: int) -> jax.Array:
-    array = jnp.asarray(_checks.array(name, argument, value))
-    if array.ndim < least:
-        raise ValueError(f"{name}: {argument} has shape {array.shape}, but must be {form}.")
-    return array
-
-
-def _read_fill(name: str, value: Any, dtype: Any) -> jax.Array | None:
-    """A scalar of that dtype, or None for bits that are all zero."""
-    if isinstance(value, numbers.Integral) and value == 0:
-        return None
-    value = _checks.array(name, "fill_value", value)
-    if value.ndim or ((_is_key(dtype) or _is_key(value.dtype)) and value.dtype != dtype):
-        raise TypeError(
-            f"{name}: fill_value is {_checks.describe(value)}, but must be a scalar for the "
-            f"dtype {dtype}."
-        )
-    if isinstance(value, np.ndarray):
-        exact = not jnp.issubdtype(dtype, jnp.inexact)
-        imaginary = bool(np.imag(value)) and not jnp.issubdtype(dtype, jnp.complexfloating)
-        with np.errstate(invalid="ignore", over="ignore"):
-            cast = (value if np.dtype(dtype).kind == "c" else np.real(value)).astype(dtype)
-        if imaginary or (exact and cast.item() != value.item()):
-            raise ValueError(
-                f"{name}: fill_value is {value}, which {dtype} cannot hold. "
-                "Choose another, or cast the array."
-            )
-        return jnp.asarray(cast) if any(cast.tobytes()) else None
-    return value if _is_key(dtype) else lax.stop_gradient(value).astype(dtype)
-
-
-def _on_data(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """`function(x)`; for PRNG keys, by way of their bits, which add axes at the end."""
-    if not _is_key(x.dtype):
-        return function(x)
-    return jax.random.wrap_key_data(function(jax.random.key_data(x)), impl=jax.random.key_impl(x))
-
-
-def _take(x: jax.Array, indices: tuple[jax.Array, ...], valid: jax.Array, fill: Any) -> jax.Array:
-    """`x[indices]` where `valid`, and `fill` elsewhere."""
-    out = _on_data(functools.partial(_gather, indices, valid), x)
-    if fill is None:
-        return out
-    return jnp.where(jnp.expand_dims(valid, range(valid.ndim, out.ndim)), out, fill)
-
-
-def _gather(indices: tuple[jax.Array, ...], valid: jax.Array, x: jax.Array) -> jax.Array:
-    leading = len(indices)
-    x = counts.whole(x, *range(leading))
-    if any(size == 0 for size in x.shape[:leading]):  # JAX gathers nothing from an empty axis
-        x = jnp.pad(x, [(0, int(axis < leading)) for axis in range(x.ndim)])
-    sharding = jax.typeof(x).sharding
-    spec = PartitionSpec(*(None,) * valid.ndim, *tuple(sharding.spec)[leading:])
-    # Indices out of range read zeros and drop their gradient, so no two updates meet.
-    indices = (jnp.where(valid, indices[0], x.shape[0]), *indices[1:])
-    return x.at[indices].get(
-        mode="fill",
-        fill_value=0,
-        out_sharding=NamedSharding(sharding.mesh, spec) if sharding.mesh.explicit_axes else None,
-    )

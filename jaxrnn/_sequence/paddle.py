@@ -33,7 +33,8 @@ def sequence_expand(
       The output and its LoD, which is `[]` if `x_lod` is.
     """
     name = "compat.sequence_expand"
-    rows = _count_rows(name, x)
+    array = _read_x(name, x)
+    rows = int(array.shape[0])
     x_levels, y_levels = _read_lod(name, "x_lod", x_lod, rows), _read_lod(name, "y_lod", y_lod)
     if len(x_levels) > 1:
         raise ValueError(
@@ -53,7 +54,7 @@ def sequence_expand(
     offsets = x_levels[0] if x_levels else None
     sequences = rows if offsets is None else len(offsets) - 1
     repeats = _repeats(name, f"y_lod[{ref_level}]", y_levels[ref_level], sequences)
-    out = _sequence.sequence_expand(x, repeats, offsets=offsets, implementation=implementation)
+    out = _sequence.sequence_expand(array, repeats, offsets=offsets, implementation=implementation)
     if offsets is None:
         return out, []
     return out, [np.asarray(_sequence.expanded_offsets(offsets, repeats)).tolist()]
@@ -68,7 +69,8 @@ def sequence_expand_as(x: ArrayLike, y_lod: Lod, *, implementation: str | None =
       implementation: as for `jaxrnn.sequence_expand`.
     """
     name = "compat.sequence_expand_as"
-    rows = _count_rows(name, x)
+    array = _read_x(name, x)
+    rows = int(array.shape[0])
     levels = _read_lod(name, "y_lod", y_lod)
     if len(levels) != 1:
         raise ValueError(
@@ -76,17 +78,17 @@ def sequence_expand_as(x: ArrayLike, y_lod: Lod, *, implementation: str | None =
             "To choose among several, use sequence_expand with ref_level."
         )
     repeats = _repeats(name, "y_lod[0]", levels[0], rows)
-    return _sequence.sequence_expand(x, repeats, implementation=implementation)
+    return _sequence.sequence_expand(array, repeats, implementation=implementation)
 
 
-def _count_rows(name: str, x: Any) -> int:
-    shape = _checks.array(name, "x", x).shape
-    if len(shape) < 2:
+def _read_x(name: str, x: Any) -> Any:
+    x = _checks.array(name, "x", x)
+    if x.ndim < 2:
         raise ValueError(
-            f"{name}: x has shape {shape}, but Paddle needs at least two axes. "
+            f"{name}: x has shape {x.shape}, but Paddle needs at least two axes. "
             "Pass x[:, None], or use jaxrnn.sequence_expand."
         )
-    return int(shape[0])
+    return x
 
 
 def _read_lod(name: str, argument: str, lod: Any, rows: int | None = None) -> list[np.ndarray]:
