@@ -17,6 +17,8 @@ with _extras.needs("jaxrnn.nnx", "flax"):
     from flax import nnx
     from flax.nnx.nn import dtypes
 
+    from jaxrnn._flax import tabulate as _tabulate
+
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
 
@@ -63,7 +65,7 @@ class _Stack(nnx.Module):
         self.implementation = implementation
 
         def direction(slots: dict[str, _flax_stack.Slot]) -> nnx.Dict:
-            return nnx.Dict(
+            return _tabulate.Dict(
                 (field, nnx.Param(init(rngs.params(), shape, param_dtype)))
                 for field, (init, shape) in slots.items()
             )
@@ -72,7 +74,7 @@ class _Stack(nnx.Module):
         inits = (kernel_init, recurrent_kernel_init, bias_init)
         layers = _flax_stack.slots(self._kind, self, in_features, *inits)
         for name, layer in layers.items():
-            setattr(self, name, nnx.Dict((d, direction(layer[d])) for d in layer))
+            setattr(self, name, _tabulate.Dict((d, direction(layer[d])) for d in layer))
         self.rngs = nnx.data(rngs[rng_collection].fork() if dropout else None)
 
     def __call__(
@@ -95,7 +97,8 @@ class _Stack(nnx.Module):
                     "so it has no dropout stream. Pass rngs to the call."
                 )
             key = stream[self.rng_collection]() if isinstance(stream, nnx.Rngs) else stream()
-        return _flax_stack.apply(self._kind, self, vars(self), x, state, lengths, resets, key)
+        y, final = _flax_stack.apply(self._kind, self, vars(self), x, state, lengths, resets, key)
+        return y, _tabulate.printable(self, final)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets `nnx.view` switch dropout.
@@ -317,7 +320,7 @@ def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:
     return _flax_unroll.Runner(
         feature_axes=rnn.cell.num_feature_axes,
         implementation=getattr(rnn, "implementation", None),
-        initial_carry=lambda shape: rnn.cell.initialize_carry(shape, stream),
+        initial_carry=lambda shape: _tabulate.initialize_carry(rnn.cell, shape, stream),
         fused_cell=lambda: _fused_cell(rnn),
         scan=scan,
     )

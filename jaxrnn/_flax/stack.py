@@ -104,17 +104,16 @@ def apply(
 ) -> tuple[jax.Array, Any]:
     """Runs the stack on the `stored` tree. No `key` means no dropout."""
     layers = [stored[f"layer_{index}"] for index in range(module.num_layers)]
-    params = tuple(
-        tuple(
-            jaxrnn.Weights(**{field: w[...] for field, w in layer[direction].items()})
-            for direction in _DIRECTIONS[: len(layer)]
-        )
-        for layer in layers
-    )
+    params = tuple(tuple(_weights(layer[d]) for d in _DIRECTIONS if d in layer) for layer in layers)
     options = _attributes(module, _SHARED_CALL_OPTIONS + kind.call_options)
     if key is not None:
         options |= {"dropout": module.dropout, "key": key}
     return kind.apply(params, x, state, lengths=lengths, resets=resets, **options)
+
+
+def _weights(stored: Mapping[str, Any]) -> jaxrnn.Weights:
+    # By name, since `nnx.tabulate` adds a key of its own.
+    return jaxrnn.Weights(**{f: stored[f][...] for f in jaxrnn.Weights._fields if f in stored})
 
 
 def _attributes(module: Any, names: tuple[str, ...]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 
 import jaxrnn
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.explain import Record, tag
 from jaxrnn._flax.batch import Batch, checked_batch
 from jaxrnn._flax.cells import FusedCell, NotFusableError
 
@@ -117,12 +119,25 @@ class _Direction(NamedTuple):
     runner: Runner
     carry: Carry
     cell: FusedCell | None
+    obstacle: str = ""  # why there is no cell
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fallback:
+    """The note for `explain` on a cell that runs through Flax's scan."""
+
+    obstacle: str
+
+    def __call__(self, _: Any) -> Record:
+        reason = f"the cell runs through Flax's scan, because {self.obstacle}"
+        return Record("flax_scan", "xla", "reference", reason, 0, 0)
 
 
 def _prepare(runner: Runner, batch: Batch, carry: Carry) -> _Direction:
     _checks.implementation("RNN", runner.implementation)
     if carry is None:
         carry = runner.initial_carry(batch.step_shape)
+    carry = jax.tree.map(_read_carry, carry)
     try:
         cell = runner.fused_cell()
         h = _states(cell, carry, batch)[0]
@@ -137,12 +152,17 @@ def _prepare(runner: Runner, batch: Batch, carry: Carry) -> _Direction:
                 f'RNN: implementation="native" cannot run this cell, because {reason}. '
                 "With implementation=None it runs through Flax's scan."
             ) from None
-        return _Direction(runner, carry, None)
+        return _Direction(runner, carry, None, str(reason))
     options = cell.options | {
         "dtype": jax.dtypes.canonicalize_dtype(dtype),
         "implementation": runner.implementation,
     }
     return _Direction(runner, carry, cell._replace(options=options))
+
+
+def _read_carry(leaf: Any) -> Any:
+    # A Python number keeps its weak type.
+    return _checks.array("RNN", "initial_carry", leaf) if hasattr(leaf, "shape") else leaf
 
 
 def _states(cell: FusedCell, carry: Carry, batch: Batch) -> list[Any]:
@@ -257,7 +277,8 @@ def _scan(direction: _Direction, batch: Batch) -> tuple[Carry, Any]:
         new_carry, y = cell(seen, _keep(valid, x))
         return jax.tree.map(hold, new_carry, carry), _keep(valid, y)
 
-    inputs = (batch.x, batch.valid(), batch.resets)
+    # An input, since a caller may use only the carry or only the outputs.
+    inputs = (tag(batch.x, _Fallback(direction.obstacle), None), batch.valid(), batch.resets)
     return direction.runner.scan(step, direction.carry, inputs, batch.time_axis)
 
 

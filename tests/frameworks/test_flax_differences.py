@@ -7,6 +7,8 @@ import pytest
 from agreement import assert_agree, normal
 from flax_apis import HIDDEN, INPUTS, each_api
 
+import jaxrnn
+
 X = normal(3, 5, INPUTS)
 each_path = pytest.mark.parametrize("fused", [True, False], ids=["fused", "scanned"])
 
@@ -130,6 +132,21 @@ def test_native_says_why_a_cell_is_not_fused(api):
     model = api.model(rnn(api, fused=False, implementation="native"), X)
     with pytest.raises(ValueError, match=r"because its gate_fn and activation_fn are not"):
         model.apply(model.params, X)
+
+
+@each_api
+@pytest.mark.parametrize("used", [0, 1], ids=["carry", "outputs"])
+def test_explain_says_why_a_cell_is_not_fused(api, used):
+    model = api.model(rnn(api, fused=False, return_carry=True, reverse=True), X)
+
+    def loss(params, x):
+        return jax.tree.leaves(model.apply(params, x)[used])[0].sum()
+
+    mapped = jax.vmap(lambda params, x: loss(params, x[None]), (None, 0))
+    for function in (loss, jax.jit(jax.grad(loss, (0, 1))), mapped):
+        (record,) = jaxrnn.explain(function, model.params, X)
+        assert (record.op, record.implementation) == ("flax_scan", "xla")
+        assert "because its gate_fn and activation_fn are not" in record.reason
 
 
 @each_api

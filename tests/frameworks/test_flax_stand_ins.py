@@ -44,7 +44,9 @@ def check_against_flax(api, build, *, calls, x=X, random_carry=False, **argument
     theirs, ours = (api.model(build(lib), x, **arguments) for lib in (api.flax, api.ours))
     assert jax.tree.map(np.shape, ours.params) == jax.tree.map(np.shape, theirs.params)
     params = theirs.params
-    assert len(jaxrnn.explain(lambda: ours.apply(params, x, **arguments))) == calls
+    ops = [record.op for record in jaxrnn.explain(lambda: ours.apply(params, x, **arguments))]
+    assert ops
+    assert len(ops) - ops.count("flax_scan") == calls
 
     carry = mask = None
     if random_carry:
