@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
+from jaxrnn._core import checks as _checks
 from jaxrnn._layers.functions import Implementation
 from jaxrnn._sequence.paddle import sequence_expand, sequence_expand_as
 
@@ -148,6 +149,7 @@ def _split(
 ) -> list[jax.Array]:
     shapes = _shapes(input_size, hidden_size, num_layers, bidirectional)
     *cuts, size = itertools.accumulate(map(math.prod, shapes))
+    weights = _checks.array("compat", "weights", weights)
     if jnp.shape(weights) != (size,):
         raise ValueError(
             f"compat: weights has shape {jnp.shape(weights)}, but {input_size=}, "

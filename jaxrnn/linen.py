@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
+from jaxrnn._core import checks as _checks
 from jaxrnn._core import extras as _extras
 from jaxrnn._flax import cells as _flax_cells
 from jaxrnn._flax import stack as _flax_stack
@@ -54,8 +55,9 @@ class _Stack(nn.Module):
     ) -> tuple[jax.Array, Any]:
         """Returns `(y, state)`. With dropout, give `deterministic` here or as a field."""
         inits = (self.kernel_init, self.recurrent_kernel_init, self.bias_init)
+        x = _checks.array(self._kind.apply.__name__, "x", x)
         # A scalar x gets its error from the layer.
-        in_features = jnp.shape(x)[-1] if jnp.ndim(x) else 1
+        in_features = x.shape[-1] if x.ndim else 1
         layers = _flax_stack.slots(self._kind, self, in_features, *inits)
         stored = {
             name: _Parameters(layer, self.param_dtype, name=name)()

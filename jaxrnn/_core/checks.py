@@ -67,19 +67,23 @@ def number(name: str, argument: str, value: Any) -> float:
     return float(value)
 
 
-def key(name: str, value: Any) -> None:
+def key(name: str, value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = array(name, "key", value)
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
     typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
     if not typed and not (dtype == np.uint32 and len(shape) == 1):
         raise TypeError(
             f"{name}: key is {describe(value)}, but must be one key, such as jax.random.key(0)."
         )
+    return value
 
 
 def float_type(name: str, value: Any) -> Any:
     """The `dtype` argument, as a dtype."""
     try:
         dtype = jax.dtypes.canonicalize_dtype(float) if value is float else jnp.dtype(value)
+        dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
     except TypeError:
         dtype = None
     if value is None or dtype is None or dtype not in FLOAT_TYPES:
@@ -95,17 +99,30 @@ def float_type(name: str, value: Any) -> Any:
 
 def array(name: str, argument: str, value: Any) -> Any:
     """A JAX or NumPy array. Nothing concrete is moved, narrowed or turned into a tracer."""
-    if isinstance(value, jax.Array | np.ndarray):
-        return value
+    if not isinstance(value, jax.Array | np.ndarray):
+        value = _converted(name, argument, value)
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))
+    return value
+
+
+def _converted(name: str, argument: str, value: Any) -> Any:
+    refusal = f"{name}: {argument} is {describe(value)}, but must be an array"
+    leaves = jax.tree.leaves(value)
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     try:
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
         result = (
             jnp.asarray(value) if traced or hasattr(value, "__jax_array__") else np.asarray(value)
         )
-    except (TypeError, ValueError, RuntimeError):
-        result = None
-    if result is None or result.dtype.kind in "OSU":
-        raise TypeError(f"{name}: {argument} is {describe(value)}, but must be an array.")
+    except (TypeError, ValueError, RuntimeError) as error:
+        if any(getattr(leaf, "requires_grad", False) for leaf in leaves):
+            raise TypeError(
+                f"{name}: {argument} is a PyTorch tensor that requires a gradient, but JAX cannot "
+                "pass one back to PyTorch. Detach it: tensor.detach().cpu().numpy()."
+            ) from None
+        raise TypeError(f"{refusal} that NumPy can read: {error}") from None
+    if result.dtype.kind in "OSU":
+        raise TypeError(f"{refusal}.")
     return result
 
 

@@ -54,7 +54,7 @@ def _apply(
             "Pass key=jax.random.key(seed) to train, or dropout=0 to evaluate."
         )
     if key is not None:
-        _checks.key(name, key)
+        key = _checks.key(name, key)
 
     stack = _arguments.read_params(name, params, name)
     if reverse and stack.directions == 2:

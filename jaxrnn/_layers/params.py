@@ -41,6 +41,10 @@ class LSTMState(NamedTuple):
     c: Array
 
 
+# Exported programs store these names.
+jax.export.register_namedtuple_serialization(Weights, serialized_name="jaxrnn.Weights")
+jax.export.register_namedtuple_serialization(LSTMState, serialized_name="jaxrnn.LSTMState")
+
 Params = tuple[tuple[Weights, ...], ...]  # layers, then directions
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
@@ -60,7 +64,7 @@ def _init(
     peephole: bool = False,
 ) -> Params:
     name = f"init_{layer}"
-    _checks.key(name, key)
+    key = _checks.key(name, key)
     _checks.count(name, "input_size", input_size, least=1)
     _checks.count(name, "hidden_size", hidden_size, least=1)
     _checks.count(name, "num_layers", num_layers, least=1)
