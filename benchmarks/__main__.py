@@ -102,7 +102,7 @@ def restrict_device(name: str) -> None:
     try:
         importlib.import_module("jaxrnn._cuda").restrict(DEVICE_LIMITS[name])
     except ImportError as error:
-        raise ValueError(f"--device-limits needs a CUDA build of jaxrnn ({error}).") from None
+        raise ValueError(f"--device-limits needs jaxrnn's extension modules ({error}).") from None
 
 
 def benchmark(args: argparse.Namespace, selection: run.Selection, command: str) -> int:
