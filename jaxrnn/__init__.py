@@ -4,9 +4,10 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxrnn._core.explain import explain
-from jaxrnn._layers.functions import gru, lstm, rnn, zero_state
+from jaxrnn._layers.functions import gru, lstm, rnn
 from jaxrnn._layers.layer import Layer
 from jaxrnn._layers.params import LSTMState, Weights, init_gru, init_lstm, init_rnn
+from jaxrnn._layers.zeros import zero_state
 from jaxrnn._sequence.functions import (
     expanded_offsets,
     sequence_expand,
