@@ -28,7 +28,7 @@ inline Device to_device(const nanobind::dict& dict) {
           cast<bool>(dict["cooperative"]),
           cast<decltype(Device::clusters)>(dict["clusters"]),
           cast<bool>(dict["warpgroups"]),
-cast<bool>(dict[dict.contains("roles_apart") ? "roles_apart" : "warpgroups"])};
+          cast<bool>(dict[dict.contains("roles_apart") ? "roles_apart" : "warpgroups"])};
 }
 
 }  // namespace jaxrnn

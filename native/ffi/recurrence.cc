@@ -19,8 +19,9 @@ Failure read_attributes(const ffi::Dictionary& attrs, Problem& p) {
   const auto field = [&](int i) { return (*fields)[i]; };
   if (field(0) < 0 || field(0) >= static_cast<int64_t>(std::size(kTypes)))
     return "the problem has no known type";
-  p = {program,  program->cell, static_cast<Dtype>(field(0)), program->backward, field(1) != 0,
-       field(2), field(3),      field(4),                     field(5)};
+  p = {program,           program->cell, static_cast<Dtype>(field(0)),
+       program->backward, field(1) != 0, field(2),
+       field(3),          field(4),      field(5)};
   p.time_major = field(6), p.reverse = field(7);
   return {};
 }
@@ -94,7 +95,8 @@ Failure read_call(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::D
     const Sequence& s = program.inputs[i];
     a.inputs[i] = b.operand("an input", type(s), positions * s.width(p.hidden));
   }
-  for (int i = 0; i < p.cell.states; ++i) a.initial[i] = b.operand("a state", acc, state, kOptional);
+  for (int i = 0; i < p.cell.states; ++i)
+    a.initial[i] = b.operand("a state", acc, state, kOptional);
   a.recurrent = b.operand("recurrent", real, p.groups * p.hidden * p.cell.gates * p.hidden);
   a.vectors = b.operand("vectors", acc, p.groups * p.cell.vectors * p.hidden);
   a.lengths =

@@ -26,7 +26,8 @@ struct BulkLayout : Tiling {
   }
 
   // An operand has a *part* from each of its source blocks: for each MMA step two halves of eight
-  // values, as [half][row], a packet each. Those with no bound in float32 end with a scale for each row.
+  // values, as [half][row], a packet each. Those with no bound in float32 end with a scale for each
+  // row.
   constexpr int sources(int blocks) const { return blocks / operands(); }
   constexpr int part_steps() const { return backward ? gates : 1; }
   constexpr bool part_scales() const { return (backward && scaled) || self_scaled; }

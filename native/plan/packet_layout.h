@@ -21,8 +21,9 @@ struct PacketLayout : Tiling {
 
   static constexpr int kProductWarps = kWarps, kMostSlabs = 2, kMostGates = 8;
 
-  // Without squads, the partial sums of many tiles would outgrow L2. A squad sends a row's gradients
-  // from 16 lanes, and a heavy cell has no registers left for a count of tiles that varies.
+  // Without squads, the partial sums of many tiles would outgrow L2. A squad sends a row's
+  // gradients from 16 lanes, and a heavy cell has no registers left for a count of tiles that
+  // varies.
   constexpr bool exists() const {
     if (gates > kMostGates || (squad > 1 && member_packets() > 16)) return false;
     return tiles || (backward == (squad > 1) && (burden <= 4 || gates < 4));
@@ -50,7 +51,9 @@ struct PacketLayout : Tiling {
   constexpr int fragments() const { return 8 * gates; }
   constexpr bool heavy_cells() const { return burden * width > 8; }  // in registers
   // The registers that the cells and the sums need beyond those of an LSTM with peepholes.
-  constexpr int crowding() const { return std::max(burden - 7, 0) * width + 4 * std::max(gates - 4, 0); }
+  constexpr int crowding() const {
+    return std::max(burden - 7, 0) * width + 4 * std::max(gates - 4, 0);
+  }
   // The tightest kernels leave the end of the first slab in shared memory as well.
   constexpr int register_fragments() const {
     if (crowding()) return std::min(fragments(), std::max(28 - round_up(crowding(), 8) / 4, 12));
@@ -72,7 +75,9 @@ struct PacketLayout : Tiling {
   constexpr int depth_warps() const { return kWarps / unit_warps(); }
   constexpr int sums_pitch() const { return units + 1; }  // odd, to spread over the banks
   constexpr int unit_packets() const { return ceil_div(gates, 4); }
-  constexpr int sums_packets() const { return unit_packets() * depth_warps() * rows() * sums_pitch(); }
+  constexpr int sums_packets() const {
+    return unit_packets() * depth_warps() * rows() * sums_pitch();
+  }
 
   constexpr int part_packets() const { return rows() * units / 8; }  // a block's share of h
 

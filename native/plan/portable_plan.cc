@@ -158,8 +158,11 @@ Workspace portable_workspace(const Problem& p) {
 
 Choice describe(const PortablePlan& plan, const Problem& p) {
   if (!plan.resident) {
-    return {"portable", "1 row a block, weights and state in global memory", false,
-            "the hidden size is too large for the portable kernel to keep on chip", {{"teams", plan.teams}, {"blocks", 1}, {"rows", 1}}};
+    return {"portable",
+            "1 row a block, weights and state in global memory",
+            false,
+            "the hidden size is too large for the portable kernel to keep on chip",
+            {{"teams", plan.teams}, {"blocks", 1}, {"rows", 1}}};
   }
   const char* where = streamed_patches(plan, p) ? "on chip and streamed"
                       : plan.shared_patches     ? "in registers and shared memory"
@@ -167,8 +170,13 @@ Choice describe(const PortablePlan& plan, const Problem& p) {
   const bool preferred = plan.speedup >= 1;
   return {"portable",
           counted(plan.rows, "row") + " on " + counted(plan.team, "block") + ", weights " + where,
-          preferred, preferred ? "" : "at this size a matrix product per step is faster",
-          {{"teams", plan.teams}, {"blocks", plan.team}, {"units", plan.units}, {"rows", plan.rows}, {"shared_bytes", plan.shared_bytes}}};
+          preferred,
+          preferred ? "" : "at this size a matrix product per step is faster",
+          {{"teams", plan.teams},
+           {"blocks", plan.team},
+           {"units", plan.units},
+           {"rows", plan.rows},
+           {"shared_bytes", plan.shared_bytes}}};
 }
 
 }  // namespace jaxrnn

@@ -46,7 +46,9 @@ struct Sequence {
   constexpr int slots() const { return blocks ? blocks : 1; }  // the numbers that one unit sees
   constexpr int64_t width(int64_t hidden) const { return blocks ? blocks * hidden : 1; }
   constexpr int item_bytes(Dtype dtype) const {
-    return storage == Storage::kReal ? size_of(dtype) : storage == Storage::kAcc ? size_of_acc(dtype) : 1;
+    return storage == Storage::kReal  ? size_of(dtype)
+           : storage == Storage::kAcc ? size_of_acc(dtype)
+                                      : 1;
   }
 };
 
@@ -67,7 +69,7 @@ struct Problem {
   CellSizes cell;  // the program's
   Dtype dtype;
   bool backward;  // the program's
-  bool exact;  // float32 must be true float32, not TF32-class
+  bool exact;     // float32 must be true float32, not TF32-class
   int64_t groups, batch, steps, hidden;
   int directions = 1;
   bool time_major = false;

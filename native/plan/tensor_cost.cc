@@ -58,8 +58,8 @@ Step step_of(const BulkLayout& l, const TensorPlan& plan) {
   const double step = l.self_scaled ? 0.06 : l.part_scales() ? 0.03 : 0.018;  // of the MMA
   // A short ring of stages cannot keep enough copies in flight.
   const int copies = l.stages(plan.blocks, plan.tiles, plan.shared_bytes) - 1;
-  const double product = std::max(l.depth_steps(plan.blocks) * step,
-                                  l.operand_stages(plan.blocks) * 0.42 / copies);
+  const double product =
+      std::max(l.depth_steps(plan.blocks) * step, l.operand_stages(plan.blocks) * 0.42 / copies);
   const double cells = (l.backward ? 1.38 : 0.85) + (l.scaled ? 0.22 : 0);
   const double trips = l.backward ? 1.35 + 0.96 * rows : 0.9 + 0.75 * rows;
   return {trips + product + crowding + (l.aligned ? 0 : 0.3),

@@ -139,8 +139,14 @@ Choice describe(const TensorPlan& plan, const Problem& p) {
           preferred,
           preferred ? "the recurrent weights stay on the tensor cores for all steps"
                     : "one matrix product a step is faster for so few steps or so many rows",
-          {{"teams", plan.teams}, {"blocks", plan.blocks}, {"units", layout.units}, {"tiles", plan.tiles},
-           {"rows", plan.rows}, {"waves", plan.waves}, {"shape", plan.shape}, {"shared_bytes", plan.shared_bytes}}};
+          {{"teams", plan.teams},
+           {"blocks", plan.blocks},
+           {"units", layout.units},
+           {"tiles", plan.tiles},
+           {"rows", plan.rows},
+           {"waves", plan.waves},
+           {"shape", plan.shape},
+           {"shared_bytes", plan.shared_bytes}}};
 }
 
 }  // namespace jaxrnn

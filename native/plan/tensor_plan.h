@@ -13,8 +13,7 @@ namespace jaxrnn {
 template <class Visitor>
 auto with_layout(const Problem& p, int shape, Visitor visit) {
   const Shape& s = kShapes[shape];
-  if (s.exchange == Exchange::kBulk)
-    return visit(BulkLayout{s, p.cell, p.dtype, p.backward});
+  if (s.exchange == Exchange::kBulk) return visit(BulkLayout{s, p.cell, p.dtype, p.backward});
   return visit(PacketLayout{s, p.cell, p.dtype, p.backward});
 }
 

@@ -93,7 +93,8 @@ struct Tiling : Shape {
   constexpr bool crews_apart() const { return backward || exchange == Exchange::kCluster; }
   constexpr int most_tiles() const { return tiles ? tiles : bulk() ? 4 : 8; }
 
-  // A cell thread's *record* of a tile, which it keeps between turns: its cursor, states and totals.
+  // A cell thread's *record* of a tile, which it keeps between turns: its cursor, states and
+  // totals.
   constexpr int state_packets() const { return ceil_div(width * states, 4); }
   constexpr int total_packets() const { return ceil_div(width * totals, 4); }
   constexpr int record_packets() const { return 1 + state_packets() + total_packets(); }

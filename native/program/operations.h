@@ -5,67 +5,67 @@
 // anything but 0 counts as true.
 //
 // A leaf takes no operands. Its fields say what it reads.
-#define JAXRNN_LEAVES(X)                                                     \
-  X(kConstant, "constant", 0) /* `number` */                                 \
-  X(kInput, "input", 0)       /* block b of input sequence a */              \
-  X(kVector, "vector", 0)     /* vector a */                                 \
-  X(kState, "state", 0)       /* state a, as the step finds it */            \
+#define JAXRNN_LEAVES(X)                                          \
+  X(kConstant, "constant", 0) /* `number` */                      \
+  X(kInput, "input", 0)       /* block b of input sequence a */   \
+  X(kVector, "vector", 0)     /* vector a */                      \
+  X(kState, "state", 0)       /* state a, as the step finds it */ \
   X(kProduct, "product", 0)   /* forward only: block a of state 0 times R */
 
 // These give truth values.
-#define JAXRNN_PREDICATES(X)      \
-  X(kLess, "less", 2)             \
-  X(kLessEqual, "less_equal", 2)  \
-  X(kEqual, "equal", 2)           \
-  X(kNot, "not", 1)               \
-  X(kAnd, "and", 2)               \
+#define JAXRNN_PREDICATES(X)     \
+  X(kLess, "less", 2)            \
+  X(kLessEqual, "less_equal", 2) \
+  X(kEqual, "equal", 2)          \
+  X(kNot, "not", 1)              \
+  X(kAnd, "and", 2)              \
   X(kOr, "or", 2)
 
 // Each back end has its own fast form of these.
-#define JAXRNN_ARITHMETIC(X)                                                     \
-  X(kAdd, "add", 2)                                                              \
-  X(kSubtract, "subtract", 2)                                                    \
-  X(kMultiply, "multiply", 2)                                                    \
-  X(kDivide, "divide", 2)                                                        \
-  X(kNegate, "negate", 1)                                                        \
-  X(kAbs, "abs", 1)                                                              \
-  X(kMin, "min", 2)               /* NaN if either is */                         \
-  X(kMax, "max", 2)               /* likewise */                                 \
-  X(kSelect, "select", 3)         /* a ? b : c */                                \
-  X(kSigmoid, "sigmoid", 1)                                                      \
-  X(kComplement, "complement", 1) /* 1 - sigmoid(a), with no cancellation */     \
-  X(kTanh, "tanh", 1)                                                            \
-  X(kTanhSlope, "tanh_slope", 1)  /* 1 - tanh(a)^2, with no cancellation */      \
-  X(kExp, "exp", 1)                                                              \
+#define JAXRNN_ARITHMETIC(X)                                                 \
+  X(kAdd, "add", 2)                                                          \
+  X(kSubtract, "subtract", 2)                                                \
+  X(kMultiply, "multiply", 2)                                                \
+  X(kDivide, "divide", 2)                                                    \
+  X(kNegate, "negate", 1)                                                    \
+  X(kAbs, "abs", 1)                                                          \
+  X(kMin, "min", 2)       /* NaN if either is */                             \
+  X(kMax, "max", 2)       /* likewise */                                     \
+  X(kSelect, "select", 3) /* a ? b : c */                                    \
+  X(kSigmoid, "sigmoid", 1)                                                  \
+  X(kComplement, "complement", 1) /* 1 - sigmoid(a), with no cancellation */ \
+  X(kTanh, "tanh", 1)                                                        \
+  X(kTanhSlope, "tanh_slope", 1) /* 1 - tanh(a)^2, with no cancellation */   \
+  X(kExp, "exp", 1)                                                          \
   X(kSqrt, "sqrt", 1)
 
 // X(code, function, operands): functions of C's <math.h>.
-#define JAXRNN_LIBRARY(X)  \
-  X(kLog, log, 1)          \
-  X(kLog1p, log1p, 1)      \
-  X(kExpm1, expm1, 1)      \
-  X(kExp2, exp2, 1)        \
-  X(kPow, pow, 2)          \
-  X(kCbrt, cbrt, 1)        \
-  X(kSin, sin, 1)          \
-  X(kCos, cos, 1)          \
-  X(kTan, tan, 1)          \
-  X(kAsin, asin, 1)        \
-  X(kAcos, acos, 1)        \
-  X(kAtan, atan, 1)        \
-  X(kAtan2, atan2, 2)      \
-  X(kSinh, sinh, 1)        \
-  X(kCosh, cosh, 1)        \
-  X(kAsinh, asinh, 1)      \
-  X(kAcosh, acosh, 1)      \
-  X(kAtanh, atanh, 1)      \
-  X(kErf, erf, 1)          \
-  X(kErfc, erfc, 1)        \
-  X(kFloor, floor, 1)      \
-  X(kCeil, ceil, 1)        \
-  X(kRint, rint, 1)        \
-  X(kRound, round, 1)      \
-  X(kFmod, fmod, 2)        \
+#define JAXRNN_LIBRARY(X) \
+  X(kLog, log, 1)         \
+  X(kLog1p, log1p, 1)     \
+  X(kExpm1, expm1, 1)     \
+  X(kExp2, exp2, 1)       \
+  X(kPow, pow, 2)         \
+  X(kCbrt, cbrt, 1)       \
+  X(kSin, sin, 1)         \
+  X(kCos, cos, 1)         \
+  X(kTan, tan, 1)         \
+  X(kAsin, asin, 1)       \
+  X(kAcos, acos, 1)       \
+  X(kAtan, atan, 1)       \
+  X(kAtan2, atan2, 2)     \
+  X(kSinh, sinh, 1)       \
+  X(kCosh, cosh, 1)       \
+  X(kAsinh, asinh, 1)     \
+  X(kAcosh, acosh, 1)     \
+  X(kAtanh, atanh, 1)     \
+  X(kErf, erf, 1)         \
+  X(kErfc, erfc, 1)       \
+  X(kFloor, floor, 1)     \
+  X(kCeil, ceil, 1)       \
+  X(kRint, rint, 1)       \
+  X(kRound, round, 1)     \
+  X(kFmod, fmod, 2)       \
   X(kCopysign, copysign, 2)
 
 namespace jaxrnn {
@@ -73,7 +73,7 @@ namespace jaxrnn {
 #define JAXRNN_CODE(code, name, operands) code,
 enum class Code {
   JAXRNN_LEAVES(JAXRNN_CODE) JAXRNN_PREDICATES(JAXRNN_CODE) JAXRNN_ARITHMETIC(JAXRNN_CODE)
-  JAXRNN_LIBRARY(JAXRNN_CODE)
+      JAXRNN_LIBRARY(JAXRNN_CODE)
 };
 #undef JAXRNN_CODE
 
@@ -84,9 +84,8 @@ struct CodeInfo {
 
 #define JAXRNN_NAMED(code, name, operands) {name, operands},
 #define JAXRNN_FUNCTION(code, function, operands) {#function, operands},
-inline constexpr CodeInfo kCodes[] = {
-    JAXRNN_LEAVES(JAXRNN_NAMED) JAXRNN_PREDICATES(JAXRNN_NAMED) JAXRNN_ARITHMETIC(JAXRNN_NAMED)
-    JAXRNN_LIBRARY(JAXRNN_FUNCTION)};
+inline constexpr CodeInfo kCodes[] = {JAXRNN_LEAVES(JAXRNN_NAMED) JAXRNN_PREDICATES(
+    JAXRNN_NAMED) JAXRNN_ARITHMETIC(JAXRNN_NAMED) JAXRNN_LIBRARY(JAXRNN_FUNCTION)};
 #undef JAXRNN_FUNCTION
 #undef JAXRNN_NAMED
 

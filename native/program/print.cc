@@ -10,18 +10,30 @@ namespace {
 // # stands for the next operand. Any other operation is a function of its name.
 const char* infix_form(Code code) {
   switch (code) {
-    case Code::kLess: return "# < #";
-    case Code::kLessEqual: return "# <= #";
-    case Code::kEqual: return "# == #";
-    case Code::kNot: return "# == 0";
-    case Code::kAnd: return "(# != 0) & (# != 0)";
-    case Code::kOr: return "(# != 0) | (# != 0)";
-    case Code::kAdd: return "# + #";
-    case Code::kSubtract: return "# - #";
-    case Code::kMultiply: return "# * #";
-    case Code::kNegate: return "-#";
-    case Code::kSelect: return "# != 0 ? # : #";
-    default: return nullptr;
+    case Code::kLess:
+      return "# < #";
+    case Code::kLessEqual:
+      return "# <= #";
+    case Code::kEqual:
+      return "# == #";
+    case Code::kNot:
+      return "# == 0";
+    case Code::kAnd:
+      return "(# != 0) & (# != 0)";
+    case Code::kOr:
+      return "(# != 0) | (# != 0)";
+    case Code::kAdd:
+      return "# + #";
+    case Code::kSubtract:
+      return "# - #";
+    case Code::kMultiply:
+      return "# * #";
+    case Code::kNegate:
+      return "-#";
+    case Code::kSelect:
+      return "# != 0 ? # : #";
+    default:
+      return nullptr;
   }
 }
 
@@ -36,7 +48,10 @@ bool is_forgiving(const Program& p) {
 class Printer {
  public:
   Printer(const Program& p, Dtype dtype)
-      : p_(p), wide_(dtype == Dtype::kFloat64), stages_(stages_of(p)), prepared_(prepared_values(p)) {
+      : p_(p),
+        wide_(dtype == Dtype::kFloat64),
+        stages_(stages_of(p)),
+        prepared_(prepared_values(p)) {
     out_.imbue(std::locale::classic());
     out_ << std::boolalpha;
   }
@@ -50,7 +65,8 @@ class Printer {
     constant("int", "kPrepared", std::max<size_t>(prepared_.size(), 1));
     out_ << "  static constexpr CellSizes sizes() { return {" << c.gates << ", " << c.states << ", "
          << c.vectors << ", " << c.totals << ", " << c.burden << ", " << c.bounded << "}; }\n"
-         << "  static __device__ __forceinline__ V bound() { return " << literal(p_.bound) << "; }\n";
+         << "  static __device__ __forceinline__ V bound() { return " << literal(p_.bound)
+         << "; }\n";
     inputs();
     outputs();
     prepare();
@@ -86,7 +102,8 @@ class Printer {
         const Operation& op = p_.operations[v];
         if (op.code != Code::kInput || op.a != static_cast<int>(i)) continue;
         read = true;
-        if (std::count(prepared_.begin(), prepared_.end(), static_cast<int>(v))) passed_on |= 1u << op.b;
+        if (std::count(prepared_.begin(), prepared_.end(), static_cast<int>(v)))
+          passed_on |= 1u << op.b;
       }
       first_slots_.push_back(slots);
       if (!read) continue;
@@ -115,8 +132,9 @@ class Printer {
   }
 
   void step() {
-    begin_function("M", "bool step(const V* prepared, const V* vectors, V* product, V* states, "
-                        "V* stores, V* totals)");
+    begin_function("M",
+                   "bool step(const V* prepared, const V* vectors, V* product, V* states, "
+                   "V* stores, V* totals)");
     for (size_t i = 0; i < prepared_.size(); ++i)
       out_ << "    const V v" << prepared_[i] << " = prepared[" << i << "];\n";
     values(Stage::kLate);
@@ -133,7 +151,8 @@ class Printer {
   void values(Stage stage) {
     for (size_t v = 0; v < stages_.size(); ++v) {
       if (stages_[v] != stage && stages_[v] != Stage::kFixed) continue;
-      out_ << "    [[maybe_unused]] const V v" << v << " = " << expression(p_.operations[v]) << ";\n";
+      out_ << "    [[maybe_unused]] const V v" << v << " = " << expression(p_.operations[v])
+           << ";\n";
     }
   }
 
@@ -145,13 +164,16 @@ class Printer {
   static std::string name(int value) { return "v" + std::to_string(value); }
 
   std::string expression(const Operation& op) const {
-    const auto at = [](const char* array, int i) { return array + ("[" + std::to_string(i) + "]"); };
+    const auto at = [](const char* array, int i) {
+      return array + ("[" + std::to_string(i) + "]");
+    };
     if (op.code == Code::kConstant) return literal(op.number);
     if (op.code == Code::kInput) return at("inputs", first_slots_[op.a] + op.b);
     if (op.code == Code::kVector) return at("vectors", op.a);
     if (op.code == Code::kState) return at("states", op.a);
     if (op.code == Code::kProduct) return at("product", op.a);
-    const std::string function = info(op.code).name, call = info(op.code).operands > 1 ? "(#, #)" : "(#)";
+    const std::string function = info(op.code).name,
+                      call = info(op.code).operands > 1 ? "(#, #)" : "(#)";
     const std::string form = infix_form(op.code)   ? infix_form(op.code)
                              : is_library(op.code) ? "::" + function + (wide_ ? "" : "f") + call
                                                    : "M::" + function + call;
@@ -168,7 +190,8 @@ class Printer {
     uint32_t bits32;
     std::memcpy(&bits64, &number, sizeof bits64);
     std::memcpy(&bits32, &single, sizeof bits32);
-    return "bits_as<V>(" + (wide_ ? std::to_string(bits64) + "ull" : std::to_string(bits32) + "u") + ")";
+    return "bits_as<V>(" + (wide_ ? std::to_string(bits64) + "ull" : std::to_string(bits32) + "u") +
+           ")";
   }
 
   const Program& p_;

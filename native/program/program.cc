@@ -70,7 +70,8 @@ Operation read_operation(Reader& in, const Program& p) {
   if (op.code == Code::kConstant) op.number = in.number("a constant");
   if (op.code == Code::kVector) op.a = in.index("a vector's index", p.cell.vectors);
   if (op.code == Code::kState) op.a = in.index("a state's index", p.cell.states);
-  if (op.code == Code::kProduct) op.a = in.index("a product's index", p.backward ? 0 : p.cell.gates);
+  if (op.code == Code::kProduct)
+    op.a = in.index("a product's index", p.backward ? 0 : p.cell.gates);
   if (op.code == Code::kInput) {
     op.a = in.index("an input's index", p.inputs.size());
     op.b = in.index("an input's block", p.inputs[op.a].slots());
@@ -142,7 +143,9 @@ Failure intern_program(const int64_t* words, size_t count, const Program*& progr
 
 std::vector<int> results_of(const Program& p) {
   std::vector<int> results = p.states;
-  const auto add = [&](const auto& more) { results.insert(results.end(), more.begin(), more.end()); };
+  const auto add = [&](const auto& more) {
+    results.insert(results.end(), more.begin(), more.end());
+  };
   for (const auto& blocks : p.stores) add(blocks);
   add(p.gradient);
   add(p.totals);

@@ -1,4 +1,4 @@
-"""Every compiled shape of the tensor-core kernels, for every cell and type."""
+"""Every shape of the tensor-core kernels, for every cell and type."""
 
 import itertools
 import re
@@ -10,48 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cards import CARDS
+from cells import problem_of
 from helpers import assert_close, assert_same_bits, make_problem, restricted
+from kernel_shapes import SHAPES, require
 from kinks import clear_of_kinks
 
 import jaxrnn
 from jaxrnn._runtime import native as _native
 
-NO_CLUSTERS = {"clusters": [0] * 17}
-NOT_HOPPER = {**NO_CLUSTERS, "warpgroups": False}
-ONE_SMALL_TEAM = {**NOT_HOPPER, "multiprocessors": 20}
-RTX = {**NOT_HOPPER, "shared_bytes": 99 * 1024}
-
-
-def few_blocks(count):
-    return {**NO_CLUSTERS, "multiprocessors": count}
-
-
-def one_cluster(blocks):
-    return {"clusters": [int(n == blocks) for n in range(17)], "cooperative": False}
-
-
-TALL = r"tiles? of \d\d rows"
-
-# name: hidden, batch, the device's limits, the kernel, and a pattern for its plan
-SHAPES = {
-    "small_block": (23, 5, {}, "block", "of 64 units"),
-    "small_block_of_pairs": (45, 7, few_blocks(2), "block", "of 64 units, 1 tile of 7 rows"),
-    "block": (101, 7, NO_CLUSTERS, "block", "of 128 units"),
-    "block_of_pairs": (101, 7, few_blocks(2), "block", "of 128 units, 1 tile of 4 rows"),
-    "cluster": (201, 3, one_cluster(7), "cluster", "of 32 units, 1 tile"),
-    "two_tiles": (499, 13, one_cluster(16), "cluster", "of 32 units, 2 tiles"),
-    "cluster_of_pairs": (131, 7, one_cluster(3), "cluster", "of 64 units, 1 tile of 7 rows"),
-    "cluster_two_slabs": (421, 7, one_cluster(7), "cluster", "of 64 units"),
-    "two_large_blocks": (233, 7, one_cluster(2), "cluster", "of 128 units"),
-    "grid": (301, 5, ONE_SMALL_TEAM, "grid", "1 tile of 5 rows, 2 waves"),
-    "two_crews": (301, 13, ONE_SMALL_TEAM, "grid", "2 tiles"),
-    "squads": (301, 61, ONE_SMALL_TEAM, "grid", "[3-8] tiles"),
-    "two_slabs": (1333, 3, RTX, "grid", "1 tile"),
-    "squads_two_slabs": (1189, 21, RTX, "grid", "[3-8] tiles"),
-    "bulk": (330, 235, few_blocks(24), "grid", TALL + ", 4 waves"),
-    "bulk_odd": (717, 63, few_blocks(96), "grid", TALL),
-    "bulk_short_ring": (2046, 61, {}, "grid", "2 " + TALL),
-}
 CELLS = {
     "lstm": ("lstm", {}),
     "peephole": ("lstm", {"peephole": True}),
@@ -61,43 +27,26 @@ CELLS = {
 }
 
 
-def require(shape):
-    hidden, _, limits, kernel, _ = SHAPES[shape]
-    device = _native.device(_native.platform_of(jax.devices()[0]))
-    cluster = limits["clusters"].index(1) if kernel == "cluster" else 0
-    if not device["tensor_cores"] or (cluster and not device["clusters"][cluster]):
-        pytest.skip(f"this card or build has no such {kernel} kernel")
-    if shape.startswith("bulk") and not device["warpgroups"]:
-        pytest.skip("this card or build has no warpgroup MMA")
-    if kernel == "grid" and device["multiprocessors"] < (hidden + 63) // 64 * 4:
-        pytest.skip("this card has too few multiprocessors")
-    whole_second_slab = shape in ("cluster_two_slabs", "two_large_blocks", "bulk_short_ring")
-    if whole_second_slab and device["shared_bytes"] < 200 * 1024:
-        pytest.skip("this card has too little shared memory")
-
-
 def combinations():
     for shape, cell, real in itertools.product(SHAPES, CELLS, ("bfloat16", "float16", "float32")):
         if shape.startswith("bulk") and cell not in ("lstm", "peephole", "gru"):
             continue
         if shape.startswith(("squads", "bulk_short")) and cell == "peephole":
             continue
-        if (cell, real) != ("relu", "float32"):
-            yield shape, cell, real
+        yield shape, cell, real
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_limits_lead_to_the_shape_that_they_are_meant_for(shape):
     """So that a change to the cost model cannot leave a kernel untested."""
     hidden, batch, limits, kernel, pattern = SHAPES[shape]
-    names = {"peephole": "peephole_lstm", "tanh": "rnn_tanh", "relu": "rnn_relu"}
-    sizes = {"groups": 2, "batch": batch, "steps": 7, "hidden": hidden, "exact": False}
+    sizes = {"groups": 2, "batch": batch, "steps": 7, "hidden": hidden}
     for (name, cell, real), backward in itertools.product(combinations(), (False, True)):
         if name == shape:
-            problem = sizes | {"cell": names.get(cell, cell), "dtype": real, "backward": backward}
+            problem = problem_of(cell, real, backward=backward, **sizes)
             plan = _native.modules["plan"].plan(problem, "cuda", CARDS["h100"] | limits)
-            assert plan["kernel"] == kernel, problem
-            assert re.search(pattern, plan["detail"]), problem
+            assert plan["kernel"] == kernel, (cell, real, backward)
+            assert re.search(pattern, plan["detail"]), (cell, real, backward)
 
 
 def problem_for(shape, cell, real):
@@ -121,6 +70,34 @@ def test_every_shape(shape, cell, real):
         assert [r.kernel for r in records] == [kernel] * 2
         assert all(re.search(plan, r.reason) for r in records), records
         problem.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("cell", "real"), [("lstm", "bfloat16"), ("relu", "float32")])
+@pytest.mark.parametrize("shape", [s for s in SHAPES if not s.startswith("bulk")])
+def test_every_shape_with_both_roles_in_the_same_warps(shape, cell, real):
+    """As on every card but Hopper."""
+    require(shape)
+    with restricted(SHAPES[shape][2] | {"roles_apart": False}):
+        problem_for(shape, cell, real).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", ["block", "block_of_pairs", "two_tiles", "two_crews", "two_slabs"]
+)
+def test_relu_states_of_any_size_keep_their_digits(shape):
+    hidden, batch, limits, _, _ = SHAPES[shape]
+    require(shape)
+    problem = make_problem("rnn", hidden=hidden, batch=batch, bias=False, activation="relu")
+    scales = np.resize(np.float32([1e-20, 1, 1e20]), batch)
+    problem = problem.replace(
+        x=problem.x * scales[:, None, None], state=problem.state * scales[:, None]
+    )
+    (expected, _), _ = problem.expected()
+    with restricted(limits):
+        y, _ = problem.infer()
+    assert_close(list(np.asarray(y)), list(expected), problem.bound)
 
 
 @pytest.mark.parametrize("real", ["bfloat16", "float16"])

@@ -75,7 +75,8 @@ struct GeneralRow {
 };
 
 template <class Cell, class Real>
-__device__ __forceinline__ void general_forward(const Problem& p, const PortablePlan& plan, const Arrays& a) {
+__device__ __forceinline__ void general_forward(const Problem& p, const PortablePlan& plan,
+                                                const Arrays& a) {
   for (int64_t index = blockIdx.x; index < p.groups * p.batch; index += plan.teams) {
     const GeneralRow<Cell, Real> r(p, a, index);
     r.start(p, a);
@@ -101,7 +102,8 @@ __device__ __forceinline__ void general_forward(const Problem& p, const Portable
 
 // Needs a number per thread of shared memory.
 template <class Cell, class Real>
-__device__ __forceinline__ void general_backward(const Problem& p, const PortablePlan& plan, const Arrays& a) {
+__device__ __forceinline__ void general_backward(const Problem& p, const PortablePlan& plan,
+                                                 const Arrays& a) {
   for (int64_t index = blockIdx.x; index < p.groups * p.batch; index += plan.teams) {
     const GeneralRow<Cell, Real> r(p, a, index);
     r.start(p, a);

@@ -42,7 +42,8 @@ struct Tile {
 };
 
 template <class Cell, class Real>
-__device__ __forceinline__ void resident_forward(const Problem& p, const PortablePlan& plan, const Arrays& a) {
+__device__ __forceinline__ void resident_forward(const Problem& p, const PortablePlan& plan,
+                                                 const Arrays& a) {
   using Acc = AccOf<Real>;
   const int hidden = static_cast<int>(p.hidden);
   const float per_hidden = 1.0f / hidden;
@@ -85,7 +86,8 @@ __device__ __forceinline__ void resident_forward(const Problem& p, const Portabl
 }
 
 template <class Cell, class Real>
-__device__ __forceinline__ void resident_backward(const Problem& p, const PortablePlan& plan, const Arrays& a) {
+__device__ __forceinline__ void resident_backward(const Problem& p, const PortablePlan& plan,
+                                                  const Arrays& a) {
   using Acc = AccOf<Real>;
   Product<Acc> product(plan, shared_memory());
   Mailbox<Acc> mailbox(p, plan, a.workspace);  // [sender, row, output]

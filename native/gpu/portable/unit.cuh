@@ -15,7 +15,9 @@ struct ExactMath : CommonMath {
   static __device__ __forceinline__ float sqrt(float x) { return ::sqrtf(x); }
   static __device__ __forceinline__ double sqrt(double x) { return ::sqrt(x); }
   template <class V>
-  static __device__ __forceinline__ V divide(V a, V b) { return a / b; }
+  static __device__ __forceinline__ V divide(V a, V b) {
+    return a / b;
+  }
 
   // A sigmoid and its complement share one exponential.
   template <class V>
@@ -29,7 +31,9 @@ struct ExactMath : CommonMath {
     return (x > 0 ? e : 1) * reciprocal(1 + e);
   }
   template <class V>
-  static __device__ __forceinline__ V tanh_slope(V x) { return 4 * sigmoid(x + x) * complement(x + x); }
+  static __device__ __forceinline__ V tanh_slope(V x) {
+    return 4 * sigmoid(x + x) * complement(x + x);
+  }
 
  private:
   // One Newton step removes the fast reciprocal's bias, which a forget gate would compound over
@@ -64,13 +68,18 @@ class Unit {
 
   __device__ __forceinline__ Unit(const Problem& p, const Arrays& a, int64_t group, int64_t row,
                                   int64_t unit)
-      : p_(p), a_(a), row_(p, a.lengths, group, row), state_row_(group * p.batch + row), unit_(unit) {
+      : p_(p),
+        a_(a),
+        row_(p, a.lengths, group, row),
+        state_row_(group * p.batch + row),
+        unit_(unit) {
     for (int k = 0; k < kVectors; ++k) vectors_[k] = at<Acc>(a.vectors, group * kVectors + k);
   }
 
   __device__ __forceinline__ void start() {
 #pragma unroll
-    for (int s = 0; s < kStates; ++s) states_[s] = a_.initial[s] ? at<Acc>(a_.initial[s], state_row_) : 0;
+    for (int s = 0; s < kStates; ++s)
+      states_[s] = a_.initial[s] ? at<Acc>(a_.initial[s], state_row_) : 0;
   }
 
   // The final states and the totals, where a unit may also wait between steps.
@@ -94,7 +103,8 @@ class Unit {
       using N = Number<Port>;
       const void* array = a_.inputs[Port::array];
       for (int k = 0; k < Port::slots; ++k) {
-        const N x = Port::shared ? static_cast<const N*>(array)[position] : at<N>(array, position * Port::slots + k);
+        const N x = Port::shared ? static_cast<const N*>(array)[position]
+                                 : at<N>(array, position * Port::slots + k);
         if constexpr (sizeof(N) == 1) {
           in.narrow[Port::first + k] = x;
         } else if constexpr (sizeof(N) == 2) {
@@ -129,7 +139,8 @@ class Unit {
   __device__ __forceinline__ Acc operand() const { return to_float(from_float<Real>(states_[0])); }
 
   // Reads `product` in the forward pass, and writes its gradient there in the backward pass.
-  __device__ __forceinline__ void advance(int64_t step, const Prepared& prepared, Acc (&product)[kGates]) {
+  __device__ __forceinline__ void advance(int64_t step, const Prepared& prepared,
+                                          Acc (&product)[kGates]) {
     if (!runs(step)) return;
     Acc stores[Cell::kStores], added[room_for(kTotals)];
     Cell::template step<ExactMath>(prepared.values, vectors_, product, states_, stores, added);
@@ -138,7 +149,8 @@ class Unit {
   }
 
   // Backward: the same, with the gradient going to `operand`, one gate every `stride`.
-  __device__ __forceinline__ void undo(int64_t step, const Prepared& prepared, Acc* operand, int64_t stride) {
+  __device__ __forceinline__ void undo(int64_t step, const Prepared& prepared, Acc* operand,
+                                       int64_t stride) {
     Acc gradient[kGates] = {};
     advance(step, prepared, gradient);
     for (int g = 0; g < kGates; ++g) operand[g * stride] = gradient[g];
@@ -171,7 +183,8 @@ class Unit {
       using Port = decltype(port);
       using N = Number<Port>;
       for (int k = 0; k < Port::slots; ++k)
-        at<N>(a_.outputs[Port::array], position * Port::slots + k) = from_float<N>(stores[Port::first + k]);
+        at<N>(a_.outputs[Port::array], position * Port::slots + k) =
+            from_float<N>(stores[Port::first + k]);
     });
   }
 

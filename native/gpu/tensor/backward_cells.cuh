@@ -56,9 +56,8 @@ class BackwardCells {
     });
     writer_.put(turn, gradients);
     if (records_.cursor.runs(step_of(turn.round))) {
-      for_each<kWidth>([&](int i) {
-        for_each<T::kStates>([&](int s) { records_.states[i][s] = next[i][s]; });
-      });
+      for_each<kWidth>(
+          [&](int i) { for_each<T::kStates>([&](int s) { records_.states[i][s] = next[i][s]; }); });
       records_.load_totals(turn.tile, totals);
       sequences_.store(records_.position(records_.cursor, step_of(turn.round)), stores);
       for_each<kWidth * kTotals>([&](int n) { totals[n] += added[n]; });
@@ -78,7 +77,8 @@ class BackwardCells {
       records_.load_totals(tile, totals);
       place.for_units([&](int i) {
         for_each<kTotals>([&](int k) {
-          place.unit_in(team_.call.arrays.totals, i, kTotals)[k * T::hidden] = totals[i * kTotals + k];
+          place.unit_in(team_.call.arrays.totals, i, kTotals)[k * T::hidden] =
+              totals[i * kTotals + k];
         });
       });
       place.for_padding([&](uint32_t position) { sequences_.store(position, {}); });

@@ -68,8 +68,9 @@ class ForwardCells {
 
   JAXRNN_DEVICE void send(Turn turn) const {
     float operand[kWidth];
-    for_each<kWidth>(
-        [&](int i) { operand[i] = records_.states[i][0] * (kBounded ? records_.scale.apply() : 1.f); });
+    for_each<kWidth>([&](int i) {
+      operand[i] = records_.states[i][0] * (kBounded ? records_.scale.apply() : 1.f);
+    });
     sender_.put(turn, operand);
     sender_.publish(turn);
   }

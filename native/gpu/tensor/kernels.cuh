@@ -33,7 +33,7 @@ extern "C" __global__ __launch_bounds__(ChosenTeam::kBlockThreads, 1) void tenso
   play(ChosenTeam(call, shared_address(shared)));
 }
 
-extern "C" __global__ __launch_bounds__(1024) void tensor_pack(
+extern "C" __global__ __launch_bounds__(1024, 1) void tensor_pack(
     const __grid_constant__ TensorLaunch call) {
   pack_weights<ChosenTeam>(call);
 }

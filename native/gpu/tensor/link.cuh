@@ -22,8 +22,9 @@ JAXRNN_DEVICE void count_poll(uint32_t& polls) {
   if (++polls == 1u << 30) __trap();
 }
 
+template <bool kCluster = false>
 JAXRNN_DEVICE void await_barrier(uint32_t barrier, uint32_t parity) {
-  for (uint32_t polls = 0; !barrier_passed(barrier, parity);) count_poll(polls);
+  for (uint32_t polls = 0; !barrier_passed<kCluster>(barrier, parity);) count_poll(polls);
 }
 
 // Boxes in shared memory. In a cluster, stores go straight into the peer's, and a barrier for each
@@ -80,7 +81,7 @@ struct SharedBoxes {
     JAXRNN_DEVICE void wait(Turn turn) const {
       if constexpr (T::kCluster) {
         const uint32_t barrier = barriers_ + turn.slot() * kBarrierBytes;
-        await_barrier(barrier, turn.round / 2 % 2);
+        await_barrier<true>(barrier, turn.round / 2 % 2);
         if (rearm_) barrier_expect(barrier, rearm_);
       }
     }

@@ -46,7 +46,8 @@ struct FastMath : CommonMath {
     return !kRough && x > 0 ? decay(x) * sigmoid(x) : 1 - sigmoid(x);
   }
   static JAXRNN_DEVICE float tanh_slope(float x) {
-    const float e = approximate_exp2(-2.885390082f * abs(x)), r = approximate_reciprocal(0.5f * e + 0.5f);
+    const float e = approximate_exp2(-2.885390082f * abs(x)),
+                r = approximate_reciprocal(0.5f * e + 0.5f);
     return e * r * r;
   }
 

@@ -53,7 +53,8 @@ struct FragmentPlace {
 template <class T>
 JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   constexpr auto kLayout = T::layout();
-  constexpr int kHolders = T::Layout::kProductWarps, kEach = fragments_a_packer(kLayout.fragments());
+  constexpr int kHolders = T::Layout::kProductWarps,
+                kEach = fragments_a_packer(kLayout.fragments());
   constexpr int kPackers = kLayout.fragments() / kEach, kPieces = kLayout.slabs(T::blocks) * kEach;
   constexpr int kAllHolders = T::blocks * kHolders, kHidden = T::hidden;
   const int holder = blockIdx.x % kAllHolders, thread = threadIdx.x;
@@ -65,12 +66,18 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   float values[kPieces][8];
   uint32_t largest = 0;
   for_each<kPieces>([&](int piece) {
-    const FragmentPlace place{T::blocks,     holder / kHolders, holder % kHolders,
-                              piece / kEach, piece % kEach * kPackers + thread / 32, thread % 32};
+    const FragmentPlace place{T::blocks,
+                              holder / kHolders,
+                              holder % kHolders,
+                              piece / kEach,
+                              piece % kEach * kPackers + thread / 32,
+                              thread % 32};
     for_each<8>([&](int i) {
-      const Weight w = T::kBackward ? place.backward(T::layout(), i) : place.forward(T::layout(), i);
+      const Weight w =
+          T::kBackward ? place.backward(T::layout(), i) : place.forward(T::layout(), i);
       const bool exists = w.from < kHidden && w.gate < T::kGates && w.to < kHidden;
-      const float value = to_float(source[exists ? (w.from * T::kGates + w.gate) * kHidden + w.to : 0]);
+      const float value =
+          to_float(source[exists ? (w.from * T::kGates + w.gate) * kHidden + w.to : 0]);
       values[piece][i] = exists ? value : 0;
       largest = max(largest, magnitude(values[piece][i]));
     });
@@ -90,9 +97,11 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   }
   for_each<kPieces>([&](int piece) {
     const auto word = [&](int i) {
-      return pack_pair<typename T::Operand>(scale * values[piece][2 * i], scale * values[piece][2 * i + 1]);
+      return pack_pair<typename T::Operand>(scale * values[piece][2 * i],
+                                            scale * values[piece][2 * i + 1]);
     };
-    packed[(holder * kPieces + piece) * 32 * kPackers + thread] = {word(0), word(1), word(2), word(3)};
+    packed[(holder * kPieces + piece) * 32 * kPackers + thread] = {word(0), word(1), word(2),
+                                                                   word(3)};
   });
 
   const int64_t ring = call.items * kLayout.ring_packets(T::blocks, call.plan.tiles);

@@ -17,7 +17,9 @@ class ThreadPlace {
         has_row(team.tile_row < team.rows && row_ < call_.problem.batch),
         occupied(has_row && unit_ < T::hidden) {}
 
-  JAXRNN_DEVICE Row row() const { return {call_.problem, call_.arrays.lengths, block_.group, row_}; }
+  JAXRNN_DEVICE Row row() const {
+    return {call_.problem, call_.arrays.lengths, block_.group, row_};
+  }
 
   // The row's start, and this thread's unit i, in a float array of shape [V, D, B, blocks, H].
   JAXRNN_DEVICE float* row_in(const void* array, int blocks = 1) const {

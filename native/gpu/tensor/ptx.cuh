@@ -4,6 +4,8 @@
 
 #include "gpu/tensor/basics.cuh"
 
+#define JAXRNN_CUDA (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
+
 namespace jaxrnn::gpu {
 
 // Read afresh each time, so that what follows from it is derived again rather than kept.
@@ -155,8 +157,7 @@ template <class T>
 JAXRNN_DEVICE void store_rounded(void* pointer, float value) {
   const T rounded = from_float<T>(value);
   if constexpr (sizeof(T) == 2) {
-    asm volatile("st.global.b16 [%0], %1;" ::"l"(pointer),
-                 "h"(rounded.bits));
+    asm volatile("st.global.b16 [%0], %1;" ::"l"(pointer), "h"(rounded.bits));
   } else {
     asm volatile("st.global.f32 [%0], %1;" ::"l"(pointer), "f"(rounded));
   }
@@ -189,14 +190,37 @@ JAXRNN_DEVICE void prefetch_to_l2_if(bool wanted, const void* pointer) {
   asm volatile(JAXRNN_IF("%1", "prefetch.global.L2 [%0]")::"l"(pointer), "r"(+wanted));
 }
 
-// A packet must be read whole. PTX promises that for .b128, and this form assembles to the same
-// LDG.128.STRONG.GPU without the copies, which would make each load wait for the one before.
+// A packet must move whole. PTX promises that for .b128, which it has from CUDA 12.3, and treats a
+// vector as so many words. Both assemble to one 128-bit access, which CI checks.
+#if JAXRNN_CUDA >= 1203
+#define JAXRNN_WIDE "{.reg .b128 v; .reg .b64 a, b;"
+// The assembler turns this branch into a predicate. Given a predicate, it copies all four words.
+#define JAXRNN_LOAD                                                                \
+  JAXRNN_WIDE                                                                      \
+      ".reg .pred p; setp.eq.u32 p, %5, 0; @p bra SKIP;"                           \
+      "ld.relaxed.gpu.global.b128 v, [%4]; mov.b128 {a,b}, v; mov.b64 {%0,%1}, a;" \
+      "mov.b64 {%2,%3}, b; SKIP:}"
+#define JAXRNN_STORE                                                                  \
+  JAXRNN_WIDE "mov.b64 a, {%0,%1}; mov.b64 b, {%2,%3}; mov.b128 v, {a,b};" JAXRNN_IF( \
+      "%5", "st.relaxed.gpu.global.b128 [%4], v") "}"
+#else
+#define JAXRNN_LOAD JAXRNN_IF("%5", "ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4]")
+#define JAXRNN_STORE JAXRNN_IF("%5", "st.relaxed.gpu.global.v4.u32 [%4], {%0,%1,%2,%3}")
+#endif
 JAXRNN_DEVICE void load_relaxed_if(bool wanted, Packet& v, const void* pointer) {
-  asm volatile(JAXRNN_IF("%5", "ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4]")
+  asm volatile(JAXRNN_LOAD
                : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
                : "l"(pointer), "r"(+wanted)
                : "memory");
 }
+JAXRNN_DEVICE void store_relaxed_if(bool wanted, void* pointer, const Packet& v) {
+  asm volatile(JAXRNN_STORE::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(pointer), "r"(+wanted)
+               : "memory");
+}
+#undef JAXRNN_STORE
+#undef JAXRNN_LOAD
+#undef JAXRNN_WIDE
+
 // Copies a packet from L2 to shared memory, with no register and no scoreboard in between.
 JAXRNN_DEVICE void copy_async_if(bool wanted, uint32_t address, const void* pointer) {
   asm volatile(JAXRNN_IF("%2", "cp.async.cg.shared.global [%0], [%1], 16")::"r"(address),
@@ -204,12 +228,6 @@ JAXRNN_DEVICE void copy_async_if(bool wanted, uint32_t address, const void* poin
                : "memory");
 }
 JAXRNN_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-JAXRNN_DEVICE void store_relaxed_if(bool wanted, void* pointer, const Packet& v) {
-  asm volatile(JAXRNN_IF("%5", "st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4}")::"l"(pointer),
-               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(+wanted)
-               : "memory");
-}
 
 #undef JAXRNN_IF
 
@@ -241,13 +259,25 @@ JAXRNN_DEVICE void barrier_expect(uint32_t barrier, int bytes) {
                : "memory");
 }
 
+// With kCluster, what other blocks stored onto the barrier is visible after it too. From CUDA 12.8
+// that can be said of shared memory alone, which spares emptying L1.
+template <bool kCluster>
 JAXRNN_DEVICE bool barrier_passed(uint32_t barrier, uint32_t parity) {
   uint32_t passed;
-  asm volatile(
-      "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-      : "=r"(passed)
-      : "r"(barrier), "r"(parity)
-      : "memory");
+#define JAXRNN_TRY(order, then)                                          \
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity." order          \
+               ".shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;" then "}" \
+               : "=r"(passed)                                            \
+               : "r"(barrier), "r"(parity)                               \
+               : "memory")
+  if constexpr (!kCluster) {
+    JAXRNN_TRY("acquire.cta", "");
+  } else if constexpr (JAXRNN_CUDA >= 1208) {
+    JAXRNN_TRY("relaxed.cluster", "fence.acquire.sync_restrict::shared::cluster.cluster;");
+  } else {
+    JAXRNN_TRY("acquire.cluster", "");
+  }
+#undef JAXRNN_TRY
   return passed;
 }
 

@@ -117,7 +117,8 @@ class Records {
   template <int kPackets>
   static JAXRNN_DEVICE void store_packets(uint32_t first, const float* w) {
     for_each<kPackets>([&](int n) {
-      store_shared(first + n * kStride, pack_floats(w[4 * n], w[4 * n + 1], w[4 * n + 2], w[4 * n + 3]));
+      store_shared(first + n * kStride,
+                   pack_floats(w[4 * n], w[4 * n + 1], w[4 * n + 2], w[4 * n + 3]));
     });
   }
 

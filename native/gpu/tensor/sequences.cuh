@@ -54,7 +54,7 @@ class Sequences {
       using N = Number<Port>;
       const char* first = at<Port>(arrays().inputs[Port::array], position);
       for_each<Port::slots>([&](int k) {
-        uint32_t(&words)[kWidth] = words_[Port::first + k];
+        uint32_t (&words)[kWidth] = words_[Port::first + k];
         const char* block = first + k * T::hidden * sizeof(N);
         if constexpr (Port::shared) {
           words[0] = load_bits_if<N>(wanted, block);
@@ -79,7 +79,7 @@ class Sequences {
       using N = Number<Port>;
       for_each<kWidth * Port::slots>([&](int n) {
         const int i = n / Port::slots, k = n % Port::slots;
-        const uint32_t(&words)[kWidth] = words_[Port::first + k];
+        const uint32_t (&words)[kWidth] = words_[Port::first + k];
         const uint32_t bits = Port::shared                ? words[0]
                               : kAtOnce && sizeof(N) == 2 ? words[0] >> 16 * i
                                                           : words[i];

@@ -128,13 +128,14 @@ struct Team : BlockPlace {
   // A zero that the assembler cannot see through, to give it dependences that it would not keep.
   JAXRNN_DEVICE uint32_t opaque_zero() const { return call.first_item >> 31; }
 
-  // Zero, but only once all of `values` are computed. Global loads share one scoreboard, so a thread
-  // that issues the next turn's before it has used up this turn's ends up waiting for both. The
-  // assembler does just that, unless the new addresses depend on the old data.
+  // Zero, but only once all of `values` are computed. Global loads share one scoreboard, so a
+  // thread that issues the next turn's before it has used up this turn's ends up waiting for both.
+  // The assembler does just that, unless the new addresses depend on the old data.
   template <int kCount>
   JAXRNN_DEVICE uint32_t zero_after(const float (&values)[kWidth][kCount]) const {
     uint32_t any = 0;
-    for_each<kWidth * kCount>([&](int n) { any |= __float_as_uint(values[n / kCount][n % kCount]); });
+    for_each<kWidth * kCount>(
+        [&](int n) { any |= __float_as_uint(values[n / kCount][n % kCount]); });
     return any & opaque_zero();
   }
 

@@ -22,7 +22,8 @@ class BackwardProduct {
   static constexpr int kSquad = T::layout().squad, kChunkWarps = kWarps / T::layout().splits();
   static constexpr int kSteps = T::layout().depth_steps(), kChunks = T::layout().chunks_per_warp();
   static constexpr int kAllChunks = T::blocks * T::kUnits / kChunk;
-  static constexpr int kPorts = std::min(kChunks * T::layout().slabs(T::blocks), ceil_div(kAllChunks, kSquad * kChunkWarps));
+  static constexpr int kPorts =
+      std::min(kChunks * T::layout().slabs(T::blocks), ceil_div(kAllChunks, kSquad* kChunkWarps));
   static constexpr int kChunkStep =
       kSquad * kChunkWarps;  // from one of a warp's chunks to the next
 

@@ -22,7 +22,8 @@ struct ForwardSums {
     return buffer * T::layout().sums_packets() * kPacketBytes;
   }
   static JAXRNN_DEVICE int byte(int depth_warp, int row, int unit, int gate = 0) {
-    return ((gate / 4 * T::layout().depth_warps() + depth_warp) * T::kRows + row) * kPitch + unit * kPacketBytes;
+    return ((gate / 4 * T::layout().depth_warps() + depth_warp) * T::kRows + row) * kPitch +
+           unit * kPacketBytes;
   }
 };
 
@@ -44,7 +45,8 @@ class ProductReader {
       Packet parts[kDepthWarps];
       for_each<T::kGates>([&](int k) {
         for_each<kDepthWarps>([&](int w) {
-          if (k % 4 == 0) parts[w] = load_shared<Packet>(address + Sums::byte(w, 0, i * T::kUnitStep, k));
+          if (k % 4 == 0)
+            parts[w] = load_shared<Packet>(address + Sums::byte(w, 0, i * T::kUnitStep, k));
         });
         product[i][k] =
             tree_sum<kDepthWarps>([&](int w) { return __uint_as_float(word_of(parts[w], k % 4)); });
@@ -67,7 +69,7 @@ class ForwardProduct {
   static constexpr int kUnitWarps = T::layout().unit_warps(),
                        kDepthWarps = T::layout().depth_warps();
   static constexpr int kChunks =
-      std::min(4, ceil_div(T::hidden, kChunk * kDepthWarps));  // in a slab
+      std::min(4, ceil_div(T::hidden, kChunk* kDepthWarps));  // in a slab
   static constexpr int kChunkBytes = T::kRows * 4 * kPacketBytes,
                        kStride = kDepthWarps * kChunkBytes;
   static constexpr int kAllChunks = ceil_div(T::hidden, kChunk),
@@ -97,7 +99,8 @@ class ForwardProduct {
     } else {
       multiply_from_shared(d, scales, turn);
     }
-    const float unscale[] = {weights_.unscale() * scales.unscale(0), weights_.unscale() * scales.unscale(1)};
+    const float unscale[] = {weights_.unscale() * scales.unscale(0),
+                             weights_.unscale() * scales.unscale(1)};
     const uint32_t address = results_ + Sums::offset(team_, turn);
     for_each<4 * T::layout().unit_packets()>([&](int n) {
       const int i = n % 4, k = n - i;

@@ -55,8 +55,7 @@ class GradientWriter {
         outgoing_(in_row(team.lane % 16 % L::kMemberPackets * kPacketBytes)) {}
 
   // Takes this thread's units. The whole warp must call it.
-  JAXRNN_DEVICE void put(Turn turn,
-                         const float (&gradients)[T::kWidth][T::kGates]) const {
+  JAXRNN_DEVICE void put(Turn turn, const float (&gradients)[T::kWidth][T::kGates]) const {
     const uint32_t offset = kPooled ? 0 : turn.slot() * L::kBytes;
     if (kPooled) __syncwarp();  // the last turn's packets have been read
     // This many of the thread's units share a scale, and so do that many lanes.
@@ -68,9 +67,8 @@ class GradientWriter {
       float scale = 1;
       if constexpr (T::kScaled) {
         uint32_t largest = 0;
-        for_each<kTogether * T::kGates>([&](int n) {
-          largest = max(largest, magnitude(own[n / T::kGates][n % T::kGates]));
-        });
+        for_each<kTogether * T::kGates>(
+            [&](int n) { largest = max(largest, magnitude(own[n / T::kGates][n % T::kGates])); });
         const Scale s(largest_of_lanes<kLanes>(largest));
         scale = s.apply();
         if (team_.lane % kLanes == 0)

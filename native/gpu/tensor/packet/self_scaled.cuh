@@ -1,8 +1,8 @@
 // A float32 operand with no bound, in packets of float16 that carry their own scale.
 //
-// The sender brings a packet's eight values under 1, which frees the top bit of each one's exponent.
-// Those eight bits hold the scale's exponent, so nothing else has to travel. The product brings all
-// the packets that a warp has of one row to the scale of the largest.
+// The sender brings a packet's eight values under 1, which frees the top bit of each one's
+// exponent. Those eight bits hold the scale's exponent, so nothing else has to travel. The product
+// brings all the packets that a warp has of one row to the scale of the largest.
 #pragma once
 
 #include "gpu/tensor/team.cuh"
@@ -35,11 +35,13 @@ class RowScales {
     const uint32_t before = largest_;
     for_each<kChunks>([&](int i) {
       const Packet& p = packets[i];
-      const uint32_t bits = (p.x & kBits) >> 3 | (p.y & kBits) >> 2 | (p.z & kBits) >> 1 | (p.w & kBits);
+      const uint32_t bits =
+          (p.x & kBits) >> 3 | (p.y & kBits) >> 2 | (p.z & kBits) >> 1 | (p.w & kBits);
       exponents_[i] = i < count ? (bits >> 11 | bits >> 23) & 0xff : 0;
       largest_ = max(largest_, exponents_[i]);
     });
-    for_each<2>([&](int i) { largest_ = max(largest_, __shfl_xor_sync(kAllLanes, largest_, 1 << i)); });
+    for_each<2>(
+        [&](int i) { largest_ = max(largest_, __shfl_xor_sync(kAllLanes, largest_, 1 << i)); });
     if (met_) {
       const float ratio = __uint_as_float((max(before + 127, largest_) - largest_) << 23);
       for_each<2>([&](int row) {

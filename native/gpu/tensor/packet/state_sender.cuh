@@ -13,8 +13,7 @@ class StateSender {
   static constexpr int kPartPackets = T::layout().part_packets(),
                        kPieces = ceil_div(kPartPackets, 32);
   static constexpr int kPeerStep = T::kCrewThreads / 32 / kPieces;
-  static constexpr int kPorts =
-      T::kCluster ? ceil_div(T::blocks, kPeerStep) : 1;
+  static constexpr int kPorts = T::kCluster ? ceil_div(T::blocks, kPeerStep) : 1;
 
  public:
   JAXRNN_DEVICE explicit StateSender(const T& team)
@@ -38,14 +37,15 @@ class StateSender {
     }
     if constexpr (T::kGrid) {
       static_assert(T::kWidth == 1);
-      const uint32_t pair = T::kSelfScaled ? halves[0] | __shfl_down_sync(kAllLanes, halves[0], 1) << 16 : pack_pair<Operand>(h[0], __shfl_down_sync(kAllLanes, h[0], 1));
+      const uint32_t pair = T::kSelfScaled
+                                ? halves[0] | __shfl_down_sync(kAllLanes, halves[0], 1) << 16
+                                : pack_pair<Operand>(h[0], __shfl_down_sync(kAllLanes, h[0], 1));
       const auto from = [&](int lanes) { return __shfl_down_sync(kAllLanes, pair, lanes); };
       outbox_.send_if(receivers_, 0, turn, {pair, from(2), from(4), from(6)});
     } else {
       const uint32_t offset = T::kBlock ? turn.slot() * SharedBoxes<T>::kBoxBytes : staged(turn);
       for_each<T::kWidth>([&](int i) {
-        store_shared(own_ + offset + byte(0, i * T::kUnitStep),
-                     static_cast<uint16_t>(halves[i]));
+        store_shared(own_ + offset + byte(0, i * T::kUnitStep), static_cast<uint16_t>(halves[i]));
       });
     }
   }

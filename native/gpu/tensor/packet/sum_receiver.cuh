@@ -16,14 +16,17 @@ class SumReceiver {
   // Squads serve many tiles, whose sums have long been sent when their turn comes.
   static constexpr bool kEarly = T::layout().squad > 1;
   static constexpr int kSenders = T::layout().senders(T::blocks);
-  static constexpr int kLoads = ceil_div(std::min(T::layout().senders_at_once(), kSenders), kValues),
+  static constexpr int kLoads =
+                           ceil_div(std::min(T::layout().senders_at_once(), kSenders), kValues),
                        kStride = kValues * kSenderBytes;
 
  public:
   JAXRNN_DEVICE explicit SumReceiver(const T& team)
       : team_(team),
         inbox_(make_inbox(team, first_read(team))),
-        lane_senders_(kSenders % kValues ? pinned(T::template share<kSenders, kValues>(team.lane / kLanes)) : kSenders / kValues),
+        lane_senders_(kSenders % kValues
+                          ? pinned(T::template share<kSenders, kValues>(team.lane / kLanes))
+                          : kSenders / kValues),
         selector_(pinned(team.tile_row % 2 ? 0x3244 : 0x1044)) {}
 
   // Starts the loads for `total`, where that is worth doing ahead.

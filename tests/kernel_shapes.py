@@ -1,0 +1,60 @@
+"""Sizes and device limits that lead the planner to each shape of the tensor-core kernels."""
+
+import jax
+import pytest
+
+from jaxrnn._runtime import native as _native
+
+NO_CLUSTERS = {"clusters": [0] * 17}
+NO_BULK = {**NO_CLUSTERS, "warpgroups": False}
+ONE_SMALL_TEAM = {**NO_BULK, "multiprocessors": 20}
+RTX = {**NO_BULK, "shared_bytes": 99 * 1024}
+
+
+def few_blocks(count):
+    return {**NO_CLUSTERS, "multiprocessors": count}
+
+
+def one_cluster(blocks):
+    return {"clusters": [int(n == blocks) for n in range(17)], "cooperative": False}
+
+
+TALL = r"tiles? of \d\d rows"
+
+# name: hidden, batch, the device's limits, the kernel, and a pattern for its plan
+SHAPES = {
+    "small_block": (23, 5, {}, "block", "of 64 units"),
+    "small_block_of_pairs": (45, 7, few_blocks(2), "block", "of 64 units, 1 tile of 7 rows"),
+    "block": (101, 7, NO_CLUSTERS, "block", "of 128 units"),
+    "block_of_pairs": (101, 7, few_blocks(2), "block", "of 128 units, 1 tile of 4 rows"),
+    "cluster": (201, 3, one_cluster(7), "cluster", "of 32 units, 1 tile"),
+    "two_tiles": (499, 13, one_cluster(16), "cluster", "of 32 units, 2 tiles"),
+    "cluster_of_pairs": (131, 7, one_cluster(3), "cluster", "of 64 units, 1 tile of 7 rows"),
+    "cluster_two_slabs": (421, 7, one_cluster(7), "cluster", "of 64 units"),
+    "two_large_blocks": (233, 7, one_cluster(2), "cluster", "of 128 units"),
+    "grid": (301, 5, ONE_SMALL_TEAM, "grid", "1 tile of 5 rows, 2 waves"),
+    "two_crews": (301, 13, ONE_SMALL_TEAM, "grid", "2 tiles"),
+    "squads": (301, 61, ONE_SMALL_TEAM, "grid", "[3-8] tiles"),
+    "two_slabs": (1333, 3, RTX, "grid", "1 tile"),
+    "squads_two_slabs": (1189, 21, RTX, "grid", "[3-8] tiles"),
+    "bulk": (330, 235, few_blocks(24), "grid", TALL + ", 4 waves"),
+    "bulk_odd": (717, 63, few_blocks(96), "grid", TALL),
+    "bulk_short_ring": (2046, 61, {}, "grid", "2 " + TALL),
+}
+
+
+def require(shape):
+    hidden, _, limits, kernel, _ = SHAPES[shape]
+    device = _native.device(_native.platform_of(jax.devices()[0]))
+    cluster = limits["clusters"].index(1) if kernel == "cluster" else 0
+    if not device["tensor_cores"] or (cluster and not device["clusters"][cluster]):
+        pytest.skip(f"this card has no such {kernel} kernel")
+    if shape.startswith("bulk") and not device["warpgroups"]:
+        pytest.skip("this card has no warpgroup MMA")
+    if kernel == "grid" and device["multiprocessors"] < (hidden + 63) // 64 * 4:
+        pytest.skip("this card has too few multiprocessors")
+    whole_second_slab = shape in ("cluster_two_slabs", "two_large_blocks", "bulk_short_ring")
+    if whole_second_slab and device["shared_bytes"] < 200 * 1024:
+        pytest.skip("this card has too little shared memory")
+
+

@@ -1,0 +1,169 @@
+"""Cells that exist only in Python, on every kernel, against a plain scan in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cells import form_of
+from helpers import BACKWARD, FORWARD, assert_close, restricted, run_with, tolerance
+from kernel_shapes import SHAPES, require
+
+import jaxrnn
+from jaxrnn._cells.cell import Cell
+from jaxrnn._recurrence.general import run_cell
+
+SETS, STEPS = 2, 6
+
+
+def draw(cell, states, shapes, real, batch, hidden):
+    """(recurrent, gates, states, float inputs) and the other inputs, for each of two weight sets."""
+    rng, acc = np.random.default_rng(0), np.promote_types(jnp.dtype(real), np.float32)
+    sizes = {"t": STEPS, "b": batch, "h": hidden, "1": 1}
+
+    def uniform(dtype, *shape, scale=1.0):
+        return (scale * rng.uniform(-1, 1, (SETS, *shape))).astype(dtype)
+
+    def input_(shape, dtype):
+        values = uniform(np.float64, *(sizes[c] for c in shape))
+        return {"bool": values > 0.5, "int32": (3 * values).astype(np.int32)}.get(
+            dtype, values.astype(real if dtype == "real" else acc)
+        )
+
+    inputs = [input_(*spec.split()) for spec in shapes]
+    floats = [x if x.dtype.kind not in "bi" else None for x in inputs]
+    width = cell.gates * hidden
+    recurrent = uniform(real, hidden, width, scale=hidden**-0.5)
+    starts = [uniform(acc, batch, hidden) for _ in range(states)]
+    return (recurrent, uniform(real, STEPS, batch, width), starts, floats), inputs
+
+
+def plain_scan(cell, recurrent, gates, states, inputs, reverse):
+    shape = (STEPS, *states[0].shape)
+
+    def step(states, xs):
+        operand = cell.operand(states, xs[1]) if cell.operand else states[0]
+        blocks = (jnp.split(a, cell.gates, -1) for a in (operand @ recurrent, xs[0]))
+        return tuple(map(list, cell.step(*blocks, states, xs[1])))
+
+    inputs = [jnp.broadcast_to(x, shape) for x in inputs]
+    return jax.lax.scan(step, states, (gates, inputs), reverse=reverse)
+
+
+def check(cell, states, shapes, outputs, real, batch, hidden, *, reverse=False, **options):
+    """Holds values and gradients to the table, and gives the records of both passes."""
+    floats, inputs = draw(cell, states, shapes, real, batch, hidden)
+    dtypes = (jnp.dtype(real), floats[2][0].dtype)[:outputs]
+
+    def with_gradients(loop):
+        def run(recurrent, gates, states, floats, inputs):
+            merged = [x if f is None else f for f, x in zip(floats, inputs, strict=True)]
+            return loop(cell, recurrent, gates, states, merged)
+
+        def both(floats, cotangents):
+            results, pull = jax.vjp(lambda *a: jax.vmap(run)(*a, inputs), *floats)
+            return results, pull(cotangents)
+
+        return both
+
+    ours = with_gradients(
+        lambda *a: run_cell(*a, output_dtypes=dtypes, reverse=reverse, implementation="native", **options)
+    )
+    rng = np.random.default_rng(1)
+    cotangents = (
+        [rng.uniform(-1, 1, s.shape).astype(s.dtype) for s in floats[2]],
+        [rng.uniform(-1, 1, (SETS, STEPS, batch, hidden)).astype(dtype) for dtype in dtypes],
+    )
+    with jax.enable_x64(real == "float64"):
+        records = jaxrnn.explain(ours, floats, cotangents)
+        actual = run_with([FORWARD, BACKWARD], ours, floats, cotangents)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        wide = jax.tree.map(lambda a: a.astype(np.float64), (floats, cotangents))
+        expected = jax.jit(with_gradients(lambda *a: plain_scan(*a, reverse)))(*wide)
+    assert_close(actual, expected, tolerance(real, options.get("precision")))
+    return records
+
+
+def check_named(name, real, batch, hidden, **options):
+    form = form_of(name, real)
+    shapes = {"adaptive": ["11h acc", "tbh real", "tb1 bool", "1bh acc"], "minimal": ["11h acc"]}
+    return check(form.cell, form.states, shapes.get(name, []), len(form.outputs), real, batch, hidden, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "real"),
+    [
+        *(("adaptive", real) for real in ("float32", "float64", "bfloat16", "float16")),
+        ("minimal", "float32"),
+        ("six_gates", "float32"),
+    ],
+)
+def test_a_general_cell(name, real):
+    assert [r.implementation for r in check_named(name, real, 5, 21)] == ["native"] * 2
+
+
+def on_every_shape():
+    for shape in SHAPES:
+        yield from (("adaptive", real, shape) for real in ("float32", "bfloat16"))
+        if not shape.startswith("bulk"):
+            yield "minimal", "float32", shape
+        if shape in ("small_block", "block", "block_of_pairs", "cluster", "grid", "squads"):
+            yield from (("six_gates", real, shape) for real in ("float32", "bfloat16"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "real", "shape"), list(on_every_shape()))
+def test_a_general_cell_on_the_tensor_cores(name, real, shape):
+    hidden, batch, limits, kernel, _ = SHAPES[shape]
+    require(shape)
+    with restricted(limits):
+        records = check_named(name, real, batch, hidden)
+    assert [r.kernel for r in records] == [kernel] * 2
+    assert not shape.startswith("bulk") or all(r.plan["rows"] > 8 for r in records)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["adaptive", "six_gates"])
+@pytest.mark.parametrize(("hidden", "blocks"), [(40, "one"), (300, "several"), (1030, "one")])
+def test_a_general_cell_on_the_portable_kernels(name, hidden, blocks):
+    records = check_named(name, "float32", 5, hidden, precision="highest")
+    assert [(r.kernel, r.plan["blocks"] > 1) for r in records] == [("portable", blocks != "one")] * 2
+
+
+def leaky(products, gates, states, inputs):
+    v = 0.5 * states[0] + products[0] + gates[0]
+    for x in inputs:
+        v = v + 0.1 * x * jnp.tanh(v)
+    return [v, 0.5 * states[1] + jnp.sin(v)], [v]
+
+
+OPERANDS = {
+    "the second state": lambda states, inputs: states[1],
+    "a function of a state": lambda states, inputs: jnp.tanh(states[0]),
+    "of this step's inputs": lambda states, inputs: jnp.where(inputs[0], 0, states[0] * inputs[1]),
+    "with a slope that needs a guard": lambda states, inputs: jnp.exp(0.1 * states[1] * inputs[1]),
+}
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("operand", OPERANDS)
+def test_an_operand_of_its_own(operand, reverse):
+    cell = Cell("leaky", 1, leaky, OPERANDS[operand])
+    check(cell, 2, ["tb1 bool", "tbh real"], 1, "float32", 4, 19, reverse=reverse, precision="highest")
+
+
+def test_inputs_of_every_kind_get_their_gradients():
+    shapes = ["111 acc", "t11 acc", "1b1 acc", "tb1 real", "t1h acc", "tb1 int32", "11h bool", "1bh int32"]
+    check(Cell("leaky", 1, leaky), 2, shapes, 1, "float32", 4, 19, precision="highest")
+
+
+def test_the_operand_after_the_last_step_spoils_no_gradient():
+    """It is the root of 0, whose slope is infinite. The loop as written never takes it."""
+    cell = Cell("root", 1, lambda p, x, s, i: ([(p[0] + 1) * x[0]], [p[0]]), lambda s, i: jnp.sqrt(s[0]))
+    gates = jnp.array([[[4.0]], [[0.0]]])
+
+    def loss(start):
+        states, (y,) = run_cell(cell, jnp.ones((1, 1)), gates, [start], [], output_dtypes=["float32"], implementation="native", precision="highest")
+        return y.sum() + states[0].sum()
+
+    # y = (√s, √(4·(√s + 1))), at s = 9
+    np.testing.assert_allclose(jax.grad(loss)(jnp.full((1, 1), 9.0)), [[1 / 6 + 1 / 12]], rtol=1e-5)
