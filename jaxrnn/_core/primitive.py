@@ -365,4 +365,6 @@ class _Derivative:
         chosen = settings.implementation == "xla"
         reason = 'implementation="xla"' if chosen else operation.why_no_derivative(settings)
         label = operation.label(settings, self.transposed)
-        return Record(label, "xla", "reference", reason, reserve, 0, source=operation.source(settings))
+        return Record(
+            label, "xla", "reference", reason, reserve, 0, source=operation.source(settings)
+        )

@@ -10,10 +10,10 @@ from jax import Array, lax
 
 from jaxrnn._cells import named as _cells
 from jaxrnn._cells.cell import Form, Input, Kind, accumulator
-from jaxrnn._recurrence.arrays import Operands
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import sharding as _sharding
 from jaxrnn._layers.params import Params, Weights
+from jaxrnn._recurrence.arrays import Operands
 from jaxrnn._recurrence.passes import Settings, recur
 from jaxrnn._recurrence.products import contract
 
@@ -61,7 +61,9 @@ def _schedule(options: Options, x: Array, directions: int, lengths: Any, resets:
         if np.iinfo(lengths.dtype).max > np.iinfo(np.int32).max:
             lengths = jnp.clip(lengths, 0, np.iinfo(np.int32).max)  # so that the cast cannot wrap
         lengths = lengths.astype(jnp.int32)
-    schedule = _Schedule(time, x.shape[time], (options.reverse, True)[:directions], lengths, None, None)
+    schedule = _Schedule(
+        time, x.shape[time], (options.reverse, True)[:directions], lengths, None, None
+    )
     if resets is None:
         return schedule
 
@@ -115,7 +117,9 @@ def _recur(
         options.precision,
         implementation=options.implementation,
     )
-    (y,), states = recur(settings, Operands(gates, recurrent, vectors, schedule.lengths, states, flags))
+    (y,), states = recur(
+        settings, Operands(gates, recurrent, vectors, schedule.lengths, states, flags)
+    )
     return y, states
 
 
@@ -212,7 +216,9 @@ def run_stack(
     options: Options, params: Params, x: Array, state: Any, lengths: Any, resets: Any, key: Any
 ) -> tuple[Array, tuple[Array, ...]]:
     """y and the parts of the final state, from checked arguments. `state` is its parts, or None."""
-    options = options._replace(precision=_checks.precision(options.named.cell.name, options.precision))
+    options = options._replace(
+        precision=_checks.precision(options.named.cell.name, options.precision)
+    )
     batched = x.ndim == 3
     if not batched:
         options = options._replace(time_major=False)

@@ -118,8 +118,12 @@ class _Pass(Operation[Settings]):
             for letters, a in zip(self._letters(settings, 0), operands, strict=True)
         ]
         plain = dataclasses.replace(settings, set_axes=1, row_axes=1)
-        sides = map(arrays.named, self.layouts(settings.form), (merged, self.results(plain, *merged)))
-        results = zip(arrays.flat(run(plain, *sides)), self.results(settings, *operands), strict=True)
+        sides = map(
+            arrays.named, self.layouts(settings.form), (merged, self.results(plain, *merged))
+        )
+        results = zip(
+            arrays.flat(run(plain, *sides)), self.results(settings, *operands), strict=True
+        )
         return [None if result is None else a.reshape(result.shape) for a, result in results]
 
     def problem(self, settings: Settings, platform: str, operands: Arrays) -> tuple[Any, Any]:
@@ -187,7 +191,8 @@ class _Forward(_Pass):
         saved = Residuals(None, [None] * form.cell.gates, [None] * form.states)
         if settings.moving is not None:
             products, states = (
-                [form.acc if k else None for k in kept] for kept in derive(form, settings.moving).kept
+                [form.acc if k else None for k in kept]
+                for kept in derive(form, settings.moving).kept
             )
             saved = Residuals(form.real, products, [form.real, *states[1:]])
         return Results(outputs, [form.acc] * form.states, saved)

@@ -52,6 +52,7 @@ struct FragmentPlace {
 // One block packs what one warp of T's loop holds. They also clear the ring.
 template <class T>
 JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
+  using Real = typename T::Real;
   constexpr auto kLayout = T::layout();
   constexpr int kHolders = T::Layout::kProductWarps,
                 kEach = fragments_a_packer(kLayout.fragments());
@@ -59,10 +60,9 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   constexpr int kAllHolders = T::blocks * kHolders, kHidden = T::hidden;
   const int holder = blockIdx.x % kAllHolders, thread = threadIdx.x;
   const int64_t group = call.first_new_group() + blockIdx.x / kAllHolders;
-  const auto* source = static_cast<const typename T::Real*>(call.arrays.recurrent) +
-                       group * kHidden * T::kGates * kHidden;
+  const auto* source =
+      static_cast<const Real*>(call.arrays.recurrent) + group * kHidden * T::kGates * kHidden;
 
-  // Every load is in bounds and unconditional, so that all are in flight at once.
   float values[kPieces][8];
   uint32_t largest = 0;
   for_each<kPieces>([&](int piece) {
@@ -76,9 +76,8 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
       const Weight w =
           T::kBackward ? place.backward(T::layout(), i) : place.forward(T::layout(), i);
       const bool exists = w.from < kHidden && w.gate < T::kGates && w.to < kHidden;
-      const float value =
-          to_float(source[exists ? (w.from * T::kGates + w.gate) * kHidden + w.to : 0]);
-      values[piece][i] = exists ? value : 0;
+      const auto* weight = source + ((w.from * T::kGates + w.gate) * kHidden + w.to);
+      values[piece][i] = from_bits<Real>(load_bits_if<Real>(exists, weight));
       largest = max(largest, magnitude(values[piece][i]));
     });
   });

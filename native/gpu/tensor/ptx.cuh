@@ -195,11 +195,11 @@ JAXRNN_DEVICE void prefetch_to_l2_if(bool wanted, const void* pointer) {
 #if JAXRNN_CUDA >= 1203
 #define JAXRNN_WIDE "{.reg .b128 v; .reg .b64 a, b;"
 // The assembler turns this branch into a predicate. Given a predicate, it copies all four words.
-#define JAXRNN_LOAD                                                                \
-  JAXRNN_WIDE                                                                      \
-      ".reg .pred p; setp.eq.u32 p, %5, 0; @p bra SKIP;"                           \
-      "ld.relaxed.gpu.global.b128 v, [%4]; mov.b128 {a,b}, v; mov.b64 {%0,%1}, a;" \
-      "mov.b64 {%2,%3}, b; SKIP:}"
+#define JAXRNN_LOAD                                                            \
+  JAXRNN_WIDE                                                                  \
+  ".reg .pred p; setp.eq.u32 p, %5, 0; @p bra SKIP;"                           \
+  "ld.relaxed.gpu.global.b128 v, [%4]; mov.b128 {a,b}, v; mov.b64 {%0,%1}, a;" \
+  "mov.b64 {%2,%3}, b; SKIP:}"
 #define JAXRNN_STORE                                                                  \
   JAXRNN_WIDE "mov.b64 a, {%0,%1}; mov.b64 b, {%2,%3}; mov.b128 v, {a,b};" JAXRNN_IF( \
       "%5", "st.relaxed.gpu.global.b128 [%4], v") "}"

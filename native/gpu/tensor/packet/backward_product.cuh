@@ -32,7 +32,7 @@ class BackwardProduct {
       : team_(team),
         gradients_(team),
         outbox_(make_outbox<kPorts>(team, route(team))),
-        chunks_(T::template share<kAllChunks, kChunkStep>(first_chunk(team))),
+        chunks_(own_chunks(team)),
         spare_rows_(pinned(team.rows - team.lane % 4 * 2)),
         weights_(team) {}
 
@@ -59,6 +59,12 @@ class BackwardProduct {
  private:
   static JAXRNN_DEVICE int first_chunk(const T& team) {
     return team.rank % kSquad + kSquad * (team.warp % kChunkWarps);
+  }
+
+  // A grid hides the count. Were it known, its chunks would be interleaved, and spill.
+  static JAXRNN_DEVICE int own_chunks(const T& team) {
+    const int count = T::template share<kAllChunks, kChunkStep>(first_chunk(team));
+    return T::kGrid ? __shfl_sync(kAllLanes, count + team.opaque_zero(), 0) : count;
   }
 
   // The packed weights give a lane four neighbouring units, which make one packet.
