@@ -15,7 +15,7 @@ def with_word(words, index, value):
 
 
 def first_operation(words):
-    """After six counts come the inputs and the outputs, each a count and pairs, and then a count."""
+    """After six words come the inputs and the outputs, each a count and pairs, then a count."""
     outputs = 7 + 2 * words[6]
     return outputs + 2 + 2 * words[outputs]
 
