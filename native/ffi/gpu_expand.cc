@@ -14,8 +14,9 @@ template <bool kGradient>
 ffi::Error instantiate(ffi::RemainingArgs args, ffi::RemainingRets rets) {
   const auto e = decode_expansion(args, rets, kGradient, /*on_gpu=*/true);
   const std::optional<int> ordinal = gpu::driver::device_in_use();
-  if (e && e->groups && ordinal) {
-    gpu::prefetch_module(*ordinal, gpu::expand_source(e->dtype, kGradient));
+  // XLA need not show this stage the buffers, which only the gradient's source depends on.
+  if (ordinal && (e ? e->groups > 0 : !kGradient)) {
+    gpu::prefetch_module(*ordinal, gpu::expand_source(e ? e->dtype : Dtype{}, kGradient));
   }
   return ffi::Error::Success();
 }

@@ -129,8 +129,8 @@ jax.export.deserialize(open({str(file)!r}, "rb").read()).call(rows).block_until_
 
 
 def test_a_process_may_end_while_it_compiles(on_fake, tmp_path):
-    on_fake("jax.jit(jax.grad(lambda x: expand(x).sum())).lower(rows).compile()")
-    assert {entry.suffix for entry in (tmp_path / "cache").iterdir()} == {".kernel"}
+    on_fake("import time; jax.jit(expand).lower(rows).compile(); time.sleep(0.2)")
+    assert [entry.suffix for entry in (tmp_path / "cache").iterdir()] == [".kernel"] * 2
 
 
 @pytest.mark.parametrize("fault", ["missing", "no builtins", "unknown card"])

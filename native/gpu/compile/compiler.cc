@@ -1,6 +1,7 @@
 #include "gpu/compile/compiler.h"
 
 #include <filesystem>
+#include <mutex>
 
 #include "gpu/compile/driver.h"
 #include "gpu/compile/library.h"
@@ -72,6 +73,10 @@ Failure Compiler::compile(const std::string& source, const std::string& architec
   }
   const std::string target = "--gpu-architecture=" + architecture;
   options.push_back(target.c_str());
+
+  static std::mutex one_at_a_time;
+  std::unique_lock lock(one_at_a_time, std::defer_lock);
+  if (!driver::dialect().concurrent) lock.lock();
 
   void* program = nullptr;
   const auto fetch = [&](auto get_size, auto get, std::string& text) {

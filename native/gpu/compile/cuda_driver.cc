@@ -81,7 +81,7 @@ Failure clear_memory(void* memory, int64_t bytes, Stream stream) {
 namespace driver {
 
 const Dialect& dialect() {
-  static constexpr Dialect kNvrtc{"NVRTC", "nvrtc", "CUBIN", "libnvrtc-builtins.so."};
+  static constexpr Dialect kNvrtc{"NVRTC", "nvrtc", "CUBIN", "libnvrtc-builtins.so.", true};
   return kNvrtc;
 }
 

@@ -17,6 +17,7 @@ struct Dialect {
   const char* prefix;    // of its functions
   const char* code;      // its word for machine code, in those that fetch it
   const char* builtins;  // a library that it needs, less the version; null if it finds its own
+  bool concurrent;       // whether several threads may compile at once
 };
 const Dialect& dialect();
 

@@ -55,7 +55,7 @@ Failure clear_memory(void* memory, int64_t bytes, Stream stream) {
 namespace driver {
 
 const Dialect& dialect() {
-  static constexpr Dialect kHiprtc{"hipRTC", "hiprtc", "Code", nullptr};
+  static constexpr Dialect kHiprtc{"hipRTC", "hiprtc", "Code", nullptr, false};
   return kHiprtc;
 }
 
