@@ -96,6 +96,8 @@ class LSTM(_Stack):
     proj_size: int | None = None
     peephole: bool = False
     cell_clip: float | None = None
+    activation: Any = None
+    gate_activation: Any = None
 
     _kind = _flax_stack.LSTM
 
@@ -105,6 +107,8 @@ class GRU(_Stack):
 
     _: dataclasses.KW_ONLY
     reset_after: bool = True
+    activation: Any = None
+    gate_activation: Any = None
 
     _kind = _flax_stack.GRU
 
@@ -113,7 +117,7 @@ class SimpleRNN(_Stack):
     """A stack of Elman layers, `y, h = module(x)`, with the shared options of `LSTM`."""
 
     _: dataclasses.KW_ONLY
-    activation: str = "tanh"
+    activation: Any = "tanh"
 
     _kind = _flax_stack.RNN
 

@@ -24,6 +24,9 @@ __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
 class _Stack(nnx.Module):
     _kind: ClassVar[_flax_stack.Kind]
+    # Pickles of format version 1 lack these.
+    activation: Any = None
+    gate_activation: Any = None
 
     def __init__(
         self,
@@ -131,12 +134,16 @@ class LSTM(_Stack):
         proj_size: int | None = None,
         peephole: bool = False,
         cell_clip: float | None = None,
+        activation: Any = None,
+        gate_activation: Any = None,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
         self.proj_size = proj_size
         self.peephole = peephole
         self.cell_clip = cell_clip
+        self.activation = activation
+        self.gate_activation = gate_activation
         super().__init__(in_features, hidden_features, num_layers, rngs=rngs, **options)
 
 
@@ -152,10 +159,14 @@ class GRU(_Stack):
         num_layers: int = 1,
         *,
         reset_after: bool = True,
+        activation: Any = None,
+        gate_activation: Any = None,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
         self.reset_after = reset_after
+        self.activation = activation
+        self.gate_activation = gate_activation
         super().__init__(in_features, hidden_features, num_layers, rngs=rngs, **options)
 
 
@@ -170,7 +181,7 @@ class SimpleRNN(_Stack):
         hidden_features: int,
         num_layers: int = 1,
         *,
-        activation: str = "tanh",
+        activation: Any = "tanh",
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:

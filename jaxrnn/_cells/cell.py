@@ -26,6 +26,7 @@ class Cell(NamedTuple):
     # (the earlier products, gates, states, inputs) -> what the last block of R multiplies instead.
     # That makes two dependent products a step, which no kernel does.
     last_operand: Callable[[Values, Values, Values, Values], Array] | None = None
+    refusal: str | None = None  # why no kernel can run it, if that is known
 
     def __repr__(self) -> str:
         return self.name

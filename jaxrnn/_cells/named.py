@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrnn._cells.activations import RELU, SIGMOID, TANH, Activation
 from jaxrnn._cells.cell import Cell, Values
-from jaxrnn._cells.maths import sigmoid, tanh
+
+_TWO_PRODUCTS = "reset_after=False needs two dependent products a step"
 
 
 def _sum_biases(bias: Array, recurrent_bias: Array) -> Array:
@@ -30,61 +31,77 @@ def _sums(products: Values, gates: Values, biases: Values) -> list[Array]:
     return [p + x + b for p, x, b in zip(products, gates, biases, strict=False)]
 
 
-@functools.cache
-def lstm(clip: float = math.inf) -> Named:
+def _refusal(*activations: Activation) -> str | None:
+    return next((a.refusal for a in activations if a.refusal), None)
+
+
+@functools.lru_cache(maxsize=256)
+def lstm(
+    clip: float = math.inf,
+    activations: tuple[Activation, ...] = (TANH, TANH),
+    gate_activations: tuple[Activation, ...] = (SIGMOID,) * 3,
+) -> Named:
+    (of_g, of_c), (of_i, of_f, of_o) = activations, gate_activations
+
     def step(products: Values, gates: Values, states: Values, vectors: Values) -> tuple:
         i, f, g, o = _sums(products, gates, vectors)
         c, peepholes = states[1], vectors[4:]
         if peepholes:
             i, f = i + peepholes[0] * c, f + peepholes[1] * c
-        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        c = of_f(f) * c + of_i(i) * of_g(g)
         if clip != math.inf:
             c = jnp.where(jnp.abs(c) > clip, jnp.where(c < 0, -clip, clip), c)
         if peepholes:
             o = o + peepholes[2] * c
-        h = sigmoid(o) * tanh(c)
+        h = of_o(o) * of_c(c)
         return [h, c], [h]
 
-    return Named(Cell("lstm", 4, step), 2)
-
-
-def _blend(z: Array, n: Array, h: Array) -> tuple[Values, Values]:
-    h = sigmoid(-z) * tanh(n) + sigmoid(z) * h  # 1 - sigmoid(z) would cancel near 1
-    return [h], [h]
-
-
-def _gru(products: Values, gates: Values, states: Values, vectors: Values) -> tuple:
-    r, z = _sums(products[:2], gates, vectors)
-    return _blend(z, gates[2] + vectors[2] + sigmoid(r) * (products[2] + vectors[3]), states[0])
+    return Named(Cell("lstm", 4, step, refusal=_refusal(*activations, *gate_activations)), 2)
 
 
 def _gru_biases(bias: Array, recurrent_bias: Array) -> Array:
     return jnp.concatenate([bias[:2] + recurrent_bias[:2], bias[2:], recurrent_bias[2:]])
 
 
-def _gru_reset_first(products: Values, gates: Values, states: Values, vectors: Values) -> tuple:
-    _, z, n = _sums(products, gates, vectors)
-    return _blend(z, n, states[0])
+@functools.lru_cache(maxsize=256)
+def gru(
+    reset_after: bool = True, activation: Activation = TANH, gate: Activation = SIGMOID
+) -> Named:
+    def blend(z: Array, n: Array, h: Array) -> tuple[Values, Values]:
+        rest = gate(-z) if gate == SIGMOID else 1 - gate(z)  # 1 - sigmoid(z) would cancel near 1
+        h = rest * activation(n) + gate(z) * h
+        return [h], [h]
+
+    def step(products: Values, gates: Values, states: Values, vectors: Values) -> tuple:
+        r, z = _sums(products[:2], gates, vectors)
+        return blend(z, gates[2] + vectors[2] + gate(r) * (products[2] + vectors[3]), states[0])
+
+    def reset_first(products: Values, gates: Values, states: Values, vectors: Values) -> tuple:
+        _, z, n = _sums(products, gates, vectors)
+        return blend(z, n, states[0])
+
+    def reset_h(products: Values, gates: Values, states: Values, vectors: Values) -> Array:
+        return gate(_sums(products, gates, vectors)[0]) * states[0]
+
+    if reset_after:
+        return Named(Cell("gru", 3, step, refusal=_refusal(activation, gate)), 1, _gru_biases)
+    return Named(Cell("gru", 3, reset_first, last_operand=reset_h, refusal=_TWO_PRODUCTS), 1)
 
 
-def _reset_h(products: Values, gates: Values, states: Values, vectors: Values) -> Array:
-    return sigmoid(_sums(products, gates, vectors)[0]) * states[0]
-
-
-def _elman(activation: Callable[[Array], Array]) -> Named:
+@functools.lru_cache(maxsize=256)
+def rnn(activation: Activation) -> Named:
     def step(products: Values, gates: Values, states: Values, vectors: Values) -> tuple:
         h = activation(_sums(products, gates, vectors)[0])
         return [h], [h]
 
-    return Named(Cell("rnn", 1, step), 1)
+    return Named(Cell("rnn", 1, step, refusal=activation.refusal), 1)
 
 
-GRU = Named(Cell("gru", 3, _gru), 1, _gru_biases)
-GRU_RESET_FIRST = Named(Cell("gru", 3, _gru_reset_first, last_operand=_reset_h), 1)
-RNN = {"tanh": _elman(tanh), "relu": _elman(jax.nn.relu)}
+GRU = gru()
+RNN = {"tanh": rnn(TANH), "relu": rnn(RELU)}
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def with_resets(cell: Cell) -> Cell:
     """`cell` with a last input, which says to zero the states after the step."""
 

@@ -17,6 +17,7 @@ import jaxrnn
 Initializer = Callable[..., Any]
 
 _DIRECTIONS = ("forward", "backward")
+_ACTIVATIONS = ("activation", "gate_activation")
 _SHARED_INIT_OPTIONS = ("bidirectional", "merge", "bias")
 _SHARED_CALL_OPTIONS = (
     "time_major",
@@ -37,8 +38,8 @@ class Kind(NamedTuple):
     call_options: tuple[str, ...]
 
 
-LSTM = Kind(jaxrnn.init_lstm, jaxrnn.lstm, ("proj_size", "peephole"), ("cell_clip",))
-GRU = Kind(jaxrnn.init_gru, jaxrnn.gru, (), ("reset_after",))
+LSTM = Kind(jaxrnn.init_lstm, jaxrnn.lstm, ("proj_size", "peephole"), ("cell_clip", *_ACTIVATIONS))
+GRU = Kind(jaxrnn.init_gru, jaxrnn.gru, (), ("reset_after", *_ACTIVATIONS))
 RNN = Kind(jaxrnn.init_rnn, jaxrnn.rnn, (), ("activation",))
 
 

@@ -7,12 +7,13 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxrnn._cells import activations as _activations
 from jaxrnn._cells import named as _cells
+from jaxrnn._cells.activations import SIGMOID, TANH, Function
 from jaxrnn._core import checks as _checks
 from jaxrnn._layers import arguments as _arguments
 from jaxrnn._layers.params import LSTMState
 from jaxrnn._layers.stack import Options, run_stack
-from jaxrnn._recurrence.passes import TWO_PRODUCTS
 
 Implementation = Literal["native", "xla"] | None
 
@@ -37,6 +38,11 @@ def _apply(
     _checks.flags(name, time_major=time_major, reverse=reverse)
     _checks.choice(name, "merge", merge, ("concat", "sum"))
     _checks.implementation(name, implementation)
+    if named.cell.refusal and implementation == "native":
+        raise ValueError(
+            f'{name}: implementation="native" has no kernel here: {named.cell.refusal}. '
+            "implementation=None runs it as plain JAX operations."
+        )
     dtype = None if dtype is None else _checks.float_type(name, dtype)
     dropout = _checks.number(name, "dropout", dropout)
     if not 0 <= dropout < 1:
@@ -99,6 +105,8 @@ def lstm(
     dropout: float = 0.0,
     key: Array | None = None,
     cell_clip: float | None = None,
+    activation: Function | tuple[Function, Function] | None = None,
+    gate_activation: Function | tuple[Function, Function, Function] | None = None,
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: Implementation = None,
@@ -133,6 +141,8 @@ def lstm(
       dropout: The probability, a static number, of dropping an output of any layer but the last.
       key: The PRNG key for `dropout`.
       cell_clip: Clamp c to plus or minus this after each update.
+      activation: An elementwise JAX function in place of tanh, or a pair: for g, and for c'.
+      gate_activation: One in place of σ, or three: for i, f and o.
       dtype: The type of the computation and of y; by default the promotion of x and `params`.
         Sums and the carried state are at least float32.
       precision: As in `jnp.dot`. On a GPU, float32 is TF32-class unless this is "highest".
@@ -148,8 +158,13 @@ def lstm(
         raise ValueError(
             f"lstm: cell_clip is {cell_clip}, but must be positive. None turns it off."
         )
+    cell = _cells.lstm(
+        clip,
+        _activations.read_each("lstm", "activation", activation, TANH, ("g", "c")),
+        _activations.read_each("lstm", "gate_activation", gate_activation, SIGMOID, (*"ifo",)),
+    )
     options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
-    y, final = _apply(_cells.lstm(clip), params, x, state, lengths, resets, *options)
+    y, final = _apply(cell, params, x, state, lengths, resets, *options)
     container: Any = LSTMState if state is None else type(state)
     return y, getattr(container, "_make", container)(final)
 
@@ -167,6 +182,8 @@ def gru(
     dropout: float = 0.0,
     key: Array | None = None,
     reset_after: bool = True,
+    activation: Function | None = None,
+    gate_activation: Function | None = None,
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: Implementation = None,
@@ -187,12 +204,13 @@ def gru(
       y and the final h.
     """
     _checks.flags("gru", reset_after=reset_after)
-    if not reset_after and implementation == "native":
-        raise ValueError(
-            f'gru: implementation="native" has no kernel here: {TWO_PRODUCTS}. '
-            "implementation=None runs it as plain JAX operations."
-        )
-    cell = _cells.GRU if reset_after else _cells.GRU_RESET_FIRST
+    cell = _cells.gru(
+        bool(reset_after),
+        TANH if activation is None else _activations.read("gru", "activation", activation),
+        SIGMOID
+        if gate_activation is None
+        else _activations.read("gru", "gate_activation", gate_activation),
+    )
     options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
     y, (h,) = _apply(cell, params, x, state, lengths, resets, *options)
     return y, h
@@ -210,7 +228,7 @@ def rnn(
     merge: str = "concat",
     dropout: float = 0.0,
     key: Array | None = None,
-    activation: str = "tanh",
+    activation: str | Function = "tanh",
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: Implementation = None,
@@ -221,13 +239,21 @@ def rnn(
 
         h' = activation(x·input + bias + h·recurrent + recurrent_bias)
 
-    `activation` is "tanh" or "relu". `lengths` out of range raise if concrete, and are clamped if
-    traced.
+    `activation` is "tanh", "relu" or an elementwise JAX function. `lengths` out of range raise if
+    concrete, and are clamped if traced.
 
     Returns:
       y and the final h.
     """
-    _checks.choice("rnn", "activation", activation, tuple(_cells.RNN))
+    if callable(activation):
+        cell = _cells.rnn(_activations.read("rnn", "activation", activation))
+    elif isinstance(activation, str) and activation in _cells.RNN:
+        cell = _cells.RNN[activation]
+    else:
+        raise ValueError(
+            f"rnn: activation is {_checks.describe(activation)}, but must be 'tanh' or 'relu', or "
+            "an elementwise function such as jax.nn.gelu."
+        )
     options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
-    y, (h,) = _apply(_cells.RNN[activation], params, x, state, lengths, resets, *options)
+    y, (h,) = _apply(cell, params, x, state, lengths, resets, *options)
     return y, h

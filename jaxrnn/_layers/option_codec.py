@@ -4,9 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import lax, nn
 
 _ENUMS = {"Precision": lax.Precision, "DotAlgorithmPreset": lax.DotAlgorithmPreset}
+_FUNCTIONS = {name: f for name, f in vars(nn).items() if callable(f)}
 
 
 def encode(option: str, value: Any) -> Any:
@@ -25,6 +26,9 @@ def encode(option: str, value: Any) -> Any:
         return ["float", None]
     if isinstance(value, np.dtype | type):
         return ["dtype", jnp.dtype(value).name]
+    for name, function in _FUNCTIONS.items():
+        if value is function:
+            return ["jax.nn", name]
     raise TypeError(
         f"Layer: jax.export cannot serialize the option {option}={value!r}. Close over the "
         f"layer, or pass the option in the call: layer(x, {option}=...)."
@@ -39,6 +43,8 @@ def decode(value: Any) -> Any:
         return tuple(map(decode, content))
     if kind == "DotAlgorithm":
         return lax.DotAlgorithm(*map(decode, content))
+    if kind == "jax.nn":
+        return _FUNCTIONS[content]
     if kind in _ENUMS:
         return _ENUMS[kind][content]
     return float if kind == "float" else jnp.dtype(content)

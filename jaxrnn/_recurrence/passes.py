@@ -28,7 +28,6 @@ from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals
 from jaxrnn._recurrence.products import contract
 from jaxrnn._runtime import native
 
-TWO_PRODUCTS = "reset_after=False needs two dependent products a step"
 _TF32_CLASS = (
     lax.Precision.DEFAULT,
     lax.Precision.HIGH,
@@ -156,15 +155,14 @@ class _Pass(Operation[Settings]):
         return dataclasses.replace(settings, row_axes=settings.row_axes + 1), "row0"
 
     def why_no_derivative(self, settings: Settings) -> str:
-        two = settings.form.cell.last_operand is not None
-        return TWO_PRODUCTS if two else super().why_no_derivative(settings)
+        return settings.form.cell.refusal or super().why_no_derivative(settings)
 
     def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
         return self._merged(settings, operands, self.by_scan)
 
     def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
-        if settings.form.cell.last_operand is not None:
-            return Plan(None, TWO_PRODUCTS)
+        if refusal := settings.form.cell.refusal:
+            return Plan(None, refusal)
         problem, workspace = self.problem(settings, platform, operands)
         plan = native.modules["plan"].plan(problem._asdict(), platform, native.device(platform))
         reason = "; ".join(filter(None, (plan["reason"], plan["detail"])))
@@ -199,7 +197,7 @@ class _Forward(_Pass):
     def differentiable(self, settings: Settings) -> Callable[..., Arrays] | None:
         # The `custom_vjp` comes in only now, after every `vmap` inside the gradient has added its
         # axis. Batched itself, it would form a weight gradient per example, and then sum them.
-        plain = settings.implementation == "xla" or settings.form.cell.last_operand is not None
+        plain = settings.implementation == "xla" or settings.form.cell.refusal
         return None if plain or settings.differentiated else _differentiable
 
     def without_unused(self, settings: Settings, used: Sequence[bool]) -> Settings:
