@@ -258,3 +258,13 @@ def share_state(problem, names):
     results, (*gradients, dstate) = problem.replace(state=repeated).expected()
     expected = results, (*gradients, change(lambda a: a.sum(1, keepdims=True), dstate))
     return problem.replace(state=change(lambda a: a[:, :1], problem.state)), expected
+
+
+def difference(problem, direction, step=1e-5):
+    """The oracle's results and gradients, differentiated along (dparams, dx, dstate)."""
+
+    def at(step):
+        params, x, state = jax.tree.map(lambda a, d: a + step * d, problem.arguments[:3], direction)
+        return problem.replace(params=params, x=x, state=state).expected()
+
+    return jax.tree.map(lambda a, b: (a - b) / (2 * step), at(step), at(-step))

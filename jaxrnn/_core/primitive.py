@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import NamedSharding
 
+from jaxrnn._core import forward_mode
 from jaxrnn._core import sharding as _sharding
 from jaxrnn._core.explain import DESCRIBERS, Figures, Record, tag
 from jaxrnn._core.sharding import Axes
@@ -20,6 +21,7 @@ from jaxrnn._runtime import native as _native
 
 Arrays = Sequence[Any]  # arrays, or anything with a shape and a dtype; None where one is absent
 Shapes = Sequence[jax.ShapeDtypeStruct | None]
+_NO_FORWARD_MODE = "no kernel computes a forward-mode derivative"
 
 
 class Settings(Protocol):
@@ -169,7 +171,7 @@ class Operation(abc.ABC, Generic[S]):
     # What a subclass may define.
 
     def differentiable(self, settings: S) -> Callable[..., Arrays] | None:
-        """A function of `(settings, *operands)` to differentiate in the reference's place."""
+        """A `custom_vjp` of `(settings, *operands)` to differentiate in the reference's place."""
         return None
 
     def transpose(self, settings: S, cotangents: Arrays, *operands: Any) -> Arrays | None:
@@ -304,21 +306,26 @@ class Operation(abc.ABC, Generic[S]):
             for i, tangent in enumerate(tangents)
             if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
         }
+        jvp: Callable[..., Any]
         if custom := self.differentiable(call.settings):
             function = call.flatten(custom)
+            label, source = f"jvp({self.label(call.settings)})", self.source(call.settings)
+            record = Record(label, "xla", "reference", _NO_FORWARD_MODE, 0, 0, source=source)
+            jvp = functools.partial(forward_mode.jvp, record=record)
         else:
             reference = call.flatten(self.reference)
-            function = _sharding.leave_to_xla(reference, *call.axes(flat))
+            function, jvp = _sharding.leave_to_xla(reference, *call.axes(flat)), jax.jvp
             if moving:
                 shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in flat)
                 first = min(moving)
                 flat[0] = tag(flat[0], _Derivative(call, shapes, False), None)
                 moving[first] = tag(moving[first], None, _Derivative(call, shapes, True))
 
-        def of_moving(values: dict[int, Any]) -> list[Any]:
-            return list(function(*(values.get(i, a) for i, a in enumerate(flat))))
+        def of_moving(*values: Any) -> list[Any]:
+            moved = dict(zip(moving, values, strict=True))
+            return list(function(*(moved.get(i, a) for i, a in enumerate(flat))))
 
-        return jax.jvp(of_moving, ({i: flat[i] for i in moving},), (moving,))
+        return jvp(of_moving, [flat[i] for i in moving], list(moving.values()))
 
     def _transpose(self, cotangents: Arrays, *flat: Any, call: _Call, marker: Any) -> Arrays:
         shapes = [a.aval if ad.is_undefined_primal(a) else a for a in flat]
@@ -365,4 +372,6 @@ class _Derivative:
         chosen = settings.implementation == "xla"
         reason = 'implementation="xla"' if chosen else operation.why_no_derivative(settings)
         label = operation.label(settings, self.transposed)
-        return Record(label, "xla", "reference", reason, reserve, 0, source=operation.source(settings))
+        return Record(
+            label, "xla", "reference", reason, reserve, 0, source=operation.source(settings)
+        )

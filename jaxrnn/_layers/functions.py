@@ -147,7 +147,7 @@ def lstm(
         Sums and the carried state are at least float32.
       precision: As in `jnp.dot`. On a GPU, float32 is TF32-class unless this is "highest".
       implementation: None for the fastest that applies, "native" for jaxrnn's kernels or an error,
-        "xla" for plain JAX operations, which `jax.jvp` needs.
+        "xla" for plain JAX operations.
 
     Returns:
       y, shaped like x but `D*P` wide (P with `merge="sum"`), and the final state in the container

@@ -11,6 +11,7 @@ from helpers import (
     FORWARD,
     assert_close,
     compile_with,
+    difference,
     kernels,
     kernels_in,
     launches,
@@ -217,16 +218,6 @@ def test_the_program_does_not_grow_with_time(implementation):
     assert size(40_000) == size(4000)
 
 
-def difference(problem, direction, step=1e-5):
-    """The oracle's results and gradients, differentiated along (dparams, dx, dstate)."""
-
-    def at(step):
-        params, x, state = jax.tree.map(lambda a, d: a + step * d, problem.arguments[:3], direction)
-        return problem.replace(params=params, x=x, state=state).expected()
-
-    return jax.tree.map(lambda a, b: (a - b) / (2 * step), at(step), at(-step))
-
-
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
 @pytest.mark.parametrize(("layer", "peephole"), [("lstm", True), ("gru", False)])
@@ -263,21 +254,6 @@ def test_hessian(wrap):
     units = np.eye(x.size).reshape(-1, *x.shape)
     rows = [difference(problem, (still[0], unit, still[1]))[1][1] for unit in units]
     assert_close(run_with([], jax.hessian(loss), x), np.reshape(rows, x.shape * 2), 1e-7)
-
-
-@pytest.mark.usefixtures("x64")
-def test_jvp_needs_xla():
-    problem = make_problem(real="float64", directions=2, lengths=True, resets=True)
-    point = problem.arguments[:3]
-    direction = random_like(point, np.random.default_rng(1))
-
-    def jvp(implementation):
-        function = problem.function(implementation)
-        return jax.jvp(lambda *a: function(*a, *problem.arguments[3:]), point, direction)[1]
-
-    assert_close(jvp("xla"), difference(problem, direction)[0], 1e-7)
-    with pytest.raises(TypeError, match=r"can't apply forward-mode autodiff \(jvp\)"):
-        jvp(None)
 
 
 def test_jacobian_rows_share_one_launch():

@@ -150,12 +150,13 @@ def test_explain_says_why_a_cell_is_not_fused(api, used):
 
 
 @each_api
-def test_xla_allows_forward_mode(api):
+def test_forward_mode(api, implementation):
     def tangent(module):
         model = api.model(module, X)
         return jax.jit(lambda x: jax.jvp(lambda x: model.apply(model.params, x), (x,), (x,)))(X)
 
-    assert_agree(tangent(rnn(api, implementation="xla")), tangent(rnn(api, lib=api.flax)))
+    ours = rnn(api, implementation=implementation)
+    assert_agree(tangent(ours), tangent(rnn(api, lib=api.flax)))
 
 
 @each_api

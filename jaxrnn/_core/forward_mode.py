@@ -1,0 +1,113 @@
+"""Forward mode for a `custom_vjp`, which JAX refuses by itself.
+
+The tangents come from one linear primitive. Reverse mode transposes it, which calls the
+`custom_vjp`'s own backward rule. Forward mode evaluates it, as the transpose of that rule.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxrnn._core.explain import DESCRIBERS, Record
+
+Arrays = Sequence[Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Linear:
+    """A linear map, whose operands are `count` residuals and then the tangents."""
+
+    push: Callable[..., Arrays]  # (*operands) -> the results' tangents
+    pull: Callable[[Arrays, Arrays], Arrays]  # (residuals, cotangents or None) -> the tangents'
+    count: int
+    types: Sequence[Any]  # of the results
+    record: Record
+
+    def __repr__(self) -> str:
+        return self.record.op
+
+
+def jvp(
+    function: Callable[..., Arrays], primals: Arrays, tangents: Arrays, record: Record
+) -> tuple[Arrays, Arrays]:
+    """`jax.jvp`, of a function whose backward rule JAX can differentiate.
+
+    `explain` gives `record` where the tangents are evaluated, not transposed.
+    """
+    results, linear = jax.linearize(function, *primals)
+    residuals, structure = jax.tree.flatten(linear)
+    # The closures hold types alone: an array there would outlive its trace.
+    given, types = ([jax.typeof(a).to_tangent_aval() for a in side] for side in (primals, results))
+
+    def pull(residuals: Arrays, cotangents: Arrays) -> Arrays:
+        live = {i: c for i, c in enumerate(cotangents) if c is not None}
+
+        def of_live(*tangents: Any) -> dict[int, Any]:  # the rule sees the rest as symbolic zeros
+            every = jax.tree.unflatten(structure, residuals)(*tangents)
+            return {i: every[i] for i in live}
+
+        return list(jax.linear_transpose(of_live, *given)(live))
+
+    def push(*operands: Any) -> Arrays:
+        zeros = [ad.instantiate_zeros(ad.Zero(t)) for t in types]
+        _, transposed = jax.vjp(lambda *c: pull(operands[:count], c), *zeros)
+        return list(transposed(list(operands[count:])))
+
+    count = len(residuals)
+    return results, _tangent.bind(
+        *residuals, *tangents, by=_Linear(push, pull, count, types, record)
+    )
+
+
+def _evaluate(*operands: Any, by: _Linear) -> Arrays:
+    return by.push(*operands)
+
+
+def _transpose(cotangents: Arrays, *operands: Any, by: _Linear) -> Arrays:
+    given = [None if type(c) is ad.Zero else c for c in cotangents]
+    if all(c is None for c in given):
+        return [None] * len(operands)
+    found = [*[None] * by.count, *by.pull(operands[: by.count], given)]
+    return [c if ad.is_undefined_primal(a) else None for a, c in zip(operands, found, strict=True)]
+
+
+def _jvp(operands: Arrays, tangents: Arrays, *, by: _Linear) -> Any:
+    moving = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
+    if all(i >= by.count for i in moving):
+        again = *operands[: by.count], *map(ad.instantiate_zeros, tangents[by.count :])
+        return _tangent.bind(*operands, by=by), _tangent.bind(*again, by=by)
+
+    def of_moving(values: dict[int, Any]) -> Arrays:
+        return by.push(*(values.get(i, a) for i, a in enumerate(operands)))
+
+    return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))
+
+
+def _batch(operands: Arrays, dims: Arrays, *, by: _Linear) -> Any:
+    def pull(residuals: Arrays, cotangents: Arrays) -> Arrays:
+        axes = list(dims[: by.count]), 0
+        found = jax.vmap(by.pull, axes)(list(residuals), cotangents)
+        pairs = zip(found, dims[by.count :], strict=True)
+        return [c.sum(0) if dim is None else jnp.moveaxis(c, 0, dim) for c, dim in pairs]
+
+    push = jax.vmap(by.push, tuple(dims))
+    mapped = dataclasses.replace(
+        by, push=push, pull=pull, types=jax.make_jaxpr(push)(*operands).out_avals
+    )
+    return _tangent.bind(*operands, by=mapped), [0] * len(by.types)
+
+
+_tangent = Primitive("tangent")
+_tangent.multiple_results = True
+_tangent.def_impl(_evaluate)
+_tangent.def_abstract_eval(lambda *_, by: by.types)
+mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_transposes[_tangent] = _transpose
+ad.primitive_jvps[_tangent] = _jvp
+batching.primitive_batchers[_tangent] = _batch
+DESCRIBERS[_tangent] = lambda equation, platform: equation.params["by"].record
