@@ -2,5 +2,14 @@
 // and returns how many are.
 #pragma once
 
-int check_recurrence();
+#include "cells.h"
+
+namespace jaxrnn {
+
+int check_recurrence(const std::vector<TestCell>& cells);
+int check_random_programs();
+int check_malformed_programs(const std::vector<TestCell>& cells);
 int check_matmul();
+int check_expand();
+
+}  // namespace jaxrnn

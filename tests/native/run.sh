@@ -1,18 +1,16 @@
 #!/usr/bin/env bash
-# Builds and runs the standalone check of the CPU kernels. Needs cmake and a C++ compiler.
+# Builds and runs the standalone check of the CPU kernels. common.sh says what it needs.
 #
 #   run.sh sanitize   this machine's instruction sets, under AddressSanitizer and UBSan
 #   run.sh neon       cross-compiled and emulated; Debian packages g++-aarch64-linux-gnu, qemu-user
 #   run.sh plain      this machine's instruction sets, optimised as in a release; obeys $CXX
 set -euo pipefail
-
-build=$(mktemp -d)
-trap 'rm -rf "$build"' EXIT
+source "$(dirname "$0")/common.sh"
 
 check() { # the command that runs the program, then cmake's options
-  cmake -S "$(dirname "$0")" -B "$build" --log-level=WARNING "${@:2}" >/dev/null
-  cmake --build "$build" --parallel "$(getconf _NPROCESSORS_ONLN)" >/dev/null
-  $1 "$build/check_kernels"
+  write_programs
+  build_checks "${@:2}"
+  $1 "$build/check_kernels" "$programs"
 }
 
 # An inline function that several instruction sets share is linked once, from any one of them.

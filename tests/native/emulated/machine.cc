@@ -1,5 +1,5 @@
 // Compile this without sanitizers, which cannot follow the jumps between stacks.
-#include "machine.h"
+#include "emulated/machine.h"
 
 #include <sys/mman.h>
 #include <ucontext.h>

@@ -1,22 +1,11 @@
 #!/usr/bin/env bash
-# Runs the GPU kernels' source on the CPU, under AddressSanitizer and UBSan. Needs cmake, and GCC 12
-# or later. machine.h says how, and what that can show.
+# Runs the GPU kernels' source on the CPU, under AddressSanitizer and UBSan. Needs GCC 12 or later,
+# and what ../common.sh says. machine.h says how, and what that can show.
 #
-#   run.sh [STRIDE [SEED [PATTERN]]]    as in ../gpu/check_tensor.cc; STRIDE is 7 unless given
+#   run.sh [STRIDE [SEED [PATTERN]]]    as in ../gpu/main.cc; STRIDE is 14 unless given
 set -euo pipefail
+source "$(dirname "$0")/../common.sh"
 
-build=$(mktemp -d)
-trap 'rm -rf "$build"' EXIT
-cmake -S "$(dirname "$0")" -B "$build" --log-level=WARNING >/dev/null
-cmake --build "$build" --parallel "$(getconf _NPROCESSORS_ONLN)" >/dev/null
-
-"$build/check_portable"
-"$build/check_expand"
-
-# Side by side, each line under its architecture's name.
-check_tensor() { "$build/check_tensor_$1" "${2:-7}" "${@:3}" 2>&1 | sed -u "s/^/sm_$1: /"; }
-check_tensor 90 "$@" &
-status=0
-check_tensor 100 "$@" || status=1
-wait $! || status=1
-exit $status
+write_programs
+build_checks
+share_cases "$build/check_gpu" "${1:-14}" "${2:-0}" "${3:-}"

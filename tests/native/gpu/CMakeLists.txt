@@ -1,14 +1,10 @@
-# The recurrence's checks for a real GPU, without Python or XLA. See run.sh.
+# The kernels' checks for a real GPU, without XLA. See run.sh.
 cmake_minimum_required(VERSION 3.20)
-project(gpu_checks LANGUAGES CXX CUDA)
+project(gpu_checks LANGUAGES CXX)
 
-include(sources.cmake)
-set(CMAKE_CUDA_STANDARD 17)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+include(../common.cmake)
+include(../../../cmake/gpu_runtime.cmake)
 
-include_directories("${NATIVE}")
-include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror>"
-                    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
-
-add_executable(check_portable ${portable_kernels} ${portable_host})
-add_executable(check_tensor ${tensor_kernels} ${tensor_host})
+add_executable(check_gpu ${gpu_checks} cuda_card.cc "${NATIVE}/gpu/compile/cuda_driver.cc")
+target_link_libraries(check_gpu PRIVATE gpu_runtime cases)

@@ -1,13 +1,8 @@
-// The portable recurrence against the float64 loop. It runs on a GPU, or on the emulated one.
-#include <cstdio>
+// The portable kernels, resident and general, by the plans of small devices.
+#include "gpu/checks.h"
 
-#include "../case.h"
-#include "device_memory.h"
-#include "gpu/portable/launch.h"
-
+namespace jaxrnn {
 namespace {
-
-using namespace jaxrnn;
 
 struct Trial {
   const char* cell;
@@ -15,7 +10,7 @@ struct Trial {
   Call call;
   int multiprocessors;
   bool cooperative;
-  const char* plan;  // part of the description of both passes
+  const char* plan;  // part of the description of every pass
 };
 
 constexpr Dtype kF16 = Dtype::kFloat16, kBf16 = Dtype::kBfloat16;
@@ -25,45 +20,39 @@ constexpr Dtype kF32 = Dtype::kFloat32, kF64 = Dtype::kFloat64;
 constexpr Trial kTrials[] = {
     {"lstm", kF32, {2, 2, 15, 4, 5, false, false, true, true}, 4, true, "15 rows on 1 block,"},
     {"gru", kF16, {1, 1, 7, 3, 33, true, true, false, false}, 1, true, "7 rows on 1 block,"},
-    {"rnn_relu", kF64, {1, 2, 3, 0, 1, false, false, true, true}, 2, true, "1 block,"},
+    {"relu", kF64, {1, 2, 3, 0, 1, false, false, true, true}, 2, true, "1 block,"},
     {"gru", kBf16, {1, 1, 2, 3, 112, false, false, true, true}, 1, false, "shared memory"},
-    {"peephole_lstm", kF64, {1, 1, 3, 3, 90, true, false, true, true}, 2, false, "streamed"},
+    {"peephole", kF64, {1, 1, 3, 3, 90, true, false, true, true}, 2, false, "streamed"},
     {"lstm", kF32, {1, 2, 5, 4, 170, false, false, true, true}, 4, true, "blocks"},
-    {"rnn_tanh", kF64, {1, 1, 9, 5, 261, true, true, true, true}, 6, true, "blocks"},
+    {"tanh", kF64, {1, 1, 9, 5, 261, true, true, true, true}, 6, true, "blocks"},
     {"gru", kF32, {1, 2, 2, 3, 259, false, false, true, true}, 2, false, "global memory"},
     {"lstm", kF64, {1, 1, 1, 2, 257, true, true, false, false}, 2, false, "global memory"},
+    {"adaptive", kF32, {1, 2, 5, 4, 190, true, false, true, true}, 4, true, "blocks"},
+    {"adaptive", kBf16, {2, 1, 2, 3, 261, false, true, true, true}, 2, false, "global memory"},
+    {"minimal", kF16, {1, 2, 6, 4, 21, false, false, true, true}, 2, true, "1 block,"},
+    {"six_gates", kF32, {1, 1, 3, 4, 141, false, false, true, true}, 4, true, "blocks"},
 };
 
-// Prints whatever is wrong, and returns how many things are.
-int check(const Trial& trial) {
-  int failures = 0;
-  const auto report = [&](const std::string& fault) {
-    ++failures;
-    std::printf("%s, H %d: %s\n", trial.cell, trial.call.hidden, fault.c_str());
-  };
-  const auto pass = [&](const Problem& p, auto arrays) {
-    const PortablePlan plan =
-        plan_portable(p, {trial.multiprocessors, 64 << 10, false, trial.cooperative, {}});
+Faults check(const TestCell& cell, const Trial& trial) {
+  const Device device{trial.multiprocessors, 64 << 10, false, trial.cooperative, {}};
+  const auto plan_of = [&](const Problem& p) {
+    const PortablePlan plan = plan_portable(p, device);
     const std::string detail = describe(plan, p).detail;
-    if (detail.find(trial.plan) == std::string::npos) report("the plan is " + detail);
-    launch_with_workspace(portable_workspace(p).bytes(p), arrays,
-                          [&] { return gpu::launch_portable(p, plan, arrays, nullptr); });
+    if (detail.find(trial.plan) == std::string::npos) require("the plan is " + detail);
+    return plan;
   };
-
-  Case test(*find_cell(trial.cell), trial.dtype, trial.call);
-  const auto run = [&](Mode mode) { return test.run<DeviceMemory>(pass, mode); };
-  for (const auto& fault : test.faults(run(Mode::kApart), run(Mode::kInPlace))) report(fault);
-  return failures;
+  const Mode again = cell.name == "adaptive" ? Mode::kInference : Mode::kApart;
+  return check_on_card(cell, trial.call, /*exact=*/true, again, device, plan_of);
 }
 
 }  // namespace
 
-int main() try {
-  int failures = 0;
-  for (const Trial& trial : kTrials) failures += check(trial);
-  std::printf("portable kernel: %zu cases, %d faults\n", std::size(kTrials), failures);
-  return failures > 0;
-} catch (const std::exception& error) {
-  std::printf("error: %s\n", error.what());
-  return 1;
+void add_portable_jobs(const std::vector<TestCell>& cells, Jobs& jobs) {
+  for (const Trial& trial : kTrials) {
+    const TestCell& cell = find_cell(cells, trial.cell, trial.dtype, trial.call.ragged);
+    jobs.push_back({cell.title() + " portable", "H " + std::to_string(trial.call.hidden),
+                    [&] { return check(cell, trial); }});
+  }
 }
+
+}  // namespace jaxrnn

@@ -1,103 +1,77 @@
-// Random problems on every compiled shape of the tensor-core kernels, against the float64 loop.
-// It runs on a GPU, or on the emulated one: see run.sh.
+// Random problems on every shape of the tensor-core kernels, with the roles apart and together.
 //
-//   check_tensor [STRIDE [SEED [PATTERN]]]
-//
-// Each shape gets a small problem with every STRIDEth pair of a cell and a type, and a large one
-// with one pair. PATTERN is a regular expression that picks among their titles, such as
-// "gru float32 shape 12 small", and does not change what is drawn.
-#include <algorithm>
-#include <cstdio>
-#include <cstdlib>
-#include <regex>
+// Each of those gets a small problem with every STRIDEth pair of a cell and a type. Each shape also
+// gets a large one. The cells and types that have had the fewest turns go first.
+#include <map>
 
-#include "device_memory.h"
-#include "gpu/device_query.h"
-#include "gpu/tensor/launch.h"
-#include "trial.h"
+#include "gpu/checks.h"
+#include "gpu/trial.h"
 
+namespace jaxrnn {
 namespace {
 
-using namespace jaxrnn;
+class Schedule {
+ public:
+  Schedule(const std::vector<TestCell>& cells, unsigned seed, Jobs& jobs)
+      : cells_(cells), random_(seed), jobs_(jobs) {}
 
-constexpr std::pair<Dtype, const char*> kDtypes[] = {
-    {Dtype::kBfloat16, "bfloat16"}, {Dtype::kFloat16, "float16"}, {Dtype::kFloat32, "float32"}};
-
-// Prints whatever is wrong, and returns how many things are.
-int check(const CellInfo& cell, Dtype dtype, const Trial& trial, Mode second_run) {
-  const auto pass = [&](const Problem& p, auto arrays) {
-    launch_with_workspace(tensor_workspace(p).bytes(p), arrays, [&] {
-      return gpu::launch_tensor(p, trial.plans[p.backward], arrays, nullptr);
-    });
-  };
-  Case test(cell, dtype, trial.call, /*exact=*/false);
-  const auto faults = test.faults(test.run<DeviceMemory>(pass, Mode::kInPlace),
-                                  test.run<DeviceMemory>(pass, second_run));
-  for (const std::string& fault : faults) std::printf("  WRONG: %s\n", fault.c_str());
-  return faults.size();
-}
-
-void announce(const std::string& title, const CellInfo& cell, Dtype dtype, const Trial& trial) {
-  const Call& call = trial.call;
-  const Choice choice = describe(trial.plans[0], problem_of(cell, dtype, call, false));
-  std::printf("%s: H %d, B %d, T %d; %s, %s\n", title.c_str(), call.hidden, call.batch, call.steps,
-              choice.kernel.c_str(), choice.detail.c_str());
-  std::fflush(stdout);
-}
-
-struct Subject {
-  CellInfo cell;
-  Dtype dtype;
-  std::string name;
-};
-
-// The cells and types that have this shape on this device.
-std::vector<Subject> subjects_of(int shape, const Device& device) {
-  std::vector<Subject> subjects;
-  for (const char* name : std::apply([](auto... c) { return std::array{c.kName...}; }, Cells{})) {
-    const CellInfo cell = *find_cell(name);
-    for (const auto& [dtype, dtype_name] : kDtypes) {
-      const TrialSource source(cell, dtype, shape, device, 0);
-      if (source.serves(false) || source.serves(true))
-        subjects.push_back({cell, dtype, std::string(name) + " " + dtype_name});
+  void add(int shape, const Device& device, int stride, bool large) {
+    std::vector<const TestCell*> subjects;
+    for (const TestCell& plain : cells_) {
+      if (plain.resets) continue;
+      const TestCell& cell = find_cell(cells_, plain.name, plain.dtype, random_() % 3);
+      if (TrialSource(cell, shape, device, 0).serves()) subjects.push_back(&cell);
+    }
+    std::shuffle(subjects.begin(), subjects.end(), random_);
+    for (int left = ceil_div(subjects.size(), stride); left > 0 && !subjects.empty();) {
+      const auto next = std::min_element(subjects.begin(), subjects.end(),
+                                         [&](auto a, auto b) { return turns(*a) < turns(*b); });
+      left -= add_trial(**next, shape, device, large);
+      subjects.erase(next);
     }
   }
-  return subjects;
-}
+
+ private:
+  std::tuple<int, int, int> turns(const TestCell& cell) {
+    return {turns_[cell.title()], turns_[cell.name], dtype_turns_[cell.dtype]};
+  }
+
+  bool add_trial(const TestCell& cell, int shape, const Device& device, bool large) {
+    const std::string title = cell.title() + " shape " + std::to_string(shape) +
+                              (device.roles_apart ? " apart" : " together") +
+                              (large ? " large" : " small");
+    const std::optional<Trial> trial = TrialSource(cell, shape, device, random_()).draw(large);
+    if (!trial && !large) require("no problem was found for " + title);
+    if (!trial) return false;
+    ++turns_[cell.title()], ++turns_[cell.name], ++dtype_turns_[cell.dtype];
+    jobs_.push_back({title, trial->detail, [&cell, device, t = *trial] {
+                       return check_on_card(
+                           cell, t.call, /*exact=*/false, t.again, device,
+                           [&](const Problem& p) { return t.plans.at(p.program); });
+                     }});
+    return true;
+  }
+
+  const std::vector<TestCell>& cells_;
+  std::mt19937 random_;
+  Jobs& jobs_;
+  std::map<std::string, int> turns_;
+  std::map<Dtype, int> dtype_turns_;
+};
 
 }  // namespace
 
-int main(int count, char** arguments) try {
-  const int stride = count > 1 ? std::atoi(arguments[1]) : 1;
-  if (stride < 1) throw std::invalid_argument("usage: check_tensor [STRIDE [SEED [PATTERN]]]");
-  std::mt19937 seeds(count > 2 ? std::atoi(arguments[2]) : 0);
-  const std::regex pattern(count > 3 ? arguments[3] : "");
-  Device device;
-  require(gpu::describe_device(0, device));
-
-  int trials = 0, faults = 0;
-  for (int shape = 0; shape < kShapeCount; ++shape) {
-    const auto attempt = [&](const Subject& subject, bool large) {
-      const auto& [cell, dtype, name] = subject;
-      const unsigned seed = seeds();
-      const std::string title =
-          name + " shape " + std::to_string(shape) + (large ? " large" : " small");
-      if (!std::regex_search(title, pattern)) return;
-      const auto trial = TrialSource(cell, dtype, shape, device, seed).draw(large);
-      if (!trial && !large) throw std::logic_error("no problem was found for " + title);
-      if (!trial) return;
-      announce(title, cell, dtype, *trial);
-      faults += check(cell, dtype, *trial, large || seed % 2 ? Mode::kInference : Mode::kApart);
-      ++trials;
-    };
-    std::vector<Subject> subjects = subjects_of(shape, device);
-    std::shuffle(subjects.begin(), subjects.end(), seeds);
-    for (size_t i = 0; i < subjects.size(); i += stride) attempt(subjects[i], false);
-    if (!subjects.empty()) attempt(subjects.back(), true);
+void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, int stride,
+                     unsigned seed, Jobs& jobs) {
+  Device together = device;
+  together.roles_apart = together.warpgroups = false;
+  Schedule schedule(cells, seed, jobs);
+  for (int shape = kShapeCount; shape-- > 0;) {  // the slowest first
+    const bool bulk = kShapes[shape].exchange == Exchange::kBulk;
+    schedule.add(shape, bulk || (shape + seed) % 2 ? device : together, cells.size(), true);
+    if (device.roles_apart) schedule.add(shape, device, stride, false);
+    schedule.add(shape, together, stride, false);
   }
-  std::printf("tensor-core kernels: %d cases, %d faults\n", trials, faults);
-  return faults > 0 || trials == 0;
-} catch (const std::exception& error) {
-  std::printf("error: %s\n", error.what());
-  return 1;
 }
+
+}  // namespace jaxrnn

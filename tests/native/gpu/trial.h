@@ -1,32 +1,29 @@
-// Draws a problem for one compiled shape, small enough to emulate, and the plans that run it there.
+// Draws a problem for one shape, small enough to emulate, and the plans that run it there.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <random>
 
-#include "../case.h"
+#include "case.h"
 #include "plan/tensor_plan.h"
 
 namespace jaxrnn {
 
 struct Trial {
   Call call;
-  TensorPlan plans[2];  // forward and backward
+  Mode again;  // of the second run
+  std::map<const Program*, TensorPlan> plans;
+  std::string detail;
 };
 
 class TrialSource {
  public:
-  TrialSource(const CellInfo& cell, Dtype dtype, int shape, const Device& device, unsigned seed)
-      : cell_(cell), dtype_(dtype), shape_(shape), device_(device), random_(seed) {}
+  TrialSource(const TestCell& cell, int shape, const Device& device, unsigned seed)
+      : cell_(cell), shape_(shape), device_(device), random_(seed) {}
 
-  // Whether this cell and type have that kernel, and this device can run it.
-  bool serves(bool backward) const {
-    Problem p = problem_of(cell_, dtype_, {1, 1, /*batch=*/16, /*steps=*/1, /*hidden=*/0}, false);
-    const Tiling tiling = tiling_of(p, shape_);
-    p.hidden = tiling.grid() ? 2 * kLargestBlock : tiling.units;
-    p.backward = backward;
-    return fit_shape(p, device_, shape_, std::max(tiling.tiles, 1)).has_value();
-  }
+  // Whether this cell and type have that kernel in either pass, and this device can run it.
+  bool serves() const { return serves(*cell_.forward) || serves(*cell_.backward); }
 
   // A `large` problem has more than half the shape's largest hidden size, where some weights are
   // in shared memory. A small card has no room for one.
@@ -41,10 +38,17 @@ class TrialSource {
   static constexpr int kSmallHidden = 280;
   static constexpr double kMostWork = 6e7;  // in rows times H², over all groups
 
+  bool serves(const Program& program) const {
+    Problem p = problem_of(program, cell_.dtype, {1, 1, /*batch=*/16, /*steps=*/1}, false);
+    const Tiling tiling = tiling_of(p, shape_);
+    p.hidden = tiling.grid() ? 2 * kLargestBlock : tiling.units;
+    return fit_shape(p, device_, shape_, std::max(tiling.tiles, 1)).has_value();
+  }
+
   int between(int least, int most) { return least + random_() % (most - least + 1); }
 
   std::optional<Trial> try_to_draw(bool large) {
-    Problem p = problem_of(cell_, dtype_, {}, false);
+    Problem p = problem_of(*cell_.forward, cell_.dtype, {}, false);
     const auto [largest, tiling] = with_layout(
         p, shape_, [](const auto& l) { return std::pair<int, Tiling>(l.largest_hidden(), l); });
     // Fewer units than this would make a relative error a matter of luck.
@@ -59,8 +63,7 @@ class TrialSource {
     const Call call{
         sets,   directions,       batch, steps, hidden, coin(), directions == 1 && coin(),
         coin(), between(0, 3) > 0};
-    p = problem_of(cell_, dtype_, call, false);
-    if (static_cast<double>(p.groups) * batch * hidden * hidden > kMostWork) return {};
+    if (1.0 * sets * directions * batch * hidden * hidden > kMostWork) return {};
 
     // On a whole card, the plan would give every row a team of its own.
     Device device = device_;
@@ -70,18 +73,26 @@ class TrialSource {
     for (int& clusters : device.clusters) clusters = std::min(clusters, teams);
     if (coin()) device.shared_bytes = between(48 << 10, device.shared_bytes);
 
-    // A shape that serves only one pass leaves the other to the planner.
-    const auto plan = [&](bool backward) {
-      p.backward = backward;
-      return serves(backward) ? fit_shape(p, device, shape_, tiles) : plan_tensor(p, device);
-    };
-    const auto forward = plan(false), backward = plan(true);
-    if (!forward || !backward) return {};
-    return Trial{call, {*forward, *backward}};
+    // Inference is one more kernel to compile.
+    Trial trial{call, between(0, 3) ? Mode::kApart : Mode::kInference, {}, {}};
+    trial.detail = "H " + std::to_string(hidden) + ", B " + std::to_string(batch) + ", T " +
+                   std::to_string(steps) + (cell_.resets ? ", resets" : "");
+    for (Mode mode : {Mode::kInPlace, trial.again}) {
+      for (const Problem& pass : problems_of(cell_, call, false, mode)) {
+        // A shape that serves only one pass leaves the other to the planner.
+        const auto plan = serves(pass.backward ? *pass.program : *cell_.forward)
+                              ? fit_shape(pass, device, shape_, tiles)
+                              : plan_tensor(pass, device);
+        if (!plan) return {};
+        if (pass.inference && plan->shape != trial.plans[cell_.forward].shape) return {};
+        if (trial.plans.empty()) trial.detail += "; " + describe(*plan, pass).detail;
+        trial.plans[pass.program] = *plan;
+      }
+    }
+    return trial;
   }
 
-  CellInfo cell_;
-  Dtype dtype_;
+  const TestCell& cell_;
   int shape_;
   Device device_;
   std::mt19937 random_;

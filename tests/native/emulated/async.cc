@@ -1,4 +1,4 @@
-#include "cuda/async.h"
+#include "emulated/async.h"
 
 #include <map>
 #include <vector>

@@ -6,16 +6,15 @@
 #include "cpu/instruction_sets.h"
 #include "cpu/matmul.h"
 
+namespace jaxrnn {
 namespace {
-
-using namespace jaxrnn;
 
 // Sets, directions, rows, columns and depth: on both sides of a tile, a band, a block and a slab.
 constexpr int64_t kSizes[][5] = {{1, 1, 1, 1, 1},     {2, 2, 2, 70, 5},   {2, 3, 19, 21, 17},
                                  {1, 1, 197, 131, 9}, {1, 2, 7, 33, 531}, {1, 1, 3, 1101, 6}};
 
-std::vector<double> expected_product(const cpu::MatmulShape& s, const Array& a, const Array& b) {
-  std::vector<double> out;
+Array expected_product(const cpu::MatmulShape& s, const Array& a, const Array& b) {
+  Array out(Dtype::kFloat64, s.sets * s.directions * s.rows * s.columns);
   for (int64_t group = 0; group < s.sets * s.directions; ++group) {
     const auto element = [&](const Array& m, bool by_depth, int64_t i, int64_t size, int64_t k) {
       const int64_t v = group / s.directions, d = group % s.directions;
@@ -23,11 +22,12 @@ std::vector<double> expected_product(const cpu::MatmulShape& s, const Array& a, 
                       : m[((v * size + i) * s.directions + d) * s.depth + k];
     };
     for (int64_t i = 0; i < s.rows * s.columns; ++i) {
-      double& sum = out.emplace_back(0);
+      double sum = 0;
       for (int64_t k = 0; k < s.depth; ++k) {
         sum += element(a, s.transposed_a, i / s.columns, s.rows, k) *
                element(b, !s.transposed_b, i % s.columns, s.columns, k);
       }
+      out.set(group * s.rows * s.columns + i, sum);
     }
   }
   return out;
@@ -38,7 +38,7 @@ int check(const cpu::MatmulShape& s) {
   const int64_t groups = s.sets * s.directions;
   Array a(s.dtype, groups * s.rows * s.depth, 1, random);
   Array b(s.dtype, groups * s.depth * s.columns, 1, random);
-  const std::vector<double> expected = expected_product(s, a, b);
+  const Array expected = expected_product(s, a, b);
   int failures = 0;
   for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
     if (!set.supported) continue;
@@ -77,3 +77,5 @@ int check_matmul() {
   }
   return failures;
 }
+
+}  // namespace jaxrnn

@@ -1,10 +1,10 @@
-#include "cuda/tensor_cores.h"
+#include "emulated/tensor_cores.h"
 
 #include <deque>
 #include <map>
 #include <utility>
 
-#include "cuda/async.h"
+#include "emulated/async.h"
 
 namespace emulation {
 namespace {
@@ -80,6 +80,18 @@ void enqueue(const Values& values, float (&d)[16], FindRows find_rows, uint64_t 
 }
 
 }  // namespace
+
+const Values& values_of(bool bfloat16) {
+  static const auto tables = [] {
+    std::array<Values, 2> all;
+    for (uint32_t bits = 0; bits < 1 << 16; ++bits) {
+      all[0].push_back(bit_cast<_Float16>(uint16_t(bits)));
+      all[1].push_back(bit_cast<float>(bits << 16));
+    }
+    return all;
+  }();
+  return tables[bfloat16];
+}
 
 void load_matrices(uint32_t (&b)[2], uint32_t address) {
   const uint4 row = lane_index() < 16 ? shared_at<uint4>(address) : uint4{};

@@ -1,24 +1,39 @@
-// The functions and types that CUDA gives a kernel, as far as the tensor-core kernels use them.
+// The functions and types that CUDA gives a kernel, as far as the kernels use them.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <type_traits>
 
-#include "language.h"
+#include "emulated/machine.h"
 
-#define __align__(bytes)
-#define __grid_constant__
-// Within a function this means static, which serves blocks that run one at a time.
-#define __shared__ thread_local
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 
-// Dynamic shared memory is reached only through its address, which starts here as on Hopper.
-namespace jaxrnn::gpu {
-inline thread_local uint4 shared[1];
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+namespace emulation {
+
+template <class To, class From>
+To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
 }
+
+}  // namespace emulation
+
+// The address of dynamic shared memory starts here, as on Hopper.
 constexpr uint32_t kFirstSharedAddress = 1024;
 inline size_t __cvta_generic_to_shared(const void*) { return kFirstSharedAddress; }
 
 inline void __trap() { emulation::fail("trap"); }
+inline void __syncthreads() { emulation::wait_at_barrier(0, blockDim.x); }
+inline float __fdividef(float a, float b) { return a / b; }
 
 template <class A, class B>
 std::common_type_t<A, B> min(A a, B b) {
@@ -31,7 +46,6 @@ std::common_type_t<A, B> max(A a, B b) {
 
 inline float __uint_as_float(uint32_t bits) { return emulation::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float x) { return emulation::bit_cast<uint32_t>(x); }
-inline __half __ushort_as_half(uint16_t bits) { return emulation::bit_cast<__half>(bits); }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
@@ -39,19 +53,6 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   for (int i = 0; i < 4; ++i)
     result |= uint32_t(bytes >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
   return result;
-}
-
-using __nv_bfloat16 = emulation::Bfloat16;
-
-struct alignas(4) __half2 {
-  __half x, y;
-};
-struct alignas(4) __nv_bfloat162 {
-  __nv_bfloat16 x, y;
-};
-inline __half2 __floats2half2_rn(float x, float y) { return {__half(x), __half(y)}; }
-inline __nv_bfloat162 __floats2bfloat162_rn(float x, float y) {
-  return {__nv_bfloat16(x), __nv_bfloat16(y)};
 }
 
 // The kernels name all lanes in every mask.

@@ -3,22 +3,13 @@
 
 #include <vector>
 
-#include "cuda/intrinsics.h"
+#include "emulated/intrinsics.h"
 
 namespace emulation {
 
-// What each of the 65,536 bit patterns of an operand type stands for.
+// What each of the 65,536 bit patterns of float16 or bfloat16 stands for.
 using Values = std::vector<float>;
-
-template <class Operand>
-const Values& values_of() {
-  static const Values values = [] {
-    Values all(1 << 16);
-    for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = bit_cast<Operand>(uint16_t(bits));
-    return all;
-  }();
-  return values;
-}
+const Values& values_of(bool bfloat16);
 
 void load_matrices(uint32_t (&b)[2], uint32_t address);
 

@@ -1,16 +1,16 @@
 // Takes the place of native/gpu/tensor/ptx.cuh, which says what each function does.
 #pragma once
 
-#include "cuda/async.h"
-#include "cuda/tensor_cores.h"
+#include "emulated/async.h"
+#include "emulated/tensor_cores.h"
 #include "gpu/tensor/basics.cuh"
 
 namespace jaxrnn::gpu {
 
 using emulation::address_in_peer, emulation::await_copies, emulation::barrier_arrive,
-    emulation::barrier_expect, emulation::barrier_init, emulation::barrier_passed,
-    emulation::begin_mmas, emulation::copy_bulk, emulation::end_mmas, emulation::load_matrices,
-    emulation::store_async, emulation::wait_at_barrier;
+    emulation::barrier_expect, emulation::barrier_init, emulation::begin_mmas, emulation::copy_bulk,
+    emulation::end_mmas, emulation::load_matrices, emulation::store_async,
+    emulation::wait_at_barrier;
 
 inline uint32_t block_index() { return blockIdx.x; }
 inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) { return a * b + c; }
@@ -22,6 +22,14 @@ inline void pause(uint32_t) { emulation::give_way(); }
 inline float approximate_tanh(float x) { return std::tanh(x); }
 inline float approximate_exp2(float x) { return std::exp2(x); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
+inline float approximate_sqrt(float x) { return std::sqrt(x); }
+inline float approximate_quotient(float a, float b) { return a / b; }
+
+inline uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  const auto& values = emulation::values_of(false);
+  return pack_pair<Half>(values[a & 0xffff] * values[b & 0xffff],
+                         values[a >> 16] * values[b >> 16]);
+}
 
 template <class T>
 T load_shared(uint32_t address) {
@@ -46,7 +54,7 @@ uint32_t load_bits_if(bool wanted, const void* pointer) {
                                   std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
   return wanted ? global_at<Bits>(pointer) : 0;
 }
-inline void load_words_if(bool wanted, uint32_t (&words)[2], const void* pointer) {
+inline void load_words_if(bool wanted, uint32_t* words, const void* pointer) {
   const uint2 pair = wanted ? global_at<uint2>(pointer) : uint2{};
   words[0] = pair.x, words[1] = pair.y;
 }
@@ -88,6 +96,11 @@ inline void copy_async_if(bool wanted, uint32_t address, const void* pointer) {
   if (wanted) emulation::copy_async(address, global_at<Packet>(pointer));
 }
 
+template <bool kCluster>
+bool barrier_passed(uint32_t barrier, uint32_t parity) {
+  return emulation::barrier_passed(barrier, parity);
+}
+
 inline void cluster_sync() { emulation::wait_for_all_blocks(); }
 inline void fence_async_global() {}
 inline void fence_async_shared() {}
@@ -98,17 +111,21 @@ void set_registers() {
 }
 
 template <class Operand>
+const emulation::Values& values_of() {
+  return emulation::values_of(std::is_same_v<Operand, Bfloat16>);
+}
+
+template <class Operand>
 void mma(float (&d)[4], const Packet& a, uint32_t b0, uint32_t b1) {
-  emulation::mma(emulation::values_of<Operand>(), d, a, {b0, b1});
+  emulation::mma(values_of<Operand>(), d, a, {b0, b1});
 }
 
 template <class Operand, class A>
 void warpgroup_mma(float (&d)[16], const A& a, SharedMatrix b, bool add) {
   if constexpr (std::is_same_v<A, SharedMatrix>) {
-    emulation::warpgroup_mma(emulation::values_of<Operand>(), d, a.descriptor(), b.descriptor(),
-                             add);
+    emulation::warpgroup_mma(values_of<Operand>(), d, a.descriptor(), b.descriptor(), add);
   } else {
-    emulation::warpgroup_mma(emulation::values_of<Operand>(), d, a, b.descriptor(), add);
+    emulation::warpgroup_mma(values_of<Operand>(), d, a, b.descriptor(), add);
   }
 }
 template <int kPending>

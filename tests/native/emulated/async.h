@@ -1,7 +1,7 @@
 // Shared memory by address, its barriers, and the stores and copies that land there later.
 #pragma once
 
-#include "cuda/intrinsics.h"
+#include "emulated/intrinsics.h"
 
 namespace emulation {
 

@@ -1,0 +1,41 @@
+// Every pass of every cell and dtype, against the float64 loop.
+#include "case.h"
+#include "checks.h"
+#include "cpu/backend.h"
+
+namespace jaxrnn {
+namespace {
+
+// Widths on both sides of a vector, a panel and a slab, and batches for every height of tile.
+constexpr Call kCalls[] = {
+    {1, 1, 8, 3, 1, false, false, false, true},   {1, 1, 1, 1, 37, false, false, false, true},
+    {2, 2, 2, 2, 18, true, false, true, true},    {1, 1, 1, 33, 64, false, true, false, false},
+    {1, 2, 2, 35, 35, false, false, false, true}, {2, 2, 11, 6, 13, false, false, true, true},
+    {1, 1, 9, 5, 33, true, true, true, true},     {1, 1, 101, 3, 5, true, false, true, false},
+    {1, 1, 3, 2, 259, true, false, false, true},  {1, 2, 3, 0, 7, false, false, true, true},
+    {1, 2, 4, 1, 133, false, false, true, true},  {1, 1, 0, 4, 7, false, false, true, true},
+};
+
+int check(const TestCell& cell, const Call& call, bool mixed_scales) {
+  const Case test(cell, call, /*exact=*/true, mixed_scales);
+  return on_every_set(cell.title(), call, [&](const auto& set) {
+    return test.check(cpu_backend(set, 1), cpu_backend(set, 5), {Mode::kApart, Mode::kInference});
+  });
+}
+
+}  // namespace
+
+int check_recurrence(const std::vector<TestCell>& cells) {
+  int failures = 0;
+  for (const TestCell& cell : cells) {
+    for (const Call& call : kCalls) {
+      if (&cell != &find_cell(cells, cell.name, cell.dtype, /*resets=*/call.ragged)) continue;
+      failures += check(cell, call, false);
+      if (cell.scale_free && cell.dtype == Dtype::kFloat32 && call.ragged)
+        failures += check(cell, call, true);
+    }
+  }
+  return failures;
+}
+
+}  // namespace jaxrnn

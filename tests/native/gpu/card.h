@@ -1,0 +1,16 @@
+// The GPU that the checks run on: cuda_card.cc for a real one, or emulated/card.cc.
+#pragma once
+
+#include "placement.h"
+#include "plan/device.h"
+
+namespace jaxrnn {
+
+// Comes before any other use of it.
+Device open_card();
+
+// Each array is an allocation with no slack, so that a sanitizer sees its ends. `fetch` waits for
+// the kernels, reports their errors, and frees what was placed.
+Memory& card_memory();
+
+}  // namespace jaxrnn

@@ -1,0 +1,32 @@
+#include "gpu/checks.h"
+#include "gpu/recurrence.h"
+
+namespace jaxrnn {
+
+Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,
+                     const Device& device, const std::function<GpuPlan(const Problem&)>& plan_of) {
+  for (Mode mode : {Mode::kInPlace, again}) {
+    for (const Problem& p : problems_of(cell, call, exact, mode))
+      gpu::prefetch_module(0, kernel_source(p, plan_of(p), device));
+  }
+  std::vector<uint8_t> workspace;
+  const auto run = [&](const Problem& p, Arrays arrays) {
+    const GpuPlan plan = plan_of(p);
+    const bool tensor = std::holds_alternative<TensorPlan>(plan);
+    workspace =
+        std::vector<uint8_t>((tensor ? tensor_workspace : portable_workspace)(p).bytes(p), 0xff);
+    arrays.workspace = card_memory().place(workspace.data(), workspace.size());
+    const gpu::Module* module = nullptr;
+    require(gpu::load_module(0, kernel_source(p, plan, device), module));
+    require(gpu::launch_recurrence(*module, p, plan, device, arrays, nullptr));
+  };
+  const Backend card{card_memory(), run};
+  Faults faults = Case(cell, call, exact).check(card, card, {again});
+  if (cell.scale_free && cell.dtype == Dtype::kFloat32) {
+    for (const auto& fault : Case(cell, call, exact, true).check(card, card, {}))
+      faults.push_back(fault);
+  }
+  return faults;
+}
+
+}  // namespace jaxrnn

@@ -1,0 +1,25 @@
+// The checks of the GPU's kernels, as jobs that any process can take.
+#pragma once
+
+#include "case.h"
+#include "gpu/card.h"
+#include "plan/gpu_plan.h"
+
+namespace jaxrnn {
+
+struct Job {
+  std::string title, detail;
+  std::function<Faults()> run;
+};
+using Jobs = std::vector<Job>;
+
+void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, int stride,
+                     unsigned seed, Jobs& jobs);
+void add_portable_jobs(const std::vector<TestCell>& cells, Jobs& jobs);
+void add_expand_jobs(Jobs& jobs);
+
+// Runs each pass by the plan that `plan_of` gives it, in place and then in the mode `again`.
+Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,
+                     const Device& device, const std::function<GpuPlan(const Problem&)>& plan_of);
+
+}  // namespace jaxrnn

@@ -1,0 +1,106 @@
+#include "pass.h"
+
+#include <cstdio>
+
+namespace jaxrnn {
+namespace {
+
+Dtype acc_of(const Problem& p) { return p.dtype == Dtype::kFloat64 ? p.dtype : Dtype::kFloat32; }
+
+Array sequence_array(const Problem& p, const Sequence& s) {
+  const int64_t size = p.groups * p.batch * p.steps * s.width(p.hidden);
+  if (s.storage == Storage::kByte) return Array::truths(size);
+  return {s.storage == Storage::kReal ? p.dtype : acc_of(p), size};
+}
+
+void poison_padding(const Problem& p, Operands& in) {
+  for (int64_t i = 0; i < p.groups * p.batch; ++i) {
+    const int64_t group = i / p.batch, row = i % p.batch;
+    for (int64_t t = length_of(p, in, group, row); t < p.steps; ++t) {
+      for (size_t k = 0; k < in.inputs.size(); ++k) {
+        const int64_t width = p.program->inputs[k].width(p.hidden);
+        in.inputs[k].poison(position_of(p, group, row, t) * width, width);
+      }
+    }
+  }
+}
+
+// Calls `visit(name, mine, theirs, width of a row)` for each array of `b`.
+template <class Visit>
+void for_pairs(const Problem& p, const Results& a, const Results& b, Visit visit) {
+  const std::string pass = p.backward ? "backward " : p.inference ? "inference " : "forward ";
+  for (size_t i = 0; i < b.outputs.size(); ++i) {
+    visit(pass + "output " + std::to_string(i), a.outputs[a.outputs.size() - b.outputs.size() + i],
+          b.outputs[i], p.program->outputs[i].width(p.hidden));
+  }
+  for (size_t i = 0; i < b.final.size(); ++i)
+    visit(pass + "state " + std::to_string(i), a.final[i], b.final[i], p.hidden);
+  visit(pass + "totals", a.totals, b.totals, p.hidden * p.cell.totals);
+}
+
+}  // namespace
+
+Problem problem_of(const Program& program, Dtype real, const Call& c, bool exact) {
+  return {&program, program.cell, real,     program.backward, exact,        c.sets * c.directions,
+          c.batch,  c.steps,      c.hidden, c.directions,     c.time_major, c.reverse};
+}
+
+Operands draw_operands(const Problem& p, bool ragged, std::mt19937& random) {
+  const int64_t units = p.groups * p.hidden;
+  Operands in;
+  in.recurrent = {p.dtype, units * p.cell.gates * p.hidden, 1 / std::sqrt(p.hidden), random};
+  in.vectors = {acc_of(p), units * p.cell.vectors, 0.5, random};
+  for (int64_t i = 0; ragged && i < p.groups / p.directions * p.batch; ++i)
+    in.lengths.push_back(static_cast<int>(random() % (p.steps + 4)) - 1);
+  for (int s = 0; s < p.cell.states; ++s)
+    in.initial.emplace_back(acc_of(p), units * p.batch, 1, random);
+  for (const Sequence& s : p.program->inputs) {
+    const double scale = in.inputs.empty() ? kGateScale : 1;
+    Array& input = in.inputs.emplace_back(sequence_array(p, s));
+    for (int64_t i = 0; i < input.size(); ++i) input.draw(i, scale, random);
+  }
+  return in;
+}
+
+Results run_pass(const Backend& backend, const Problem& p, Operands in, bool in_place) {
+  poison_padding(p, in);
+  const int64_t state = p.groups * p.batch * p.hidden;
+  Results out{
+      {}, std::vector(p.cell.states, Array(acc_of(p), state)), {acc_of(p), state * p.cell.totals}};
+  for (const Sequence& s : p.program->outputs) out.outputs.push_back(sequence_array(p, s));
+  if (in_place) out.outputs[0] = in.inputs[0];
+
+  const auto place = [&](Array& a) { return backend.memory.place(a.data(), a.bytes()); };
+  const auto place_all = [&](std::vector<Array>& arrays, auto* pointers) {
+    std::transform(arrays.begin(), arrays.end(), pointers, place);
+  };
+  Arrays a{};
+  a.recurrent = place(in.recurrent), a.vectors = place(in.vectors), a.totals = place(out.totals);
+  a.lengths = static_cast<int32_t*>(
+      backend.memory.place(in.lengths.data(), in.lengths.size() * sizeof(int32_t)));
+  place_all(in.initial, a.initial), place_all(in.inputs, a.inputs);
+  place_all(out.final, a.final), place_all(out.outputs, a.outputs);
+  if (in_place) a.inputs[0] = a.outputs[0];
+  backend.run(p, a);
+  backend.memory.fetch();
+  return out;
+}
+
+void find_errors(const Problem& p, const Results& results, const Results& expected, bool by_row,
+                 Faults& faults) {
+  for_pairs(p, results, expected, [&](auto name, const Array& a, const Array& b, int64_t width) {
+    const double error = relative_error(a, b, by_row * width);
+    if (error <= tolerance_of(p.dtype, p.exact)) return;
+    char text[64];
+    std::snprintf(text, sizeof text, " has error %.2g%s", error, by_row ? " at mixed scales" : "");
+    faults.push_back(name + text);
+  });
+}
+
+void find_changes(const Problem& p, const Results& results, const Results& again, Faults& faults) {
+  for_pairs(p, results, again, [&](auto name, const Array& a, const Array& b, int64_t) {
+    if (!a.same_bits(b)) faults.push_back(name + " has other bits than in the first run");
+  });
+}
+
+}  // namespace jaxrnn

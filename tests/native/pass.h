@@ -1,0 +1,42 @@
+// One pass of any program on any back end: its random operands, its run, and its faults.
+#pragma once
+
+#include <string>
+
+#include "placement.h"
+#include "reference.h"
+
+namespace jaxrnn {
+
+struct Call {
+  int sets = 1, directions = 1, batch = 0, steps = 0, hidden = 0;
+  bool time_major = false, reverse = false;
+  bool ragged = false;    // with lengths
+  bool stateful = false;  // with the optional states and cotangents
+};
+
+Problem problem_of(const Program& program, Dtype real, const Call& call, bool exact);
+
+constexpr double kGateScale = 1.5;
+
+// With every initial state.
+Operands draw_operands(const Problem& p, bool ragged, std::mt19937& random);
+
+struct Backend {
+  Memory& memory;
+  std::function<void(const Problem&, Arrays)> run;  // supplies the workspace
+};
+
+// The padding of the inputs is NaN or garbage. `in_place`, the first output is the first input.
+Results run_pass(const Backend& backend, const Problem& p, Operands operands, bool in_place);
+
+using Faults = std::vector<std::string>;
+
+// Adds those of `results` that miss the accuracy table, `by_row` with each row at its own scale.
+void find_errors(const Problem& p, const Results& results, const Results& expected, bool by_row,
+                 Faults& faults);
+
+// Adds those that differ in a bit. The outputs of `again` stand for the last of `results`.
+void find_changes(const Problem& p, const Results& results, const Results& again, Faults& faults);
+
+}  // namespace jaxrnn
