@@ -93,7 +93,8 @@ def strong_accesses(image: bytes) -> set[str]:
     )
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(image)
-        code = subprocess.check_output([str(program), "-c", "-ndf", file.name], text=True)
+        command = [str(program), "--print-code", "--no-dataflow", file.name]
+        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = set(re.findall(r"\b(?:LDG?|STG?)\.\S*STRONG\.GPU", code))
     return found - {"LDG.E.STRONG.GPU"} if "UBLKCP" in code else found
 
@@ -117,7 +118,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", help="of the architectures: sm, gfx, or a whole name")
     parser.add_argument("--library", action="append", help="default: pip's NVRTC 12 and 13")
-    parser.add_argument("--all", action="store_true", help="every cell and type; takes hours")
+    parser.add_argument("--all", action="store_true", help="every cell and type, which is slow")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     architectures = [name for name in DEVICES if name.startswith(options.prefix)]
