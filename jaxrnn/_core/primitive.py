@@ -112,6 +112,8 @@ class Operation(abc.ABC, Generic[S]):
     """
 
     linear = False  # in operand 0, the only one with a tangent; such an operation has a `transpose`
+    bilinear = False  # linear in each of its two operands; it too has a `transpose`
+    optional = False  # whether to run the reference on several devices, and in `jax.export`
 
     def __init__(self, name: str) -> None:
         primitive = self.primitive = Primitive(name)
@@ -177,7 +179,7 @@ class Operation(abc.ABC, Generic[S]):
     def transpose(self, settings: S, cotangents: Arrays, *operands: Any) -> Arrays | None:
         """For a linear operation, each operand's cotangent. Zeros are None, both ways.
 
-        Operand 0 is only a type. Returning None makes every cotangent zero.
+        The linear operand is only a type. Returning None makes every cotangent zero.
         """
         raise NotImplementedError(f"{self.label(settings)} is not linear")
 
@@ -267,7 +269,9 @@ class Operation(abc.ABC, Generic[S]):
         program_mesh = getattr(context.module_context.axis_context, "abstract_mesh", None)
         several = program_mesh is not None and program_mesh.size > 1
         run: _sharding.Function = local
-        if mesh.explicit_axes and (not mesh.auto_axes or _is_split(context.avals_in)):
+        if self.optional and not _is_local(context.module_context):
+            run = call.flatten(self.reference)
+        elif mesh.explicit_axes and (not mesh.auto_axes or _is_split(context.avals_in)):
             run = _sharding.split_explicitly(local, *axes)
         elif opaque and several and not mesh.manual_axes:
             run = _sharding.split_automatically(local, *axes)
@@ -301,6 +305,11 @@ class Operation(abc.ABC, Generic[S]):
         if self.linear:
             apply = call.flatten(self)
             return apply(*flat), apply(ad.instantiate_zeros(tangents[0]), *flat[1:])
+        if self.bilinear:
+            apply = call.flatten(self)
+            pairs = ((tangents[0], flat[1]), (flat[0], tangents[1]))
+            terms = [apply(*pair)[0] for pair in pairs if ad.Zero not in map(type, pair)]
+            return apply(*flat), [functools.reduce(jnp.add, terms)]
         moving = {
             i: tangent
             for i, tangent in enumerate(tangents)
@@ -347,6 +356,11 @@ class Operation(abc.ABC, Generic[S]):
             outvars = _present(_spread(equation.outvars, before), call.results(flat))
             equation = equation.replace(params={**equation.params, "call": call}, outvars=outvars)
         return [True] * len(flat), equation
+
+
+def _is_local(module: Any) -> bool:
+    alone = getattr(module.axis_context, "num_devices", None) == 1
+    return alone and not module.lowering_parameters.for_export
 
 
 def _is_split(avals: Arrays) -> bool:

@@ -5,15 +5,16 @@ It only saves time: wherever the kernel does not fit, even after `vmap`, it is a
 
 import math
 import string
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
+from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, call_kernel
+from jaxrnn._core.sharding import Axes
 from jaxrnn._runtime import native as _native
 
 _FEWEST_ROWS = 16  # of each matrix, and columns too: below it, packing is most of the work
@@ -36,6 +37,12 @@ class _Axes(NamedTuple):
         return dict(zip(self.a + self.b, a.shape + b.shape, strict=True))
 
 
+class _Settings(NamedTuple):
+    axes: _Axes
+    precision: Any
+    implementation: str | None = None  # a layer's "native" asks only for its time loop
+
+
 def applies(spec: str, a: Array, b: Array) -> bool:
     """Whether to use `matmul`. Programs that are traced for an accelerator never hold it."""
     on_cpu = _native.default_device().platform == "cpu"
@@ -44,7 +51,7 @@ def applies(spec: str, a: Array, b: Array) -> bool:
 
 def matmul(spec: str, a: Array, b: Array, precision: Any) -> Any:
     """`jnp.einsum` of two arrays of one dtype, where each letter is in at least two places."""
-    return _apply(a, b, axes=_Axes.parse(spec), precision=precision)
+    return _apply(_Settings(_Axes.parse(spec), precision), a, b)
 
 
 def _kernel_attributes(axes: _Axes, a: Any, b: Any) -> dict[str, Any] | None:
@@ -96,69 +103,67 @@ def _is_unsharded(operand: Any) -> bool:
     return bool(aval.sharding.mesh.empty and jax.sharding.get_abstract_mesh().empty)
 
 
-def _by_xla(a: Array, b: Array, *, axes: _Axes, precision: Any) -> Array:
-    return jnp.einsum(f"{axes.a},{axes.b}->{axes.out}", a, b, precision=precision)
+def _apply(settings: _Settings, a: Array, b: Array) -> Any:
+    fits = _kernel_attributes(settings.axes, a, b) is not None
+    return (_matmul if fits else _matmul.reference)(settings, a, b)[0]
 
 
-def _apply(a: Array, b: Array, *, axes: _Axes, precision: Any) -> Any:
-    fits = _kernel_attributes(axes, a, b) is not None
-    return (_product.bind if fits else _by_xla)(a, b, axes=axes, precision=precision)
+class _Matmul(Operation[_Settings]):
+    bilinear = True
+    optional = True  # XLA partitions its own products, and an export should name few targets
 
+    def label(self, settings: _Settings, transposed: bool = False) -> str:
+        return "matmul"
 
-def _abstract_eval(a: Any, b: Any, *, axes: _Axes, precision: Any) -> Any:
-    sizes = axes.sizes(a, b)
-    return jax.core.ShapedArray(tuple(sizes[label] for label in axes.out), a.dtype)
+    def results(self, settings: _Settings, /, *operands: Any) -> Shapes:
+        sizes = settings.axes.sizes(*operands)
+        shape = tuple(sizes[label] for label in settings.axes.out)
+        return [jax.ShapeDtypeStruct(shape, operands[0].dtype)]
 
+    def axes(self, settings: _Settings) -> tuple[Sequence[Axes], Sequence[Axes]]:
+        kept = settings.axes.out
+        a, b, out = (tuple(c if c in kept else None for c in side) for side in settings.axes)
+        return [a, b], [out]
 
-def _evaluate(a: Array, b: Array, **params: Any) -> Any:
-    with jax.disable_jit(False):  # or `jit` would come straight back here
-        return _jitted(a, b, **params)
+    def with_mapped_axis(
+        self, settings: _Settings, mapped: Sequence[bool]
+    ) -> tuple[_Settings, str]:
+        a, b, out = settings.axes
+        label = min(set(string.ascii_letters) - set(a + b))
+        axes = _Axes(label * mapped[0] + a, label * mapped[1] + b, label + out)
+        return settings._replace(axes=axes), label
 
+    def reference(self, settings: _Settings, /, *operands: Any) -> Arrays:
+        spec = "{},{}->{}".format(*settings.axes)
+        return [jnp.einsum(spec, *operands, precision=settings.precision)]
 
-def _batch(_: Any, operands: Any, dims: Any, *, axes: _Axes, precision: Any) -> tuple[Any, Any]:
-    if all(dim is None for dim in dims):
-        return _apply(*operands, axes=axes, precision=precision), None
-    label = min(set(string.ascii_letters) - set(axes.a + axes.b))
+    def plan(self, settings: _Settings, platform: str, /, *operands: Any) -> Plan:
+        sizes = _kernel_attributes(settings.axes, *operands) if platform == "cpu" else None
+        if sizes is None:
+            return Plan(None, "the CPU's kernel cannot take these arrays as they lie")
+        shape = "{rows}×{depth} by {depth}×{columns}".format(**sizes)
+        return Plan("cpu", f"{shape}; left to XLA on several devices and in jax.export")
 
-    def mapped(labels: str, dim: int | None) -> str:
-        return labels if dim is None else labels[:dim] + label + labels[dim:]
-
-    axes = _Axes(mapped(axes.a, dims[0]), mapped(axes.b, dims[1]), mapped(axes.out, 0))
-    return _apply(*operands, axes=axes, precision=precision), 0
-
-
-def _transpose_a(cotangent: Array, _: Any, b: Array, *, axes: _Axes, precision: Any) -> Any:
-    return _apply(cotangent, b, axes=_Axes(axes.out, axes.b, axes.a), precision=precision)
-
-
-def _transpose_b(cotangent: Array, a: Array, _: Any, *, axes: _Axes, precision: Any) -> Any:
-    return _apply(a, cotangent, axes=_Axes(axes.a, axes.out, axes.b), precision=precision)
-
-
-def _lower_on_cpu(context: Any, *values: Any, axes: _Axes, precision: Any) -> Any:
-    module, (result,) = context.module_context, context.avals_out
-    attributes = _kernel_attributes(axes, *context.avals_in)
-    # XLA partitions its own products, and an exported program should name few targets.
-    alone = getattr(module.axis_context, "num_devices", None) == 1
-    if attributes is None or not alone or module.lowering_parameters.for_export:
-        return _lower_by_xla(context, *values, axes=axes, precision=precision)
-
-    def call(a: Array, b: Array) -> Any:
+    def kernel(self, settings: _Settings, platform: str, /, *operands: Any) -> Arrays:
+        (result,) = self.results(settings, *operands)
+        attributes = _kernel_attributes(settings.axes, *operands)
+        assert result is not None
+        assert attributes is not None
         # The recurrence takes x·W with a leading axis of weight sets. XLA cancels the two
         # reshapes, where a single one would make it copy the array.
-        shape = (1, *result.shape)
-        kernel = jax.ffi.ffi_call("jaxrnn_matmul", jax.ShapeDtypeStruct(shape, result.dtype))
-        return kernel(a, b, **attributes).reshape(result.shape)
+        stacked = jax.ShapeDtypeStruct((1, *result.shape), result.dtype)
+        (value,) = call_kernel("jaxrnn_matmul", operands, [stacked], **attributes)
+        return [value.reshape(result.shape)]
 
-    return mlir.lower_fun(call, multiple_results=False)(context, *values)
+    def transpose(self, settings: _Settings, cotangents: Arrays, *operands: Any) -> Arrays | None:
+        (a, b), (cotangent,), axes = operands, cotangents, settings.axes
+        if cotangent is None:
+            return None
+        if isinstance(a, jax.core.ShapedArray):
+            of_a = settings._replace(axes=_Axes(axes.out, axes.b, axes.a))
+            return _apply(of_a, cotangent, b), None
+        of_b = settings._replace(axes=_Axes(axes.a, axes.out, axes.b))
+        return None, _apply(of_b, a, cotangent)
 
 
-_lower_by_xla = mlir.lower_fun(_by_xla, multiple_results=False)
-_product = Primitive("cpu_matmul")
-_jitted = jax.jit(_product.bind, static_argnames=("axes", "precision"))
-_product.def_impl(_evaluate)
-_product.def_abstract_eval(_abstract_eval)
-batching.fancy_primitive_batchers[_product] = _batch
-ad.defbilinear(_product, _transpose_a, _transpose_b)
-mlir.register_lowering(_product, _lower_by_xla)
-mlir.register_lowering(_product, _lower_on_cpu, "cpu")
+_matmul = _Matmul("cpu_matmul")

@@ -275,6 +275,20 @@ def test_xla_does_the_products_when_sharded_or_exported():
 
 
 @needs_matmul
+def test_explain_has_a_record_for_each_large_product():
+    def products(problem, implementation=None):
+        arguments = (*problem.arguments, problem.cotangents)
+        report = jaxrnn.explain(problem.with_gradients(implementation), *arguments)
+        return [record for record in report if record.op == "matmul"]
+
+    large = make_problem("gru", **LARGE)
+    assert [(r.implementation, r.kernel) for r in products(large)] == [("native", "cpu")] * 4
+    assert products(large)[0].reason.startswith("525×67 by 67×318")
+    assert not products(large, "xla")
+    assert not products(make_problem("gru"))
+
+
+@needs_matmul
 def test_large_products_run_with_jit_disabled():
     problem = make_problem("gru", **LARGE)
     with jax.disable_jit():
