@@ -1,6 +1,7 @@
 #include "cpu/interpreter.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace jaxrnn::cpu {
@@ -9,24 +10,18 @@ namespace {
 // A row of fewer vectors would spend more time on dispatch than on being copied.
 constexpr int64_t kFewestVectors = 4;
 
+constexpr auto kCounting = [] {
+  std::array<int64_t, kTaskRows> numbers{};
+  for (int i = 0; i < kTaskRows; ++i) numbers[i] = i;
+  return numbers;
+}();
+
 // Blocks are as long as lets the slots share L1 with the arrays that pass through it.
 int64_t capacity_of(const Routine& routine, const Problem& p, int rows) {
   constexpr int64_t kAllSlots = 12 << 10, kShortest = 256, kLongest = 1024;
   const int64_t size = size_of_acc(p.dtype);
   const int64_t bytes = std::clamp(kAllSlots / (routine.slots + 1), kShortest, kLongest);
   return round_up(std::min(bytes, rows * p.hidden * size), kCacheLine) / size;
-}
-
-// Calls `body` with a function that copies so many bytes, in moves of a size known to the compiler.
-template <int kMove = 16, class Body>
-void with_copier(int64_t bytes, Body body) {
-  if constexpr (kMove > 1) {
-    if (bytes < kMove) return with_copier<kMove / 2>(bytes, body);
-  }
-  body([last = bytes - kMove](char* to, const char* from) {
-    for (int64_t i = 0; i < last; i += kMove) std::memcpy(to + i, from + i, kMove);
-    std::memcpy(to + last, from + last, kMove);
-  });
 }
 
 template <class T>
@@ -116,27 +111,24 @@ void Interpreter::run_in_place(const int64_t* positions, int row, int64_t first,
 
 void Interpreter::run_copies(const int64_t* positions, int first_row, int rows, int64_t first,
                              int64_t units) {
-  // Calls `move(the row's units in the block, those in the array)` for each row.
-  const auto each_row = [=](const Bound b, auto move) {
-    const int64_t skipped = b.shared ? 0 : first * b.item;
-    for (int r = 0; r < rows; ++r) {
-      move(b.copy + r * units * b.item, start_of(b, positions, first_row + r) + skipped);
-    }
+  const auto pieces = [&](const Bound& b) {
+    const int64_t* which = b.by == Address::kPosition ? positions : kCounting.data();
+    return Pieces{b.origin + first * b.item, which + first_row, b.stride, rows, units * b.item};
   };
   for (const Bound& b : bound_) {
     if (b.shared) {
-      each_row(b, [&](char* block, char* array) { fill(block, array, b.item, units); });
-    } else if (routine_.places[b.place].read) {
-      with_copier(units * b.item, [&](auto copy) { each_row(b, copy); });
+      for (int r = 0; r < rows; ++r) {
+        fill(b.copy + r * units * b.item, start_of(b, positions, first_row + r), b.item, units);
+      }
+    } else if (routine_.places[b.place].read && (b.stride || rows > repeated_)) {
+      kernels_.gather(pieces(b), b.copy);
     }
   }
+  repeated_ = std::max(repeated_, rows);
   kernels_.interpret(routine_.instructions.data(), routine_.instructions.size(), copies_.data(),
                      rows * units);
   for (const Bound& b : bound_) {
-    if (!routine_.places[b.place].written) continue;
-    with_copier(units * b.item, [&](auto copy) {
-      each_row(b, [copy](char* block, char* array) { copy(array, block); });
-    });
+    if (routine_.places[b.place].written) kernels_.scatter(pieces(b), b.copy);
   }
 }
 

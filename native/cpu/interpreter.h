@@ -49,6 +49,7 @@ class Interpreter {
   int64_t capacity_;  // of a slot, in units
   int64_t in_place_;  // how many of a row's units
   int64_t block_;     // and how many of those at a time
+  int repeated_ = 0;  // for how many rows the slots already hold what all rows share
   Scratch scratch_;
   std::vector<Bound> bound_, upcoming_;
   std::vector<Operand> direct_, copies_;  // for each place

@@ -57,6 +57,13 @@ struct Operand {
   int64_t fetch;  // for kPrefetch: the bytes of a unit
 };
 
+// Some bytes of each of several rows of an array. In a block they follow one another.
+struct Pieces {
+  char* origin;
+  const int64_t* rows;  // piece i is at origin + rows[i] · stride
+  int64_t stride, count, bytes;
+};
+
 // The kernels for one dtype.
 struct Kernels {
   int64_t lanes;       // acc values in a vector
@@ -75,6 +82,8 @@ struct Kernels {
   void (*round)(const void* in, int64_t count, void* out);
   // Runs the instructions in turn, each over so many units, at least one.
   void (*interpret)(const Instruction*, int64_t count, const Operand*, int64_t units);
+  void (*gather)(const Pieces&, char* block);
+  void (*scatter)(const Pieces&, char* block);
 };
 
 struct KernelTable {

@@ -19,6 +19,25 @@ void round_values(const void* in, int64_t count, void* out) {
   }
 }
 
+// Copies in moves of the largest size that fits, the last of which may overlap the one before.
+template <bool kGather, int kMove = kVectorBytes>
+void copy_pieces(const Pieces& pieces, char* block) {
+  if constexpr (kMove > 1) {
+    if (pieces.bytes < kMove) return copy_pieces<kGather, kMove / 2>(pieces, block);
+  }
+  typedef char Move __attribute__((vector_size(kMove), aligned(1), may_alias));
+  const Pieces p = pieces;
+  const int64_t last = p.bytes - kMove;
+  for (int64_t i = 0; i < p.count; ++i, block += p.bytes) {
+    char* piece = p.origin + p.rows[i] * p.stride;
+    char *to = kGather ? block : piece, *from = kGather ? piece : block;
+    for (int64_t j = 0; j < last; j += kMove) {
+      *reinterpret_cast<Move*>(to + j) = *reinterpret_cast<Move*>(from + j);
+    }
+    *reinterpret_cast<Move*>(to + last) = *reinterpret_cast<Move*>(from + last);
+  }
+}
+
 // One instruction on one block.
 template <class Acc>
 struct Loop {

@@ -16,7 +16,9 @@ constexpr Kernels kKernels = {Real::kLanes,
                               multiply<typename Real::Acc>,
                               multiply_unpacked<Real>,
                               round_values<Real>,
-                              interpret<Real>};
+                              interpret<Real>,
+                              copy_pieces<true>,
+                              copy_pieces<false>};
 
 }  // namespace
 
