@@ -98,6 +98,13 @@ def forward_layouts(form: Form) -> tuple[Operands[str], Results[str]]:
     )
 
 
+def projected_layouts(form: Form) -> tuple[Any, Any]:
+    """(operands, projection) and (y, states), where p is the width of the first state."""
+    states = ["vdbp", "vdbh"]
+    a = forward_layouts(form)[0]._replace(recurrent="vdpw", states=states)
+    return (a, "vdhp"), ("v*dp", states)
+
+
 def backward_layouts(form: Form) -> tuple[Cotangents[str], Gradients[str]]:
     a, (outputs, states, residuals) = forward_layouts(form)
     return (

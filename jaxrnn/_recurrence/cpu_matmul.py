@@ -142,7 +142,9 @@ class _Matmul(Operation[_Settings]):
         if sizes is None:
             return Plan(None, "the CPU's kernel cannot take these arrays as they lie")
         shape = "{rows}×{depth} by {depth}×{columns}".format(**sizes)
-        return Plan("cpu", f"{shape}; left to XLA on several devices and in jax.export")
+        figures = {name: int(sizes[name]) for name in ("rows", "depth", "columns")}
+        reason = f"{shape}; left to XLA on several devices and in jax.export"
+        return Plan("cpu", reason, figures=figures)
 
     def kernel(self, settings: _Settings, platform: str, /, *operands: Any) -> Arrays:
         (result,) = self.results(settings, *operands)

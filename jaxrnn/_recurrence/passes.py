@@ -28,6 +28,7 @@ from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals
 from jaxrnn._recurrence.products import contract
 from jaxrnn._runtime import native
 
+PROJECTED = "projection and recurrent in turn cost less here than a loop over their product"
 _TF32_CLASS = (
     lax.Precision.DEFAULT,
     lax.Precision.HIGH,
@@ -237,6 +238,27 @@ class _Backward(_Pass):
         return program.backward(settings.form, settings.moving, given)
 
 
+class _Projected(_Pass):
+    """A projected LSTM as it is written, which is only ever a scan."""
+
+    is_backward = False
+    layouts = staticmethod(arrays.projected_layouts)
+    by_scan = staticmethod(reference.projected)
+
+    def dtypes(self, settings: Settings) -> Any:
+        return settings.form.real, [settings.form.acc] * 2
+
+    def program(self, settings: Settings, operands: Any) -> program.Words:
+        raise NotImplementedError(PROJECTED)
+
+    def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
+        return Plan(None, PROJECTED)
+
+    def why_no_derivative(self, settings: Settings) -> str:
+        return PROJECTED
+
+
+projected = _Projected("projected_recurrence")
 forward = _Forward("recurrence_forward")
 backward = _Backward("recurrence_backward")
 

@@ -168,6 +168,28 @@ def forward(loop: Loop, a: Operands, shapes: Results) -> Results:
     return Results(outputs, states, saved)
 
 
+def projected(loop: Loop, operands: tuple[Operands, Array], shapes: Any) -> Any:
+    """An LSTM whose h is its output times `projection`. Its inputs, if any, are resets."""
+    (a, projection), form = operands, loop.form
+    given = _Inputs(loop, a.gates, a._replace(recurrent=projection))
+    multiply, project = _multiplier(loop, a.recurrent), _multiplier(loop, projection)
+
+    def step(states: list[Array], slices: Any) -> Any:
+        gates, resets, running = slices
+        h, c = _select(running, states)  # a state that no step reads must reach no gradient
+        sums = (jnp.split(x, form.cell.gates, -1) for x in (multiply(h), gates.astype(form.acc)))
+        (_, c), (output,) = _step(loop, *sums, [given.zeros, c], given.at(resets))
+        y = project(output)
+        h = jnp.where(resets[0], 0, y) if resets else y
+        return _select(running, [h, c], states), _select(running, y.astype(form.real))
+
+    pairs = zip(a.states, shapes[1], strict=True)
+    start = [jnp.zeros_like(projection, s.dtype, s.shape) if x is None else x for x, s in pairs]
+    scanned = (a.gates, given.scanned, _running(loop, a.gates, a.lengths))
+    states, y = _scan(loop, step, start, scanned, undo=False)
+    return y, states
+
+
 def backward(loop: Loop, a: Cotangents, shapes: Gradients) -> Gradients:
     form, like = loop.form, a.residuals.gates
     given, multiply = _Inputs(loop, like, a), _multiplier(loop, a.recurrent, transposed=True)
