@@ -70,7 +70,8 @@ def _multiplier(
 ) -> Callable[[Array], Array]:
     """acc [V, D, B, n] -> its product with `weights`, rounded to `real` going in."""
     real, acc = weights.dtype, accumulator(weights.dtype)
-    dimensions = (((3,), (3 if transposed else 2,)), ((0, 1), (0, 1)))
+    *groups, down, across = range(weights.ndim)
+    dimensions = (((across,), (across if transposed else down,)), (groups, groups))
 
     def dot(a: Array, b: Array) -> Array:
         return lax.dot_general(a, b, dimensions, loop.precision, acc)
@@ -168,11 +169,22 @@ def forward(loop: Loop, a: Operands, shapes: Results) -> Results:
     return Results(outputs, states, saved)
 
 
+def _plain_multiplier(loop: Loop, weights: Array) -> Callable[[Array], Array]:
+    """As `_multiplier`, but a product for each direction, without axes of size 1.
+
+    XLA would transpose the weights' gradient at every step of a product that has batch axes.
+    """
+    if not isinstance(weights.shape[0], int) or weights.shape[0] != 1:
+        return _multiplier(loop, weights)
+    each = [_multiplier(loop, matrix) for matrix in weights[0]]
+    return lambda a: jnp.stack([f(rows) for f, rows in zip(each, a[0], strict=True)])[None]
+
+
 def projected(loop: Loop, operands: tuple[Operands, Array], shapes: Any) -> Any:
     """An LSTM whose h is its output times `projection`. Its inputs, if any, are resets."""
     (a, projection), form = operands, loop.form
     given = _Inputs(loop, a.gates, a._replace(recurrent=projection))
-    multiply, project = _multiplier(loop, a.recurrent), _multiplier(loop, projection)
+    multiply, project = (_plain_multiplier(loop, w) for w in (a.recurrent, projection))
 
     def step(states: list[Array], slices: Any) -> Any:
         gates, resets, running = slices

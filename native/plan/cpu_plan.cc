@@ -46,7 +46,8 @@ double cpu_nanoseconds(const Problem& p) {
 }
 
 Workspace cpu_workspace(const Problem& p) {
-  return {kCacheLine, CpuLayout(p).packed, 0};  // the fixed part is room to align the rest
+  const int64_t packed = CpuLayout(p).packed;
+  return {packed ? kCacheLine : 0, packed, 0};  // the fixed part is room to align the rest
 }
 
 Choice cpu_choice(const Problem& p) {

@@ -116,6 +116,20 @@ def test_the_default_takes_xla_only_where_it_is_faster(batch, steps, hidden, nat
     assert kernels_in(jaxrnn.lstm, params, x) == ({FORWARD} if native else set())
 
 
+def test_scratch_does_not_grow_with_the_batch():
+    params = jax.eval_shape(lambda: jaxrnn.init_lstm(jax.random.key(0), 4, 4))
+    x = jax.ShapeDtypeStruct((1_000_000, 1, 4), np.float32)
+
+    def scratch(implementation, expected):
+        layer = functools.partial(jaxrnn.lstm, implementation=implementation)
+        assert all(r.workspace_bytes < 2**12 for r in jaxrnn.explain(layer, params, x))
+        return compile_with(expected, layer, params, x).memory_analysis().temp_size_in_bytes
+
+    ours, gates = scratch(None, [FORWARD]), 1_000_000 * 16 * 4  # any scan holds x·W
+    assert ours <= 2 * scratch("xla", [])
+    assert ours // 10**6 <= 2 * gates // 10**6  # in MB: XLA adds a table of the call's results
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def activate(values, activation):
     """The kernels' own activation of each value, as a layer of one unit for which x·W is exact."""
