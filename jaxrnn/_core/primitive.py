@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import NamedSharding
 
+from jaxrnn._core import forward_mode
 from jaxrnn._core import sharding as _sharding
 from jaxrnn._core.explain import DESCRIBERS, Figures, Record, tag
 from jaxrnn._core.sharding import Axes
@@ -20,6 +21,7 @@ from jaxrnn._runtime import native as _native
 
 Arrays = Sequence[Any]  # arrays, or anything with a shape and a dtype; None where one is absent
 Shapes = Sequence[jax.ShapeDtypeStruct | None]
+_NO_FORWARD_MODE = "no kernel computes a forward-mode derivative"
 
 
 class Settings(Protocol):
@@ -110,6 +112,8 @@ class Operation(abc.ABC, Generic[S]):
     """
 
     linear = False  # in operand 0, the only one with a tangent; such an operation has a `transpose`
+    bilinear = False  # linear in each of its two operands; it too has a `transpose`
+    optional = False  # whether to run the reference on several devices, and in `jax.export`
 
     def __init__(self, name: str) -> None:
         primitive = self.primitive = Primitive(name)
@@ -169,13 +173,13 @@ class Operation(abc.ABC, Generic[S]):
     # What a subclass may define.
 
     def differentiable(self, settings: S) -> Callable[..., Arrays] | None:
-        """A function of `(settings, *operands)` to differentiate in the reference's place."""
+        """A `custom_vjp` of `(settings, *operands)` to differentiate in the reference's place."""
         return None
 
     def transpose(self, settings: S, cotangents: Arrays, *operands: Any) -> Arrays | None:
         """For a linear operation, each operand's cotangent. Zeros are None, both ways.
 
-        Operand 0 is only a type. Returning None makes every cotangent zero.
+        The linear operand is only a type. Returning None makes every cotangent zero.
         """
         raise NotImplementedError(f"{self.label(settings)} is not linear")
 
@@ -265,7 +269,9 @@ class Operation(abc.ABC, Generic[S]):
         program_mesh = getattr(context.module_context.axis_context, "abstract_mesh", None)
         several = program_mesh is not None and program_mesh.size > 1
         run: _sharding.Function = local
-        if mesh.explicit_axes and (not mesh.auto_axes or _is_split(context.avals_in)):
+        if self.optional and not _is_local(context.module_context):
+            run = call.flatten(self.reference)
+        elif mesh.explicit_axes and (not mesh.auto_axes or _is_split(context.avals_in)):
             run = _sharding.split_explicitly(local, *axes)
         elif opaque and several and not mesh.manual_axes:
             run = _sharding.split_automatically(local, *axes)
@@ -299,26 +305,36 @@ class Operation(abc.ABC, Generic[S]):
         if self.linear:
             apply = call.flatten(self)
             return apply(*flat), apply(ad.instantiate_zeros(tangents[0]), *flat[1:])
+        if self.bilinear:
+            apply = call.flatten(self)
+            pairs = ((tangents[0], flat[1]), (flat[0], tangents[1]))
+            terms = [apply(*pair)[0] for pair in pairs if ad.Zero not in map(type, pair)]
+            return apply(*flat), [functools.reduce(jnp.add, terms)]
         moving = {
             i: tangent
             for i, tangent in enumerate(tangents)
             if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
         }
+        jvp: Callable[..., Any]
         if custom := self.differentiable(call.settings):
             function = call.flatten(custom)
+            label, source = f"jvp({self.label(call.settings)})", self.source(call.settings)
+            record = Record(label, "xla", "reference", _NO_FORWARD_MODE, 0, 0, source=source)
+            jvp = functools.partial(forward_mode.jvp, record=record)
         else:
             reference = call.flatten(self.reference)
-            function = _sharding.leave_to_xla(reference, *call.axes(flat))
+            function, jvp = _sharding.leave_to_xla(reference, *call.axes(flat)), jax.jvp
             if moving:
                 shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in flat)
                 first = min(moving)
                 flat[0] = tag(flat[0], _Derivative(call, shapes, False), None)
                 moving[first] = tag(moving[first], None, _Derivative(call, shapes, True))
 
-        def of_moving(values: dict[int, Any]) -> list[Any]:
-            return list(function(*(values.get(i, a) for i, a in enumerate(flat))))
+        def of_moving(*values: Any) -> list[Any]:
+            moved = dict(zip(moving, values, strict=True))
+            return list(function(*(moved.get(i, a) for i, a in enumerate(flat))))
 
-        return jax.jvp(of_moving, ({i: flat[i] for i in moving},), (moving,))
+        return jvp(of_moving, [flat[i] for i in moving], list(moving.values()))
 
     def _transpose(self, cotangents: Arrays, *flat: Any, call: _Call, marker: Any) -> Arrays:
         shapes = [a.aval if ad.is_undefined_primal(a) else a for a in flat]
@@ -340,6 +356,11 @@ class Operation(abc.ABC, Generic[S]):
             outvars = _present(_spread(equation.outvars, before), call.results(flat))
             equation = equation.replace(params={**equation.params, "call": call}, outvars=outvars)
         return [True] * len(flat), equation
+
+
+def _is_local(module: Any) -> bool:
+    alone = getattr(module.axis_context, "num_devices", None) == 1
+    return alone and not module.lowering_parameters.for_export
 
 
 def _is_split(avals: Arrays) -> bool:
