@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxrnn._core.explain import explain
+from jaxrnn._fuse.functions import fuse, scan
 from jaxrnn._layers.functions import gru, lstm, rnn
 from jaxrnn._layers.layer import Layer
 from jaxrnn._layers.params import LSTMState, Weights, init_gru, init_lstm, init_rnn
@@ -21,12 +22,14 @@ __all__ = [
     "Weights",
     "expanded_offsets",
     "explain",
+    "fuse",
     "gru",
     "init_gru",
     "init_lstm",
     "init_rnn",
     "lstm",
     "rnn",
+    "scan",
     "sequence_expand",
     "sequence_pad",
     "sequence_unpad",

@@ -1,0 +1,168 @@
+"""A jaxpr as a flat graph: calls are opened, and equal equations are one node."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from jaxrnn._fuse import jaxprs
+
+_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"})
+_KEEP_A_NUMBER = frozenset(
+    {"broadcast_in_dim", "convert_element_type", "copy", "pvary", "reshape", "slice", "squeeze"}
+    | {"stop_gradient", "tile", "transpose"}
+)
+_ARITHMETIC = {"neg": np.negative, "add": np.add, "sub": np.subtract, "mul": np.multiply}
+_serial = functools.partial(next, itertools.count())
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    aval: Any
+    node: "Node | None" = dataclasses.field(default=None, repr=False)
+    carries: int = 0  # a bit for each carry that reaches it within one step
+    varying: bool = False  # from step to step
+    constant: Any = None  # the array, if the jaxpr holds it
+    number: Any = None  # what every element is, if that is known while tracing
+    serial: int = dataclasses.field(default_factory=_serial)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.aval.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def maker(self) -> str | None:
+        return self.node and self.node.name
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    eqn: JaxprEqn
+    inputs: Sequence[Value]
+    transposed: bool  # a call around it belongs to a backward pass
+    outputs: Sequence[Value] = ()
+    serial: int = dataclasses.field(default_factory=_serial)  # a node comes after its inputs
+
+    @property
+    def name(self) -> str:
+        return str(self.eqn.primitive.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def where(self) -> str:
+        """For the end of a reason."""
+        line = jaxprs.source(self.eqn)
+        return f" (at {line})" if line else ""
+
+
+def constant(array: Any, aval: Any) -> Value:
+    numeric = jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool
+    known = numeric and aval.size == 1 and not isinstance(array, jax.core.Tracer)
+    number = np.asarray(array).astype(aval.dtype).reshape(())[()] if known else None
+    return Value(aval, constant=array, number=number)
+
+
+def ancestors(values: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
+    """The nodes that make the values from the `known` ones, in an order in which they can run."""
+    nodes: set[Node] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value.node and value.node not in nodes and value not in known:
+            nodes.add(value.node)
+            pending += value.node.inputs
+    return sorted(nodes, key=lambda node: node.serial)
+
+
+def _fold(node: Node, dtype: Any) -> Any:
+    numbers = [value.number for value in node.inputs]
+    if not numbers or any(number is None for number in numbers):
+        return None
+    with np.errstate(all="ignore"):
+        if node.name in _ARITHMETIC and numbers[0].dtype == dtype:
+            return _ARITHMETIC[node.name](*numbers).astype(dtype)
+        # NumPy and XLA disagree on a float that no integer holds.
+        same = jaxprs.is_float(node.outputs[0].aval) or not jaxprs.is_float(numbers[0])
+        real = not jnp.issubdtype(numbers[0].dtype, jnp.complexfloating)
+        return numbers[0].astype(dtype) if node.name in _KEEP_A_NUMBER and same and real else None
+
+
+def _is_plain_call(eqn: JaxprEqn) -> bool:
+    placed = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return eqn.primitive.name in _CALLS and not any(
+        isinstance(sharding, jax.sharding.Sharding) for sharding in placed
+    )
+
+
+class Graph:
+    """Builds nodes. Those that a result needs are found from it, by `ancestors`."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.recomputes = False  # some of it was under `jax.checkpoint`
+        self._transposed = False
+        self._known: dict[Any, Any] = {}
+
+    def inline(self, closed: Any, inputs: Sequence[Value]) -> list[Value]:
+        jaxpr, consts = jaxprs.opened(closed)
+        values = {v: constant(c, v.aval) for v, c in zip(jaxpr.constvars, consts, strict=True)}
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [self._literal(a) if isinstance(a, Literal) else values[a] for a in atoms]
+
+        for eqn in jaxpr.eqns:
+            values.update(zip(eqn.outvars, self.add(eqn, read(eqn.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def call(self, function: Callable[..., Any], *inputs: Value) -> list[Value]:
+        return self.inline(jax.make_jaxpr(function)(*(v.aval for v in inputs)), inputs)
+
+    def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+        if _is_plain_call(eqn):
+            self.recomputes |= "prevent_cse" in eqn.params
+            outside = self._transposed
+            self._transposed = outside or jaxprs.is_transposed(eqn)
+            body = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+            outputs = self.inline(body, inputs)
+            self._transposed = outside
+            return outputs
+        key = self._key(eqn, inputs)
+        if key not in self._known:
+            self.size += 1
+            node = Node(eqn, inputs, self._transposed)
+            carries = functools.reduce(int.__or__, (v.carries for v in inputs), 0)
+            varying = any(v.varying for v in inputs)
+            node.outputs = [Value(v.aval, node, carries, varying) for v in eqn.outvars]
+            if len(node.outputs) == 1 and hasattr(node.outputs[0].aval, "dtype"):
+                node.outputs[0].number = _fold(node, node.outputs[0].dtype)
+            self._known[key] = node.outputs
+        return list(self._known[key])
+
+    def _literal(self, literal: Any) -> Value:
+        value = constant(literal.val, literal.aval)
+        if value.number is None:
+            return value
+        key = (literal.aval, value.number.tobytes())
+        return self._known.setdefault(key, value)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def _key(eqn: JaxprEqn, inputs: Sequence[Value]) -> Any:
+        # Two calls of a custom rule each get their own cotangent, and two draws may differ.
+        distinct = eqn.effects or eqn.primitive.name == "rng_uniform"
+        if distinct or any(True for _ in jaxprs_in_params(eqn.params)):
+            return object()
+        return (eqn.primitive, tuple(inputs), tuple(eqn.params.items()))

@@ -1,0 +1,156 @@
+"""Reads and runs jaxprs, in the same way on every supported JAX."""
+
+import contextlib
+import functools
+import os
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+Arrays = Sequence[Any]
+Bind = Callable[[JaxprEqn, Arrays], Arrays]
+
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = frozenset({"jax", "jaxlib", "flax", "haiku", "equinox", "keras"})
+
+
+class Obstacle(Exception):
+    """Why a loop stays as written, in the user's terms."""
+
+
+def opened(jaxpr: Any) -> tuple[Any, Arrays]:
+    """An open or closed jaxpr, as its equations and the values of its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equation, and all within it."""
+    pending, seen = [eqn], set()
+    while pending:
+        yield (eqn := pending.pop())
+        for inner in jaxprs_in_params(eqn.params):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                pending += inner.eqns
+
+
+def has_effects(owner: Any) -> bool:
+    """Of an equation or a jaxpr. JAX counts the use of a named axis as one; it has no order."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in owner.effects)
+
+
+def is_transposed(eqn: JaxprEqn) -> bool:
+    """Whether the equation belongs to a backward pass."""
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
+def is_float(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
+
+
+def is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carries."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    if "ft_in" in eqn.params:
+        consts, carries, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carries)
+    raise Obstacle(f"jax {jax.__version__} writes a scan in a form that this jaxrnn does not know")
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """What is traced within has the equation's line, names and settings."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        yield
+
+
+def bind(eqn: JaxprEqn, operands: Arrays) -> Arrays:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def evaluate(
+    closed: Any, operands: Arrays, apply: Callable[[JaxprEqn, Arrays, list[bool]], Arrays]
+) -> list[Any]:
+    """Runs what the results need, by `apply(equation, operands, which results are used)`."""
+    jaxpr, consts = opened(closed)
+    live = {v for v in jaxpr.outvars if not isinstance(v, Literal)}
+    steps = []
+    for eqn in reversed(jaxpr.eqns):
+        used = [v in live for v in eqn.outvars]
+        if any(used) or has_effects(eqn):
+            last_uses = {v for v in eqn.invars if not isinstance(v, Literal)} - live
+            live |= last_uses
+            steps.append((eqn, used, last_uses))
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
+
+    def read(atoms: Arrays) -> list[Any]:
+        return [a.val if isinstance(a, Literal) else known[a] for a in atoms]
+
+    for eqn, used, last_uses in reversed(steps):
+        with context_of(eqn):
+            known.update(zip(eqn.outvars, apply(eqn, read(eqn.invars), used), strict=True))
+        for variable in last_uses:  # outside `jit`, this frees the array
+            del known[variable]
+    return read(jaxpr.outvars)
+
+
+def conform(array: Any, aval: Any) -> Any:
+    """`array` with all of `aval`'s type: dtype, weakness, sharding and varying mesh axes."""
+    has = jax.typeof(array)
+    if (has.dtype, has.weak_type) != (aval.dtype, aval.weak_type):
+        array = lax.convert_element_type_p.bind(
+            array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+        )
+    if missing := aval.mat.varying - has.mat.varying:
+        array = lax.pcast(array, tuple(sorted(missing)), to="varying")
+    if aval.sharding.mesh.explicit_axes and has.sharding != aval.sharding:
+        array = jax.sharding.reshard(array, aval.sharding)
+    has = jax.typeof(array)
+    if (has.shape, has.mat) != (aval.shape, aval.mat):
+        raise Obstacle(f"a value of type {aval} would become {has}")
+    return array
+
+
+@functools.cache
+def _owner(file: str) -> str:
+    """Whose code a file is: "jaxrnn", "library" or "user"."""
+    path = Path(file)
+    if path.is_relative_to(_PACKAGE):
+        return "jaxrnn"
+    installed = path.parts[1:] if "site-packages" in file or "dist-packages" in file else ()
+    if installed:
+        return "library" if _LIBRARIES.intersection(installed) else "user"
+    standard = file.startswith((sysconfig.get_path("stdlib"), os.path.dirname(jax.__file__)))
+    return "library" if standard or file.startswith("<frozen") else "user"
+
+
+def _frames(eqn: JaxprEqn) -> Arrays:
+    traceback = eqn.source_info.traceback
+    return () if traceback is None else traceback.frames
+
+
+def source(eqn: JaxprEqn) -> str | None:
+    """The innermost line of the user's own code that led to the equation."""
+    own = (f for f in _frames(eqn) if _owner(f.file_name) == "user")
+    return next((f"{frame.file_name}:{frame.line_num}" for frame in own), None)
+
+
+def is_internal(eqn: JaxprEqn) -> bool:
+    """Whether one of our layers made the equation for its own purposes."""
+    files = (f.file_name for f in _frames(eqn) if _owner(f.file_name) != "library")
+    maker = Path(next(files, ""))
+    return any(maker.is_relative_to(_PACKAGE / n) for n in ("_layers", "_recurrence", "_sequence"))

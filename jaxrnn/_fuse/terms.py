@@ -1,0 +1,212 @@
+"""What one unit computes, as a graph of scalar terms, and how to read that from a jaxpr's graph.
+
+In a term a boolean is a boolean, and every other number is a float of the cell's one type.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._cells.maths import sigmoid, tanh
+from jaxrnn._fuse import layouts
+from jaxrnn._fuse.graph import Node
+from jaxrnn._fuse.jaxprs import Obstacle, is_float
+from jaxrnn._fuse.layouts import Place
+from jaxrnn._fuse.views import Shape
+
+_NAMED_IN_LAX = """
+    abs acos acosh add asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp cos cosh
+    digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log
+    log1p log2 lt max min mul ne neg nextafter polygamma pow rem round rsqrt sign sin sinh sqrt
+    square stop_gradient sub tan
+"""
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(lax, name) for name in _NAMED_IN_LAX.split() if hasattr(lax, name)},
+    **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")},
+    "add_any": lax.add,
+    "logistic": sigmoid,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "select_n": lax.select_n,
+    "tanh": tanh,
+}
+ELEMENTWISE = frozenset({*_OPERATIONS, "convert_element_type"})
+_COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
+_EXACT = 2**24  # float32 holds every integer up to here
+_LARGE_INTEGERS = f"the carry passes through integers that may not be within ±{_EXACT}"
+
+
+@dataclasses.dataclass(eq=False)
+class Term:
+    """`op` is a primitive, "number", "float" (of a boolean), "call", "result", or a leaf's kind."""
+
+    op: str
+    args: tuple["Term", ...] = ()
+    data: Any = None
+    span: tuple[int, int] | None = None  # of an integer: the least and the most that it can be
+
+
+Visit = Generator[Place, Term, Term]  # yields what it needs, and is sent that term
+
+
+def in_order(roots: Iterable[Term]) -> list[Term]:
+    """The terms under the roots, each after its arguments."""
+    done: dict[Term, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        if missing := [arg for arg in pending[-1].args if arg not in done]:
+            pending += reversed(missing)
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def evaluate(roots: Sequence[Term], leaves: Mapping[Term, Any], like: Any) -> list[Any]:
+    """The roots' values. `like` has the shape and the float type that all the leaves have."""
+    values = dict(leaves)
+    for term in in_order(roots):
+        if term in values:
+            continue
+        args = [values[arg] for arg in term.args]
+        if term.op == "number":
+            dtype = bool if isinstance(term.data, bool) else None
+            values[term] = lax.full_like(like, term.data, dtype)
+        elif term.op == "float":
+            values[term] = lax.convert_element_type(args[0], like.dtype)
+        elif term.op == "call":
+            values[term] = term.data(args, like)
+        elif term.op == "result":
+            values[term] = args[0][term.data]
+        else:
+            values[term] = _OPERATIONS[term.op](*args, *term.data or ())
+    return [values[root] for root in roots]
+
+
+def _span(name: str, args: Sequence[Term]) -> tuple[int, int] | None:
+    """What an operation on integers can give; None if floats cannot stand in for them in it."""
+    spans = [arg.span for arg in args if arg.span]
+    ends = list(itertools.chain(*spans))
+    if name in ("add", "sub", "mul"):
+        ends = [getattr(a, f"__{name}__")(b) for a, b in itertools.product(*spans)]
+    elif name in ("neg", "abs", "sign"):
+        ends = {"neg": [-e for e in ends], "abs": [0, *map(abs, ends)], "sign": [-1, 1]}[name]
+    elif name not in ("clamp", "convert_element_type", "max", "min", "select_n", "stop_gradient"):
+        return None
+    return (min(ends), max(ends)) if ends else None
+
+
+def refusal(node: Node) -> Obstacle:
+    """Why a cell cannot hold the node."""
+    if node.name.startswith(("reduce", "arg", "cum")) and node.name != "reduce_precision":
+        what = f"a reduction over units or rows, as in a norm or a softmax (`{node.name}`)"
+    elif node.name in ("scan", "while"):
+        what = "another loop"
+    elif node.name == "cond":
+        what = "a `cond` that holds more than pointwise operations"
+    else:
+        what = f"`{node.name}`, which is not a pointwise operation that a cell can hold"
+    return Obstacle(f"the carry passes through {what}{node.where}")
+
+
+class Reader:
+    """Turns places into terms. A subclass says, in `visit`, where the leaves are."""
+
+    def __init__(self, domain: Shape) -> None:
+        self.domain = domain
+        self.seen: dict[Place, Term] = {}
+        self._terms: dict[Any, Term] = {}
+
+    def term(self, op: str, *args: Term, data: Any = None, span: Any = None) -> Term:
+        if span and not -_EXACT <= span[0] <= span[1] <= _EXACT:
+            raise Obstacle(_LARGE_INTEGERS)
+        key = (op, args, repr(data) if op == "number" else data, span)  # -0.0 is not 0.0
+        return self._terms.setdefault(key, Term(op, args, data, span))
+
+    def leaf(self, kind: str, data: Any, dtype: Any) -> Term:
+        integer = jnp.issubdtype(dtype, jnp.integer)
+        span = (int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)) if integer else None
+        return self.term(kind, data=data, span=span)
+
+    def number(self, value: Any) -> Term:
+        if jnp.issubdtype(type(value), jnp.integer):
+            return self.term("number", data=float(value), span=(int(value), int(value)))
+        boolean = jnp.issubdtype(type(value), jnp.bool_)
+        return self.term("number", data=bool(value) if boolean else float(value))
+
+    def truth(self, term: Term) -> Term:
+        return self.term("ne", term, self.number(0.0))
+
+    def read(self, place: Place) -> Term:
+        # Generators stand in for recursion, whose depth Python limits.
+        stack = [(place, self.visit(place))]
+        answer: Any = None
+        while place not in self.seen:
+            try:
+                wanted = stack[-1][1].send(answer)
+            except StopIteration as stop:
+                answer = self.seen[stack.pop()[0]] = stop.value
+            else:
+                if (answer := self.seen.get(wanted)) is None:
+                    stack.append((wanted, self.visit(wanted)))
+        return self.seen[place]
+
+    def visit(self, place: Place) -> Visit:
+        value, node = place.value, place.value.node
+        if jnp.issubdtype(value.dtype, jnp.complexfloating):
+            raise Obstacle("the carry passes through complex numbers")
+        if value.number is not None:
+            return self.number(value.number)
+        if node is None:
+            raise Obstacle("it uses an array that is not among its arguments")
+        if layouts.is_layout(node):
+            return (yield layouts.origin(place, self.domain))
+        if signed := _sign_bit_of(node):
+            x = yield Place(signed, place.view)
+            zero, inverse = self.number(0.0), self.term("div", self.number(1.0), x)
+            return self.term("or", self.term("lt", x, zero), self.term("lt", inverse, zero))
+        if node.name not in ELEMENTWISE:
+            raise refusal(node)
+        args = []
+        for operand in node.inputs:
+            args.append((yield layouts.broadcast(operand, place, self.domain)))
+        return self._apply(node, args)
+
+    def _apply(self, node: Node, args: list[Term]) -> Term:
+        name, result, span = node.name, node.outputs[0], None
+        booleans = [operand.dtype == bool for operand in node.inputs]
+        if all(booleans) and (name == "convert_element_type" or name in _COMPARISONS):
+            args = [self.term("float", arg, span=(0, 1)) for arg in args]
+        if jnp.issubdtype(result.dtype, jnp.integer):
+            span, room = _span(name, args), jnp.iinfo(result.dtype)
+            if span is None or span[0] < room.min or span[1] > room.max:
+                raise Obstacle(_LARGE_INTEGERS + node.where)
+        elif result.dtype != bool and not is_float(result.aval):
+            raise refusal(node)
+        if name == "convert_element_type":
+            return self.truth(args[0]) if result.dtype == bool else args[0]
+        if name == "select_n" and not booleans[0]:
+            chosen = args[1]
+            for index, case in enumerate(args[2:], 1):
+                reached = self.term("ge", args[0], self.number(float(index)))
+                chosen = self.term("select_n", reached, chosen, case, span=span)
+            return chosen
+        data = tuple(node.params[p] for p in ("y", "rounding_method") if p in node.params)
+        return self.term("add" if name == "add_any" else name, *args, data=data or None, span=span)
+
+
+def _sign_bit_of(node: Node) -> Any:
+    """The float whose sign bit the node gives as a boolean, as `signbit` and `copysign` do."""
+    if node.name != "convert_element_type" or node.outputs[0].dtype != bool:
+        return None
+    shift = node.inputs[0].node
+    if shift is None or shift.name != "shift_right_arithmetic":
+        return None
+    bits, by = shift.inputs
+    if bits.node is None or bits.maker != "bitcast_convert_type":
+        return None
+    (signed,) = bits.node.inputs
+    same = is_float(signed.aval) and signed.shape == node.outputs[0].shape
+    return signed if same and by.number == 8 * signed.dtype.itemsize - 1 else None
