@@ -10,6 +10,7 @@ import jax
 from jax import lax
 
 from jaxrnn._core import checks
+from jaxrnn._fuse import jaxprs
 from jaxrnn._fuse.arguments import call_with_objects
 from jaxrnn._fuse.rewrite import Findings, Rewriter
 
@@ -63,7 +64,8 @@ def fuse(fn: Callable[P, R], *, implementation: Implementation = None) -> Callab
             if jax.config.jax_disable_jit:  # or no scan would be traced
                 stack.enter_context(jax.disable_jit(False))
             stack.enter_context(_asked(chosen))
-            result = call_with_objects(Rewriter(chosen, findings).run, fn, args, kwargs)
+            rewriter = Rewriter(chosen, findings, jaxprs.caller())
+            result = call_with_objects(rewriter.run, fn, args, kwargs)
         if implementation == "native":
             findings.require_a_loop()
         return result  # type: ignore[no-any-return]

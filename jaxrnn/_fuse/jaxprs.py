@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,10 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 def context_of(eqn: JaxprEqn) -> Iterator[None]:
     """What is traced within has the equation's line, names and settings."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
         yield
 
 
@@ -138,19 +142,27 @@ def _owner(file: str) -> str:
     return "library" if standard or file.startswith("<frozen") else "user"
 
 
-def _frames(eqn: JaxprEqn) -> Arrays:
-    traceback = eqn.source_info.traceback
-    return () if traceback is None else traceback.frames
+def _lines(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
+    """The calls that led to the equation since its jaxpr began, innermost first."""
+    stack = eqn.source_info.traceback
+    return ((frame.file_name, frame.line_num) for frame in (stack.frames if stack else ()))
+
+
+def _users(lines: Iterator[tuple[str, int]]) -> str | None:
+    return next((f"{file}:{line}" for file, line in lines if _owner(file) == "user"), None)
 
 
 def source(eqn: JaxprEqn) -> str | None:
-    """The innermost line of the user's own code that led to the equation."""
-    own = (f for f in _frames(eqn) if _owner(f.file_name) == "user")
-    return next((f"{frame.file_name}:{frame.line_num}" for frame in own), None)
+    """The user's innermost line that led to the equation; None if a library made all its jaxpr."""
+    return _users(_lines(eqn))
+
+
+def caller() -> str | None:
+    """The user's innermost line that led here."""
+    return _users((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
 
 
 def is_internal(eqn: JaxprEqn) -> bool:
     """Whether one of our layers made the equation for its own purposes."""
-    files = (f.file_name for f in _frames(eqn) if _owner(f.file_name) != "library")
-    maker = Path(next(files, ""))
+    maker = Path(next((file for file, _ in _lines(eqn) if _owner(file) != "library"), ""))
     return any(maker.is_relative_to(_PACKAGE / n) for n in ("_layers", "_recurrence", "_sequence"))

@@ -52,7 +52,11 @@ class Launch:
         nodes = list(dict.fromkeys(term.data.node for term in products))
         self.precision = _precision(nodes)
         dtypes = [v.dtype for node in nodes for v in node.inputs if jaxprs.is_float(v.aval)]
-        dtypes += [p.value.dtype for p in cell.reader.seen if p.value.dtype == jnp.float64 and p.value.carries]
+        dtypes += [
+            p.value.dtype
+            for p in cell.reader.seen
+            if p.value.dtype == jnp.float64 and p.value.carries
+        ]
         if not dtypes or any(dtype not in _REALS for dtype in dtypes):
             raise Obstacle("a product is not in float16, bfloat16, float32 or float64")
         with jax.numpy_dtype_promotion("standard"):
@@ -68,7 +72,11 @@ class Launch:
             )
         lead = range(cell.domain.lead)
         groups = [a for a in lead if any(t.data.weights.view.strides[a] for t in products)]
-        self.parts = [groups, [a for a in lead if a not in groups], [*range(len(lead), len(self.domain))]]
+        self.parts = [
+            groups,
+            [a for a in lead if a not in groups],
+            [*range(len(lead), len(self.domain))],
+        ]
         self.groups, self.rows, _ = (math.prod(self.domain[a] for a in part) for part in self.parts)
         self.gates = find_gates(self.roots, self._can_be_a_gate)
         check_rules(cell, self.operands)
@@ -96,7 +104,9 @@ class Launch:
 
     def _step(self, products: Arrays, sequences: Arrays, states: Arrays, inputs: Arrays) -> Any:
         leaves = self._leaves(states, inputs) | {t: sequences[k] for t, k in self.stored.items()}
-        for (term, gate), product, beside in zip(self.gates.items(), products, sequences, strict=True):
+        for (term, gate), product, beside in zip(
+            self.gates.items(), products, sequences, strict=True
+        ):
             leaves[term] = product + beside if gate.added else product
         results = terms.evaluate(self.roots, leaves, states[0])
         return results[: len(states)], results[len(states) :]
@@ -106,7 +116,9 @@ class Launch:
     def _take(self, timeline: Timeline, place: Place, more: Shape, parts: Arrays) -> Any:
         """[groups, steps, *parts], or 1 for any of them. `more` are axes after the domain's."""
         lead = int(place.value.varying)
-        array = views.take(timeline[place.value], place.view, self.domain + more, [self.parts[0], *parts], lead)
+        array = views.take(
+            timeline[place.value], place.view, self.domain + more, [self.parts[0], *parts], lead
+        )
         return jnp.swapaxes(array, 0, 1) if lead else array[:, None]
 
     def _blocks(self, timeline: Timeline, blocks: Arrays, depth: Shape, shape: Shape) -> Any:
@@ -123,11 +135,15 @@ class Launch:
             regular = all(b[0] == (value, view.moved(k * step)) for k, b in enumerate(blocks))
             wide = (*self.domain, *depth, count)
             if regular and step > 0 and views.can_take(joint, wide, value.shape):
-                array = self._take(timeline, Place(value, joint), (*depth, count), [middle, [axis, *units]])
+                array = self._take(
+                    timeline, Place(value, joint), (*depth, count), [middle, [axis, *units]]
+                )
                 return _fill(array.astype(self.real), (*shape[:-1], count * shape[-1]))
         arrays = []
         for block in blocks:
-            summed = [self._take(timeline, p, depth, [middle, units]).astype(self.real) for p in block]
+            summed = [
+                self._take(timeline, p, depth, [middle, units]).astype(self.real) for p in block
+            ]
             arrays.append(functools.reduce(jnp.add, summed or [jnp.zeros((1, 1, 1, 1), self.real)]))
         groups = max(len(array) for array in arrays)
         return jnp.concatenate([jnp.broadcast_to(a, (groups, *shape)) for a in arrays], -1)
@@ -142,9 +158,14 @@ class Launch:
             if depth:
                 stacked.append(self._blocks(timeline, blocks, depth, shape))
             else:  # one unit
-                padded = [[Place(p.value, View(p.view.offset, (*p.view.strides, 0))) for p in b] for b in blocks]
+                padded = [
+                    [Place(p.value, View(p.view.offset, (*p.view.strides, 0))) for p in b]
+                    for b in blocks
+                ]
                 stacked.append(self._blocks(timeline, padded, (1,), shape))
-        return jnp.concatenate([jnp.broadcast_to(a, (self.groups, *a.shape[1:])) for a in stacked], 2)[:, 0]
+        return jnp.concatenate(
+            [jnp.broadcast_to(a, (self.groups, *a.shape[1:])) for a in stacked], 2
+        )[:, 0]
 
     def _input_product(self) -> tuple[Place, list[Place], Node] | None:
         """x and the blocks of W, if every gate's sequence is a product of one x."""
@@ -155,7 +176,11 @@ class Launch:
                 return None
             node, rank, lead = value.node, len(self.domain), self.cell.domain.lead
             varying, depth = [v.varying for v in node.inputs], (depth_of(node),)
-            if all(varying) or depth < (2,) or any(v.dtype != self.real for v in (value, *node.inputs)):
+            if (
+                all(varying)
+                or depth < (2,)
+                or any(v.dtype != self.real for v in (value, *node.inputs))
+            ):
                 return None
             try:
                 ((x, w),) = factors(node, varying.index(True), view, self.domain, depth)
@@ -194,7 +219,9 @@ class Launch:
 
         gates = copied(sequences[-1])
         if len(sequences) == 2:
-            precision = _precision([g.sequence.data.value.node for g in self.gates.values() if g.sequence])
+            precision = _precision(
+                [g.sequence.data.value.node for g in self.gates.values() if g.sequence]
+            )
             gates = contract("tbi,ih->tbh", sequences[0], gates, precision, native=True)
         unit = functools.partial(lax.broadcasted_iota, jnp.int32, (1, 1, copies * hidden), 2)
         flags = [unit() >= copy * hidden for copy in range(1, copies)]
@@ -215,7 +242,9 @@ class Launch:
     def __call__(self, timeline: Timeline, starts: dict[Value, Any]) -> dict[Value, Any]:
         """Adds the cell's exports to the timeline, and returns the final carries."""
         states = [
-            views.take(starts[t.data.value], t.data.view, self.domain, self.parts, 0).astype(self.acc)
+            views.take(starts[t.data.value], t.data.view, self.domain, self.parts, 0).astype(
+                self.acc
+            )
             for t in self.cell.states
         ]
         inputs = [self._take(timeline, t.data, (), self.parts[1:]) for t in self.inputs]
@@ -235,7 +264,9 @@ class Launch:
         carries: dict[Value, dict[View, Any]] = {}
         for state, final in zip(self.cell.states, finals, strict=True):
             carries.setdefault(state.data.value, {})[state.data.view] = final
-        return {c: views.put(pieces, self.domain, order, c.shape, 0) for c, pieces in carries.items()}
+        return {
+            c: views.put(pieces, self.domain, order, c.shape, 0) for c, pieces in carries.items()
+        }
 
 
 def _fill(array: Any, shape: Shape) -> Any:

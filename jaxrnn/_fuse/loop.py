@@ -97,7 +97,9 @@ class Loop:
         return [
             i
             for i, carry in enumerate(self.carries)
-            if self.needs[i] >> i & 1 and self.nexts[i] is not carry and jaxprs.is_inexact(carry.aval)
+            if self.needs[i] >> i & 1
+            and self.nexts[i] is not carry
+            and jaxprs.is_inexact(carry.aval)
         ]
 
     @functools.cached_property
@@ -128,4 +130,6 @@ class Loop:
 
 def is_sequential(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
-    return name == "scan" or (eqn.primitive in DESCRIBERS and name != "tag" and "matmul" not in name)
+    return name == "scan" or (
+        eqn.primitive in DESCRIBERS and name != "tag" and "matmul" not in name
+    )

@@ -84,13 +84,18 @@ def in_chunks(run: Run, steps: int, reverse: bool) -> Run:
     def chunked(carries: Arrays, xs: Arrays, length: int) -> tuple[list[Any], list[Any]]:
         count, rest = divmod(length, steps)
         whole = count * steps
-        chunks, tail = [x[:whole].reshape(count, steps, *x.shape[1:]) for x in xs], [x[whole:] for x in xs]
+        chunks, tail = (
+            [x[:whole].reshape(count, steps, *x.shape[1:]) for x in xs],
+            [x[whole:] for x in xs],
+        )
         if rest and reverse:
             carries, last = run(carries, tail, rest)
         carries, ys = lax.scan(lambda c, x: run(c, x, steps), list(carries), chunks, count, reverse)
         ys = [y.reshape(whole, *y.shape[2:]) for y in ys]
         if rest and not reverse:
             carries, last = run(carries, tail, rest)
-        return list(carries), [jnp.concatenate(p) for p in zip(ys, last, strict=True)] if rest else ys
+        return list(carries), [
+            jnp.concatenate(p) for p in zip(ys, last, strict=True)
+        ] if rest else ys
 
     return chunked

@@ -66,7 +66,9 @@ class Recognised:
     reader: "_CellReader"
 
 
-def factors(node: Node, side: int, view: View, domain: Shape, depth: Shape) -> list[tuple[Place, Place]]:
+def factors(
+    node: Node, side: int, view: View, domain: Shape, depth: Shape
+) -> list[tuple[Place, Place]]:
     """The elements of input `side` and of the other that make those of a product.
 
     Their views are over the domain and then `depth`: one pair for each such part of the sum.
@@ -83,7 +85,11 @@ def factors(node: Node, side: int, view: View, domain: Shape, depth: Shape) -> l
     places = []
     for i, value in enumerate(node.inputs):
         own = dict(zip(batch[i], shared, strict=True))
-        own |= {a: indices.pop(0) for a in range(len(value.shape)) if a not in (*batch[i], *contracted[i])}
+        own |= {
+            a: indices.pop(0)
+            for a in range(len(value.shape))
+            if a not in (*batch[i], *contracted[i])
+        }
         parts = []
         for start in range(0, math.prod(sizes), math.prod(depth)):
             along = View(start, (0,) * len(domain) + views.row_major(depth))
@@ -106,7 +112,10 @@ def earliest(place: Place, domain: Shape, cyclic: Container[Value]) -> Place:
     while (node := place.value.node) and place.value not in cyclic:
         source = node.inputs[0] if node.inputs else place.value
         if node.name == "convert_element_type" and is_float(source.aval):
-            if not is_float(place.value.aval) or source.dtype.itemsize >= place.value.dtype.itemsize:
+            if (
+                not is_float(place.value.aval)
+                or source.dtype.itemsize >= place.value.dtype.itemsize
+            ):
                 break
             place = Place(source, place.view)
         elif layouts.is_layout(node) and node.name not in layouts.HINTS:
@@ -145,7 +154,9 @@ class _CellReader(CallReader):
             moving = [v.shape for v in value.node.inputs if v.varying]
             if moving == [value.shape] and is_float(value.aval):
                 return (yield from super().visit(place))
-        if not (is_float(value.aval) or value.dtype == bool or jnp.issubdtype(value.dtype, jnp.integer)):
+        if not (
+            is_float(value.aval) or value.dtype == bool or jnp.issubdtype(value.dtype, jnp.integer)
+        ):
             raise Obstacle(f"the carry is combined with values of type {value.dtype}")
         return self.leaf("input", place, value.dtype)
 
@@ -174,7 +185,9 @@ class _CellReader(CallReader):
         for (value, seen), weights in factors(node, side, view, self.domain, depth):
             if any(seen.strides[lead:rank]):
                 raise Misfit
-            operand = yield Place(value, View(seen.offset, seen.strides[:lead] + seen.strides[rank:]))
+            operand = yield Place(
+                value, View(seen.offset, seen.strides[:lead] + seen.strides[rank:])
+            )
             weights = earliest(weights, self.domain + depth, self.cyclic)
             part_sum = self.term("product", operand, data=Product(weights, node))
             total = part_sum if total is None else self.term("add", total, part_sum)
@@ -183,7 +196,9 @@ class _CellReader(CallReader):
 
     def template(self, value: Value) -> list[View]:
         """Tiles for a value: like a view that the cell has of it, or else of one of its shape."""
-        alike = [p for p in self.seen if p.value.carries & self.carries and p.value.shape == value.shape]
+        alike = [
+            p for p in self.seen if p.value.carries & self.carries and p.value.shape == value.shape
+        ]
         for place in sorted(alike, key=lambda p: p.value is not value):
             if 0 < len(tiles := views.tiles(place.view, self.domain, value.shape)) <= _MOST_PIECES:
                 return tiles
@@ -211,7 +226,9 @@ def _check(cycle: Cycle) -> None:
             if weights.varying:
                 raise Obstacle(f"the weights of a product differ from step to step{node.where}")
             if chained:
-                raise Obstacle(f"a product needs the result of another in the same step{node.where}")
+                raise Obstacle(
+                    f"a product needs the result of another in the same step{node.where}"
+                )
             if not is_float(node.outputs[0].aval) or not depth_of(node):
                 raise Obstacle(f"a product is empty or not of real floats{node.where}")
         elif not (layouts.is_layout(node) or node.name in (*terms.ELEMENTWISE, *CUSTOM, *_BITS)):
@@ -220,7 +237,9 @@ def _check(cycle: Cycle) -> None:
             after_product.update(node.outputs)
 
 
-def recognise(loop: Loop, cycle: Cycle, wanted: Iterable[Value], cyclic: Container[Value]) -> Recognised:
+def recognise(
+    loop: Loop, cycle: Cycle, wanted: Iterable[Value], cyclic: Container[Value]
+) -> Recognised:
     """`wanted` are the cycle's values that are used outside it; `cyclic`, those of all cycles."""
     _check(cycle)
     first = min(cycle.products, key=depth_of)

@@ -75,6 +75,7 @@ def _holds_a_scan(eqn: JaxprEqn) -> bool:
 class Rewriter:
     implementation: str | None
     findings: Findings
+    source: str | None  # the user's nearest line
     backward: bool = False  # within a backward pass that JAX has made
     depth: int = 0
     veto: str | None = None  # why no loop here can be taken
@@ -89,7 +90,11 @@ class Rewriter:
             self.findings.decided = True
         if _is_done(eqn) or not _holds_a_scan(eqn):
             return jaxprs.bind(eqn, operands)
-        inner = self.replace(backward=self.backward or jaxprs.is_transposed(eqn), depth=self.depth + 1)
+        inner = self.replace(
+            source=jaxprs.source(eqn) or self.source,
+            backward=self.backward or jaxprs.is_transposed(eqn),
+            depth=self.depth + 1,
+        )
         if eqn.primitive.name != "scan" or self.depth >= DEEPEST:
             return inner._enter(eqn, operands)
         if jaxprs.is_internal(eqn):
@@ -104,7 +109,9 @@ class Rewriter:
         if name == "shard_map":
             return containers.shard_map(eqn, operands, self.run)
         if name in ("custom_jvp_call", "custom_vjp_call"):
-            in_jvp = self.replace(veto="it is in the rule of a custom_jvp, which JAX must transpose")
+            in_jvp = self.replace(
+                veto="it is in the rule of a custom_jvp, which JAX must transpose"
+            )
             return containers.custom(eqn, operands, self.run, in_jvp.run)
         return containers.with_bodies(eqn, operands, self._body)
 
@@ -119,11 +126,15 @@ class Rewriter:
     def _sealed(self, eqn: JaxprEqn, operands: Arrays) -> Arrays:
         reason = f"it is inside `{eqn.primitive.name}`, which fuse does not open"
         if self.depth > DEEPEST:
-            reason = f"it is inside more than {DEEPEST} loops, calls and branches, which is the limit"
+            reason = (
+                f"it is inside more than {DEEPEST} loops, calls and branches, which is the limit"
+            )
         scans = [e for e in jaxprs.nested(eqn) if e.primitive.name == "scan" and not _is_done(e)]
         floats = [i for i, v in enumerate(eqn.invars) if jaxprs.is_inexact(v.aval)]
         if scans and floats:
-            operands = self._noted(_Left(reason, jaxprs.source(scans[-1])), operands, floats[-1])
+            operands = self._noted(
+                _Left(reason, jaxprs.source(scans[-1]) or self.source), operands, floats[-1]
+            )
         with jax.named_scope(_DONE):
             return jaxprs.bind(eqn, operands)
 
@@ -148,14 +159,14 @@ class Rewriter:
         return results
 
     def _leave(self, loop: Loop, operands: Arrays, reason: str) -> Arrays:
-        source, outer = jaxprs.source(loop.eqn), loop.holds_a_loop()
+        outer = loop.holds_a_loop()
         if outer and self.implementation != "xla":
             reason = "the carry passes through another loop, which is fused or left on its own"
         elif self.backward and self.implementation != "xla":
             reason += "; JAX has already differentiated it, so put fuse inside grad"
             if self.implementation is None:
-                self.findings.warn(source)
-        left = _Left(reason, source)
+                self.findings.warn(self.source)
+        left = _Left(reason, self.source)
         self.findings.passed_over = left if outer else self.findings.passed_over
         self.findings.decided |= loop.length == 0
         # On an input: under `grad`, nothing may need the loop's result as it was.
@@ -174,7 +185,9 @@ class Rewriter:
         if jaxprs.has_effects(loop.eqn.params["jaxpr"]):
             raise Obstacle("it has effects (a print, a callback or a ref), which keep their order")
         if loop.graph.size > MOST_OPERATIONS:
-            raise Obstacle(f"its body has {loop.graph.size} operations, and the limit is {MOST_OPERATIONS}")
+            raise Obstacle(
+                f"its body has {loop.graph.size} operations, and the limit is {MOST_OPERATIONS}"
+            )
 
     def _take(self, loop: Loop, operands: Arrays, used: Sequence[bool]) -> Arrays:
         self._refuse_early(loop)
@@ -190,7 +203,7 @@ class Rewriter:
         return [next(results) if wanted else None for wanted in used]
 
     def _replacement(self, loop: Loop, used: Sequence[bool]) -> Any:
-        options = {"implementation": self.implementation, "source": jaxprs.source(loop.eqn)}
+        options = {"implementation": self.implementation, "source": self.source}
         try:
             return self._bounded(Split(loop, used, True, **options), used)
         except (Obstacle, UnsupportedCell):
@@ -218,4 +231,8 @@ class Rewriter:
         closed = jax.make_jaxpr(functools.partial(whole, loop.length))(*avals)
         needed, own = memory.peak(closed), memory.count_bytes([*avals, *wanted])
         steps = memory.steps_at_once(loop.length, needed, own)
-        return closed if steps == loop.length else jax.make_jaxpr(functools.partial(whole, steps))(*avals)
+        return (
+            closed
+            if steps == loop.length
+            else jax.make_jaxpr(functools.partial(whole, steps))(*avals)
+        )

@@ -90,12 +90,17 @@ class SimpleGraph(Graph):
         for number, branch in enumerate(eqn.params["branches"]):
             (taken,) = self.call(lambda i, n=number: jnp.clip(i, 0, last) == n, index)
             guarded = [
-                self.call(_guard, taken, v)[0] if jaxprs.is_float(v.aval) and v.number is None else v
+                self.call(_guard, taken, v)[0]
+                if jaxprs.is_float(v.aval) and v.number is None
+                else v
                 for v in operands
             ]
             outputs = self.inline(branch, guarded)
             pairs = zip(outputs, results or outputs, strict=True)
-            results = [new if new is old else self.call(lax.select, taken, new, old)[0] for new, old in pairs]
+            results = [
+                new if new is old else self.call(lax.select, taken, new, old)[0]
+                for new, old in pairs
+            ]
         return results
 
 

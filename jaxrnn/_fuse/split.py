@@ -51,7 +51,10 @@ def _joined(loop: Loop, cycles: list[Cycle]) -> list[Cycle]:
             carries = [loop.carries[i] for i in members(other.carries)]
             outside = members(loop.reach(both.carries) & ~both.carries)
             if (
-                (loop.reach(cell.carries) & other.carries or loop.reach(other.carries) & cell.carries)
+                (
+                    loop.reach(cell.carries) & other.carries
+                    or loop.reach(other.carries) & cell.carries
+                )
                 and not any(loop.needs[i] & both.carries for i in outside)
                 and all(c.shape in shapes and jaxprs.is_float(c.aval) for c in carries)
                 and all(node.name in _HARMLESS for node in set(both.nodes) - set(cell.nodes))
@@ -126,7 +129,9 @@ class Split:
         finals = [jaxprs.conform(ends[value], value.aval) for value in loop.carries]
         return finals, [timeline.steps(y) for y in self.ys]
 
-    def _delay(self, cycle: Cycle, timeline: Timeline, starts: dict[Value, Any]) -> dict[Value, Any]:
+    def _delay(
+        self, cycle: Cycle, timeline: Timeline, starts: dict[Value, Any]
+    ) -> dict[Value, Any]:
         """A carry that only holds a value for one step."""
         (index,) = members(cycle.carries)
         carry, steps = self.loop.carries[index], timeline.steps(self.loop.nexts[index])
@@ -149,7 +154,9 @@ class Split:
             after = start[None] + lax.cumsum(steps, 0, self.loop.reverse)
             timeline.write(carry, after - steps)
             timeline.write(cycle.nodes[0].outputs[0], after)
-        wide = jnp.float32 if jaxprs.is_float(carry.aval) and carry.dtype.itemsize < 4 else carry.dtype
+        wide = (
+            jnp.float32 if jaxprs.is_float(carry.aval) and carry.dtype.itemsize < 4 else carry.dtype
+        )
         return {carry: start.astype(wide) + steps.sum(0, wide)}
 
     def _scan(self, cycle: Cycle, timeline: Timeline, starts: dict[Value, Any]) -> dict[Value, Any]:
@@ -176,6 +183,12 @@ class Split:
 
 def _without_a_cell(loop: Loop) -> Obstacle:
     for node in loop.recurrence:
-        if node.name not in ELEMENTWISE and not layouts.is_layout(node) and "custom" not in node.name:
-            return Obstacle("nothing uses its state") if node.name == "dot_general" else refusal(node)
+        if (
+            node.name not in ELEMENTWISE
+            and not layouts.is_layout(node)
+            and "custom" not in node.name
+        ):
+            return (
+                Obstacle("nothing uses its state") if node.name == "dot_general" else refusal(node)
+            )
     return Obstacle("the carry passes through no matrix product")
