@@ -1,0 +1,267 @@
+"""`fuse` among other transformations, its arguments, and what it reports."""
+
+import functools
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fused import B, H, I, T, check, draw, elman, looped, problem, reasons, with_gradients
+from helpers import assert_close, kernels_in, tolerance
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+
+import jaxrnn
+
+native = functools.partial(jaxrnn.fuse, implementation="native")
+BOUND = tolerance("float32")
+with_a_norm = looped(lambda w, r, h, x: jax.nn.standardize(h @ r + x @ w))
+
+
+def ran(fn, *args):
+    return [record.implementation for record in jaxrnn.explain(fn, *args)]
+
+
+def in_an_outer_scan(w, r, h, x):
+    return lax.scan(lambda h, x: elman(w, r, h, x), h, x.reshape(2, -1, *x.shape[1:]))
+
+
+AROUND = {
+    "jit": jax.jit(lambda *args: jax.jit(elman)(*args)),
+    "cond": lambda *a: lax.cond(a[0][0, 0] < 5, elman, lambda w, r, h, x: (h, x @ w), *a),
+    "vmap": lambda w, r, h, x: jax.vmap(elman, (None, None, 0, 1))(w, r, h, x),
+    "vmap over weights": lambda w, r, h, x: jax.vmap(elman, (0, 0, None, None))(
+        jnp.stack([w, -w]), jnp.stack([r, r.T]), h, x
+    ),
+    "scan": in_an_outer_scan,
+    "map": lambda w, r, h, x: lax.map(lambda x: elman(w, r, h, x), jnp.stack([x, -x])),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_a_loop_is_found_inside(name):
+    check(AROUND[name], *problem())
+
+
+def test_a_loop_is_found_inside_a_while_loop():
+    def fn(w, r, h, x):
+        again = lambda carry: (carry[0] + 1, elman(w, r, carry[1], x)[0])  # noqa: E731
+        return lax.while_loop(lambda carry: carry[0] < 2, again, (0, h))
+
+    assert ran(native(fn), *problem()) == ["native"]
+    assert_close(jax.jit(native(fn))(*problem()), jax.jit(fn)(*problem()), 2 * BOUND)
+
+
+def test_a_loop_with_constants_of_its_own_inside_a_checkpoint():
+    offsets = np.linspace(0, 1, H, dtype=np.float32)
+    step = jax.jit(lambda w, r, h, x: jnp.tanh(h @ r + x @ w + offsets))
+    check(jax.checkpoint(looped(step)), *problem(), loops=None)
+
+
+def test_transformations_outside_it():
+    w, r, h, x = problem()
+
+    def transformed(fn):
+        mapped = jax.vmap(fn, (None, 0, None, None))(w, jnp.stack([r, r.T]), h, x)
+        return mapped, jax.jvp(lambda r: fn(w, r, h, x), (r,), (r.T,))
+
+    with jax.default_matmul_precision("highest"):
+        actual, expected = (jax.jit(lambda f=f: transformed(f))() for f in (native(elman), elman))
+    assert_close(actual, expected, 1e-5)
+
+
+def test_it_runs_outside_jit_and_with_jit_disabled():
+    expected = jax.jit(elman)(*problem(steps=2))
+    assert_close(native(elman)(*problem(steps=2)), expected, 2 * BOUND)
+    with jax.disable_jit():
+        assert_close(jaxrnn.fuse(elman)(*problem(steps=2)), expected, 2 * BOUND)
+        assert ran(native(elman), *problem()) == ["native"]
+
+
+def saved_bytes(fn, *args):
+    pullback = jax.eval_shape(lambda *a: jax.vjp(fn, *a)[1], *args)
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pullback))
+
+
+def lstm_like(w, r, h, x):
+    a, b, c, d = jnp.split(h @ r + x @ w, 4, 1)
+    return jax.nn.sigmoid(a) * h + jnp.tanh(b) * jnp.tanh(c) * jnp.tanh(d)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        looped(jax.checkpoint(lstm_like)),
+        jax.checkpoint(looped(lstm_like), policy=jax.checkpoint_policies.dots_saveable),
+    ],
+    ids=["body", "loop"],
+)
+def test_under_checkpoint_it_is_fused_and_saves_no_more(fn):
+    check(fn, *problem(4), loops=None)
+    assert {"jaxrnn_forward", "jaxrnn_backward"} <= kernels_in(with_gradients(native(fn)), *problem(4))
+    assert saved_bytes(native(fn), *problem(4, steps=50)) <= saved_bytes(fn, *problem(4, steps=50))
+
+
+def mesh(kind):
+    return jax.make_mesh((jax.device_count(),), ("rows",), axis_types=(kind,))
+
+
+@pytest.mark.parametrize("fuse_inside", [False, True])
+def test_in_an_outer_scan_inside_shard_map(fuse_inside):
+    specs = {
+        "mesh": mesh(AxisType.Auto),
+        "in_specs": (P(), P(), P("rows"), P(None, "rows")),
+        "out_specs": (P("rows"), P(None, None, "rows")),
+    }
+    inner = native(in_an_outer_scan) if fuse_inside else in_an_outer_scan
+    args = problem(rows=2 * jax.device_count())
+    expected = jax.jit(with_gradients(in_an_outer_scan))(*args)
+    check(jax.shard_map(inner, **specs), *args, expected=expected, bound=2 * BOUND)
+
+
+def test_an_explicit_mesh_keeps_its_shardings():
+    explicit, (w, r, h, x) = mesh(AxisType.Explicit), problem(4, rows=2 * jax.device_count())
+    expected = jax.jit(with_gradients(looped(lstm_like)))(w, r, h, x)
+    h, x = jax.device_put((h, x), tuple(NamedSharding(explicit, s) for s in (P("rows"), P(None, "rows"))))
+    with jax.set_mesh(explicit):
+        fused, plain = (jax.make_jaxpr(f)(w, r, h, x) for f in (native(looped(lstm_like)), looped(lstm_like)))
+        assert fused.out_avals == plain.out_avals
+        pull = lambda *a: jax.vjp(native(looped(lstm_like)), *a)  # noqa: E731
+        results, pullback = jax.jit(pull)(w, r, h, x)
+        cotangents = jax.jit(lambda p, y: p(y))(pullback, results)
+    plain_pullback = jax.vjp(looped(lstm_like), *problem(4, rows=2 * jax.device_count()))[1]
+    assert_close((results, cotangents), (expected[0], plain_pullback(expected[0])), 2 * BOUND)
+
+
+def test_what_is_not_an_array_is_passed_as_it_is():
+    def fn(args, train, *, name="", activation=None):
+        assert train is False
+        return elman(*args)[0], name, activation, 3
+
+    for call in (lambda f, a: f(a, False, name="a"), lambda f, a: f(a, train=False, name="a")):
+        jax.eval_shape(lambda a, call=call: call(native(fn), a)[0], problem())
+    assert native(fn)(problem(steps=2), False, name="a", activation=len)[1:] == ("a", len, 3)
+    assert inspect.signature(jaxrnn.fuse(fn)) == inspect.signature(fn)
+
+
+def test_a_closed_over_tracer_and_a_solve_before_the_loop():
+    w, r, h, x = problem()
+
+    def loss(r, wrap):
+        def fn(x):
+            return elman(w, jnp.linalg.solve(3 * jnp.eye(H) + r, r), h, x)[0].sum()
+
+        return wrap(fn)(x)
+
+    with jax.checking_leaks(), jax.default_matmul_precision("highest"):
+        actual, expected = (jax.jit(jax.grad(loss), static_argnums=1)(r, f) for f in (native, jax.jit))
+    assert_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("given_as", ["argument", "module", "method"])
+def test_nnx_objects_keep_their_updates(given_as):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Model(nnx.Module):
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.weights = nnx.List(map(nnx.Param, map(jnp.asarray, problem()[:3])))
+            self.dropout, self.norm = nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(I, rngs=rngs)
+
+        def __call__(self, x):
+            last, _ = elman(*(w[...] for w in self.weights), self.dropout(self.norm(x)))
+            self.sow(nnx.Intermediate, "last", last)
+            return last.sum()
+
+    def history(wrap):
+        def call(model, x):
+            if given_as == "argument":
+                return wrap(lambda model, x: model(x))(model, x)
+            return wrap(model if given_as == "module" else model.__call__)(x)
+
+        model, x = Model(), problem()[3]
+        twice = nnx.jit(lambda model: (call(model, x), nnx.grad(call)(model, x)))(model)
+        assert model.dropout.rngs.count[...] == 2
+        return twice, nnx.state(model, (nnx.BatchStat, nnx.Intermediate))
+
+    with jax.default_matmul_precision("highest"):
+        assert_close(history(native), history(lambda fn: fn), 1e-5)
+
+
+def test_a_loop_that_is_left_has_one_record_under_every_transformation():
+    w, r, h, x = problem()
+
+    def loss(r):
+        return jaxrnn.fuse(with_a_norm)(w, r, h, x)[1].sum()
+
+    for fn in (loss, jax.grad(loss), jax.jacfwd(loss), lambda r: jax.vmap(loss)(r[None]), jaxrnn.fuse(loss)):
+        (record,) = jaxrnn.explain(fn, r)
+        assert record.implementation == "xla"
+        assert f"a norm or a softmax (`reduce_sum`) (at {__file__}:" in record.reason
+        file, line = record.source.split(":")
+        assert (file, int(line)) == (inspect.getfile(looped), inspect.getsourcelines(looped)[1] + 2)
+
+
+def program(fn, *args):
+    return jax.jit(lambda *a: fn(*a)).lower(*args).as_text()
+
+
+def test_a_loop_that_is_left_is_the_same_program():
+    assert program(jaxrnn.fuse(with_a_norm), *problem()) == program(with_a_norm, *problem())
+    plain = jaxrnn.fuse(elman, implementation="xla")
+    assert program(plain, *problem()) == program(elman, *problem())
+    assert reasons(elman, *problem(), implementation="xla") == ['implementation="xla"']
+
+
+def test_the_innermost_explicit_implementation_wins():
+    args, xla = problem(), functools.partial(jaxrnn.fuse, implementation="xla")
+    assert program(native(native(elman)), *args) == program(native(elman), *args)
+    assert ran(native(xla(elman)), *args) == ["xla"]
+    assert ran(xla(native(elman)), *args) == ["native"]
+    inner = jax.jit(jaxrnn.fuse(elman))
+    assert [ran(outer(inner), *args) for outer in (native, xla)] == [["native"], ["xla"]]
+
+
+def test_native_raises_the_reason():
+    with pytest.raises(ValueError, match=r"the loop at .*fused.py:\d+: .* a reduction over units"):
+        native(with_a_norm)(*problem())
+    with pytest.raises(ValueError, match="found no recurrent loop"):
+        native(lambda x: lax.map(jnp.sin, x))(*draw((T, B)))
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="fuse: fn is of type int, but must be callable"):
+        jaxrnn.fuse(3)
+    with pytest.raises(ValueError, match="scan: implementation"):
+        jaxrnn.scan(lambda c, x: (c, x), 0.0, length=2, implementation="cuda")
+
+
+def test_a_training_loop_is_not_split_and_the_loop_within_it_is_found():
+    def train(w, r, h, x):
+        def update(r, x):
+            return r - 0.1 * jax.grad(lambda r: native(elman)(w, r, h, x)[0].sum())(r), None
+
+        return lax.scan(update, r, jnp.stack([x, -x]))[0]
+
+    def regress(w, x):
+        slope = jax.grad(lambda w, x: ((x @ w) ** 2).mean())
+        return lax.scan(lambda w, x: (w - slope(w, x), None), w, x)[0]
+
+    assert ran(native(train), *problem()) == ["native", "native"]
+    assert ran(jaxrnn.fuse(regress), *problem()[::3]) == []
+
+
+def test_outside_grad_it_is_right_and_warns_once():
+    gradient = jax.grad(lambda *args: looped(lstm_like)(*args)[1].sum(), (0, 1))
+    fused = jaxrnn.fuse(lambda *args: (gradient(*args), gradient(*args)))
+    with pytest.warns(UserWarning, match="Put fuse inside grad") as caught:
+        actual = jax.jit(fused)(*problem(4))
+    assert len(caught) == 1
+    assert_close(actual[0], jax.jit(gradient)(*problem(4)), 2 * BOUND)
+
+
+def test_a_named_layer_is_left_to_itself():
+    params, x = jaxrnn.init_gru(jax.random.key(0), I, H), problem()[3]
+    layer = with_gradients(functools.partial(jaxrnn.gru, implementation="xla"))
+    assert jaxrnn.explain(jaxrnn.fuse(layer), params, x) == jaxrnn.explain(layer, params, x)

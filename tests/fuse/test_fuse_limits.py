@@ -1,0 +1,122 @@
+"""Memory, and loops far larger than real ones."""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+from fused import B, H, T, as_written, check, elman, looped, problem, reasons
+from jax import lax
+
+import jaxrnn
+from jaxrnn._fuse import memory
+
+native = functools.partial(jaxrnn.fuse, implementation="native")
+
+
+def shapes(*sizes):
+    return [jax.ShapeDtypeStruct(size, jnp.float32) for size in sizes]
+
+
+def scratch_bytes(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def language_model(r, out, h, x):
+    def step(carry, x):
+        h = jnp.tanh(carry[0] @ r + x)
+        return (h, carry[1] + jax.nn.log_softmax(h @ out)[:, 0].mean()), None
+
+    return lax.scan(step, (h, jnp.zeros((), h.dtype)), x)[0][1]
+
+
+def noisy(r, h, steps):
+    def step(carry, _):
+        key, own = jax.random.split(carry[1])
+        return (jnp.tanh(carry[0] @ r + jax.random.normal(own, h.shape)), key), None
+
+    return lax.scan(step, (h, jax.random.key(0)), length=steps)[0][0]
+
+
+def test_a_large_read_out_moves_in_chunks():
+    args = shapes((H, H), (H, 32_000), (32, H), (1000, 32, H))
+    assert scratch_bytes(native(language_model), *args) < memory.ALWAYS_ALLOWED
+
+
+def test_noise_is_drawn_in_chunks():
+    fn = native(functools.partial(noisy, steps=100_000))
+    assert scratch_bytes(fn, *shapes((H, H), (4096, H))) < memory.ALWAYS_ALLOWED
+
+
+def test_a_training_loop_around_it_takes_no_more():
+    def train(r, out, h, xs):
+        slope = jax.grad(native(language_model))
+        return lax.scan(lambda r, x: (r - slope(r, out, h, x), None), r, xs)[0]
+
+    few, many = (shapes((H, H), (H, 1000), (B, H), (n, T, B, H)) for n in (2, 1000))
+    assert scratch_bytes(jaxrnn.fuse(train), *many) == scratch_bytes(jaxrnn.fuse(train), *few)
+
+
+def test_one_step_that_is_too_large_leaves_the_loop():
+    (reason,) = reasons(language_model, *shapes((H, H), (H, 32_000), (4096, H), (T, 4096, H)))
+    assert "the limit for moving it out of the loop is 256 MB" in reason
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_chunks_that_do_not_divide_the_steps_give_the_same_results(monkeypatch, reverse):
+    def fn(w, r, h, x):
+        def step(carry, x):
+            h = jnp.tanh(carry[0] @ r + x @ w + carry[1] / 20)
+            return (h, carry[1] + 1, carry[0]), h + carry[2]
+
+        return lax.scan(step, (h, 0, h), x, reverse=reverse)
+
+    monkeypatch.setattr(memory, "steps_at_once", lambda *_: 3)
+    check(fn, *problem(steps=8), loops=2, expected=as_written(fn, *problem(steps=8)))
+
+
+def chain(x, count):
+    for _ in range(count):
+        x = lax.sin(x)
+    return x
+
+
+def many_carries(w, r, h, x):
+    def step(states, x):
+        first = jnp.tanh(sum(states) @ r + x @ w)
+        return [first, *(a / 2 + b for a, b in zip(states[1:], states, strict=False))], None
+
+    return lax.scan(step, [h] * 100, x)[0]
+
+
+def nested(depth):
+    def fn(w, r, h, x):
+        inner = nested(depth - 1)
+        return lax.scan(lambda h, _: (inner(w, r, h, x)[0], None), h, length=1)
+
+    return fn if depth else elman
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (looped(lambda w, r, h, x: chain(h @ r + x @ w, 10_000)), "the limit is 5000"),
+        (looped(lambda w, r, h, x: chain(h @ r + x @ w, 2000)), "the limit is 1000"),
+        (looped(lambda w, r, h, x: jnp.tanh(h @ r + chain(x, 2000) @ w)), None),
+        (many_carries, "limit"),
+        (nested(20), None),
+        (nested(40), "more than 32 loops"),
+    ],
+)
+def test_a_huge_loop_is_fused_or_left_with_its_limit_in_seconds(fn, reason):
+    start = time.process_time()
+    report = jaxrnn.explain(native(fn) if reason is None else jaxrnn.fuse(fn), *problem())
+    assert time.process_time() - start < 20
+    assert report[-1].implementation == ("native" if reason is None else "xla")
+    assert reason is None or reason in report[-1].reason
+
+
+def test_the_program_does_not_grow_with_the_steps():
+    short, long = (jax.make_jaxpr(native(elman))(*problem(steps=n)) for n in (10, 10_000))
+    assert len(short.eqns) == len(long.eqns)
