@@ -16,9 +16,12 @@ pytest.register_assert_rewrite("helpers", "released.promises")
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=42, help="random problems in test_properties.py")
+    parser.addoption("--loops", type=int, default=16, help="random loops in tests/fuse")
 
 
 def pytest_generate_tests(metafunc):
+    if "loop_seed" in metafunc.fixturenames:
+        metafunc.parametrize("loop_seed", range(metafunc.config.getoption("loops")))
     if "draw_seed" in metafunc.fixturenames:
         draws = metafunc.config.getoption("draws")
         counts = {"native": draws, "xla": (draws + 1) // 2}  # a scan is far slower to compile

@@ -49,7 +49,7 @@ class Value:
 class Node:
     eqn: JaxprEqn
     inputs: Sequence[Value]
-    transposed: bool  # a call around it belongs to a backward pass
+    calls: tuple[JaxprEqn, ...]  # that were opened around it, innermost first
     outputs: Sequence[Value] = ()
     serial: int = dataclasses.field(default_factory=_serial)  # a node comes after its inputs
 
@@ -64,7 +64,7 @@ class Node:
     @property
     def where(self) -> str:
         """For the end of a reason."""
-        line = jaxprs.source(self.eqn)
+        line = next(filter(None, map(jaxprs.source, (self.eqn, *self.calls))), None)
         return f" (at {line})" if line else ""
 
 
@@ -113,7 +113,7 @@ class Graph:
     def __init__(self) -> None:
         self.size = 0
         self.recomputes = False  # some of it was under `jax.checkpoint`
-        self._transposed = False
+        self._calls: tuple[JaxprEqn, ...] = ()
         self._known: dict[Any, Any] = {}
 
     def inline(self, closed: Any, inputs: Sequence[Value]) -> list[Value]:
@@ -134,16 +134,15 @@ class Graph:
     def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
         if _is_plain_call(eqn):
             self.recomputes |= "prevent_cse" in eqn.params
-            outside = self._transposed
-            self._transposed = outside or jaxprs.is_transposed(eqn)
+            self._calls = (eqn, *self._calls)
             body = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
             outputs = self.inline(body, inputs)
-            self._transposed = outside
+            self._calls = self._calls[1:]
             return outputs
         key = self._key(eqn, inputs)
         if key not in self._known:
             self.size += 1
-            node = Node(eqn, inputs, self._transposed)
+            node = Node(eqn, inputs, self._calls)
             carries = functools.reduce(int.__or__, (v.carries for v in inputs), 0)
             varying = any(v.varying for v in inputs)
             node.outputs = [Value(v.aval, node, carries, varying) for v in eqn.outvars]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +17,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 Arrays = Sequence[Any]
 Bind = Callable[[JaxprEqn, Arrays], Arrays]
 
-_PACKAGE = Path(__file__).parents[1]
-_LIBRARIES = frozenset({"jax", "jaxlib", "flax", "haiku", "equinox", "keras"})
+_LIBRARIES = frozenset({"jax", "jaxlib", "jaxrnn", "flax", "haiku", "equinox", "keras"})
 
 
 class Obstacle(Exception):
@@ -130,16 +128,12 @@ def conform(array: Any, aval: Any) -> Any:
 
 
 @functools.cache
-def _owner(file: str) -> str:
-    """Whose code a file is: "jaxrnn", "library" or "user"."""
+def _is_the_users(file: str) -> bool:
     path = Path(file)
-    if path.is_relative_to(_PACKAGE):
-        return "jaxrnn"
-    installed = path.parts[1:] if "site-packages" in file or "dist-packages" in file else ()
-    if installed:
-        return "library" if _LIBRARIES.intersection(installed) else "user"
-    standard = file.startswith((sysconfig.get_path("stdlib"), os.path.dirname(jax.__file__)))
-    return "library" if standard or file.startswith("<frozen") else "user"
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return not _LIBRARIES.intersection(path.parts)
+    folders = (Path(__file__).parents[1], Path(jax.__file__).parent, sysconfig.get_path("stdlib"))
+    return not (any(map(path.is_relative_to, folders)) or file.startswith("<frozen"))
 
 
 def _lines(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
@@ -149,7 +143,7 @@ def _lines(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
 
 
 def _users(lines: Iterator[tuple[str, int]]) -> str | None:
-    return next((f"{file}:{line}" for file, line in lines if _owner(file) == "user"), None)
+    return next((f"{file}:{line}" for file, line in lines if _is_the_users(file)), None)
 
 
 def source(eqn: JaxprEqn) -> str | None:
@@ -160,9 +154,3 @@ def source(eqn: JaxprEqn) -> str | None:
 def caller() -> str | None:
     """The user's innermost line that led here."""
     return _users((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-
-
-def is_internal(eqn: JaxprEqn) -> bool:
-    """Whether one of our layers made the equation for its own purposes."""
-    maker = Path(next((file for file, _ in _lines(eqn) if _owner(file) != "library"), ""))
-    return any(maker.is_relative_to(_PACKAGE / n) for n in ("_layers", "_recurrence", "_sequence"))

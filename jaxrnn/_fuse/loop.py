@@ -10,7 +10,7 @@ from jaxrnn._core.explain import DESCRIBERS
 from jaxrnn._fuse import jaxprs
 from jaxrnn._fuse.graph import Graph, Node, Value, ancestors, constant
 
-_PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})
+_PRODUCTS = frozenset({"conv_general_dilated", "cpu_matmul", "dot_general", "ragged_dot_general"})
 
 
 def members(carries: int) -> Iterator[int]:
@@ -110,26 +110,21 @@ class Loop:
 
     def trains(self) -> bool:
         """Whether a carry is updated by a gradient that passed through a product or a loop."""
-        for node in self.recurrence:
-            pending, seen = [(node.eqn, node.transposed)], set()
-            while pending:
-                eqn, backward = pending.pop()
-                inner = list(jaxprs_in_params(eqn.params))
-                heavy = eqn.primitive.name in _PRODUCTS or is_sequential(eqn)
-                backward = backward or (bool(heavy or inner) and jaxprs.is_transposed(eqn))
-                if heavy and backward:
-                    return True
-                pending += [(e, backward) for j in inner if id(j) not in seen for e in j.eqns]
-                seen.update(map(id, inner))
-        return False
+        return any(_is_backward(node.eqn, node.calls) for node in self.recurrence)
 
     def holds_a_loop(self) -> bool:
         """Whether a recurrent carry passes through another scan, or through one of our layers."""
-        return any(is_sequential(e) for node in self.recurrence for e in jaxprs.nested(node.eqn))
+        inner = (eqn for node in self.recurrence for eqn in jaxprs.nested(node.eqn))
+        return any(eqn.primitive.name == "scan" or _is_ours(eqn) for eqn in inner)
 
 
-def is_sequential(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    return name == "scan" or (
-        eqn.primitive in DESCRIBERS and name != "tag" and "matmul" not in name
-    )
+def _is_backward(eqn: JaxprEqn, around: Sequence[JaxprEqn]) -> bool:
+    heavy = eqn.primitive.name in _PRODUCTS or eqn.primitive.name == "scan" or _is_ours(eqn)
+    if heavy and any(map(jaxprs.is_transposed, (eqn, *around))):
+        return True
+    inner = (e for body in jaxprs_in_params(eqn.params) for e in body.eqns)
+    return any(_is_backward(e, (eqn, *around)) for e in inner)
+
+
+def _is_ours(eqn: JaxprEqn) -> bool:
+    return eqn.primitive in DESCRIBERS and eqn.primitive.name != "tag"

@@ -67,6 +67,11 @@ def _is_done(eqn: JaxprEqn) -> bool:
     return _DONE in str(eqn.source_info.name_stack)
 
 
+def _is_ours(eqn: JaxprEqn) -> bool:
+    """Whether a `fuse` or one of our layers made it: each puts its loops in such a scope."""
+    return "jaxrnn." in str(eqn.source_info.name_stack)
+
+
 def _holds_a_scan(eqn: JaxprEqn) -> bool:
     return any(inner.primitive.name == "scan" for inner in jaxprs.nested(eqn))
 
@@ -86,9 +91,9 @@ class Rewriter:
         return jaxprs.evaluate(jaxpr, operands, self.apply)
 
     def apply(self, eqn: JaxprEqn, operands: Arrays, used: Sequence[bool] | None = None) -> Arrays:
-        if _is_done(eqn):
-            self.findings.decided = True
-        if _is_done(eqn) or not _holds_a_scan(eqn):
+        if self.implementation == "native" and not self.findings.decided:
+            self.findings.decided = any(map(_is_done, jaxprs.nested(eqn)))
+        if not _holds_a_scan(eqn) or _is_ours(eqn):
             return jaxprs.bind(eqn, operands)
         inner = self.replace(
             source=jaxprs.source(eqn) or self.source,
@@ -97,8 +102,6 @@ class Rewriter:
         )
         if eqn.primitive.name != "scan" or self.depth >= DEEPEST:
             return inner._enter(eqn, operands)
-        if jaxprs.is_internal(eqn):
-            return jaxprs.bind(eqn, operands)
         return inner._loop(eqn, operands, used or [True] * len(eqn.outvars))
 
     def _enter(self, eqn: JaxprEqn, operands: Arrays) -> Arrays:
@@ -129,7 +132,7 @@ class Rewriter:
             reason = (
                 f"it is inside more than {DEEPEST} loops, calls and branches, which is the limit"
             )
-        scans = [e for e in jaxprs.nested(eqn) if e.primitive.name == "scan" and not _is_done(e)]
+        scans = [e for e in jaxprs.nested(eqn) if e.primitive.name == "scan" and not _is_ours(e)]
         floats = [i for i, v in enumerate(eqn.invars) if jaxprs.is_inexact(v.aval)]
         if scans and floats:
             operands = self._noted(

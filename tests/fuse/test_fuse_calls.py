@@ -171,7 +171,7 @@ def test_nnx_objects_keep_their_updates(given_as):
 
         def __call__(self, x):
             last, _ = elman(*(w[...] for w in self.weights), self.dropout(self.norm(x)))
-            self.sow(nnx.Intermediate, "last", last)
+            self.last = nnx.Intermediate(last)
             return last.sum()
 
     def history(wrap):

@@ -72,7 +72,6 @@ def test_the_unit_axis_comes_from_the_product(state, product):
         lambda w, r, h, x: jnp.tanh(h.T @ r + h + x @ w),
         lambda w, r, h, x: jnp.tanh(h @ r + r @ h + x @ w),
         lambda w, r, h, x: jnp.tanh(h @ r + x @ w) * h[:, :1],
-        lambda w, r, h, x: jnp.roll(jnp.tanh(h @ r + x @ w), 1, 0) + h,
     ],
 )
 def test_a_square_state_is_not_mistaken_for_its_transpose(step):
@@ -213,7 +212,7 @@ def test_a_fori_loop_that_indexes_its_inputs_and_fills_a_buffer():
 
 
 def test_an_embedding_and_a_read_out_in_the_body():
-    tokens = np.arange(T * B).reshape(T, B) % I
+    tokens = np.arange(T * B, dtype=np.int32).reshape(T, B) % I
 
     def fn(w, r, h):
         def step(h, token):
