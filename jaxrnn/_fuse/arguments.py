@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._fuse.containers import Runner
+from jaxrnn._fuse.jaxprs import replaced
 
 
 def _is_array(value: Any) -> bool:
@@ -22,19 +23,15 @@ def _arrays(leaves: list[Any]) -> dict[int, Any]:
     return {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
 
 
-def _with(leaves: list[Any], arrays: dict[int, Any]) -> list[Any]:
-    return [arrays.get(*item) for item in enumerate(leaves)]
-
-
 def call_traced(run: Runner, fn: Callable[..., Any], *arguments: Any) -> Any:
     """`fn(*arguments)`, by `run` on its jaxpr."""
     leaves, structure = jax.tree.flatten(arguments)
     returned: list[Any] = []
 
     def traced(arrays: dict[int, Any]) -> dict[int, Any]:
-        results, tree = jax.tree.flatten(fn(*structure.unflatten(_with(leaves, arrays))))
+        results, tree = jax.tree.flatten(fn(*structure.unflatten(replaced(leaves, arrays))))
         own = {i: r for i, r in enumerate(results) if isinstance(r, jax.Array)}
-        returned[:] = [tree, _with(results, dict.fromkeys(own)), list(own)]
+        returned[:] = [tree, replaced(results, dict.fromkeys(own)), list(own)]
         return own
 
     made = _haiku_parameters()
@@ -46,7 +43,7 @@ def call_traced(run: Runner, fn: Callable[..., Any], *arguments: Any) -> Any:
         )
     tree, others, positions = returned
     results = map(jnp.asarray, run(closed, list(_arrays(leaves).values())))
-    return tree.unflatten(_with(others, dict(zip(positions, results, strict=True))))
+    return tree.unflatten(replaced(others, dict(zip(positions, results, strict=True))))
 
 
 def _haiku_parameters() -> int:
@@ -75,7 +72,7 @@ def call_with_objects(run: Runner, fn: Callable[..., Any], args: Any, kwargs: An
     def pure(state: Any, others: list[Any]) -> tuple[Any, Any]:
         copies = nnx.merge(graph, state, copy=True)
         before = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(state)}
-        args, kwargs = structure.unflatten(_with(others, copies))
+        args, kwargs = structure.unflatten(replaced(others, copies))
         result = fn(*args, **kwargs)
         # Only what changed goes back: under `grad`, the rest may not be written to.
         changed = {
@@ -85,7 +82,7 @@ def call_with_objects(run: Runner, fn: Callable[..., Any], args: Any, kwargs: An
         }
         return result, nnx.from_flat_state(changed)
 
-    result, updates = call_traced(run, pure, state, _with(leaves, dict.fromkeys(objects)))
+    result, updates = call_traced(run, pure, state, replaced(leaves, dict.fromkeys(objects)))
     for position, update in updates.items():
         nnx.update(objects[position], update)
     return result

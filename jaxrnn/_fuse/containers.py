@@ -1,10 +1,13 @@
 """Runs an equation that holds jaxprs, with each of them run by a function of our choice."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
 
 from jaxrnn._fuse import jaxprs
 from jaxrnn._fuse.jaxprs import Arrays
@@ -65,41 +68,47 @@ def _through(run: Runner, function: Callable[..., Any], *arguments: Any) -> Any:
     return jax.tree.structure(shapes).unflatten(run(closed, jax.tree.leaves(arguments)))
 
 
-def custom(eqn: JaxprEqn, operands: Arrays, run: Runner, run_jvp: Runner) -> Arrays:
+def custom(eqn: JaxprEqn, operands: Arrays, run: Runner, run_rule: Runner) -> Arrays:
     """A custom function. Its rules hold loops of their own, and those are what `grad` runs."""
-    first = eqn.params["num_consts"]
-    moving = [i for i, v in enumerate(eqn.invars) if i >= first and jaxprs.is_inexact(v.aval)]
 
     def primal(*args: Any) -> list[Any]:
         return run(eqn.params["call_jaxpr"], args)
 
-    def of_moving(args: Arrays) -> Callable[..., Any]:
-        def original(*moved: Any) -> list[Any]:
-            given = dict(zip(moving, moved, strict=True))
-            return list(jaxprs.bind(eqn, [given.get(*item) for item in enumerate(args)]))
+    def original(args: Arrays, moved: dict[int, Any]) -> list[Any]:
+        return list(jaxprs.bind(eqn, jaxprs.replaced(args, moved)))
 
-        return original
+    def push(args: Arrays, tangents: dict[int, Any]) -> Any:
+        moved = {i: args[i] for i in tangents}
+        return jax.jvp(functools.partial(original, args), (moved,), (tangents,))
 
     def jvp(args: Arrays, tangents: Arrays) -> Any:
-        return jax.jvp(of_moving(args), [args[i] for i in moving], tangents)
+        return _through(run_rule, push, args, _nonzero(tangents))
+
+    def linearize(args: Arrays, moving: dict[int, None]) -> Any:
+        return jax.vjp(functools.partial(original, args), {i: args[i] for i in moving})
 
     def forward(*args: Any) -> Any:
-        return _through(run, lambda a: jax.vjp(of_moving(a), *(a[i] for i in moving)), args)
+        moving = dict.fromkeys(i for i, arg in enumerate(args) if arg.perturbed)
+        return _through(run_rule, linearize, [arg.value for arg in args], moving)
 
     def backward(pullback: Any, cotangents: Arrays) -> tuple[Any, ...]:
-        floats = {i: c for i, c in enumerate(cotangents) if c.dtype != jax.dtypes.float0}
-        found = _through(
-            run,
-            lambda pull, given: pull([given.get(*item) for item in enumerate(cotangents)]),
-            pullback,
-            floats,
-        )
-        return tuple(map(dict(zip(moving, found, strict=True)).get, range(len(eqn.invars))))
+        def pull(pullback: Any, given: dict[int, Any]) -> Any:
+            return pullback(list(map(_instantiated, jaxprs.replaced(cotangents, given))))
+
+        (found,) = _through(run_rule, pull, pullback, _nonzero(cotangents))
+        return tuple(map(found.get, range(len(eqn.invars))))
 
     function: Any
     if eqn.primitive.name == "custom_jvp_call":
-        function = jax.custom_jvp(primal)
-        function.defjvp(lambda args, dots: _through(run_jvp, jvp, args, [dots[i] for i in moving]))
+        (function := jax.custom_jvp(primal)).defjvp(jvp, symbolic_zeros=True)
     else:
-        (function := jax.custom_vjp(primal)).defvjp(forward, backward)
+        (function := jax.custom_vjp(primal)).defvjp(forward, backward, symbolic_zeros=True)
     return function(*operands)  # type: ignore[no-any-return]
+
+
+def _nonzero(tangents: Arrays) -> dict[int, Any]:
+    return {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+
+def _instantiated(tangent: Any) -> Any:
+    return ad.zeros_like_aval(tangent.aval) if isinstance(tangent, SymbolicZero) else tangent

@@ -190,7 +190,7 @@ def _partial(node: Node, args: Arrays) -> tuple[Callable[..., Any], list[Any]]:
 
     def function(*moved: Any) -> tuple[list[Any], Arrays]:
         given = dict(zip(moving, moved, strict=True))
-        results = jaxprs.bind(node.eqn, [given.get(*item) for item in enumerate(args)])
+        results = jaxprs.bind(node.eqn, jaxprs.replaced(args, given))
         return [r for r in results if is_float(jax.typeof(r))], results
 
     return function, [args[i] for i in moving]

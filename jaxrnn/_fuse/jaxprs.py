@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,10 @@ _LIBRARIES = frozenset({"jax", "jaxlib", "jaxrnn", "flax", "haiku", "equinox", "
 
 class Obstacle(Exception):
     """Why a loop stays as written, in the user's terms."""
+
+
+def replaced(values: Arrays, some: Mapping[int, Any]) -> list[Any]:
+    return [some.get(*item) for item in enumerate(values)]
 
 
 def opened(jaxpr: Any) -> tuple[Any, Arrays]:

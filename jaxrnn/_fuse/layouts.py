@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 from jaxrnn._fuse import views
 from jaxrnn._fuse.graph import Node, Value
+from jaxrnn._fuse.jaxprs import is_float
 from jaxrnn._fuse.views import Misfit, Shape, View
 
 # They tell the compiler or a transformation something about a value, and do not change it.
@@ -97,3 +99,28 @@ def origin(place: Place, domain: Shape) -> Place:
             for index, start, step in zip(indices, params["start_indices"], steps, strict=True)
         ]
     return Place(operand, views.flatten(indices, domain, operand.shape))
+
+
+def _widens(node: Node) -> bool:
+    if node.name != "convert_element_type":
+        return False
+    before, after = node.inputs[0].aval, node.outputs[0].aval
+    return is_float(before) and is_float(after) and before.dtype.itemsize < after.dtype.itemsize
+
+
+def earliest(place: Place, domain: Shape, cyclic: Container[Value]) -> Place:
+    """The same elements before they were cut, widened or repeated, but not within a cycle."""
+    best = place
+    while (node := place.value.node) and place.value not in cyclic:
+        if _widens(node):
+            place = Place(node.inputs[0], place.view)
+        elif is_layout(node) and node.name not in HINTS:
+            try:
+                place = origin(place, domain)
+            except Misfit:
+                break
+        else:
+            break
+        if views.can_take(place.view, domain, place.value.shape):
+            best = place
+    return best

@@ -9,46 +9,17 @@ import jax.numpy as jnp
 
 from jaxrnn._fuse import layouts, terms, views
 from jaxrnn._fuse.custom import CUSTOM, CallReader, has_linear_gradient
+from jaxrnn._fuse.domain import Domain, depth_of, factors
 from jaxrnn._fuse.graph import Node, Value
 from jaxrnn._fuse.jaxprs import Obstacle, is_float
-from jaxrnn._fuse.layouts import Place
+from jaxrnn._fuse.layouts import Place, earliest
 from jaxrnn._fuse.loop import Cycle, Loop, members
 from jaxrnn._fuse.terms import Term, Visit
-from jaxrnn._fuse.views import Misfit, Shape, View
+from jaxrnn._fuse.views import Misfit, View
 
 MOST_OPERATIONS = 1000  # on the carry's path
 _MOST_PIECES = 32  # states that one carry holds, or outputs that make one value
 _BITS = ("bitcast_convert_type", "shift_right_arithmetic")  # the reader knows one use of them
-
-
-class Domain(NamedTuple):
-    """A state's axes, with those of its units last; and how they lie in one product's operand."""
-
-    shape: Shape
-    units: int
-    seed: View
-
-    @property
-    def lead(self) -> int:
-        return len(self.shape) - self.units
-
-    @property
-    def hidden(self) -> int:
-        return math.prod(self.shape[self.lead :])
-
-    def cut(self, misfit: Misfit) -> "Domain":
-        if misfit.axis is None:
-            raise misfit
-        axis, part = misfit.axis - self.units * (misfit.axis >= len(self.shape)), misfit.part
-        size, stride = self.shape[axis], self.seed.strides[axis]
-        if part >= size or size % part or (part == 1 and not misfit.apart):
-            raise misfit
-        new = [(part, stride)] if misfit.apart else [(size // part, stride * part), (part, stride)]
-        new = [pair for pair in new if pair[0] != 1]
-        pairs = list(zip(self.shape, self.seed.strides, strict=True))
-        pairs[axis : axis + 1] = new
-        units = self.units + (len(new) - 1) * (axis >= self.lead)
-        return Domain(tuple(n for n, _ in pairs), units, View(0, tuple(s for _, s in pairs)))
 
 
 class Product(NamedTuple):
@@ -64,70 +35,6 @@ class Recognised:
     states: dict[Term, Term]  # each "state" leaf, whose data is its place in a carry, and its next
     exports: dict[Value, dict[View, Term]]  # what is used outside the cell, in tiles
     reader: "_CellReader"
-
-
-def factors(
-    node: Node, side: int, view: View, domain: Shape, depth: Shape
-) -> list[tuple[Place, Place]]:
-    """The elements of input `side` and of the other that make those of a product.
-
-    Their views are over the domain and then `depth`: one pair for each such part of the sum.
-    """
-    contracted, batch = node.params["dimension_numbers"]
-    wide = domain + depth
-    indices = [
-        View(index.offset, index.strides + (0,) * len(depth))
-        for index in views.coordinates(view, domain, node.outputs[0].shape)
-    ]
-    shared, indices = indices[: len(batch[0])], indices[len(batch[0]) :]
-    summed = sorted(zip(contracted[side], contracted[1 - side], strict=True))
-    sizes = tuple(node.inputs[side].shape[axis] for axis, _ in summed)
-    places = []
-    for i, value in enumerate(node.inputs):
-        own = dict(zip(batch[i], shared, strict=True))
-        own |= {
-            a: indices.pop(0)
-            for a in range(len(value.shape))
-            if a not in (*batch[i], *contracted[i])
-        }
-        parts = []
-        for start in range(0, math.prod(sizes), math.prod(depth)):
-            along = View(start, (0,) * len(domain) + views.row_major(depth))
-            axes = (pair[i != side] for pair in summed)
-            own |= zip(axes, views.coordinates(along, wide, sizes), strict=True)
-            ordered = [own[axis] for axis in range(len(value.shape))]
-            parts.append(Place(value, views.flatten(ordered, wide, value.shape)))
-        places.append(parts)
-    return list(zip(places[side], places[1 - side], strict=True))
-
-
-def depth_of(node: Node) -> int:
-    """How many terms each sum of a product has."""
-    return math.prod(node.inputs[0].shape[a] for a in node.params["dimension_numbers"][0][0])
-
-
-def earliest(place: Place, domain: Shape, cyclic: Container[Value]) -> Place:
-    """The same elements of a value from outside the cell, before it was cut, widened or repeated."""
-    best = place
-    while (node := place.value.node) and place.value not in cyclic:
-        source = node.inputs[0] if node.inputs else place.value
-        if node.name == "convert_element_type" and is_float(source.aval):
-            if (
-                not is_float(place.value.aval)
-                or source.dtype.itemsize >= place.value.dtype.itemsize
-            ):
-                break
-            place = Place(source, place.view)
-        elif layouts.is_layout(node) and node.name not in layouts.HINTS:
-            try:
-                place = layouts.origin(place, domain)
-            except Misfit:
-                break
-        else:
-            break
-        if views.can_take(place.view, domain, place.value.shape):
-            best = place
-    return best
 
 
 class _CellReader(CallReader):
@@ -188,6 +95,7 @@ class _CellReader(CallReader):
             operand = yield Place(
                 value, View(seen.offset, seen.strides[:lead] + seen.strides[rank:])
             )
+            operand = self.term("float", operand) if value.dtype == bool else operand
             weights = earliest(weights, self.domain + depth, self.cyclic)
             part_sum = self.term("product", operand, data=Product(weights, node))
             total = part_sum if total is None else self.term("add", total, part_sum)
@@ -244,13 +152,10 @@ def recognise(
     _check(cycle)
     first = min(cycle.products, key=depth_of)
     side = _carried_side(first, cycle.carries)
-    operand, summed = first.inputs[side], first.params["dimension_numbers"][0][side]
-    axes = sorted((a for a, n in enumerate(operand.shape) if n != 1), key=lambda a: a in summed)
-    seed = View(0, tuple(views.row_major(operand.shape)[axis] for axis in axes))
-    domain = Domain(tuple(operand.shape[a] for a in axes), sum(a in summed for a in axes), seed)
+    domain = Domain.of(first, side)
     while True:
         try:
-            return _read(_CellReader(loop, cycle, domain, cyclic), operand, list(wanted))
+            return _read(_CellReader(loop, cycle, domain, cyclic), first.inputs[side], list(wanted))
         except Misfit as misfit:
             domain = domain.cut(misfit)
 

@@ -1,23 +1,20 @@
 """Runs a jaxpr with each recurrent loop in it taken by the kernels, or left with its reason."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core.explain import Record, tag
-from jaxrnn._fuse import containers, jaxprs, memory
+from jaxrnn._fuse import containers, jaxprs
 from jaxrnn._fuse.graph import Graph
 from jaxrnn._fuse.jaxprs import Arrays, Obstacle
 from jaxrnn._fuse.loop import Loop
-from jaxrnn._fuse.simplify import SimpleGraph
-from jaxrnn._fuse.split import Split
+from jaxrnn._fuse.replacement import replacement
 
-MOST_OPERATIONS = 5000  # in a loop's body
 DEEPEST = 32  # loops, calls and branches around a loop
 _DONE = "jaxrnn.fuse"  # the name of all that has been decided, for an outer `fuse` to pass over
 
@@ -82,6 +79,7 @@ class Rewriter:
     findings: Findings
     source: str | None  # the user's nearest line
     backward: bool = False  # within a backward pass that JAX has made
+    in_rule: bool = False  # of a custom_vjp, where the user cannot move `fuse`
     depth: int = 0
     veto: str | None = None  # why no loop here can be taken
 
@@ -107,31 +105,29 @@ class Rewriter:
     def _enter(self, eqn: JaxprEqn, operands: Arrays) -> Arrays:
         """The equation as it is, but for the loops within it."""
         name = eqn.primitive.name
-        if self.depth > DEEPEST or name not in containers.KNOWN:
-            return self._sealed(eqn, operands)
+        if self.depth > DEEPEST:
+            reason = f"it is inside more than {DEEPEST} loops, calls and branches, the limit"
+            return self._sealed(eqn, operands, reason)
+        if name not in containers.KNOWN:
+            return self._sealed(eqn, operands, f"it is inside `{name}`, which fuse does not open")
         if name == "shard_map":
             return containers.shard_map(eqn, operands, self.run)
-        if name in ("custom_jvp_call", "custom_vjp_call"):
-            in_jvp = self.replace(
-                veto="it is in the rule of a custom_jvp, which JAX must transpose"
-            )
-            return containers.custom(eqn, operands, self.run, in_jvp.run)
+        if name == "custom_jvp_call":
+            in_rule = self.replace(veto="it is in the rule of a custom_jvp, which JAX transposes")
+            return containers.custom(eqn, operands, self.run, in_rule.run)
+        if name == "custom_vjp_call":
+            return containers.custom(eqn, operands, self.run, self.replace(in_rule=True).run)
         return containers.with_bodies(eqn, operands, self._body)
 
     def _body(self, body: Any) -> Any:
         if not any(map(_holds_a_scan, body.eqns)):
             return body
-        key, known = (id(body), self.backward, self.veto), self.findings.bodies
+        key, known = (id(body), self.backward, self.in_rule, self.veto), self.findings.bodies
         if key not in known:  # with the old one, so that its id is not used again
             known[key] = (body, containers.retraced(body, self.run))
         return known[key][1]
 
-    def _sealed(self, eqn: JaxprEqn, operands: Arrays) -> Arrays:
-        reason = f"it is inside `{eqn.primitive.name}`, which fuse does not open"
-        if self.depth > DEEPEST:
-            reason = (
-                f"it is inside more than {DEEPEST} loops, calls and branches, which is the limit"
-            )
+    def _sealed(self, eqn: JaxprEqn, operands: Arrays, reason: str) -> Arrays:
         scans = [e for e in jaxprs.nested(eqn) if e.primitive.name == "scan" and not _is_ours(e)]
         floats = [i for i, v in enumerate(eqn.invars) if jaxprs.is_inexact(v.aval)]
         if scans and floats:
@@ -149,8 +145,8 @@ class Rewriter:
     def _loop(self, eqn: JaxprEqn, operands: Arrays, used: Sequence[bool]) -> Arrays:
         try:
             loop = Loop(eqn, Graph())
-        except Obstacle:
-            return self._sealed(eqn, operands)
+        except Obstacle as obstacle:
+            return self._sealed(eqn, operands, str(obstacle))
         if not loop.recurrent or loop.trains():
             return self._enter(eqn, operands)
         with jax.named_scope(_DONE):
@@ -165,7 +161,7 @@ class Rewriter:
         outer = loop.holds_a_loop()
         if outer and self.implementation != "xla":
             reason = "the carry passes through another loop, which is fused or left on its own"
-        elif self.backward and self.implementation != "xla":
+        elif self.backward and self.implementation != "xla" and not self.in_rule:
             reason += "; JAX has already differentiated it, so put fuse inside grad"
             if self.implementation is None:
                 self.findings.warn(self.source)
@@ -176,66 +172,17 @@ class Rewriter:
         at = loop.first + max(loop.recurrent, key=lambda i: len(loop.cycle(1 << i).products))
         return self._enter(loop.eqn, self._noted(left, operands, at, outer or loop.length == 0))
 
-    def _refuse_early(self, loop: Loop) -> None:
-        if self.implementation == "xla":
-            raise Obstacle('implementation="xla"')
-        if self.veto:
-            raise Obstacle(self.veto)
-        if loop.length == 0 or not all(loop.carries[i].aval.size != 0 for i in loop.recurrent):
-            raise Obstacle("it has no steps" if loop.length == 0 else "its carry is empty")
-        if loop.length == 1 and self.implementation is None:
-            raise Obstacle("it has one step, which a kernel would not speed up")
-        if jaxprs.has_effects(loop.eqn.params["jaxpr"]):
-            raise Obstacle("it has effects (a print, a callback or a ref), which keep their order")
-        if loop.graph.size > MOST_OPERATIONS:
-            raise Obstacle(
-                f"its body has {loop.graph.size} operations, and the limit is {MOST_OPERATIONS}"
-            )
-
     def _take(self, loop: Loop, operands: Arrays, used: Sequence[bool]) -> Arrays:
-        self._refuse_early(loop)
+        if self.implementation == "xla" or self.veto:
+            raise Obstacle(self.veto or 'implementation="xla"')
+        options = {"implementation": self.implementation, "source": self.source}
         # Traced apart first, so that whatever goes wrong leaves nothing behind.
         try:
-            closed = self._replacement(loop.simplified(SimpleGraph()), used)
+            closed = replacement(loop, used, self.apply, self.backward, options)
         except (Obstacle, UnsupportedCell, NotFused):
             raise
         except Exception as error:
             what = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise Obstacle(f"JAX cannot run its parts outside the loop ({what})") from error
-        results = iter(jax.extend.core.jaxpr_as_fun(closed)(*operands))
+        results = iter(jaxpr_as_fun(closed)(*operands))
         return [next(results) if wanted else None for wanted in used]
-
-    def _replacement(self, loop: Loop, used: Sequence[bool]) -> Any:
-        options = {"implementation": self.implementation, "source": self.source}
-        try:
-            return self._bounded(Split(loop, used, True, **options), used)
-        except (Obstacle, UnsupportedCell):
-            return self._bounded(Split(loop, used, False, **options), used)
-
-    def _bounded(self, split: Split, used: Sequence[bool]) -> Any:
-        """The jaxpr that stands for the loop, in chunks of time if it would take too much memory."""
-        loop, eqn = split.loop, split.loop.eqn
-        if self.backward and any(len(launch.operands) > 1 for launch in split.launches.values()):
-            raise Obstacle("its product has several operands")
-        avals = [v.aval for v in eqn.invars]
-        wanted = [v.aval for v, keep in zip(eqn.outvars, used, strict=True) if keep]
-        end = loop.first + len(loop.carries)
-
-        def whole(steps: int, *operands: Any) -> list[Any]:
-            run: memory.Run = functools.partial(split, self.apply, operands[: loop.first])
-            if loop.graph.recomputes:
-                run = jax.checkpoint(run, static_argnums=2)
-            if steps != loop.length:
-                run = memory.in_chunks(run, steps, loop.reverse)
-            finals, ys = run(operands[loop.first : end], operands[end:], loop.length)
-            results = [*(final for final, keep in zip(finals, used, strict=False) if keep), *ys]
-            return list(map(jaxprs.conform, results, wanted))
-
-        closed = jax.make_jaxpr(functools.partial(whole, loop.length))(*avals)
-        needed, own = memory.peak(closed), memory.count_bytes([*avals, *wanted])
-        steps = memory.steps_at_once(loop.length, needed, own)
-        return (
-            closed
-            if steps == loop.length
-            else jax.make_jaxpr(functools.partial(whole, steps))(*avals)
-        )

@@ -33,7 +33,7 @@ class SimpleGraph(Graph):
         outputs = super().add(eqn, inputs)
         if outputs and (node := outputs[0].node) and node.eqn is eqn and not outputs[0].varying:
             # A rule that clips a weight's gradient does so at each step, not once for their sum.
-            stepwise = not has_linear_gradient(node)
+            stepwise = name == "rng_uniform" or not has_linear_gradient(node)
             for value in outputs:
                 value.varying = stepwise
         return outputs

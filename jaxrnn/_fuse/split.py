@@ -114,7 +114,7 @@ class Split:
         self, bind: Bind, consts: Arrays, carries: Arrays, xs: Arrays, length: int
     ) -> tuple[list[Any], list[Any]]:
         """The final carries and the used sequences, after `length` steps."""
-        loop, timeline = self.loop, Timeline(length, bind)
+        loop, timeline = self.loop, Timeline(length, self.loop.reverse, bind)
         timeline.arrays.update(zip([*loop.consts, *loop.xs], [*consts, *xs], strict=True))
         ends = {value: jnp.asarray(a) for value, a in zip(loop.carries, carries, strict=True)}
         timeline.arrays.update((value, a) for value, a in ends.items() if not value.varying)

@@ -34,6 +34,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "tanh": tanh,
 }
 ELEMENTWISE = frozenset({*_OPERATIONS, "convert_element_type"})
+REALS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 _EXACT = 2**24  # float32 holds every integer up to here
 _LARGE_INTEGERS = f"the carry passes through integers that may not be within ±{_EXACT}"
@@ -183,8 +184,8 @@ class Reader:
             span, room = _span(name, args), jnp.iinfo(result.dtype)
             if span is None or span[0] < room.min or span[1] > room.max:
                 raise Obstacle(_LARGE_INTEGERS + node.where)
-        elif result.dtype != bool and not is_float(result.aval):
-            raise refusal(node)
+        elif result.dtype != bool and result.dtype not in REALS:
+            raise Obstacle(f"the carry passes through numbers of type {result.dtype}{node.where}")
         if name == "convert_element_type":
             return self.truth(args[0]) if result.dtype == bool else args[0]
         if name == "select_n" and not booleans[0]:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._fuse import jaxprs
+from jaxrnn._fuse.custom import has_linear_gradient
 from jaxrnn._fuse.graph import Node, Value, ancestors
 from jaxrnn._fuse.jaxprs import Arrays, Bind
 
@@ -26,7 +26,7 @@ def _is_mappable(node: Node) -> bool:
         dtypes = [str(getattr(v.aval, "dtype", "")) for v in eqn.invars]
         if any(dtype.startswith("key<") and dtype != "key<fry>" for dtype in dtypes):
             return False
-    return True
+    return has_linear_gradient(node)  # or its rule must see each step's cotangent alone
 
 
 def outside_inputs(nodes: Sequence[Node]) -> list[Value]:
@@ -38,8 +38,8 @@ def outside_inputs(nodes: Sequence[Node]) -> list[Value]:
 class Timeline:
     """The arrays of values. That of a `varying` value has a leading axis of steps."""
 
-    def __init__(self, length: int, bind: Bind) -> None:
-        self.length = length
+    def __init__(self, length: int, reverse: bool, bind: Bind) -> None:
+        self.length, self.reverse = length, reverse
         self.arrays: dict[Value, Any] = {}
         self._bind = bind
 
@@ -75,9 +75,7 @@ class Timeline:
                 known.update(zip(node.outputs, self._bind(node.eqn, operands), strict=True))
 
     def _map(self, nodes: Sequence[Node], at_once: bool) -> None:
-        # Where only its rule makes a node vary, each step needs its own copy of the operands.
-        copied = {v for n in nodes if not any(v.varying for v in n.inputs) for v in n.inputs}
-        inputs = [v for v in outside_inputs(nodes) if v.varying or v in copied]
+        inputs = [v for v in outside_inputs(nodes) if v.varying]
         outputs = [v for node in nodes for v in node.outputs]
 
         def step(arrays: Arrays) -> list[Any]:
@@ -85,6 +83,9 @@ class Timeline:
             self.run(nodes, known)
             return [known[v] for v in outputs]
 
-        arrays = [self.steps(v) for v in inputs]
-        results = jax.vmap(step)(arrays) if at_once else lax.map(step, arrays)
-        self.arrays.update(zip(outputs, map(jnp.asarray, results), strict=True))
+        xs = [self[v] for v in inputs]
+        if at_once:
+            results = jax.vmap(step)(xs)
+        else:
+            _, results = lax.scan(lambda _, x: ((), step(x)), (), xs, self.length, self.reverse)
+        self.arrays.update(zip(outputs, results, strict=True))

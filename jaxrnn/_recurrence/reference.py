@@ -40,7 +40,8 @@ def _scan(loop: Loop, step: Callable[..., Any], carry: Any, inputs: Any, *, undo
     else:
         # Unrolling pays on a long loop, and costs compile time on any.
         unroll = _UNROLL if isinstance(steps, int) and steps >= 8 * _UNROLL else 1
-        with jax.disable_jit(False):  # a Python loop cannot give the shapes when T = 0
+        # A Python loop cannot give the shapes when T = 0, and `fuse` passes over this scope.
+        with jax.disable_jit(False), jax.named_scope("jaxrnn.reference"):
             carry, outputs = lax.scan(
                 step, carry, inputs, reverse=loop.reverse != undo, unroll=unroll
             )

@@ -43,7 +43,15 @@ BINARY = [
 ]
 PRODUCTS = ("whole", "each", "sliced", "joined", "transposed", "einsum", "interleaved", "apart")
 LAYOUTS = ("rows", "columns", "vmap", "two axes", "one row", "own weights")
-WRAPPERS = ("none", "jit", "jit of the body", "checkpoint", "checkpoint of the body", "cond", "scan")
+WRAPPERS = (
+    "none",
+    "jit",
+    "jit of the body",
+    "checkpoint",
+    "checkpoint of the body",
+    "cond",
+    "scan",
+)
 EXTRAS = ("counter", "key", "loss", "copy", "trace", "filter")
 # What puts a loop out of reach. It must still be right.
 OBSTACLES = {
@@ -187,11 +195,15 @@ def draw_body(seed):
         if layout in ("vmap", "own weights"):
             run = jax.vmap(loop, (0 if layout == "own weights" else None, 0, 1))
         if wrapper == "cond":
-            other = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(run, w, carry, xs))
+            other = functools.partial(
+                jax.tree.map, jnp.zeros_like, jax.eval_shape(run, w, carry, xs)
+            )
             return lax.cond(xs["row"].sum() < 100, lambda: run(w, carry, xs), other)
         if wrapper == "scan":
             return lax.map(lambda s: run({**w, "r": s * w["r"]}, carry, xs), jnp.array([1.0, -1.0]))
-        return {"jit": jax.jit, "checkpoint": jax.checkpoint}.get(wrapper, lambda f: f)(run)(w, carry, xs)
+        return {"jit": jax.jit, "checkpoint": jax.checkpoint}.get(wrapper, lambda f: f)(run)(
+            w, carry, xs
+        )
 
     own = rows if layout == "own weights" else ()
     w = {

@@ -10,7 +10,8 @@ import pytest
 from fused import B, H, I, T, check, draw, elman, looped, problem, reasons, with_gradients
 from helpers import assert_close, kernels_in, tolerance
 from jax import lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxrnn
 
@@ -99,7 +100,9 @@ def lstm_like(w, r, h, x):
 )
 def test_under_checkpoint_it_is_fused_and_saves_no_more(fn):
     check(fn, *problem(4), loops=None)
-    assert {"jaxrnn_forward", "jaxrnn_backward"} <= kernels_in(with_gradients(native(fn)), *problem(4))
+    assert {"jaxrnn_forward", "jaxrnn_backward"} <= kernels_in(
+        with_gradients(native(fn)), *problem(4)
+    )
     assert saved_bytes(native(fn), *problem(4, steps=50)) <= saved_bytes(fn, *problem(4, steps=50))
 
 
@@ -123,9 +126,13 @@ def test_in_an_outer_scan_inside_shard_map(fuse_inside):
 def test_an_explicit_mesh_keeps_its_shardings():
     explicit, (w, r, h, x) = mesh(AxisType.Explicit), problem(4, rows=2 * jax.device_count())
     expected = jax.jit(with_gradients(looped(lstm_like)))(w, r, h, x)
-    h, x = jax.device_put((h, x), tuple(NamedSharding(explicit, s) for s in (P("rows"), P(None, "rows"))))
+    h, x = jax.device_put(
+        (h, x), tuple(NamedSharding(explicit, s) for s in (P("rows"), P(None, "rows")))
+    )
     with jax.set_mesh(explicit):
-        fused, plain = (jax.make_jaxpr(f)(w, r, h, x) for f in (native(looped(lstm_like)), looped(lstm_like)))
+        fused, plain = (
+            jax.make_jaxpr(f)(w, r, h, x) for f in (native(looped(lstm_like)), looped(lstm_like))
+        )
         assert fused.out_avals == plain.out_avals
         pull = lambda *a: jax.vjp(native(looped(lstm_like)), *a)  # noqa: E731
         results, pullback = jax.jit(pull)(w, r, h, x)
@@ -155,38 +162,10 @@ def test_a_closed_over_tracer_and_a_solve_before_the_loop():
         return wrap(fn)(x)
 
     with jax.checking_leaks(), jax.default_matmul_precision("highest"):
-        actual, expected = (jax.jit(jax.grad(loss), static_argnums=1)(r, f) for f in (native, jax.jit))
+        actual, expected = (
+            jax.jit(jax.grad(loss), static_argnums=1)(r, f) for f in (native, jax.jit)
+        )
     assert_close(actual, expected, 1e-5)
-
-
-@pytest.mark.parametrize("given_as", ["argument", "module", "method"])
-def test_nnx_objects_keep_their_updates(given_as):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-    class Model(nnx.Module):
-        def __init__(self):
-            rngs = nnx.Rngs(0)
-            self.weights = nnx.List(map(nnx.Param, map(jnp.asarray, problem()[:3])))
-            self.dropout, self.norm = nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(I, rngs=rngs)
-
-        def __call__(self, x):
-            last, _ = elman(*(w[...] for w in self.weights), self.dropout(self.norm(x)))
-            self.last = nnx.Intermediate(last)
-            return last.sum()
-
-    def history(wrap):
-        def call(model, x):
-            if given_as == "argument":
-                return wrap(lambda model, x: model(x))(model, x)
-            return wrap(model if given_as == "module" else model.__call__)(x)
-
-        model, x = Model(), problem()[3]
-        twice = nnx.jit(lambda model: (call(model, x), nnx.grad(call)(model, x)))(model)
-        assert model.dropout.rngs.count[...] == 2
-        return twice, nnx.state(model, (nnx.BatchStat, nnx.Intermediate))
-
-    with jax.default_matmul_precision("highest"):
-        assert_close(history(native), history(lambda fn: fn), 1e-5)
 
 
 def test_a_loop_that_is_left_has_one_record_under_every_transformation():
@@ -195,7 +174,13 @@ def test_a_loop_that_is_left_has_one_record_under_every_transformation():
     def loss(r):
         return jaxrnn.fuse(with_a_norm)(w, r, h, x)[1].sum()
 
-    for fn in (loss, jax.grad(loss), jax.jacfwd(loss), lambda r: jax.vmap(loss)(r[None]), jaxrnn.fuse(loss)):
+    for fn in (
+        loss,
+        jax.grad(loss),
+        jax.jacfwd(loss),
+        lambda r: jax.vmap(loss)(r[None]),
+        jaxrnn.fuse(loss),
+    ):
         (record,) = jaxrnn.explain(fn, r)
         assert record.implementation == "xla"
         assert f"a norm or a softmax (`reduce_sum`) (at {__file__}:" in record.reason

@@ -31,8 +31,12 @@ PRODUCTS = {
     ),
     "weights first": lambda w, r, h, x: gated((jnp.vstack([r, w]).T @ jnp.vstack([h.T, x.T])).T, h),
     "interleaved gates": interleaved,
-    "two products of one operand": lambda w, r, h, x: jnp.tanh(h @ r[:, :H] + h @ r[:, H:] + x[:, :1]),
-    "two operands": lambda w, r, h, x: jnp.tanh(h @ r[:, :H] + jnp.sin(h) @ r[:, H:] + x @ w[:, H:]),
+    "two products of one operand": lambda w, r, h, x: jnp.tanh(
+        h @ r[:, :H] + h @ r[:, H:] + x[:, :1]
+    ),
+    "two operands": lambda w, r, h, x: jnp.tanh(
+        h @ r[:, :H] + jnp.sin(h) @ r[:, H:] + x @ w[:, H:]
+    ),
     "an operand for each gate": lambda w, r, h, x: gated(
         jnp.hstack([(h * w[0, :H]) @ r[:, :H], (h * w[1, :H]) @ r[:, H:]]) + x @ w, h
     ),
@@ -117,7 +121,7 @@ def test_a_weak_carry_takes_the_loops_type_and_a_weak_result_stays_weak():
     halving = lambda c, x: (0.5 * c + x, None)  # noqa: E731
     total, _ = jaxrnn.scan(halving, 0.0, jnp.ones(3, jnp.bfloat16))
     assert (total.dtype, total) == (jnp.bfloat16, 1.75)
-    assert jaxrnn.scan(lambda c, _: (halving(c, 1.0)), 0.0, length=3)[0].weak_type
+    assert jaxrnn.scan(lambda c, _: halving(c, 1.0), 0.0, length=3)[0].weak_type
 
     def fn(w, r, h, x):
         def step(carry, x):

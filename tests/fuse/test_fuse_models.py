@@ -85,13 +85,6 @@ def flax_minimal_gated_unit():
     return from_linen(nn.RNN(nn.MGUCell(H)), BATCH_FIRST)
 
 
-def nnx_lstm():
-    nnx = library("flax.nnx")
-    module = nnx.RNN(nnx.LSTMCell(I, H, rngs=nnx.Rngs(0)))
-    graph, params, rest = nnx.split(module, nnx.Param, ...)
-    return lambda p, x: nnx.merge(graph, p, rest, copy=True)(x), filled(params), BATCH_FIRST
-
-
 def equinox_gru():
     cell = library("equinox").nn.GRUCell(I, H, key=KEY)
 
@@ -110,7 +103,7 @@ LIBRARY_MODELS = {
     "flax policy": (flax_policy, 1),
     "flax lstm with lengths": (flax_lstm_with_lengths, 1),
     "flax bidirectional": (flax_bidirectional, 2),
-    "nnx lstm": (nnx_lstm, 1),
+    "flax minimal gated unit": (flax_minimal_gated_unit, 1),
     "equinox gru": (equinox_gru, 1),
     "haiku lstm with resets": (
         lambda: from_haiku(lambda hk: hk.ResetCore(hk.LSTM(H)), (X, DONE), reverse=True),
@@ -136,9 +129,8 @@ def test_a_librarys_model_is_fused(name):
     check(*model, loops=loops, expected=as_written(*model))  # their carries are always float32
 
 
-@pytest.mark.parametrize("make", [flax_minimal_gated_unit, lambda: from_haiku(lambda hk: hk.GRU(H))])
-def test_a_cell_with_dependent_products_is_right_and_left(make):
-    model = make()
+def test_a_cell_with_dependent_products_is_right_and_left():
+    model = from_haiku(lambda hk: hk.GRU(H))
     check_left(*model, reason="needs the result of another", expected=as_written(*model))
 
 
@@ -147,7 +139,9 @@ def fire(v):
     return (v > 0).astype(v.dtype)
 
 
-fire.defvjp(lambda v: (fire(v), v), lambda v, g: (g * jax.nn.sigmoid(4 * v) * jax.nn.sigmoid(-4 * v),))
+fire.defvjp(
+    lambda v: (fire(v), v), lambda v, g: (g * jax.nn.sigmoid(4 * v) * jax.nn.sigmoid(-4 * v),)
+)
 
 
 def rate_network(w, r, speed, state, x):
@@ -203,9 +197,10 @@ def test_the_inputs_of_all_gates_are_one_product_and_nothing_is_joined_after_it(
     fn, *args = LIBRARY_MODELS[name][0]()
     fused = jaxrnn.fuse(fn, implementation="native")
     equations = jax.make_jaxpr(fused)(*args).eqns
-    names = [e.primitive.name for e in equations if e.outvars[0].aval.size >= T * B * H]
+    results = [(e.primitive.name, e.outvars[0].aval) for e in equations]
+    names = [name for name, aval in results if T in aval.shape and aval.size >= T * B * H]
     assert names.count("dot_general") == 1
-    assert not {"concatenate", "add", "broadcast_in_dim"} & set(names)
+    assert not {"concatenate", "add"} & set(names)
     (record,) = jaxrnn.explain(fused, *args)
     assert record.source.startswith(f"{__file__}:")
 

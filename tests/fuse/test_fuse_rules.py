@@ -130,19 +130,23 @@ def test_weights_with_a_linear_rule_are_shared():
 def test_second_derivatives_use_a_rule_that_calls_its_own_function():
     fn, (w, r, h, x) = looped(lambda w, r, h, x: steeper(h @ r + x @ w)), problem()
 
+    def unrolled(w, r, h, x):  # in a scan, JAX forgets the rule at the second derivative
+        return [functools.reduce(lambda h, x: steeper(h @ r + x @ w), x, h)]
+
     def curvature(fn):
         slope = jax.grad(lambda r: fn(w, r, h, x)[0].sum())
         return jax.jit(jax.grad(lambda r: (slope(r) ** 2).sum()))(r)
 
     with jax.default_matmul_precision("highest"):
-        assert_close(curvature(jaxrnn.fuse(fn, implementation="native")), curvature(fn), 1e-5)
+        assert_close(curvature(jaxrnn.fuse(fn, implementation="native")), curvature(unrolled), 1e-5)
 
 
 def test_a_loop_within_a_custom_vjp_is_fused_in_its_rules_too():
     inner = looped(lambda w, r, h, x: jnp.tanh(h @ r + x @ w))
     fn = jax.custom_vjp(lambda *args: inner(*args))
     fn.defvjp(
-        lambda *args: (inner(*args), args), lambda args, g: (*(2 * a for a in args[:3]), g[1][..., :5])
+        lambda *args: (inner(*args), args),
+        lambda args, g: (*(2 * a for a in args[:3]), g[1][..., :5]),
     )
     check(fn, *problem(), loops=None)
     report = jaxrnn.explain(with_gradients(jaxrnn.fuse(fn, implementation="native")), *problem())
@@ -160,7 +164,12 @@ def test_a_loop_within_a_custom_jvp_keeps_its_rule():
 
 @pytest.mark.parametrize(
     ("function", "slope"),
-    [(jax.nn.relu, 0), (lambda z: jnp.maximum(z, 0), 0.5), (jnp.abs, 1), (lambda z: jnp.clip(z, 0, 1), None)],
+    [
+        (jax.nn.relu, 0),
+        (lambda z: jnp.maximum(z, 0), 0.5),
+        (jnp.abs, 1),
+        (lambda z: jnp.clip(z, 0, 1), None),
+    ],
 )
 def test_the_slope_at_a_kink_is_jaxs(function, slope):
     def last(r, x):
@@ -212,7 +221,9 @@ def test_a_cond_keeps_the_nans_of_its_other_branch_from_the_gradient():
 def test_literals_that_are_not_ordinary_numbers():
     def step(w, r, h, x):
         z = jnp.tanh(h @ r + x @ w)
-        z = jnp.minimum(jnp.where(z > 2, jnp.nan, z), jnp.inf) + jnp.exp(jnp.where(z < 2, -jnp.inf, 1))
+        z = jnp.minimum(jnp.where(z > 2, jnp.nan, z), jnp.inf) + jnp.exp(
+            jnp.where(z < 2, -jnp.inf, 1)
+        )
         return z + jnp.tanh(1 / jnp.where(z < 2, -0.0, 0.0)) / 4
 
     check(looped(step), *problem())

@@ -1,0 +1,78 @@
+"""The jaxpr that stands for a loop."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxrnn._cells.graph import UnsupportedCell
+from jaxrnn._fuse import jaxprs, memory
+from jaxrnn._fuse.jaxprs import Bind, Obstacle
+from jaxrnn._fuse.loop import Loop
+from jaxrnn._fuse.simplify import SimpleGraph
+from jaxrnn._fuse.split import Split
+
+MOST_OPERATIONS = 5000  # in a loop's body
+
+
+def _check(loop: Loop, implementation: str | None) -> None:
+    shapes = (getattr(v.aval, "shape", ()) for v in (*loop.eqn.invars, *loop.eqn.outvars))
+    if any(jax.export.is_symbolic_dim(n) for shape in (*shapes, [loop.length]) for n in shape):
+        raise Obstacle("its shapes are symbolic")
+    if loop.length == 0:
+        raise Obstacle("it has no steps")
+    if any(loop.carries[i].aval.size == 0 for i in loop.recurrent):
+        raise Obstacle("its carry is empty")
+    if loop.length == 1 and implementation is None:
+        raise Obstacle("it has one step, which a kernel would not speed up")
+    if jaxprs.has_effects(loop.eqn.params["jaxpr"]):
+        raise Obstacle("it has effects (a print, a callback or a ref), which keep their order")
+    if (size := loop.graph.size) > MOST_OPERATIONS:
+        raise Obstacle(f"its body has {size} operations, and the limit is {MOST_OPERATIONS}")
+
+
+def replacement(
+    loop: Loop, used: Sequence[bool], bind: Bind, backward: bool, options: dict[str, Any]
+) -> Any:
+    """From the scan's operands to its `used` results. `bind` runs what moves out of the loop."""
+    _check(loop, options["implementation"])
+    loop = loop.simplified(SimpleGraph())
+
+    def attempt(join: bool) -> Any:
+        split = Split(loop, used, join, **options)
+        # A backward loop has an operand for each gate, and that many copies would not pay.
+        if backward and any(len(launch.operands) > 1 for launch in split.launches.values()):
+            raise Obstacle("its product has several operands")
+        return _bounded(split, used, bind)
+
+    try:
+        return attempt(join=True)
+    except (Obstacle, UnsupportedCell):
+        return attempt(join=False)
+
+
+def _bounded(split: Split, used: Sequence[bool], bind: Bind) -> Any:
+    """In chunks of time, if all the steps at once would take too much memory."""
+    loop = split.loop
+    avals = [v.aval for v in loop.eqn.invars]
+    wanted = [v.aval for v, keep in zip(loop.eqn.outvars, used, strict=True) if keep]
+    end = loop.first + len(loop.carries)
+
+    def whole(steps: int, *operands: Any) -> list[Any]:
+        run: memory.Run = functools.partial(split, bind, operands[: loop.first])
+        if loop.graph.recomputes:
+            run = jax.checkpoint(run, static_argnums=2)
+        if steps != loop.length:
+            run = memory.in_chunks(run, steps, loop.reverse)
+        finals, ys = run(operands[loop.first : end], operands[end:], loop.length)
+        results = [*(final for final, keep in zip(finals, used, strict=False) if keep), *ys]
+        return list(map(jaxprs.conform, results, wanted))
+
+    def traced(steps: int) -> Any:
+        return jax.make_jaxpr(functools.partial(whole, steps))(*avals)
+
+    closed = traced(loop.length)
+    own = memory.count_bytes([*avals, *wanted])
+    steps = memory.steps_at_once(loop.length, memory.peak(closed), own)
+    return closed if steps == loop.length else traced(steps)
