@@ -1,4 +1,4 @@
-"""Traces a function as `jit` would, but passes what is not an array as it is, in both directions."""
+"""Traces a function as `jit` would, but passes in and out what is not an array as it is."""
 
 import inspect
 import sys

@@ -14,8 +14,8 @@ ACTIVATIONS = """
 """
 OF_ANY = """
     abs arcsinh arctan cbrt ceil cos cosh deg2rad exp exp2 expm1 fabs floor isfinite isinf isnan
-    nan_to_num negative positive rad2deg real reciprocal rint round sign signbit sin sinc sinh square
-    tanh trunc
+    nan_to_num negative positive rad2deg real reciprocal rint round sign signbit sin sinc sinh
+    square tanh trunc
 """
 OF_A_FRACTION = "arccos arcsin arctanh log log10 log1p log2 sqrt tan"
 OF_TWO = """
@@ -32,8 +32,8 @@ def fraction(z):
 FUNCTIONS = {
     **{name: getattr(jax.nn, name) for name in ACTIVATIONS.split()},
     **{name: getattr(jnp, name) for name in OF_ANY.split()},
-    **{n: lambda z, f=getattr(jnp, n): f(fraction(z)) for n in OF_A_FRACTION.split()},
-    **{n: lambda z, f=getattr(jnp, n): f(fraction(z), z / 3) for n in OF_TWO.split()},
+    **{n: lambda z, n=n: getattr(jnp, n)(fraction(z)) for n in OF_A_FRACTION.split()},
+    **{n: lambda z, n=n: getattr(jnp, n)(fraction(z), z / 3) for n in OF_TWO.split()},
     "arccosh": lambda z: jnp.arccosh(5 + z),
     "clamp": lambda z: lax.clamp(-1.0 + 0 * z, z, 1 + z / 8),
     "clip": lambda z: jnp.clip(z, -1, 1),
