@@ -24,8 +24,12 @@ from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._fuse.views import View
 from jaxrnn._recurrence.general import check_cell, run_cell
 from jaxrnn._recurrence.products import contract
+from jaxrnn._runtime.native import default_device
 
 MOST_OPERANDS = 4
+# The copies' multiplications over the loop's own, times H, up to which a CPU gains by them. With
+# an operand for each of four gates (16 times), they won at H = 32 and lost at H = 128.
+_MOST_COPIED_ON_A_CPU = 512
 
 
 def _precision(products: Iterable[Any]) -> Any:
@@ -68,6 +72,10 @@ class Launch:
         self.group_axes = [a for a in range(cell.domain.lead) if any(s[a] for s in strides)]
         self.gates = find_gates(self.roots, self._can_be_a_gate)
         check_rules(cell, self.operands)
+        excess = count**2 * len(self.gates) / len(products)
+        costly = count > 1 and excess * cell.domain.hidden > _MOST_COPIED_ON_A_CPU
+        if costly and options["implementation"] is None and default_device().platform == "cpu":
+            raise Obstacle(f"its products have {count} operands, which a CPU runs faster apart")
         self.stored = {g.sequence: k for k, g in enumerate(self.gates.values()) if g.sequence}
         in_step = [t for t in terms.in_order(self.roots) if t not in self.stored]
         needed = dict.fromkeys([*in_step, *terms.in_order(self.operands)])
