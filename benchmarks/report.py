@@ -6,6 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
+from benchmarks.workloads import SETS
+
 Record = dict[str, Any]
 
 LABELS = {
@@ -16,6 +18,7 @@ LABELS = {
     "experimental": "jax.experimental.rnn",
     "highest": 'float32 at "highest"',
 }
+GROUPS = {"lstm": "LSTM", "outlying": "Outlying", "gru": "GRU"}  # each has its own means
 
 
 def label(name: str) -> str:
@@ -28,7 +31,11 @@ class Section:
     def __init__(self, run: Record, dtype: str, pass_: str) -> None:
         self.dtype, self.pass_ = dtype, pass_
         self.ours, *self.variants = run["variants"]
-        self.cells = {w["name"]: w["cell"] for w in run["workloads"] if not w["members"]}
+        self.groups = {
+            w["name"]: "outlying" if w["name"] in SETS["outlying"] else w["cell"]
+            for w in run["workloads"]
+            if not w["members"]
+        }
         chosen = [r for r in run["results"] if (r["dtype"], r["pass"]) == (dtype, pass_)]
         self.records = {(r["workload"], r["name"]): r for r in chosen}
         self.workloads = list(dict.fromkeys(r["workload"] for r in chosen))
@@ -46,13 +53,13 @@ class Section:
         theirs, ours = self.figure(workload, name), self.figure(workload, self.ours)
         return theirs / ours if theirs and ours else None
 
-    def mean(self, cell: str, name: str) -> float | None:
-        """The geometric mean over all workloads of a cell; None if a ratio is missing."""
-        ratios: list[Any] = [self.ratio(w, name) for w in self.with_cell(cell)]
+    def mean(self, group: str, name: str) -> float | None:
+        """The geometric mean over all workloads of a group; None if a ratio is missing."""
+        ratios: list[Any] = [self.ratio(w, name) for w in self.within(group)]
         return statistics.geometric_mean(ratios) if ratios and all(ratios) else None
 
-    def with_cell(self, cell: str) -> list[str]:
-        return [w for w in self.workloads if self.cells.get(w) == cell]
+    def within(self, group: str) -> list[str]:
+        return [w for w in self.workloads if self.groups.get(w) == group]
 
     @property
     def compared(self) -> list[str]:
@@ -63,29 +70,29 @@ class Section:
             "dtype": self.dtype,
             "pass": self.pass_,
             "ratios": {w: {n: self.ratio(w, n) for n in self.compared} for w in self.workloads},
-            "means": {c: {n: self.mean(c, n) for n in self.compared} for c in ("lstm", "gru")},
+            "means": {g: {n: self.mean(g, n) for n in self.compared} for g in GROUPS},
         }
 
     def times(self, style: str) -> str:
         def text(workload: str, name: str) -> str:
             ms, ratio = self.figure(workload, name), self.ratio(workload, name)
             if name == "best":
-                return _times(ratio)
+                return times(ratio)
             if ms is None:
                 return self.records.get((workload, name), {}).get("status", "")
-            return _digits(ms) + (f" ({_times(ratio)})" if ratio and name != self.ours else "")
+            return digits(ms) + (f" ({times(ratio)})" if ratio and name != self.ours else "")
 
         rows = [
             [w, self.records.get((w, self.ours), {}).get("kernel", "")]
             + [text(w, name) for name in [self.ours, *self.compared]]
             for w in self.workloads
         ]
-        for cell in ("lstm", "gru"):
-            if (count := len(self.with_cell(cell))) > 1 and self.compared:
-                means = [_times(self.mean(cell, name)) for name in self.compared]
-                rows.append([f"{cell.upper()}, mean of {count}", "", "", *means])
+        for group, title in GROUPS.items():
+            if (count := len(self.within(group))) > 1 and self.compared:
+                means = [times(self.mean(group, name)) for name in self.compared]
+                rows.append([f"{title}, mean of {count}", "", "", *means])
         names = ["best peer" if n == "best" else label(n) for n in [self.ours, *self.compared]]
-        return _table(rows, ["workload", "kernel", *names], style, left=2)
+        return table(rows, ["workload", "kernel", *names], style, left=2)
 
     def costs(self, style: str) -> str:
         columns = [
@@ -95,11 +102,11 @@ class Section:
             if any(self.figure(w, name, field) for w in self.workloads)
         ]
         rows = [
-            [w] + [_digits(self.figure(w, name, field), scale) for name, field, _, scale in columns]
+            [w] + [digits(self.figure(w, name, field), scale) for name, field, _, scale in columns]
             for w in self.workloads
         ]
         headers = [f"{label(name)}, {unit}" for name, _, unit, _ in columns]
-        return _table(rows, ["workload", *headers], style, left=1)
+        return table(rows, ["workload", *headers], style, left=1)
 
 
 def sections(run: Record) -> list[Section]:
@@ -107,17 +114,17 @@ def sections(run: Record) -> list[Section]:
     return [section for section in every if section.workloads]
 
 
-def _digits(value: float | None, scale: float = 1) -> str:
+def digits(value: float | None, scale: float = 1) -> str:
     if value is None:
         return ""
     return f"{value / scale:.0f}" if value / scale >= 99.95 else f"{value / scale:#.3g}"
 
 
-def _times(ratio: float | None) -> str:
+def times(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.2f}×"
 
 
-def _table(rows: list[list[str]], headers: list[str], style: str, left: int) -> str:
+def table(rows: list[list[str]], headers: list[str], style: str, left: int) -> str:
     align = ["left"] * left + ["right"] * (len(headers) - left)
     return tabulate(rows, headers, style, disable_numparse=True, colalign=align)
 

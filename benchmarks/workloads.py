@@ -38,15 +38,24 @@ WORKLOADS = {w.name: w for w in (
     Workload("long",       "lstm", 1024,  16,  768,  768),
     Workload("nmt",        "lstm",   50, 128, 1024, 1024, layers=2),
     Workload("wide",       "lstm",  100,  64, 2048, 2048),
+    Workload("speaker",    "lstm",  160,  64,   40,  256, layers=3),
+    Workload("transducer", "lstm",  200,  16,  240,  512, layers=5),
+    Workload("dualpath",   "lstm",  100, 2560,  64,  128, directions=2),
+    Workload("sensors",    "lstm",   96, 4096,   8,   64, layers=2),
+    Workload("signal",     "lstm", 16000,  4,   12,  128),
+    Workload("huge",       "lstm",   25,  32, 4096, 4096),
     Workload("gru-rl",     "gru",   128, 256,  128,  128),
     Workload("gru-speech", "gru",  1500,  32, 1024, 1024),
     Workload("vmap",       "gru",   128,  32,  128,  128, members=8, resets=True),
 )}
 # fmt: on
 
+# Regimes that the first ten leave out: depth, thousands of rows or steps, weights past the chip.
+_OUTLYING = ["speaker", "transducer", "dualpath", "sensors", "signal", "huge"]
 SETS = {
     "all": list(WORKLOADS),
-    "lstm": [name for name, w in WORKLOADS.items() if w.cell == "lstm"],
+    "lstm": [name for name, w in WORKLOADS.items() if w.cell == "lstm" and name not in _OUTLYING],
+    "outlying": _OUTLYING,
     "cpu": ["stream", "rl", "tagger", "charlm", "ptb"],
 }
 

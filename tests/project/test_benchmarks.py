@@ -87,3 +87,18 @@ def test_a_bad_workload_is_named(text, capsys):
     with pytest.raises(SystemExit):
         cli.main(["--workloads", text])
     assert f"cannot read the workload {text!r}" in capsys.readouterr().err
+
+
+def test_the_outlying_workloads_have_means_of_their_own():
+    chosen = workloads.parse("lstm") + workloads.parse("outlying")
+    results = [
+        {"workload": w.name, "dtype": "float32", "pass": "train", "name": name, "status": "ok"}
+        | {"ms": 1 if name == "default" else 2 if index < 10 else 3}
+        for index, w in enumerate(chosen)
+        for name in ("default", "scan")
+    ]
+    saved = {"variants": ["default"], "peers": ["scan"], "results": results}
+    section = report.Section(saved | {"workloads": list(map(vars, chosen))}, "float32", "train")
+    means = section.summary()["means"]
+    assert (means["lstm"]["scan"], means["outlying"]["scan"]) == pytest.approx((2, 3))
+    assert "Outlying, mean of 6" in section.times("simple")
