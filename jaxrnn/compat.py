@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ __all__ = [
     "get_num_params_in_lstm",
     "init_lstm_weight",
     "lstm",
+    "lstm_ref",
     "sequence_expand",
     "sequence_expand_as",
     "swap_lstm_gates",
@@ -52,13 +54,9 @@ def lstm(
     x is `[B, T, I]`, the states are `[L*D, B, H]`, and the result is `(y, h_n, c_n)`.
     A `dropout` above 0 needs a `key`, as in `jaxrnn.lstm`.
     """
-    w_ih, w_hh, b_ih, b_hh = unpack_lstm_weights(
-        weights, input_size, hidden_size, num_layers, bidirectional
-    )
-    every = [jaxrnn.Weights(w_ih[n].T, w_hh[n].T, b_ih[n], b_hh[n]) for n in w_ih]
-    directions = 2 if bidirectional else 1
+    arrays = unpack_lstm_weights(weights, input_size, hidden_size, num_layers, bidirectional)
     y, (h_n, c_n) = jaxrnn.lstm(
-        [every[n : n + directions] for n in range(0, len(every), directions)],
+        _params(*arrays, num_layers, bidirectional),
         x,
         (h_0, c_0),
         lengths=seq_lengths,
@@ -67,6 +65,40 @@ def lstm(
         precision=precision,
         implementation=implementation,
     )
+    return y, h_n, c_n
+
+
+def lstm_ref(
+    x: jax.Array,
+    h_0: jax.Array,
+    c_0: jax.Array,
+    W_ih: _Arrays,
+    W_hh: _Arrays,
+    b_ih: _Arrays,
+    b_hh: _Arrays,
+    seq_lengths: jax.Array,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    dropout: float,
+    bidirectional: bool,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`lstm` on the results of `unpack_lstm_weights`, as plain JAX operations, with no dropout."""
+    if dropout != 0:
+        raise NotImplementedError(
+            f"lstm_ref: dropout is {dropout}, but must be 0. compat.lstm takes dropout, with a key."
+        )
+    shapes = _shapes(input_size, hidden_size, num_layers, bidirectional)
+    given = {"W_ih": W_ih, "W_hh": W_hh, "b_ih": b_ih, "b_hh": b_hh}
+    for (name, arrays), needed in zip(given.items(), _by_kind(shapes), strict=True):
+        keyed = arrays if isinstance(arrays, Mapping) else dict(enumerate(arrays))
+        if (found := {n: jnp.shape(a) for n, a in keyed.items()}) != needed:
+            raise ValueError(
+                f"lstm_ref: {name} has the shapes {found}, but {input_size=}, {hidden_size=}, "
+                f"{num_layers=} and {bidirectional=} need {needed}, as from unpack_lstm_weights."
+            )
+    params = _params(W_ih, W_hh, b_ih, b_hh, num_layers, bidirectional)
+    y, (h_n, c_n) = jaxrnn.lstm(params, x, (h_0, c_0), lengths=seq_lengths, implementation="xla")
     return y, h_n, c_n
 
 
@@ -99,11 +131,7 @@ def unpack_lstm_weights(
     bidirectional: bool,
 ) -> tuple[_Arrays, _Arrays, _Arrays, _Arrays]:
     """`(W_ih, W_hh, b_ih, b_hh)`, each keyed by `layer * D + direction`."""
-    arrays = _split(weights, input_size, hidden_size, num_layers, bidirectional)
-    half = len(arrays) // 2
-    kinds = arrays[0:half:2], arrays[1:half:2], arrays[half::2], arrays[half + 1 :: 2]
-    w_ih, w_hh, b_ih, b_hh = (dict(enumerate(kind)) for kind in kinds)
-    return w_ih, w_hh, b_ih, b_hh
+    return _by_kind(_split(weights, input_size, hidden_size, num_layers, bidirectional))
 
 
 def swap_lstm_gates(
@@ -122,6 +150,21 @@ def swap_lstm_gates(
         i, f, g, o = jnp.split(array.ravel(), 4)
         blocks += [i, f, o, g]
     return jnp.concatenate(blocks)
+
+
+def _by_kind(flat: list[Any]) -> tuple[_Arrays, _Arrays, _Arrays, _Arrays]:
+    half = len(flat) // 2
+    kinds = flat[0:half:2], flat[1:half:2], flat[half::2], flat[half + 1 :: 2]
+    w_ih, w_hh, b_ih, b_hh = (dict(enumerate(kind)) for kind in kinds)
+    return w_ih, w_hh, b_ih, b_hh
+
+
+def _params(
+    w_ih: _Arrays, w_hh: _Arrays, b_ih: _Arrays, b_hh: _Arrays, num_layers: int, bidirectional: bool
+) -> list[list[jaxrnn.Weights]]:
+    directions = 2 if bidirectional else 1
+    every = [jaxrnn.Weights(w_ih[n].T, w_hh[n].T, b_ih[n], b_hh[n]) for n in range(len(w_ih))]
+    return [every[n * directions : (n + 1) * directions] for n in range(num_layers)]
 
 
 def _shapes(

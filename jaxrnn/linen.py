@@ -201,7 +201,7 @@ _CELLS: dict[type, tuple[Any, str, str]] = {
 }
 
 
-def _fused_cell(rnn: nn.RNN) -> _flax_cells.FusedCell:
+def _fused_cell(rnn: nn.RNN, fuse: Any = _flax_cells.fuse) -> _flax_cells.FusedCell:
     cell: Any = rnn.cell
     function, inputs, recurrents = _flax_cells.look_up(_CELLS, cell)
     if rnn.variable_axes or not in_filter(rnn.variable_broadcast, "params"):
@@ -217,7 +217,7 @@ def _fused_cell(rnn: nn.RNN) -> _flax_cells.FusedCell:
         return _flax_cells.Dense(params[name]["kernel"], params[name].get("bias"))
 
     blocks = [dense(name) for name in inputs], [dense(name) for name in recurrents]
-    return _flax_cells.fuse(function, cell, *blocks, dtype=cell.dtype)
+    return fuse(function, cell, *blocks, dtype=cell.dtype)
 
 
 def _runner(rnn: nn.RNN, init_key: Any) -> _flax_unroll.Runner:

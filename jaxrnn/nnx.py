@@ -283,7 +283,7 @@ _CELLS: dict[type, tuple[Any, str, str]] = {
 }
 
 
-def _fused_cell(rnn: nnx.RNN) -> _flax_cells.FusedCell:
+def _fused_cell(rnn: nnx.RNN, fuse: Any = _flax_cells.fuse) -> _flax_cells.FusedCell:
     cell: Any = rnn.cell
     function, inputs, recurrents = _flax_cells.look_up(_CELLS, cell)
     if any(isinstance(axis, int) for axis in rnn.state_axes.values()):
@@ -308,7 +308,7 @@ def _fused_cell(rnn: nnx.RNN) -> _flax_cells.FusedCell:
         return _flax_cells.Dense(linear.kernel[...], bias)
 
     blocks = [dense(name) for name in inputs], [dense(name) for name in recurrents]
-    return _flax_cells.fuse(function, cell, *blocks, dtype=first.dtype, precision=first.precision)
+    return fuse(function, cell, *blocks, dtype=first.dtype, precision=first.precision)
 
 
 def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:

@@ -57,29 +57,31 @@ def fuse(
     **options: Any,
 ) -> FusedCell:
     """Joins the sublayers that read x and those that read h, each in gate order."""
-    activation = _name(cell.activation_fn)
+    activation = activation_name(cell.activation_fn)
     if function is jaxrnn.rnn:
         if cell.residual:
             raise NotFusableError("it has residual=True")
         if activation not in ("tanh", "relu"):
             raise NotFusableError("its activation_fn is neither tanh nor relu")
         options["activation"] = activation
-    elif (_name(cell.gate_fn), activation) != ("sigmoid", "tanh"):
+    elif (activation_name(cell.gate_fn), activation) != ("sigmoid", "tanh"):
         raise NotFusableError("its gate_fn and activation_fn are not sigmoid and tanh")
+    return FusedCell(function, joined(inputs, recurrents), options)
 
+
+def joined(inputs: Sequence[Dense], recurrents: Sequence[Dense]) -> jaxrnn.Weights:
     for dense in (*inputs, *recurrents):
         if not all(_is_real(array) for array in dense if array is not None):
             raise NotFusableError("its parameters are not plain floating-point arrays")
     (input_kernel, bias), (recurrent, recurrent_bias) = _join(inputs), _join(recurrents)
-    weights = jaxrnn.Weights(input_kernel, recurrent, bias, recurrent_bias)
-    return FusedCell(function, weights, options)
+    return jaxrnn.Weights(input_kernel, recurrent, bias, recurrent_bias)
 
 
 def _is_real(array: Any) -> bool:
     return isinstance(array, jax.Array | np.ndarray) and array.dtype in _checks.FLOAT_TYPES
 
 
-def _name(activation: Any) -> str | None:
+def activation_name(activation: Any) -> str | None:
     for name, spellings in _ACTIVATIONS.items():
         if any(_identity(activation) is _identity(spelling) for spelling in spellings):
             return name

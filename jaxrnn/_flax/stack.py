@@ -106,10 +106,14 @@ def apply(
     """Runs the stack on the `stored` tree. No `key` means no dropout."""
     layers = [stored[f"layer_{index}"] for index in range(module.num_layers)]
     params = tuple(tuple(_weights(layer[d]) for d in _DIRECTIONS if d in layer) for layer in layers)
-    options = _attributes(module, _SHARED_CALL_OPTIONS + kind.call_options)
+    options = call_options(kind, module)
     if key is not None:
         options |= {"dropout": module.dropout, "key": key}
     return kind.apply(params, x, state, lengths=lengths, resets=resets, **options)
+
+
+def call_options(kind: Kind, module: Any) -> dict[str, Any]:
+    return _attributes(module, _SHARED_CALL_OPTIONS + kind.call_options)
 
 
 def _weights(stored: Mapping[str, Any]) -> jaxrnn.Weights:

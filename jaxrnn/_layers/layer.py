@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxrnn._layers import halves as _halves
 from jaxrnn._layers import option_codec as _codec
 from jaxrnn._layers.functions import gru, lstm, rnn
 
@@ -68,7 +69,10 @@ class Layer:
     def __call__(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
         """Runs the layer on `x` and returns `(y, state)`, as its function does."""
         state = self.state if state is None else state
-        return self._function(self.params, x, state, **(self._options | options))
+        options = self._options | options
+        if _halves.special(options):
+            return _halves.run(self._function, self.params, x, state, options)
+        return self._function(self.params, x, state, **options)
 
     def __repr__(self) -> str:
         count = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self))

@@ -1,12 +1,16 @@
 """A `Layer`'s options as JSON values, for `jax.export`. Unlike a pickle, they run no code."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, nn
 
+from jaxrnn import _bound
+
 _ENUMS = {"Precision": lax.Precision, "DotAlgorithmPreset": lax.DotAlgorithmPreset}
+_BOUND = {cls.__name__: cls for cls in (_bound.Formula, _bound.PerDirection, _bound.Join)}
 _FUNCTIONS = {name: f for name, f in vars(nn).items() if callable(f)}
 
 
@@ -22,6 +26,9 @@ def encode(option: str, value: Any) -> Any:
     if isinstance(value, tuple):
         kind = "DotAlgorithm" if isinstance(value, lax.DotAlgorithm) else "tuple"
         return [kind, [encode(option, item) for item in value]]
+    if type(value) in _BOUND.values():
+        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        return [type(value).__name__, [encode(option, field) for field in fields]]
     if value is float:  # Its width depends on jax_enable_x64.
         return ["float", None]
     if isinstance(value, np.dtype | type):
@@ -43,6 +50,8 @@ def decode(value: Any) -> Any:
         return tuple(map(decode, content))
     if kind == "DotAlgorithm":
         return lax.DotAlgorithm(*map(decode, content))
+    if kind in _BOUND:
+        return _BOUND[kind](*map(decode, content))
     if kind == "jax.nn":
         return _FUNCTIONS[content]
     if kind in _ENUMS:

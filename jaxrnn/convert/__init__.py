@@ -1,13 +1,24 @@
-"""Trained recurrent layers from PyTorch, Paddle, Keras and ONNX, as `jaxrnn.Layer`s.
+"""Trained recurrent layers from Flax, PyTorch, Paddle, Keras and ONNX as `Layer`s, and back.
 
-Inputs are batch first, whatever the source used. What cannot be reproduced exactly is
-refused by name. Importing this module imports none of those frameworks, and nothing
-here unpickles a file.
+Inputs are batch first, unless a Flax module has `time_major`. What cannot be reproduced exactly
+is refused by name. Importing this module imports none of those frameworks, and nothing here
+unpickles a file.
 """
 
+from jaxrnn.convert._flax import from_flax, to_flax
 from jaxrnn.convert._keras import from_keras
 from jaxrnn.convert._onnx import from_onnx
 from jaxrnn.convert._paddle import from_paddle
+from jaxrnn.convert._to_onnx import to_onnx
 from jaxrnn.convert._torch import from_torch, to_torch
 
-__all__ = ["from_keras", "from_onnx", "from_paddle", "from_torch", "to_torch"]
+__all__ = [
+    "from_flax",
+    "from_keras",
+    "from_onnx",
+    "from_paddle",
+    "from_torch",
+    "to_flax",
+    "to_onnx",
+    "to_torch",
+]

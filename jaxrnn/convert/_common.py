@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
+from jaxrnn._bound import JAX_FUNCTIONS, Formula, PerDirection
 from jaxrnn._core import checks as _checks
+from jaxrnn._flax.cells import activation_name
 
 
 def warn(message: str) -> None:
@@ -39,6 +41,31 @@ def check_float(what: str, array: np.ndarray) -> np.ndarray:
     return array
 
 
+def by_value(function: Any) -> Any:
+    """A function of `jax.nn` as its formula, which is stored as data. Any other stays as it is."""
+    if type(function) in (tuple, list):
+        return tuple(map(by_value, function))
+    names = (name for name in JAX_FUNCTIONS if getattr(jax.nn, name) is function)
+    return JAX_FUNCTIONS.get(next(names, activation_name(function) or ""), function)
+
+
+def activation_options(
+    function: Callable[..., Any], directions: Sequence[tuple[Any, Any]]
+) -> dict[str, Any]:
+    """From each direction's activation and gate activation, the options that need binding."""
+    activations, gates = map(list, zip(*directions, strict=True))
+    if function is jaxrnn.rnn:
+        strings = {Formula(name): name for name in ("tanh", "relu")}
+        return {"activation": _either([strings.get(a, a) for a in activations])}
+    options = {"activation": _either(activations), "gate_activation": _either(gates)}
+    defaults = {"activation": Formula("tanh"), "gate_activation": Formula("sigmoid")}
+    return {name: value for name, value in options.items() if value != defaults[name]}
+
+
+def _either(values: list[Any]) -> Any:
+    return values[0] if values[0] == values[-1] else PerDirection(*values)
+
+
 def build_layer(
     what: str,
     function: Callable[..., Any],
@@ -50,10 +77,11 @@ def build_layer(
     layer = jax.tree.map(jnp.array, jaxrnn.Layer(function, params, **options))
     kernel = params[0][0].input
     x = jax.ShapeDtypeStruct((1, 1, kernel.shape[0]), layer.params[0][0].input.dtype)
-    static = options | {"dropout": 0.0, "lengths": None}
-    static = {key: value for key, value in static.items() if key not in ("state", "name")}
+    static = {key: value for key, value in options.items() if key != "state"}
+    static |= {"dropout": 0.0, "lengths": None}
+    trial = jaxrnn.Layer(function, layer.params, **static)
     try:
-        jax.eval_shape(lambda p, x: function(p, x, **static), layer.params, x)
+        jax.eval_shape(lambda trial, x: trial(x), trial, x)
     except ValueError as error:
         raise ValueError(f"{what}: {error}") from None
     return layer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
+from jaxrnn._bound import JAX_FUNCTIONS, Formula, Join
 from jaxrnn._core import checks as _checks
-from jaxrnn.convert._common import build_layer, check_float, reorder_gates, warn
+from jaxrnn.convert._common import activation_options, build_layer, check_float, reorder_gates, warn
 
 _LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -21,6 +23,25 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "SimpleRNNCell": jaxrnn.rnn,
 }
 _PACKAGES = ("keras", "tf_keras")
+_MERGES = {
+    "concat": "concat",
+    None: "concat",
+    "sum": "sum",
+    "mul": Join("product"),
+    "ave": Join("mean"),
+}
+# By their names in keras.activations, which are mostly those of jax.nn.
+_ACTIVATIONS = JAX_FUNCTIONS | {
+    "exponential": Formula("exp"),
+    "gelu": Formula("gelu"),
+    "hard_shrink": Formula("hard_shrink", (0.5,)),
+    "leaky_relu": Formula("leaky_relu", (0.2,)),
+    "linear": JAX_FUNCTIONS["identity"],
+    "soft_shrink": Formula("soft_shrink", (0.5,)),
+    "softsign": Formula("soft_sign"),
+    "swish": Formula("silu"),
+    "tanh_shrink": Formula("tanh_shrink"),
+}
 # What a subclass may define anew. Weights are read by attribute, however `build` made them.
 _HARMLESS = re.compile(
     r"__(?!call__|getattr).*__|build.*|compute_output_.*|compute_mask|reset_states?"
@@ -32,6 +53,7 @@ class _Direction(NamedTuple):
     function: Callable[..., Any]
     options: dict[str, Any]
     weights: jaxrnn.Weights
+    activations: tuple[Formula, Formula | None]
 
 
 def from_keras(layer: Any) -> jaxrnn.Layer:
@@ -45,16 +67,17 @@ def from_keras(layer: Any) -> jaxrnn.Layer:
     `y[:, ::-1]`. With `merge_mode=None`, Keras's two outputs are the halves of y.
     """
     if _kind(layer) != "Bidirectional":
-        function, options, weights = _read(layer)
+        function, options, weights, activations = _read(layer)
+        options |= activation_options(function, [activations])
         if layer.go_backwards:
             options["reverse"] = True
         return build_layer(_what(layer), function, [[weights]], name=layer.name, **options)
 
     _refuse_overrides(_what(layer), layer)
-    if layer.merge_mode not in ("concat", "sum", None):
+    if layer.merge_mode not in _MERGES:
         raise ValueError(
-            f"{_what(layer)} has merge_mode={layer.merge_mode!r}, but only 'concat', "
-            "'sum' and None exist here. Convert it with 'concat' and join the halves of y."
+            f"{_what(layer)} has merge_mode={layer.merge_mode!r}, but it must be one of "
+            f"{list(_MERGES)}."
         )
     forward, backward = _read(layer.forward_layer), _read(layer.backward_layer)
     if layer.forward_layer.go_backwards:
@@ -69,7 +92,8 @@ def from_keras(layer: Any) -> jaxrnn.Layer:
         forward.function,
         [[forward.weights, backward.weights]],
         name=layer.name,
-        merge=layer.merge_mode or "concat",
+        merge=_MERGES[layer.merge_mode],
+        **activation_options(forward.function, [forward.activations, backward.activations]),
         **forward.options,
     )
 
@@ -93,12 +117,9 @@ def _read(layer: Any) -> _Direction:
     if not cell.built:
         raise ValueError(f"{what} has no weights yet. Build it or load them first.")
 
+    gate = None if function is jaxrnn.rnn else _activation(what, cell, "recurrent_activation")
+    activations = _activation(what, cell, "activation"), gate
     options: dict[str, Any] = {}
-    if function is jaxrnn.rnn:
-        options["activation"] = _activation(what, cell, "activation", "tanh", "relu")
-    else:
-        _activation(what, cell, "activation", "tanh")
-        _activation(what, cell, "recurrent_activation", "sigmoid")
     for part in (layer, cell):
         if part.compute_dtype != part.variable_dtype:
             options["dtype"] = jnp.dtype(part.compute_dtype)
@@ -116,7 +137,7 @@ def _read(layer: Any) -> _Direction:
         arrays = [reorder_gates(array, "zrn", "rzn") for array in arrays]
         if cell.use_bias and cell.reset_after:
             arrays[2:] = arrays[2]  # [2, 3H]: the input's bias, then the recurrent one
-    return _Direction(function, options, jaxrnn.Weights(*arrays))
+    return _Direction(function, options, jaxrnn.Weights(*arrays), activations)
 
 
 def _array(weight: Any) -> Any:
@@ -150,14 +171,23 @@ def _refuse_overrides(what: str, layer: Any) -> None:
         )
 
 
-def _activation(what: str, cell: Any, attribute: str, *supported: str) -> str:
+def _activation(what: str, cell: Any, attribute: str) -> Formula:
     activation = getattr(cell, attribute)
-    if _keras_name(activation) not in supported:
+    name = _keras_name(activation)
+    modules = activation.__module__.split(".") if name else []
+    # Elsewhere in Keras a name may have another formula, as keras.ops.gelu does.
+    sure = "activations" in modules or name in ("sigmoid", "tanh", "relu")
+    if not sure or name not in _ACTIVATIONS:
         raise ValueError(
-            f"{what} has {attribute}={getattr(activation, '__name__', activation)}, but "
-            f"only Keras's {' or '.join(supported)} exists here."
+            f"{what} has {attribute}={getattr(activation, '__name__', activation)}, but only the "
+            "elementwise functions of keras.activations are known here. Convert it with one of "
+            "those, and pass a JAX function as the call's activation or gate_activation."
         )
-    return _keras_name(activation)
+    if name == "hard_sigmoid" and (
+        modules[0] == "tf_keras" or sys.modules["keras"].__version__.startswith("2.")
+    ):
+        return Formula(name, (0.2, 0.5))  # Keras 3's slope is 1/6.
+    return _ACTIVATIONS[name]
 
 
 def _keras_name(definition: Any) -> str:

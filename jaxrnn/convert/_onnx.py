@@ -2,38 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import jaxrnn
 from jaxrnn._core import extras as _extras
+from jaxrnn.convert import _onnx_activations
 from jaxrnn.convert._common import build_layer, check_float, reorder_gates, warn
+from jaxrnn.convert._onnx_operators import OPERATORS, Operator
 
 if TYPE_CHECKING:
     from jaxrnn.convert._onnx_graph import Node
     from jaxrnn.convert._onnx_inputs import Inputs
 
-
-class _Operator(NamedTuple):
-    function: Callable[..., Any]
-    their_gates: str
-    our_gates: str
-    # Each list of activations that we have for one direction, the default first.
-    activations: tuple[tuple[str, ...], ...]
-    attributes: tuple[str, ...] = ()
-
-
-_OPERATORS = {
-    "LSTM": _Operator(
-        jaxrnn.lstm, "iofg", "ifgo", (("sigmoid", "tanh", "tanh"),), ("input_forget",)
-    ),
-    "GRU": _Operator(jaxrnn.gru, "zrn", "rzn", (("sigmoid", "tanh"),), ("linear_before_reset",)),
-    "RNN": _Operator(jaxrnn.rnn, "h", "h", (("tanh",), ("relu",))),
-}
-# Of every operator. The last three change nothing: no activation that we have takes an alpha
-# or a beta, and output_sequence only says whether Y is needed.
+# Of every operator. output_sequence only says whether Y is needed.
 _ATTRIBUTES = (
     *("activations", "clip", "direction", "hidden_size", "layout"),
     *("activation_alpha", "activation_beta", "output_sequence"),
@@ -60,9 +43,9 @@ def from_onnx(model_or_path: Any) -> list[jaxrnn.Layer]:
 
     layers = []
     for node in _onnx_graph.walk(_onnx_graph.load(model_or_path)):
-        if node.is_standard and node.op_type in _OPERATORS:
+        if node.is_standard and node.op_type in OPERATORS:
             layers.append(_convert(node, _onnx_inputs.Inputs(node)))
-        elif any(name in node.op_type for name in _OPERATORS):
+        elif any(name in node.op_type for name in OPERATORS):
             raise ValueError(
                 f"{node} is not one of ONNX's own LSTM, GRU and RNN. If it is "
                 "quantised, convert the model as it was before quantisation."
@@ -77,7 +60,7 @@ def from_onnx(model_or_path: Any) -> list[jaxrnn.Layer]:
 
 
 def _convert(node: Node, inputs: Inputs) -> jaxrnn.Layer:
-    operator = _OPERATORS[node.op_type]
+    operator = OPERATORS[node.op_type]
     direction = node.attributes.get("direction", "forward")
     if direction not in ("forward", "reverse", "bidirectional"):
         raise ValueError(f"{node} has the unknown direction {direction!r}.")
@@ -86,12 +69,14 @@ def _convert(node: Node, inputs: Inputs) -> jaxrnn.Layer:
     if direction == "reverse":
         options["reverse"] = True
     weights = _weights(node, operator, inputs, directions)
+    if node.attributes.get("input_forget"):
+        weights = list(map(_onnx_activations.coupled, weights))
     options |= inputs.bound(directions, weights[0].input.shape[0], weights[0].recurrent.shape[0])
     name = node.proto.name or None
     return build_layer(str(node), operator.function, [weights], name=name, **options)
 
 
-def _options(node: Node, operator: _Operator, directions: int) -> dict[str, Any]:
+def _options(node: Node, operator: Operator, directions: int) -> dict[str, Any]:
     attributes = node.attributes
     for name, value in attributes.items():
         if name not in _ATTRIBUTES + operator.attributes:
@@ -100,33 +85,14 @@ def _options(node: Node, operator: _Operator, directions: int) -> dict[str, Any]
             )
     if attributes.get("layout", 0) not in (0, 1):
         raise ValueError(f"{node} has layout={attributes['layout']!r}, but it must be 0 or 1.")
-    if "clip" in attributes:
-        raise ValueError(
-            f"{node} has clip={attributes['clip']}, which clamps the input of every "
-            "activation. That does not exist here; cell_clip clamps only c."
-        )
-    if attributes.get("input_forget", 0):
-        raise ValueError(f"{node} has input_forget=1, which does not exist here.")
-
-    default = operator.activations[0]
-    names = attributes.get("activations", default * directions)
-    # RNN's default lists two activations even for one direction.
-    used = tuple(name.lower() for name in names[: len(default) * directions])
-    if used not in [known * directions for known in operator.activations]:
-        supported = " or ".join(str(list(known)) for known in operator.activations)
-        raise ValueError(
-            f"{node} has activations={names}, but only {supported} exists here, the "
-            "same for each direction."
-        )
-    if operator.function is jaxrnn.rnn:
-        return {"activation": used[0]}
+    options = _onnx_activations.read(str(node), operator, attributes, directions)
     if operator.function is jaxrnn.gru:
-        return {"reset_after": bool(attributes.get("linear_before_reset", 0))}
-    return {}
+        options["reset_after"] = bool(attributes.get("linear_before_reset", 0))
+    return options
 
 
 def _weights(
-    node: Node, operator: _Operator, inputs: Inputs, directions: int
+    node: Node, operator: Operator, inputs: Inputs, directions: int
 ) -> list[jaxrnn.Weights]:
     arrays: dict[str, np.ndarray] = {}
     for role in ("W", "R", "B", "P"):

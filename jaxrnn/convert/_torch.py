@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
+from jaxrnn._bound import Formula
 from jaxrnn._layers import arguments as _arguments
 from jaxrnn.convert import _state_dict, _torch_module, _torch_weights
+from jaxrnn.convert._common import by_value
 
 # Options that PyTorch's layers have at one value only.
 _FIXED_OPTIONS = {
@@ -100,6 +102,15 @@ def _check_options(layer: jaxrnn.Layer) -> None:
             raise ValueError(
                 f"to_torch: the layer has {name}={value!r}, but PyTorch's layers "
                 f"compute only {name}={fixed!r}."
+            )
+    activations = ("tanh", "relu") if layer._function is jaxrnn.rnn else ("tanh",)
+    for name, known in {"activation": activations, "gate_activation": ("sigmoid",)}.items():
+        value = by_value(layer._options.get(name))
+        parts = value if type(value) is tuple else [value]
+        if any(part not in (None, *known, *map(Formula, known)) for part in parts):
+            raise ValueError(
+                f"to_torch: the layer has {name}={value!r}, but PyTorch's layer has only "
+                f"{' or '.join(known)} there."
             )
     if layer.state is not None:
         raise ValueError(

@@ -8,12 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from agreement import assert_agree
-from helpers import assert_same_bits, make_problem
+from helpers import assert_close, assert_same_bits, make_problem
 
 import jaxrnn
+from jaxrnn._bound import Formula, Join, PerDirection
 
 PROBLEM = make_problem("rnn", hidden=4)
 PARAMS, X, STATE = PROBLEM.params, PROBLEM.x, PROBLEM.state
+BOUND = {
+    "activation": PerDirection(Formula("elu", (0.5,), 2.0), Formula("tanh", mirrored=True)),
+    "merge": Join("mean"),
+}
 
 
 def test_options_are_bound_and_a_call_overrides_them():
@@ -67,6 +72,31 @@ def test_a_pickle_from_before_names():
     assert jax.tree.structure(layer) == jax.tree.structure(expected)
 
 
+def test_a_pickle_of_what_the_converters_bind():
+    layer = pickle.loads(
+        b"\x80\x04\x95\x18\x01\x00\x00\x00\x00\x00\x00\x8c\x06jaxrnn\x94\x8c\x05Layer\x93)\x81"
+        b"}(\x8c\x04name\x94N\x8c\x06params)\x8c\x05stateN\x8c\t_functionh\x00\x8c\x03rnn\x93\x8c"
+        b"\x08_options}(\x8c\nactivation\x8c\rjaxrnn._bound\x94\x8c\x0cPerDirection\x93)\x81}("
+        b"\x8c\x07forwardh\x02\x8c\x07Formula\x93\x94)\x81}(h\x01\x8c\x03elu\x8c\nparameters\x94"
+        b"G?\xe0\x00\x00\x00\x00\x00\x00\x85\x8c\x04clip\x94G@\x00\x00\x00\x00\x00\x00\x00\x8c"
+        b"\x08mirrored\x94\x89ub\x8c\x08backwardh\x03)\x81}(h\x01\x8c\x04tanhh\x04)h\x05Nh\x06"
+        b"\x88ubub\x8c\x05mergeh\x02\x8c\x04Join\x93)\x81}h\x01\x8c\x04meansbuub."
+    )
+    assert jax.tree.structure(layer) == jax.tree.structure(jaxrnn.Layer(jaxrnn.rnn, (), **BOUND))
+
+
+def test_unlike_directions_take_a_calls_arguments():
+    problem = make_problem("lstm", hidden=4, directions=2, lengths=True, resets=True)
+    same = PerDirection(Formula("tanh"), jnp.tanh)
+    layer = jaxrnn.Layer(jaxrnn.lstm, problem.params, activation=same)
+    given = {"lengths": problem.lengths, "resets": problem.resets}
+    assert_close(layer(problem.x, problem.state, **given), problem.expected()[0], 1e-5)
+    with pytest.raises(ValueError, match=r"state.h has shape \(1, 3, 4\).* needs \(2, 3, 4\)"):
+        layer(problem.x, [part[:1] for part in problem.state])
+    with pytest.raises(ValueError, match="params have 1 × 1 layers × directions"):
+        jaxrnn.Layer(jaxrnn.rnn, PARAMS, **BOUND)(X)
+
+
 def exported(function, *arguments):
     return jax.export.deserialize(jax.export.export(jax.jit(function))(*arguments).serialize())
 
@@ -90,6 +120,7 @@ def test_it_is_an_argument_and_a_result_of_an_exported_program():
         {"dtype": np.dtype("float16"), "precision": ("high", jax.lax.Precision.DEFAULT)},
         {"dtype": float, "precision": jax.lax.DotAlgorithmPreset.F32_F32_F32},
         {"precision": jax.lax.DotAlgorithm(*[np.float32] * 3), "dropout": np.float32(0.1)},
+        BOUND,
     ],
 )
 def test_every_kind_of_option_is_serialized(options):

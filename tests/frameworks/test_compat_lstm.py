@@ -49,6 +49,23 @@ def test_matches_the_reference_in_float64(bidirectional):
     assert_agree(with_gradients(compat.lstm, bidirectional), expected)
 
 
+@each_direction
+def test_lstm_ref(bidirectional):
+    x, h, c, weights = arguments(bidirectional)
+    unpacked = experimental.unpack_lstm_weights(weights, INPUTS, HIDDEN, LAYERS, bidirectional)
+
+    def call(module, unpacked=unpacked, dropout=0.0, hidden=HIDDEN):
+        sizes = (INPUTS, hidden, LAYERS, dropout, bidirectional)
+        return module.lstm_ref(x, h, c, *unpacked, LENGTHS, *sizes)
+
+    assert_agree(call(compat), jax.jit(call, static_argnums=0)(experimental))
+    assert not kernels_in(lambda unpacked: call(compat, unpacked), unpacked)
+    with pytest.raises(NotImplementedError, match=r"dropout is 0\.5"):
+        call(compat, dropout=0.5)
+    with pytest.raises(ValueError, match=r"W_ih has the shapes \{0: \(32, 6\).* need \{0: \(36, 6"):
+        call(compat, hidden=9)
+
+
 @pytest.mark.gpu
 @each_direction
 def test_matches_cudnn(bidirectional):

@@ -1,12 +1,13 @@
 """`from_keras` against Keras 3."""
 
 import os
+import re
 
 import jax
 import numpy as np
 import pytest
 from agreement import assert_agree, normal
-from helpers import assert_same_bits
+from helpers import FORWARD, assert_same_bits, kernels_in
 
 from jaxrnn.convert import from_keras
 
@@ -60,6 +61,14 @@ CASES = {
     "RNN": lambda: layers.RNN(layers.LSTMCell(4, **ZEROS), **ALL),
     "concat": lambda: layers.Bidirectional(make(layers.SimpleRNN)),
     "sum": lambda: layers.Bidirectional(make(layers.GRU), merge_mode="sum"),
+    "mul": lambda: layers.Bidirectional(make(layers.GRU), merge_mode="mul"),
+    "ave": lambda: layers.Bidirectional(make(layers.SimpleRNN), merge_mode="ave"),
+    "activations": lambda: make(layers.GRU, activation="relu", recurrent_activation="hard_sigmoid"),
+    "unlike_directions": lambda: layers.Bidirectional(
+        make(layers.SimpleRNN, activation="elu"),
+        backward_layer=make(layers.SimpleRNN, activation=None, go_backwards=True),
+        merge_mode="mul",
+    ),
 }
 
 
@@ -70,6 +79,37 @@ def test_matches_keras(case):
     y, state = from_keras(layer)(X)
     assert_agree(y[:, ::-1] if case == "go_backwards" else y, expected)
     assert_agree(np.concatenate(jax.tree.leaves(state)), np.stack(states))
+
+
+def test_every_elementwise_activation():
+    others = {"serialize", "deserialize", "get", "glu", "threshold", "tanh", "relu"}
+    names = [n for n in dir(keras.activations) if n not in others and not re.search("^_|max", n)]
+    assert len(names) >= 25
+    layer, points = built(make(layers.SimpleRNN)), np.linspace(-7, 7, 100, dtype=np.float32)
+    pairs = {}
+    for name in names:
+        layer.cell.activation = keras.activations.get(name)
+        pairs[name] = from_keras(layer), layer.cell.activation
+        assert kernels_in(pairs[name][0], X) == {FORWARD}, name
+
+    def values(points):
+        ours = {name: pair[0]._options["activation"](points) for name, pair in pairs.items()}
+        return ours, {name: pair[1](points) for name, pair in pairs.items()}
+
+    assert_agree(*jax.jit(values)(points))
+
+
+@pytest.mark.parametrize("package", ["tf_keras", "keras"])
+def test_keras_2s_hard_sigmoid(package, monkeypatch):
+    def hard_sigmoid(x):
+        return jax.numpy.clip(0.2 * x + 0.5, 0, 1)
+
+    hard_sigmoid.__module__ = f"{package}.src.activations"
+    layer = built(make(layers.LSTM, recurrent_activation=hard_sigmoid))
+    expected = jax.jit(layer)(X)[0]
+    if package == "keras":
+        monkeypatch.setattr(keras, "__version__", "2.15.0")
+    assert_agree(from_keras(layer)(X)[0], expected)
 
 
 def test_no_merge_gives_both_halves_and_the_name_is_kept():
@@ -141,9 +181,12 @@ def patched(layer):
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (lambda: make(layers.LSTM, recurrent_activation="hard_sigmoid"), "=hard_sigmoid"),
-        (lambda: make(layers.GRU, activation="relu"), "activation=relu"),
-        (lambda: make(layers.SimpleRNN, activation=tanh), "only Keras's tanh or relu"),
+        (lambda: make(layers.LSTM, recurrent_activation="softmax"), "_activation=softmax"),
+        (lambda: make(layers.GRU, activation=keras.ops.gelu), "activation=gelu"),
+        (
+            lambda: make(layers.SimpleRNN, activation=tanh),
+            "only the elementwise functions of keras",
+        ),
         (lambda: make(overriding(layers.LSTM, "call")), "Mine that overrides call of Keras's LSTM"),
         (lambda: make(overriding(layers.GRU, "get_initial_state")), "overrides get_initial_state"),
         (lambda: make(overriding(layers.GRU, "__call__")), "overrides __call__"),
@@ -152,7 +195,6 @@ def patched(layer):
         (lambda: patched(make(layers.GRU)), "overrides call"),
         (lambda: layers.Identity(), r"needs a Keras LSTM.* got a keras\..*Identity"),
         (lambda: layers.RNN([layers.GRUCell(4, **ZEROS)]), "StackedRNNCells"),
-        (lambda: layers.Bidirectional(make(layers.GRU), merge_mode="mul"), "merge_mode='mul'"),
         (lambda: layers.Bidirectional(make(layers.GRU, go_backwards=True)), "go_backwards=True"),
         (
             lambda: layers.Bidirectional(

@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 import pytest
 from agreement import assert_agree
@@ -22,7 +23,7 @@ from onnx_models import (
     run,
 )
 
-from jaxrnn.convert import from_onnx
+from jaxrnn.convert import from_onnx, to_onnx
 
 
 def test_onnxs_node_cases():
@@ -52,6 +53,9 @@ def test_onnxs_node_cases():
         ("GRU", ("B", "sequence_lens"), {"direction": "reverse"}),
         ("GRU", ("B", "initial_h"), {"direction": "bidirectional", "linear_before_reset": 1}),
         ("RNN", ("B",), {"activations": ["Relu"]}),
+        ("LSTM", ("B", "P"), {"input_forget": 1}),
+        ("GRU", (), {"activations": ["HardSigmoid", "Tanh"]}),
+        ("RNN", (), {"activations": ["Tanh", "Relu"], "direction": "bidirectional"}),
     ],
 )
 def test_random_weights_match_onnxruntime(op, optional, attributes, tmp_path):
@@ -61,6 +65,45 @@ def test_random_weights_match_onnxruntime(op, optional, attributes, tmp_path):
     onnx.save(whole, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
     (layer,) = from_onnx(tmp_path / "m.onnx")
     assert_agree(in_onnx_layout(*layer(X)), expected)
+
+
+ACTIVATIONS = (
+    *("Sigmoid", "Tanh", "Relu", "Softsign", "Softplus", "LeakyRelu", "ThresholdedRelu", "Elu"),
+    *("Affine", "ScaledTanh", "HardSigmoid"),
+)
+
+
+@pytest.mark.parametrize("seed", range(11))
+def test_random_attributes_match_onnxruntime_and_export_again(seed):
+    rng, op = np.random.default_rng(seed), ("LSTM", "GRU", "LSTM", "RNN")[seed % 4]
+    direction = str(rng.choice(["forward", "reverse", "bidirectional", "bidirectional"]))
+    count = {"LSTM": 3, "GRU": 2, "RNN": 1}[op] * (2 if direction == "bidirectional" else 1)
+    attributes = {
+        "clip": 0.8,
+        # Too few of these leave the rest at their defaults.
+        "activation_alpha": rng.uniform(0.2, 0.9, rng.integers(1, count + 1)).tolist(),
+        "activation_beta": rng.uniform(0.2, 0.9, rng.integers(1, count + 1)).tolist(),
+    } | {"LSTM": {"input_forget": 1}, "GRU": {"linear_before_reset": 1}, "RNN": {}}[op]
+    attributes = {name: value for name, value in attributes.items() if rng.random() < 0.65}
+    names = [ACTIVATIONS[seed % len(ACTIVATIONS)], *map(str, rng.choice(ACTIVATIONS, count - 1))]
+    optional = ROLES[3:] if op == "LSTM" else ROLES[3:6]
+    node, arrays = recurrent(op, *optional, direction=direction, activations=names, **attributes)
+    arrays["W"] /= 2  # Unbounded gates must not overflow.
+    expected = run(model([node], arrays), {"X": X.swapaxes(0, 1)})
+    layer = converted(node, arrays)
+    implementation = "native" if op != "GRU" or "linear_before_reset" in attributes else None
+    results = jax.jit(lambda layer: layer(X, implementation=implementation))(layer)
+    assert_agree(in_onnx_layout(*results), expected)
+    y, *state = run(to_onnx(layer), {"x": X})
+    assert_agree(in_onnx_layout(y, state), expected)
+
+
+def test_clip_leaves_c_alone_as_in_onnxruntime():
+    node, arrays = recurrent("LSTM", "initial_c", clip=0.5)
+    arrays["initial_c"] *= 10
+    expected = run(model([node], arrays), {"X": X.swapaxes(0, 1)})
+    assert np.abs(expected[0]).max() > 0.63 * np.tanh(0.5)  # the most, were c clipped
+    assert_agree(in_onnx_layout(*converted(node, arrays)(X)), expected)
 
 
 def converted(node, arrays):
@@ -110,10 +153,9 @@ def test_weights_computed_in_an_outer_graph():
 @pytest.mark.parametrize(
     ("op", "attributes", "message"),
     [
-        ("LSTM", {"clip": 3.0}, "LSTM node 'it' has clip=3.0"),
-        ("LSTM", {"input_forget": 1}, "input_forget=1"),
-        ("GRU", {"activations": ["HardSigmoid", "Tanh"]}, "HardSigmoid"),
-        ("RNN", {"activations": ["Tanh", "Relu"], "direction": "bidirectional"}, "activations="),
+        ("LSTM", {"clip": -3.0}, "LSTM node 'it' has clip=-3.0"),
+        ("GRU", {"activations": ["Gelu", "Tanh"]}, "the activation 'Gelu'"),
+        ("RNN", {"activations": ["Tanh"], "direction": "bidirectional"}, "activations=.*needs 2"),
         ("RNN", {"direction": "up"}, "unknown direction 'up'"),
         ("RNN", {"layout": 2}, "layout=2"),
         ("LSTM", {"linear_before_reset": 1}, "linear_before_reset=1, which ONNX's LSTM does not"),

@@ -1,0 +1,114 @@
+"""Values that the converters bind to a `Layer`, for what its options cannot otherwise say.
+
+Pickles and exported programs store this module's path, these classes' names and fields, and the
+keys of `_FORMULAS`. Add to them, and change none.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, nn
+
+from jaxrnn._cells.maths import sigmoid, tanh
+
+# Each takes x and then the `parameters` of its `Formula`.
+_FORMULAS: dict[str, Callable[..., Array]] = {
+    "affine": lambda x, slope, offset: slope * x + offset,
+    "celu": nn.celu,
+    "elu": nn.elu,
+    "exp": jnp.exp,
+    "gelu": lambda x: nn.gelu(x, approximate=False),
+    "gelu_tanh": nn.gelu,
+    "hard_shrink": lambda x, edge: jnp.where(jnp.abs(x) > edge, x, 0),
+    "hard_sigmoid": lambda x, slope, offset: jnp.clip(slope * x + offset, 0, 1),
+    "hard_silu": nn.hard_silu,
+    "hard_tanh": nn.hard_tanh,
+    "leaky_relu": nn.leaky_relu,
+    "log_sigmoid": nn.log_sigmoid,
+    "mish": nn.mish,
+    "relu": nn.relu,
+    "relu6": nn.relu6,
+    "scaled_tanh": lambda x, outer, inner: outer * tanh(inner * x),
+    "selu": nn.selu,
+    "sigmoid": sigmoid,
+    "silu": nn.silu,
+    "soft_shrink": lambda x, edge: x - jnp.clip(x, -edge, edge),
+    "soft_sign": nn.soft_sign,
+    "softplus": nn.softplus,
+    "sparse_plus": nn.sparse_plus,
+    "squareplus": nn.squareplus,
+    "tanh": tanh,
+    "tanh_shrink": lambda x: x - tanh(x),
+    "thresholded_relu": lambda x, edge: jnp.where(x > edge, x, 0),
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Formula:
+    """An `activation` or `gate_activation` that is equal by value and is stored as data."""
+
+    name: str
+    parameters: tuple[float, ...] = ()
+    clip: float | None = None  # on x's magnitude, before the formula
+    mirrored: bool = False  # 1 - f(-x): a forget gate whose weights negate the input gate's
+
+    def __call__(self, x: Array) -> Array:
+        if self.clip is not None:
+            x = jnp.clip(x, -self.clip, self.clip)
+        formula = _FORMULAS[self.name]
+        return 1 - formula(-x, *self.parameters) if self.mirrored else formula(x, *self.parameters)
+
+    def __repr__(self) -> str:
+        parts = [f"{number:g}" for number in self.parameters]
+        parts += [f"clip={self.clip:g}"] if self.clip else []
+        parts += ["mirrored"] if self.mirrored else []
+        return f"{self.name}({', '.join(parts)})" if parts else self.name
+
+
+@dataclasses.dataclass(frozen=True)
+class PerDirection:
+    """An option that differs between the two directions of one layer."""
+
+    forward: Any
+    backward: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Join:
+    """A `merge` of the two directions of one layer: their "product" or their "mean"."""
+
+    name: str
+
+
+# The functions of `jax.nn` that have a formula.
+JAX_FUNCTIONS = {
+    **{
+        name: Formula(name)
+        for name in (
+            *("sigmoid", "tanh", "relu", "relu6", "selu", "silu", "hard_silu", "hard_tanh", "mish"),
+            *("log_sigmoid", "soft_sign", "softplus", "sparse_plus"),
+        )
+    },
+    "celu": Formula("celu", (1.0,)),
+    "elu": Formula("elu", (1.0,)),
+    "gelu": Formula("gelu_tanh"),
+    "hard_sigmoid": Formula("hard_sigmoid", (1 / 6, 0.5)),
+    "identity": Formula("affine", (1.0, 0.0)),
+    "leaky_relu": Formula("leaky_relu", (0.01,)),
+    "sparse_sigmoid": Formula("hard_sigmoid", (0.5, 0.5)),
+    "squareplus": Formula("squareplus", (4.0,)),
+}
+
+
+def for_direction(options: dict[str, Any], direction: int) -> dict[str, Any]:
+    """`options` as direction 0 or 1 sees them."""
+    return {
+        name: (value.forward, value.backward)[direction]
+        if isinstance(value, PerDirection)
+        else value
+        for name, value in options.items()
+    }

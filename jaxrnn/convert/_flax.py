@@ -1,0 +1,139 @@
+"""Flax's modules and our stacks, of either API, and the stacks' parameter tree."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxrnn
+from jaxrnn._core.checks import describe
+from jaxrnn._flax import stack as _flax_stack
+from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers import halves as _halves
+from jaxrnn._layers import holders as _holders
+from jaxrnn.convert import _flax_cells
+from jaxrnn.convert._common import build_layer, by_value
+
+
+def from_flax(module: Any, variables: Any = None) -> jaxrnn.Layer:
+    """Converts Flax's LSTM, GRU or simple cell, an `RNN` or `Bidirectional` of one, or our stack.
+
+    The `Layer` runs whole sequences, keeps the module's `time_major`, and returns every step and
+    the final state, `(h, c)` where Flax's carry is `(c, h)`. A stack whose dropout is on brings
+    it, so calls then need a `key`.
+
+    Args:
+        module: An NNX or Linen module.
+        variables: For Linen, what the module's `init` returns, or its "params". A bound module
+            has its own.
+    """
+    what = f"from_flax: the {type(module).__name__}"
+    nnx, linen = sys.modules.get("flax.nnx"), sys.modules.get("flax.linen")
+    if nnx and isinstance(module, nnx.Module):
+        if variables is not None:
+            raise TypeError(
+                f"{what} is an NNX module, which holds its own weights, but variables were given. "
+                "Load them with nnx.update(module, state) first."
+            )
+        api = _flax_cells.Api(nnx, jaxrnn.nnx)
+    elif linen and isinstance(module, linen.Module):
+        api, module = _flax_cells.Api(linen, jaxrnn.linen), _bind(what, module, variables)
+    else:
+        raise TypeError(f"from_flax: needs an NNX or Linen module, but got {describe(module)}.")
+    if type(module) in (api.ours.LSTM, api.ours.GRU, api.ours.SimpleRNN):
+        function, (params, options) = module._kind.apply, _read_stack(what, module, api.flax is nnx)
+    else:
+        function, params, options = _flax_cells.read(what, api, module)
+    for name, parameter in inspect.signature(function).parameters.items():
+        default = parameter.default  # By type too, since NumPy's float64 equals None.
+        if name in options and type(options[name]) is type(default) and options[name] == default:
+            del options[name]
+    return build_layer(what, function, params, **options)
+
+
+def _bind(what: str, module: Any, variables: Any) -> Any:
+    if variables is None and module.scope is not None:
+        return module
+    if not isinstance(variables, Mapping):
+        raise TypeError(
+            f"{what} is a Linen module, which holds no weights, but variables is "
+            f"{describe(variables)}. Pass what its init returns."
+        )
+    variables = variables if "params" in variables else {"params": variables}
+    bound = module.bind(variables)
+    if isinstance(bound, sys.modules["flax.linen"].RNN) and not bound.cell.variables.get("params"):
+        # A cell that is made in a compact method keeps its parameters outside the RNN's.
+        return module.clone(cell=module.cell.bind(variables))
+    return bound
+
+
+def _read_stack(what: str, module: Any, is_nnx: bool) -> tuple[Any, dict[str, Any]]:
+    source = module if is_nnx else module.variables
+    params = _arguments.read_params(what, _holders.read(what, source)[0]).params
+    if not is_nnx:
+        inputs = params[0][0].input.shape[0]
+        slots = _flax_stack.slots(module._kind, module, inputs, *[_flax_stack.zeros] * 3)
+        found, needed = (
+            jax.tree.map(lambda a: a.shape, tree, is_leaf=lambda a: hasattr(a, "shape"))
+            for tree in (_tree(params), slots)
+        )
+        if found != needed:
+            raise ValueError(f"{what} needs parameters of the shapes {needed}, but got {found}.")
+    options = _flax_stack.call_options(module._kind, module)
+    for name in {"activation", "gate_activation"} & set(options):
+        options[name] = by_value(options[name])
+    # In Linen, None leaves it to the call.
+    if module.deterministic is not None and not module.deterministic and len(params) > 1:
+        options["dropout"] = module.dropout
+    return params, options
+
+
+def to_flax(layer_or_params: Any) -> dict[str, Any]:
+    """The parameter tree of our stacks, `layer_{l}/{forward,backward}/{field}`.
+
+    It is ready for `nnx.update(stack, tree)` and for `stack.apply({"params": tree}, x)`. An LSTM's
+    or RNN's two biases become their sum, and a GRU with one gets zeros for the other. The tree
+    holds no options: give the stack those that the layer's `repr` shows.
+
+    Args:
+        layer_or_params: A `Layer`, or the `params` of `lstm`, `gru` or `rnn`.
+    """
+    if isinstance(layer := layer_or_params, jaxrnn.Layer):
+        lost = list(_halves.special(layer._options).items())
+        if lost or layer.state is not None:
+            came = "{}={}".format(*lost[0]) if lost else "a learned initial state"
+            raise ValueError(
+                f"to_flax: the layer has {came}, and the stacks have no place for it. Pass "
+                "layer.params to convert the weights alone."
+            )
+    stack = _arguments.read_params("to_flax", _holders.read("to_flax", layer_or_params)[0])
+    every = [weights for directions in stack.params for weights in directions]
+    has_bias = any(w.bias is not None or w.recurrent_bias is not None for w in every)
+    has_peephole = any(w.peephole is not None for w in every)
+
+    def stored(w: jaxrnn.Weights) -> jaxrnn.Weights:
+        if has_bias:
+            zeros = jnp.zeros(w.input.shape[1], w.input.dtype)
+            first, second = (zeros if b is None else b for b in (w.bias, w.recurrent_bias))
+            biases = (first, second) if stack.layer == "gru" else (first + second, None)
+            w = w._replace(bias=biases[0], recurrent_bias=biases[1])
+        if has_peephole and w.peephole is None:
+            w = w._replace(peephole=jnp.zeros((3, stack.hidden), w.input.dtype))
+        return jax.tree.map(jnp.array, w)
+
+    return _tree([map(stored, directions) for directions in stack.params])
+
+
+def _tree(params: Any) -> dict[str, Any]:
+    return {
+        f"layer_{index}": {
+            direction: {field: a for field, a in weights._asdict().items() if a is not None}
+            for direction, weights in zip(_holders.DIRECTIONS, layer, strict=False)
+        }
+        for index, layer in enumerate(params)
+    }

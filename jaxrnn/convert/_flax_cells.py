@@ -1,0 +1,137 @@
+"""Reads Flax's own cells, and `RNN` and `Bidirectional` around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrnn
+from jaxrnn._bound import Join
+from jaxrnn._cells.graph import Graph, UnsupportedCell
+from jaxrnn._cells.tracing import trace
+from jaxrnn._flax import cells as _cells
+from jaxrnn.convert._common import activation_options, by_value
+
+_MERGES: list[tuple[Any, Callable[..., Any]]] = [
+    ("sum", jnp.add),
+    (Join("product"), jnp.multiply),
+    (Join("mean"), lambda a, b: (a + b) / 2),
+    (Join("mean"), lambda a, b: (a + b) * 0.5),
+]
+
+
+class Api(NamedTuple):
+    flax: Any  # flax.nnx or flax.linen
+    ours: Any  # jaxrnn's module of that name
+
+
+class _Direction(NamedTuple):
+    function: Callable[..., Any]
+    options: dict[str, Any]
+    weights: jaxrnn.Weights
+    activations: tuple[Any, Any]
+
+
+def read(what: str, api: Api, module: Any) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+    """The function, the `params` and the options."""
+    if type(module) in (api.flax.Bidirectional, api.ours.Bidirectional):
+        # It overrides the time_major, reverse and keep_order of both.
+        directions = [_direction(what, api, module.forward_rnn)]
+        directions.append(_direction(what, api, module.backward_rnn))
+        forward, backward = ((d.function, d.options, d.weights.recurrent.shape) for d in directions)
+        if forward != backward:
+            raise ValueError(
+                f"{what} has a backward_rnn of another type or size, or with other options. "
+                "Convert its forward_rnn and its backward_rnn separately."
+            )
+        options = {"merge": _merge(what, module.merge_fn, directions[0].weights.recurrent.shape[0])}
+    else:
+        if isinstance(module, api.flax.RNNCellBase):
+            module = api.flax.RNN(module)
+        directions, options = [_direction(what, api, module)], {"reverse": bool(module.reverse)}
+        if module.reverse and not module.keep_order:
+            raise ValueError(
+                f"{what} has reverse=True and keep_order=False, but a layer's y is always aligned "
+                "with x. Convert it with keep_order=True, and flip y."
+            )
+    function = directions[0].function
+    options |= directions[0].options | {"time_major": bool(module.time_major)}
+    options |= activation_options(function, [direction.activations for direction in directions])
+    return function, [[direction.weights for direction in directions]], options
+
+
+def _direction(what: str, api: Api, rnn: Any) -> _Direction:
+    if type(rnn) not in (api.flax.RNN, api.ours.RNN):
+        raise TypeError(
+            f"from_flax: got a {type(rnn).__module__}.{type(rnn).__name__}, but needs one of "
+            "Flax's cells, an RNN or Bidirectional of one, or one of jaxrnn's stacks. A subclass "
+            "may compute anything: copy its weights into a plain one. From a model, pass the "
+            "submodule."
+        )
+    try:
+        function, weights, options = api.ours._fused_cell(rnn, _any_activation)
+    except _cells.NotFusableError as reason:
+        hint = " Pass this module's own part of the variables." if "missing" in str(reason) else ""
+        raise ValueError(f"{what} cannot be converted, because {reason}.{hint}") from None
+    cell = rnn.cell
+    activations = {name: getattr(cell, name, None) for name in ("activation_fn", "gate_fn")}
+    for name, activation in activations.items():
+        if isinstance(activation, api.flax.Module):
+            raise ValueError(
+                f"{what} has a module, {type(activation).__name__}, as its {name}, but a layer's "
+                "activations have no state. Use a plain function."
+            )
+    hidden = weights.recurrent.shape[0]
+    if cell.carry_init is not None:
+        with jax.core.eval_context():
+            if np.any(cell.carry_init(jax.random.key(0), (2, hidden), jnp.float32)):
+                raise ValueError(
+                    f"{what} has a carry_init that does not give zeros. Convert it with the "
+                    "default one, and pass the carry as the layer's state."
+                )
+    if getattr(cell, "residual", False):  # It adds h before the activation.
+        if min(jnp.dtype(t).itemsize for t in (weights.recurrent.dtype, cell.dtype or float)) < 4:
+            raise ValueError(
+                f"{what} has residual=True, which adds 1 to the recurrent weights' diagonal, and "
+                "16 bits would round that sum. Convert it with dtype and param_dtype float32."
+            )
+        identity = jnp.eye(hidden, dtype=weights.recurrent.dtype)
+        weights = weights._replace(recurrent=weights.recurrent + identity)
+    options["implementation"] = getattr(rnn, "implementation", None)
+    activation, gate = map(by_value, activations.values())
+    return _Direction(function, options, weights, (activation, gate))
+
+
+def _any_activation(function: Any, _: Any, *blocks: Any, **options: Any) -> _cells.FusedCell:
+    return _cells.FusedCell(function, _cells.joined(*blocks), options)
+
+
+def _merge(what: str, merge_fn: Any, hidden: int) -> Any:
+    """The `merge` that has the same operations."""
+    halves = [jax.ShapeDtypeStruct((2, 3, hidden), np.float32)] * 2
+    theirs, concat = (
+        jax.make_jaxpr(lambda a, b, f=f: f(a, b))(*halves)
+        for f in (merge_fn, lambda a, b: jnp.concatenate([a, b], axis=-1))
+    )
+    if str(theirs) == str(concat):
+        return "concat"
+    graph = Graph(np.float32)
+    leaves = [graph.leaf("gate", index) for index in range(2)]
+    try:
+        target, *known = (
+            trace(graph, function, leaves, [np.dtype(np.float32)] * 2)
+            for function in (merge_fn, *(function for _, function in _MERGES))
+        )
+        if target in known and theirs.out_avals[0].shape == halves[0].shape:
+            return _MERGES[known.index(target)][0]
+    except (UnsupportedCell, TypeError, ValueError, IndexError):
+        pass  # It needs axes, so it is none of those.
+    raise ValueError(
+        f"{what} has merge_fn={getattr(merge_fn, '__name__', merge_fn)}, but only concatenation, "
+        "a + b, a * b and (a + b) / 2 exist here. Convert it with the default, and join the halves "
+        "of y."
+    )

@@ -1,0 +1,128 @@
+"""A `Layer` as an ONNX model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrnn
+from jaxrnn._core import checks as _checks
+from jaxrnn._core import extras as _extras
+from jaxrnn._layers import arguments as _arguments
+from jaxrnn.convert import _onnx_activations
+from jaxrnn.convert._common import reorder_gates
+from jaxrnn.convert._onnx_operators import OPERATORS, Operator
+
+_EXPRESSED = (
+    *("activation", "gate_activation", "reset_after"),
+    *("dtype", "lengths", "merge", "reverse"),
+)
+# These change nothing of a batch-first result at inference.
+_IGNORED = ("chunk_size", "dropout", "implementation", "key", "precision", "time_major")
+
+
+def to_onnx(layer: jaxrnn.Layer) -> Any:
+    """An `onnx.ModelProto` that computes the layer at inference, with one standard node per layer.
+
+    The model is batch first and in float32, with free B and T. Its inputs are `x`, `lengths`
+    (int32), `initial_h` and, for an LSTM, `initial_c`. All but `x` may be left out, and default
+    to the layer's own. Its outputs are `y`, `h` and, for an LSTM, `c`.
+    """
+    if not isinstance(layer, jaxrnn.Layer):
+        raise TypeError(
+            f"to_onnx: needs a jaxrnn.Layer, but got {_checks.describe(layer)}. Make one with "
+            "Layer(jaxrnn.lstm, params), or with a converter such as from_flax."
+        )
+    with _extras.needs("to_onnx", "onnx"):
+        from jaxrnn.convert import _onnx_writer
+
+    options, name = layer._options, layer._function.__name__
+    for option, value in options.items():
+        if option not in _EXPRESSED + _IGNORED and value is not None and value is not False:
+            raise ValueError(
+                f"to_onnx: the layer has {option}={value!r}, which ONNX's {name.upper()} cannot "
+                "express. Make a Layer without it."
+            )
+    stack = _arguments.read_params("to_onnx", layer.params, name)
+    if stack.params[0][0].projection is not None:
+        raise ValueError("to_onnx: the weights have a projection, which ONNX's LSTM does not have.")
+    states = _states(layer, stack)
+
+    operator = OPERATORS[name.upper()]
+    attributes = _onnx_activations.write(operator, options, stack.directions)
+    attributes["hidden_size"] = stack.hidden
+    if stack.directions == 2 or options.get("reverse"):
+        attributes["direction"] = "bidirectional" if stack.directions == 2 else "reverse"
+    if name == "gru":
+        attributes["linear_before_reset"] = int(options.get("reset_after", True))
+    params = _in_float32(stack.params, options.get("dtype"))
+    if attributes.get("input_forget"):
+        coupled = [list(map(_onnx_activations.coupled, directions)) for directions in params]
+        if not all(map(np.array_equal, jax.tree.leaves(coupled), jax.tree.leaves(params))):
+            raise ValueError(
+                f"to_onnx: the layer has gate_activation={options['gate_activation']}, which ONNX "
+                "expresses only as input_forget, but its forget gate's weights are no longer the "
+                "input gate's, negated."
+            )
+    return _onnx_writer.model(
+        _onnx_writer.Stack(
+            name=layer.name or name,
+            op_type=name.upper(),
+            attributes=attributes,
+            layers=[_arrays(operator, directions) for directions in params],
+            merge=options.get("merge", "concat"),
+            lengths=options.get("lengths"),
+            states=states,
+        )
+    )
+
+
+def _states(layer: jaxrnn.Layer, stack: _arguments.Stack) -> list[np.ndarray]:
+    """The default h and c, `[L*D, 1 or B, H]`, once a trial call has checked the whole layer."""
+    state = jaxrnn.zero_state(stack.params, 1) if layer.state is None else layer.state
+    parts = [np.asarray(part, np.float32) for part in jax.tree.leaves(state)]
+    parts = [part[:, None] if part.ndim == 2 else part for part in parts]  # for an x with no batch
+    lengths = np.ravel(layer._options.get("lengths") or ())
+    rows = max([*(part.shape[1] for part in parts if part.ndim == 3), len(lengths), 1])
+    shape = (rows, int(lengths.max(initial=1)), stack.params[0][0].input.shape[0])
+    given = parts if stack.layer == "lstm" else parts[0] if len(parts) == 1 else state
+    trial = {"dropout": 0.0, "time_major": False, "implementation": "xla"}
+    try:
+        jax.eval_shape(lambda x: layer(x, given, **trial), jax.ShapeDtypeStruct(shape, np.float32))
+    except ValueError as error:
+        raise ValueError(f"to_onnx: {error}") from None
+    return parts
+
+
+def _in_float32(params: Any, dtype: Any) -> Any:
+    """The values that the layer computes with. onnxruntime's nodes have no other type."""
+    types = {a.dtype for a in jax.tree.leaves(params)} if dtype is None else {jnp.dtype(dtype)}
+    if np.dtype(np.float64) in map(jax.dtypes.canonicalize_dtype, types):
+        raise ValueError(
+            "to_onnx: the layer computes in float64, but onnxruntime runs these nodes only in "
+            "float32. Cast the weights, or make a Layer with dtype=jnp.float32."
+        )
+    return jax.tree.map(lambda a: np.asarray(a).astype(dtype or a.dtype).astype(np.float32), params)
+
+
+def _arrays(operator: Operator, layer: tuple[jaxrnn.Weights, ...]) -> dict[str, np.ndarray]:
+    """A node's W and R, and its B and P if it needs them."""
+
+    def stacked(field: str, size: Any = layer[0].input.shape[1]) -> np.ndarray:
+        arrays = [getattr(weights, field) for weights in layer]
+        return np.stack([np.zeros(size, np.float32) if a is None else a for a in arrays])
+
+    def gates(field: str) -> np.ndarray:
+        array: np.ndarray = reorder_gates(stacked(field), operator.our_gates, operator.their_gates)
+        return array
+
+    arrays = {"W": gates("input").swapaxes(1, 2), "R": gates("recurrent").swapaxes(1, 2)}
+    if any(w.bias is not None or w.recurrent_bias is not None for w in layer):
+        arrays["B"] = np.concatenate([gates("bias"), gates("recurrent_bias")], axis=1)
+    if any(w.peephole is not None for w in layer):
+        peepholes = stacked("peephole", (3, arrays["R"].shape[2])).reshape(len(layer), -1)
+        arrays["P"] = reorder_gates(peepholes, "ifo", "iof")
+    return arrays
