@@ -26,14 +26,14 @@ Failure launch_waves(const Module& module, TensorLaunch call, const Layout& layo
   const int64_t weights = call.problem.groups * weight_packets(layout, plan.blocks);
   call.ring = static_cast<char*>(call.weights) + weights * kPacketBytes;
   const int total = static_cast<int>(call.problem.groups) * plan.shares;
+  const char* name = call.problem.backward ? "tensor_backward" : "tensor_forward";
   for (; call.first_item < total; call.first_item += plan.teams) {
     call.items = std::min(plan.teams, total - call.first_item);
     if (Failure failure = prepare_wave(module, call, layout, stream)) return failure;
     const Geometry geometry{int64_t{call.items} * plan.blocks,
                             device.roles_apart ? 2 * kThreads : kThreads, plan.shared_bytes,
                             layout.exchange == Exchange::kCluster ? plan.blocks : 1, layout.grid()};
-    if (Failure failure = launch_kernel(module, "tensor_loop", geometry, stream, &call))
-      return failure;
+    if (Failure failure = launch_kernel(module, name, geometry, stream, &call)) return failure;
   }
   return {};
 }
@@ -48,7 +48,8 @@ Failure launch_portable(const Module& module, const PortableLaunch& call, Stream
       return failure;
     loop = {int64_t{plan.teams} * plan.team, kPortableThreads, plan.shared_bytes, 1, plan.team > 1};
   }
-  return launch_kernel(module, "portable_loop", loop, stream, &call);
+  const char* name = call.problem.backward ? "portable_backward" : "portable_forward";
+  return launch_kernel(module, name, loop, stream, &call);
 }
 
 }  // namespace

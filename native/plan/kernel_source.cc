@@ -18,10 +18,12 @@ std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& d
       tensor ? constant("int", "kShape", tensor->shape) + constant("int", "kHidden", p.hidden) +
                    constant("bool", "kRolesApart", device.roles_apart)
              : constant("bool", "kResident", std::get<PortablePlan>(plan).resident);
-  return "#include \"gpu/cell.cuh\"\nnamespace jaxrnn::gpu::chosen {\nusing Real = " +
-         std::string(kReals[static_cast<int>(p.dtype)]) + ";\n" + constants +
-         print_cell(*p.program, p.dtype) + "}\n#include \"gpu/" + (tensor ? "tensor" : "portable") +
-         "/kernels.cuh\"\n";
+  const std::string family = tensor ? "tensor" : "portable";
+  // The loop's name tells the passes apart in a profile.
+  return "#define JAXRNN_LOOP " + family + (p.backward ? "_backward" : "_forward") +
+         "\n#include \"gpu/cell.cuh\"\nnamespace jaxrnn::gpu::chosen {\nusing Real = " +
+         kReals[static_cast<int>(p.dtype)] + ";\n" + constants + print_cell(*p.program, p.dtype) +
+         "}\n#include \"gpu/" + family + "/kernels.cuh\"\n";
 }
 
 }  // namespace jaxrnn

@@ -66,7 +66,9 @@ def check(cell, states, shapes, outputs, real, batch, hidden, *, reverse=False, 
         return both
 
     ours = with_gradients(
-        lambda *a: run_cell(*a, output_dtypes=dtypes, reverse=reverse, implementation="native", **options)
+        lambda *a: run_cell(
+            *a, output_dtypes=dtypes, reverse=reverse, implementation="native", **options
+        )
     )
     rng = np.random.default_rng(1)
     cotangents = (
@@ -86,7 +88,16 @@ def check(cell, states, shapes, outputs, real, batch, hidden, *, reverse=False, 
 def check_named(name, real, batch, hidden, **options):
     form = form_of(name, real)
     shapes = {"adaptive": ["11h acc", "tbh real", "tb1 bool", "1bh acc"], "minimal": ["11h acc"]}
-    return check(form.cell, form.states, shapes.get(name, []), len(form.outputs), real, batch, hidden, **options)
+    return check(
+        form.cell,
+        form.states,
+        shapes.get(name, []),
+        len(form.outputs),
+        real,
+        batch,
+        hidden,
+        **options,
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,7 +114,9 @@ def test_a_general_cell(name, real):
 
 def on_every_shape():
     for shape in SHAPES:
-        yield from (("adaptive", real, shape) for real in ("float32", "bfloat16"))
+        yield "adaptive", "bfloat16", shape
+        if not shape.startswith("bulk_"):  # there, packets are the faster way for its operand
+            yield "adaptive", "float32", shape
         if not shape.startswith("bulk"):
             yield "minimal", "float32", shape
         if shape in ("small_block", "block", "block_of_pairs", "cluster", "grid", "squads"):
@@ -126,7 +139,9 @@ def test_a_general_cell_on_the_tensor_cores(name, real, shape):
 @pytest.mark.parametrize(("hidden", "blocks"), [(40, "one"), (300, "several"), (1030, "one")])
 def test_a_general_cell_on_the_portable_kernels(name, hidden, blocks):
     records = check_named(name, "float32", 5, hidden, precision="highest")
-    assert [(r.kernel, r.plan["blocks"] > 1) for r in records] == [("portable", blocks != "one")] * 2
+    assert [(r.kernel, r.plan["blocks"] > 1) for r in records] == [
+        ("portable", blocks != "one")
+    ] * 2
 
 
 def leaky(products, gates, states, inputs):
@@ -148,21 +163,43 @@ OPERANDS = {
 @pytest.mark.parametrize("operand", OPERANDS)
 def test_an_operand_of_its_own(operand, reverse):
     cell = Cell("leaky", 1, leaky, OPERANDS[operand])
-    check(cell, 2, ["tb1 bool", "tbh real"], 1, "float32", 4, 19, reverse=reverse, precision="highest")
+    check(
+        cell, 2, ["tb1 bool", "tbh real"], 1, "float32", 4, 19, reverse=reverse, precision="highest"
+    )
 
 
 def test_inputs_of_every_kind_get_their_gradients():
-    shapes = ["111 acc", "t11 acc", "1b1 acc", "tb1 real", "t1h acc", "tb1 int32", "11h bool", "1bh int32"]
+    shapes = [
+        "111 acc",
+        "t11 acc",
+        "1b1 acc",
+        "tb1 real",
+        "t1h acc",
+        "tb1 int32",
+        "11h bool",
+        "1bh int32",
+    ]
     check(Cell("leaky", 1, leaky), 2, shapes, 1, "float32", 4, 19, precision="highest")
 
 
 def test_the_operand_after_the_last_step_spoils_no_gradient():
     """It is the root of 0, whose slope is infinite. The loop as written never takes it."""
-    cell = Cell("root", 1, lambda p, x, s, i: ([(p[0] + 1) * x[0]], [p[0]]), lambda s, i: jnp.sqrt(s[0]))
+    cell = Cell(
+        "root", 1, lambda p, x, s, i: ([(p[0] + 1) * x[0]], [p[0]]), lambda s, i: jnp.sqrt(s[0])
+    )
     gates = jnp.array([[[4.0]], [[0.0]]])
 
     def loss(start):
-        states, (y,) = run_cell(cell, jnp.ones((1, 1)), gates, [start], [], output_dtypes=["float32"], implementation="native", precision="highest")
+        states, (y,) = run_cell(
+            cell,
+            jnp.ones((1, 1)),
+            gates,
+            [start],
+            [],
+            output_dtypes=["float32"],
+            implementation="native",
+            precision="highest",
+        )
         return y.sum() + states[0].sum()
 
     # y = (√s, √(4·(√s + 1))), at s = 9

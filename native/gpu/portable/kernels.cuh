@@ -20,7 +20,7 @@ __device__ __forceinline__ void loop(const PortableLaunch& call) {
 }
 
 extern "C" __global__ void __launch_bounds__(kPortableThreads, 1)
-    portable_loop(const PortableLaunch call) {
+    JAXRNN_LOOP(const PortableLaunch call) {
   loop<chosen::Cell, chosen::Real, chosen::kResident>(call);
 }
 

@@ -27,7 +27,7 @@ JAXRNN_DEVICE void play(const T& team) {
 using ChosenTeam =
     Team<chosen::Cell, chosen::Real, chosen::kShape, chosen::kHidden, chosen::kRolesApart>;
 
-extern "C" __global__ __launch_bounds__(ChosenTeam::kBlockThreads, 1) void tensor_loop(
+extern "C" __global__ __launch_bounds__(ChosenTeam::kBlockThreads, 1) void JAXRNN_LOOP(
     const __grid_constant__ TensorLaunch call) {
   extern __shared__ __align__(128) Packet shared[];
   play(ChosenTeam(call, shared_address(shared)));
