@@ -37,6 +37,7 @@ enum class Op : uint16_t {
   JAXRNN_LIBRARY(JAXRNN_CODE)
   kCopy,
   kMultiplyAdd,  // the last operand plus the product of the two or three before it
+  kMultiplyTwice,  // gives the product as its second value too
   kWiden,        // from real
   kNarrow,       // to real
   kFromByte,

@@ -58,6 +58,11 @@ class Placer {
       }
       instruction.out[i] = homes_[n + i] = home < 0 ? take_slot() : home;
     }
+    if (node.op == Op::kMultiply && !ready.empty() && ready.back().store == Op::kCopy) {
+      instruction.op = Op::kMultiplyTwice;
+      instruction.out[1] = static_cast<uint16_t>(ready.back().place);
+      ready.pop_back();
+    }
     if (node.place < 0) routine_.instructions.push_back(instruction);
     for (const Result& result : ready) store(result);
     for (int i = n; i < n + count; ++i) release(i, i);

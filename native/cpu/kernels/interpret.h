@@ -133,6 +133,7 @@ JAXRNN_INLINE void execute(const Loop<typename Real::Acc>& loop) {
   using M = Activations<Acc>;
   const V no{}, yes = no + 1;
   const auto same = [](V* x) JAXRNN_INLINE_LAMBDA { return x[0]; };
+  const auto twice = [](V x) JAXRNN_INLINE_LAMBDA { return Sloped<V>{x, x}; };
   const int count = loop.instruction.count;
   // clang-format off
   switch (loop.instruction.op) {
@@ -164,6 +165,10 @@ JAXRNN_INLINE void execute(const Loop<typename Real::Acc>& loop) {
       if (count == 2) JAXRNN_MAP(2, x[0] * x[1]);
       if (count == 3) JAXRNN_MAP(3, x[0] * x[1] * x[2]);
       JAXRNN_MAP(4, x[0] * x[1] * x[2] * x[3]);
+    case Op::kMultiplyTwice:
+      if (count == 2) JAXRNN_MAP(2, twice(x[0] * x[1]));
+      if (count == 3) JAXRNN_MAP(3, twice(x[0] * x[1] * x[2]));
+      JAXRNN_MAP(4, twice(x[0] * x[1] * x[2] * x[3]));
     case Op::kMultiplyAdd:
       if (count == 3) JAXRNN_MAP(3, x[0] * x[1] + x[2]);
       JAXRNN_MAP(4, x[0] * x[1] * x[2] + x[3]);
