@@ -91,6 +91,10 @@ def _fold(node: Node, dtype: Any) -> Any:
     numbers = [value.number for value in node.inputs]
     if not numbers or any(number is None for number in numbers):
         return None
+    if node.name == "select_n" and numbers[0].dtype == bool:  # as JAX wraps a negative index
+        return numbers[1 + int(numbers[0])]
+    if node.name == "lt" and jnp.issubdtype(numbers[0].dtype, jnp.integer):
+        return numbers[0] < numbers[1]
     with np.errstate(all="ignore"):
         if node.name in _ARITHMETIC and numbers[0].dtype == dtype:
             return _ARITHMETIC[node.name](*numbers).astype(dtype)
@@ -100,7 +104,7 @@ def _fold(node: Node, dtype: Any) -> Any:
         return numbers[0].astype(dtype) if node.name in _KEEP_A_NUMBER and same and real else None
 
 
-def _is_plain_call(eqn: JaxprEqn) -> bool:
+def is_plain_call(eqn: JaxprEqn) -> bool:
     placed = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
     return eqn.primitive.name in _CALLS and not any(
         isinstance(sharding, jax.sharding.Sharding) for sharding in placed
@@ -132,7 +136,7 @@ class Graph:
         return self.inline(jax.make_jaxpr(function)(*(v.aval for v in inputs)), inputs)
 
     def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
-        if _is_plain_call(eqn):
+        if is_plain_call(eqn):
             self.recomputes |= "prevent_cse" in eqn.params
             self._calls = (eqn, *self._calls)
             body = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]

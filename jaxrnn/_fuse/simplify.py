@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,26 +10,38 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxrnn._fuse import jaxprs, layouts
-from jaxrnn._fuse.custom import CUSTOM, has_linear_gradient
-from jaxrnn._fuse.graph import Graph, Value
+from jaxrnn._fuse.custom import CUSTOM, Function, has_linear_gradient
+from jaxrnn._fuse.graph import Graph, Node, Value, is_plain_call
+from jaxrnn._fuse.idioms import POINTWISE, idiom
+from jaxrnn._fuse.jaxprs import Obstacle
 from jaxrnn._fuse.terms import ELEMENTWISE
+from jaxrnn._fuse.views import whole
 
 _MOST_STEPS_TO_A_JOIN = 12  # between a concatenation and the product of it
-_IN_A_BRANCH = ELEMENTWISE | CUSTOM | layouts.NAMES | {"cond", "jit"}
+_LINEAR = layouts.NAMES | {"add", "convert_element_type"}
 
 
 class SimpleGraph(Graph):
-    """Splits a product of a concatenation, and turns a pointwise `cond` into selects."""
+    """Splits a product of a concatenation, turns a `cond` into selects, and rewrites idioms."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._taken: Value | None = None  # within a branch: whether it is the one that runs
 
     def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
         name, carried = eqn.primitive.name, [bool(value.carries) for value in inputs]
+        if self._taken and not is_plain_call(eqn):
+            return self._guarded(eqn, inputs, self._taken)
         if name == "dot_general" and sum(carried) == 1:
             with jaxprs.context_of(eqn):
                 if total := self._split_product(eqn, inputs, carried.index(True)):
                     return [total]
-        if name == "cond" and any(carried) and _is_pointwise(eqn):
+        if name == "cond" and any(carried) and _can_be_selects(eqn):
             with jaxprs.context_of(eqn):
                 return self._select(eqn, inputs)
+        if any(carried) and (found := idiom(eqn, inputs)):
+            with jaxprs.context_of(eqn):
+                return self.call(found[0], *found[1])
         outputs = super().add(eqn, inputs)
         if outputs and (node := outputs[0].node) and node.eqn is eqn and not outputs[0].varying:
             # A rule that clips a weight's gradient does so at each step, not once for their sum.
@@ -82,36 +94,78 @@ class SimpleGraph(Graph):
             self._slice(v, inner, start, stop, reach - 1) if v in spanning else v
             for v in node.inputs
         ]
+        if node.name in CUSTOM:
+            function = _unary(node)
+            assert function is not None
+            return self.call(function, parts[node.inputs.index(spanning[0])])[0]
         return self._again(node.eqn, parts)[0]
 
     def _select(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Value]:
+        """Runs every branch. Nothing of one that is not taken, not even NaN, reaches a gradient."""
         index, *operands = inputs
-        last, results = len(eqn.params["branches"]) - 1, []
+        last, results = len(eqn.params["branches"]) - 1, None
         for number, branch in enumerate(eqn.params["branches"]):
-            (taken,) = self.call(lambda i, n=number: jnp.clip(i, 0, last) == n, index)
-            guarded = [
-                self.call(_guard, taken, v)[0]
-                if jaxprs.is_float(v.aval) and v.number is None
-                else v
-                for v in operands
-            ]
+            (taken,) = self.call(functools.partial(_is_taken, number, last), index)
+            guarded = [self._guard(taken, v) if v.varying else v for v in operands]
+            self._taken = taken
             outputs = self.inline(branch, guarded)
-            pairs = zip(outputs, results or outputs, strict=True)
+            self._taken = None
             results = [
                 new if new is old else self.call(lax.select, taken, new, old)[0]
-                for new, old in pairs
+                for new, old in zip(outputs, results or outputs, strict=True)
             ]
-        return results
+        return results or []
+
+    def _guard(self, taken: Value, value: Value) -> Value:
+        if value.number is not None or not jaxprs.is_inexact(value.aval):
+            return value
+        return self.call(lambda taken, x: lax.select(taken, x, lax.stop_gradient(x)), taken, value)[
+            0
+        ]
+
+    def _guarded(self, eqn: JaxprEqn, inputs: Sequence[Value], taken: Value) -> Sequence[Value]:
+        """Within a branch. Weights are guarded as late as can be, so that they stay the same."""
+        self._taken, varying = None, [value.varying for value in inputs]
+        if eqn.primitive.name == "dot_general" and sum(varying) == 1:
+            zeroed = [self.call(_or_zeros, taken, v)[0] if v.varying else v for v in inputs]
+            outputs = [self._guard(taken, value) for value in self.add(eqn, zeroed)]
+        elif eqn.primitive.name in _LINEAR and not any(varying):
+            outputs = list(self.add(eqn, inputs))
+        else:
+            outputs = list(
+                self.add(eqn, [v if v.varying else self._guard(taken, v) for v in inputs])
+            )
+        self._taken = taken
+        return outputs
 
 
-def _guard(taken: Any, operand: Any) -> Any:
-    """Keeps the gradient of a branch that is not taken, which may be NaN, from its operand."""
-    return lax.select(taken, operand, lax.stop_gradient(operand))
+def _is_taken(number: int, last: int, index: Any) -> Any:
+    return jnp.clip(index, 0, last) == number
 
 
-def _is_pointwise(eqn: JaxprEqn) -> bool:
-    by_platform = eqn.params.get("branches_platforms") is not None
-    return not by_platform and all(e.primitive.name in _IN_A_BRANCH for e in jaxprs.nested(eqn))
+def _or_zeros(taken: Any, x: Any) -> Any:
+    return lax.select(taken, x, jnp.zeros_like(x))
+
+
+def _can_be_selects(eqn: JaxprEqn) -> bool:
+    names = {inner.primitive.name for inner in jaxprs.nested(eqn)}
+    return not eqn.params.get("branches_platforms") and names <= POINTWISE | {"dot_general"}
+
+
+def _unary(node: Node) -> Callable[[Any], Any] | None:
+    """A custom function of one array, for any shape; None if it is not elementwise."""
+    result, *more = node.outputs
+    arrays = [i for i, value in enumerate(node.inputs) if value.number is None]
+    if more or len(arrays) != 1 or result.dtype not in (jnp.float32, jnp.float64):
+        return None
+    try:
+        function = Function(node)
+        elementwise = function.rules and function.views[arrays[0]] == whole(function.domain)
+    except Obstacle:
+        return None
+    if not elementwise or node.inputs[arrays[0]].dtype != result.dtype:
+        return None
+    return lambda x: function([x] * len(node.inputs), x)  # it has its numbers within it
 
 
 def _spanning(value: Value, axis: int) -> tuple[int, list[Value]]:
@@ -121,6 +175,8 @@ def _spanning(value: Value, axis: int) -> tuple[int, list[Value]]:
         return node.params["permutation"][axis], list(node.inputs)
     if node and (node.name in ELEMENTWISE or node.name in ("copy", "name", "pvary")):
         return axis, [v for v in node.inputs if v.shape and v.shape[axis] == value.shape[axis]]
+    if node and node.name in CUSTOM:
+        return axis, [v for v in node.inputs if v.shape == value.shape and v.number is None]
     return axis, []
 
 
@@ -138,4 +194,5 @@ def _cuts(value: Value, axis: int, reach: int) -> set[int]:
             begin = end
         return cuts - {0, begin}
     inner, spanning = _spanning(value, axis)
-    return set().union(*(_cuts(v, inner, reach - 1) for v in set(spanning)))
+    cuts = set().union(*(_cuts(v, inner, reach - 1) for v in set(spanning)))
+    return set() if cuts and node.name in CUSTOM and not _unary(node) else cuts

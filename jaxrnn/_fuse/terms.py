@@ -106,7 +106,7 @@ def refusal(node: Node) -> Obstacle:
     elif node.name in ("scan", "while"):
         what = "another loop"
     elif node.name == "cond":
-        what = "a `cond` that holds more than pointwise operations"
+        what = "a `cond` that holds more than products and pointwise operations"
     else:
         what = f"`{node.name}`, which is not a pointwise operation that a cell can hold"
     return Obstacle(f"the carry passes through {what}{node.where}")

@@ -41,6 +41,19 @@ PRODUCTS = {
         jnp.hstack([(h * w[0, :H]) @ r[:, :H], (h * w[1, :H]) @ r[:, H:]]) + x @ w, h
     ),
     "heads": heads,
+    "an activation of a concatenation": lambda w, r, h, x: gated(
+        jax.nn.softplus(jnp.hstack([x, h])) @ jnp.vstack([w, r]), h
+    ),
+    "a sum of multiples": lambda w, r, h, x: gated((h[:, :, None] * r).sum(1) + x @ w, h),
+    "a gate for each row": lambda w, r, h, x: h + jnp.tanh(h @ r[:, :1]) * jnp.tanh(h @ r[:, H:]),
+    "a sum over gates": lambda w, r, h, x: jnp.tanh(h @ r + x @ w).reshape(B, H, 2).sum(2) / 2,
+    "an index of a gate": lambda w, r, h, x: jnp.cos(
+        lax.dynamic_index_in_dim((h @ r + x @ w).reshape(B, 2, H), -1, 1, keepdims=False)
+    ),
+    "writes to some units": lambda w, r, h, x: gated((h @ r).at[:, :I].add(x).at[:, -I:].set(x), h),
+    "sub-steps": lambda w, r, h, x: (lambda z: lax.fori_loop(0, 3, lambda _, h: gated(z, h), h))(
+        h @ r + x @ w
+    ),
 }
 
 

@@ -218,6 +218,16 @@ def test_a_cond_keeps_the_nans_of_its_other_branch_from_the_gradient():
     check(looped(step), *problem())
 
 
+def test_a_step_that_a_cond_skips_may_have_nans_in_its_input():
+    def step(w, r, h, x):
+        run = lambda: jnp.sqrt(jax.nn.sigmoid(jnp.hstack([h, x]) @ jnp.vstack([r, w]) + w[0]))  # noqa: E731
+        return lax.cond(jnp.isnan(x).any(), lambda: h, run)
+
+    w, r, h, x = problem()
+    x[[0, 3]] = np.nan
+    check(looped(step), w, r, h, x)
+
+
 def test_literals_that_are_not_ordinary_numbers():
     def step(w, r, h, x):
         z = jnp.tanh(h @ r + x @ w)

@@ -1,0 +1,102 @@
+"""Operations that do not look pointwise, or like a product, rewritten as ones that do."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from jaxrnn._fuse import jaxprs, layouts
+from jaxrnn._fuse.custom import CUSTOM
+from jaxrnn._fuse.graph import Value
+from jaxrnn._fuse.terms import ELEMENTWISE
+
+Idiom = tuple[Callable[..., Any], Sequence[Value]]  # a function, and its arguments
+
+POINTWISE = ELEMENTWISE | CUSTOM | layouts.NAMES | {"cond", "jit"}
+_MOST_SUB_STEPS = 16
+_MOST_CASES = 16  # of `jnp.select` and `jnp.piecewise`
+# Pairwise maxima share a tie's gradient as `reduce_max` does only if there are two.
+_FEW = {"reduce_sum": (lax.add, 4), "reduce_max": (lax.max, 2), "reduce_min": (lax.min, 2)}
+_FEW |= {"reduce_or": (lax.bitwise_or, _MOST_CASES), "reduce_and": (lax.bitwise_and, _MOST_CASES)}
+
+
+def idiom(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
+    """Another way to write an equation that a carry reaches, if there is one."""
+    name = eqn.primitive.name
+    if name == "reduce_sum" and (found := _product(eqn, inputs[0])):
+        return found
+    if name in _FEW or name in ("argmax", "cumsum"):
+        return _over_a_few(eqn, inputs[0])
+    if name in ("scatter", "scatter-add") and not (inputs[1].varying or inputs[2].carries):
+        return functools.partial(_write, eqn), inputs
+    if name == "scan" and eqn.params["length"] in range(1, _MOST_SUB_STEPS + 1):
+        body = itertools.islice(jaxprs.nested(eqn), 1, None)
+        if all(inner.primitive.name in POINTWISE for inner in body):
+            return functools.partial(_sub_steps, eqn), inputs
+    return None
+
+
+def _product(eqn: JaxprEqn, summed: Value) -> Idiom | None:
+    """`(h[:, :, None] * R).sum(1)`"""
+    if summed.node is None or summed.maker != "mul" or not jaxprs.is_float(summed.aval):
+        return None
+    factors = sorted(summed.node.inputs, key=lambda value: not value.varying)
+    h, r = ([axis for axis, size in enumerate(v.shape) if size != 1] for v in factors)
+    axes, rank = set(eqn.params["axes"]), len(summed.shape)
+    if factors[1].varying or set(r) <= set(h) or not axes <= set(h) & set(r):
+        return None
+
+    def product(a: Any, b: Any) -> Any:
+        kept = [axis for axis in range(rank) if axis in h + r and axis not in axes]
+        operands = (a.squeeze(), h, b.squeeze(), r, kept)
+        result = jnp.einsum(*operands, precision=lax.Precision.HIGHEST)
+        return result.reshape(eqn.outvars[0].aval.shape)
+
+    return (product, factors) if all(v.dtype == summed.dtype for v in factors) else None
+
+
+def _over_a_few(eqn: JaxprEqn, operand: Value) -> Idiom | None:
+    """A reduction over a short axis, such as one of gates or of cases."""
+    name, params = eqn.primitive.name, eqn.params
+    axis, *more = params["axes"] or [None] if "axes" in params else [params["axis"]]
+    combine, most = _FEW.get(name, (lax.add, 0 if jaxprs.is_inexact(operand.aval) else _MOST_CASES))
+    if more or axis is None or not 0 < operand.shape[axis] <= most or params.get("reverse"):
+        return None
+
+    def unrolled(array: Any) -> Any:
+        parts = [lax.index_in_dim(array, i, axis, False) for i in range(operand.shape[axis])]
+        if name == "cumsum":
+            return jnp.stack(list(itertools.accumulate(parts, combine)), axis)
+        if name != "argmax":
+            return functools.reduce(combine, parts)
+        best, index = parts[0], jnp.zeros_like(parts[0], params["index_dtype"])
+        for i, part in enumerate(parts[1:], 1):
+            best, index = jnp.where(part > best, part, best), jnp.where(part > best, i, index)
+        return index
+
+    return unrolled, [operand]
+
+
+def _write(eqn: JaxprEqn, array: Any, indices: Any, updates: Any) -> Any:
+    """`h.at[...].set(x)` and `.add(x)`: all but the last step can leave the loop."""
+    (written,) = jaxprs.bind(eqn, [jnp.zeros_like(array), indices, updates])
+    if eqn.primitive.name == "scatter-add":
+        return array + written
+    (marks,) = jaxprs.bind(eqn, [jnp.zeros_like(array), indices, jnp.ones_like(updates)])
+    return lax.select(marks != 0, written, array)
+
+
+def _sub_steps(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    """A short, pointwise scan, as in `polyval` or an integrator."""
+    first, count = jaxprs.scan_counts(eqn)
+    consts, carries, xs = operands[:first], operands[first:][:count], operands[first + count :]
+    step, order, ys = jaxpr_as_fun(eqn.params["jaxpr"]), -1 if eqn.params["reverse"] else 1, []
+    for t in range(eqn.params["length"])[::order]:
+        results = step(*consts, *carries, *(lax.index_in_dim(x, t, 0, False) for x in xs))
+        carries = results[:count]
+        ys.append(results[count:])
+    return [*carries, *map(jnp.stack, zip(*ys[::order], strict=True))]
