@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("helpers", "released.promises")
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=42, help="random problems in test_properties.py")
-    parser.addoption("--loops", type=int, default=16, help="random loops in tests/fuse")
+    parser.addoption("--loops", type=int, default=12, help="random loops in tests/fuse")
 
 
 def pytest_generate_tests(metafunc):

@@ -64,14 +64,14 @@ def check(fn, *args, loops=1, expected=None, bound=None, implementation="native"
     narrowest = min(
         (a.dtype for a in jax.tree.leaves(args) if is_float(a)), key=lambda d: d.itemsize
     )
-    assert_close(actual, expected or in_float64(fn, *args), bound or tolerance(narrowest))
+    bound = bound or tolerance(narrowest, jax.config.values["jax_default_matmul_precision"])
+    assert_close(actual, expected or in_float64(fn, *args), bound)
     return actual
 
 
 def as_written(fn, *args):
     """What `check` should expect of a function whose types or draws would change in float64."""
-    with jax.default_matmul_precision("highest"):
-        return jax.jit(with_gradients(fn))(*args)
+    return jax.jit(with_gradients(fn))(*args)
 
 
 def reasons(fn, *args, implementation=None):

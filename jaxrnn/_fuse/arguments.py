@@ -29,7 +29,9 @@ def call_traced(run: Runner, fn: Callable[..., Any], *arguments: Any) -> Any:
     returned: list[Any] = []
 
     def traced(arrays: dict[int, Any]) -> dict[int, Any]:
-        results, tree = jax.tree.flatten(fn(*structure.unflatten(replaced(leaves, arrays))))
+        results, tree = jax.tree.flatten(
+            fn(*jax.tree.unflatten(structure, replaced(leaves, arrays)))
+        )
         own = {i: r for i, r in enumerate(results) if isinstance(r, jax.Array)}
         returned[:] = [tree, replaced(results, dict.fromkeys(own)), list(own)]
         return own
@@ -72,7 +74,7 @@ def call_with_objects(run: Runner, fn: Callable[..., Any], args: Any, kwargs: An
     def pure(state: Any, others: list[Any]) -> tuple[Any, Any]:
         copies = nnx.merge(graph, state, copy=True)
         before = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(state)}
-        args, kwargs = structure.unflatten(replaced(others, copies))
+        args, kwargs = jax.tree.unflatten(structure, replaced(others, copies))
         result = fn(*args, **kwargs)
         # Only what changed goes back: under `grad`, the rest may not be written to.
         changed = {

@@ -65,7 +65,7 @@ def shard_map(eqn: JaxprEqn, operands: Arrays, run: Runner) -> Arrays:
 
 def _through(run: Runner, function: Callable[..., Any], *arguments: Any) -> Any:
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    return jax.tree.structure(shapes).unflatten(run(closed, jax.tree.leaves(arguments)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), run(closed, jax.tree.leaves(arguments)))
 
 
 def custom(eqn: JaxprEqn, operands: Arrays, run: Runner, run_rule: Runner) -> Arrays:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrnn._fuse import jaxprs, layouts, terms, views
 from jaxrnn._fuse.graph import Graph, Node, Value, ancestors
@@ -120,7 +121,7 @@ class Function:
             both = self.rules[0]([*args[:-1], *(tangents[i] for i in self.moving)], args[-1])
             results, slopes = both[: len(self.node.outputs)], iter(both[len(self.node.outputs) :])
             return results, [
-                next(slopes) if is_float(r) else jnp.zeros_like(r, jax.dtypes.float0)
+                next(slopes) if is_float(r) else np.zeros(r.shape, jax.dtypes.float0)
                 for r in results
             ]
 

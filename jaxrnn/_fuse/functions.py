@@ -58,10 +58,11 @@ def fuse(fn: Callable[P, R], *, implementation: Implementation = None) -> Callab
     @functools.wraps(fn, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         chosen, findings = implementation or _asked.value, Findings(warn)
-        if jax.config.jax_disable_jit and chosen != "native":
+        eager = jax.config.values["jax_disable_jit"]
+        if eager and chosen != "native":
             return fn(*args, **kwargs)
         with contextlib.ExitStack() as stack:
-            if jax.config.jax_disable_jit:  # or no scan would be traced
+            if eager:  # or no scan would be traced
                 stack.enter_context(jax.disable_jit(False))
             stack.enter_context(_asked(chosen))
             rewriter = Rewriter(chosen, findings, jaxprs.caller())

@@ -42,7 +42,7 @@ class Value:
 
     @property
     def maker(self) -> str | None:
-        return self.node and self.node.name
+        return self.node.name if self.node else None
 
 
 @dataclasses.dataclass(eq=False)

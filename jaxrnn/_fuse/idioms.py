@@ -54,7 +54,7 @@ def _product(eqn: JaxprEqn, summed: Value) -> Idiom | None:
         kept = [axis for axis in range(rank) if axis in h + r and axis not in axes]
         operands = (a.squeeze(), h, b.squeeze(), r, kept)
         result = jnp.einsum(*operands, precision=lax.Precision.HIGHEST)
-        return result.reshape(eqn.outvars[0].aval.shape)
+        return result.reshape([n for axis, n in enumerate(summed.shape) if axis not in axes])
 
     return (product, factors) if all(v.dtype == summed.dtype for v in factors) else None
 

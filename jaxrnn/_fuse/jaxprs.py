@@ -136,13 +136,17 @@ def _is_the_users(file: str) -> bool:
     path = Path(file)
     if {"site-packages", "dist-packages"} & set(path.parts):
         return not _LIBRARIES.intersection(path.parts)
-    folders = (Path(__file__).parents[1], Path(jax.__file__).parent, sysconfig.get_path("stdlib"))
+    folders = (
+        Path(__file__).parents[1],
+        Path(jax.__file__).parent,
+        Path(sysconfig.get_path("stdlib")),
+    )
     return not (any(map(path.is_relative_to, folders)) or file.startswith("<frozen"))
 
 
 def _lines(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
     """The calls that led to the equation since its jaxpr began, innermost first."""
-    stack = eqn.source_info.traceback
+    stack: Any = eqn.source_info.traceback
     return ((frame.file_name, frame.line_num) for frame in (stack.frames if stack else ()))
 
 

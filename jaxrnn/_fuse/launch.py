@@ -131,7 +131,9 @@ class Launch:
         gates = copied(sequences[-1])
         if len(sequences) == 2:
             precision = _precision(term.data.value.node for term in self.stored)
-            gates = contract("tbi,ih->tbh", sequences[0], gates, precision, native=True)
+            # With the kernels' axis of directions, or XLA on a CPU would copy it to add that.
+            gates = contract("tbi,idh->tbdh", sequences[0], gates[:, None], precision, native=True)
+            gates = gates[:, :, 0]
         unit = functools.partial(lax.broadcasted_iota, jnp.int32, (1, 1, copies * hidden), 2)
         flags = [unit() >= copy * hidden for copy in range(1, copies)]
         cell = Cell("scan", len(self.gates), self._step, self._operand)

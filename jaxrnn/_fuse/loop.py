@@ -10,7 +10,7 @@ from jaxrnn._core.explain import DESCRIBERS
 from jaxrnn._fuse import jaxprs
 from jaxrnn._fuse.graph import Graph, Node, Value, ancestors, constant
 
-_PRODUCTS = frozenset({"conv_general_dilated", "cpu_matmul", "dot_general", "ragged_dot_general"})
+_PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})
 
 
 def members(carries: int) -> Iterator[int]:

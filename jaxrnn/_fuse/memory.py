@@ -43,7 +43,7 @@ def peak(closed: Any) -> int:
 
     results = set(owners(jaxpr.outvars))
     last = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in owners([*eqn.invars, *eqn.outvars])}
-    freed = collections.defaultdict(list)
+    freed: dict[int, list[Any]] = collections.defaultdict(list)
     for variable, position in last.items():
         freed[position] += [] if variable in results else [variable.aval]
     held = most = 0

@@ -66,7 +66,8 @@ def _joined(loop: Loop, cycles: list[Cycle]) -> list[Cycle]:
 
 def _in_order(loop: Loop, cycles: list[Cycle]) -> list[Cycle]:
     needs = {c.carries: loop.reach(c.carries) & ~c.carries for c in cycles}
-    ordered, done = [], 0
+    ordered: list[Cycle] = []
+    done = 0
     while len(ordered) < len(cycles):
         ready = [c for c in cycles if not c.carries & done and not needs[c.carries] & ~done]
         if not ready:

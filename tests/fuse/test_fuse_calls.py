@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jaxrnn
 
 native = functools.partial(jaxrnn.fuse, implementation="native")
-BOUND = tolerance("float32")
+BOUND = tolerance("float32", "highest")
 with_a_norm = looped(lambda w, r, h, x: jax.nn.standardize(h @ r + x @ w))
 
 
@@ -67,8 +67,7 @@ def test_transformations_outside_it():
         mapped = jax.vmap(fn, (None, 0, None, None))(w, jnp.stack([r, r.T]), h, x)
         return mapped, jax.jvp(lambda r: fn(w, r, h, x), (r,), (r.T,))
 
-    with jax.default_matmul_precision("highest"):
-        actual, expected = (jax.jit(lambda f=f: transformed(f))() for f in (native(elman), elman))
+    actual, expected = (jax.jit(lambda f=f: transformed(f))() for f in (native(elman), elman))
     assert_close(actual, expected, 1e-5)
 
 
@@ -161,7 +160,7 @@ def test_a_closed_over_tracer_and_a_solve_before_the_loop():
 
         return wrap(fn)(x)
 
-    with jax.checking_leaks(), jax.default_matmul_precision("highest"):
+    with jax.checking_leaks():
         actual, expected = (
             jax.jit(jax.grad(loss), static_argnums=1)(r, f) for f in (native, jax.jit)
         )

@@ -190,8 +190,7 @@ def test_a_boolean_state_and_integers_made_of_comparisons():
 
         return lax.scan(step, (h, h > 0), x)
 
-    with jax.default_matmul_precision("highest"):
-        check(fn, *problem())
+    check(fn, *problem())
 
 
 def test_an_integer_state_leaves_the_loop():
@@ -241,9 +240,9 @@ def test_an_embedding_and_a_read_out_in_the_body():
     check(fn, *problem()[:3])
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
-def test_every_float_type(dtype):
-    with jax.enable_x64(dtype == jnp.float64):
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64])
+def test_every_float_type_at_the_default_precision(dtype):
+    with jax.enable_x64(dtype == jnp.float64), jax.default_matmul_precision("default"):
         check(looped(lambda w, r, h, x: gated(x @ w + h @ r, h)), *problem(2, dtype=dtype))
 
 

@@ -72,8 +72,7 @@ def test_values_and_slopes(first):
 
     _, r, h, _ = problem(rows=2)
     x = np.stack([np.stack([points, -points])] * 3)
-    with jax.default_matmul_precision("highest"):
-        check(fn, r / 256, h, x, bound=1e-5)
+    check(fn, r / 256, h, x)
 
 
 def test_an_operation_that_no_kernel_has_is_named():

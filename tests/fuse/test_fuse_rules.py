@@ -137,8 +137,7 @@ def test_second_derivatives_use_a_rule_that_calls_its_own_function():
         slope = jax.grad(lambda r: fn(w, r, h, x)[0].sum())
         return jax.jit(jax.grad(lambda r: (slope(r) ** 2).sum()))(r)
 
-    with jax.default_matmul_precision("highest"):
-        assert_close(curvature(jaxrnn.fuse(fn, implementation="native")), curvature(unrolled), 1e-5)
+    assert_close(curvature(jaxrnn.fuse(fn, implementation="native")), curvature(unrolled), 1e-5)
 
 
 def test_a_loop_within_a_custom_vjp_is_fused_in_its_rules_too():
@@ -184,7 +183,7 @@ def same_numbers(fn, *args):
     """NaN and infinity where the loop as written has them, and nowhere else."""
     actual = jax.jit(with_gradients(jaxrnn.fuse(fn, implementation="native")))(*args)
     for a, e in zip(*map(jax.tree.leaves, (actual, as_written(fn, *args))), strict=True):
-        np.testing.assert_allclose(a, e, rtol=0, atol=50 * tolerance("float32"))
+        np.testing.assert_allclose(a, e, rtol=0, atol=50 * tolerance("float32", "highest"))
     return actual
 
 
@@ -253,5 +252,5 @@ def test_a_result_with_no_cotangent_adds_no_nan():
     assert_close(
         jax.jit(with_gradients(first))(*problem()),
         as_written(lambda *args: fn(*args)[0][0], *problem()),
-        tolerance("float32"),
+        tolerance("float32", "highest"),
     )
