@@ -49,7 +49,7 @@ Failure compile(const std::string& source, Module& module) {
       "'" COMPILER "' '@" BUILD_FOLDER "/" + kind + ".options' -shared -x c++ - -o '" + path + "'";
   FILE* compiler = popen(command.c_str(), "w");
   if (compiler) std::fputs(source.c_str(), compiler);
-  if (!compiler || pclose(compiler)) return "this did not compile:\n" + source;
+  if (!compiler || pclose(compiler)) return "the kernels did not compile";
   module.handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   std::remove(path.c_str());
   return module.handle ? Failure() : dlerror();

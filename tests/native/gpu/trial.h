@@ -36,7 +36,7 @@ class TrialSource {
 
  private:
   static constexpr int kSmallHidden = 280;
-  static constexpr double kMostWork = 6e7;  // in rows times H², over all groups
+  static constexpr double kSmallWork = 3e6, kLargeWork = 4e7;  // in rows times H², over all groups
 
   bool serves(const Program& program) const {
     Problem p = problem_of(program, cell_.dtype, {1, 1, /*batch=*/16, /*steps=*/1}, false);
@@ -63,7 +63,7 @@ class TrialSource {
     const Call call{
         sets,   directions,       batch, steps, hidden, coin(), directions == 1 && coin(),
         coin(), between(0, 3) > 0};
-    if (1.0 * sets * directions * batch * hidden * hidden > kMostWork) return {};
+    if (1.0 * sets * directions * batch * hidden * hidden > (large ? kLargeWork : kSmallWork)) return {};
 
     // On a whole card, the plan would give every row a team of its own.
     Device device = device_;
