@@ -137,7 +137,8 @@ void wake(const std::vector<Thread*>& threads) {
 // True for the last lane to come.
 bool arrive(const char* instruction) {
   Warp& warp = *running->warp;
-  if (warp.arrived && std::string_view(instruction) != warp.instruction)
+  if (warp.arrived && instruction != warp.instruction &&
+      std::string_view(instruction) != warp.instruction)
     fail("the lanes of a warp wait at different instructions");
   warp.instruction = instruction;
   warp.arrived = (warp.arrived + 1) % kLanes;
