@@ -16,6 +16,7 @@ from jaxrnn._flax import unroll as _flax_unroll
 
 with _extras.needs("jaxrnn.linen", "flax"):
     from flax import linen as nn
+    from flax.core import lift
     from flax.core.scope import in_filter
 
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
@@ -220,7 +221,22 @@ def _fused_cell(rnn: nn.RNN, fuse: Any = _flax_cells.fuse) -> _flax_cells.FusedC
     return fuse(function, cell, *blocks, dtype=cell.dtype)
 
 
+def _lifted_fuse(fn: Any, implementation: Any) -> Any:
+    """`fuse` of a function of scopes, whose variables and random streams become its arguments."""
+
+    def packed(enter: Any, leave: Any, *arguments: Any) -> Any:
+        def pure(variables: Any, streams: Any, *arguments: Any) -> Any:
+            scopes = enter(variables, streams)
+            return fn(scopes, *arguments), leave(scopes)
+
+        return jaxrnn.fuse(pure, implementation=implementation)(*arguments)
+
+    return lift.pack(packed, (True,), (True,), (True,))
+
+
 def _runner(rnn: nn.RNN, init_key: Any) -> _flax_unroll.Runner:
+    implementation = getattr(rnn, "implementation", None)
+
     def initial_carry(shape: tuple[int, ...]) -> Any:
         key = jax.random.key(0) if init_key is None else init_key
         return rnn.cell.initialize_carry(key, shape)
@@ -236,13 +252,15 @@ def _runner(rnn: nn.RNN, init_key: Any) -> _flax_unroll.Runner:
             variable_carry=rnn.variable_carry,
             split_rngs=rnn.split_rngs,
         )
-        return loop(rnn.cell, carry, inputs)
+        if rnn.is_initializing():
+            return loop(rnn.cell, carry, inputs)
+        fused = nn.transforms.lift_transform(_lifted_fuse, loop, implementation)
+        return fused(rnn.cell, carry, inputs)
 
     # `init` finds no parameters and so takes Flax's scan, which draws Flax's values.
-    implementation = getattr(rnn, "implementation", None)
     return _flax_unroll.Runner(
         feature_axes=rnn.cell.num_feature_axes,
-        implementation=None if rnn.is_initializing() else implementation,
+        implementation=implementation,
         initial_carry=initial_carry,
         fused_cell=lambda: _fused_cell(rnn),
         scan=scan,

@@ -192,8 +192,8 @@ class SimpleRNN(_Stack):
 class RNN(nnx.RNN):
     """`nnx.RNN`, with its arguments, carry and state, on jaxrnn's kernels.
 
-    Flax's own LSTM, GRU and simple cells are fused. Any other cell runs through
-    Flax's scan, unless `implementation="native"`, which raises and says why.
+    Flax's own LSTM, GRU and simple cells run as our named layers. Any other cell runs as
+    Flax's scan under `jaxrnn.fuse`, which takes `implementation`.
 
     Unlike Flax: outputs past `seq_lengths` are 0, an empty row returns its initial
     carry, bad concrete lengths raise (traced ones are clamped), any number of batch
@@ -315,6 +315,7 @@ def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:
     stream = rnn.rngs if rngs is None else rngs
     if isinstance(stream, nnx.Rngs):
         stream = stream.carry.fork()
+    implementation = getattr(rnn, "implementation", None)
 
     def scan(step: _flax_unroll.Step, carry: Any, inputs: Any, axis: int) -> Any:
         broadcast: dict[Any, Any] = {nnx.All(nnx.RngState, rnn.broadcast_rngs): None}
@@ -326,11 +327,12 @@ def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:
             unroll=rnn.unroll,
         )
         fresh_keys = nnx.split_rngs(splits=1, only=rnn.broadcast_rngs, squeeze=True)
-        return fresh_keys(loop)(rnn.cell, carry, inputs)
+        fused = jaxrnn.fuse(fresh_keys(loop), implementation=implementation)
+        return fused(rnn.cell, carry, inputs)
 
     return _flax_unroll.Runner(
         feature_axes=rnn.cell.num_feature_axes,
-        implementation=getattr(rnn, "implementation", None),
+        implementation=implementation,
         initial_carry=lambda shape: _tabulate.initialize_carry(rnn.cell, shape, stream),
         fused_cell=lambda: _fused_cell(rnn),
         scan=scan,

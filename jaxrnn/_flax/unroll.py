@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ import jax.numpy as jnp
 
 import jaxrnn
 from jaxrnn._core import checks as _checks
-from jaxrnn._core.explain import Record, tag
 from jaxrnn._flax.batch import Batch, checked_batch
 from jaxrnn._flax.cells import FusedCell, NotFusableError
 
@@ -29,7 +27,7 @@ class Runner(NamedTuple):
     initial_carry: Callable[[tuple[int, ...]], Carry]
     # Raises `NotFusableError` for a cell that we do not know in full.
     fused_cell: Callable[[], FusedCell]
-    # (step, carry, inputs, time axis) -> (carry, outputs), by Flax's own scan.
+    # (step, carry, inputs, time axis) -> (carry, outputs), by Flax's own scan under `fuse`.
     scan: Callable[[Step, Carry, Any, int], tuple[Carry, Any]]
 
 
@@ -118,19 +116,7 @@ def run_both_ways(
 class _Direction(NamedTuple):
     runner: Runner
     carry: Carry
-    cell: FusedCell | None
-    obstacle: str = ""  # why there is no cell
-
-
-@dataclasses.dataclass(frozen=True)
-class _Fallback:
-    """The note for `explain` on a cell that runs through Flax's scan."""
-
-    obstacle: str
-
-    def __call__(self, _: Any) -> Record:
-        reason = f"the cell runs through Flax's scan, because {self.obstacle}"
-        return Record("flax_scan", "xla", "reference", reason, 0, 0)
+    cell: FusedCell | None  # None: no named layer computes it
 
 
 def _prepare(runner: Runner, batch: Batch, carry: Carry) -> _Direction:
@@ -145,14 +131,9 @@ def _prepare(runner: Runner, batch: Batch, carry: Carry) -> _Direction:
         if dtype is None:
             dtype = jnp.result_type(batch.x, h, *jax.tree.leaves(cell.weights))
         if not {jnp.dtype(dtype), h.dtype} <= set(_checks.FLOAT_TYPES):
-            raise NotFusableError(f"it computes in {dtype} on a carry of {h.dtype}")
-    except NotFusableError as reason:
-        if runner.implementation == "native":
-            raise ValueError(
-                f'RNN: implementation="native" cannot run this cell, because {reason}. '
-                "With implementation=None it runs through Flax's scan."
-            ) from None
-        return _Direction(runner, carry, None, str(reason))
+            return _Direction(runner, carry, None)
+    except NotFusableError:
+        return _Direction(runner, carry, None)
     options = cell.options | {
         "dtype": jax.dtypes.canonicalize_dtype(dtype),
         "implementation": runner.implementation,
@@ -277,8 +258,7 @@ def _scan(direction: _Direction, batch: Batch) -> tuple[Carry, Any]:
         new_carry, y = cell(seen, _keep(valid, x))
         return jax.tree.map(hold, new_carry, carry), _keep(valid, y)
 
-    # An input, since a caller may use only the carry or only the outputs.
-    inputs = (tag(batch.x, _Fallback(direction.obstacle), None), batch.valid(), batch.resets)
+    inputs = (batch.x, batch.valid(), batch.resets)
     return direction.runner.scan(step, direction.carry, inputs, batch.time_axis)
 
 

@@ -1,4 +1,4 @@
-"""Where the stand-ins go beyond Flax, which must hold for fused and scanned cells alike."""
+"""Where the stand-ins go beyond Flax, which must hold for named and scanned cells alike."""
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,11 @@ from flax_apis import HIDDEN, INPUTS, each_api
 import jaxrnn
 
 X = normal(3, 5, INPUTS)
-each_path = pytest.mark.parametrize("fused", [True, False], ids=["fused", "scanned"])
+each_path = pytest.mark.parametrize("fused", [True, False], ids=["named", "scanned"])
 
 
 def rnn(api, fused=True, lib=None, **fields):
-    """The same cell on either path: a tanh in disguise is not fused."""
+    """The same cell on either path: a tanh in disguise goes through `fuse`."""
     activation = jnp.tanh if fused else lambda x: jnp.tanh(x)
     cell = api.module(api.flax.OptimizedLSTMCell, activation_fn=activation)
     return (lib or api.ours).RNN(cell, **fields)
@@ -127,17 +127,22 @@ def test_bad_shapes(api):
             model.apply(model.params, X, initial_carry=carry)
 
 
+def beyond_fuse(api, **fields):
+    cell = api.module(api.flax.SimpleCell, activation_fn=lambda x: jnp.cumsum(x, -1))
+    return api.ours.RNN(cell, **fields)
+
+
 @each_api
 def test_native_says_why_a_cell_is_not_fused(api):
-    model = api.model(rnn(api, fused=False, implementation="native"), X)
-    with pytest.raises(ValueError, match=r"because its gate_fn and activation_fn are not"):
+    model = api.model(beyond_fuse(api, implementation="native"), X)
+    with pytest.raises(ValueError, match=r"native.* cannot take the loop .*cumsum"):
         model.apply(model.params, X)
 
 
 @each_api
 @pytest.mark.parametrize("used", [0, 1], ids=["carry", "outputs"])
 def test_explain_says_why_a_cell_is_not_fused(api, used):
-    model = api.model(rnn(api, fused=False, return_carry=True, reverse=True), X)
+    model = api.model(beyond_fuse(api, return_carry=True, reverse=True), X)
 
     def loss(params, x):
         return jax.tree.leaves(model.apply(params, x)[used])[0].sum()
@@ -145,17 +150,18 @@ def test_explain_says_why_a_cell_is_not_fused(api, used):
     mapped = jax.vmap(lambda params, x: loss(params, x[None]), (None, 0))
     for function in (loss, jax.jit(jax.grad(loss, (0, 1))), mapped):
         (record,) = jaxrnn.explain(function, model.params, X)
-        assert (record.op, record.implementation) == ("flax_scan", "xla")
-        assert "because its gate_fn and activation_fn are not" in record.reason
+        assert (record.op, record.implementation) == ("scan", "xla")
+        assert "cumsum" in record.reason
 
 
 @each_api
-def test_forward_mode(api, implementation):
+@each_path
+def test_forward_mode(api, fused, implementation):
     def tangent(module):
         model = api.model(module, X)
         return jax.jit(lambda x: jax.jvp(lambda x: model.apply(model.params, x), (x,), (x,)))(X)
 
-    ours = rnn(api, implementation=implementation)
+    ours = rnn(api, fused, implementation=implementation)
     assert_agree(tangent(ours), tangent(rnn(api, lib=api.flax)))
 
 

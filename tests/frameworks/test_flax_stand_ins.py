@@ -39,14 +39,17 @@ def results_and_gradients(model, params, x, carry, arguments, mask=None):
     return both(params, x, carry)
 
 
-def check_against_flax(api, build, *, calls, x=X, random_carry=False, **arguments):
-    """`build(library)` makes a module, whose forward pass must hold `calls` of our layers."""
+def check_against_flax(api, build, *, calls, left=False, x=X, random_carry=False, **arguments):
+    """`build(library)` makes a module, whose forward pass must hold `calls` of our named layers.
+
+    With none of them, `fuse` must have taken its loop, or else `left` it.
+    """
     theirs, ours = (api.model(build(lib), x, **arguments) for lib in (api.flax, api.ours))
     assert jax.tree.map(np.shape, ours.params) == jax.tree.map(np.shape, theirs.params)
     params = theirs.params
-    ops = [record.op for record in jaxrnn.explain(lambda: ours.apply(params, x, **arguments))]
-    assert ops
-    assert len(ops) - ops.count("flax_scan") == calls
+    records = jaxrnn.explain(lambda: ours.apply(params, x, **arguments))
+    assert {record.implementation for record in records} == {"xla" if left else "native"}, records
+    assert sum(record.source is None for record in records) == calls
 
     carry = mask = None
     if random_carry:
@@ -60,14 +63,14 @@ def check_against_flax(api, build, *, calls, x=X, random_carry=False, **argument
     assert_agree(results_and_gradients(ours, params, x, carry, arguments), expected)
 
 
-FUSED = {
+NAMED = {
     "LSTMCell": ("LSTMCell", {}),
     "OptimizedLSTMCell": ("OptimizedLSTMCell", {}),
     "GRUCell": ("GRUCell", {}),
     "SimpleCell": ("SimpleCell", {}),
     "relu": ("SimpleCell", {"activation_fn": jax.nn.relu}),
 }
-NOT_FUSED = {
+UNNAMED = {
     "residual": ("SimpleCell", {"residual": True}),
     "gelu": ("SimpleCell", {"activation_fn": jax.nn.gelu}),
     "hard_sigmoid": ("GRUCell", {"gate_fn": jax.nn.hard_sigmoid}),
@@ -75,18 +78,18 @@ NOT_FUSED = {
 }
 # One cell for each of our two paths, and how many of our layers it calls.
 each_path = pytest.mark.parametrize(
-    ("options", "calls"), [({}, 1), ({"residual": True}, 0)], ids=["fused", "scanned"]
+    ("options", "calls"), [({}, 1), ({"residual": True}, 0)], ids=["named", "scanned"]
 )
 
 
 @each_api
-@pytest.mark.parametrize("case", [*FUSED, *NOT_FUSED])
+@pytest.mark.parametrize("case", [*NAMED, *UNNAMED])
 def test_every_cell(api, case):
-    name, options = (FUSED | NOT_FUSED)[case]
+    name, options = (NAMED | UNNAMED)[case]
     check_against_flax(
         api,
         lambda lib: lib.RNN(cell(api, name, **options)),
-        calls=case in FUSED,
+        calls=case in NAMED,
         random_carry=True,
         seq_lengths=LENGTHS,
     )
@@ -102,7 +105,7 @@ def test_every_cell(api, case):
 )
 def test_cells_that_only_linen_has(make, x):
     build = lambda lib: lib.RNN(make(), reverse=True)  # noqa: E731
-    check_against_flax(Linen, build, calls=0, x=x, seq_lengths=LENGTHS)
+    check_against_flax(Linen, build, calls=0, left=x.ndim > 3, x=x, seq_lengths=LENGTHS)
 
 
 @each_api
@@ -164,7 +167,7 @@ def test_bidirectional_calls_a_subclass_of_rnn(api):
 
 
 @each_api
-def test_a_subclass_of_a_cell_is_not_fused(api):
+def test_a_subclass_of_a_cell_is_fused_as_written(api):
     class Halved(api.flax.SimpleCell):
         def __call__(self, carry, inputs):
             return super().__call__(carry / 2, inputs)
@@ -172,7 +175,7 @@ def test_a_subclass_of_a_cell_is_not_fused(api):
     check_against_flax(api, lambda lib: lib.RNN(api.module(Halved)), calls=0)
 
 
-def test_a_lora_adapter_is_not_fused():
+def test_a_lora_adapter_is_fused_as_written():
     def build(lib):
         adapted = cell(Nnx, "GRUCell")
         adapted.dense_i = nnx.LoRALinear(INPUTS, 3 * HIDDEN, lora_rank=2, rngs=nnx.Rngs(1))
@@ -195,7 +198,10 @@ def test_an_interceptor_still_sees_the_sublayers():
 def test_parameters_that_differ_by_step_are_not_fused():
     scanned = {"variable_axes": {"params": 0}, "variable_broadcast": False}
     check_against_flax(
-        Linen, lambda lib: lib.RNN(linen.SimpleCell(HIDDEN), reverse=True, **scanned), calls=0
+        Linen,
+        lambda lib: lib.RNN(linen.SimpleCell(HIDDEN), reverse=True, **scanned),
+        calls=0,
+        left=True,
     )
 
 
@@ -272,4 +278,57 @@ def test_nnx_draws_flaxs_carries_and_keeps_its_random_state(options, calls):
         outputs = calls_in_turn(*state)
         return outputs, nnx.to_pure_dict(nnx.state(state, nnx.RngCount))
 
+    assert_agree(run(jaxrnn.nnx), run(nnx))
+
+
+def test_linen_keeps_a_cells_random_draws_and_variables():
+    class Noisy(linen.SimpleCell):
+        @linen.compact
+        def __call__(self, h, x):
+            self.variable("seen", "steps", jnp.zeros, (), int).value += 1
+            x = linen.Dropout(0.5, deterministic=False)(x)
+            return (jnp.sin(linen.Dense(HIDDEN)(jnp.concatenate([x, h], -1))),) * 2
+
+    class Twice(linen.Module):
+        lib: object
+
+        @linen.compact
+        def __call__(self, x):
+            streams = {"params": False, "dropout": True}
+            rnn = self.lib.RNN(Noisy(HIDDEN), variable_carry="seen", split_rngs=streams)
+            return rnn(x), rnn(x), jax.random.key_data(self.make_rng("dropout"))
+
+    dense = {"kernel": normal(INPUTS + HIDDEN, HIDDEN), "bias": normal(HIDDEN)}
+    variables = {"params": {"Noisy_0": {"Dense_0": dense}}, "seen": {"Noisy_0": {"steps": 0}}}
+
+    def run(lib):
+        return Twice(lib).apply(variables, X, rngs={"dropout": jax.random.key(1)}, mutable="seen")
+
+    assert [r.implementation for r in jaxrnn.explain(run, jaxrnn.linen)] == ["native"] * 2
+    ours, theirs = (jax.jit(run, static_argnums=0)(lib) for lib in (jaxrnn.linen, linen))
+    assert ours[1]["seen"]["Noisy_0"]["steps"] == 10
+    assert_agree(ours, theirs)
+
+
+@pytest.mark.parametrize("broadcast", [None, "dropout"])
+def test_nnx_keeps_a_cells_random_draws_and_state(broadcast):
+    class Noisy(nnx.SimpleCell):
+        def __call__(self, h, x):
+            self.steps[...] += 1
+            return super().__call__(self.dropout(h), x)
+
+    def build(lib):
+        noisy = Nnx.module(Noisy)
+        nnx.update(noisy, random_like(nnx.state(noisy, nnx.Param)))
+        noisy.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(dropout=1))
+        noisy.steps = nnx.Variable(jnp.zeros((), int))
+        return lib.RNN(noisy, broadcast_rngs=broadcast)
+
+    def run(lib):
+        rnn = build(lib)
+        outputs = nnx.jit(lambda rnn: (rnn(X), rnn(X)))(rnn)
+        return outputs, rnn.cell.steps[...], nnx.to_pure_dict(nnx.state(rnn, nnx.RngCount))
+
+    (record,) = jaxrnn.explain(lambda rnn: rnn(X), build(jaxrnn.nnx))
+    assert record.implementation == "native"
     assert_agree(run(jaxrnn.nnx), run(nnx))
