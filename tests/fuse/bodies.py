@@ -27,6 +27,14 @@ def leaning(x, y):
 
 leaning.defjvp(lambda p, t: (leaning(*p), t[0] * jnp.cos(p[0]) - t[1] / 2))
 
+
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+
+clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.2, 0.2),))
+
 UNARY = [
     *(jnp.tanh, nn.sigmoid, nn.relu, nn.gelu, nn.silu, nn.softplus, nn.hard_tanh, nn.elu, jnp.sin),
     *(jnp.abs, jnp.arctan, nn.soft_sign, surrogate, jax.jit(jnp.cos), jnp.negative),
@@ -43,6 +51,7 @@ BINARY = [
 ]
 PRODUCTS = ("whole", "each", "sliced", "joined", "transposed", "einsum", "interleaved", "apart")
 LAYOUTS = ("rows", "columns", "vmap", "two axes", "one row", "own weights")
+MAPPED = ("vmap", "own weights")
 WRAPPERS = (
     "none",
     "jit",
@@ -120,11 +129,15 @@ def draw_body(seed):
     before = pick([None, None, *UNARY[:4], surrogate])
     # Each state takes a random expression, in which each gate and each input occurs.
     plan = [(pick(UNARY), pick(BINARY), rng.integers(1000), pick([False, True])) for _ in range(40)]
+    # A clipped gradient may leave the loop, and so may a `cond` that `vmap` turns into selects.
+    clip = pick(["old", "new", "input", "bias", "operand"]) if rng.random() < 0.2 else None
+    skips = rng.random() < 0.15 and not {"key", "loss", "counter"} & set(extras) and not clip
     shown = rng.integers(1000, size=pick([0, 1, 2]))
 
     def cell(w, carry, xs):
         hs, more = carry["states"], dict(carry["more"])
-        x, given = xs["x"], []
+        x, given = clipped(xs["x"]) if clip == "input" else xs["x"], []
+        hs = list(map(clipped, hs)) if clip == "old" else hs
         if "filter" in extras:
             x = more["filter"] = more["filter"] / 2 + x
         if "counter" in extras:
@@ -140,14 +153,15 @@ def draw_body(seed):
             "row": xs["row"][..., None],
             "held": carry["held"],
             "sequence": xs["sequence"],
-            "step": xs["row"].sum(),
+            "step": xs["row"].ravel()[0],
             "scalar": w["scalar"],
         }
         given += [value for kind, value in inputs.items() if kind in kinds]
         operand = before(hs[0]) if before else hs[0]
+        operand = clipped(operand) if clip == "operand" else operand
         z = _products(way, w, operand, x, (carry["held"], w["unit"]))
         values, choices = [*hs, *z], iter(plan)
-        total = z[0] + w["unit"]
+        total = z[0] + (clipped(w["unit"]) if clip == "bias" else w["unit"])
         for other in [*z[1:], *given, *hs[1:]]:
             unary, binary, _, swap = next(choices)
             pair = unary(total), jnp.broadcast_to(other, total.shape)
@@ -158,6 +172,7 @@ def draw_body(seed):
         for _ in hs:
             unary, binary, index, _ = next(choices)
             new.append(jnp.tanh(total / 2 + binary(unary(values[index % len(values)]), total) / 3))
+        new = list(map(clipped, new)) if clip == "new" else new
         if "zoneout" in kinds:
             new = [jnp.where(xs["sequence"] > 0.5, h, n) for h, n in zip(hs, new, strict=True)]
         ys = [new[0], *([*values, *new][i % (len(values) + len(new))] for i in shown)]
@@ -177,8 +192,13 @@ def draw_body(seed):
         carry, ys = cell(w, turned(carry), xs)
         return turned(carry), [y.T for y in ys]
 
+    def skipping(step, carry, xs):
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, carry, xs)[1])
+        return lax.cond(xs["row"].ravel()[0] > -0.4, step, lambda c, _: (c, zeros), carry, xs)
+
     def loop(w, carry, xs):
         step = functools.partial(in_columns if layout == "columns" else cell, w)
+        step = functools.partial(skipping, step) if skips else step
         step = {"jit of the body": jax.jit, "checkpoint of the body": jax.checkpoint}.get(
             wrapper, lambda f: f
         )(step)
@@ -192,7 +212,7 @@ def draw_body(seed):
 
     def function(w, carry, xs):
         run = loop
-        if layout in ("vmap", "own weights"):
+        if layout in MAPPED:
             run = jax.vmap(loop, (0 if layout == "own weights" else None, 0, 1))
         if wrapper == "cond":
             other = functools.partial(
@@ -221,4 +241,5 @@ def draw_body(seed):
         "sequence": uniform(steps, *rows, hidden),
     }
     facts = (steps, rows, hidden, gates, states, way, layout, wrapper, extras, kinds, obstacle)
-    return Body(function, (w, carry, xs), obstacle is None, repr(facts))
+    doubtful = clip == "old" or (clip and way == "apart") or (skips and layout in MAPPED)
+    return Body(function, (w, carry, xs), not (obstacle or doubtful), repr((*facts, clip, skips)))
