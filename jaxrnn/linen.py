@@ -31,6 +31,8 @@ class _Stack(nn.Module):
     bias: bool = True
     time_major: bool = False
     reverse: bool = False
+    return_all_states: bool = False
+    chunk_size: int | None = None
     dropout: float = 0.0
     deterministic: bool | None = None
     rng_collection: str = "dropout"
@@ -51,7 +53,9 @@ class _Stack(nn.Module):
         state: Any = None,
         *,
         lengths: Any = None,
+        mask: Any = None,
         resets: Any = None,
+        reset_state: Any = None,
         deterministic: bool | None = None,
     ) -> tuple[jax.Array, Any]:
         """Returns `(y, state)`. With dropout, give `deterministic` here or as a field."""
@@ -67,7 +71,18 @@ class _Stack(nn.Module):
         key = None
         if self.dropout and not nn.merge_param("deterministic", self.deterministic, deterministic):
             key = self.make_rng(self.rng_collection)
-        return _flax_stack.apply(self._kind, self, stored, x, state, lengths, resets, key)
+        return _flax_stack.apply(
+            self._kind,
+            self,
+            stored,
+            x,
+            state,
+            key,
+            lengths=lengths,
+            mask=mask,
+            resets=resets,
+            reset_state=reset_state,
+        )
 
 
 class _Parameters(nn.Module):
@@ -87,7 +102,7 @@ class _Parameters(nn.Module):
 
 
 class LSTM(_Stack):
-    """A stack of LSTM layers: `y, (h, c) = module(x, state, lengths=, resets=)`.
+    """LSTM layers: `y, (h, c) = module(x, state, lengths=, mask=, resets=, reset_state=)`.
 
     `LSTM(hidden_features, num_layers=1, ...)` has the options and the parameter tree
     of `jaxrnn.nnx.LSTM`. The input width is read from x.

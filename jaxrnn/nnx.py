@@ -27,6 +27,8 @@ class _Stack(nnx.Module):
     # Pickles of format version 1 lack these.
     activation: Any = None
     gate_activation: Any = None
+    return_all_states: bool = False
+    chunk_size: int | None = None
 
     def __init__(
         self,
@@ -39,6 +41,8 @@ class _Stack(nnx.Module):
         bias: bool = True,
         time_major: bool = False,
         reverse: bool = False,
+        return_all_states: bool = False,
+        chunk_size: int | None = None,
         dropout: float = 0.0,
         deterministic: bool = False,
         rng_collection: str = "dropout",
@@ -59,6 +63,8 @@ class _Stack(nnx.Module):
         self.bias = bias
         self.time_major = time_major
         self.reverse = reverse
+        self.return_all_states = return_all_states
+        self.chunk_size = chunk_size
         self.dropout = dropout
         self.deterministic = deterministic
         self.rng_collection = rng_collection
@@ -86,7 +92,9 @@ class _Stack(nnx.Module):
         state: Any = None,
         *,
         lengths: Any = None,
+        mask: Any = None,
         resets: Any = None,
+        reset_state: Any = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> tuple[jax.Array, Any]:
@@ -100,7 +108,18 @@ class _Stack(nnx.Module):
                     "so it has no dropout stream. Pass rngs to the call."
                 )
             key = stream[self.rng_collection]() if isinstance(stream, nnx.Rngs) else stream()
-        y, final = _flax_stack.apply(self._kind, self, vars(self), x, state, lengths, resets, key)
+        y, final = _flax_stack.apply(
+            self._kind,
+            self,
+            vars(self),
+            x,
+            state,
+            key,
+            lengths=lengths,
+            mask=mask,
+            resets=resets,
+            reset_state=reset_state,
+        )
         return y, _tabulate.printable(self, final)
 
     def set_view(self, deterministic: bool | None = None) -> None:
@@ -114,11 +133,11 @@ class _Stack(nnx.Module):
 
 
 class LSTM(_Stack):
-    """A stack of LSTM layers: `y, (h, c) = module(x, state, lengths=, resets=)`.
+    """LSTM layers: `y, (h, c) = module(x, state, lengths=, mask=, resets=, reset_state=)`.
 
-    It takes the options of `jaxrnn.init_lstm` (`bidirectional`, `merge`, `bias`) and
-    of `jaxrnn.lstm` (`time_major`, `reverse`, `dropout`, `dtype`, `precision`,
-    `implementation`), and Flax's `param_dtype`, `kernel_init`, `recurrent_kernel_init`,
+    It takes the options of `jaxrnn.init_lstm` (`bidirectional`, `merge`, `bias`), the static
+    ones of `jaxrnn.lstm` (`time_major`, `dropout`, `chunk_size` and so on),
+    and Flax's `param_dtype`, `kernel_init`, `recurrent_kernel_init`,
     `bias_init`, `deterministic` and `rng_collection`. Parameters are stored as
     `layer_{l}/{forward,backward}/{field}`, with the fields of `jaxrnn.Weights`.
     """

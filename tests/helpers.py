@@ -89,6 +89,11 @@ def restricted(limits):
         _native._describe.cache_clear()
 
 
+def soft_gate(x):
+    """A gate's activation that the oracle knows."""
+    return 0.5 + jax.nn.soft_sign(x) / 2
+
+
 def random_like(shapes, rng, scale=1.0):
     return jax.tree.map(lambda s: (scale * rng.uniform(-1, 1, s.shape)).astype(s.dtype), shapes)
 
@@ -105,12 +110,16 @@ class Problem:
     resets: object
     cotangents: tuple
     options: dict
+    mask: object = None
+    reset_state: object = None
 
     replace = dataclasses.replace
 
     @property
     def arguments(self):
-        return self.params, self.x, self.state, self.lengths, self.resets
+        rare = self.mask is not None or self.reset_state is not None
+        more = (self.mask, self.reset_state) if rare else ()
+        return self.params, self.x, self.state, self.lengths, self.resets, *more
 
     @property
     def bound(self):
@@ -118,30 +127,48 @@ class Problem:
         return tolerance(dtype, self.options.get("precision"))
 
     def function(self, implementation="native"):
-        """`(params, x, state, lengths, resets) -> (y, state)`."""
+        """`(*arguments) -> (y, state)`."""
         layer = functools.partial(getattr(jaxrnn, self.layer), implementation=implementation)
-        return lambda params, x, state, lengths, resets: layer(
-            params, x, state, lengths=lengths, resets=resets, **self.options
+        return lambda params, x, state, lengths, resets, mask=None, reset_state=None: layer(
+            params,
+            x,
+            state,
+            lengths=lengths,
+            resets=resets,
+            mask=mask,
+            reset_state=reset_state,
+            **self.options,
         )
 
     def with_gradients(self, implementation="native", wrap=lambda f: f):
-        """`(*arguments, cotangents) -> ((y, state), (dparams, dx, dstate))` of `wrap(function)`."""
+        """`(*arguments, cotangents) -> ((y, state), (dparams, dx, dstate))` of `wrap(function)`.
+
+        The gradient of any `reset_state` is a fourth.
+        """
         function = wrap(self.function(implementation))
 
-        def both(params, x, state, lengths, resets, cotangents):
-            results, pull = jax.vjp(lambda *a: function(*a, lengths, resets), params, x, state)
+        def both(*arguments):
+            *arguments, cotangents = arguments
+            end = 6 if self.reset_state is not None else len(arguments)
+            results, pull = jax.vjp(
+                lambda *a: function(*a[:3], *arguments[3:end], *a[3:]),
+                *arguments[:3],
+                *arguments[end:],
+            )
             return results, pull(jax.tree.structure(results).unflatten(jax.tree.leaves(cotangents)))
 
         return both
 
     def run(self, implementation="native"):
         """Results and gradients under strict promotion, having checked which kernels ran."""
-        expected = launches(implementation, len(self.params))
+        calls, chunked = self._calls()
+        expected = launches(implementation, calls)
+        expected += launches(implementation, calls * chunked, gradient=False)
         return self._run(expected, self.with_gradients(implementation), self.cotangents)
 
     def infer(self, implementation="native"):
         """The results alone, from a program with no gradient in it."""
-        expected = launches(implementation, len(self.params), gradient=False)
+        expected = launches(implementation, self._calls()[0], gradient=False)
         return self._run(expected, self.function(implementation))
 
     def expected(self, **more):
@@ -150,15 +177,24 @@ class Problem:
         if "dtype" in self.options:
             params, x = jax.tree.map(lambda a: a.astype(self.options["dtype"]), (params, x))
         options = {"lengths": self.lengths, "resets": self.resets, **self.options, **more}
+        options = {"mask": self.mask, "reset_state": self.reset_state, **options}
         results, pull = oracle(self.layer, params, x, self.state, **options)
-        dparams, dx, dstate = pull(*self.cotangents)
-        return results, (dparams, dx, None if self.state is None else dstate)
+        dparams, dx, dstate, *d_reset = pull(*self.cotangents)
+        return results, (dparams, dx, None if self.state is None else dstate, *d_reset)
 
     def check(self, implementation="native", times=1):
         """Holds results and gradients to `times` the accuracy table, and returns them."""
         actual = self.run(implementation)
         assert_close(actual, self.expected(), times * self.bound)
         return actual
+
+    def _calls(self):
+        """How many time loops the program holds for each pass, and whether they are chunks."""
+        steps = self.x.shape[0 if self.options.get("time_major") else -2]
+        size = self.options.get("chunk_size") or steps
+        if size >= steps:
+            return len(self.params), False
+        return len(self.params) * len(self.params[0]) * (2 if steps % size else 1), True
 
     def _run(self, expected, function, *more):
         with (
@@ -184,6 +220,8 @@ def make_problem(
     state=True,
     lengths=None,  # True for random ones
     resets=None,  # likewise
+    mask=None,  # likewise
+    reset_state=False,
     bias=True,
     proj_size=None,
     peephole=False,
@@ -213,8 +251,8 @@ def make_problem(
     rows = () if batch is None else (batch,)
     plane = (steps, *rows) if options.get("time_major") else (*rows, steps)
 
-    def draw_state():
-        h, c = (draw(acc, layers * directions, *rows, size) for size in (output, hidden))
+    def draw_state(lead=rows):
+        h, c = (draw(acc, layers * directions, *lead, size) for size in (output, hidden))
         return jaxrnn.LSTMState(h, c) if layer == "lstm" else h
 
     if lengths is True:
@@ -231,8 +269,13 @@ def make_problem(
         draw_state() if state else None,
         None if lengths is None else np.asarray(lengths, np.int32),
         None if resets is None else np.asarray(resets, bool),
-        (draw(jnp.dtype(options.get("dtype", real)), *plane, joined), draw_state()),
+        (
+            draw(jnp.dtype(options.get("dtype", real)), *plane, joined),
+            draw_state(plane if options.get("return_all_states") else rows),
+        ),
         options,
+        rng.random(plane) < 0.6 if mask is True else None if mask is None else np.asarray(mask),
+        draw_state() if reset_state else None,
     )
 
 

@@ -25,6 +25,7 @@ def clear_of_kinks(problem):
     rounded = jax.tree.map(lambda a: a.astype(real), params)
     x = np.pad(problem.x, [(0, 0)] * (problem.x.ndim - 1) + [(0, len(layer) * width)])
     options = problem.options | {"lengths": problem.lengths, "resets": problem.resets}
+    options |= {"mask": problem.mask, "reset_state": problem.reset_state}
     options |= {"merge": "concat", "near_kink": MARGIN}
     for _ in range(500):
         (near, _), _ = oracle(problem.layer, rounded, x.astype(real), problem.state, **options)

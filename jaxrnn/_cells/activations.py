@@ -33,7 +33,7 @@ class Activation(NamedTuple):
         return self.apply(x)
 
 
-TANH, SIGMOID, RELU = map(Activation, (maths.tanh, maths.sigmoid, jax.nn.relu))
+TANH, SIGMOID, RELU = Activation(maths.tanh), Activation(maths.sigmoid), Activation(jax.nn.relu)
 _KNOWN = (
     *((spelling, TANH) for spelling in (jnp.tanh, lax.tanh)),
     *((spelling, SIGMOID) for spelling in (jax.nn.sigmoid, lax.logistic)),

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -102,11 +102,38 @@ RNN = {"tanh": rnn(TANH), "relu": rnn(RELU)}
 
 
 @functools.lru_cache(maxsize=256)
-def with_resets(cell: Cell) -> Cell:
-    """`cell` with a last input, which says to zero the states after the step."""
+def with_mask(cell: Cell) -> Cell:
+    """`cell` with a last input. Where it is False, the states stand still and the outputs are 0."""
 
     def step(products: Values, gates: Values, states: Values, inputs: Values) -> tuple:
-        states, outputs = cell.step(products, gates, states, inputs[:-1])
-        return [jnp.where(inputs[-1], 0, state) for state in states], outputs
+        new, outputs = cell.step(products, gates, states, inputs[:-1])
+        states = [jnp.where(inputs[-1], *pair) for pair in zip(new, states, strict=True)]
+        return states, [jnp.where(inputs[-1], output, 0) for output in outputs]
+
+    return cell._replace(step=step)
+
+
+@functools.lru_cache(maxsize=256)
+def with_states(cell: Cell) -> Cell:
+    """`cell` with its new states as last outputs."""
+
+    def step(*arguments: Values) -> tuple:
+        states, outputs = cell.step(*arguments)
+        return states, [*outputs, *states]
+
+    return cell._replace(step=step)
+
+
+@functools.lru_cache(maxsize=256)
+def with_resets(cell: Cell, given: int = 0) -> Cell:
+    """`cell` with a last input, which says to reset the states after the step.
+
+    The `given` inputs before it are the values of as many last states. The others become 0.
+    """
+
+    def step(products: Values, gates: Values, states: Values, inputs: Values) -> tuple:
+        states, outputs = cell.step(products, gates, states, inputs[: -1 - given])
+        values: list[Any] = [*[0] * (len(states) - given), *inputs[-1 - given : -1]]
+        return [jnp.where(inputs[-1], *pair) for pair in zip(values, states, strict=True)], outputs
 
     return cell._replace(step=step)

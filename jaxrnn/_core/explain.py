@@ -71,6 +71,9 @@ class Report(list[Record]):
 # For each of our primitives: (equation, platform) -> its record, if it has one.
 DESCRIBERS: dict[Primitive, Callable[[JaxprEqn, str], Record | None]] = {}
 
+# A `jax.named_scope` around a loop's last, shorter round, for which the loop's records stand.
+REPEAT = "jaxrnn_last_chunk"
+
 Note = Callable[[Any], Record] | None  # from the type of the tagged array
 _tag = Primitive("tag")
 
@@ -104,6 +107,8 @@ DESCRIBERS[_tag] = _describe_tag
 
 def _records(jaxpr: Any, platform: str) -> Iterator[Record]:
     for equation in jaxpr.eqns:
+        if REPEAT in str(equation.source_info.name_stack):
+            continue
         if describe := DESCRIBERS.get(equation.primitive):
             if record := describe(equation, platform):
                 yield record

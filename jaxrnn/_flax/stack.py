@@ -26,6 +26,8 @@ _SHARED_CALL_OPTIONS = (
     "dtype",
     "precision",
     "implementation",
+    "return_all_states",
+    "chunk_size",
 )
 
 
@@ -99,9 +101,8 @@ def apply(
     stored: Mapping[str, Any],
     x: Any,
     state: Any,
-    lengths: Any,
-    resets: Any,
     key: jax.Array | None,
+    **arrays: Any,
 ) -> tuple[jax.Array, Any]:
     """Runs the stack on the `stored` tree. No `key` means no dropout."""
     layers = [stored[f"layer_{index}"] for index in range(module.num_layers)]
@@ -109,7 +110,7 @@ def apply(
     options = call_options(kind, module)
     if key is not None:
         options |= {"dropout": module.dropout, "key": key}
-    return kind.apply(params, x, state, lengths=lengths, resets=resets, **options)
+    return kind.apply(params, x, state, **arrays, **options)
 
 
 def call_options(kind: Kind, module: Any) -> dict[str, Any]:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import checks as _checks
 from jaxrnn._core.checks import describe
 from jaxrnn._layers.params import GATES, Params, Weights
-from jaxrnn._cells.cell import accumulator
 
 _LAYOUT = "x is [batch, time, features] unless time_major=True."
 
@@ -162,21 +162,24 @@ def state_shapes(stack: Stack, batch: tuple[Any, ...]) -> dict[str, tuple[Any, .
     return {"state.h": (*lead, stack.output), "state.c": (*lead, stack.hidden)}
 
 
-def read_state(stack: Stack, state: Any, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+def read_state(
+    stack: Stack, state: Any, batch: tuple[Any, ...], argument: str = "state"
+) -> tuple[Any, ...]:
     """`(h, c)` or `(h,)`. A part may have one row in place of B: see `for_every_row`."""
     name, shapes = stack.layer, state_shapes(stack, batch)
     is_pair = isinstance(state, tuple | list) and len(state) == 2
     if name == "lstm" and not is_pair:
         raise TypeError(
-            f"lstm: state is {describe(state)}, but must be a pair (h, c). "
+            f"lstm: {argument} is {describe(state)}, but must be a pair (h, c). "
             "jaxrnn.zero_state(params, batch_size) makes one."
         )
     if name != "lstm" and isinstance(state, tuple):
-        raise TypeError(f"{name}: state is {describe(state)}, but must be one array, h.")
+        raise TypeError(f"{name}: {argument} is {describe(state)}, but must be one array, h.")
     parts = []
     for (path, shape), part in zip(
         shapes.items(), state if name == "lstm" else [state], strict=True
     ):
+        path = path.replace("state", argument)
         part = _checks.floats(name, path, part)
         shared = (shape[0], *[1] * len(batch), shape[-1])
         if part.shape not in (shape, shared):
@@ -236,16 +239,20 @@ def read_lengths(name: str, lengths: Any, batch: tuple[Any, ...], steps: Any) ->
     return lengths
 
 
-def read_resets(name: str, resets: Any, x: Any) -> Any:
-    resets = _checks.array(name, "resets", resets)
-    if resets.dtype != bool:
+_FLAGS = {"resets": "a step starts a new sequence", "mask": "a step is to be taken"}
+
+
+def read_flags(name: str, argument: str, flags: Any, x: Any) -> Any:
+    """`resets` or `mask`."""
+    flags = _checks.array(name, argument, flags)
+    if flags.dtype != bool:
         raise TypeError(
-            f"{name}: resets has dtype {resets.dtype}, but must be booleans, True where a step "
-            "starts a new sequence. For flags of 0 and 1, pass resets.astype(bool)."
+            f"{name}: {argument} has dtype {flags.dtype}, but must be booleans, True where "
+            f"{_FLAGS[argument]}. For flags of 0 and 1, pass {argument}.astype(bool)."
         )
-    if resets.shape != x.shape[:-1]:
+    if flags.shape != x.shape[:-1]:
         raise ValueError(
-            f"{name}: resets has shape {resets.shape}, but x of shape {x.shape} needs "
+            f"{name}: {argument} has shape {flags.shape}, but x of shape {x.shape} needs "
             f"{x.shape[:-1]}: x's shape without its last axis."
         )
-    return resets
+    return flags

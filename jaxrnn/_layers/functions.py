@@ -12,8 +12,9 @@ from jaxrnn._cells import named as _cells
 from jaxrnn._cells.activations import SIGMOID, TANH, Function
 from jaxrnn._core import checks as _checks
 from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers.level import Options
 from jaxrnn._layers.params import LSTMState
-from jaxrnn._layers.stack import Options, run_stack
+from jaxrnn._layers.stack import Rows, run_stack
 
 Implementation = Literal["native", "xla"] | None
 
@@ -21,10 +22,9 @@ Implementation = Literal["native", "xla"] | None
 def _apply(
     named: _cells.Named,
     params: Any,
-    x: Any,
-    state: Any,
-    lengths: Any,
-    resets: Any,
+    rows: Rows,
+    return_all_states: bool,
+    chunk_size: int | None,
     time_major: bool,
     reverse: bool,
     merge: str,
@@ -35,7 +35,9 @@ def _apply(
     implementation: Implementation,
 ) -> tuple[Array, tuple[Array, ...]]:
     name = named.cell.name
-    _checks.flags(name, time_major=time_major, reverse=reverse)
+    _checks.flags(name, time_major=time_major, reverse=reverse, return_all_states=return_all_states)
+    if chunk_size is not None:
+        _checks.count(name, "chunk_size", chunk_size, least=1)
     _checks.choice(name, "merge", merge, ("concat", "sum"))
     _checks.implementation(name, implementation)
     if named.cell.refusal and implementation == "native":
@@ -64,17 +66,23 @@ def _apply(
             f"{name}: reverse is True, but params have two directions, and the second already "
             "runs backwards. Leave reverse out."
         )
-    x = _arguments.read_x(stack, x, merge)
+    x = _arguments.read_x(stack, rows.x, merge)
     batch = list(x.shape[:-1])
     steps = batch.pop(0 if time_major else -1)
-    if state is not None:
-        parts = _arguments.read_state(stack, state, tuple(batch))
-        state = tuple(_arguments.for_every_row(part, x, time_major) for part in parts)
-    if lengths is not None:
-        lengths = _arguments.read_lengths(name, lengths, tuple(batch), steps)
-    if resets is not None:
-        resets = _arguments.read_resets(name, resets, x)
 
+    def read_state(argument: str, state: Any) -> Any:
+        parts = _arguments.read_state(stack, state, tuple(batch), argument)
+        return tuple(_arguments.for_every_row(part, x, time_major) for part in parts)
+
+    _, state, reset_state, lengths, mask, resets = rows
+    rows = Rows(
+        x,
+        None if state is None else read_state("state", state),
+        None if reset_state is None else read_state("reset_state", reset_state),
+        None if lengths is None else _arguments.read_lengths(name, lengths, tuple(batch), steps),
+        None if mask is None else _arguments.read_flags(name, "mask", mask, x),
+        None if resets is None else _arguments.read_flags(name, "resets", resets, x),
+    )
     precision = tuple(precision) if isinstance(precision, list) else precision
     options = Options(
         named,
@@ -85,9 +93,11 @@ def _apply(
         dtype,
         precision,
         implementation,
+        bool(return_all_states),
+        None if chunk_size is None else int(chunk_size),
     )
     result: tuple[Array, tuple[Array, ...]] = run_stack(
-        options, stack.params, x, state, lengths, resets, key if dropout else None
+        options, stack.params, rows, key if dropout else None
     )
     return result
 
@@ -98,7 +108,11 @@ def lstm(
     state: Any = None,
     *,
     lengths: Any = None,
+    mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
+    reset_state: Any = None,
+    return_all_states: bool = False,
+    chunk_size: int | None = None,
     time_major: bool = False,
     reverse: bool = False,
     merge: str = "concat",
@@ -131,10 +145,16 @@ def lstm(
       lengths: `[B]` integers from 0 to T. Past a row's length y is 0, the state stands still and
         x is ignored, even if it is NaN. A value out of range raises if it is concrete, and is
         clamped if it is traced.
+      mask: Booleans shaped like x without its last axis. A row runs as if its False steps, and
+        their resets, were deleted: there y is 0, the state stands still and x is ignored.
       resets: Booleans shaped like x without its last axis. True at t: step t starts a new
         sequence, so the forward direction zeroes its state before t, and the backward direction
         before t-1.
-      time_major: Whether time comes before the batch in x, y and `resets`.
+      reset_state: Shaped like `state`: what a reset gives in place of zeros.
+      return_all_states: Return the state after every position in place of the final one:
+        `[L*D, B, T, P]`, with B and T as in x.
+      chunk_size: Keep one state for every so many steps, and recompute the rest for the gradient.
+      time_major: Whether time comes before the batch in x, y, `mask` and `resets`.
       reverse: Run a one-direction stack backwards, from each row's last step. y stays aligned
         with x.
       merge: "concat" or "sum": how each layer joins its two directions.
@@ -163,8 +183,9 @@ def lstm(
         _activations.read_each("lstm", "activation", activation, TANH, ("g", "c")),
         _activations.read_each("lstm", "gate_activation", gate_activation, SIGMOID, (*"ifo",)),
     )
+    rows = Rows(x, state, reset_state, lengths, mask, resets)
     options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
-    y, final = _apply(cell, params, x, state, lengths, resets, *options)
+    y, final = _apply(cell, params, rows, return_all_states, chunk_size, *options)
     container: Any = LSTMState if state is None else type(state)
     return y, getattr(container, "_make", container)(final)
 
@@ -175,7 +196,11 @@ def gru(
     state: ArrayLike | None = None,
     *,
     lengths: Any = None,
+    mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
+    reset_state: Any = None,
+    return_all_states: bool = False,
+    chunk_size: int | None = None,
     time_major: bool = False,
     reverse: bool = False,
     merge: str = "concat",
@@ -211,8 +236,9 @@ def gru(
         if gate_activation is None
         else _activations.read("gru", "gate_activation", gate_activation),
     )
+    rows = Rows(x, state, reset_state, lengths, mask, resets)
     options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
-    y, (h,) = _apply(cell, params, x, state, lengths, resets, *options)
+    y, (h,) = _apply(cell, params, rows, return_all_states, chunk_size, *options)
     return y, h
 
 
@@ -222,7 +248,11 @@ def rnn(
     state: ArrayLike | None = None,
     *,
     lengths: Any = None,
+    mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
+    reset_state: Any = None,
+    return_all_states: bool = False,
+    chunk_size: int | None = None,
     time_major: bool = False,
     reverse: bool = False,
     merge: str = "concat",
@@ -254,6 +284,7 @@ def rnn(
             f"rnn: activation is {_checks.describe(activation)}, but must be 'tanh' or 'relu', or "
             "an elementwise function such as jax.nn.gelu."
         )
+    rows = Rows(x, state, reset_state, lengths, mask, resets)
     options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
-    y, (h,) = _apply(cell, params, x, state, lengths, resets, *options)
+    y, (h,) = _apply(cell, params, rows, return_all_states, chunk_size, *options)
     return y, h

@@ -4,10 +4,12 @@
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrnn._layers.schedule import Schedule
@@ -44,13 +46,15 @@ _TYPICAL_STEPS = 32  # for a symbolic T
 
 
 def recur_projected(
-    settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array
-) -> tuple[Array, list[Array]]:
-    """y [*, D, P] and the final states."""
-    if settings.implementation != "native" and _is_plain_faster(settings, schedule, a, projection):
+    settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array, reset_h: Any
+) -> tuple[list[Array], list[Array]]:
+    """The cell's outputs, of which y and any h are [*, D, P], and the final states."""
+    only_resets = schedule.mask is None and reset_h is None and len(settings.form.outputs) == 1
+    may_be_plain = only_resets and settings.implementation != "native"
+    if may_be_plain and _is_plain_faster(settings, schedule, a, projection):
         y, states = passes.projected.apply(settings, (a, projection))
-        return y, states
-    return _by_joining(settings, schedule, a, projection)
+        return [y], states
+    return _by_joining(settings, schedule, a, projection, reset_h)
 
 
 def _is_plain_faster(
@@ -82,39 +86,65 @@ def _is_plain_faster(
 
 
 def _by_joining(
-    settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array
-) -> tuple[Array, list[Array]]:
+    settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array, reset_h: Any
+) -> tuple[list[Array], list[Array]]:
     """Recurs on the output before its projection, as an LSTM without one does.
 
     h·R = (output·projection)·R, so the loop's matrix is projection·R. No output need project to
-    h0, so the loop starts from zero, and h0·R joins the gates of each row's first step.
+    h0 or to `reset_h`, so the loop has zeros there, and h·R joins the gates of the next step.
     """
     gates, recurrent, (h0, c0) = a.gates, a.recurrent, a.states
-    real, acc = settings.form.real, settings.form.acc
+    real, acc, time = settings.form.real, settings.form.acc, schedule.time_axis
     product = functools.partial(jnp.einsum, precision=settings.precision)
-    if h0 is not None:
-        positions, last = schedule.positions(), schedule.ends() - 1
-        starts = [
-            positions == (last if back else jnp.zeros_like(last)) for back in schedule.backwards
-        ]
-        first = jnp.stack(starts, axis=-1)
+    positions = schedule.positions()[..., None]
+
+    def each_direction(flags: Callable[[int, bool], Array]) -> Array:
+        return jnp.stack([flags(*pair) for pair in enumerate(schedule.backwards)], axis=-1)
+
+    def anywhere(flags: Array) -> Array:
+        return flags.any(time).T[..., None]  # [*, D] -> [D, B, 1]
+
+    def spread(state: Array) -> Array:
+        return jnp.expand_dims(state.swapaxes(0, 1), time)  # [D, B, n] -> against [*, D, n]
+
+    def entered(gates: Array, h: Array, at: Array) -> Array:
         # A state that no step reads must reach no gradient, even if it is NaN.
-        read = (first & (last >= 0)[..., None]).any(schedule.time_axis).T[..., None]
-        h_read = jnp.where(read, h0, 0).astype(real)
-        start = product("dbp,dpw->dbw", h_read, recurrent, preferred_element_type=acc)
-        start = jnp.expand_dims(start.swapaxes(0, 1), schedule.time_axis)
-        gates = (gates.astype(acc) + jnp.where(first[..., None], start, 0)).astype(real)
+        h = jnp.where(anywhere(at), h, 0).astype(real)
+        start = spread(product("dbp,dpw->dbw", h, recurrent, preferred_element_type=acc))
+        return (gates.astype(acc) + jnp.where(at[..., None], start, 0)).astype(real)
+
+    first, restarts = each_direction(lambda _, back: schedule.first(back)), schedule.restarts
+    at_first, is_masked = positions == first, schedule.mask is not None
+    if restarts is not None:
+        after = each_direction(lambda d, back: schedule.shifted(restarts[..., d], 1 - 2 * back))
+        gates = gates if reset_h is None else entered(gates, reset_h, after)
+    if h0 is not None:
+        gates = entered(
+            gates, h0, at_first & ~after if is_masked and restarts is not None else at_first
+        )
     if isinstance(schedule.steps, int) and schedule.steps == 1:  # it would multiply only zeros
         joined = jnp.zeros((*projection.shape[:2], recurrent.shape[2]), real)
     else:
         joined = contract("dhp,dpw->dhw", projection, recurrent, lax.Precision.HIGHEST)
-    (y,), (h, c) = passes.recur(
+    (y, *every), (h, c) = passes.recur(
         settings, a._replace(gates=gates, recurrent=joined, states=[None, c0])
     )
+
     y = contract("ijdh,dhp->ijdp", y, projection, settings.precision)
     if schedule.lengths is not None:  # zeros already; this keeps out a NaN in dy's padding
-        y = jnp.where(schedule.running()[..., None, None], y, 0)
+        y = jnp.where(schedule.taken()[..., None, None], y, 0)
     h = product("dbh,dhp->dbp", h, projection.astype(acc))
     if h0 is not None:
-        h = jnp.where((schedule.ends() > 0).reshape(1, -1, 1), h, h0)
-    return y, [h, c]
+        h = jnp.where(anywhere(at_first), h, h0)
+    backwards = np.array(schedule.backwards)[None, None]
+    if restarts is not None and (is_masked or reset_h is not None):  # a chunk may end with one
+        last = jnp.where(backwards, 0, jnp.asarray(schedule.steps - 1).astype(jnp.int32))
+        h = jnp.where(
+            anywhere(restarts & (positions == last)), 0 if reset_h is None else reset_h, h
+        )
+    if every:
+        every[0] = product("ijdh,dhp->ijdp", every[0], projection.astype(acc))
+        if h0 is not None:
+            waiting = jnp.where(backwards, positions > first, positions < first)
+            every[0] = jnp.where(waiting[..., None], spread(h0), every[0])
+    return [y, *every], [h, c]

@@ -1,4 +1,4 @@
-"""Everything around the time loop: input products, directions, projections, dropout, stacking."""
+"""A stack of layers: directions, dropout, chunks of time, types and shardings."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,150 +8,174 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrnn._cells import named as _cells
-from jaxrnn._cells.cell import Form, Input, Kind, accumulator
+from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import sharding as _sharding
-from jaxrnn._layers.params import Params, Weights
-from jaxrnn._layers.projected import recur_projected
+from jaxrnn._layers.level import Options, run_level
+from jaxrnn._layers.params import Params
 from jaxrnn._layers.schedule import Schedule, schedule_of
-from jaxrnn._recurrence.arrays import Operands
-from jaxrnn._recurrence.passes import Settings, recur
-from jaxrnn._recurrence.products import contract
+from jaxrnn._recurrence.chunks import Chunks
+
+States = list[list[Any]]  # for each layer, each part: [D, B, P or H], or None for zeros
 
 
-class Options(NamedTuple):
-    """The static arguments of a call, checked."""
+class Rows(NamedTuple):
+    """The arguments that have a row for each of x's. A state is its parts; any may be None."""
 
-    named: _cells.Named
-    time_major: bool
-    reverse: bool
-    merge: str
-    dropout: float
-    dtype: Any
-    precision: Any
-    implementation: str | None
+    x: Any
+    state: Any
+    reset_state: Any
+    lengths: Any
+    mask: Any
+    resets: Any
 
 
-def _vectors(named: _cells.Named, layer: tuple[Weights, ...], acc: Any) -> Array:
-    """[D, K, H]"""
-    gates = named.cell.gates
-    hidden = layer[0].recurrent.shape[1] // gates
-
-    def rows(a: Array | None, count: int) -> Array:
-        return (
-            jnp.zeros((count, hidden), acc) if a is None else a.astype(acc).reshape(count, hidden)
-        )
-
-    def of(w: Weights) -> Array:
-        biases = named.biases(rows(w.bias, gates), rows(w.recurrent_bias, gates))
-        peepholes = any(other.peephole is not None for other in layer)
-        return jnp.concatenate([biases, rows(w.peephole, 3)]) if peepholes else biases
-
-    return jnp.stack(list(map(of, layer)))
+def _merged(options: Options, y: Array) -> Array:
+    """[*, D, P] -> [*, D*P or P]"""
+    if options.merge == "sum" and y.shape[2] == 2:
+        return y.sum(axis=2)
+    return y.reshape(*y.shape[:2], y.shape[2] * y.shape[3])
 
 
-def _recur(
+def _run(
     options: Options,
     schedule: Schedule,
-    gates: Array,
-    recurrent: Array,
-    projections: list[Array],
-    vectors: Array,
-    states: list[Any],
-) -> tuple[Array, list[Array]]:
-    cell, real, flags = options.named.cell, gates.dtype, []
-    if schedule.restarts is not None:
-        cell, flags = _cells.with_resets(cell), [schedule.restarts]
-    inputs = tuple(Input(Kind.ROW, flag.dtype) for flag in flags)
-    form = Form(cell, real, len(states), vectors.shape[1], inputs, (real,))
-    settings = Settings(
-        form,
-        options.time_major,
-        options.reverse,
-        options.precision,
-        implementation=options.implementation,
-    )
-    operands = Operands(gates, recurrent, vectors, schedule.lengths, states, flags)
-    if projections:
-        return recur_projected(settings, schedule, operands, jnp.stack(projections))
-    (y,), states = recur(settings, operands)
-    return y, states
+    params: Params,
+    x: Array,
+    states: States,
+    reset_states: States,
+    kept: list[Any],  # for each layer, what dropout keeps of its input, or None
+    below: bool = True,  # whether x is the caller's, and not a layer's output
+) -> tuple[Array, States, States]:
+    """As `run_level`, for layers in turn, with y merged. One direction takes chunks together."""
+    time, backwards, real = schedule.time_axis, schedule.backwards, params[0][0].input.dtype
+
+    def run(shared: Any, states: States, sequences: Any, start: Any) -> Any:
+        (params, reset_states, lengths), (x, kept, mask, restarts) = shared, sequences
+        if lengths is not None and not (isinstance(start, int) and start == 0):
+            lengths = jnp.maximum(lengths, start) - start
+        part = Schedule(time, x.shape[time], backwards, lengths, mask, restarts)
+        x, results = x.astype(real), []
+        if lengths is not None and below:
+            # The loop skips these steps, but in xᵀ·d_gates a NaN would survive its zero factor.
+            x = jnp.where(part.taken()[..., None], x, 0)
+        for layer, keep, *given in zip(params, kept, states, reset_states, strict=True):
+            if keep is not None:
+                scaled = x.astype(accumulator(real)) / (1 - options.dropout)
+                x = jnp.where(keep, scaled, 0).astype(real)
+            y, *of_states = run_level(options, part, layer, x, *given)
+            x = _merged(options, y)
+            results.append(of_states)
+        final, every = map(list, zip(*results, strict=True))
+        return final, (x, every)
+
+    shared = params, reset_states, schedule.lengths
+    sequences = x, kept, schedule.mask, schedule.restarts
+    if len(backwards) == 2:
+        final, (y, every) = run(shared, states, sequences, 0)
+    else:
+        inputs, columns = params[0][0].input.shape
+        width = inputs + columns + min(len(params), 2) * columns // options.named.cell.gates
+        step_bytes = x.shape[1 - time] * width * real.itemsize
+        chunks = Chunks(time, backwards[0], options.chunk_size, step_bytes)
+        final, (y, every) = chunks.run(run, shared, states, sequences)
+    return y, final, every
 
 
-def _layer(
-    options: Options, schedule: Schedule, layer: tuple[Weights, ...], x: Array, states: list[Any]
-) -> tuple[Array, list[Array]]:
-    """x [*, I] and the states, [D, B, P or H] or None -> y [*, D*P or P] and the final states."""
-    inputs = jnp.stack([w.input for w in layer], axis=1)  # one product for both directions
-    native = options.implementation != "xla"
-    gates = contract("ijk,kdw->ijdw", x, inputs, options.precision, native=native)
-    recurrent = jnp.stack([w.recurrent for w in layer])
-    vectors = _vectors(options.named, layer, accumulator(x.dtype))
-    if schedule.fresh is not None:
-        states = jax.tree.map(lambda state: jnp.where(schedule.fresh, 0, state), states)
-    projections = [w.projection for w in layer if w.projection is not None]
-    y, states = _recur(options, schedule, gates, recurrent, projections, vectors, states)
-    if options.merge == "sum" and len(layer) == 2:
-        return y.sum(axis=2), states
-    return y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]), states
+def _run_apart(
+    options: Options,
+    schedule: Schedule,
+    params: Params,
+    x: Array,
+    states: States,
+    reset_states: States,
+    kept: list[Any],
+) -> tuple[Array, States, States]:
+    """`_run` for each layer and direction alone, since two directions meet no chunk together."""
+
+    def half(i: int, d: int, x: Array) -> Any:
+        own, resets = jax.tree.map(lambda a: a[d : d + 1], ([states[i]], [reset_states[i]]))
+        layer = (params[i][d : d + 1],)
+        return _run(options, schedule.direction(d), layer, x, own, resets, kept[i : i + 1], i == 0)
+
+    final, every = [], []
+    for i in range(len(params)):
+        ys, finals, everys = zip(half(i, 0, x), half(i, 1, x), strict=True)
+        x = _merged(options, jnp.stack(ys, axis=2))
+        final += jax.tree.map(lambda *parts: jnp.concatenate(parts), *finals)
+        every += jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), *everys)
+    return x, final, every
 
 
-def _drop(y: Array, rate: float, key: Array) -> Array:
-    sharding = jax.typeof(y).sharding
+def _dropout_masks(options: Options, params: Params, x: Array, key: Any) -> list[Any]:
+    sharding = jax.typeof(x).sharding
     placed = sharding if sharding.mesh.explicit_axes else None
-    keep = jax.random.bernoulli(key, np.float32(1 - rate), y.shape, out_sharding=placed)
-    return jnp.where(keep, y.astype(accumulator(y.dtype)) / (1 - rate), 0).astype(y.dtype)
+
+    def draw(i: int) -> Array:
+        shape, share = (*x.shape[:2], params[i][0].input.shape[0]), np.float32(1 - options.dropout)
+        return jax.random.bernoulli(jax.random.fold_in(key, i), share, shape, out_sharding=placed)
+
+    return [draw(i) if i and options.dropout else None for i in range(len(params))]
 
 
-def _shard_by_rows(
-    options: Options, x: Array, state: Any, lengths: Any, resets: Any, params: Params
-) -> Any:
+def _shard_by_rows(options: Options, a: Rows, params: Params) -> tuple[Rows, Params]:
     """In an Explicit mesh, splits the batch of every argument as x's is, and nothing else."""
-    plane = (None, "rows") if options.time_major else ("rows", None)
-    groups = (x, state, lengths, resets, params)
-    leading = (plane, (None, "rows"), ("rows",), plane, ())
+    plane, state = (None, "rows") if options.time_major else ("rows", None), (None, "rows")
+    leading = (*Rows(plane, state, state, ("rows",), plane, plane), ())
     axes = [
-        (*labels, *[None] * (a.ndim - len(labels)))
-        for group, labels in zip(groups, leading, strict=True)
-        for a in jax.tree.leaves(group)
+        (*labels, *[None] * (array.ndim - len(labels)))
+        for group, labels in zip((*a, params), leading, strict=True)
+        for array in jax.tree.leaves(group)
     ]
-    arrays, structure = jax.tree.flatten(groups)
-    return jax.tree.unflatten(structure, _sharding.align(arrays, axes))
+    arrays, structure = jax.tree.flatten((a, params))
+    return jax.tree.unflatten(structure, _sharding.align(arrays, axes))  # type: ignore[no-any-return]
+
+
+def _restarted(fresh: Array, state: Any, reset_state: Any) -> Any:
+    if state is None and reset_state is None:
+        return None
+    return jnp.where(fresh, *(0 if part is None else part for part in (reset_state, state)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def run_stack(
-    options: Options, params: Params, x: Array, state: Any, lengths: Any, resets: Any, key: Any
+    options: Options, params: Params, a: Rows, key: Any
 ) -> tuple[Array, tuple[Array, ...]]:
-    """y and the parts of the final state, from checked arguments. `state` is its parts, or None."""
-    options = options._replace(
-        precision=_checks.precision(options.named.cell.name, options.precision)
-    )
-    batched = x.ndim == 3
+    """y and the parts of the second result, from checked arguments."""
+    name, batched = options.named.cell.name, a.x.ndim == 3
+    options = options._replace(precision=_checks.precision(name, options.precision))
     if not batched:
         options = options._replace(time_major=False)
-        x, lengths, resets = jax.tree.map(lambda a: a[None], (x, lengths, resets))
-        state = jax.tree.map(lambda a: a[:, None], state)
-    real = options.dtype or jnp.result_type(x, *jax.tree.leaves(params))
-    x, params = jax.tree.map(lambda a: a.astype(real), (x, params))
-    x, state, lengths, resets, params = _shard_by_rows(options, x, state, lengths, resets, params)
+        axes = Rows(0, 1, 1, 0, 0, 0)
+        a = Rows(*map(lambda axis, v: jax.tree.map(lambda p: jnp.expand_dims(p, axis), v), axes, a))
+    real = options.dtype or jnp.result_type(a.x, *jax.tree.leaves(params))
+    a, params = _shard_by_rows(options, a, jax.tree.map(lambda w: w.astype(real), params))
 
-    backwards = (options.reverse, True)[: len(params[0])]
-    schedule = schedule_of(x, 0 if options.time_major else 1, backwards, lengths, resets)
-    if lengths is not None:
-        # The loop skips the padding, but in xᵀ·d_gates a NaN there would survive its zero factor.
-        x = jnp.where(schedule.running()[..., None], x, 0)
-    starts = [jnp.split(part.astype(accumulator(real)), len(params)) for part in state or ()]
-    finals = []
-    for i, layer in enumerate(params):
-        if i and options.dropout:
-            x = _drop(x, options.dropout, jax.random.fold_in(key, i))
-        given = [part[i] for part in starts] or [None] * options.named.states
-        x, ends = _layer(options, schedule, layer, x, given)
-        finals.append(ends)
+    def by_layer(state: Any) -> States:
+        parts = [jnp.split(part.astype(accumulator(real)), len(params)) for part in state or ()]
+        return [[p[i] for p in parts] or [None] * options.named.states for i in range(len(params))]
 
-    final = tuple(jnp.concatenate(parts) for parts in zip(*finals, strict=True))
-    if state is not None:
-        final = tuple(new.astype(old.dtype) for new, old in zip(final, state, strict=True))
-    return (x, final) if batched else (x[0], tuple(part[:, 0] for part in final))
+    time, backwards = 0 if options.time_major else 1, (options.reverse, True)[: len(params[0])]
+    schedule = schedule_of(a.x, time, backwards, a.lengths, a.mask, a.resets)
+    states, reset_states = by_layer(a.state), by_layer(None if a.resets is None else a.reset_state)
+    if schedule.fresh is not None:
+        restart = functools.partial(_restarted, schedule.fresh)
+        states = [list(map(restart, *pair)) for pair in zip(states, reset_states, strict=True)]
+    size, steps = options.chunk_size, schedule.steps
+    apart = len(backwards) == 2 and size and isinstance(steps, int) and size < steps
+    y, final, every = (_run_apart if apart else _run)(
+        options,
+        schedule,
+        params,
+        a.x,
+        states,
+        reset_states,
+        _dropout_masks(options, params, a.x, key),
+    )
+
+    if options.all_states:
+        final = jax.tree.map(lambda part: jnp.moveaxis(part, 2, 0), every)
+    second = tuple(jnp.concatenate(parts) for parts in zip(*final, strict=True))
+    if a.state is not None:
+        second = tuple(new.astype(old.dtype) for new, old in zip(second, a.state, strict=True))
+    return (y, second) if batched else (y[0], tuple(part[:, 0] for part in second))

@@ -18,6 +18,7 @@ from jaxrnn._core.sharding import Axes
 from jaxrnn._runtime import native as _native
 
 _FEWEST_ROWS = 16  # of each matrix, and columns too: below it, packing is most of the work
+_MANY_ROWS = 2048  # then any depth will do: XLA would copy its own x·W on the way to the loop
 _FEWEST_MULTIPLICATIONS = 2**22
 _INSTRUCTION_SETS = ("avx2", "avx512")
 
@@ -87,7 +88,8 @@ def _kernel_attributes(axes: _Axes, a: Any, b: Any) -> dict[str, Any] | None:
     }
     counts = {name: math.prod(sizes[label] for label in group) for name, group in groups.items()}
     if (
-        min(counts["rows"], counts["columns"], counts["depth"]) < _FEWEST_ROWS
+        min(counts["rows"], counts["columns"]) < _FEWEST_ROWS
+        or (counts["depth"] < _FEWEST_ROWS and counts["rows"] < _MANY_ROWS)
         or math.prod(counts.values()) < _FEWEST_MULTIPLICATIONS
     ):
         return None

@@ -185,3 +185,25 @@ def test_one_state_for_every_row_of_a_sharded_batch(how):
         program = compile_with(launches("native"), both, *arguments)
         assert_close(program(*arguments), expected, problem.bound)
     check_split(program, "native", (1, 2))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "shard_map"])
+@pytest.mark.parametrize("gradient", [True, False], ids=["training", "inference"])
+def test_masks_states_and_chunks_split_by_rows(kind, gradient):
+    flags = dict.fromkeys(("mask", "resets", "reset_state", "return_all_states", "reverse"), True)
+    problem = make_problem(
+        batch=4, lengths=[5, 4, 2, 1], state=False, proj_size=9, chunk_size=2, **flags
+    )
+    mesh = make_mesh(AxisType.Auto if kind == "shard_map" else kind, data=2)
+    inputs, outputs = by_rows(problem)
+    inputs += (P("data"), P(None, "data"))
+    manual = jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=outputs)
+    wrap = manual if kind == "shard_map" else lambda f: f
+    function = problem.with_gradients("native", wrap) if gradient else wrap(problem.function())
+    arguments = place(mesh, (*problem.arguments, problem.cotangents), (*inputs, outputs))
+    arguments, expected = arguments[: 7 + gradient], problem.expected()
+    with jax.set_mesh(mesh):
+        kernels = launches("native", 2, gradient=False) + launches("native", 2 * gradient)
+        program = compile_with(kernels, function, *arguments)
+        assert_close(program(*arguments), expected if gradient else expected[0], problem.bound)
+    check_split(program, "native", (1, 2))

@@ -6,9 +6,10 @@
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import BACKWARD, FORWARD, assert_close, make_problem, run_with
+from helpers import BACKWARD, FORWARD, assert_close, make_problem, run_with, soft_gate
 from kinks import clear_of_kinks
 
 from jaxrnn._runtime import native as _native
@@ -36,6 +37,27 @@ def is_exact(problem):
     return problem.bound <= 1e-5
 
 
+def rare_options(rng, layer, options):
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    rare = {
+        "mask": pick(True, None),
+        "reset_state": pick(True, False),
+        "return_all_states": pick(True, False, False),
+        "chunk_size": pick(None, None, None, 1, 2, 5, 16),
+    }
+    smooth = (jax.nn.soft_sign, jax.nn.silu, jnp.sin)
+    if layer != "rnn":
+        several = layer == "lstm"
+        rare["activation"] = pick(None, None, pick(*smooth), *[smooth[:2]] * several)
+        gates = (soft_gate, jax.nn.sigmoid, soft_gate)
+        rare["gate_activation"] = pick(None, None, soft_gate, *[gates] * several)
+    elif options["activation"] == "tanh":
+        options["activation"] = pick("tanh", pick(*smooth))
+    return rare
+
+
 def draw(seed):
     """Every 42 seeds pair each cell with each type; the rest is random."""
     rng = np.random.default_rng(seed)
@@ -54,6 +76,7 @@ def draw(seed):
         options["proj_size"] = pick(None, None, None, pick(*tiny, 19))
     problem = make_problem(
         layer,
+        **rare_options(np.random.default_rng([seed, 1]), layer, options),
         batch=pick(None, 0, 1, 2, 3, 7, 9, 17, 33),
         steps=pick(0, 1, 1, 2, 3, 5, 7, 12, 13, 37),
         inputs=pick(*tiny, 17, 32),

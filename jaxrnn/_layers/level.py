@@ -1,0 +1,114 @@
+"""One layer of a stack: its input product, its cell with the call's options, and its time loop."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrnn._cells import named as _cells
+from jaxrnn._cells.cell import Form, Input, Kind, accumulator
+from jaxrnn._layers.params import Weights
+from jaxrnn._layers.projected import recur_projected
+from jaxrnn._layers.schedule import Schedule
+from jaxrnn._recurrence.arrays import Operands
+from jaxrnn._recurrence.passes import Settings, recur
+from jaxrnn._recurrence.products import contract
+
+
+class Options(NamedTuple):
+    """The static arguments of a call, checked."""
+
+    named: _cells.Named
+    time_major: bool
+    reverse: bool
+    merge: str
+    dropout: float
+    dtype: Any
+    precision: Any
+    implementation: str | None
+    all_states: bool
+    chunk_size: int | None
+
+
+def run_level(
+    options: Options,
+    schedule: Schedule,
+    layer: tuple[Weights, ...],
+    x: Array,
+    states: list[Any],
+    reset_states: list[Any],
+) -> tuple[Array, list[Array], list[Array]]:
+    """y [*, D, P], the final states, and with `all_states` those at each position, [*, D, P or H].
+
+    x is [*, I]. States are [D, B, P or H], or None for zeros.
+    """
+    inputs = jnp.stack([w.input for w in layer], axis=1)  # one product for both directions
+    native = options.implementation != "xla"
+    gates = contract("ijk,kdw->ijdw", x, inputs, options.precision, native=native)
+    recurrent = jnp.stack([w.recurrent for w in layer])
+    vectors = _vectors(options.named, layer, accumulator(x.dtype))
+    projections = [w.projection for w in layer if w.projection is not None]
+    held = [None, *reset_states[1:]] if projections else reset_states
+    settings, others = _configured(options, schedule, gates.dtype, vectors.shape[1], held)
+    operands = Operands(gates, recurrent, vectors, schedule.lengths, states, others)
+    if projections:
+        (y, *every), final = recur_projected(
+            settings, schedule, operands, jnp.stack(projections), reset_states[0]
+        )
+    else:
+        (y, *every), final = recur(settings, operands)
+    if every and schedule.lengths is not None:
+        every = [_filled(schedule, *parts) for parts in zip(every, states, final, strict=True)]
+    return y, final, every
+
+
+def _vectors(named: _cells.Named, layer: tuple[Weights, ...], acc: Any) -> Array:
+    """[D, K, H]"""
+    gates = named.cell.gates
+    hidden = layer[0].recurrent.shape[1] // gates
+
+    def rows(a: Array | None, count: int) -> Array:
+        return (
+            jnp.zeros((count, hidden), acc) if a is None else a.astype(acc).reshape(count, hidden)
+        )
+
+    def of(w: Weights) -> Array:
+        biases = named.biases(rows(w.bias, gates), rows(w.recurrent_bias, gates))
+        peepholes = any(other.peephole is not None for other in layer)
+        return jnp.concatenate([biases, rows(w.peephole, 3)]) if peepholes else biases
+
+    return jnp.stack(list(map(of, layer)))
+
+
+def _configured(
+    options: Options, schedule: Schedule, real: Any, vectors: int, reset_states: list[Any]
+) -> tuple[Settings, list[Array]]:
+    """The loop's settings, and the inputs that the options add to its cell."""
+    (cell, states, _), outputs, inputs = options.named, [real], []
+    if schedule.mask is not None:
+        cell = _cells.with_mask(cell)
+        inputs += [(Kind.ROW, jnp.stack([schedule.mask] * len(schedule.backwards), axis=-1))]
+    if options.all_states:
+        cell = _cells.with_states(cell)
+        outputs += [accumulator(real)] * states
+    if schedule.restarts is not None:
+        held = [(Kind.HELD, state) for state in reset_states if state is not None]
+        cell = _cells.with_resets(cell, len(held))
+        inputs += [*held, (Kind.ROW, schedule.restarts)]
+    described = tuple(Input(kind, array.dtype) for kind, array in inputs)
+    settings = Settings(
+        Form(cell, real, states, vectors, described, tuple(outputs)),
+        options.time_major,
+        schedule.backwards[0],
+        options.precision,
+        implementation=options.implementation,
+    )
+    return settings, [array for _, array in inputs]
+
+
+def _filled(schedule: Schedule, every: Array, start: Any, final: Array) -> Array:
+    """Past a row's length stands its final state going forwards, and its first going back."""
+    start = jnp.zeros_like(final) if start is None else start
+    standing = [(start if back else final)[d] for d, back in enumerate(schedule.backwards)]
+    past = jnp.expand_dims(jnp.stack(standing, axis=1), schedule.time_axis)
+    return jnp.where(schedule.running()[..., None, None], every, past)

@@ -1,0 +1,170 @@
+"""A time loop in chunks, so that its memory does not grow with T."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad
+
+from jaxrnn._cells.cell import accumulator
+from jaxrnn._core.explain import REPEAT
+from jaxrnn._core.two_ways import two_ways
+
+# Without `chunk_size`, a chunk takes `_BYTES`, but has enough steps to pay for starting its kernels
+# and loading their weights, and no more than that needs.
+_BYTES = 120 * 2**20
+_FEWEST_STEPS, _MOST_STEPS = 256, 2048
+_HARMLESS_BYTES = 16 * 2**20
+
+# (shared, carry, sequences, the position of their first step) -> (carry, outputs), all trees.
+# Sequences and outputs have a time axis. In the first carry, None stands for zeros.
+Run = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunks:
+    """How to divide a loop."""
+
+    axis: int
+    reverse: bool
+    size: int | None  # `chunk_size`. None: chunks only for a long loop with no derivative.
+    step_bytes: Any  # the scratch memory of one step. If it is symbolic, only `size` makes chunks.
+
+    def run(self, run: Run, shared: Any, carry: Any, sequences: Any) -> tuple[Any, Any]:
+        """`run` over all steps. It may close over no tracer."""
+        steps = self._steps(sequences)
+        automatic = self.size is None and isinstance(self.step_bytes, int) and self.step_bytes
+        if not isinstance(steps, int) or steps <= (
+            2 * _FEWEST_STEPS if automatic else self.size or steps
+        ):
+            return run(shared, carry, sequences, 0)
+
+        def ways(copies: int | None, shared: Any, carry: Any, sequences: Any) -> Any:
+            size = self.size or (steps if copies is None else self._fitting(steps, copies))
+            if size >= steps:
+                return run(shared, carry, sequences, 0)
+            divided = self._recomputed if copies is None else self._in_place
+            return divided(run, size, shared, carry, sequences)
+
+        return two_ways(ways, shared, carry, sequences)  # type: ignore[no-any-return]
+
+    def _steps(self, sequences: Any) -> Any:
+        return jax.tree.leaves(sequences)[0].shape[self.axis]
+
+    def _fitting(self, steps: int, copies: int) -> int:
+        """A size that divides `steps` if one is near, so that there is no shorter chunk."""
+        each: int = copies * self.step_bytes
+        if steps * each <= _HARMLESS_BYTES:
+            return steps
+        most = min(max(_BYTES // each, _FEWEST_STEPS), _MOST_STEPS)
+        even = -(-steps // -(-steps // most))
+        return next((size for size in range(most, most * 3 // 4, -1) if steps % size == 0), even)
+
+    def _slice(self, sequences: Any, start: Any, size: int) -> Any:
+        return jax.tree.map(
+            lambda a: lax.dynamic_slice_in_dim(a, start, size, self.axis), sequences
+        )
+
+    def _typed(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
+        """The carry in the types that a chunk returns, and zeros for all steps' outputs."""
+
+        def first(shared: Any, carry: Any, sequences: Any) -> Any:
+            return run(shared, carry, self._slice(sequences, 0, size), 0)
+
+        trace: Any = jax.make_jaxpr
+        jaxpr, shapes = trace(first, return_shape=True)(shared, carry, sequences)
+        states, outputs = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
+
+        def start(aval: Any, given: Any) -> Any:
+            if given is not None and jax.typeof(given) == aval:
+                return given
+            return _zeros(aval) if given is None else _zeros(aval) + given
+
+        def whole(aval: Any) -> Any:
+            shape = list(aval.shape)
+            shape[self.axis] = self._steps(sequences)
+            return _zeros(aval.update(shape=tuple(shape)))
+
+        return jax.tree.map(start, states, carry), jax.tree.map(whole, outputs)
+
+    def _in_place(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
+        """Reads and writes each chunk where it lies. Its derivative would take quadratic time."""
+        count, rest = divmod(self._steps(sequences), size)
+
+        def chunk(size: int, loop: Any, start: Array) -> Any:
+            def write(whole: Array, part: Array) -> Array:
+                return lax.dynamic_update_slice_in_dim(whole, part, start, self.axis)
+
+            carry, parts = run(shared, loop[0], self._slice(sequences, start, size), start)
+            return (carry, jax.tree.map(write, loop[1], parts), start + size), None
+
+        def most(loop: Any) -> Any:
+            starts = size * lax.iota(jnp.int32, count)
+            return self._scan(functools.partial(chunk, size), loop, starts)
+
+        def last(loop: Any) -> Any:
+            # Given its start as a constant, XLA would form its x·W early, beside the others'.
+            return chunk(rest, loop, loop[2])
+
+        loop = *self._typed(run, size, shared, carry, sequences), jnp.int32(count * size)
+        return self._in_order(loop, most, rest and last)[0][:2]
+
+    def _recomputed(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
+        """Its derivative keeps each chunk's first carry, and runs the chunk again."""
+        (count, rest), axis = divmod(self._steps(sequences), size), self.axis
+        wide = jax.tree.map(_widened, shared)  # their gradients are sums over the chunks
+
+        def narrowed(wide: Any, carry: Any, sequences: Any, start: Any) -> Any:
+            return run(
+                jax.tree.map(lambda a, b: a.astype(b.dtype), wide, shared), carry, sequences, start
+            )
+
+        def stacked(a: Array) -> Array:
+            a = lax.slice_in_dim(a, 0, count * size, axis=axis)
+            return jnp.moveaxis(
+                a.reshape(*a.shape[:axis], count, size, *a.shape[axis + 1 :]), axis, 0
+            )
+
+        def joined(a: Array, *last: Array) -> Array:
+            a = lax.collapse(jnp.moveaxis(a, 0, axis), axis, axis + 2)
+            return jnp.concatenate([a, *last], axis)
+
+        def most(carry: Any) -> Any:
+            chunk = jax.checkpoint(narrowed, prevent_cse=False)
+            chunks = jax.tree.map(stacked, sequences), size * lax.iota(jnp.int32, count)
+            return self._scan(lambda c, a: chunk(wide, c, *a), carry, chunks)
+
+        def last(carry: Any) -> Any:
+            start = count * size
+            tail = jax.tree.map(lambda a: lax.slice_in_dim(a, start, None, axis=axis), sequences)
+            return jax.checkpoint(narrowed)(wide, carry, tail, jnp.int32(start))
+
+        carry, _ = self._typed(run, size, shared, carry, sequences)
+        carry, *outputs = self._in_order(carry, most, rest and last)
+        return carry, jax.tree.map(joined, *outputs)
+
+    def _scan(self, body: Callable[..., Any], carry: Any, chunks: Any) -> Any:
+        with jax.named_scope("jaxrnn.chunks"):  # `fuse` passes over it
+            return lax.scan(body, carry, chunks, reverse=self.reverse)
+
+    def _in_order(self, carry: Any, most: Callable[[Any], Any], last: Any) -> tuple[Any, ...]:
+        """The carry, and the outputs of the full chunks and of the shorter one, if there is one."""
+        parts = [most, jax.named_scope(REPEAT)(last)] if last else [most]
+        outputs, order = [], -1 if self.reverse else 1
+        for part in parts[::order]:
+            carry, output = part(carry)
+            outputs.append(output)
+        return carry, *outputs[::order]
+
+
+def _zeros(aval: Any) -> Any:
+    """With the type's sharding, and varying along the same mesh axes."""
+    return ad.instantiate_zeros(ad.Zero(aval))
+
+
+def _widened(a: Array) -> Array:
+    return a.astype(accumulator(a.dtype)) if jnp.issubdtype(a.dtype, jnp.floating) else a
