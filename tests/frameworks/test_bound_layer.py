@@ -97,6 +97,15 @@ def test_unlike_directions_take_a_calls_arguments():
         jaxrnn.Layer(jaxrnn.rnn, PARAMS, **BOUND)(X)
 
 
+def test_unlike_directions_take_masks_and_reset_states():
+    problem = make_problem("gru", hidden=4, directions=2, resets=True)
+    given = {"resets": problem.resets, "mask": problem.x[..., 0] < 0.5, "return_all_states": True}
+    given["reset_state"] = problem.state[:, :1]
+    same = PerDirection(Formula("tanh"), jnp.tanh)
+    layer = jaxrnn.Layer(jaxrnn.gru, problem.params, activation=same)
+    assert_agree(layer(problem.x, **given), jaxrnn.gru(problem.params, problem.x, **given))
+
+
 def exported(function, *arguments):
     return jax.export.deserialize(jax.export.export(jax.jit(function))(*arguments).serialize())
 
