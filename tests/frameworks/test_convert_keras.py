@@ -141,26 +141,24 @@ def test_lengths_are_a_mask_with_padding_at_the_end():
     assert_agree(expected[:, -1], state)  # Keras repeats the last output.
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
 def test_a_front_padded_model_with_hard_sigmoids():
     hard = {"recurrent_activation": "hard_sigmoid", "return_sequences": True, **ZEROS}
     embed = layers.Embedding(9, 7, mask_zero=True, embeddings_initializer="zeros")
     first, second = layers.Bidirectional(layers.GRU(4, **hard)), layers.LSTM(4, **hard)
-    model = keras.Sequential([keras.Input((5,), dtype="int32"), embed, first, second])
+    inputs = keras.Input((5,), dtype="int32")
+    # Not every release of Keras hands the mask on from one recurrent layer to the next.
+    model = keras.Model(inputs, second(first(embed(inputs)), mask=keras.ops.not_equal(inputs, 0)))
     model.set_weights([normal(*w.shape, seed=n) for n, w in enumerate(model.weights)])
     tokens = np.array([[0, 0, 3, 1, 8], [2, 0, 0, 5, 0], [0, 0, 0, 0, 0], [4, 7, 1, 1, 6]])
     expected, mask = jax.jit(model)(tokens), tokens != 0
-
-    @jax.jit
-    def ours(both, lstm):
-        y, _ = both(embed.get_weights()[0][tokens], mask=mask, implementation="native")
-        return lstm(y, mask=mask, implementation="native")
-
-    y, (h, _) = ours(from_keras(first), from_keras(second))
+    given = {"mask": mask, "implementation": "native"}
+    between, _ = from_keras(first)(embed.get_weights()[0][tokens], **given)
+    y, (h, _) = from_keras(second)(between, **given)
     assert_agree(y, expected * mask[..., None])
     assert_agree(h[0], expected[:, -1])
     # At a masked step Keras repeats its last output, which is the state that stands there.
-    between = from_keras(first)(embed.get_weights()[0][tokens], mask=mask)[0]
-    assert_agree(from_keras(second)(between, mask=mask, return_all_states=True)[1].h[0], expected)
+    assert_agree(from_keras(second)(between, **given, return_all_states=True)[1].h[0], expected)
 
 
 def test_a_layer_of_tf_keras(monkeypatch):
