@@ -198,18 +198,16 @@ void Recurrence::run_steps(const Tile& tile) const {
   for (int64_t i = 0; i < tile.steps(); ++i) {
     const int64_t step = p_.backward ? tile.steps() - 1 - i : i;
     const int running = tile.running(step);
-    const auto round = [&](int64_t from, int64_t count, int64_t to) {
-      for (int row = 0; rounds && row < running; ++row) {
-        kernels_.round(tile.field(row, from), count, tile.field(row, to));
-      }
-    };
     tile.find_positions(running, step, p_.backward ? step - 1 : step + 1, positions);
     if (p_.backward) {
       cell.run(positions, running);
-      round(layout_.product, p_.cell.gates * p_.hidden, layout_.product);
+      // The gradient is not rounded: float16 would lose one that has faded over many steps.
       multiply(tile, running, layout_.product, layout_.state(0));
     } else {
-      round(layout_.state(0), p_.hidden, layout_.rounded);
+      for (int row = 0; rounds && row < running; ++row) {
+        kernels_.round(tile.field(row, layout_.state(0)), p_.hidden,
+                       tile.field(row, layout_.rounded));
+      }
       multiply(tile, running, rounds ? layout_.rounded : layout_.state(0), layout_.product);
       cell.run(positions, running);
     }

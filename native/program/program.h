@@ -4,8 +4,8 @@
 // inputs, and gives new states and outputs. The passes differ only around the product:
 //
 //   forward    steps run first to last. Each begins with product = real(state 0) · R.
-//   backward   steps run last to first. Each ends with state 0 += real(`gradient`) · Rᵀ, and
-//              adds `totals` to sums that start from zero.
+//   backward   steps run last to first. Each ends with state 0 += `gradient` · Rᵀ, and adds
+//              `totals` to sums that start from zero. A kernel may round that gradient to real.
 //
 // It crosses the FFI as 64-bit words, in the order of `read_program`. It holds only listed
 // operations and numbers, so nothing that a user wrote reaches a compiler.
