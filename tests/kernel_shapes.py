@@ -30,13 +30,13 @@ SHAPES = {
     "cluster": (201, 3, one_cluster(7), "cluster", "of 32 units, 1 tile"),
     "two_tiles": (499, 13, one_cluster(16), "cluster", "of 32 units, 2 tiles"),
     "cluster_of_pairs": (131, 7, one_cluster(3), "cluster", "of 64 units, 1 tile of 7 rows"),
-    "cluster_two_slabs": (421, 7, one_cluster(7), "cluster", "of 64 units"),
+    "cluster_two_panels": (421, 7, one_cluster(7), "cluster", "of 64 units"),
     "two_large_blocks": (233, 7, one_cluster(2), "cluster", "of 128 units"),
     "grid": (301, 5, ONE_SMALL_TEAM, "grid", "1 tile of 5 rows, 2 waves"),
     "two_crews": (301, 13, ONE_SMALL_TEAM, "grid", "2 tiles"),
     "squads": (301, 61, ONE_SMALL_TEAM, "grid", "[3-8] tiles"),
-    "two_slabs": (1333, 3, RTX, "grid", "1 tile"),
-    "squads_two_slabs": (1189, 21, RTX, "grid", "[3-8] tiles"),
+    "two_panels": (1333, 3, RTX, "grid", "1 tile"),
+    "squads_two_panels": (1189, 21, RTX, "grid", "[3-8] tiles"),
     "bulk": (330, 235, few_blocks(24), "grid", TALL + ", 4 waves"),
     "bulk_odd": (717, 63, few_blocks(96), "grid", TALL),
     "bulk_short_ring": (2046, 61, {}, "grid", "2 " + TALL),
@@ -53,8 +53,6 @@ def require(shape):
         pytest.skip("this card has no warpgroup MMA")
     if kernel == "grid" and device["multiprocessors"] < (hidden + 63) // 64 * 4:
         pytest.skip("this card has too few multiprocessors")
-    whole_second_slab = shape in ("cluster_two_slabs", "two_large_blocks", "bulk_short_ring")
-    if whole_second_slab and device["shared_bytes"] < 200 * 1024:
+    whole_second_panel = shape in ("cluster_two_panels", "two_large_blocks", "bulk_short_ring")
+    if whole_second_panel and device["shared_bytes"] < 200 * 1024:
         pytest.skip("this card has too little shared memory")
-
-

@@ -13,13 +13,13 @@ namespace jaxrnn {
 struct BulkLayout : Tiling {
   using Tiling::Tiling;
 
-  static constexpr int kProductWarps = 4, kMostSlabs = 4;
+  static constexpr int kProductWarps = 4, kMostPanels = 4;
   static constexpr int kFewestStages = 2, kMostStages = 16;
 
   // Forward, a warp has one gate. With fewer than three, most of that product would be idle.
   constexpr bool exists() const { return gates >= 3 && gates <= kProductWarps; }
-  constexpr int most_slabs() const { return kMostSlabs; }
-  constexpr int largest_hidden() const { return kMostSlabs * fragments() * units; }
+  constexpr int most_panels() const { return kMostPanels; }
+  constexpr int largest_hidden() const { return kMostPanels * fragments() * units; }
   constexpr int operands() const { return backward ? squad : 1; }
   constexpr int team_blocks(int hidden) const {
     return round_up(ceil_div(hidden, units), operands());
@@ -45,26 +45,31 @@ struct BulkLayout : Tiling {
   }
   constexpr int depth_steps(int blocks) const { return operand_stages(blocks) * stage_steps(); }
 
-  // A warp has a fragment of the weights for each MMA step. They are packed in slabs of 32.
+  // A warp has a fragment of the weights for each MMA step. They are packed in panels of 32.
   constexpr int fragments() const { return 32; }
   // Registers take as many as they can: at the largest H, that buys the ring another stage or two.
   constexpr int register_fragments() const { return part_scales() ? 44 : 51; }
-  constexpr int slabs(int blocks) const { return ceil_div(depth_steps(blocks), fragments()); }
+  constexpr int panels(int blocks) const { return ceil_div(depth_steps(blocks), fragments()); }
 
   // The product's results, as [warp][pair of rows][pair of units], a packet each.
   constexpr int warp_sums_packets() const { return rows() * units / 4; }
   constexpr int sums_packets() const { return kProductWarps * warp_sums_packets(); }
 
   // A team's global memory, in packets: a counter for each operand of each tile, in a cache line of
-  // its own; two boxes for each of those; and backward, two boxes a tile for each block's sums.
+  // its own; two mailboxes for each of those; and backward, two mailboxes a tile for each block's
+  // sums.
   static constexpr int kCounterPackets = 8;
-  constexpr int box_packets(int blocks) const { return operand_stages(blocks) * stage_packets(); }
-  constexpr int boxes_at(int live_tiles) const { return live_tiles * operands() * kCounterPackets; }
-  constexpr int sum_boxes_at(int blocks, int live_tiles) const {
-    return boxes_at(live_tiles) + 2 * live_tiles * operands() * box_packets(blocks);
+  constexpr int mailbox_packets(int blocks) const {
+    return operand_stages(blocks) * stage_packets();
+  }
+  constexpr int mailboxes_at(int live_tiles) const {
+    return live_tiles * operands() * kCounterPackets;
+  }
+  constexpr int sum_mailboxes_at(int blocks, int live_tiles) const {
+    return mailboxes_at(live_tiles) + 2 * live_tiles * operands() * mailbox_packets(blocks);
   }
   constexpr int64_t ring_packets(int blocks, int live_tiles) const {
-    return sum_boxes_at(blocks, live_tiles) +
+    return sum_mailboxes_at(blocks, live_tiles) +
            (backward ? blocks * 2 * live_tiles * sums_packets() : 0);
   }
 
@@ -74,11 +79,11 @@ struct BulkLayout : Tiling {
   constexpr int records_at(int live_tiles) const {
     return buffers_at(live_tiles) + (backward ? 0 : sums_packets());
   }
-  constexpr int slab_at(int live_tiles) const {
+  constexpr int panel_at(int live_tiles) const {
     return records_at(live_tiles) + records_packets(live_tiles);
   }
   constexpr int stages_at(int blocks, int live_tiles) const {
-    return slab_at(live_tiles) +
+    return panel_at(live_tiles) +
            std::max(depth_steps(blocks) - register_fragments(), 0) * 32 * kProductWarps;
   }
   constexpr int stages(int blocks, int live_tiles, int bytes) const {

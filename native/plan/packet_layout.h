@@ -7,9 +7,9 @@ namespace jaxrnn {
 
 constexpr int kChunk = 32;  // hidden units that two MMA steps consume, or two MMA tiles produce
 
-// A *slab* is the weights that a block keeps in registers: this many for each gate. It may keep a
-// second slab, or part of one, in shared memory.
-constexpr int kSlabWeights = 16384;
+// A *panel* is the weights that a block keeps in registers: this many for each gate. It may keep a
+// second panel, or part of one, in shared memory.
+constexpr int kPanelWeights = 16384;
 
 struct PacketLayout : Tiling {
   // bfloat16 partial sums travel as bfloat16, two rows to a word.
@@ -19,7 +19,7 @@ struct PacketLayout : Tiling {
       : Tiling(shape, cell, dtype, backward),
         paired(dtype == Dtype::kBfloat16 && shape.exchange != Exchange::kBlock) {}
 
-  static constexpr int kProductWarps = kWarps, kMostSlabs = 2, kMostGates = 8;
+  static constexpr int kProductWarps = kWarps, kMostPanels = 2, kMostGates = 8;
 
   // Without squads, the partial sums of many tiles would outgrow L2. A squad sends a row's
   // gradients from 16 lanes, and a heavy cell has no registers left for a count of tiles that
@@ -36,25 +36,26 @@ struct PacketLayout : Tiling {
     return exchange == Exchange::kCluster ? std::max(blocks, 2) : 1;
   }
 
-  constexpr int slab_hidden() const { return kSlabWeights / units; }
-  constexpr int most_slabs() const {
+  constexpr int panel_hidden() const { return kPanelWeights / units; }
+  constexpr int most_panels() const {
     // Narrower blocks would need a larger cluster than any device has.
-    return grid() || (exchange == Exchange::kCluster && units > 32) ? kMostSlabs : 1;
+    return grid() || (exchange == Exchange::kCluster && units > 32) ? kMostPanels : 1;
   }
   constexpr int largest_hidden() const {
-    return exchange == Exchange::kBlock ? units : slab_hidden() * most_slabs();
+    return exchange == Exchange::kBlock ? units : panel_hidden() * most_panels();
   }
-  constexpr int slabs(int blocks) const {
-    return most_slabs() == 1 ? 1 : ceil_div(blocks * units, slab_hidden());
+  constexpr int panels(int blocks) const {
+    return most_panels() == 1 ? 1 : ceil_div(blocks * units, panel_hidden());
   }
-  // A fragment, one packet for each lane, is the A operand of one MMA. A warp has this many a slab.
+  // A fragment, one packet for each lane, is the A operand of one MMA. A warp has this many a
+  // panel.
   constexpr int fragments() const { return 8 * gates; }
   constexpr bool heavy_cells() const { return burden * width > 8; }  // in registers
   // The registers that the cells and the sums need beyond those of an LSTM with peepholes.
   constexpr int crowding() const {
     return std::max(burden - 7, 0) * width + 4 * std::max(gates - 4, 0);
   }
-  // The tightest kernels leave the end of the first slab in shared memory as well.
+  // The tightest kernels leave the end of the first panel in shared memory as well.
   constexpr int register_fragments() const {
     if (crowding()) return std::min(fragments(), std::max(28 - round_up(crowding(), 8) / 4, 12));
     if ((heavy_cells() && tiles > 1) || self_scaled) return std::min(fragments(), 28);
@@ -62,10 +63,10 @@ struct PacketLayout : Tiling {
     return std::min(fragments(), squad > 1 && scaled ? 24 : squad > 1 || scaled ? 28 : 32);
   }
   // What the first `warps` warps together keep in shared memory. A grid keeps only those chunks of
-  // the second slab that H reaches, which the warps take in turn.
+  // the second panel that H reaches, which the warps take in turn.
   constexpr int shared_fragments(int blocks, int warps) const {
-    if (!grid()) return warps * (slabs(blocks) * fragments() - register_fragments());
-    const int chunks = ceil_div(std::max(blocks * units - slab_hidden(), 0), squad * kChunk);
+    if (!grid()) return warps * (panels(blocks) * fragments() - register_fragments());
+    const int chunks = ceil_div(std::max(blocks * units - panel_hidden(), 0), squad * kChunk);
     return warps * (fragments() - register_fragments()) +
            (chunks / kWarps * warps + std::min(chunks % kWarps, warps)) * 2 * gates * squad;
   }
@@ -86,7 +87,7 @@ struct PacketLayout : Tiling {
   constexpr int splits() const { return units > 64 ? 2 : 1; }
   constexpr int depth_units() const { return squad * units / splits(); }
   constexpr int depth_steps() const { return depth_units() * gates / 16; }
-  constexpr int chunks_per_warp() const { return 64 / depth_units(); }  // in one slab
+  constexpr int chunks_per_warp() const { return 64 / depth_units(); }  // in one panel
   constexpr int senders(int blocks) const { return blocks * splits() / squad; }
   // Whose sums a grid's cell thread has registers to read in one trip to L2.
   constexpr int senders_at_once() const {
@@ -106,29 +107,29 @@ struct PacketLayout : Tiling {
   constexpr int pool_packets() const { return squad > 1 ? rows() * member_packets() : 0; }
 
   // What one block receives for one tile in one step: all of h, or every sender's partial sums.
-  constexpr int box_packets(int blocks, int live_rows) const {
+  constexpr int mailbox_packets(int blocks, int live_rows) const {
     return backward ? senders(blocks) * row_slots(live_rows) * units / 4
                     : blocks * units / 8 * live_rows;
   }
-  constexpr int shared_box_packets() const {
-    return grid() ? 0 : box_packets(largest_hidden() / units, rows());
+  constexpr int shared_mailbox_packets() const {
+    return grid() ? 0 : mailbox_packets(largest_hidden() / units, rows());
   }
-  // A grid team's boxes in global memory, in packets. Forward, its blocks share them.
+  // A grid team's mailboxes in global memory, in packets. Forward, its blocks share them.
   constexpr int64_t ring_packets(int blocks, int live_tiles) const {
     if (!grid()) return 0;
-    const int box = box_packets(blocks, rows());
-    return 2 * live_tiles * (backward ? blocks * (box + pool_packets()) : box);
+    const int mailbox = mailbox_packets(blocks, rows());
+    return 2 * live_tiles * (backward ? blocks * (mailbox + pool_packets()) : mailbox);
   }
 
-  // Shared memory, in packets: barriers, a place to assemble outgoing packets, boxes, the buffers
-  // between the roles, the records, and the weights that are not in registers.
+  // Shared memory, in packets: barriers, a place to assemble outgoing packets, mailboxes, the
+  // buffers between the roles, the records, and the weights that are not in registers.
   constexpr int staging_at() const { return 2 * most_tiles() * 8 / kPacketBytes; }
-  constexpr int boxes_at() const {
+  constexpr int mailboxes_at() const {
     return round_up(
         staging_at() + (backward ? crews() * pool_packets() : part_packets() * most_tiles()), 8);
   }
   constexpr int buffers_at(int live_tiles) const {
-    return boxes_at() + 2 * live_tiles * shared_box_packets();
+    return mailboxes_at() + 2 * live_tiles * shared_mailbox_packets();
   }
   constexpr int buffers(int live_tiles) const {
     if (crews_apart()) return squad == 1 ? 2 * live_tiles : 2;
@@ -138,11 +139,11 @@ struct PacketLayout : Tiling {
     const int packets = backward ? operand_packets() : sums_packets();
     return round_up(buffers_at(live_tiles) + buffers(live_tiles) * packets, 8);
   }
-  constexpr int slab_at(int live_tiles) const {
+  constexpr int panel_at(int live_tiles) const {
     return records_at(live_tiles) + records_packets(live_tiles);
   }
   constexpr int shared_bytes(int blocks, int live_tiles, int /*available*/) const {
-    return (slab_at(live_tiles) + 32 * shared_fragments(blocks, kWarps)) * kPacketBytes;
+    return (panel_at(live_tiles) + 32 * shared_fragments(blocks, kWarps)) * kPacketBytes;
   }
 };
 

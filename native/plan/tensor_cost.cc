@@ -10,7 +10,7 @@ struct Step {
   double latency, turn;
 };
 
-// How full the block's slabs are, in units of an LSTM's.
+// How full the block's panels are, in units of an LSTM's.
 struct Load {
   double registers, shared;
 };
@@ -46,10 +46,10 @@ Step grid_step(const PacketLayout& l, const TensorPlan& plan, Load load) {
 }
 
 Step step_of(const PacketLayout& l, const TensorPlan& plan) {
-  const double slabs = static_cast<double>(plan.blocks) * l.units / l.slab_hidden();
-  // A warp's first chunk of the second slab costs the block as much as every warp's would.
-  const double second = slabs > 1 ? std::min(1.0, slabs - 0.75) : 0;
-  const Load load{std::min(slabs, 1.0) * l.gates / 4, second * l.gates / 4};
+  const double panels = static_cast<double>(plan.blocks) * l.units / l.panel_hidden();
+  // A warp's first chunk of the second panel costs the block as much as every warp's would.
+  const double second = panels > 1 ? std::min(1.0, panels - 0.75) : 0;
+  const Load load{std::min(panels, 1.0) * l.gates / 4, second * l.gates / 4};
   return l.grid() ? grid_step(l, plan, load) : on_chip_step(l, plan, load);
 }
 
@@ -74,8 +74,8 @@ double tensor_microseconds(const Problem& p, const TensorPlan& plan) {
       with_layout(p, plan.shape, [&](const auto& layout) { return step_of(layout, plan); });
   const double weights = static_cast<double>(p.groups) * p.hidden * p.hidden * l.gates;
   const double packing = 3 + weights * (size_of(p.dtype) + 2) / 1.8e6;
-  const double slabs = static_cast<double>(plan.blocks) * l.units * l.units / kSlabWeights;
-  const double start = 3 + 2 * slabs + (l.grid() ? 3 : 0) + (l.bulk() ? 4 : 0);
+  const double panels = static_cast<double>(plan.blocks) * l.units * l.units / kPanelWeights;
+  const double start = 3 + 2 * panels + (l.grid() ? 3 : 0) + (l.bulk() ? 4 : 0);
   return packing + plan.waves * (start + p.steps * std::max(step.latency, plan.tiles * step.turn));
 }
 

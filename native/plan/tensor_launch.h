@@ -23,18 +23,18 @@ struct TensorPlan {
 template <class Layout>
 constexpr int64_t weight_packets(const Layout& layout, int blocks) {
   const int64_t warps = blocks * Layout::kProductWarps;
-  return warps * layout.slabs(blocks) * layout.fragments() * 32 +
+  return warps * layout.panels(blocks) * layout.fragments() * 32 +
          round_up(warps * int64_t{sizeof(float)} / kPacketBytes, 8);
 }
 
-// The warps of a packing block each take this many of a slab's fragments.
+// The warps of a packing block each take this many of a panel's fragments.
 constexpr int fragments_a_packer(int fragments) { return ceil_div(fragments, 32); }
 
 struct TensorLaunch {
   Problem problem;
   TensorPlan plan;
   void* weights;          // packed in the order of the MMA's fragments
-  void* ring;             // the boxes of a grid
+  void* ring;             // the mailboxes of a grid
   int first_item, items;  // of this launch: a grid takes one wave at a time
   Arrays arrays;
 

@@ -200,8 +200,10 @@ def test_unused_results_and_absent_state_cost_nothing():
 
     text = jax.jit(jax.grad(loss)).lower(problem.params, problem.x).as_text()
     forward, backward = re.findall(r"custom_call @jaxrnn_\w+ward.* : \((.*)\) ->", text)
-    assert forward.count("tensor<0x") == 4  # h0, c0, lengths, resets
-    assert backward.count("tensor<0x") == 4  # lengths, resets, dy, dh
+    assert forward.count("tensor<0x") == 3  # h0, c0, lengths
+    assert backward.count("tensor<0x") == 2  # dh, lengths
+    # x·W; then the saved gates, h and c. Neither has resets, and there is no dy.
+    assert [side.count("tensor<1x3x5x") for side in (forward, backward)] == [1, 3]
     assert text.count("output_operand_alias<") == 2
     dy, (dh, dc) = jax.tree.map(np.zeros_like, problem.cotangents)
     expected = problem.replace(cotangents=(dy, (dh, dc + 1))).expected()[1][0]

@@ -1,6 +1,7 @@
 """Parameters, state, types and dropout: the parts of the interface that random problems skip."""
 
 import collections
+import re
 
 import jax
 import jax.numpy as jnp
@@ -126,7 +127,8 @@ def test_precision_reaches_the_kernels(precision, default, exact):
     problem = make_problem(precision=precision)
     with jax.default_matmul_precision(default):
         lowered = jax.jit(problem.with_gradients()).lower(*problem.arguments, problem.cotangents)
-    assert lowered.as_text().count(f"exact = {str(exact).lower()}") == 2
+    # The problem's second field says so.
+    assert re.findall(r"problem = dense<\[\d, (\d)", lowered.as_text()) == [str(int(exact))] * 2
 
 
 def test_dropout_masks_between_layers_alike_on_every_implementation(implementation):

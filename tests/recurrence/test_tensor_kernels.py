@@ -84,7 +84,7 @@ def test_every_shape_with_both_roles_in_the_same_warps(shape, cell, real):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", ["block", "block_of_pairs", "two_tiles", "two_crews", "two_slabs"]
+    "shape", ["block", "block_of_pairs", "two_tiles", "two_crews", "two_panels"]
 )
 def test_relu_states_of_any_size_keep_their_digits(shape):
     hidden, batch, limits, _, _ = SHAPES[shape]

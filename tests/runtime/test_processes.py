@@ -75,8 +75,12 @@ print(jax.jit(jax.grad(lambda x: layer(x, implementation="native")))(x).tolist()
 
 def test_importing_starts_no_back_end_and_opens_no_gpu_library():
     script = """
-import jax, jaxrnn
-print(open("/proc/self/maps").read())
+import jax
+def mapped():
+    return {line.split()[-1] for line in open("/proc/self/maps")}
+before = mapped()  # JAX's own plugin may have opened some
+import jaxrnn
+print(mapped() - before)
 jax.config.update("jax_num_cpu_devices", 3)  # which a started back end refuses
 """
     maps = python("-c", script).stdout

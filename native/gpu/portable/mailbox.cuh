@@ -8,7 +8,7 @@
 
 #include <cstring>
 
-#include "gpu/vendor.h"
+#include "gpu/wait.cuh"
 #include "plan/portable_launch.h"
 
 namespace jaxrnn::gpu::portable {
@@ -16,7 +16,6 @@ namespace jaxrnn::gpu::portable {
 template <class Acc>
 class Mailbox {
   static constexpr int kPieces = sizeof(Acc) / 4, kBatch = kWordsInFlight / kPieces;
-  static constexpr uint32_t kMostPolls = 1u << 27;  // tens of seconds
 
  public:
   __device__ __forceinline__ Mailbox(const Problem& p, const PortablePlan& plan, void* workspace)
@@ -41,9 +40,7 @@ class Mailbox {
 #pragma unroll 1
     for (; first < end; first += kBatch * stride) {
       uint64_t words[kBatch][kPieces];
-      for (uint32_t polls = 0; !poll(first, stride, end, words); ++polls) {
-        if (polls == kMostPolls) abort_launch();
-      }
+      for (uint32_t polls = 0; !poll(first, stride, end, words);) count_poll(polls);
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         uint32_t pieces[kPieces];

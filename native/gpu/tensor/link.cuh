@@ -1,42 +1,37 @@
 // The three ways in which a team's blocks pass packets, behind one interface.
 //
-// Each tile has two boxes, used in alternate rounds. Two are enough: a peer can send round n + 2
-// only after it has our round n + 1, which we sent after our last read of round n.
+// Each tile has two mailboxes, used in alternate rounds. Two are enough: a peer can send round n +
+// 2 only after it has our round n + 1, which we sent after our last read of round n.
 //
 //   Outbox   send_if(wanted, port, turn, packet, shift): each thread has kPorts places to send to
 //   Inbox    wait(turn), then request and settle a batch of packets, then take each one's payload
 #pragma once
 
 #include "gpu/tensor/team.cuh"
+#include "gpu/wait.cuh"
 
 namespace jaxrnn::gpu {
 
-// Port i leads to packet `index` in the boxes of block `peer + i * peer_step`.
+// Port i leads to packet `index` in the mailboxes of block `peer + i * peer_step`.
 struct Route {
   int peer, peer_step, index;
 };
-
-// A wait that could never end would hang the GPU, so it traps instead. Polls are counted, because
-// a clock runs on while the kernel is preempted. This many take well over ten seconds.
-JAXRNN_DEVICE void count_poll(uint32_t& polls) {
-  if (++polls == 1u << 30) __trap();
-}
 
 template <bool kCluster = false>
 JAXRNN_DEVICE void await_barrier(uint32_t barrier, uint32_t parity) {
   for (uint32_t polls = 0; !barrier_passed<kCluster>(barrier, parity);) count_poll(polls);
 }
 
-// Boxes in shared memory. In a cluster, stores go straight into the peer's, and a barrier for each
-// box counts their bytes. A lone block needs only its roles to meet.
+// Mailboxes in shared memory. In a cluster, stores go straight into the peer's, and a barrier for
+// each mailbox counts their bytes. A lone block needs only its roles to meet.
 template <class T>
-struct SharedBoxes {
-  static constexpr int kFirst = T::layout().boxes_at() * kPacketBytes;
-  static constexpr int kBoxBytes = T::layout().shared_box_packets() * kPacketBytes;
+struct SharedMailboxes {
+  static constexpr int kFirst = T::layout().mailboxes_at() * kPacketBytes;
+  static constexpr int kMailboxBytes = T::layout().shared_mailbox_packets() * kPacketBytes;
   static constexpr int kBarrierBytes = 8;
 
   static JAXRNN_DEVICE int round_bytes(const T& team) {
-    return T::layout().box_packets(team.blocks, team.rows) * kPacketBytes;
+    return T::layout().mailbox_packets(team.blocks, team.rows) * kPacketBytes;
   }
 
   template <int kPorts>
@@ -55,7 +50,7 @@ struct SharedBoxes {
 
     JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, const Packet& packet,
                                int shift = 0) const {
-      const uint32_t address = ports_[port] + turn.slot() * kBoxBytes + shift * kPacketBytes;
+      const uint32_t address = ports_[port] + turn.slot() * kMailboxBytes + shift * kPacketBytes;
       if (!wanted) return;
       if constexpr (T::kCluster) {
         store_async(address, packet, barriers_[port] + turn.slot() * kBarrierBytes);
@@ -76,7 +71,7 @@ struct SharedBoxes {
           rearm_(pinned(
               team.thread % (T::kBackward ? T::kCrewThreads : kThreads) ? 0 : round_bytes(team))) {}
 
-    JAXRNN_DEVICE uint32_t address(Turn turn) const { return first_ + turn.slot() * kBoxBytes; }
+    JAXRNN_DEVICE uint32_t address(Turn turn) const { return first_ + turn.slot() * kMailboxBytes; }
 
     JAXRNN_DEVICE void wait(Turn turn) const {
       if constexpr (T::kCluster) {
@@ -91,24 +86,24 @@ struct SharedBoxes {
   };
 };
 
-// Boxes in L2, where the data is its own flag: a packet gives up its lowest bit to a tag that flips
-// with each use of the box. So no value is reserved, NaN included, and nothing is cleared between
-// rounds. The boxes start as zeros, and every round must write the same packets.
-struct GlobalBoxes {
+// Mailboxes in L2, where the data is its own flag: a packet gives up its lowest bit to a tag that
+// flips with each use of the mailbox. So no value is reserved, NaN included, and nothing is cleared
+// between rounds. The mailboxes start as zeros, and every round must write the same packets.
+struct GlobalMailboxes {
   char* first;
-  uint32_t box_bytes;
-  uint32_t block_bytes;  // from one block's boxes to the next block's; 0 if all share the same
+  uint32_t mailbox_bytes;
+  uint32_t block_bytes;  // from one block's mailboxes to the next block's; 0 if all share the same
 
-  JAXRNN_DEVICE GlobalBoxes(Packet* first, int packets, int tiles, bool per_block)
+  JAXRNN_DEVICE GlobalMailboxes(Packet* first, int packets, int tiles, bool per_block)
       : first(reinterpret_cast<char*>(first)),
-        box_bytes(packets * kPacketBytes),
-        block_bytes(per_block ? 2 * tiles * box_bytes : 0) {}
+        mailbox_bytes(packets * kPacketBytes),
+        block_bytes(per_block ? 2 * tiles * mailbox_bytes : 0) {}
 
-  // The boxes through which the product's data passes.
+  // The mailboxes through which the product's data passes.
   template <class T>
-  JAXRNN_DEVICE explicit GlobalBoxes(const T& team)
-      : GlobalBoxes(team.ring(), T::layout().box_packets(team.blocks, T::kRows), team.tiles,
-                    T::kBackward) {}
+  JAXRNN_DEVICE explicit GlobalMailboxes(const T& team)
+      : GlobalMailboxes(team.ring(), T::layout().mailbox_packets(team.blocks, T::kRows), team.tiles,
+                        T::kBackward) {}
 
   static JAXRNN_DEVICE uint32_t tag(uint32_t round) { return ~round / 2 % 2; }
   static JAXRNN_DEVICE Packet tagged(const Packet& p, uint32_t round) {
@@ -116,43 +111,44 @@ struct GlobalBoxes {
   }
 
   JAXRNN_DEVICE Packet* packets(int block, Turn turn) const {
-    return reinterpret_cast<Packet*>(first + (block * block_bytes + turn.slot() * box_bytes));
+    return reinterpret_cast<Packet*>(first + (block * block_bytes + turn.slot() * mailbox_bytes));
   }
 };
 
 class GlobalOutbox {
  public:
-  JAXRNN_DEVICE GlobalOutbox(const GlobalBoxes& boxes, Route route)
-      : port_(pinned(boxes.first + route.peer * boxes.block_bytes + route.index * kPacketBytes)),
-        box_bytes_(boxes.box_bytes),
-        port_step_(route.peer_step * boxes.block_bytes) {}
+  JAXRNN_DEVICE GlobalOutbox(const GlobalMailboxes& mailboxes, Route route)
+      : port_(pinned(mailboxes.first + route.peer * mailboxes.block_bytes +
+                     route.index * kPacketBytes)),
+        mailbox_bytes_(mailboxes.mailbox_bytes),
+        port_step_(route.peer_step * mailboxes.block_bytes) {}
 
   JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, const Packet& packet,
                              int shift = 0) const {
     store_relaxed_if(
         wanted,
-        port_ + multiply_add(port, port_step_, turn.slot() * box_bytes_) + shift * kPacketBytes,
-        GlobalBoxes::tagged(packet, turn.round));
+        port_ + multiply_add(port, port_step_, turn.slot() * mailbox_bytes_) + shift * kPacketBytes,
+        GlobalMailboxes::tagged(packet, turn.round));
   }
 
  private:
   char* const port_;
-  const uint32_t box_bytes_, port_step_;
+  const uint32_t mailbox_bytes_, port_step_;
 };
 
 class GlobalInbox {
  public:
-  JAXRNN_DEVICE GlobalInbox(const GlobalBoxes& boxes, int block, int byte)
-      : first_(pinned(boxes.first + block * boxes.block_bytes + byte)),
-        box_bytes_(boxes.box_bytes) {}
+  JAXRNN_DEVICE GlobalInbox(const GlobalMailboxes& mailboxes, int block, int byte)
+      : first_(pinned(mailboxes.first + block * mailboxes.block_bytes + byte)),
+        mailbox_bytes_(mailboxes.mailbox_bytes) {}
 
   JAXRNN_DEVICE const char* address(Turn turn) const {
-    return advanced(first_, turn.slot(), box_bytes_);
+    return advanced(first_, turn.slot(), mailbox_bytes_);
   }
 
  private:
   const char* const first_;
-  const uint32_t box_bytes_;
+  const uint32_t mailbox_bytes_;
 };
 
 // Up to N packets, kStride bytes apart in L2, whose loads are all in flight at once.
@@ -171,7 +167,7 @@ struct PendingPackets {
   // Reads them again until all are of this round. The whole warp must call it.
   JAXRNN_DEVICE void settle(const char* first, int count, uint32_t round) {
     const auto stale = [&](int i) {
-      return (packets[i].x ^ GlobalBoxes::tag(round)) & (i < count);
+      return (packets[i].x ^ GlobalMailboxes::tag(round)) & (i < count);
     };
     for (uint32_t polls = 0;; count_poll(polls)) {
       uint32_t any = 0;
@@ -192,46 +188,47 @@ struct PendingPackets {
 template <int kPorts, class T>
 JAXRNN_DEVICE auto make_outbox(const T& team, Route route) {
   if constexpr (T::kGrid) {
-    return GlobalOutbox(GlobalBoxes(team), route);
+    return GlobalOutbox(GlobalMailboxes(team), route);
   } else {
-    return typename SharedBoxes<T>::template Outbox<kPorts>(team, route);
+    return typename SharedMailboxes<T>::template Outbox<kPorts>(team, route);
   }
 }
 template <class T, int kPorts>
-using Outbox =
-    std::conditional_t<T::kGrid, GlobalOutbox, typename SharedBoxes<T>::template Outbox<kPorts>>;
+using Outbox = std::conditional_t<T::kGrid, GlobalOutbox,
+                                  typename SharedMailboxes<T>::template Outbox<kPorts>>;
 
 template <class T>
 JAXRNN_DEVICE auto make_inbox(const T& team, int byte) {
   if constexpr (T::kGrid) {
-    return GlobalInbox(GlobalBoxes(team), team.rank, byte);
+    return GlobalInbox(GlobalMailboxes(team), team.rank, byte);
   } else {
-    return typename SharedBoxes<T>::Inbox(team, byte);
+    return typename SharedMailboxes<T>::Inbox(team, byte);
   }
 }
 template <class T>
-using Inbox = std::conditional_t<T::kGrid, GlobalInbox, typename SharedBoxes<T>::Inbox>;
+using Inbox = std::conditional_t<T::kGrid, GlobalInbox, typename SharedMailboxes<T>::Inbox>;
 
 // The whole block calls this first.
 template <class T>
-JAXRNN_DEVICE void open_boxes(const T& team) {
+JAXRNN_DEVICE void open_mailboxes(const T& team) {
   if constexpr (T::kCluster) {
-    // A team that is smaller than the largest leaves parts of its boxes unwritten, yet read.
-    for (int i = T::layout().boxes_at() + threadIdx.x; i < T::layout().buffers_at(team.tiles);
+    // A team that is smaller than the largest leaves parts of its mailboxes unwritten, yet read.
+    for (int i = T::layout().mailboxes_at() + threadIdx.x; i < T::layout().buffers_at(team.tiles);
          i += T::kBlockThreads) {
       store_shared(team.shared + i * kPacketBytes, Packet{});
     }
-    const uint32_t barrier = team.shared + threadIdx.x * SharedBoxes<T>::kBarrierBytes;
+    const uint32_t barrier = team.shared + threadIdx.x * SharedMailboxes<T>::kBarrierBytes;
     if (threadIdx.x < 2 * team.tiles) barrier_init(barrier);
     __syncthreads();
-    if (threadIdx.x < 2 * team.tiles) barrier_expect(barrier, SharedBoxes<T>::round_bytes(team));
+    if (threadIdx.x < 2 * team.tiles)
+      barrier_expect(barrier, SharedMailboxes<T>::round_bytes(team));
     cluster_sync();
   }
 }
 
 // No block of a cluster may leave while a store to it or from it is in flight.
 template <class T>
-JAXRNN_DEVICE void close_boxes(const T&) {
+JAXRNN_DEVICE void close_mailboxes(const T&) {
   if constexpr (T::kCluster) cluster_sync();
 }
 

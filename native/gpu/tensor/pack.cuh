@@ -13,13 +13,13 @@ struct Weight {
 
 // One lane's packet of a fragment. Its value i lies in the MMA's row `lane / 4 + 8 * lower(i)`.
 struct FragmentPlace {
-  int blocks, block, warp, slab, fragment, lane;
+  int blocks, block, warp, panel, fragment, lane;
 
   static JAXRNN_DEVICE int lower(int i) { return i / 2 % 2; }
   JAXRNN_DEVICE int depth(int i) const { return lane % 4 * 2 + i % 2 + i / 4 * 8; }
 
   JAXRNN_DEVICE Weight forward(const PacketLayout& l, int i) const {
-    const int nth = slab * 4 + fragment / (2 * l.gates), late = fragment / l.gates % 2;
+    const int nth = panel * 4 + fragment / (2 * l.gates), late = fragment / l.gates % 2;
     const int chunk = warp / l.unit_warps() + l.depth_warps() * nth;
     return {chunk * kChunk + lane % 4 * 8 + late * 4 + i / 4 * 2 + i % 2, fragment % l.gates,
             block * l.units + warp % l.unit_warps() * 16 + lane / 4 + lower(i) * 8};
@@ -27,7 +27,7 @@ struct FragmentPlace {
 
   JAXRNN_DEVICE Weight backward(const PacketLayout& l, int i) const {
     const int chunk_warps = kWarps / l.splits(), member = block % l.squad;
-    const int nth = slab * l.chunks_per_warp() + fragment / (2 * l.depth_steps());
+    const int nth = panel * l.chunks_per_warp() + fragment / (2 * l.depth_steps());
     const int chunk = member + l.squad * (warp % chunk_warps + chunk_warps * nth);
     const int step = warp / chunk_warps * l.depth_steps() + fragment / 2 % l.depth_steps();
     const int gradient = step * 16 + depth(i);
@@ -36,12 +36,12 @@ struct FragmentPlace {
   }
 
   JAXRNN_DEVICE Weight forward(const BulkLayout& l, int i) const {
-    const int step = slab * l.fragments() + fragment;
+    const int step = panel * l.fragments() + fragment;
     return {step * 16 + depth(i), warp, block * l.units + lane / 4 * 2 + lower(i)};
   }
 
   JAXRNN_DEVICE Weight backward(const BulkLayout& l, int i) const {
-    const int step = slab * l.fragments() + fragment, source = step / l.gates;
+    const int step = panel * l.fragments() + fragment, source = step / l.gates;
     const int member = block % l.squad;
     return {(block - member + warp) * l.units + lane / 4 * 2 + lower(i),
             source < l.sources(blocks) ? step % l.gates : l.gates,
@@ -56,7 +56,7 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   constexpr auto kLayout = T::layout();
   constexpr int kHolders = T::Layout::kProductWarps,
                 kEach = fragments_a_packer(kLayout.fragments());
-  constexpr int kPackers = kLayout.fragments() / kEach, kPieces = kLayout.slabs(T::blocks) * kEach;
+  constexpr int kPackers = kLayout.fragments() / kEach, kPieces = kLayout.panels(T::blocks) * kEach;
   constexpr int kAllHolders = T::blocks * kHolders, kHidden = T::hidden;
   const int holder = blockIdx.x % kAllHolders, thread = threadIdx.x;
   const int64_t group = call.first_new_group() + blockIdx.x / kAllHolders;

@@ -51,11 +51,11 @@ JAXRNN_DEVICE void play_apart(const T& team) {
   if (threadIdx.x >= kThreads) {
     set_registers<kProductRegisters, true>();
     play_product<Product>(team);
-    close_boxes(team);
+    close_mailboxes(team);
   } else {
     set_registers<256 - kProductRegisters, false>();
     play_cells<Cells>(team);
-    close_boxes(team);
+    close_mailboxes(team);
   }
 }
 
@@ -89,12 +89,12 @@ JAXRNN_DEVICE void play_together(const T& team) {
     }
   });
   if (team.plays_cells) cells.finish();
-  close_boxes(team);
+  close_mailboxes(team);
 }
 
 template <class T, class Product, class Cells>
 JAXRNN_DEVICE void play_roles(const T& team) {
-  open_boxes(team);
+  open_mailboxes(team);
   if constexpr (T::kRolesApart) {
     play_apart<T, Product, Cells>(team);
   } else {

@@ -11,7 +11,7 @@ struct Turn {
   int tile;
   uint32_t round;
 
-  // Each tile has two of every box, for alternate rounds.
+  // Each tile has two of every mailbox, for alternate rounds.
   JAXRNN_DEVICE uint32_t slot() const { return 2 * tile + round % 2; }
 };
 

@@ -10,7 +10,7 @@ template <class T>
 class PackedWeights {
  public:
   JAXRNN_DEVICE explicit PackedWeights(const T& team)
-      : fragments(T::layout().slabs(team.blocks) * T::layout().fragments()),
+      : fragments(T::layout().panels(team.blocks) * T::layout().fragments()),
         team_(team),
         holder_(team.rank * T::Layout::kProductWarps + team.warp),
         own_(team.weights() + holder_ * fragments * 32 + team.lane) {}
@@ -37,7 +37,7 @@ class HeldWeights {
 
  public:
   JAXRNN_DEVICE explicit HeldWeights(const T& team)
-      : shared_(team.at(T::layout().slab_at(team.tiles),
+      : shared_(team.at(T::layout().panel_at(team.tiles),
                         before(team, team.warp) * kStride + team.lane * kPacketBytes)) {
     const PackedWeights packed(team);
     const int count = before(team, team.warp + 1) - before(team, team.warp);

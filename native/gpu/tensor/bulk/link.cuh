@@ -1,13 +1,13 @@
 // An operand's way from the cells of a bulk shape to the products of their team.
 //
-//   the cells       write their part into the operand's box in L2
+//   the cells       write their part into the operand's mailbox in L2
 //   an announcer    then adds one to the operand's counter
 //   the watcher     of each block that needs it waits until all sources have counted
 //   the loader      then copies it, a stage at a time, into a ring in shared memory
 //
-// Each of the last three is a warp of its own, because each waits for a trip to L2. Two boxes are
-// enough, for the reason in ../link.cuh. One counter is too: no block can finish a round before all
-// have counted the one before.
+// Each of the last three is a warp of its own, because each waits for a trip to L2. Two mailboxes
+// are enough, for the reason in ../link.cuh. One counter is too: no block can finish a round before
+// all have counted the one before.
 #pragma once
 
 #include "gpu/tensor/link.cuh"
@@ -26,7 +26,7 @@ struct BulkBarriers {
 
   // What happens once in each turn: the cells have written their part, all sources have counted,
   // the product has sent its sums, and forward, the cells have read them. One role can be a round
-  // ahead of the next, so like a box, each event has a barrier for even and one for odd rounds.
+  // ahead of the next, so like a mailbox, each event has a barrier for even and one for odd rounds.
   enum Event { kWritten, kCounted, kSummed, kRead, kEvents };
   static JAXRNN_DEVICE void signal(const T& team, Event event, Turn turn) {
     barrier_arrive(of(team, event, turn.slot()));
@@ -62,33 +62,33 @@ struct BulkBarriers {
 
 // One of the team's operands, in global memory.
 template <class T>
-class OperandBoxes {
+class OperandMailboxes {
   static constexpr int kOperands = T::layout().operands();
 
  public:
   // The one that this block's cells write a part of, and the one that its product reads.
-  static JAXRNN_DEVICE OperandBoxes outgoing(const T& team) {
+  static JAXRNN_DEVICE OperandMailboxes outgoing(const T& team) {
     return {team, T::kBackward ? team.rank / T::layout().sources(team.blocks) : 0};
   }
-  static JAXRNN_DEVICE OperandBoxes incoming(const T& team) {
+  static JAXRNN_DEVICE OperandMailboxes incoming(const T& team) {
     return {team, team.rank % kOperands};
   }
 
   JAXRNN_DEVICE Packet* counter(int tile) const {
     return counters_ + tile * kOperands * BulkLayout::kCounterPackets;
   }
-  JAXRNN_DEVICE Packet* box(Turn turn) const { return boxes_ + turn.slot() * slot_packets; }
+  JAXRNN_DEVICE Packet* mailbox(Turn turn) const { return mailboxes_ + turn.slot() * slot_packets; }
 
-  const uint32_t slot_packets;  // from one box to the next
+  const uint32_t slot_packets;  // from one mailbox to the next
 
  private:
-  JAXRNN_DEVICE OperandBoxes(const T& team, int operand)
-      : slot_packets(kOperands * T::layout().box_packets(team.blocks)),
+  JAXRNN_DEVICE OperandMailboxes(const T& team, int operand)
+      : slot_packets(kOperands * T::layout().mailbox_packets(team.blocks)),
         counters_(team.ring() + operand * BulkLayout::kCounterPackets),
-        boxes_(team.ring() + T::layout().boxes_at(team.tiles) +
-               operand * T::layout().box_packets(team.blocks)) {}
+        mailboxes_(team.ring() + T::layout().mailboxes_at(team.tiles) +
+                   operand * T::layout().mailbox_packets(team.blocks)) {}
 
-  Packet *const counters_, *const boxes_;
+  Packet *const counters_, *const mailboxes_;
 };
 
 // The loader and the product each walk the ring of stages with one of these.
@@ -122,7 +122,7 @@ class BulkSender {
 
  public:
   JAXRNN_DEVICE explicit BulkSender(const T& team)
-      : BulkSender(team, OperandBoxes<T>::outgoing(team)) {}
+      : BulkSender(team, OperandMailboxes<T>::outgoing(team)) {}
 
   // Each takes this thread's units, and the whole warp must call it. Forward:
   JAXRNN_DEVICE void put(Turn turn, const float (&operand)[2]) const {
@@ -159,12 +159,12 @@ class BulkSender {
     });
   }
 
-  JAXRNN_DEVICE BulkSender(const T& team, const OperandBoxes<T>& boxes)
+  JAXRNN_DEVICE BulkSender(const T& team, const OperandMailboxes<T>& mailboxes)
       : team_(team),
-        slot_bytes_(boxes.slot_packets * kPacketBytes),
+        slot_bytes_(mailboxes.slot_packets * kPacketBytes),
         step_bytes_(T::layout().step_packets(team.rows) * kPacketBytes),
         to_scale_(pinned(kSteps * step_bytes_ + team.tile_row * (sizeof(float) - kPacketBytes))),
-        first_(pinned(reinterpret_cast<char*>(boxes.box({0, 0}) + team.tile_row +
+        first_(pinned(reinterpret_cast<char*>(mailboxes.mailbox({0, 0}) + team.tile_row +
                                               team.rank % T::layout().sources(team.blocks) *
                                                   T::layout().part_packets(team.rows)) +
                       team.local_unit / 8 * step_bytes_ / 2 + team.local_unit % 8 * 2)) {}
@@ -178,35 +178,36 @@ class BulkSender {
 
 // The four warps between the cells and the product. `which` is 0 to 3.
 template <class T>
-JAXRNN_DEVICE void play_courier(const T& team, int which) {
+JAXRNN_DEVICE void play_producer(const T& team, int which) {
   using Barriers = BulkBarriers<T>;
   if (which < 2) {
-    const auto boxes = OperandBoxes<T>::outgoing(team);
+    const auto mailboxes = OperandMailboxes<T>::outgoing(team);
     team.template for_turns<2>(which, [&](Turn turn) {
       Barriers::await(team, Barriers::kWritten, turn);
-      if (team.lane == 0) increment_count(boxes.counter(turn.tile));
+      if (team.lane == 0) increment_count(mailboxes.counter(turn.tile));
       __syncwarp();
     });
   } else if (which == 2) {
-    const auto boxes = OperandBoxes<T>::incoming(team);
+    const auto mailboxes = OperandMailboxes<T>::incoming(team);
     const uint32_t sources = T::layout().sources(team.blocks);
     team.template for_turns<1>(0, [&](Turn turn) {
       // The count may wrap around, but it is never more than a round ahead or behind.
       const auto missing = [&] {
-        return static_cast<int>((turn.round + 1) * sources - load_count(boxes.counter(turn.tile)));
+        return static_cast<int>((turn.round + 1) * sources -
+                                load_count(mailboxes.counter(turn.tile)));
       };
       for (uint32_t polls = 0; missing() > 0;) count_poll(polls);
       Barriers::signal(team, Barriers::kCounted, turn);
     });
   } else {
-    const auto boxes = OperandBoxes<T>::incoming(team);
+    const auto mailboxes = OperandMailboxes<T>::incoming(team);
     const int stages = T::layout().operand_stages(team.blocks),
               packets = T::layout().stage_parts() * T::layout().part_packets(team.rows);
     StageRing ring(team);
     team.template for_turns<1>(0, [&](Turn turn) {
       Barriers::await(team, Barriers::kCounted, turn);
       fence_async_global();
-      const Packet* source = boxes.box(turn);
+      const Packet* source = mailboxes.mailbox(turn);
 #pragma unroll 1
       for (int left = stages; left; --left, source += packets, ring.advance()) {
         await_barrier(Barriers::freed(team, ring.stage), ring.parity ^ 1);

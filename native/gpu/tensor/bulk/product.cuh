@@ -21,7 +21,7 @@ class BulkProduct {
   JAXRNN_DEVICE explicit BulkProduct(const T& team) : team_(team), ring_(team) {
     const PackedWeights packed(team);
     const int steps = T::layout().depth_steps(team.blocks);
-    uint32_t address = slab() + team.warp * 16 * kPacketBytes + team.lane * 4;
+    uint32_t address = panel() + team.warp * 16 * kPacketBytes + team.lane * 4;
 #pragma unroll 16
     for (int step = kHeld; step < steps; ++step, address += 2 * kRows * kPacketBytes) {
       const Packet fragment = packed[step];
@@ -49,8 +49,8 @@ class BulkProduct {
     Accumulators total, parts[2];
   };
 
-  JAXRNN_DEVICE uint32_t slab() const {
-    return team_.shared + T::layout().slab_at(team_.tiles) * kPacketBytes;
+  JAXRNN_DEVICE uint32_t panel() const {
+    return team_.shared + T::layout().panel_at(team_.tiles) * kPacketBytes;
   }
 
   template <int kStage>
@@ -82,7 +82,7 @@ class BulkProduct {
   // Starts one half of the ring's current stage.
   template <int kStage>
   JAXRNN_DEVICE void start(Sums& sums, int stage, int half) {
-    const SharedMatrix weights(slab(), kRows),
+    const SharedMatrix weights(panel(), kRows),
         operand(ring_.address(ring_.stage), step_packets_ / 2);
     Accumulators& d = kPartScales ? sums.parts[half] : sums.total;
     begin_mmas();

@@ -21,8 +21,8 @@ struct BulkSums {
     return {0, turn.round * team.tiles + turn.tile};
   }
 
-  static JAXRNN_DEVICE GlobalBoxes boxes(const T& team) {
-    return {team.ring() + T::layout().sum_boxes_at(team.blocks, team.tiles),
+  static JAXRNN_DEVICE GlobalMailboxes mailboxes(const T& team) {
+    return {team.ring() + T::layout().sum_mailboxes_at(team.blocks, team.tiles),
             T::layout().sums_packets(), team.tiles, true};
   }
 };
@@ -39,12 +39,12 @@ JAXRNN_DEVICE void send_sums(const T& team, Turn turn, const float (&d)[16], flo
     return pack_floats(unscale * v[0], unscale * v[2], unscale * v[1], unscale * v[3]);
   };
   if constexpr (T::kBackward) {
-    const GlobalBoxes boxes = Sums::boxes(team);
+    const GlobalMailboxes mailboxes = Sums::mailboxes(team);
     Packet* first =
-        boxes.packets(team.rank - member + team.warp, turn) + member * Sums::kWarpPackets + own;
+        mailboxes.packets(team.rank - member + team.warp, turn) + member * Sums::kWarpPackets + own;
     for_each<4>([&](int set) {
       store_relaxed_if(8 * set < team.rows, first + 32 * set,
-                       GlobalBoxes::tagged(packet(set), turn.round));
+                       GlobalMailboxes::tagged(packet(set), turn.round));
     });
     Barriers::signal(team, Barriers::kSummed, turn);
   } else {
@@ -96,7 +96,7 @@ class BulkSumReceiver {
  public:
   JAXRNN_DEVICE explicit BulkSumReceiver(const T& team)
       : team_(team),
-        inbox_(Sums::boxes(team), team.rank,
+        inbox_(Sums::mailboxes(team), team.rank,
                (team.tile_row % 2 * 2 * Sums::kWarpPackets +
                 Sums::packet(team.tile_row, team.local_unit)) *
                    kPacketBytes) {}

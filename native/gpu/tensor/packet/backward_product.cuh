@@ -7,7 +7,7 @@
 
 namespace jaxrnn::gpu {
 
-// A box holds partial sums as [sender][row slot][unit], a word each.
+// A mailbox holds partial sums as [sender][row slot][unit], a word each.
 template <class T>
 struct PartialSums {
   static constexpr bool kPaired = T::layout().paired;
@@ -17,13 +17,13 @@ struct PartialSums {
 
 template <class T>
 class BackwardProduct {
-  using Box = PartialSums<T>;
+  using Mailbox = PartialSums<T>;
   using Sums = float[2][4];  // of one chunk: [MMA tile]
   static constexpr int kSquad = T::layout().squad, kChunkWarps = kWarps / T::layout().splits();
   static constexpr int kSteps = T::layout().depth_steps(), kChunks = T::layout().chunks_per_warp();
   static constexpr int kAllChunks = T::blocks * T::kUnits / kChunk;
   static constexpr int kPorts =
-      std::min(kChunks * T::layout().slabs(T::blocks), ceil_div(kAllChunks, kSquad* kChunkWarps));
+      std::min(kChunks * T::layout().panels(T::blocks), ceil_div(kAllChunks, kSquad* kChunkWarps));
   static constexpr int kChunkStep =
       kSquad * kChunkWarps;  // from one of a warp's chunks to the next
 
@@ -47,7 +47,7 @@ class BackwardProduct {
       send(d, chunk, turn);
     };
     if (T::kCluster && kPorts > kChunks && chunks_ == kPorts && team_.warp >= kWarps / 2) {
-      // Half the warps take the second slab first, so that not all read shared memory at once.
+      // Half the warps take the second panel first, so that not all read shared memory at once.
       for_each<kPorts>([&](int i) { compute(kPorts - 1 - i); });
     } else {
 #pragma unroll
@@ -73,7 +73,7 @@ class BackwardProduct {
     const int sender = team.rank / kSquad * T::layout().splits() + team.warp / kChunkWarps,
               slot = T::layout().row_slots(team.lane % 4 * 2);
     return {unit / T::kUnits, kChunkStep * kChunk / T::kUnits,
-            sender * Box::kSenderPackets + slot * Box::kSlotPackets + unit % T::kUnits / 4};
+            sender * Mailbox::kSenderPackets + slot * Mailbox::kSlotPackets + unit % T::kUnits / 4};
   }
 
   // The depth is cut into parts with accumulators of their own: one for each scale, and two at
@@ -107,7 +107,7 @@ class BackwardProduct {
   }
 
   JAXRNN_DEVICE void send(const Sums& d, int port, Turn turn) const {
-    if constexpr (Box::kPaired) {
+    if constexpr (Mailbox::kPaired) {
       const auto word = [&](int unit) {
         return pack_pair<Bfloat16>(d[unit / 2][unit % 2 * 2], d[unit / 2][unit % 2 * 2 + 1]);
       };
@@ -116,7 +116,7 @@ class BackwardProduct {
       for_each<2>([&](int row) {
         outbox_.send_if(spare_rows_ > row, port, turn,
                         pack_floats(d[0][row], d[0][2 + row], d[1][row], d[1][2 + row]),
-                        row * Box::kSlotPackets);
+                        row * Mailbox::kSlotPackets);
       });
     }
   }

@@ -59,7 +59,7 @@ class ProductReader {
   const uint32_t first_;
 };
 
-// The weights are the MMA's A, and the rows its N. A box holds h as [chunk][row][4 packets]. A
+// The weights are the MMA's A, and the rows its N. A mailbox holds h as [chunk][row][4 packets]. A
 // lane's packet is its B operand for two MMA steps as it stands, since the packed weights follow
 // the same order of units.
 template <class T>
@@ -69,7 +69,7 @@ class ForwardProduct {
   static constexpr int kUnitWarps = T::layout().unit_warps(),
                        kDepthWarps = T::layout().depth_warps();
   static constexpr int kChunks =
-      std::min(4, ceil_div(T::hidden, kChunk* kDepthWarps));  // in a slab
+      std::min(4, ceil_div(T::hidden, kChunk* kDepthWarps));  // in a panel
   static constexpr int kChunkBytes = T::kRows * 4 * kPacketBytes,
                        kStride = kDepthWarps * kChunkBytes;
   static constexpr int kAllChunks = ceil_div(T::hidden, kChunk),
@@ -127,10 +127,10 @@ class ForwardProduct {
     const uint32_t address = inbox_.address(turn);
     if (T::kBlock) team_.meet_cells(turn);
     inbox_.wait(turn);
-    for_each<ceil_div(kMostChunks, kChunks)>([&](int slab) {
-      const int from = slab * kChunks, count = kMostChunks - from;
-      // The second slab's weights come from shared memory too, and need the registers.
-      const bool ahead = slab == 0 || T::kSelfScaled;
+    for_each<ceil_div(kMostChunks, kChunks)>([&](int panel) {
+      const int from = panel * kChunks, count = kMostChunks - from;
+      // The second panel's weights come from shared memory too, and need the registers.
+      const bool ahead = panel == 0 || T::kSelfScaled;
       Packet b[kChunks] = {};
       const auto load = [&](int i) { b[i] = load_shared<Packet>(address + (from + i) * kStride); };
       for_each<kChunks>([&](int i) {
@@ -147,11 +147,11 @@ class ForwardProduct {
 
   // With many tiles, the next one's h has long been sent, and each register is refilled as soon as
   // it is free. With a lone tile, early polls would only fail and crowd out the stores that they
-  // wait for, so they start once our own cells have sent. The tags stay in: on one unit in eight
-  // they are an error of one last place, no larger than that of clearing them.
+  // wait for, so they start a moment after our own cells have sent. The tags stay in: on one unit
+  // in eight they are an error of one last place, no larger than that of clearing them.
   JAXRNN_DEVICE void multiply_from_l2(Accumulators& d, Scales& scales, Turn turn) {
     constexpr bool kEarly = T::kTiles == 0;
-    const auto slab = [&](int from, bool refill, Turn of, int onward) {
+    const auto panel = [&](int from, bool refill, Turn of, int onward) {
       state_.settle(inbox_.address(turn) + from * kStride, chunks_ - from, turn.round);
       scales.meet(state_.packets, chunks_ - from, d);
       for_each<kChunks>([&](int i) {
@@ -160,12 +160,13 @@ class ForwardProduct {
       });
     };
     if (T::kTiles == 1) team_.meet_cells(turn);
+    if (T::kTiles == 1 && T::kRolesApart) pause(100);
     if (!kEarly) state_.request(inbox_.address(turn), chunks_);
     if (kMostChunks > kChunks && chunks_ > kChunks) {
-      slab(0, true, turn, kChunks);
-      slab(kChunks, kEarly, team_.after(turn), 0);
+      panel(0, true, turn, kChunks);
+      panel(kChunks, kEarly, team_.after(turn), 0);
     } else {
-      slab(0, kEarly, team_.after(turn), 0);
+      panel(0, kEarly, team_.after(turn), 0);
     }
   }
 

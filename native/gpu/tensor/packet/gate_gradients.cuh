@@ -29,11 +29,11 @@ struct OperandLayout {
     return unit / T::kUnits * kMemberPackets * kPacketBytes;
   }
 
-  // A squad's box holds a tile as [row][member][packet].
-  static JAXRNN_DEVICE GlobalBoxes pool(const T& team) {
+  // A squad's mailbox holds a tile as [row][member][packet].
+  static JAXRNN_DEVICE GlobalMailboxes pool(const T& team) {
     const int packets = kSquad * T::layout().pool_packets();
     const int partial_sums =
-        2 * team.tiles * team.blocks * T::layout().box_packets(team.blocks, T::kRows);
+        2 * team.tiles * team.blocks * T::layout().mailbox_packets(team.blocks, T::kRows);
     return {team.ring() + partial_sums, packets, team.tiles, true};
   }
 };

@@ -6,7 +6,7 @@
 
 namespace jaxrnn::gpu {
 
-// Takes this block's part of a tile's h to every block's box.
+// Takes this block's part of a tile's h to every block's mailbox.
 template <class T>
 class StateSender {
   // In a cluster each warp of the crew sends 32 packets of the part, to every kPeerStep-th peer.
@@ -22,7 +22,7 @@ class StateSender {
                                            T::kCluster ? team.rank * kPartPackets + sent(team)
                                                        : packet(team.tile_row, team.unit)})),
         receivers_(pinned(receivers(team))),
-        own_(team.at(T::kBlock ? T::layout().boxes_at() : T::layout().staging_at(),
+        own_(team.at(T::kBlock ? T::layout().mailboxes_at() : T::layout().staging_at(),
                      byte(team.tile_row, team.local_unit))),
         outgoing_(team.staging(sent(team) * kPacketBytes)) {}
 
@@ -43,7 +43,8 @@ class StateSender {
       const auto from = [&](int lanes) { return __shfl_down_sync(kAllLanes, pair, lanes); };
       outbox_.send_if(receivers_, 0, turn, {pair, from(2), from(4), from(6)});
     } else {
-      const uint32_t offset = T::kBlock ? turn.slot() * SharedBoxes<T>::kBoxBytes : staged(turn);
+      const uint32_t offset =
+          T::kBlock ? turn.slot() * SharedMailboxes<T>::kMailboxBytes : staged(turn);
       for_each<T::kWidth>([&](int i) {
         store_shared(own_ + offset + byte(0, i * T::kUnitStep), static_cast<uint16_t>(halves[i]));
       });

@@ -8,9 +8,9 @@ namespace jaxrnn::gpu {
 // Adds every sender's share in a fixed order, so there are no atomics and the bits repeat.
 template <class T>
 class SumReceiver {
-  using Box = PartialSums<T>;
-  static constexpr bool kPaired = Box::kPaired;
-  static constexpr int kSenderBytes = Box::kSenderPackets * kPacketBytes;
+  using Mailbox = PartialSums<T>;
+  static constexpr bool kPaired = Mailbox::kPaired;
+  static constexpr int kSenderBytes = Mailbox::kSenderPackets * kPacketBytes;
   // From L2, a warp's two rows are kLanes packets of kValues sums from each sender.
   static constexpr int kValues = kPaired ? 8 : 4, kLanes = 32 / kValues;
   // Squads serve many tiles, whose sums have long been sent when their turn comes.
@@ -60,7 +60,7 @@ class SumReceiver {
   static JAXRNN_DEVICE int first_read(const T& team) {
     if (!T::kGrid) return (team.tile_row / (1 + kPaired) * T::kUnits + team.local_unit) * 4;
     // A tile's odd last row has no neighbour, so those lanes repeat its last packet.
-    const int packets = T::layout().row_slots(team.rows) * Box::kSlotPackets;
+    const int packets = T::layout().row_slots(team.rows) * Mailbox::kSlotPackets;
     return team.lane / kLanes * kSenderBytes +
            min(team.tile_row / 2 * kLanes + team.lane % kLanes, packets - 1) * kPacketBytes;
   }
@@ -85,6 +85,9 @@ class SumReceiver {
       });
     };
     if (kEarly) add(0);
+    // A poll that comes too early costs a whole further trip to L2. These cycles are an H100's
+    // best.
+    if (!kEarly && T::kRolesApart) pause(kPaired && T::kTiles == 1 ? 56 * team_.rows : 100);
 #pragma unroll 1
     for (int first = kEarly ? kLoads : 0; first * kValues < kSenders; first += kLoads) {
       fetch(own, first);
