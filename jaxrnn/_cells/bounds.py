@@ -78,7 +78,8 @@ class _Blend:
     """
 
     def __init__(self, g: Graph, new: Sequence[Node], intervals: Intervals) -> None:
-        self.states, self.atoms = [0], {}
+        self.states = [0]
+        self.atoms: dict[Node, Interval] = {}
         self._g, self._intervals, self._new = g, intervals, new
         self._held: dict[Node, frozenset[Node | None]] = {}  # its atoms, and None for any state
         self.holds = all(self._scan(new[s]) for s in self.states)  # which `_scan` extends
@@ -139,7 +140,9 @@ class _Blend:
         return atoms, np.abs([values[self._new[s]] for s in self.states])
 
 
-def operand_bound(g: Graph, new: Sequence[Node], flags: Sequence[Node], rows: Sequence[Node]) -> Bound:
+def operand_bound(
+    g: Graph, new: Sequence[Node], flags: Sequence[Node], rows: Sequence[Node]
+) -> Bound:
     """A bound on state 0. `flags` are the leaves that are 0 or 1, and `rows` those of a whole row."""
     intervals, unbounded = Intervals(flags), Bound((), 0, g.constant(0))
     if (limit := intervals.magnitude(new[0])) <= _LOOSEST:

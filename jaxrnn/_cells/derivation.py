@@ -117,8 +117,8 @@ def derive(form: Form, moving: tuple[bool, ...] | None) -> Step:
     types = jax.tree.map(lambda _: acc, (arguments, cotangents))
     types[0].inputs[form.vectors :] = [form.seen_as(i.dtype) for i in form.inputs]
 
-    def step(given: Arguments) -> Results:
-        results = form.cell.step(*given)
+    def step(given: Any) -> Results:
+        results: Any = form.cell.step(*given)
         return Results(*([value.astype(acc) for value in values] for values in results))
 
     def differentiated(given: Arguments, d_results: Results) -> Any:
@@ -141,5 +141,5 @@ def derive(form: Form, moving: tuple[bool, ...] | None) -> Step:
         joined = [j and p is x for j, p, x in zip(joined, *gradients[:2], strict=True)]
     dropped = {p: g.nothing for p, j in zip(arguments.products, joined, strict=True) if j}
     roots = _factored(g, g.rewritten(roots, dropped), jax.tree.leaves(cotangents))
-    results, gradients = structure.unflatten(roots)
+    results, gradients = jax.tree.unflatten(structure, roots)
     return Step(arguments, results, tuple(joined), cotangents, gradients)

@@ -44,7 +44,9 @@ def _integer_power(g: Graph, params: Any, x: Node) -> Node:
 
 
 def _round(g: Graph, params: Any, x: Node) -> Node:
-    return g("rint" if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN else "round", x)
+    return g(
+        "rint" if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN else "round", x
+    )
 
 
 _SAME_NAME = (
@@ -188,4 +190,5 @@ def trace(g: Graph, function: Callable[..., Any], leaves: Any, dtypes: Any) -> A
     with jax.enable_x64(wide), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*scalars)
     arguments = map(_Value, jax.tree.leaves(leaves), map(_largest, jax.tree.leaves(dtypes)))
-    return jax.tree.structure(shapes).unflatten([v.node for v in _walk(g, closed, list(arguments))])
+    nodes = [v.node for v in _walk(g, closed, list(arguments))]
+    return jax.tree.unflatten(jax.tree.structure(shapes), nodes)

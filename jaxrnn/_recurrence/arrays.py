@@ -86,7 +86,7 @@ def flat(arrays: Any) -> list[Any]:
 
 def named(layouts: Any, arrays: Sequence[Any]) -> Any:
     """Undoes `flat`."""
-    return jax.tree.structure(layouts).unflatten(arrays)
+    return jax.tree.unflatten(jax.tree.structure(layouts), arrays)
 
 
 def forward_layouts(form: Form) -> tuple[Operands[str], Results[str]]:

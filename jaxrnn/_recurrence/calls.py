@@ -61,7 +61,7 @@ def _call(
         call_kernel(
             target,
             operands,
-            [*sequences, *states, *states[:1] * held, totals, scratch],
+            [*sequences, *states, *[states[0]] * held, totals, scratch],
             # x·W, the saved gates and their gradient take turns in one buffer.
             aliases={} if loop.moving is None else {0: 0},
             program=np.array(problem.program, np.int64),

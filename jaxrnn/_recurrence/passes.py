@@ -300,8 +300,8 @@ def _gradient(settings: Settings, saved: Any, cotangents: Any) -> tuple[Operands
     kept, (states, inputs) = saved
     settings = dataclasses.replace(settings, moving=tuple(i is not None for i in inputs))
     given = ([None if isinstance(c, SymbolicZero) else c for c in side] for side in cotangents)
-    a = Cotangents(*kept, *given)
-    d: Gradients = backward.apply(settings, a)
+    a: Any = Cotangents(*kept, *given)
+    d = backward.apply(settings, a)
 
     form, sets, rows = settings.form, settings.set_axes, settings.row_axes
     v, summed = ascii_uppercase[:sets], ascii_uppercase[sets : sets + rows + 1]

@@ -48,7 +48,7 @@ def _scan(loop: Loop, step: Callable[..., Any], carry: Any, inputs: Any, *, undo
     return carry, jax.tree.map(lambda a: _flip_second_direction(a).transpose(back), outputs)
 
 
-def _running(loop: Loop, like: Array, lengths: Any) -> Any:
+def _running(loop: Loop, like: Any, lengths: Any) -> Any:
     """Which positions run, as [V, *, D, 1]; None if all do."""
     if lengths is None:
         return None
@@ -98,7 +98,7 @@ def _multiplier(
 class _Inputs:
     """A cell's inputs: those that the loop scans over, and those that it closes over."""
 
-    def __init__(self, loop: Loop, like: Array, a: Operands | Cotangents) -> None:
+    def __init__(self, loop: Loop, like: Any, a: Operands | Cotangents) -> None:
         sets, directions, hidden, _ = a.recurrent.shape
         shape = (sets, directions, like.shape[2 if loop.time_major else 1], hidden)
         self.zeros = jnp.zeros_like(a.recurrent, loop.form.acc, shape)
