@@ -49,6 +49,14 @@ def _round(g: Graph, params: Any, x: Node) -> Node:
     )
 
 
+def _multiply_add(g: Graph, _: Any, a: Node, b: Node, c: Node) -> Node:
+    return g("add", g("multiply", a, b), c)
+
+
+def _polynomial(g: Graph, _: Any, x: Node, *coefficients: Node) -> Node:
+    return functools.reduce(lambda rest, c: _multiply_add(g, _, x, rest, c), coefficients[::-1])
+
+
 _SAME_NAME = (
     "add abs min max not and or tanh exp sqrt log log1p expm1 exp2 pow cbrt sin cos tan asin acos "
     "atan atan2 sinh cosh asinh acosh atanh erf erfc floor ceil"
@@ -76,6 +84,9 @@ _RULES: dict[str, _Rule] = {
     "sign": _sign,
     "integer_pow": _integer_power,
     "round": _round,
+    "fma": _multiply_add,
+    "fmuladd": _multiply_add,
+    "polynomial": _polynomial,
     "clamp": lambda g, _, low, x, high: g("min", g("max", x, low), high),
     "is_finite": lambda g, _, x: g("less", g("abs", x), math.inf),
     "log2": lambda g, _, x: g("multiply", g("log", x), 1 / math.log(2)),
@@ -135,6 +146,12 @@ def _convert(g: Graph, x: _Value, source: Any, target: Any) -> _Value:
     return x
 
 
+def _is_slope_of_erf(body: Any) -> bool:
+    """From jax 0.12 its exp(−x²) takes x's bits apart, for the last digit, which no program can."""
+    info = getattr(body, "jaxpr", body).debug_info
+    return info.func_name.strip("_") == "exp_neg_sq" and "/jax/" in info.func_src_info
+
+
 def _apply(g: Graph, equation: Any, operands: list[_Value]) -> list[_Value]:
     name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
     if any(math.prod(v.aval.shape) != 1 for v in equation.outvars):
@@ -143,6 +160,9 @@ def _apply(g: Graph, equation: Any, operands: list[_Value]) -> list[_Value]:
         return operands
     if name in _CALLS.split():
         (inner,) = (p for p in equation.params.values() if any(jaxprs_in_params({"": p})))
+        if _is_slope_of_erf(inner):
+            x = operands[0].node
+            return [_Value(g("exp", g("negate", g("multiply", x, x))), 1)]
         return _walk(g, inner, operands)
     source = equation.invars[-1].aval.dtype if operands else dtype
     if name == "convert_element_type":

@@ -4,6 +4,7 @@ In a term a boolean is a boolean, and every other number is a float of the cell'
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
@@ -28,8 +29,11 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in _NAMED_IN_LAX.split() if hasattr(lax, name)},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")},
     "add_any": lax.add,
+    "fma": lambda a, b, c: a * b + c,
+    "fmuladd": lambda a, b, c: a * b + c,
     "logistic": sigmoid,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "polynomial": lambda x, *cs: functools.reduce(lambda rest, c: c + x * rest, cs[::-1]),
     "select_n": lax.select_n,
     "tanh": tanh,
 }

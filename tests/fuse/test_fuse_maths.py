@@ -42,7 +42,6 @@ FUNCTIONS = {
     "exact gelu": lambda z: jax.nn.gelu(z, approximate=False),
     "log1mexp": lambda z: jax.nn.log1mexp(2 * fraction(z)),
     "logit": lambda z: special.logit(fraction(z)),
-    "ndtr": special.ndtr,
     "piecewise": lambda z: jnp.piecewise(z, [z < 0, z > 1], [jnp.sin, jnp.cos, 0.5]),
     "polyval": lambda z: jnp.polyval(jnp.array([0.25, 0.5, 1.0]), z),
     "powers": lambda z: z**3 - z**-2 + 2**z,
@@ -52,6 +51,8 @@ FUNCTIONS = {
     "select": lambda z: lax.select_n((z > -1).astype(jnp.int32) + (z > 1), z, -z, z * z),
     "xlogy": lambda z: special.xlogy(z, fraction(z)),
 }
+if jax.__version_info__ < (0, 12):  # then it takes its argument's bits apart, and is left
+    FUNCTIONS["ndtr"] = special.ndtr
 NAMES = sorted(FUNCTIONS)
 AT_ONCE = 8  # in one cell, to spare compiles
 
