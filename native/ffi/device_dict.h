@@ -17,18 +17,21 @@ inline nanobind::dict to_dict(const Device& device) {
   dict["clusters"] = device.clusters;
   dict["warpgroups"] = device.warpgroups;
   dict["roles_apart"] = device.roles_apart;
+  if (device.only) dict["only"] = *device.only;
   return dict;
 }
 
 inline Device to_device(const nanobind::dict& dict) {
   using nanobind::cast;
-  return {cast<int>(dict["multiprocessors"]),
-          cast<int>(dict["shared_bytes"]),
-          cast<bool>(dict["tensor_cores"]),
-          cast<bool>(dict["cooperative"]),
-          cast<decltype(Device::clusters)>(dict["clusters"]),
-          cast<bool>(dict["warpgroups"]),
-          cast<bool>(dict[dict.contains("roles_apart") ? "roles_apart" : "warpgroups"])};
+  return {
+      cast<int>(dict["multiprocessors"]),
+      cast<int>(dict["shared_bytes"]),
+      cast<bool>(dict["tensor_cores"]),
+      cast<bool>(dict["cooperative"]),
+      cast<decltype(Device::clusters)>(dict["clusters"]),
+      cast<bool>(dict["warpgroups"]),
+      cast<bool>(dict[dict.contains("roles_apart") ? "roles_apart" : "warpgroups"]),
+      dict.contains("only") ? std::optional(cast<std::array<int, 2>>(dict["only"])) : std::nullopt};
 }
 
 }  // namespace jaxrnn

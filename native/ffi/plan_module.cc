@@ -7,6 +7,7 @@
 #include "ffi/device_dict.h"
 #include "plan/cpu_plan.h"
 #include "plan/kernel_source.h"
+#include "plan/tensor_cost.h"
 #include "program/program.h"
 
 namespace jaxrnn {
@@ -76,16 +77,34 @@ nb::dict sources(const nb::dict& problem, const nb::dict& limits) {
   return found;
 }
 
+// The microseconds of every tensor-core plan, by (shape, tiles), with the constants in `table`.
+nb::dict estimates(const nb::dict& problem, const nb::dict& device, const nb::dict& table) {
+  StepCosts costs;
+#define COST(name, value) costs.name = nb::cast<double>(table[#name]);
+#include "plan/step_costs.h"
+#undef COST
+  const Problem p = to_problem(problem);
+  nb::dict found;
+  for (const TensorPlan& plan : tensor_plans(p, to_device(device)))
+    found[nb::make_tuple(plan.shape, plan.tiles)] = tensor_microseconds(p, plan, costs);
+  return found;
+}
+
 }  // namespace
 
 NB_MODULE(_plan, m) {
-  nb::dict operations, limits;
+  nb::dict operations, limits, costs;
+#define COST(name, value) costs[#name] = StepCosts{}.name;
+#include "plan/step_costs.h"
+#undef COST
   for (const CodeInfo& code : kCodes) operations[code.name] = &code - kCodes;
   limits["gates"] = kMostGates, limits["states"] = kMostStates, limits["vectors"] = kMostVectors;
   limits["sequences"] = kMostSequences, limits["operations"] = kMostOperations;
   m.attr("format") = kProgramFormat;
   m.attr("operations") = operations;
   m.attr("limits") = limits;
+  m.attr("costs") = costs;
+  m.def("estimates", &estimates, nb::arg("problem"), nb::arg("device"), nb::arg("costs"));
   m.def("sources", &sources, nb::arg("problem"), nb::arg("device"));
   m.def("workspace", &workspace, nb::arg("problem"), nb::arg("platform"));
   m.def("plan", &plan, nb::arg("problem"), nb::arg("platform"),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 namespace jaxrnn {
 
@@ -17,6 +18,8 @@ struct Device {
   // Hopper has both. They are apart so that a Hopper can be made to run other cards' kernels.
   bool warpgroups = false;   // whether it has wgmma
   bool roles_apart = false;  // whether it has setmaxnreg, which gives each warp role its own warps
+  // For timing a plan that the planner would not choose: the one (shape, tiles) allowed, if any.
+  std::optional<std::array<int, 2>> only = {};
 };
 
 // Assumed when a program is lowered for a platform whose device is not at hand.

@@ -5,7 +5,13 @@
 
 namespace jaxrnn {
 
-double tensor_microseconds(const Problem& p, const TensorPlan& plan);
+struct StepCosts {
+#define COST(name, value) double name = value;
+#include "plan/step_costs.h"
+#undef COST
+};
+
+double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepCosts& costs = {});
 
 // The XLA lowering: one matrix product and one fusion a step.
 double scan_microseconds(const Problem& p);

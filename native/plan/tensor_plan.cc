@@ -101,19 +101,26 @@ std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int 
       p, shape, [&](const auto& layout) { return fit_layout(p, device, layout, shape, tiles); });
 }
 
+std::vector<TensorPlan> tensor_plans(const Problem& p, const Device& device) {
+  std::vector<TensorPlan> plans;
+  for (int shape = 0; shape < kShapeCount; ++shape) {
+    for (int tiles = 1; tiles <= tiling_of(p, shape).most_tiles(); ++tiles) {
+      if (device.only && *device.only != std::array{shape, tiles}) continue;
+      if (const auto plan = fit_shape(p, device, shape, tiles)) plans.push_back(*plan);
+    }
+  }
+  return plans;
+}
+
 std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device) {
   // Each shape is a kernel to compile, so the choice among them does not depend on T.
   Problem typical = p;
   typical.steps = 128;
   std::optional<TensorPlan> best;
   double least = 0;
-  for (int shape = 0; shape < kShapeCount; ++shape) {
-    for (int tiles = 1; tiles <= tiling_of(p, shape).most_tiles(); ++tiles) {
-      const auto plan = fit_shape(p, device, shape, tiles);
-      if (!plan) continue;
-      const double time = tensor_microseconds(typical, *plan);
-      if (!best || time < least) best = plan, least = time;
-    }
+  for (const TensorPlan& plan : tensor_plans(p, device)) {
+    const double time = tensor_microseconds(typical, plan);
+    if (!best || time < least) best = plan, least = time;
   }
   return best;
 }

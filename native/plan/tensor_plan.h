@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "plan/choice.h"
 #include "plan/device.h"
@@ -23,6 +24,9 @@ inline Tiling tiling_of(const Problem& p, int shape) {
 
 // The plan with that shape and that many tiles, if it can run the problem on the device.
 std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int shape, int tiles);
+
+// Every such plan.
+std::vector<TensorPlan> tensor_plans(const Problem& p, const Device& device);
 
 // The fastest of them.
 std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device);
