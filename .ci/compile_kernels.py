@@ -87,7 +87,7 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
 
 
 def strong_accesses(image: bytes) -> set[str]:
-    """A kernel's loads and stores at the device's scope, less those of a bulk kernel's counters."""
+    """A kernel's loads and stores at the device's scope and its `cp.async`s, less a bulk's counters."""
     program = importlib.metadata.distribution("nvidia-cuda-nvdisasm").locate_file(
         "nvidia/cu13/bin/nvdisasm"
     )
@@ -95,7 +95,7 @@ def strong_accesses(image: bytes) -> set[str]:
         Path(file.name).write_bytes(image)
         command = [str(program), "--print-code", "--no-dataflow", file.name]
         code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    found = set(re.findall(r"\b(?:LDG?|STG?)\.\S*STRONG\.GPU", code))
+    found = set(re.findall(r"\b(?:LDG?|STG?)\.\S*STRONG\.GPU|\bLDGSTS\S*", code))
     return found - {"LDG.E.STRONG.GPU"} if "UBLKCP" in code else found
 
 
@@ -110,7 +110,7 @@ def check(job: Job) -> tuple[str, set[str]]:
     if "spill" in log:
         return log, set()
     accesses = strong_accesses(image) if "gpu/tensor/" in job.source else set()
-    torn = sorted(access for access in accesses if ".128." not in access)
+    torn = sorted(access for access in accesses if ".128" not in access)
     return f"a packet moves by {', '.join(torn)}" if torn else "", accesses
 
 

@@ -23,7 +23,7 @@ from benchmarks import report, run, timing, workloads
 from benchmarks.accuracy import NUMERICS
 from benchmarks.contenders import VARIANTS
 
-_NOT_HOPPER = {"clusters": [0] * 17, "warpgroups": False}
+_NOT_HOPPER = {"clusters": [0] * 17, "warpgroups": False, "roles_apart": False}
 DEVICE_LIMITS: dict[str, dict[str, Any]] = {
     "a100": {"multiprocessors": 108, "shared_bytes": 163 * 1024, **_NOT_HOPPER},
     "rtx": {"shared_bytes": 99 * 1024, **_NOT_HOPPER},

@@ -45,7 +45,8 @@ def types(tree):
 
 
 def in_float64(fn, *args):
-    with jax.enable_x64(True):
+    # On the CPU: on a GPU, XLA in jax 0.11.2 gets one of these plain loops wrong in float64.
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         wide = jax.tree.map(lambda a: np.asarray(a, np.float64) if is_float(a) else a, args)
         return jax.device_get(jax.jit(with_gradients(fn))(*wide))
 

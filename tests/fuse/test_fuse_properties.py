@@ -21,7 +21,8 @@ def test_a_random_loop_is_right_and_fused_if_in_scope(loop_seed, x64):
             raise
         program = jax.jit(with_gradients(jaxrnn.fuse(body.function)))
     actual = program(*body.arguments)
-    expected = jax.jit(with_gradients(body.function))(*body.arguments)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(with_gradients(body.function))(*body.arguments)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert jax.typeof(a) == jax.typeof(e)

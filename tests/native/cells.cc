@@ -29,14 +29,14 @@ std::vector<TestCell> read_cells(const std::string& path) {
   return cells;
 }
 
-const TestCell& find_cell(const std::vector<TestCell>& cells, const std::string& name, Dtype dtype,
+const TestCell& find_cell(const std::vector<TestCell>& cells, std::string_view name, Dtype dtype,
                           bool resets) {
   const TestCell* found = nullptr;
   for (const TestCell& cell : cells) {
     if (cell.name == name && cell.dtype == dtype && (!found || cell.resets == resets))
       found = &cell;
   }
-  if (!found) require("write_programs.py has no cell " + name);
+  if (!found) require("write_programs.py has no cell " + std::string(name));
   return *found;
 }
 

@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "program/program.h"
@@ -31,7 +32,7 @@ struct TestCell {
 std::vector<TestCell> read_cells(const std::string& path);
 
 // The one with that name and type, and with resets as asked if it comes both ways.
-const TestCell& find_cell(const std::vector<TestCell>& cells, const std::string& name, Dtype dtype,
+const TestCell& find_cell(const std::vector<TestCell>& cells, std::string_view name, Dtype dtype,
                           bool resets);
 
 }  // namespace jaxrnn
