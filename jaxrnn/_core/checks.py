@@ -58,6 +58,13 @@ def count(name: str, argument: str, value: Any, *, least: int) -> None:
         raise ValueError(f"{name}: {argument} is {value}, but must be at least {least}.")
 
 
+def chunk_size(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    count(name, "chunk_size", value, least=1)
+    return int(value)
+
+
 def number(name: str, argument: str, value: Any) -> float:
     concrete = isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
     if concrete and value.ndim == 0:

@@ -191,6 +191,10 @@ class Operation(abc.ABC, Generic[S]):
         """Why the reference is differentiated, when `implementation` does not ask for it."""
         return "no kernel computes a higher derivative"
 
+    def for_vmap(self, settings: S, mapped: Sequence[bool]) -> Callable[..., Arrays] | None:
+        """A function of `(settings, *operands)` to map in this call's place."""
+        return None
+
     def without_unused(self, settings: S, used: Sequence[bool]) -> S:
         """Settings under which results that nothing uses are absent."""
         return settings
@@ -282,6 +286,11 @@ class Operation(abc.ABC, Generic[S]):
             values = self.primitive.bind(*flat, call=call, marker=marker)
             return values, [None] * len(values)
         mapped = [dim is not None for dim in call.operands(dims)]
+        if other := self.for_vmap(call.settings, mapped):
+            values = jax.vmap(call.flatten(other), tuple(dims), spmd_axis_name=axis.spmd_name)(
+                *flat
+            )
+            return values, [0] * len(values)
         settings, label = self.with_mapped_axis(call.settings, mapped)
         operand_axes, result_axes = self.axes(settings)
 

@@ -21,9 +21,12 @@ Implementation = Literal["native", "xla"] | None
 
 # What the nearest `fuse` around us asked for. `jit` keys its caches by it.
 _asked = jax.make_user_context(None)
+_asked_size = jax.make_user_context(None)
 
 
-def fuse(fn: Callable[P, R], *, implementation: Implementation = None) -> Callable[P, R]:
+def fuse(
+    fn: Callable[P, R], *, implementation: Implementation = None, chunk_size: int | None = None
+) -> Callable[P, R]:
     """`fn`, with each recurrent loop in it running on the kernels.
 
     A recurrent loop is a `scan`, in any library and at any depth, whose floating-point carry
@@ -37,6 +40,8 @@ def fuse(fn: Callable[P, R], *, implementation: Implementation = None) -> Callab
         its arguments are traced, NNX objects keep their updates, and the rest is passed as it is.
       implementation: "native" raises a ValueError if a loop is left or there is none, and "xla"
         leaves them all. None takes those that the kernels speed up.
+      chunk_size: In each loop that is taken, keep one carry for every so many steps, and
+        recompute the rest for the gradient.
     """
     if not callable(fn):
         raise TypeError(
@@ -44,6 +49,7 @@ def fuse(fn: Callable[P, R], *, implementation: Implementation = None) -> Callab
             "Pass the function, not its result: fuse(fn)(*args)."
         )
     checks.implementation("fuse", implementation)
+    chunk_size = checks.chunk_size("fuse", chunk_size)
     warned: list[bool] = []
 
     def warn(source: str | None) -> None:
@@ -65,7 +71,9 @@ def fuse(fn: Callable[P, R], *, implementation: Implementation = None) -> Callab
             if eager:  # or no scan would be traced
                 stack.enter_context(jax.disable_jit(False))
             stack.enter_context(_asked(chosen))
-            rewriter = Rewriter(chosen, findings, jaxprs.caller())
+            size = chunk_size or _asked_size.value
+            stack.enter_context(_asked_size(size))
+            rewriter = Rewriter(chosen, findings, jaxprs.caller(), size)
             result = call_with_objects(rewriter.run, fn, args, kwargs)
         if implementation == "native":
             findings.require_a_loop()
@@ -83,8 +91,10 @@ def scan(
     unroll: int | bool = 1,
     *,
     implementation: Implementation = None,
+    chunk_size: int | None = None,
 ) -> tuple[Carry, Any]:
     """`jax.lax.scan` under `fuse`. `unroll` applies only if the loop stays as written."""
     checks.implementation("scan", implementation)
+    checks.chunk_size("scan", chunk_size)
     loop = functools.partial(lax.scan, f, init, xs, length, reverse, unroll)
-    return fuse(loop, implementation=implementation)()
+    return fuse(loop, implementation=implementation, chunk_size=chunk_size)()

@@ -53,7 +53,7 @@ def _real(cell: Recognised, products: Iterable[Term]) -> Any:
 
 class Launch:
     def __init__(self, cell: Recognised, cyclic: Container[Value], **options: Any) -> None:
-        self.cell, self.cyclic = cell, cyclic
+        self.cell, self.cyclic, self.is_checked = cell, cyclic, False
         exported = [(t, v) for v, tiles in cell.exports.items() for t in tiles.values()]
         self.outputs = list(dict.fromkeys(term for term, _ in exported))
         self.roots = [*cell.states.values(), *self.outputs]
@@ -138,9 +138,11 @@ class Launch:
         flags = [unit() >= copy * hidden for copy in range(1, copies)]
         cell = Cell("scan", len(self.gates), self._step, self._operand)
         arrays = copied(recurrent), gates, [*map(copied, states)], [*map(copied, inputs), *flags]
-        slower = check_cell(cell, *arrays, **self.options)
-        if slower and self.options["implementation"] is None:
-            raise Obstacle(slower)
+        if not self.is_checked:  # once, for the whole loop: a short chunk must not overturn it
+            slower = check_cell(cell, *arrays, **self.options)
+            if slower and self.options["implementation"] is None:
+                raise Obstacle(slower)
+            self.is_checked = True
         results = run_cell(cell, *arrays, **self.options)
         return jax.tree.map(lambda array: array[..., :hidden], results) if copies > 1 else results
 

@@ -2,12 +2,10 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Literal
 
 from jaxrnn._fuse import jaxprs
@@ -15,9 +13,6 @@ from jaxrnn._fuse.jaxprs import Arrays, Obstacle
 
 ALWAYS_ALLOWED = 256 * 10**6  # bytes; above this, `TIMES_ITS_OWN` the loop's operands and results
 TIMES_ITS_OWN = 4
-
-# (carries, xs, steps) -> (carries, ys)
-Run = Callable[[Arrays, Arrays, int], tuple[list[Any], list[Any]]]
 
 # XLA gives these no array of their own: it reads their operand where it needs them.
 _FREE = frozenset({"broadcast_in_dim", "copy", "iota", "pvary", "reshape", "squeeze", "tag"})
@@ -76,26 +71,3 @@ def steps_at_once(length: int, needed: int, own: int) -> int:
             f"for moving it out of the loop is {allowed // 10**6} MB"
         )
     return next((steps for steps in range(most, most // 2, -1) if length % steps == 0), most)
-
-
-def in_chunks(run: Run, steps: int, reverse: bool) -> Run:
-    """`run` on so many steps at a time, and on those that are left at the sequence's end."""
-
-    def chunked(carries: Arrays, xs: Arrays, length: int) -> tuple[list[Any], list[Any]]:
-        count, rest = divmod(length, steps)
-        whole = count * steps
-        chunks, tail = (
-            [x[:whole].reshape(count, steps, *x.shape[1:]) for x in xs],
-            [x[whole:] for x in xs],
-        )
-        if rest and reverse:
-            carries, last = run(carries, tail, rest)
-        carries, ys = lax.scan(lambda c, x: run(c, x, steps), list(carries), chunks, count, reverse)
-        ys = [y.reshape(whole, *y.shape[2:]) for y in ys]
-        if rest and not reverse:
-            carries, last = run(carries, tail, rest)
-        return list(carries), [
-            jnp.concatenate(p) for p in zip(ys, last, strict=True)
-        ] if rest else ys
-
-    return chunked

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
 from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._fuse import jaxprs, memory
@@ -12,6 +13,7 @@ from jaxrnn._fuse.jaxprs import Bind, Obstacle
 from jaxrnn._fuse.loop import Loop
 from jaxrnn._fuse.simplify import SimpleGraph
 from jaxrnn._fuse.split import Split
+from jaxrnn._recurrence.chunks import Chunks
 
 MOST_OPERATIONS = 5000  # in a loop's body
 
@@ -33,7 +35,12 @@ def _check(loop: Loop, implementation: str | None) -> None:
 
 
 def replacement(
-    loop: Loop, used: Sequence[bool], bind: Bind, backward: bool, options: dict[str, Any]
+    loop: Loop,
+    used: Sequence[bool],
+    bind: Bind,
+    backward: bool,
+    chunk_size: int | None,
+    options: dict[str, Any],
 ) -> Any:
     """From the scan's operands to its `used` results. `bind` runs what moves out of the loop."""
     _check(loop, options["implementation"])
@@ -44,7 +51,7 @@ def replacement(
         # A backward loop has an operand for each gate, and that many copies would not pay.
         if backward and any(len(launch.operands) > 1 for launch in split.launches.values()):
             raise Obstacle("its product has several operands")
-        return _bounded(split, used, bind)
+        return _bounded(split, used, bind, chunk_size)
 
     try:
         return attempt(join=True)
@@ -52,27 +59,36 @@ def replacement(
         return attempt(join=False)
 
 
-def _bounded(split: Split, used: Sequence[bool], bind: Bind) -> Any:
-    """In chunks of time, if all the steps at once would take too much memory."""
+def _bounded(split: Split, used: Sequence[bool], bind: Bind, chunk_size: int | None) -> Any:
+    """In chunks of time, if asked, or if all the steps at once would take too much memory."""
     loop = split.loop
     avals = [v.aval for v in loop.eqn.invars]
     wanted = [v.aval for v, keep in zip(loop.eqn.outvars, used, strict=True) if keep]
     end = loop.first + len(loop.carries)
 
-    def whole(steps: int, *operands: Any) -> list[Any]:
-        run: memory.Run = functools.partial(split, bind, operands[: loop.first])
-        if loop.graph.recomputes:
-            run = jax.checkpoint(run, static_argnums=2)
-        if steps != loop.length:
-            run = memory.in_chunks(run, steps, loop.reverse)
-        finals, ys = run(operands[loop.first : end], operands[end:], loop.length)
+    @functools.cache
+    def traced(steps: int) -> Any:
+        def part(*operands: Any) -> Any:
+            run: Any = functools.partial(split, bind, operands[: loop.first])
+            if loop.graph.recomputes:
+                run = jax.checkpoint(run, static_argnums=2)
+            return run(operands[loop.first : end], operands[end:], steps)
+
+        xs = [aval.update(shape=(steps, *aval.shape[1:])) for aval in avals[end:]]
+        return jax.make_jaxpr(part)(*avals[:end], *xs)
+
+    def run(consts: Any, carries: Any, xs: Any, _: Any, steps: int) -> Any:
+        results = jaxpr_as_fun(traced(steps))(*consts, *carries, *xs)
+        return results[: len(carries)], results[len(carries) :]
+
+    needed = memory.peak(traced(loop.length))
+    longest = memory.steps_at_once(loop.length, needed, memory.count_bytes([*avals, *wanted]))
+    chunks = Chunks(loop.length, 0, loop.reverse, chunk_size, needed // loop.length, longest)
+
+    def whole(*operands: Any) -> list[Any]:
+        consts, carries, xs = operands[: loop.first], operands[loop.first : end], operands[end:]
+        finals, ys = chunks.run(run, consts, list(carries), xs)
         results = [*(final for final, keep in zip(finals, used, strict=False) if keep), *ys]
         return list(map(jaxprs.conform, results, wanted))
 
-    def traced(steps: int) -> Any:
-        return jax.make_jaxpr(functools.partial(whole, steps))(*avals)
-
-    closed = traced(loop.length)
-    own = memory.count_bytes([*avals, *wanted])
-    steps = memory.steps_at_once(loop.length, memory.peak(closed), own)
-    return closed if steps == loop.length else traced(steps)
+    return jax.make_jaxpr(whole)(*avals)

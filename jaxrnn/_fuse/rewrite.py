@@ -78,6 +78,7 @@ class Rewriter:
     implementation: str | None
     findings: Findings
     source: str | None  # the user's nearest line
+    chunk_size: int | None = None
     backward: bool = False  # within a backward pass that JAX has made
     in_rule: bool = False  # of a custom_vjp, where the user cannot move `fuse`
     depth: int = 0
@@ -178,7 +179,7 @@ class Rewriter:
         options = {"implementation": self.implementation, "source": self.source}
         # Traced apart first, so that whatever goes wrong leaves nothing behind.
         try:
-            closed = replacement(loop, used, self.apply, self.backward, options)
+            closed = replacement(loop, used, self.apply, self.backward, self.chunk_size, options)
         except (Obstacle, UnsupportedCell, NotFused):
             raise
         except Exception as error:

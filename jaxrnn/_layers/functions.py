@@ -36,8 +36,7 @@ def _apply(
 ) -> tuple[Array, tuple[Array, ...]]:
     name = named.cell.name
     _checks.flags(name, time_major=time_major, reverse=reverse, return_all_states=return_all_states)
-    if chunk_size is not None:
-        _checks.count(name, "chunk_size", chunk_size, least=1)
+    chunk_size = _checks.chunk_size(name, chunk_size)
     _checks.choice(name, "merge", merge, ("concat", "sum"))
     _checks.implementation(name, implementation)
     if named.cell.refusal and implementation == "native":
@@ -94,7 +93,7 @@ def _apply(
         precision,
         implementation,
         bool(return_all_states),
-        None if chunk_size is None else int(chunk_size),
+        chunk_size,
     )
     result: tuple[Array, tuple[Array, ...]] = run_stack(
         options, stack.params, rows, key if dropout else None

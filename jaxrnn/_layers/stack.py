@@ -50,11 +50,11 @@ def _run(
     """As `run_level`, for layers in turn, with y merged. One direction takes chunks together."""
     time, backwards, real = schedule.time_axis, schedule.backwards, params[0][0].input.dtype
 
-    def run(shared: Any, states: States, sequences: Any, start: Any) -> Any:
+    def run(shared: Any, states: States, sequences: Any, start: Any, steps: Any) -> Any:
         (params, reset_states, lengths), (x, kept, mask, restarts) = shared, sequences
         if lengths is not None and not (isinstance(start, int) and start == 0):
             lengths = jnp.maximum(lengths, start) - start
-        part = Schedule(time, x.shape[time], backwards, lengths, mask, restarts)
+        part = Schedule(time, steps, backwards, lengths, mask, restarts)
         x, results = x.astype(real), []
         if lengths is not None and below:
             # The loop skips these steps, but in xᵀ·d_gates a NaN would survive its zero factor.
@@ -72,12 +72,12 @@ def _run(
     shared = params, reset_states, schedule.lengths
     sequences = x, kept, schedule.mask, schedule.restarts
     if len(backwards) == 2:
-        final, (y, every) = run(shared, states, sequences, 0)
+        final, (y, every) = run(shared, states, sequences, 0, schedule.steps)
     else:
         inputs, columns = params[0][0].input.shape
         width = inputs + columns + min(len(params), 2) * columns // options.named.cell.gates
         step_bytes = x.shape[1 - time] * width * real.itemsize
-        chunks = Chunks(time, backwards[0], options.chunk_size, step_bytes)
+        chunks = Chunks(schedule.steps, time, backwards[0], options.chunk_size, step_bytes)
         final, (y, every) = chunks.run(run, shared, states, sequences)
     return y, final, every
 

@@ -20,40 +20,40 @@ _BYTES = 120 * 2**20
 _FEWEST_STEPS, _MOST_STEPS = 256, 2048
 _HARMLESS_BYTES = 16 * 2**20
 
-# (shared, carry, sequences, the position of their first step) -> (carry, outputs), all trees.
+# (shared, carry, sequences, their first step, their steps) -> (carry, outputs), which are trees.
 # Sequences and outputs have a time axis. In the first carry, None stands for zeros.
-Run = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
+Run = Callable[[Any, Any, Any, Any, Any], tuple[Any, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunks:
     """How to divide a loop."""
 
+    steps: Any
     axis: int
     reverse: bool
     size: int | None  # `chunk_size`. None: chunks only for a long loop with no derivative.
     step_bytes: Any  # the scratch memory of one step. If it is symbolic, only `size` makes chunks.
+    longest: int | None = None  # a limit that holds with or without a derivative
 
     def run(self, run: Run, shared: Any, carry: Any, sequences: Any) -> tuple[Any, Any]:
         """`run` over all steps. It may close over no tracer."""
-        steps = self._steps(sequences)
-        automatic = self.size is None and isinstance(self.step_bytes, int) and self.step_bytes
-        if not isinstance(steps, int) or steps <= (
-            2 * _FEWEST_STEPS if automatic else self.size or steps
-        ):
-            return run(shared, carry, sequences, 0)
+        steps = self.steps
+        if not isinstance(steps, int):
+            return run(shared, carry, sequences, 0, steps)
+        limit = min(self.size or steps, self.longest or steps)
+        automatic = not self.size and isinstance(self.step_bytes, int) and steps > 2 * _FEWEST_STEPS
+        if limit >= steps and not automatic:
+            return run(shared, carry, sequences, 0, steps)
 
         def ways(copies: int | None, shared: Any, carry: Any, sequences: Any) -> Any:
-            size = self.size or (steps if copies is None else self._fitting(steps, copies))
+            size = min(limit, self._fitting(steps, copies)) if automatic and copies else limit
             if size >= steps:
-                return run(shared, carry, sequences, 0)
-            divided = self._recomputed if copies is None else self._in_place
+                return run(shared, carry, sequences, 0, steps)
+            divided = self._stacked if copies is None else self._in_place
             return divided(run, size, shared, carry, sequences)
 
         return two_ways(ways, shared, carry, sequences)  # type: ignore[no-any-return]
-
-    def _steps(self, sequences: Any) -> Any:
-        return jax.tree.leaves(sequences)[0].shape[self.axis]
 
     def _fitting(self, steps: int, copies: int) -> int:
         """A size that divides `steps` if one is near, so that there is no shorter chunk."""
@@ -73,7 +73,7 @@ class Chunks:
         """The carry in the types that a chunk returns, and zeros for all steps' outputs."""
 
         def first(shared: Any, carry: Any, sequences: Any) -> Any:
-            return run(shared, carry, self._slice(sequences, 0, size), 0)
+            return run(shared, carry, self._slice(sequences, 0, size), 0, size)
 
         trace: Any = jax.make_jaxpr
         jaxpr, shapes = trace(first, return_shape=True)(shared, carry, sequences)
@@ -86,20 +86,20 @@ class Chunks:
 
         def whole(aval: Any) -> Any:
             shape = list(aval.shape)
-            shape[self.axis] = self._steps(sequences)
+            shape[self.axis] = self.steps
             return _zeros(aval.update(shape=tuple(shape)))
 
         return jax.tree.map(start, states, carry), jax.tree.map(whole, outputs)
 
     def _in_place(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
         """Reads and writes each chunk where it lies. Its derivative would take quadratic time."""
-        count, rest = divmod(self._steps(sequences), size)
+        count, rest = divmod(self.steps, size)
 
         def chunk(size: int, loop: Any, start: Array) -> Any:
             def write(whole: Array, part: Array) -> Array:
                 return lax.dynamic_update_slice_in_dim(whole, part, start, self.axis)
 
-            carry, parts = run(shared, loop[0], self._slice(sequences, start, size), start)
+            carry, parts = run(shared, loop[0], self._slice(sequences, start, size), start, size)
             return (carry, jax.tree.map(write, loop[1], parts), start + size), None
 
         def most(loop: Any) -> Any:
@@ -113,15 +113,18 @@ class Chunks:
         loop = *self._typed(run, size, shared, carry, sequences), jnp.int32(count * size)
         return self._in_order(loop, most, rest and last)[0][:2]
 
-    def _recomputed(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
-        """Its derivative keeps each chunk's first carry, and runs the chunk again."""
-        (count, rest), axis = divmod(self._steps(sequences), size), self.axis
+    def _stacked(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
+        """With `chunk_size`, its derivative keeps each chunk's first carry, and runs it again."""
+        (count, rest), axis = divmod(self.steps, size), self.axis
         wide = jax.tree.map(_widened, shared)  # their gradients are sums over the chunks
 
-        def narrowed(wide: Any, carry: Any, sequences: Any, start: Any) -> Any:
-            return run(
-                jax.tree.map(lambda a, b: a.astype(b.dtype), wide, shared), carry, sequences, start
-            )
+        def chunk(size: int, wide: Any, carry: Any, sequences: Any, start: Any) -> Any:
+            narrow = jax.tree.map(lambda a, b: _cast(a, b.dtype), wide, shared)
+            return run(narrow, carry, sequences, start, size)
+
+        def recomputed(size: int, **options: Any) -> Any:
+            plain = functools.partial(chunk, size)
+            return jax.checkpoint(plain, **options) if self.size else plain
 
         def stacked(a: Array) -> Array:
             a = lax.slice_in_dim(a, 0, count * size, axis=axis)
@@ -134,14 +137,14 @@ class Chunks:
             return jnp.concatenate([a, *last], axis)
 
         def most(carry: Any) -> Any:
-            chunk = jax.checkpoint(narrowed, prevent_cse=False)
+            full = recomputed(size, prevent_cse=False)
             chunks = jax.tree.map(stacked, sequences), size * lax.iota(jnp.int32, count)
-            return self._scan(lambda c, a: chunk(wide, c, *a), carry, chunks)
+            return self._scan(lambda c, a: full(wide, c, *a), carry, chunks)
 
         def last(carry: Any) -> Any:
             start = count * size
             tail = jax.tree.map(lambda a: lax.slice_in_dim(a, start, None, axis=axis), sequences)
-            return jax.checkpoint(narrowed)(wide, carry, tail, jnp.int32(start))
+            return recomputed(rest)(wide, carry, tail, jnp.int32(start))
 
         carry, _ = self._typed(run, size, shared, carry, sequences)
         carry, *outputs = self._in_order(carry, most, rest and last)
@@ -163,8 +166,14 @@ class Chunks:
 
 def _zeros(aval: Any) -> Any:
     """With the type's sharding, and varying along the same mesh axes."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return jnp.zeros(aval.shape, aval.dtype)
     return ad.instantiate_zeros(ad.Zero(aval))
 
 
+def _cast(a: Array, dtype: Any) -> Array:
+    return a if a.dtype == dtype else a.astype(dtype)
+
+
 def _widened(a: Array) -> Array:
-    return a.astype(accumulator(a.dtype)) if jnp.issubdtype(a.dtype, jnp.floating) else a
+    return _cast(a, accumulator(a.dtype)) if jnp.issubdtype(a.dtype, jnp.floating) else a

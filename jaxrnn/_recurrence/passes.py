@@ -19,7 +19,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxrnn._cells import program
-from jaxrnn._cells.cell import Form, Kind
+from jaxrnn._cells.cell import Form, Input, Kind
 from jaxrnn._cells.derivation import derive
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
@@ -29,6 +29,7 @@ from jaxrnn._recurrence.products import contract
 from jaxrnn._runtime import native
 
 PROJECTED = "projection and recurrent in turn cost less here than a loop over their product"
+_MOST_STATES = 16  # with held inputs, which take registers as states do
 _TF32_CLASS = (
     lax.Precision.DEFAULT,
     lax.Precision.HIGH,
@@ -205,6 +206,31 @@ class _Forward(_Pass):
         # axis. Batched itself, it would form a weight gradient per example, and then sum them.
         plain = settings.implementation == "xla" or settings.form.cell.refusal
         return None if plain or settings.differentiated else _differentiable
+
+    def for_vmap(self, settings: Settings, mapped: Sequence[bool]) -> Callable[..., Arrays] | None:
+        """Vectors that are mapped without R become held inputs, so that R is not copied."""
+        form, layouts = settings.form, self.layouts(settings.form)[0]
+        is_mapped = arrays.named(layouts, mapped)
+        held = form.vectors + sum(i.kind is Kind.HELD for i in form.inputs)
+        fits = settings.moving is None and form.states + held <= _MOST_STATES
+        if is_mapped.recurrent or not is_mapped.vectors or not fits:
+            return None
+
+        def by_rows(settings: Settings, *operands: Any) -> Arrays:
+            a, size = arrays.named(layouts, operands), self._sizes(settings, operands)
+            lead = *size["v"], *size["d"]
+            inputs = [
+                jnp.broadcast_to(
+                    v.reshape(*lead, *[1] * settings.row_axes, *size["h"]),
+                    (*lead, *size["b"], *size["h"]),
+                )
+                for v in jnp.unstack(a.vectors, axis=-2)
+            ]
+            described = (Input(Kind.HELD, form.acc),) * form.vectors + form.inputs
+            wider = dataclasses.replace(settings, form=form._replace(vectors=0, inputs=described))
+            return self(wider, *arrays.flat(a._replace(vectors=None, inputs=[*inputs, *a.inputs])))
+
+        return by_rows
 
     def without_unused(self, settings: Settings, used: Sequence[bool]) -> Settings:
         outputs, _, residuals = arrays.named(self.layouts(settings.form)[1], used)
