@@ -62,7 +62,7 @@ def replacement(
 def _bounded(split: Split, used: Sequence[bool], bind: Bind, chunk_size: int | None) -> Any:
     """In chunks of time, if asked, or if all the steps at once would take too much memory."""
     loop = split.loop
-    avals = [v.aval for v in loop.eqn.invars]
+    avals: list[Any] = [v.aval for v in loop.eqn.invars]
     wanted = [v.aval for v, keep in zip(loop.eqn.outvars, used, strict=True) if keep]
     end = loop.first + len(loop.carries)
 

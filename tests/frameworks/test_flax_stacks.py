@@ -50,6 +50,19 @@ def test_a_module_computes_its_function(api, name, function, sizes, options):
 
 
 @each_api
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_masks_states_chunks_and_activations(api, name):
+    options = {"return_all_states": True, "chunk_size": 1}
+    options |= {"activation": jax.nn.soft_sign, "gate_activation": jax.nn.hard_sigmoid}
+    model = api.model(api.module(getattr(api.ours, name), **options), X)
+    params = as_params(model.params)
+    rows = {"mask": X[..., 0] > 0, "resets": X[..., 1] > 0}
+    rows["reset_state"] = random_like(jaxrnn.zero_state(params, 1))
+    expected = getattr(jaxrnn, name.lower())(params, X, **rows, **options)
+    assert_agree(model.apply(model.params, X, **rows), expected, 0)
+
+
+@each_api
 def test_time_major(api):
     model = api.model(api.module(api.ours.SimpleRNN, time_major=True), X)
     assert_agree(

@@ -10,7 +10,7 @@ from fused import B, H, T, as_written, check, elman, looped, problem, reasons
 from jax import lax
 
 import jaxrnn
-from jaxrnn._fuse import memory
+from jaxrnn._fuse import jaxprs, memory
 
 native = functools.partial(jaxrnn.fuse, implementation="native")
 
@@ -118,5 +118,9 @@ def test_a_huge_loop_is_fused_or_left_with_its_limit_in_seconds(fn, reason):
 
 
 def test_the_program_does_not_grow_with_the_steps():
-    short, long = (jax.make_jaxpr(native(elman))(*problem(steps=n)) for n in (10, 10_000))
-    assert len(short.eqns) == len(long.eqns)
+    def size(steps):
+        jaxpr = jax.make_jaxpr(native(elman))(*problem(steps=steps))
+        return sum(1 for eqn in jaxpr.eqns for _ in jaxprs.nested(eqn))
+
+    assert size(10) == size(500) == size(10_000) - 1  # one more, which chooses the chunks
+    assert size(200_000) == size(400_000)
