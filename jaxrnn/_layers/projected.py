@@ -49,11 +49,11 @@ def recur_projected(
     settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array, reset_h: Any
 ) -> tuple[list[Array], list[Array]]:
     """The cell's outputs, of which y and any h are [*, D, P], and the final states."""
-    only_resets = schedule.mask is None and reset_h is None and len(settings.form.outputs) == 1
-    may_be_plain = only_resets and settings.implementation != "native"
-    if may_be_plain and _is_plain_faster(settings, schedule, a, projection):
-        y, states = passes.projected.apply(settings, (a, projection))
-        return [y], states
+    if settings.implementation != "native" and _is_plain_faster(settings, schedule, a, projection):
+        mask = None if schedule.mask is None else a.inputs[0]
+        reset_h = None if schedule.restarts is None else reset_h
+        operands = arrays.Projected(a, projection, mask, schedule.restarts, reset_h)
+        return passes.projected.apply(settings, operands)  # type: ignore[no-any-return]
     return _by_joining(settings, schedule, a, projection, reset_h)
 
 

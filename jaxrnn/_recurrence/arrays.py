@@ -43,6 +43,16 @@ class Operands(NamedTuple, Generic[T]):
     inputs: Sequence[T]
 
 
+class Projected(NamedTuple, Generic[T]):
+    """A projected LSTM's operands. `cell` has the flags too, but applies them only to c."""
+
+    cell: Operands[T]
+    projection: T  # real
+    mask: T | None
+    restarts: T | None
+    reset_h: T | None  # acc
+
+
 class Residuals(NamedTuple, Generic[T]):
     """What the backward pass needs of each step. `Step.kept` says which are there."""
 
@@ -99,10 +109,11 @@ def forward_layouts(form: Form) -> tuple[Operands[str], Results[str]]:
 
 
 def projected_layouts(form: Form) -> tuple[Any, Any]:
-    """(operands, projection) and (y, states), where p is the width of the first state."""
+    """The operands, and (outputs, states), where p is the width of the first state."""
     states = ["vdbp", "vdbh"]
     a = forward_layouts(form)[0]._replace(recurrent="vdpw", states=states)
-    return (a, "vdhp"), ("v*dp", states)
+    outputs = ["v*dp", "v*dp", "v*dh"][: len(form.outputs)]  # y, and every h and c
+    return Projected(a, "vdhp", Kind.ROW.value, Kind.ROW.value, "vdbp"), (outputs, states)
 
 
 def backward_layouts(form: Form) -> tuple[Cotangents[str], Gradients[str]]:

@@ -277,7 +277,7 @@ class _Projected(_Pass):
     by_scan = staticmethod(reference.projected)
 
     def dtypes(self, settings: Settings) -> Any:
-        return settings.form.real, [settings.form.acc] * 2
+        return list(settings.form.outputs), [settings.form.acc] * 2
 
     def program(self, settings: Settings, operands: Any) -> program.Words:
         raise NotImplementedError(PROJECTED)

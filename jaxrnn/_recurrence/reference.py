@@ -4,16 +4,26 @@ V weight sets, D directions, B rows, T steps, H units, G gates, each one axis. A
 `[V, *, D, w]`: `[V, B, T, D, w]`, or `[V, T, B, D, w]` when time major.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxrnn._cells.cell import Kind, accumulator
 from jaxrnn._cells.derivation import derive
-from jaxrnn._recurrence.arrays import Cotangents, Gradients, Loop, Operands, Residuals, Results
+from jaxrnn._recurrence.arrays import (
+    Cotangents,
+    Gradients,
+    Loop,
+    Operands,
+    Projected,
+    Residuals,
+    Results,
+)
 
 _UNROLL = 4
 
@@ -181,26 +191,79 @@ def _plain_multiplier(loop: Loop, weights: Array) -> Callable[[Array], Array]:
     return lambda a: jnp.stack([f(rows) for f, rows in zip(each, a[0], strict=True)])[None]
 
 
-def projected(loop: Loop, operands: tuple[Operands, Array], shapes: Any) -> Any:
-    """An LSTM whose h is its output times `projection`. Its inputs, if any, are resets."""
-    (a, projection), form = operands, loop.form
+def _projected_loop(loop: Loop, shapes: Any, operands: Projected, added: Any) -> Any:
+    """The results, and the operands of the two products. `added` joins the second product."""
+    (a, projection, mask, restarts, reset_h), form = operands, loop.form
     given = _Inputs(loop, a.gates, a._replace(recurrent=projection))
     multiply, project = (_plain_multiplier(loop, w) for w in (a.recurrent, projection))
 
     def step(states: list[Array], slices: Any) -> Any:
-        gates, resets, running = slices
+        gates, inputs, added, (taken, restart), running = slices
         h, c = _select(running, states)  # a state that no step reads must reach no gradient
-        sums = (jnp.split(x, form.cell.gates, -1) for x in (multiply(h), gates.astype(form.acc)))
-        (_, c), (output,) = _step(loop, *sums, [given.zeros, c], given.at(resets))
-        y = project(output)
-        h = jnp.where(resets[0], 0, y) if resets else y
-        return _select(running, [h, c], states), _select(running, y.astype(form.real))
+        read = _select(taken, h)
+        sums = (jnp.split(x, form.cell.gates, -1) for x in (multiply(read), gates.astype(form.acc)))
+        (_, c), (output, *every) = _step(loop, *sums, [given.zeros, c], given.at(inputs))
+        y = _select(taken, project(output) if added is None else project(output) + added)
+        h = _select(taken, y, h)
+        outputs = [y.astype(form.real), *([h, every[1]] if every else [])]
+        if restart is not None:
+            h = _select(~restart, h, reset_h)
+        return _select(running, [h, c], states), _select(running, (outputs, (read, output)))
 
     pairs = zip(a.states, shapes[1], strict=True)
     start = [jnp.zeros_like(projection, s.dtype, s.shape) if x is None else x for x, s in pairs]
-    scanned = (a.gates, given.scanned, _running(loop, a.gates, a.lengths))
-    states, y = _scan(loop, step, start, scanned, undo=False)
-    return y, states
+    flags = jax.tree.map(lambda x: x[..., None], (mask, restarts))
+    scanned = (a.gates, given.scanned, added, flags, _running(loop, a.gates, a.lengths))
+    states, (outputs, multiplied) = _scan(loop, step, start, scanned, undo=False)
+    return (outputs, states), multiplied
+
+
+def projected(loop: Loop, operands: Projected, shapes: Any) -> Any:
+    """An LSTM whose h is its output times `projection`.
+
+    The weights' tangents enter as two products over all the steps, beside the loop. So their
+    gradients are two such products too, and not sums that each step reads and writes whole.
+    """
+    run, acc = functools.partial(_projected_loop, loop, shapes), loop.form.acc
+    each = functools.partial(jax.tree.map, is_leaf=lambda x: x is None)
+
+    @jax.custom_jvp
+    def recur(operands: Projected) -> Any:
+        return run(operands, None)[0]
+
+    def product(x: Array, weights: Array) -> Array:
+        return jnp.einsum("vijdn,vdnm->vijdm", x, weights.astype(acc), precision=loop.precision)
+
+    def derivative(primals: Any, tangents: Any) -> Any:
+        (p,), (d,) = (
+            primals,
+            jax.tree.map(lambda t: None if type(t) is SymbolicZero else t, tangents),
+        )
+        d_recurrent, d_projection = d.cell.recurrent, d.projection
+        p = p._replace(cell=p.cell._replace(gates=p.cell.gates.astype(acc)))
+        added = None
+        if d_projection is not None:
+            added = jnp.zeros_like(p.cell.gates, shape=shapes[0][0].shape)
+
+        def moving(d_gates: Any) -> Projected:
+            return d._replace(cell=d.cell._replace(gates=d_gates, recurrent=None), projection=None)
+
+        through_gates = d.cell.gates is not None or d_recurrent is not None
+        chosen = each(lambda t, x: None if t is None else x, moving(through_gates or None), p)
+
+        def of_chosen(chosen: Projected, added: Any) -> Any:
+            return run(each(lambda c, x: x if c is None else c, chosen, p), added)
+
+        results, linear, (h, output) = jax.linearize(of_chosen, chosen, added, has_aux=True)
+        d_gates = None if d.cell.gates is None else d.cell.gates.astype(acc)
+        if d_recurrent is not None:
+            moved = product(h, d_recurrent)
+            d_gates = moved if d_gates is None else d_gates + moved
+        d_added = None if d_projection is None else product(output, d_projection)
+        return results, linear(moving(d_gates), d_added)
+
+    recur.defjvp(derivative, symbolic_zeros=True)
+    return recur(operands)
 
 
 def backward(loop: Loop, a: Cotangents, shapes: Gradients) -> Gradients:

@@ -1,6 +1,7 @@
 """A projected LSTM takes a plain loop where joining its two matrices would cost more."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import FORWARD, assert_close, kernels_in, make_problem, run_with
@@ -30,6 +31,17 @@ def test_a_few_steps_of_a_wide_layer_never_form_the_joined_matrix(steps):
     assert kernels_in(layer("native"), *arguments) == {FORWARD}
 
 
+def test_the_options_never_form_it_either():
+    def layer(params, x):
+        flags = x[..., 0] > 0
+        state = jaxrnn.LSTMState(np.ones((1, 1, 256), "f"), np.ones((1, 1, 2048), "f"))
+        return jaxrnn.lstm(
+            params, x, mask=flags, resets=flags, reset_state=state, return_all_states=True
+        )
+
+    assert "2048x8192" not in jax.jit(layer).lower(*shapes(8, 2048, 256)).as_text()
+
+
 def test_a_long_loop_of_a_small_layer_keeps_the_kernels():
     assert kernels_in(jaxrnn.lstm, *shapes(200, 32, 16)) == {FORWARD}
 
@@ -46,8 +58,15 @@ def plain(monkeypatch):
     [
         {"directions": 2, "resets": True, "peephole": True, "cell_clip": 0.7},
         {"real": "bfloat16", "time_major": True, "reverse": True, "state": False},
+        {
+            "directions": 2,
+            "resets": True,
+            "mask": True,
+            "reset_state": True,
+            "return_all_states": True,
+        },
     ],
-    ids=["both ways", "bfloat16"],
+    ids=["both ways", "bfloat16", "mask and states"],
 )
 def test_the_plain_loop_is_right(plain, options):
     problem = make_problem(**plain, **options, lengths=[5, 0, 2])
@@ -73,3 +92,34 @@ def test_the_plain_loop_maps_over_weights(plain):
     expected = jax.tree.map(lambda *a: np.stack(a), *(p.expected()[0] for p in problems))
     actual = run_with([], jax.vmap(problems[0].function(None)), *stacked)
     assert_close(actual, expected, problems[0].bound)
+
+
+def test_the_plain_loop_has_forward_mode_and_second_derivatives(plain):
+    problem = make_problem(**plain, state=False)
+    params, x, along = problem.params, problem.x, make_problem(**plain, seed=1).params
+
+    def by_hand(params):
+        ((w,),) = params
+
+        def step(state, x):
+            gates = x @ w.input + state[0] @ w.recurrent + w.bias + w.recurrent_bias
+            i, f, g, o = jnp.split(gates, 4, -1)
+            c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+            h = (jax.nn.sigmoid(o) * jnp.tanh(c)) @ w.projection
+            return (h, c), h
+
+        start = tuple(jnp.zeros((len(x), n)) for n in w.projection.shape[::-1])
+        return jax.lax.scan(step, start, x.swapaxes(0, 1))[1]
+
+    def derivatives(layer, params, along):
+        def slope(params):
+            return jax.jvp(lambda p: (layer(p) ** 2).sum(), (params,), (along,))[1]
+
+        gradient = jax.grad(lambda p: (layer(p) ** 2).sum())
+        return jax.value_and_grad(slope)(params), jax.jvp(gradient, (params,), (along,))[1]
+
+    actual = jax.jit(derivatives, static_argnums=0)(lambda p: jaxrnn.lstm(p, x)[0], params, along)
+    with jax.enable_x64():
+        wide = jax.tree.map(np.float64, (params, along))
+        expected = jax.device_get(jax.jit(derivatives, static_argnums=0)(by_hand, *wide))
+    assert_close(actual, expected, problem.bound)
