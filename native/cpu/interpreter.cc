@@ -7,8 +7,12 @@
 namespace jaxrnn::cpu {
 namespace {
 
-// A row of fewer vectors would spend more time on dispatch than on being copied.
-constexpr int64_t kFewestVectors = 4;
+// A row of fewer vectors would spend more time on dispatch than on being copied. But only rows in
+// place are prefetched, which outweighs that once the sequences are larger than L2.
+int64_t fewest_vectors(const Problem& p, int rows) {
+  constexpr int64_t kCachedUnits = 1 << 16;
+  return rows > 1 && p.batch * p.steps * p.hidden > kCachedUnits ? 2 : 4;
+}
 
 constexpr auto kCounting = [] {
   std::array<int64_t, kTaskRows> numbers{};
@@ -54,7 +58,8 @@ Interpreter::Interpreter(const Routine& routine, const Kernels& kernels, const P
       direct_(routine.places.size()),
       copies_(routine.places.size()) {
   const int64_t size = size_of_acc(p.dtype), vectors = hidden_ / kernels.lanes;
-  const bool narrow = vectors < kFewestVectors && (most_rows > 1 || hidden_ % kernels.lanes);
+  const bool narrow =
+      vectors < fewest_vectors(p, most_rows) && (most_rows > 1 || hidden_ % kernels.lanes);
   in_place_ = narrow ? 0 : vectors * kernels.lanes;
   block_ = narrow ? 0 : ceil_div(vectors, ceil_div(in_place_, capacity_)) * kernels.lanes;
 
