@@ -87,7 +87,7 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
 
 
 def strong_accesses(image: bytes) -> set[str]:
-    """A kernel's loads and stores at the device's scope and its `cp.async`s, less a bulk's counters."""
+    """A kernel's accesses at the device's scope and its `cp.async`s, less a bulk's counters."""
     program = importlib.metadata.distribution("nvidia-cuda-nvdisasm").locate_file(
         "nvidia/cu13/bin/nvdisasm"
     )

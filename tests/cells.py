@@ -72,7 +72,9 @@ def program_of(name, dtype, *, backward=False, inference=False, resets=True):
     return build(form, moving, (True,) * len(form.outputs))
 
 
-def problem_of(cell="lstm", dtype="bfloat16", *, backward=False, inference=False, resets=True, **sizes):
+def problem_of(
+    cell="lstm", dtype="bfloat16", *, backward=False, inference=False, resets=True, **sizes
+):
     words = program_of(cell, dtype, backward=backward, inference=inference, resets=resets)
     defaults = {"exact": False, "groups": 1, "batch": 32, "steps": 200}
     return {"program": words, "dtype": dtype, "inference": inference, **defaults, **sizes}

@@ -143,7 +143,7 @@ class _Blend:
 def operand_bound(
     g: Graph, new: Sequence[Node], flags: Sequence[Node], rows: Sequence[Node]
 ) -> Bound:
-    """A bound on state 0. `flags` are the leaves that are 0 or 1, and `rows` those of a whole row."""
+    """A bound on state 0. `flags` are the leaves that are 0 or 1, and `rows` those of a row."""
     intervals, unbounded = Intervals(flags), Bound((), 0, g.constant(0))
     if (limit := intervals.magnitude(new[0])) <= _LOOSEST:
         return Bound((0,), limit, g.constant(1))

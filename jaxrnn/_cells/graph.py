@@ -81,7 +81,11 @@ class Graph:
             if node.args:
                 new[node] = self(node.op, *(new[a] for a in node.args))
             else:
-                new[node] = self.constant(node.data) if node.op == "constant" else self.leaf(node.op, node.data)
+                new[node] = (
+                    self.constant(node.data)
+                    if node.op == "constant"
+                    else self.leaf(node.op, node.data)
+                )
         return [new[root] for root in roots]
 
     def _node(self, op: str, args: tuple[Node, ...], data: Any, key: Any) -> Node:

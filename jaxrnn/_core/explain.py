@@ -130,9 +130,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     Returns:
       A list with one record per jaxrnn operation that the results depend on, gradients included;
       it prints as a table. A record has `op`, `implementation` ("native" or "xla"), `kernel`,
-      `reason`, `plan` (a mapping of the figures in a kernel's `reason`), `source` (the file and line
-      of a loop under `fuse`), `reserve_bytes` (kept for the backward pass) and `workspace_bytes`. An
-      operation in the body of a loop has one record.
+      `reason`, `plan` (a mapping of the figures in a kernel's `reason`), `source` (the file and
+      line of a loop under `fuse`), `reserve_bytes` (kept for the backward pass) and
+      `workspace_bytes`. An operation in the body of a loop has one record.
     """
     if not callable(fn):
         raise TypeError(

@@ -44,7 +44,9 @@ def _prepare(
     order = sorted(range(len(inputs)), key=lambda i: kinds[i] is not None)  # the vectors first
 
     def step(products: Values, gates: Values, states: Values, given: Values) -> tuple:
-        return inner.step(products, gates, states, [given[order.index(i)] for i in range(len(order))])
+        return inner.step(
+            products, gates, states, [given[order.index(i)] for i in range(len(order))]
+        )
 
     vectors, others, described = [], [], []
     for x, kind in zip(inputs, kinds, strict=True):
@@ -70,7 +72,11 @@ def _prepare(
     )
     packed = jnp.concatenate(vectors, 1) if vectors else None
     starts = [state[None] for state in states]
-    return settings, Operands(gates[:, :, None], recurrent[None], packed, None, starts, others), places
+    return (
+        settings,
+        Operands(gates[:, :, None], recurrent[None], packed, None, starts, others),
+        places,
+    )
 
 
 def run_cell(cell: Cell, *arguments: Any, **options: Any) -> tuple[list[Array], list[Array]]:

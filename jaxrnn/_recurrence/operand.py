@@ -40,10 +40,14 @@ def _moved_to_front(cell: Cell, states: Values, inputs: Values, first: int) -> A
         states, outputs = cell.step(products, gates, [states[p] for p in places], inputs)
         return [states[s] for s in order], outputs
 
-    return Arranged(Cell(cell.name, cell.gates, step), [states[s] for s in order], [*inputs], places)
+    return Arranged(
+        Cell(cell.name, cell.gates, step), [states[s] for s in order], [*inputs], places
+    )
 
 
-def operand_first(cell: Cell, states: Values, inputs: Values, steps: Any, reverse: bool) -> Arranged:
+def operand_first(
+    cell: Cell, states: Values, inputs: Values, steps: Any, reverse: bool
+) -> Arranged:
     """Takes arrays as `run_cell` does.
 
     Unless the operand is a state already, each step works out the next one's as a new state. For
@@ -53,7 +57,9 @@ def operand_first(cell: Cell, states: Values, inputs: Values, steps: Any, revers
     if operand is None:
         return _moved_to_front(cell, states, inputs, 0)
     types = [acc] * len(states), [acc if is_float(x) else x.dtype for x in inputs]
-    jaxpr = jax.make_jaxpr(operand)(*jax.tree.map(lambda t: jax.ShapeDtypeStruct((), t), types)).jaxpr
+    jaxpr = jax.make_jaxpr(operand)(
+        *jax.tree.map(lambda t: jax.ShapeDtypeStruct((), t), types)
+    ).jaxpr
     for s, state in enumerate(jaxpr.invars[: len(states)]):
         if jaxpr.outvars[0] is state:
             return _moved_to_front(cell, states, inputs, s)
@@ -67,7 +73,9 @@ def operand_first(cell: Cell, states: Values, inputs: Values, steps: Any, revers
     # Nothing uses the last step's operand, so its cotangent is zero. A slope that is not finite
     # there must not turn that into NaN.
     g = Graph(acc)
-    leaves = tuple([g.leaf(name, i) for i in range(len(t))] for name, t in zip("si", types, strict=True))
+    leaves = tuple(
+        [g.leaf(name, i) for i in range(len(t))] for name, t in zip("si", types, strict=True)
+    )
     nodes = ordered([trace(g, operand, leaves, types)])
     guarded = any(node.op not in _FINITE_SLOPES.split() for node in nodes if node.args)
     if guarded:

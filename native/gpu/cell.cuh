@@ -36,6 +36,16 @@ constexpr int room_for(int count) { return count ? count : 1; }
 
 // What every `M` does in the same way.
 struct CommonMath {
+  template <class V>
+  static __device__ __forceinline__ V multiply(V a, V b) {
+    return rounded_product(a, b);
+  }
+  static __device__ __forceinline__ float multiply_add(float a, float b, float c) {
+    return ::fmaf(a, b, c);
+  }
+  static __device__ __forceinline__ double multiply_add(double a, double b, double c) {
+    return ::fma(a, b, c);
+  }
   static __device__ __forceinline__ float abs(float x) { return ::fabsf(x); }
   static __device__ __forceinline__ double abs(double x) { return ::fabs(x); }
   template <class V>

@@ -75,6 +75,23 @@ __device__ __forceinline__ To bits_as(const From& from) {
   return to;
 }
 
+// a · b, which the compiler may not fuse into a sum.
+template <class V>
+__device__ __forceinline__ V rounded_product(V a, V b) {
+#if JAXRNN_PTX_ARCH
+  if constexpr (sizeof(V) == 4) {
+    return __fmul_rn(a, b);
+  } else {
+    return __dmul_rn(a, b);
+  }
+#else
+#if defined(__clang__)
+#pragma clang fp contract(off)
+#endif
+  return a * b;
+#endif
+}
+
 // Widens a 16-bit number. float and double stay as they are.
 template <class T>
 __device__ __forceinline__ auto to_float(T x) {

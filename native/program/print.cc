@@ -26,8 +26,6 @@ const char* infix_form(Code code) {
       return "# + #";
     case Code::kSubtract:
       return "# - #";
-    case Code::kMultiply:
-      return "# * #";
     case Code::kNegate:
       return "-#";
     case Code::kSelect:
@@ -45,12 +43,25 @@ bool is_forgiving(const Program& p) {
   });
 }
 
+// The longest chain of operations that leads to each value.
+std::vector<int> depths_of(const Program& p) {
+  std::vector<int> depths;
+  for (const Operation& op : p.operations) {
+    int depth = 0;
+    for (int i = 0; i < info(op.code).operands; ++i)
+      depth = std::max(depth, depths[op.operand(i)] + 1);
+    depths.push_back(depth);
+  }
+  return depths;
+}
+
 class Printer {
  public:
   Printer(const Program& p, Dtype dtype)
       : p_(p),
         wide_(dtype == Dtype::kFloat64),
         stages_(stages_of(p)),
+        depths_(depths_of(p)),
         prepared_(prepared_values(p)) {
     out_.imbue(std::locale::classic());
     out_ << std::boolalpha;
@@ -151,8 +162,7 @@ class Printer {
   void values(Stage stage) {
     for (size_t v = 0; v < stages_.size(); ++v) {
       if (stages_[v] != stage && stages_[v] != Stage::kFixed) continue;
-      out_ << "    [[maybe_unused]] const V v" << v << " = " << expression(p_.operations[v])
-           << ";\n";
+      out_ << "    [[maybe_unused]] const V v" << v << " = " << expression(v) << ";\n";
     }
   }
 
@@ -163,7 +173,27 @@ class Printer {
 
   static std::string name(int value) { return "v" + std::to_string(value); }
 
-  std::string expression(const Operation& op) const {
+  // The term of a sum that is a product, and rounds only with the sum; -1 if none. Left to choose,
+  // a compiler goes by what else a program stores, and inference gets other bits than training.
+  int fused_term(size_t v) const {
+    const Operation& op = p_.operations[v];
+    if (op.code != Code::kAdd && op.code != Code::kSubtract) return -1;
+    const auto depth = [&](int term) {
+      const int of = op.operand(term);
+      return p_.operations[of].code == Code::kMultiply && stages_[of] == stages_[v] ? depths_[of]
+                                                                                    : 0;
+    };
+    return depth(1) > depth(0) ? 1 : depth(0) ? 0 : -1;
+  }
+
+  std::string expression(size_t v) const {
+    const Operation& op = p_.operations[v];
+    if (const int term = fused_term(v); term >= 0) {
+      const Operation& product = p_.operations[op.operand(term)];
+      const auto sign = [&](int of) { return op.code == Code::kSubtract && of == 1 ? "-" : ""; };
+      return "M::multiply_add(" + (sign(term) + name(product.a)) + ", " + name(product.b) + ", " +
+             sign(1 - term) + name(op.operand(1 - term)) + ")";
+    }
     const auto at = [](const char* array, int i) {
       return array + ("[" + std::to_string(i) + "]");
     };
@@ -197,7 +227,7 @@ class Printer {
   const Program& p_;
   const bool wide_;
   const std::vector<Stage> stages_;
-  const std::vector<int> prepared_;
+  const std::vector<int> depths_, prepared_;
   std::vector<int> first_slots_;  // of each input
   std::ostringstream out_;
 };

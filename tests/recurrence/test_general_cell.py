@@ -16,7 +16,7 @@ SETS, STEPS = 2, 6
 
 
 def draw(cell, states, shapes, real, batch, hidden):
-    """(recurrent, gates, states, float inputs) and the other inputs, for each of two weight sets."""
+    """(recurrent, gates, states, float inputs) and the other inputs, for two weight sets."""
     rng, acc = np.random.default_rng(0), np.promote_types(jnp.dtype(real), np.float32)
     sizes = {"t": STEPS, "b": batch, "h": hidden, "1": 1}
 

@@ -81,7 +81,9 @@ def test_the_kernel_follows_the_card(name, hidden, kernel):
 @pytest.mark.parametrize("hidden", [520, 1023, 1150, 2048])
 def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, backward):
     def rows(device):
-        return planner.plan(problem(hidden, 512, backward=backward), "cuda", device)["figures"]["rows"]
+        return planner.plan(problem(hidden, 512, backward=backward), "cuda", device)["figures"][
+            "rows"
+        ]
 
     assert rows(CARDS["h100"]) > 16
     assert rows(CARDS["h100"] | {"warpgroups": False}) <= 8

@@ -63,7 +63,8 @@ class TrialSource {
     const Call call{
         sets,   directions,       batch, steps, hidden, coin(), directions == 1 && coin(),
         coin(), between(0, 3) > 0};
-    if (1.0 * sets * directions * batch * hidden * hidden > (large ? kLargeWork : kSmallWork)) return {};
+    if (1.0 * sets * directions * batch * hidden * hidden > (large ? kLargeWork : kSmallWork))
+      return {};
 
     // On a whole card, the plan would give every row a team of its own.
     Device device = device_;
