@@ -60,11 +60,13 @@ def case(backward: bool, dtype: str, steps: int, batch: int, hidden: int) -> Cas
     gates = jax.ShapeDtypeStruct((1, steps, batch, 1, 4 * hidden), real)
     recurrent = jax.ShapeDtypeStruct((1, 1, hidden, 4 * hidden), real)
     vectors = jax.ShapeDtypeStruct((1, 1, 4, hidden), jnp.float32)
-    shapes = arrays.flat(arrays.Operands(gates, recurrent, vectors, None, [None] * 2, []))
+    shapes = arrays.flat(arrays.Operands([gates], [recurrent], vectors, None, [None] * 2, []))
     if backward:
         results = passes.forward.results(settings, *shapes)
         y, _, saved = arrays.named(passes.forward.layouts(settings.form)[1], results)
-        shapes = arrays.flat(arrays.Cotangents(saved, recurrent, vectors, None, [], y, [None] * 2))
+        shapes = arrays.flat(
+            arrays.Cotangents(saved, [recurrent], vectors, None, [], y, [None] * 2)
+        )
     operation = passes.backward if backward else passes.forward
 
     def draw(noise: Any) -> Any:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn._cells import named, program
-from jaxrnn._cells.cell import Cell, Form, Input, Kind
-from jaxrnn._cells.maths import sigmoid, tanh
+from jaxrnn._cells.cell import Cell, Form, Input, Kind, Product
+from jaxrnn._cells.maths import sigmoid, tanh, unit_max, unit_sum
 
 
 def _adaptive(products, gates, states, inputs):
@@ -34,6 +34,48 @@ def _six_gates(products, gates, states, inputs):
     return [h, c], [h]
 
 
+def _normed(products, gates, states, inputs):
+    """Two reductions in turn over the gates, then five at once, one of them a maximum."""
+    (h, c), (gain,), count = states, inputs, unit_sum(jnp.ones_like(states[0]))
+    mean = unit_sum(*products) / (3 * count)
+    spread = unit_sum(*((p - mean) ** 2 for p in products))
+    scale = jax.lax.rsqrt(spread / (3 * count) + 0.5)
+    f, g, o = (gain * scale * (p - mean) + x for p, x in zip(products, gates, strict=True))
+    c = sigmoid(f) * c + tanh(g)
+    shift = sum(unit_sum(tanh(x)) for x in (c, f, g, h)) / count
+    h = sigmoid(o) * tanh(c + 0.25 * shift - 0.25 * jax.lax.stop_gradient(unit_max(c)))
+    return [h, c], [h], [], [spread]
+
+
+def _bottleneck(products, gates, states, inputs):
+    """Three products in turn, which pass through 5 and then 11 units, with a sum between."""
+    a, b, c, d = (p + x for p, x in zip(products, gates, strict=True))
+    energy = unit_sum(c * c)
+    h = sigmoid(d) * states[0] + tanh(d) / jnp.sqrt(1 + 1 / (1 + energy))
+    return [h], [h], [tanh(a) * sigmoid(b), tanh(c)], [energy]
+
+
+def _filter(products, gates, states, inputs):
+    """No product."""
+    (u, v), (rate, x, done, locked) = states, inputs
+    v = jnp.where(done, locked, v) + sigmoid(rate) * (tanh(x) - v)
+    return [0.5 * u + v * x, v], [u]
+
+
+def _balanced(products, gates, states, inputs):
+    """No product, but a sum."""
+    v = 0.5 * states[0] + inputs[0]
+    v = v * jax.lax.rsqrt(1 + unit_sum(v * v) / unit_sum(jnp.ones_like(v)))
+    return [v], [v]
+
+
+def _divided(products, gates, states, inputs):
+    """It is NaN in a unit that has only zeros, as those past H do."""
+    h = tanh((products[0] + gates[0]) * jnp.sqrt(inputs[0] ** 2) / inputs[0])
+    return [h], [h]
+
+
+_NARROW = Product(2, width=5), Product(1, depth=5, width=11), Product(1, depth=11)
 _FLAG = Input(Kind.ROW, jnp.dtype(bool))
 
 
@@ -57,12 +99,27 @@ def form_of(name, dtype, resets=True):
         "adaptive": (Cell("adaptive", 3, _adaptive), 3, 1, every_kind, 2),
         "minimal": (Cell("minimal", 2, _minimal), 1, 1, (), 1),
         "six_gates": (Cell("six_gates", 6, _six_gates), 2, 0, (), 1),
+        "divided": (Cell("divided", 1, _divided), 1, 1, (), 1),
+        "early_gru": _named(named.gru(reset_after=False), 3, resets),
+        "normed": (Cell("normed", 3, _normed, sums=1), 2, 1, (), 1),
+        "bottleneck": (Cell("bottleneck", 4, _bottleneck, shapes=_NARROW, sums=1), 1, 0, (), 1),
+        "filter": (Cell("filter", 0, _filter, shapes=()), 2, 1, every_kind, 1),
+        "balanced": (Cell("balanced", 0, _balanced, shapes=()), 1, 0, every_kind[:1], 1),
     }[name]
     return Form(cell, real, states, vectors, inputs, (real, acc)[:outputs])
 
 
-NAMED = ("lstm", "peephole", "gru", "tanh", "relu")
-GENERAL = ("adaptive", "minimal", "six_gates")
+NAMED = ("lstm", "peephole", "gru", "tanh", "relu", "early_gru")
+GENERAL = (
+    "adaptive",
+    "minimal",
+    "six_gates",
+    "divided",
+    "normed",
+    "bottleneck",
+    "filter",
+    "balanced",
+)
 
 
 def program_of(name, dtype, *, backward=False, inference=False, resets=True):

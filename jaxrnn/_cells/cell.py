@@ -1,4 +1,4 @@
-"""A cell: one step of one unit, as an elementwise JAX function. Everything else derives from it."""
+"""A cell: one step of one unit, as a JAX function. Everything else derives from it."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -10,23 +10,54 @@ from jax import Array
 Values = Sequence[Array]  # arrays of one shape, whichever it is
 
 
+class Product(NamedTuple):
+    """From the first `depth` units of an operand to the first `width` units of some gates.
+
+    The gates' other units are zeros. 0 stands for all H.
+    """
+
+    gates: int
+    depth: int = 0
+    width: int = 0
+
+
+class Stepped(NamedTuple):
+    """What a step gives. A plain pair serves too."""
+
+    states: Values
+    outputs: Values
+    operands: Values = ()  # of each product but the first, from the products before it
+    sums: Values = ()  # results of `unit_sum` that the backward pass should read, not form again
+
+
 class Cell(NamedTuple):
     """A step is `products = operand · R`, and then `step`.
 
-    Floats reach its functions in the accumulator's type. They may hold `jit`, custom derivatives
-    and any primitive of `tracing.PRIMITIVES`.
+    Floats reach its functions in the accumulator's type. They may hold `jit`, custom derivatives,
+    any primitive of `tracing.PRIMITIVES`, and the reductions of `maths`.
     """
 
     name: str  # in errors and in `explain`
-    gates: int  # blocks of H columns in R, and in x·W
-    # (products, gates, states, inputs) -> (states, outputs), where `gates` is x·W
-    step: Callable[[Values, Values, Values, Values], tuple[Values, Values]]
-    # (states, inputs) -> what R multiplies. None: the first state.
+    gates: int  # blocks of H units in all products together, and in x·W
+    # (products, gates, states, inputs) -> Stepped, where `gates` is x·W
+    step: Callable[[Values, Values, Values, Values], tuple]
+    # (states, inputs) -> what the first product multiplies. None: the first state.
     operand: Callable[[Values, Values], Array] | None = None
-    # (the earlier products, gates, states, inputs) -> what the last block of R multiplies instead.
-    # That makes two dependent products a step, which no kernel does.
-    last_operand: Callable[[Values, Values, Values, Values], Array] | None = None
+    shapes: tuple[Product, ...] | None = None  # None: one product gives all the gates
+    sums: int = 0  # how many its step gives
     refusal: str | None = None  # why no kernel can run it, if that is known
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        return (Product(self.gates),) if self.shapes is None else self.shapes
+
+    def by_product(self, gates: Sequence[Any]) -> list[list[Any]]:
+        """Something for each gate, in a list for each product."""
+        remaining = iter(gates)
+        return [[next(remaining) for _ in range(product.gates)] for product in self.products]
+
+    def run(self, *arguments: Values) -> Stepped:
+        return Stepped(*self.step(*arguments))
 
     def __repr__(self) -> str:
         return self.name
@@ -46,7 +77,7 @@ class Input(NamedTuple):
 
 
 class Form(NamedTuple):
-    """A cell whose operand is its first state, and the types that it is used with.
+    """A cell whose first operand is its first state, and the types that it is used with.
 
     Its `inputs` argument is the vectors, which vary only with the unit, and then `inputs`.
     """

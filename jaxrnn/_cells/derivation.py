@@ -29,6 +29,15 @@ class Arguments(NamedTuple):
 class Results(NamedTuple):
     states: Nodes
     outputs: Nodes
+    operands: Nodes  # of the later products
+
+
+class Kept(NamedTuple):
+    """What the backward pass needs of a step. The operands always are."""
+
+    products: tuple[bool, ...]
+    states: tuple[bool, ...]
+    sums: tuple[bool, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +46,16 @@ class Step:
 
     arguments: Arguments
     results: Results
+    sums: Nodes
     joined: tuple[bool, ...]
     cotangents: Results
     gradients: Arguments | None
 
     @functools.cached_property
-    def kept(self) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
-        """The products and the states that the backward pass needs. The operand always is."""
-        needed = {self.arguments.states[0], *ordered(jax.tree.leaves(self.gradients))}
-        products, _, states, _ = (tuple(n in needed for n in nodes) for nodes in self.arguments)
-        return products, states
+    def kept(self) -> Kept:
+        products, _, states, _ = self.arguments
+        needed = {*states[: bool(products)], *ordered(jax.tree.leaves(self.gradients))}
+        return Kept(*(tuple(n in needed for n in nodes) for nodes in (products, states, self.sums)))
 
 
 def _joined(arguments: Arguments, roots: Iterable[Node]) -> list[bool]:
@@ -113,33 +122,37 @@ def derive(form: Form, moving: tuple[bool, ...] | None) -> Step:
     arguments = Arguments(
         leaves("product", gates), leaves("gate", gates), leaves("state", form.states), inputs
     )
-    cotangents = Results(leaves("d_state", form.states), leaves("d_output", len(form.outputs)))
+    cotangents = Results(
+        leaves("d_state", form.states),
+        leaves("d_output", len(form.outputs)),
+        leaves("d_operand", len(form.cell.products))[1:],
+    )
     types = jax.tree.map(lambda _: acc, (arguments, cotangents))
     types[0].inputs[form.vectors :] = [form.seen_as(i.dtype) for i in form.inputs]
 
-    def step(given: Any) -> Results:
-        results: Any = form.cell.step(*given)
-        return Results(*([value.astype(acc) for value in values] for values in results))
+    def step(given: Any) -> tuple[Results, Any]:
+        *results, sums = ([v.astype(acc) for v in values] for values in form.cell.run(*given))
+        return Results(*results), sums
 
     def differentiated(given: Arguments, d_results: Results) -> Any:
         if moving is None:
-            return step(given), None
+            return *step(given), None
         wanted: Sequence[bool] = (True,) * form.vectors + moving
 
-        def of_wanted(chosen: Arguments) -> Results:
+        def of_wanted(chosen: Arguments) -> tuple[Results, Any]:
             pairs = zip(chosen.inputs, given.inputs, strict=True)
             return step(chosen._replace(inputs=[b if a is None else a for a, b in pairs]))
 
         chosen = [a if w else None for a, w in zip(given.inputs, wanted, strict=True)]
-        results, pull = jax.vjp(of_wanted, given._replace(inputs=chosen))
-        return results, pull(d_results)[0]
+        results, pull, sums = jax.vjp(of_wanted, given._replace(inputs=chosen), has_aux=True)
+        return results, sums, pull(d_results)[0]
 
     traced = trace(g, differentiated, (arguments, cotangents), types)
     roots, structure = jax.tree.flatten(traced)
     joined = _joined(arguments, roots)
-    if gradients := traced[1]:
+    if gradients := traced[2]:
         joined = [j and p is x for j, p, x in zip(joined, *gradients[:2], strict=True)]
     dropped = {p: g.nothing for p, j in zip(arguments.products, joined, strict=True) if j}
     roots = _factored(g, g.rewritten(roots, dropped), jax.tree.leaves(cotangents))
-    results, gradients = jax.tree.unflatten(structure, roots)
-    return Step(arguments, results, tuple(joined), cotangents, gradients)
+    results, sums, gradients = jax.tree.unflatten(structure, roots)
+    return Step(arguments, results, sums, tuple(joined), cotangents, gradients)

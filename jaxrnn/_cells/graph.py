@@ -110,7 +110,7 @@ class Graph:
 
     def _without_nothing(self, op: str, args: tuple[Node, ...]) -> Node | None:
         a, b = args[0], args[-1]
-        if op in ("multiply", "negate") or (op == "divide" and a is self.nothing):
+        if op in ("multiply", "negate", "sum") or (op == "divide" and a is self.nothing):
             return self.nothing
         if op in ("add", "subtract") and b is self.nothing:
             return a

@@ -1,7 +1,17 @@
-"""sigmoid and tanh, with slopes that keep their digits where JAX's own subtract from 1."""
+"""What cells are written in, beside JAX's elementwise functions.
+
+sigmoid and tanh have slopes that keep their digits where JAX's own subtract from 1. The reductions
+run over the units, which are the last axis, and give each unit the result.
+"""
+
+import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 
 @jax.custom_jvp
@@ -20,3 +30,38 @@ def _sigmoid_slope(x: Array) -> Array:
 
 sigmoid.defjvps(lambda dx, _, x: dx * _sigmoid_slope(x))
 tanh.defjvps(lambda dx, _, x: dx * (4 * _sigmoid_slope(x + x)))  # `Graph` knows this form
+
+
+def _reduction(name: str, reduce: Any) -> Primitive:
+    def over_units(x: Array) -> Array:
+        return jnp.broadcast_to(reduce(x, -1, keepdims=True), x.shape)
+
+    primitive = Primitive(name)
+    primitive.def_impl(over_units)
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(over_units, multiple_results=False))
+    batching.primitive_batchers[primitive] = lambda x, axes: (
+        primitive.bind(jnp.moveaxis(x[0], axes[0], 0)),
+        0,
+    )
+    return primitive
+
+
+_sum, _largest = _reduction("unit_sum", jnp.sum), _reduction("unit_max", jnp.max)
+ad.deflinear2(_sum, lambda cotangent, _: [_sum.bind(cotangent)])
+
+
+def unit_sum(*parts: Array) -> Array:
+    return _sum.bind(functools.reduce(lax.add, parts))  # type: ignore[no-any-return]
+
+
+@jax.custom_jvp
+def unit_max(*parts: Array) -> Array:
+    return _largest.bind(functools.reduce(lax.max, parts))  # type: ignore[no-any-return]
+
+
+@unit_max.defjvp
+def _ties_share(parts: Any, tangents: Any) -> tuple[Array, Array]:
+    largest = unit_max(*parts)
+    ties = [(part == largest).astype(part.dtype) for part in parts]
+    return largest, unit_sum(*map(lax.mul, tangents, ties)) / unit_sum(*ties)

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrnn._cells.activations import RELU, SIGMOID, TANH, Activation
-from jaxrnn._cells.cell import Cell, Values
-
-_TWO_PRODUCTS = "reset_after=False needs two dependent products a step"
+from jaxrnn._cells.cell import Cell, Product, Stepped, Values
 
 
 def _sum_biases(bias: Array, recurrent_bias: Array) -> Array:
@@ -77,15 +75,13 @@ def gru(
         return blend(z, gates[2] + vectors[2] + gate(r) * (products[2] + vectors[3]), states[0])
 
     def reset_first(products: Values, gates: Values, states: Values, vectors: Values) -> tuple:
-        _, z, n = _sums(products, gates, vectors)
-        return blend(z, n, states[0])
+        r, z, n = _sums(products, gates, vectors)
+        return *blend(z, n, states[0]), [gate(r) * states[0]]
 
-    def reset_h(products: Values, gates: Values, states: Values, vectors: Values) -> Array:
-        return gate(_sums(products, gates, vectors)[0]) * states[0]
-
+    refusal = _refusal(activation, gate)
     if reset_after:
-        return Named(Cell("gru", 3, step, refusal=_refusal(activation, gate)), 1, _gru_biases)
-    return Named(Cell("gru", 3, reset_first, last_operand=reset_h, refusal=_TWO_PRODUCTS), 1)
+        return Named(Cell("gru", 3, step, refusal=refusal), 1, _gru_biases)
+    return Named(Cell("gru", 3, reset_first, shapes=(Product(2), Product(1)), refusal=refusal), 1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -102,13 +98,28 @@ RNN = {"tanh": rnn(TANH), "relu": rnn(RELU)}
 
 
 @functools.lru_cache(maxsize=256)
+def with_projection(cell: Cell, narrow: int) -> Cell:
+    """An LSTM whose h is a second product, of its output, and has only `narrow` units."""
+
+    def step(products: Values, gates: Values, states: Values, inputs: Values) -> Stepped:
+        (output, c), _ = cell.step(products[:-1], gates[:-1], states, inputs)
+        h = products[-1] + gates[-1]
+        return Stepped([h, c], [h], [output])
+
+    shapes = Product(cell.gates, depth=narrow), Product(1, width=narrow)
+    return cell._replace(gates=cell.gates + 1, step=step, shapes=shapes)
+
+
+@functools.lru_cache(maxsize=256)
 def with_mask(cell: Cell) -> Cell:
     """`cell` with a last input. Where it is False, the states stand still and the outputs are 0."""
 
-    def step(products: Values, gates: Values, states: Values, inputs: Values) -> tuple:
-        new, outputs = cell.step(products, gates, states, inputs[:-1])
-        states = [jnp.where(inputs[-1], *pair) for pair in zip(new, states, strict=True)]
-        return states, [jnp.where(inputs[-1], output, 0) for output in outputs]
+    def step(products: Values, gates: Values, states: Values, inputs: Values) -> Stepped:
+        new = cell.run(products, gates, states, inputs[:-1])
+        return new._replace(
+            states=[jnp.where(inputs[-1], *pair) for pair in zip(new.states, states, strict=True)],
+            outputs=[jnp.where(inputs[-1], output, 0) for output in new.outputs],
+        )
 
     return cell._replace(step=step)
 
@@ -117,9 +128,9 @@ def with_mask(cell: Cell) -> Cell:
 def with_states(cell: Cell) -> Cell:
     """`cell` with its new states as last outputs."""
 
-    def step(*arguments: Values) -> tuple:
-        states, outputs = cell.step(*arguments)
-        return states, [*outputs, *states]
+    def step(*arguments: Values) -> Stepped:
+        new = cell.run(*arguments)
+        return new._replace(outputs=[*new.outputs, *new.states])
 
     return cell._replace(step=step)
 
@@ -131,9 +142,10 @@ def with_resets(cell: Cell, given: int = 0) -> Cell:
     The `given` inputs before it are the values of as many last states. The others become 0.
     """
 
-    def step(products: Values, gates: Values, states: Values, inputs: Values) -> tuple:
-        states, outputs = cell.step(products, gates, states, inputs[: -1 - given])
+    def step(products: Values, gates: Values, states: Values, inputs: Values) -> Stepped:
+        new = cell.run(products, gates, states, inputs[: -1 - given])
         values: list[Any] = [*[0] * (len(states) - given), *inputs[-1 - given : -1]]
-        return [jnp.where(inputs[-1], *pair) for pair in zip(values, states, strict=True)], outputs
+        pairs = zip(values, new.states, strict=True)
+        return new._replace(states=[jnp.where(inputs[-1], *pair) for pair in pairs])
 
     return cell._replace(step=step)

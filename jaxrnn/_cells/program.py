@@ -4,6 +4,7 @@ The order of a program's sequences is that of `_recurrence.calls`, which passes 
 """
 
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +31,8 @@ class _Builder:
     def __init__(self, form: Form, step: Step) -> None:
         self.form, self.step, self.graph = form, step, Graph(form.acc)
         self.inputs: list[tuple[int, int]] = []  # storage and blocks
-        self.outputs: list[tuple[int, Sequence[Node]]] = []
+        self.outputs: list[tuple[int, int]] = []
+        self.stored: list[Node] = []
         self.meaning: dict[Node, Node] = {}
         self.flags: list[Node] = []  # the inputs that are 0 or 1
         self.rows: list[Node] = []  # those that a whole row shares
@@ -58,16 +60,17 @@ class _Builder:
     def values(self, nodes: Sequence[Node]) -> list[Node]:
         return self.graph.rewritten(nodes, self.meaning)
 
-    def write(self, nodes: Sequence[Node], dtype: Any) -> None:
-        self.outputs.append((self._storage(dtype), self.values(nodes)))
+    def write(self, nodes: Sequence[Node], dtype: Any, *, shared: bool = False) -> None:
+        self.outputs.append((self._storage(dtype), 0 if shared else len(nodes)))
+        self.stored += self.values(nodes)
 
     def words(self, states: list[Node], tail: Sequence[Node | int], totals: int | None) -> Words:
         """`tail` is what follows the outputs' values. `totals` is None in the forward pass."""
         planner = native.modules["plan"]
-        stored = [node for _, nodes in self.outputs for node in nodes]
-        results = [*states, *self.held, *stored, *tail]
+        results = [*states, *self.held, *self.stored, *tail]
         nodes = ordered(node for node in results if isinstance(node, Node))
         counts = {
+            "products": len(self.form.cell.products),
             "gates": self.form.cell.gates,
             "states": len(states) + len(self.held),
             "vectors": self.form.vectors,
@@ -77,8 +80,10 @@ class _Builder:
         for what, most in planner.limits.items():
             if counts[what] > most:
                 raise UnsupportedCell(f"{counts[what]} {what}, where the limit is {most}")
-        words = [planner.format, totals is not None, *list(counts.values())[:3], totals or 0]
-        for sequences in (self.inputs, [(s, len(nodes)) for s, nodes in self.outputs]):
+        words = [planner.format, totals is not None, counts["products"]]
+        words += [size for product in self.form.cell.products for size in product]
+        words += [counts["states"], counts["vectors"], totals or 0]
+        for sequences in (self.inputs, self.outputs):
             words += [len(sequences), *(word for pair in sequences for word in pair)]
         slots = {node: slot for slot, node in enumerate(nodes)}
         words.append(len(nodes))
@@ -90,12 +95,16 @@ class _Builder:
         return tuple(map(int, words))
 
 
-def _residuals(form: Form, step: Step) -> list[tuple[Node, Any]]:
-    """What is saved beside the gates, and in which type."""
-    products, states = step.kept
-    types = [form.acc] * form.cell.gates + [form.real] + [form.acc] * (form.states - 1)
-    leaves = zip(step.arguments.products + step.arguments.states, types, strict=True)
-    return [leaf for leaf, kept in zip(leaves, products + states, strict=True) if kept]
+def _residuals(form: Form, step: Step, operands: Sequence[Node]) -> list[tuple[Node, Any, bool]]:
+    """What is saved beside the gates, in which type, and whether a row shares it."""
+    (products, _, states, _), kept = step.arguments, step.kept
+    types = [form.real if products else form.acc] + [form.acc] * (form.states - 1)
+    return [
+        *((node, form.acc, False) for node in itertools.compress(products, kept.products)),
+        *itertools.compress(zip(states, types, itertools.repeat(False)), kept.states),
+        *((node, form.real, False) for node in operands),
+        *((node, form.acc, True) for node in itertools.compress(step.sums, kept.sums)),
+    ]
 
 
 @functools.lru_cache(maxsize=256)
@@ -103,22 +112,24 @@ def forward(form: Form, moving: Flags | None, used: Flags) -> Words:
     """The pass that gives the `used` outputs and, unless `moving` is None, the residuals."""
     step = derive(form, moving)
     b, (products, gates, *_) = _Builder(form, step), step.arguments
-    b.read(gates, form.real)
+    for some in form.cell.by_product(gates):
+        b.read(some, form.real)
     for product, gate, joined in zip(products, gates, step.joined, strict=True):
         if joined:
             b.meaning[gate] = b.graph("add", *b.values([gate, product]))
     b.read_inputs()
     if moving is not None:
-        b.write(gates, form.real)
-        for leaf, dtype in _residuals(form, step):
-            b.write([leaf], dtype)
+        for some in form.cell.by_product(gates):
+            b.write(some, form.real)
+        for node, dtype, shared in _residuals(form, step, step.results.operands):
+            b.write([node], dtype, shared=shared)
     for output, dtype, wanted in zip(step.results.outputs, form.outputs, used, strict=True):
         if wanted:
             b.write([output], dtype)
     states = b.values(step.results.states)
     bound = operand_bound(b.graph, states + b.held, b.flags, b.rows)
     tail: list[Node | int] = [sum(1 << s for s in bound.states), _bits(bound.limit), bound.restart]
-    return b.words(states, tail, None)
+    return b.words(states, [*b.values(step.results.operands), *tail], None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -127,9 +138,10 @@ def backward(form: Form, moving: Flags, given: Flags) -> Words:
     step = derive(form, moving)
     b, gradients = _Builder(form, step), step.gradients
     assert gradients is not None
-    b.read(step.arguments.gates, form.real)
-    for leaf, dtype in _residuals(form, step):
-        b.read([leaf], dtype)
+    for some in form.cell.by_product(step.arguments.gates):
+        b.read(some, form.real)
+    for node, dtype, shared in _residuals(form, step, ()):  # only the weights' gradient needs those
+        b.read([node], dtype, shared=shared)
     b.read_inputs()
     for leaf, dtype, present in zip(step.cotangents.outputs, form.outputs, given, strict=True):
         if present:
@@ -137,10 +149,14 @@ def backward(form: Form, moving: Flags, given: Flags) -> Words:
         else:
             b.meaning[leaf] = b.graph.nothing
     b.meaning |= {d: b.graph.leaf("state", s) for s, d in enumerate(step.cotangents.states)}
+    b.meaning |= {d: b.graph.leaf("product", d.data) for d in step.cotangents.operands}
 
-    b.write(gradients.gates, form.real)
-    if not all(step.joined):
-        b.write(gradients.products, form.real)
+    by_product = form.cell.by_product
+    for some in by_product(gradients.gates):
+        b.write(some, form.real)
+    for some, joined in zip(by_product(gradients.products), by_product(step.joined), strict=True):
+        if not all(joined):
+            b.write(some, form.real)
     totals = gradients.inputs[: form.vectors]
     for gradient, (kind, dtype) in zip(gradients.inputs[form.vectors :], form.inputs, strict=True):
         if gradient is not None and kind is Kind.HELD:

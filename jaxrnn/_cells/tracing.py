@@ -1,4 +1,4 @@
-"""Turns an elementwise JAX function into nodes of a `Graph`."""
+"""Turns a cell's JAX function into nodes of a `Graph`."""
 
 import functools
 import math
@@ -72,6 +72,8 @@ _RENAMED = {
     "eq": "equal",
     "logistic": "sigmoid",
     "rem": "fmod",
+    "unit_sum": "sum",
+    "unit_max": "largest",
 }
 _RULES: dict[str, _Rule] = {
     **{name: _as(name) for name in _SAME_NAME.split()},

@@ -1,6 +1,7 @@
-"""The axes of a cell's states, and how a matrix product lies in them."""
+"""The axes of a cell's states, and how a product or a reduction lies in them."""
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 from jaxrnn._fuse import views
@@ -10,16 +11,15 @@ from jaxrnn._fuse.views import Misfit, Shape, View
 
 
 class Domain(NamedTuple):
-    """A state's axes, with those of its units last; and how they lie in one product's operand."""
+    """A state's axes, with those of its units last; and how they lie in one of its values."""
 
     shape: Shape
     units: int
     seed: View
 
     @classmethod
-    def of(cls, product: Node, side: int) -> "Domain":
-        """That of a product's operand: its units are what the product sums over."""
-        shape, summed = product.inputs[side].shape, product.params["dimension_numbers"][0][side]
+    def of(cls, shape: Shape, summed: Container[int]) -> "Domain":
+        """That of an operand: its units are what a product or a reduction sums over."""
         axes = sorted((a for a, size in enumerate(shape) if size != 1), key=lambda a: a in summed)
         seed = View(0, tuple(views.row_major(shape)[axis] for axis in axes))
         return cls(tuple(shape[axis] for axis in axes), sum(a in summed for a in axes), seed)
@@ -31,6 +31,24 @@ class Domain(NamedTuple):
     @property
     def hidden(self) -> int:
         return math.prod(self.shape[self.lead :])
+
+    def with_units(self, size: int) -> "Domain":
+        """The same rows, with that many units."""
+        units = views.domain_of([size])
+        return Domain(self.shape[: self.lead] + units, len(units), self.seed)
+
+    def is_shared(self, view: View) -> bool:
+        """Whether all units of a row see the same element."""
+        return not any(view.strides[self.lead :])
+
+    def tiles(self, view: View, shape: Shape) -> list[View]:
+        """As `views.tiles`. An array may also have one element for each row."""
+        if not self.is_shared(view):
+            return views.tiles(view, self.shape, shape)
+        rows = views.tiles(
+            View(view.offset, view.strides[: self.lead]), self.shape[: self.lead], shape
+        )
+        return [View(tile.offset, view.strides) for tile in rows]
 
     def cut(self, misfit: Misfit) -> "Domain":
         """A finer domain, in which the view may fit."""

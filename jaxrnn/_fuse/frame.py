@@ -41,7 +41,8 @@ class Frame:
 
     def state(self, carry: Any, view: View) -> Any:
         """[groups, B, H]"""
-        return views.take(carry, view, self.domain.shape, self.parts, 0)
+        taken = views.take(carry, view, self.domain.shape, self.parts, 0)
+        return _filled(taken, tuple(self.sizes[1:]))
 
     def input(self, place: Place) -> Any:
         """[groups, T, B, H], or 1 for any of them."""
@@ -69,8 +70,12 @@ class Frame:
 
     def restore(self, pieces: Mapping[View, Any], value: Value, lead: int) -> Any:
         """A value from its tiles, each of which is `lead` axes and then [groups, B, H]."""
-        order = [axis for part in self.parts for axis in part]
-        return views.put(pieces, self.domain.shape, order, value.shape, lead)
+        order, shape = [axis for part in self.parts for axis in part], self.domain.shape
+        if self.domain.is_shared(next(iter(pieces))):
+            rank = self.domain.lead
+            pieces = {View(v.offset, v.strides[:rank]): a[..., :1] for v, a in pieces.items()}
+            order, shape = order[:rank], shape[:rank]
+        return views.put(pieces, shape, order, value.shape, lead)
 
     def _factors(self, place: Place, cyclic: Container[Value]) -> tuple[Place, Place, Shape] | None:
         value, node = place.value, place.value.node

@@ -1,7 +1,8 @@
-"""Operations that do not look pointwise, or like a product, rewritten as ones that do."""
+"""Operations that do not look pointwise, like a product or like a sum, rewritten to do so."""
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from jaxrnn._cells.cell import accumulator
 from jaxrnn._fuse import jaxprs, layouts
 from jaxrnn._fuse.custom import CUSTOM
 from jaxrnn._fuse.graph import Value
-from jaxrnn._fuse.terms import ELEMENTWISE
+from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
 
 Idiom = tuple[Callable[..., Any], Sequence[Value]]  # a function, and its arguments
 
@@ -24,12 +26,14 @@ _FEW = {"reduce_sum": (lax.add, 4), "reduce_max": (lax.max, 2), "reduce_min": (l
 _FEW |= {"reduce_or": (lax.bitwise_or, _MOST_CASES), "reduce_and": (lax.bitwise_and, _MOST_CASES)}
 
 
-def idiom(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
+def idiom(eqn: JaxprEqn, inputs: Sequence[Value], unrolls: bool) -> Idiom | None:
     """Another way to write an equation that a carry reaches, if there is one."""
     name = eqn.primitive.name
     if name == "reduce_sum" and (found := _product(eqn, inputs[0])):
         return found
-    if name in _FEW or name in ("argmax", "cumsum"):
+    if name == "dot_general":
+        return _inner_product(eqn, inputs)
+    if (name in _FEW and (unrolls or name not in REDUCTIONS)) or name in ("argmax", "cumsum"):
         return _over_a_few(eqn, inputs[0])
     if name in ("scatter", "scatter-add") and not (inputs[1].varying or inputs[2].carries):
         return functools.partial(_write, eqn), inputs
@@ -57,6 +61,32 @@ def _product(eqn: JaxprEqn, summed: Value) -> Idiom | None:
         return result.reshape([n for axis, n in enumerate(summed.shape) if axis not in axes])
 
     return (product, factors) if all(v.dtype == summed.dtype for v in factors) else None
+
+
+def _inner_product(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
+    """`h @ v` for a vector v, or a row's product with itself: a sum over units costs far less."""
+    summed, batch = eqn.params["dimension_numbers"]
+    free = [
+        [a for a in range(len(value.shape)) if a not in (*summed[i], *batch[i])]
+        for i, value in enumerate(inputs)
+    ]
+    thin = [all(value.shape[a] == 1 for a in free[i]) for i, value in enumerate(inputs)]
+    result = eqn.outvars[0].aval
+    depth = math.prod(inputs[0].shape[a] for a in summed[0])
+    if not any(thin[i] and inputs[1 - i].carries for i in (0, 1)) or depth <= _FEW["reduce_sum"][1]:
+        return None
+
+    def inner(*arrays: Any) -> Any:
+        wide, sides = accumulator(result.dtype), []
+        for i, array in enumerate(arrays):
+            array = lax.transpose(array.astype(wide), (*batch[i], *free[i], *summed[i]))
+            kept = len(batch[i]) + len(free[i])
+            start = len(batch[i]) if i else kept  # of the other side's free axes
+            other = range(start, start + len(free[1 - i]))
+            sides.append(lax.expand_dims(array.reshape(*array.shape[:kept], depth), other))
+        return (sides[0] * sides[1]).sum(-1).astype(result.dtype)
+
+    return (inner, inputs) if jaxprs.is_float(result) else None
 
 
 def _over_a_few(eqn: JaxprEqn, operand: Value) -> Idiom | None:

@@ -1,35 +1,29 @@
-"""Runs a recognised cell on the kernels.
-
-A cell with several operands runs as that many copies side by side. Each copy computes every state,
-and sends another of the operands.
-"""
+"""Runs a recognised cell on the kernels."""
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._cells.cell import Cell, accumulator
+from jaxrnn._cells.cell import Cell, Product, Stepped, accumulator
 from jaxrnn._fuse import jaxprs, terms
+from jaxrnn._fuse.domain import Domain
 from jaxrnn._fuse.frame import Frame
-from jaxrnn._fuse.gates import find_gates
+from jaxrnn._fuse.gates import Gate, find_gates, in_turn
 from jaxrnn._fuse.graph import Value
 from jaxrnn._fuse.jaxprs import Arrays, Obstacle
 from jaxrnn._fuse.recognise import Recognised, check_rules
 from jaxrnn._fuse.terms import REALS, Term
 from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._fuse.views import View
+from jaxrnn._fuse.widths import confine
 from jaxrnn._recurrence.general import check_cell, run_cell
-from jaxrnn._recurrence.products import contract
-from jaxrnn._runtime.native import default_device
+from jaxrnn._recurrence.products import contract, resized
 
-MOST_OPERANDS = 4
-# The copies' multiplications over the loop's own, times H, up to which a CPU gains by them. With
-# an operand for each of four gates (16 times), they won at H = 32 and lost at H = 128.
-_MOST_COPIED_ON_A_CPU = 512
+_MOST_SAVED_SUMS = 12  # each is a sequence, and the backward pass forms any others again
 
 
 def _precision(products: Iterable[Any]) -> Any:
@@ -40,13 +34,13 @@ def _precision(products: Iterable[Any]) -> Any:
     return max(known, key=lambda p: p.value, default=None)
 
 
-def _real(cell: Recognised, products: Iterable[Term]) -> Any:
+def _real(cell: Recognised, products: Sequence[Term]) -> Any:
     """The type of the product's operands: one in which nothing is less precise than it was."""
     factors = [value for term in products for value in term.data.node.inputs]
-    dtypes = {value.dtype for value in factors if jaxprs.is_float(value.aval)}
-    dtypes |= {v.dtype for v, _ in cell.reader.seen if v.carries and v.dtype == jnp.float64}
+    dtypes = {v.dtype for v in factors or cell.reading.nexts if jaxprs.is_float(v.aval)}
+    dtypes |= {v.dtype for _, (v, _) in cell.seen if v.carries and v.dtype == jnp.float64}
     if not dtypes or not dtypes <= set(REALS):
-        raise Obstacle("a product is not in float16, bfloat16, float32 or float64")
+        raise Obstacle("it does not compute in float16, bfloat16, float32 or float64")
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*dtypes)
 
@@ -54,55 +48,63 @@ def _real(cell: Recognised, products: Iterable[Term]) -> Any:
 class Launch:
     def __init__(self, cell: Recognised, cyclic: Container[Value], **options: Any) -> None:
         self.cell, self.cyclic, self.is_checked = cell, cyclic, False
-        exported = [(t, v) for v, tiles in cell.exports.items() for t in tiles.values()]
+        self.hidden = max(domain.hidden for domain in cell.domains)
+        exported = [(t, v) for v, (_, tiles) in cell.exports.items() for t in tiles.values()]
         self.outputs = list(dict.fromkeys(term for term, _ in exported))
-        self.roots = [*cell.states.values(), *self.outputs]
-        products = [term for term in terms.in_order(self.roots) if term.op == "product"]
-        self.operands = list(dict.fromkeys(term.args[0] for term in products))
-        if (count := len(self.operands)) > MOST_OPERANDS:
-            raise Obstacle(f"its products have {count} operands, and the limit is {MOST_OPERANDS}")
+        roots = [*cell.states.values(), *self.outputs]
+        self.unit = confine(roots, self.hidden)
+        products = [term for term in terms.in_order(roots) if term.op == "product"]
         self.real = _real(cell, products)
         self.acc = accumulator(self.real)
         wide = {term for term, value in exported if value.dtype not in (self.real, bool)}
         self.options = options | {
+            "real": self.real,
             "output_dtypes": [self.acc if term in wide else self.real for term in self.outputs],
             "precision": _precision(term.data.node for term in products),
         }
         strides = [term.data.weights.view.strides for term in products]
-        self.group_axes = [a for a in range(cell.domain.lead) if any(s[a] for s in strides)]
-        self.gates = find_gates(self.roots, self._can_be_a_gate)
-        check_rules(cell, self.operands)
-        excess = count**2 * len(self.gates) / len(products)
-        costly = count > 1 and excess * cell.domain.hidden > _MOST_COPIED_ON_A_CPU
-        if costly and options["implementation"] is None and default_device().platform == "cpu":
-            raise Obstacle(f"its products have {count} operands, which a CPU runs faster apart")
+        lead = cell.reading.first.lead
+        self.group_axes = [a for a in range(lead) if any(s[a] for s in strides)]
+
+        products_in_turn = in_turn(find_gates(roots, self._can_be_a_gate))
+        self.gates = {term: gate for some in products_in_turn for term, gate in some.items()}
+        self.products = [list(some.values()) for some in products_in_turn]
+        self.operands = [gates[0].source[0] for gates in self.products]
+        self.roots = [*roots, *self.operands[1:]]
+        check_rules(cell, self.roots, self.operands[:1])
         self.stored = {g.sequence: k for k, g in enumerate(self.gates.values()) if g.sequence}
         in_step = [t for t in terms.in_order(self.roots) if t not in self.stored]
-        needed = dict.fromkeys([*in_step, *terms.in_order(self.operands)])
+        self.sums = [term for term in in_step if term.op == "sum"][:_MOST_SAVED_SUMS]
+        needed = dict.fromkeys([*in_step, *terms.in_order(self.operands[:1])])
         self.inputs = [term for term in needed if term.op == "input"]
 
     def __call__(self, timeline: Timeline, starts: dict[Value, Any]) -> dict[Value, Any]:
         """Adds the cell's exports to the timeline, and returns the final carries."""
-        frame = Frame(self.cell.domain, self.group_axes, self.real, timeline)
-        places = [state.data for state in self.cell.states]
-        states = [frame.state(starts[carry], view).astype(self.acc) for carry, view in places]
-        inputs = [frame.input(term.data) for term in self.inputs]
-        inputs = [x.astype(self.acc) if jnp.issubdtype(x.dtype, jnp.integer) else x for x in inputs]
-        arrays = (self._recurrent(frame), self._sequences(frame), states, inputs)
+        frames = {d: Frame(d, self.group_axes, self.real, timeline) for d in self.cell.domains}
+        arrays = (
+            [self._recurrent(frames, gates) for gates in self.products],
+            [self._sequences(frames, gates) for gates in self.products],
+            [self._state(frames[state.layer], state, starts) for state in self.cell.states],
+            [self._input(frames[term.layer], term) for term in self.inputs],
+        )
         shared = jax.tree.map(lambda a: a[0] if len(a) == 1 else a, arrays)
+        run: Any = functools.partial(self._one_group, timeline.length)
         if self.group_axes:
             axes = jax.tree.map(lambda a: None if len(a) == 1 else 0, arrays)
-            finals, outputs = jax.vmap(self._one_group, axes, (0, 1))(*shared)
-        else:
-            finals, outputs = self._one_group(*shared)
+            run = jax.vmap(run, axes, (0, 1))
+        finals, outputs = run(*shared)
         of_term = dict(zip(self.outputs, outputs, strict=True))
-        for value, tiles in self.cell.exports.items():
-            pieces = {view: of_term[term].astype(value.dtype) for view, term in tiles.items()}
-            timeline.write(value, frame.restore(pieces, value, 1))
-        carries: dict[Value, dict[View, Any]] = {}
-        for (carry, view), final in zip(places, finals, strict=True):
-            carries.setdefault(carry, {})[view] = final
-        return {carry: frame.restore(pieces, carry, 0) for carry, pieces in carries.items()}
+        for value, (domain, tiles) in self.cell.exports.items():
+            own = {
+                v: resized(of_term[t], 1, domain.hidden).astype(value.dtype)
+                for v, t in tiles.items()
+            }
+            timeline.write(value, frames[domain].restore(own, value, 1))
+        carries: dict[tuple[Value, Domain], dict[View, Any]] = {}
+        for state, final in zip(self.cell.states, finals, strict=True):
+            pieces = carries.setdefault((state.data.value, state.layer), {})
+            pieces[state.data.view] = resized(final, 1, state.layer.hidden)
+        return {c: frames[domain].restore(pieces, c, 0) for (c, domain), pieces in carries.items()}
 
     def _can_be_a_gate(self, term: Term) -> bool:
         if term.op != "input" or not (term.data.value.varying and all(term.data.view.strides)):
@@ -110,63 +112,68 @@ class Launch:
         dtype = term.data.value.dtype
         return dtype == self.real or (dtype in REALS and dtype.itemsize < self.real.itemsize)
 
-    def _recurrent(self, frame: Frame) -> Any:
-        """[groups, operands × H, gates × H]"""
-        domain, gates, stacked = self.cell.domain, self.gates.values(), []
-        for operand in self.operands:
-            blocks = [[t.data.weights for t in g.products if t.args[0] is operand] for g in gates]
-            matrix = frame.matrix(blocks, domain.shape[domain.lead :])
-            stacked.append(jnp.broadcast_to(matrix, (frame.sizes[0], *matrix.shape[1:])))
-        return jnp.concatenate(stacked, 1)
+    def _state(self, frame: Frame, state: Term, starts: dict[Value, Any]) -> Any:
+        carry, view = state.data
+        return resized(frame.state(starts[carry], view).astype(self.acc), 1, self.hidden)
 
-    def _sequences(self, frame: Frame) -> list[Any]:
+    def _input(self, frame: Frame, term: Term) -> Any:
+        x = frame.input(term.data)
+        x = x.astype(self.acc) if jnp.issubdtype(x.dtype, jnp.integer) else x
+        return x if frame.domain.is_shared(term.data.view) else resized(x, 1, self.hidden)
+
+    def _recurrent(self, frames: dict[Domain, Frame], gates: list[Gate]) -> Any:
+        """[groups, depth, gates × width]"""
+        _, depth, width = gates[0].source
+        blocks = [[term.data.weights for term in gate.products] for gate in gates]
+        matrix = frames[width].matrix(blocks, depth.shape[depth.lead :])
+        return jnp.broadcast_to(matrix, (frames[width].sizes[0], *matrix.shape[1:]))
+
+    def _sequences(self, frames: dict[Domain, Frame], gates: list[Gate]) -> list[Any]:
         """The gates' sequences, or the x and W whose product they are."""
-        blocks = [[gate.sequence.data] if gate.sequence else [] for gate in self.gates.values()]
+        frame = frames[gates[0].source[2]]
+        blocks = [[gate.sequence.data] if gate.sequence else [] for gate in gates]
         factored = all(blocks) and frame.as_product([place for (place,) in blocks], self.cyclic)
         return factored or [frame.sequences(blocks)]
 
-    def _one_group(self, recurrent: Any, sequences: Arrays, states: Arrays, inputs: Arrays) -> Any:
-        copies, hidden = len(self.operands), self.cell.domain.hidden
-        copied = functools.partial(_copied, copies, hidden)
-        gates = copied(sequences[-1])
-        if len(sequences) == 2:
-            precision = _precision(term.data.value.node for term in self.stored)
+    def _gates(self, gates: list[Gate], *arrays: Any) -> Any:
+        """[T, B, gates × H], from what `_sequences` gave."""
+        if len(arrays) == 2:
+            precision = _precision(g.sequence.data.value.node for g in gates if g.sequence)
             # With the kernels' axis of directions, or XLA on a CPU would copy it to add that.
-            gates = contract("tbi,idh->tbdh", sequences[0], gates[:, None], precision, native=True)
-            gates = gates[:, :, 0]
-        unit = functools.partial(lax.broadcasted_iota, jnp.int32, (1, 1, copies * hidden), 2)
-        flags = [unit() >= copy * hidden for copy in range(1, copies)]
-        cell = Cell("scan", len(self.gates), self._step, self._operand)
-        arrays = copied(recurrent), gates, [*map(copied, states)], [*map(copied, inputs), *flags]
+            x, w = arrays
+            arrays = (contract("tbi,idh->tbdh", x, w[:, None], precision, native=True)[:, :, 0],)
+        return resized(arrays[0], len(gates), self.hidden)
+
+    def _one_group(
+        self, steps: int, recurrent: Arrays, sequences: Arrays, states: Arrays, inputs: Arrays
+    ) -> Any:
+        gates = [self._gates(g, *s) for g, s in zip(self.products, sequences, strict=True)]
+        units = [lax.broadcasted_iota(self.acc, (1, 1, self.hidden), 2)] if self.unit else []
+        shapes = tuple(
+            Product(len(some), *(d.hidden % self.hidden for d in some[0].source[1:]))
+            for some in self.products
+        )
+        operand = self._operand if shapes else None
+        cell = Cell("scan", len(self.gates), self._step, operand, shapes, len(self.sums))
+        arrays, options = (recurrent, gates, states, [*inputs, *units]), self.options
         if not self.is_checked:  # once, for the whole loop: a short chunk must not overturn it
-            slower = check_cell(cell, *arrays, **self.options)
-            if slower and self.options["implementation"] is None:
+            slower = check_cell(cell, *arrays, steps=steps, **options)
+            if slower and options["implementation"] is None:
                 raise Obstacle(slower)
             self.is_checked = True
-        results = run_cell(cell, *arrays, **self.options)
-        return jax.tree.map(lambda array: array[..., :hidden], results) if copies > 1 else results
+        return run_cell(cell, *arrays, steps=steps, **options)
 
-    def _leaves(self, states: Arrays, inputs: Arrays) -> dict[Term, Any]:
-        return dict(zip([*self.cell.states, *self.inputs], [*states, *inputs], strict=False))
+    def _leaves(self, states: Arrays, inputs: Arrays) -> dict[Any, Any]:
+        leaves = [*self.cell.states, *self.inputs, self.unit]
+        return dict(zip(leaves, [*states, *inputs], strict=False))
 
     def _operand(self, states: Arrays, inputs: Arrays) -> Any:
-        chosen, *others = terms.evaluate(self.operands, self._leaves(states, inputs), states[0])
-        for from_its_copy_on, operand in zip(inputs[len(self.inputs) :], others, strict=True):
-            chosen = lax.select(from_its_copy_on, operand, chosen)
-        return chosen
+        return terms.evaluate(self.operands[:1], self._leaves(states, inputs), states[0])[0]
 
-    def _step(self, products: Arrays, beside: Arrays, states: Arrays, inputs: Arrays) -> Any:
+    def _step(self, products: Arrays, beside: Arrays, states: Arrays, inputs: Arrays) -> Stepped:
         leaves = self._leaves(states, inputs) | {term: beside[k] for term, k in self.stored.items()}
         for k, (term, gate) in enumerate(self.gates.items()):
             leaves[term] = products[k] + beside[k] if gate.added else products[k]
-        results = terms.evaluate(self.roots, leaves, states[0])
-        return results[: len(states)], results[len(states) :]
-
-
-def _copied(copies: int, hidden: int, array: Any) -> Any:
-    """With each block of units repeated."""
-    if copies == 1 or array.shape[-1] < hidden:
-        return array
-    blocks = array.reshape(*array.shape[:-1], -1, 1, hidden)
-    wide = jnp.broadcast_to(blocks, (*blocks.shape[:-2], copies, hidden))
-    return wide.reshape(*array.shape[:-1], -1)
+        results = iter(terms.evaluate([*self.roots, *self.sums], leaves, states[0]))
+        groups = states, self.outputs, self.operands[1:], self.sums
+        return Stepped(*([next(results) for _ in group] for group in groups))

@@ -1,5 +1,6 @@
 """The jaxpr that stands for a loop."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -44,19 +45,23 @@ def replacement(
 ) -> Any:
     """From the scan's operands to its `used` results. `bind` runs what moves out of the loop."""
     _check(loop, options["implementation"])
-    loop = loop.simplified(SimpleGraph())
 
-    def attempt(join: bool) -> Any:
+    def attempt(loop: Loop, join: bool) -> Any:
         split = Split(loop, used, join, **options)
-        # A backward loop has an operand for each gate, and that many copies would not pay.
-        if backward and any(len(launch.operands) > 1 for launch in split.launches.values()):
+        # A backward loop has an operand for each gate, and that many products in turn do not pay.
+        if backward and any(len(launch.products) > 1 for launch in split.launches.values()):
             raise Obstacle("its product has several operands")
         return _bounded(split, used, bind, chunk_size)
 
+    # A reduction over a short axis is mostly one over gates or cases, but may be one over units.
+    unrolled = loop.simplified(graph := SimpleGraph(unrolls=True))
     try:
-        return attempt(join=True)
+        return attempt(unrolled, join=True)
     except (Obstacle, UnsupportedCell):
-        return attempt(join=False)
+        if graph.unrolled:
+            with contextlib.suppress(Obstacle, UnsupportedCell):
+                return attempt(loop.simplified(SimpleGraph(unrolls=False)), join=True)
+        return attempt(unrolled, join=False)
 
 
 def _bounded(split: Split, used: Sequence[bool], bind: Bind, chunk_size: int | None) -> Any:

@@ -14,7 +14,7 @@ from jaxrnn._fuse.custom import CUSTOM, Function, has_linear_gradient
 from jaxrnn._fuse.graph import Graph, Node, Value, is_plain_call
 from jaxrnn._fuse.idioms import POINTWISE, idiom
 from jaxrnn._fuse.jaxprs import Obstacle
-from jaxrnn._fuse.terms import ELEMENTWISE
+from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
 from jaxrnn._fuse.views import whole
 
 _MOST_STEPS_TO_A_JOIN = 12  # between a concatenation and the product of it
@@ -24,8 +24,9 @@ _LINEAR = layouts.NAMES | {"add", "convert_element_type"}
 class SimpleGraph(Graph):
     """Splits a product of a concatenation, turns a `cond` into selects, and rewrites idioms."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, unrolls: bool) -> None:
         super().__init__()
+        self.unrolls, self.unrolled = unrolls, False  # short reductions of floats
         self._taken: Value | None = None  # within a branch: whether it is the one that runs
 
     def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -39,7 +40,8 @@ class SimpleGraph(Graph):
         if name == "cond" and any(carried) and _can_be_selects(eqn):
             with jaxprs.context_of(eqn):
                 return self._select(eqn, inputs)
-        if any(carried) and (found := idiom(eqn, inputs)):
+        if any(carried) and (found := idiom(eqn, inputs, self.unrolls)):
+            self.unrolled |= name in REDUCTIONS
             with jaxprs.context_of(eqn):
                 return self.call(found[0], *found[1])
         outputs = super().add(eqn, inputs)
@@ -149,7 +151,9 @@ def _or_zeros(taken: Any, x: Any) -> Any:
 
 def _can_be_selects(eqn: JaxprEqn) -> bool:
     names = {inner.primitive.name for inner in jaxprs.nested(eqn)}
-    return not eqn.params.get("branches_platforms") and names <= POINTWISE | {"dot_general"}
+    return not eqn.params.get("branches_platforms") and names <= POINTWISE | REDUCTIONS | {
+        "dot_general"
+    }
 
 
 def _unary(node: Node) -> Callable[[Any], Any] | None:

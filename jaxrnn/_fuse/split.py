@@ -1,21 +1,24 @@
 """Splits a loop into stages, one for each cycle of carries, with all else moved out of them.
 
-A cycle with a product becomes a cell. The others are a delay, a sum, or a small scan of their own.
+A cycle of floats becomes a cell, unless it is a delay or a sum. One with no product may instead be
+a small scan of its own, as any other cycle is.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._fuse import jaxprs, layouts
 from jaxrnn._fuse.graph import Value, ancestors
 from jaxrnn._fuse.jaxprs import Arrays, Bind, Obstacle
 from jaxrnn._fuse.launch import Launch
 from jaxrnn._fuse.loop import Cycle, Loop, members, union
 from jaxrnn._fuse.recognise import recognise
-from jaxrnn._fuse.terms import ELEMENTWISE, refusal
+from jaxrnn._fuse.terms import ELEMENTWISE
 from jaxrnn._fuse.timeline import Timeline, outside_inputs
 
 # A cycle of these may join a cell. If nothing uses it, no slope turns its zero cotangent into NaN.
@@ -23,12 +26,12 @@ _HARMLESS = layouts.NAMES | {
     *("abs", "add", "and", "convert_element_type", "eq", "ge", "gt", "le", "logistic", "lt", "max"),
     *("min", "mul", "ne", "neg", "not", "or", "select_n", "square", "stop_gradient", "sub", "tanh"),
 }
+_HEAVY = ("conv_general_dilated", "dot_general", "scan", "while")
 _UNROLLED = 8  # steps of a small scan, so that XLA makes one kernel of them
 
 
-def _is_cell(loop: Loop, cycle: Cycle) -> bool:
-    floats = any(jaxprs.is_inexact(loop.carries[i].aval) for i in members(cycle.carries))
-    return floats and bool(cycle.products)
+def _has_floats(loop: Loop, cycle: Cycle) -> bool:
+    return any(jaxprs.is_inexact(loop.carries[i].aval) for i in members(cycle.carries))
 
 
 def _summand(loop: Loop, cycle: Cycle) -> Value | None:
@@ -42,10 +45,14 @@ def _summand(loop: Loop, cycle: Cycle) -> Value | None:
 
 def _joined(loop: Loop, cycles: list[Cycle]) -> list[Cycle]:
     """The cycles, with each that is pointwise in a cell's units, such as a trace, in that cell."""
-    cells = [cycle for cycle in cycles if _is_cell(loop, cycle)]
-    rest = [cycle for cycle in cycles if cycle not in cells]
-    for k, cell in enumerate(cells):
-        for other in [c for c in rest if c.nodes and not _summand(loop, c)]:
+    cycles = sorted(
+        cycles, key=lambda c: (not c.products, all(n.name in _HARMLESS for n in c.nodes))
+    )
+    joined = []
+    while cycles:
+        cell, rest = cycles[0], cycles[1:]
+        others = [c for c in rest if c.nodes and not c.products and not _summand(loop, c)]
+        for other in others if _has_floats(loop, cell) and not _summand(loop, cell) else []:
             both = loop.cycle(cell.carries | other.carries)
             shapes = {value.shape for node in cell.nodes for value in node.outputs}
             carries = [loop.carries[i] for i in members(other.carries)]
@@ -59,9 +66,11 @@ def _joined(loop: Loop, cycles: list[Cycle]) -> list[Cycle]:
                 and all(c.shape in shapes and jaxprs.is_float(c.aval) for c in carries)
                 and all(node.name in _HARMLESS for node in set(both.nodes) - set(cell.nodes))
             ):
-                cell = cells[k] = both
+                cell = both
                 rest.remove(other)
-    return cells + rest
+        joined.append(cell)
+        cycles = rest
+    return joined
 
 
 def _in_order(loop: Loop, cycles: list[Cycle]) -> list[Cycle]:
@@ -86,23 +95,38 @@ class Split:
         finals = (loop.carries[i] for i in range(count) if used[i])
         live = loop.reach(union(value.carries for value in (*finals, *self.ys)))
         cycles = loop.cycles(live)
-        if not any(_is_cell(loop, cycle) for cycle in cycles):
-            raise _without_a_cell(loop)
         self.stages = _in_order(loop, _joined(loop, cycles) if join else cycles)
-        self.joins = len(self.stages) < len(cycles)
         self.nodes = ancestors([*self.ys, *(loop.nexts[i] for i in members(live))])
         cyclic = {v for cycle in self.stages for node in cycle.nodes for v in node.outputs}
         self.wanted = {cycle.carries: self._used_outside(cycle, live) for cycle in self.stages}
-        self.launches = {
-            cycle.carries: Launch(
-                recognise(loop, cycle, self.wanted[cycle.carries], cyclic),
-                cyclic,
-                reverse=loop.reverse,
-                **options,
-            )
-            for cycle in self.stages
-            if _is_cell(loop, cycle)
-        }
+        self.launches: dict[int, Launch] = {}
+        self.obstacle = Obstacle("nothing uses its state, or that only sums up other work")
+        light = not any(node.name in _HEAVY for node in self.nodes)
+        for cycle in self.stages:
+            wanted = self.wanted[cycle.carries]
+            is_total = _summand(loop, cycle) and not wanted and not (light and len(cycles) == 1)
+            if _has_floats(loop, cycle) and cycle.nodes and not is_total:
+                with self._optional(cycle):
+                    cell = recognise(loop, cycle, wanted, cyclic)
+                    self.launches[cycle.carries] = Launch(
+                        cell, cyclic, reverse=loop.reverse, **options
+                    )
+        self._require_a_cell()
+
+    @contextlib.contextmanager
+    def _optional(self, cycle: Cycle) -> Iterator[None]:
+        """Leaves a cycle to a small scan if it meets an obstacle, and has no product."""
+        try:
+            yield
+        except (Obstacle, UnsupportedCell) as obstacle:
+            if cycle.products:
+                raise
+            self.launches.pop(cycle.carries, None)
+            self.obstacle = Obstacle(str(obstacle))
+
+    def _require_a_cell(self) -> None:
+        if not self.launches:
+            raise self.obstacle
 
     def _used_outside(self, cycle: Cycle, live: int) -> list[Value]:
         own = set(cycle.nodes)
@@ -121,8 +145,11 @@ class Split:
         timeline.arrays.update((value, a) for value, a in ends.items() if not value.varying)
         for cycle in self.stages:
             if launch := self.launches.get(cycle.carries):
-                ends |= launch(timeline, ends)
-            elif not cycle.nodes and not loop.needs[next(members(cycle.carries))] & cycle.carries:
+                with self._optional(cycle):
+                    ends |= launch(timeline, ends)
+                    continue
+                self._require_a_cell()
+            if not cycle.nodes and not loop.needs[next(members(cycle.carries))] & cycle.carries:
                 ends |= self._delay(cycle, timeline, ends)
             else:
                 ends |= self._sum(cycle, timeline, ends) or self._scan(cycle, timeline, ends)
@@ -180,16 +207,3 @@ class Split:
         ends, sequences = lax.scan(step, first, xs, timeline.length, loop.reverse, unroll)
         timeline.arrays.update(zip(wanted, sequences, strict=True))
         return dict(zip(carries, ends, strict=True))
-
-
-def _without_a_cell(loop: Loop) -> Obstacle:
-    for node in loop.recurrence:
-        if (
-            node.name not in ELEMENTWISE
-            and not layouts.is_layout(node)
-            and "custom" not in node.name
-        ):
-            return (
-                Obstacle("nothing uses its state") if node.name == "dot_general" else refusal(node)
-            )
-    return Obstacle("the carry passes through no matrix product")

@@ -12,8 +12,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._cells.maths import sigmoid, tanh
+from jaxrnn._cells.maths import sigmoid, tanh, unit_max, unit_sum
 from jaxrnn._fuse import layouts
+from jaxrnn._fuse.domain import Domain
 from jaxrnn._fuse.graph import Node
 from jaxrnn._fuse.jaxprs import Obstacle, is_float
 from jaxrnn._fuse.layouts import Place
@@ -38,6 +39,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "tanh": tanh,
 }
 ELEMENTWISE = frozenset({*_OPERATIONS, "convert_element_type"})
+REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_sum"})
+_OPERATIONS |= {"largest": unit_max, "same": lambda x: x, "sum": unit_sum}
 REALS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 _EXACT = 2**24  # float32 holds every integer up to here
@@ -46,12 +49,18 @@ _LARGE_INTEGERS = f"the carry passes through integers that may not be within ±{
 
 @dataclasses.dataclass(eq=False)
 class Term:
-    """`op` is a primitive, "number", "float" (of a boolean), "call", "result", or a leaf's kind."""
+    """`op` is an operation, "number", "float" (of a boolean), "call", "result" or a leaf's kind."""
 
     op: str
     args: tuple["Term", ...] = ()
     data: Any = None
     span: tuple[int, int] | None = None  # of an integer: the least and the most that it can be
+    domain: Domain | None = None  # over which its data's views run, or its units
+
+    @property
+    def layer(self) -> Domain:
+        assert self.domain is not None
+        return self.domain
 
 
 Visit = Generator[Place, Term, Term]  # yields what it needs, and is sent that term
@@ -106,7 +115,7 @@ def _span(name: str, args: Sequence[Term]) -> tuple[int, int] | None:
 def refusal(node: Node) -> Obstacle:
     """Why a cell cannot hold the node."""
     if node.name.startswith(("reduce", "arg", "cum")) and node.name != "reduce_precision":
-        what = f"a reduction over units or rows, as in a norm or a softmax (`{node.name}`)"
+        what = f"`{node.name}`, where a cell can hold only sums, maxima and minima over its units"
     elif node.name in ("scan", "while"):
         what = "another loop"
     elif node.name == "cond":
@@ -122,18 +131,20 @@ class Reader:
     def __init__(self, domain: Shape) -> None:
         self.domain = domain
         self.seen: dict[Place, Term] = {}
-        self._terms: dict[Any, Term] = {}
+        self.made: dict[Any, Term] = {}
 
-    def term(self, op: str, *args: Term, data: Any = None, span: Any = None) -> Term:
+    def term(
+        self, op: str, *args: Term, data: Any = None, span: Any = None, domain: Any = None
+    ) -> Term:
         if span and not -_EXACT <= span[0] <= span[1] <= _EXACT:
             raise Obstacle(_LARGE_INTEGERS)
-        key = (op, args, repr(data) if op == "number" else data, span)  # -0.0 is not 0.0
-        return self._terms.setdefault(key, Term(op, args, data, span))
+        key = (op, args, repr(data) if op == "number" else data, span, domain)  # -0.0 is not 0.0
+        return self.made.setdefault(key, Term(op, args, data, span, domain))
 
-    def leaf(self, kind: str, data: Any, dtype: Any) -> Term:
+    def leaf(self, kind: str, data: Any, dtype: Any, domain: Any = None) -> Term:
         integer = jnp.issubdtype(dtype, jnp.integer)
         span = (int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)) if integer else None
-        return self.term(kind, data=data, span=span)
+        return self.term(kind, data=data, span=span, domain=domain)
 
     def number(self, value: Any) -> Term:
         if jnp.issubdtype(type(value), jnp.integer):

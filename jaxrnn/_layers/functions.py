@@ -221,8 +221,8 @@ def gru(
         n = tanh(x·input + bias + (r·h)·recurrent + recurrent_bias)     otherwise
         h' = (1 - z)·n + z·h
 
-    `reset_after=True` is the form of cuDNN, PyTorch and Flax. False is ONNX's default, and runs
-    as plain JAX operations. `lengths` out of range raise if concrete, and are clamped if traced.
+    `reset_after=True` is the form of cuDNN, PyTorch and Flax. False is ONNX's default, and
+    takes two products a step. `lengths` out of range raise if concrete, and are clamped if traced.
 
     Returns:
       y and the final h.

@@ -1,12 +1,13 @@
 """One layer of a stack: its input product, its cell with the call's options, and its time loop."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxrnn._cells import named as _cells
-from jaxrnn._cells.cell import Form, Input, Kind, accumulator
+from jaxrnn._cells.cell import Cell, Form, Input, Kind, accumulator
 from jaxrnn._layers.params import Weights
 from jaxrnn._layers.projected import recur_projected
 from jaxrnn._layers.schedule import Schedule
@@ -42,24 +43,30 @@ def run_level(
 
     x is [*, I]. States are [D, B, P or H], or None for zeros.
     """
-    inputs = jnp.stack([w.input for w in layer], axis=1)  # one product for both directions
-    native = options.implementation != "xla"
-    gates = contract("ijk,kdw->ijdw", x, inputs, options.precision, native=native)
-    recurrent = jnp.stack([w.recurrent for w in layer])
+    cell, native = options.named.cell, options.implementation != "xla"
+    inputs = _by_product(cell, jnp.stack([w.input for w in layer], axis=1))
+    gates = [contract("ijk,kdw->ijdw", x, w, options.precision, native=native) for w in inputs]
+    recurrent = _by_product(cell, jnp.stack([w.recurrent for w in layer]))
     vectors = _vectors(options.named, layer, accumulator(x.dtype))
-    projections = [w.projection for w in layer if w.projection is not None]
-    held = [None, *reset_states[1:]] if projections else reset_states
-    settings, others = _configured(options, schedule, gates.dtype, vectors.shape[1], held)
-    operands = Operands(gates, recurrent, vectors, schedule.lengths, states, others)
-    if projections:
+    operands = Operands(gates, recurrent, vectors, schedule.lengths, states, [])
+    configure = functools.partial(_configured, options, schedule, gates[0].dtype, vectors.shape[1])
+    if projections := [w.projection for w in layer if w.projection is not None]:
         (y, *every), final = recur_projected(
-            settings, schedule, operands, jnp.stack(projections), reset_states[0]
+            configure, cell, schedule, operands, jnp.stack(projections), reset_states
         )
     else:
-        (y, *every), final = recur(settings, operands)
+        settings, others = configure(cell, reset_states)
+        (y, *every), final = recur(settings, operands._replace(inputs=others))
     if every and schedule.lengths is not None:
         every = [_filled(schedule, *parts) for parts in zip(every, states, final, strict=True)]
     return y, final, every
+
+
+def _by_product(cell: Cell, weights: Array) -> list[Array]:
+    """Their columns for each of the cell's products."""
+    hidden = weights.shape[-1] // cell.gates
+    sizes = [product.gates * hidden for product in cell.products]
+    return list(lax.split(weights, sizes, weights.ndim - 1)) if len(sizes) > 1 else [weights]
 
 
 def _vectors(named: _cells.Named, layer: tuple[Weights, ...], acc: Any) -> Array:
@@ -81,10 +88,15 @@ def _vectors(named: _cells.Named, layer: tuple[Weights, ...], acc: Any) -> Array
 
 
 def _configured(
-    options: Options, schedule: Schedule, real: Any, vectors: int, reset_states: list[Any]
+    options: Options,
+    schedule: Schedule,
+    real: Any,
+    vectors: int,
+    cell: Cell,
+    reset_states: list[Any],
 ) -> tuple[Settings, list[Array]]:
     """The loop's settings, and the inputs that the options add to its cell."""
-    (cell, states, _), outputs, inputs = options.named, [real], []
+    states, outputs, inputs = options.named.states, [real], []
     if schedule.mask is not None:
         cell = _cells.with_mask(cell)
         inputs += [(Kind.ROW, jnp.stack([schedule.mask] * len(schedule.backwards), axis=-1))]

@@ -1,4 +1,4 @@
-"""A projected LSTM: a loop over one joined matrix, or a plain loop where that is faster.
+"""A projected LSTM: two products a step, or one by their joined matrix where that is faster.
 
 `recurrent` is [D, P, G*H], `projection` is [D, H, P], and the first state has the width P.
 """
@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrnn._cells.cell import Cell
+from jaxrnn._cells.named import with_projection
 from jaxrnn._layers.schedule import Schedule
 from jaxrnn._recurrence import arrays, passes
 from jaxrnn._recurrence.arrays import Operands
-from jaxrnn._recurrence.products import contract
+from jaxrnn._recurrence.products import contract, resized
 from jaxrnn._runtime import native
 
 
@@ -46,43 +48,59 @@ _TYPICAL_STEPS = 32  # for a symbolic T
 
 
 def recur_projected(
-    settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array, reset_h: Any
+    configure: Callable[[Cell, list[Any]], tuple[passes.Settings, list[Array]]],
+    cell: Cell,
+    schedule: Schedule,
+    a: Operands,
+    projection: Array,
+    reset_states: list[Any],
 ) -> tuple[list[Array], list[Array]]:
-    """The cell's outputs, of which y and any h are [*, D, P], and the final states."""
-    if settings.implementation != "native" and _is_plain_faster(settings, schedule, a, projection):
-        mask = None if schedule.mask is None else a.inputs[0]
-        reset_h = None if schedule.restarts is None else reset_h
-        operands = arrays.Projected(a, projection, mask, schedule.restarts, reset_h)
-        return passes.projected.apply(settings, operands)  # type: ignore[no-any-return]
-    return _by_joining(settings, schedule, a, projection, reset_h)
+    """The cell's outputs, of which y and any h are [*, D, P], and the final states.
+
+    `configure` adds the call's options to a cell that resets to those states.
+    """
+    (reset_h, reset_c), (_, hidden, narrow) = reset_states, projection.shape
+    settings, inputs = configure(cell, [None, reset_c])
+    if _joins(settings, schedule, a._replace(inputs=inputs), projection):
+        return _by_joining(settings, schedule, a._replace(inputs=inputs), projection, reset_h)
+
+    h0, reset_h = jax.tree.map(lambda h: resized(h, 1, hidden), (a.states[0], reset_h))
+    settings, inputs = configure(with_projection(cell, narrow), [reset_h, reset_c])
+    (gates,), (recurrent,) = a.gates, a.recurrent
+    a = a._replace(
+        gates=[gates, jnp.zeros_like(gates[..., :hidden])],
+        recurrent=[recurrent, projection],
+        states=[h0, a.states[1]],
+        inputs=inputs,
+    )
+    outputs, (h, c) = passes.recur(settings, a)
+    return [*(y[..., :narrow] for y in outputs[:2]), *outputs[2:]], [h[..., :narrow], c]
 
 
-def _is_plain_faster(
-    settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array
-) -> bool:
-    """On the default device. The answer changes only the speed."""
-    (directions, hidden, narrow), columns = projection.shape, a.gates.shape[-1]
-    rows, steps = a.gates.shape[1 - schedule.time_axis], schedule.steps
-    if not all(isinstance(size, int) for size in (hidden, narrow)):
-        return False
+def _joins(settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array) -> bool:
+    """Whether that is faster, on the default device. A GPU waits for each product in turn."""
+    (directions, hidden, narrow), (gates,) = projection.shape, a.gates
+    rows, columns, steps = gates.shape[1 - schedule.time_axis], gates.shape[-1], schedule.steps
+    if not all(isinstance(size, int) for size in (hidden, narrow)) or narrow > hidden:
+        return True
     rows = rows if isinstance(rows, int) else 1
     steps = steps if isinstance(steps, int) else _TYPICAL_STEPS
     platform = native.platform_of(native.default_device())
     costs = _CPU if platform == "cpu" else _GPU
 
     loop = costs.scan
-    if settings.implementation is None and not native.why_unavailable(platform):
-        square = jax.ShapeDtypeStruct((directions, hidden, columns), a.gates.dtype)
-        joined = a._replace(recurrent=square, states=[None, None])
+    if settings.implementation != "xla" and not native.why_unavailable(platform):
+        square = jax.ShapeDtypeStruct((directions, hidden, columns), gates.dtype)
+        joined = a._replace(recurrent=[square], states=[None, None])
         plan = passes.forward.plan(settings, platform, *arrays.flat(joined))
         if plan.kernel not in (None, "portable") and plan.preferred:
             loop = costs.kernel  # the portable kernel counts as a scan, which it is known to beat
     joining = hidden * columns * (costs.weight + (steps > 1) * narrow * costs.multiplication)
     projecting = rows * hidden * narrow * costs.scan.multiplication
-    plain = costs.scan.step(rows, columns, narrow * columns, hidden * narrow)
-    return bool(
-        steps * plain < joining + steps * (loop.step(rows, columns, hidden * columns) + projecting)
-    )
+    apart = loop if platform == "cpu" else costs.scan
+    in_turn = apart.step(rows, columns, narrow * columns, hidden * narrow)
+    at_once = loop.step(rows, columns, hidden * columns) + projecting
+    return bool(joining + steps * at_once < steps * in_turn)
 
 
 def _by_joining(
@@ -93,7 +111,7 @@ def _by_joining(
     h·R = (output·projection)·R, so the loop's matrix is projection·R. No output need project to
     h0 or to `reset_h`, so the loop has zeros there, and h·R joins the gates of the next step.
     """
-    gates, recurrent, (h0, c0) = a.gates, a.recurrent, a.states
+    (gates,), (recurrent,), (h0, c0) = a.gates, a.recurrent, a.states
     real, acc, time = settings.form.real, settings.form.acc, schedule.time_axis
     product = functools.partial(jnp.einsum, precision=settings.precision)
     positions = schedule.positions()[..., None]
@@ -127,7 +145,7 @@ def _by_joining(
     else:
         joined = contract("dhp,dpw->dhw", projection, recurrent, lax.Precision.HIGHEST)
     (y, *every), (h, c) = passes.recur(
-        settings, a._replace(gates=gates, recurrent=joined, states=[None, c0])
+        settings, a._replace(gates=[gates], recurrent=[joined], states=[None, c0])
     )
 
     y = contract("ijdh,dhp->ijdp", y, projection, settings.precision)

@@ -1,8 +1,9 @@
 """The arrays of the time loop's two passes, and the static arguments that go with them.
 
 A *layout* has a letter for each axis: v weight sets, b rows, t steps, * for b and t in the caller's
-order, d directions, h units, w all the gates' units, k vectors, n totals. `real` is the type of
-`gates`, and `acc` is at least float32. An array that is None stands for zeros.
+order, d directions, h units, k vectors, n totals. Each product has three capitals: for its gates'
+units, and for its matrix's rows and columns. `real` is the type of `gates`, and `acc` is at least
+float32. An array that is None stands for zeros.
 """
 
 import dataclasses
@@ -35,30 +36,22 @@ class Loop:
 
 
 class Operands(NamedTuple, Generic[T]):
-    gates: T  # real: x·W, with no bias
-    recurrent: T  # real
+    gates: Sequence[T]  # for each product, in real: x·W, with no bias
+    recurrent: Sequence[T]  # likewise
     vectors: T | None  # acc
     lengths: T | None  # int32. None: all T.
     states: Sequence[T | None]  # acc
     inputs: Sequence[T]
 
 
-class Projected(NamedTuple, Generic[T]):
-    """A projected LSTM's operands. `cell` has the flags too, but applies them only to c."""
-
-    cell: Operands[T]
-    projection: T  # real
-    mask: T | None
-    restarts: T | None
-    reset_h: T | None  # acc
-
-
 class Residuals(NamedTuple, Generic[T]):
     """What the backward pass needs of each step. `Step.kept` says which are there."""
 
-    gates: T | None  # real: x·W, plus each product that is joined to it
-    products: Sequence[T | None]  # acc
+    gates: Sequence[T | None]  # real: x·W, plus each product that is joined to it
+    products: Sequence[T | None]  # for each gate, in acc
     states: Sequence[T | None]  # as the step found them: the operand in real, the others in acc
+    operands: Sequence[T | None]  # of the later products, in real
+    sums: Sequence[T | None]  # acc
 
 
 class Results(NamedTuple, Generic[T]):
@@ -71,7 +64,7 @@ class Results(NamedTuple, Generic[T]):
 
 class Cotangents(NamedTuple, Generic[T]):
     residuals: Residuals[T]
-    recurrent: T
+    recurrent: Sequence[T]
     vectors: T | None
     lengths: T | None
     inputs: Sequence[T]
@@ -82,8 +75,8 @@ class Cotangents(NamedTuple, Generic[T]):
 class Gradients(NamedTuple, Generic[T]):
     """That of `recurrent` is operandᵀ · products: one large product, which is the caller's."""
 
-    gates: T
-    products: T | None  # None if it is that of the gates
+    gates: Sequence[T]
+    products: Sequence[T | None]  # None if it is that of the gates
     totals: T | None  # for each row
     inputs: Sequence[T | None]  # for each unit, even where a row shares the input; None if held
     states: Sequence[T]
@@ -99,21 +92,22 @@ def named(layouts: Any, arrays: Sequence[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(layouts), arrays)
 
 
+def letters_of(product: int) -> tuple[str, ...]:
+    """Those of its gates' units, and of its matrix's rows and columns."""
+    return tuple(chr(ord("A") + 3 * product + i) for i in range(3))
+
+
 def forward_layouts(form: Form) -> tuple[Operands[str], Results[str]]:
     states, inputs = ["vdbh"] * form.states, [i.kind.value for i in form.inputs]
-    residuals = Residuals("v*dw", ["v*dh"] * form.cell.gates, ["v*dh"] * form.states)
+    letters = list(map(letters_of, range(len(form.cell.products))))
+    gates, recurrent = [f"v*d{w}" for w, _, _ in letters], [f"vd{r}{c}" for _, r, c in letters]
+    counts = form.cell.gates, form.states, len(letters[1:])
+    products, found, operands = (["v*dh"] * count for count in counts)
+    residuals = Residuals(gates, products, found, operands, ["v*d"] * form.cell.sums)
     return (
-        Operands("v*dw", "vdhw", "vdkh", "vb", states, inputs),
+        Operands(gates, recurrent, "vdkh", "vb", states, inputs),
         Results(["v*dh"] * len(form.outputs), states, residuals),
     )
-
-
-def projected_layouts(form: Form) -> tuple[Any, Any]:
-    """The operands, and (outputs, states), where p is the width of the first state."""
-    states = ["vdbp", "vdbh"]
-    a = forward_layouts(form)[0]._replace(recurrent="vdpw", states=states)
-    outputs = ["v*dp", "v*dp", "v*dh"][: len(form.outputs)]  # y, and every h and c
-    return Projected(a, "vdhp", Kind.ROW.value, Kind.ROW.value, "vdbp"), (outputs, states)
 
 
 def backward_layouts(form: Form) -> tuple[Cotangents[str], Gradients[str]]:

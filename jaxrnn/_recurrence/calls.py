@@ -63,7 +63,9 @@ def _call(
             operands,
             [*sequences, *states, *[states[0]] * held, totals, scratch],
             # x·W, the saved gates and their gradient take turns in one buffer.
-            aliases={} if loop.moving is None else {0: 0},
+            aliases={
+                i: i for i in range(0 if loop.moving is None else len(loop.form.cell.products))
+            },
             program=np.array(problem.program, np.int64),
             problem=np.array([*fields, loop.time_major, loop.reverse], np.int64),
         )
@@ -75,7 +77,7 @@ def _call(
 
 def forward(loop: Loop, problem: Problem, workspace: Any, a: Operands, shapes: Results) -> Results:
     sequences, held = _split_inputs(loop.form, a.inputs)
-    operands = [a.gates, *sequences, *a.states, *held, a.recurrent, a.vectors, a.lengths]
+    operands = [*a.gates, *sequences, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
     written = (shapes.residuals, shapes.outputs)
     (residuals, outputs), states, _ = _call(
         "jaxrnn_forward", loop, problem, workspace, operands, written, shapes.states, None
@@ -87,8 +89,8 @@ def backward(
     loop: Loop, problem: Problem, workspace: Any, a: Cotangents, shapes: Gradients
 ) -> Gradients:
     sequences, held = _split_inputs(loop.form, a.inputs)
-    read = _present(a.residuals, sequences, a.outputs)
-    operands = [*read, *a.states, *held, a.recurrent, a.vectors, a.lengths]
+    read = _present(a.residuals._replace(operands=[]), sequences, a.outputs)
+    operands = [*read, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
     written = (shapes.gates, shapes.products, shapes.inputs)
     (gates, products, inputs), states, totals = _call(
         "jaxrnn_backward", loop, problem, workspace, operands, written, shapes.states, shapes.totals

@@ -26,19 +26,20 @@ def _kind(x: Any) -> Kind | None:
 
 def _prepare(
     cell: Cell,
-    recurrent: Array,
-    gates: Array,
+    recurrent: Values,
+    gates: Values,
     states: Values,
     inputs: Values,
     *,
+    steps: Any,
+    real: Any,
     output_dtypes: Sequence[Any],
     reverse: bool = False,
     precision: Any = None,
     implementation: str | None = None,
     source: str | None = None,
 ) -> tuple[passes.Settings, Operands, list[int]]:
-    real, acc = gates.dtype, accumulator(gates.dtype)
-    (steps, rows, _), hidden = gates.shape, recurrent.shape[0]
+    real, acc, (rows, hidden) = jnp.dtype(real), accumulator(real), states[0].shape
     inner, states, inputs, places = operand_first(cell, states, inputs, steps, reverse)
     kinds = list(map(_kind, inputs))
     order = sorted(range(len(inputs)), key=lambda i: kinds[i] is not None)  # the vectors first
@@ -64,6 +65,9 @@ def _prepare(
         x = jnp.broadcast_to(x, shapes[kind])
         others.append(x[:, :, None] if kind is Kind.SEQUENCE else x)
         described.append(Input(kind, x.dtype))
+    if not gates and all(kind is Kind.HELD for kind, _ in described):  # nothing would give T
+        others.append(jnp.zeros((steps, rows, 1), bool))
+        described.append(Input(Kind.ROW, others[-1].dtype))
     outputs = tuple(real if dtype == real else acc for dtype in output_dtypes)
     form = Form(inner._replace(step=step), real, len(states), len(vectors), (*described,), outputs)
     precision = checks.precision(cell.name, precision)
@@ -71,22 +75,20 @@ def _prepare(
         form, True, reverse, precision, implementation=implementation, source=source
     )
     packed = jnp.concatenate(vectors, 1) if vectors else None
-    starts = [state[None] for state in states]
-    return (
-        settings,
-        Operands(gates[:, :, None], recurrent[None], packed, None, starts, others),
-        places,
-    )
+    recurrent, starts = ([array[None] for array in arrays] for arrays in (recurrent, states))
+    operands = Operands([x[:, :, None] for x in gates], recurrent, packed, None, starts, others)
+    return settings, operands, places
 
 
 def run_cell(cell: Cell, *arguments: Any, **options: Any) -> tuple[list[Array], list[Array]]:
     """The final states `[B, H]` and the outputs `[T, B, H]` of at least one step.
 
     Args:
-      recurrent: `[H, G*H]`, in the type `real` of the product's operands.
-      gates: `[T, B, G*H]` in `real`: x·W, with no bias.
+      recurrent: For each product, `[depth, G*width]` in `real`.
+      gates: For each product, `[T, B, G*H]` in `real`: x·W, with no bias.
       states: `[B, H]` each, in `acc`.
       inputs: Floats, integers or booleans of rank 3, each axis that of `[T, B, H]` or 1.
+      steps, real: T, and the type of the products' operands.
       output_dtypes: `real` or `acc`, for each output.
       reverse, precision, implementation: As in `lstm`.
       source: The user's file and line, for `explain`.

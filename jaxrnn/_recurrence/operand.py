@@ -1,4 +1,4 @@
-"""Makes a cell's operand its first state, which is how the time loops know it."""
+"""Makes a cell's first operand its first state, which is how the time loops know it."""
 
 from typing import Any, NamedTuple
 
@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._cells.cell import Cell, Values
+from jaxrnn._cells.cell import Cell, Stepped, Values
 from jaxrnn._cells.graph import Graph, ordered
 from jaxrnn._cells.tracing import trace
 
 _FINITE_SLOPES = (
-    "add subtract multiply negate abs min max select sigmoid complement tanh "
+    "add subtract multiply negate abs min max select sigmoid complement tanh sum "
     "less less_equal equal not and or"
 )
 
@@ -36,13 +36,12 @@ def _moved_to_front(cell: Cell, states: Values, inputs: Values, first: int) -> A
     order = sorted(range(len(states)), key=lambda s: s != first)
     places = [order.index(s) for s in range(len(states))]
 
-    def step(products: Values, gates: Values, states: Values, inputs: Values) -> tuple:
-        states, outputs = cell.step(products, gates, [states[p] for p in places], inputs)
-        return [states[s] for s in order], outputs
+    def step(products: Values, gates: Values, states: Values, inputs: Values) -> Stepped:
+        new = cell.run(products, gates, [states[p] for p in places], inputs)
+        return new._replace(states=[new.states[s] for s in order])
 
-    return Arranged(
-        Cell(cell.name, cell.gates, step), [states[s] for s in order], [*inputs], places
-    )
+    moved = cell._replace(step=step, operand=None)
+    return Arranged(moved, [states[s] for s in order], [*inputs], places)
 
 
 def operand_first(
@@ -82,20 +81,20 @@ def operand_first(
         last = 0 if reverse else steps - 1
         later.append(lax.broadcasted_iota(jnp.int32, (steps, 1, 1), 0) == last)
 
-    def step(products: Values, gates: Values, states: Values, inputs: Values) -> tuple:
-        states, outputs = cell.step(products, gates, states[1:], inputs[:count])
+    def step(products: Values, gates: Values, states: Values, inputs: Values) -> Stepped:
+        new = cell.run(products, gates, states[1:], inputs[:count])
         following = dict(zip(ahead, inputs[count:], strict=False))
-        seen = [*states], [following.get(i, inputs[i]) for i in range(count)]
+        seen = [*new.states], [following.get(i, inputs[i]) for i in range(count)]
         if guarded:
             seen = jax.tree.map(lambda x: jnp.where(inputs[-1], lax.stop_gradient(x), x), seen)
-        return [operand(*seen), *states], outputs
+        return new._replace(states=[operand(*seen), *new.states])
 
     at_first = [
         jnp.broadcast_to(x[-1 if reverse else 0].astype(dtype), states[0].shape)
         for x, dtype in zip(inputs, types[1], strict=True)
     ]
     return Arranged(
-        Cell(cell.name, cell.gates, step),
+        cell._replace(step=step, operand=None),
         [operand(states, at_first).astype(acc), *states],
         [*inputs, *later],
         list(range(1, 1 + len(states))),

@@ -19,16 +19,15 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxrnn._cells import program
-from jaxrnn._cells.cell import Form, Input, Kind
+from jaxrnn._cells.cell import Form, Input, Kind, Product
 from jaxrnn._cells.derivation import derive
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
 from jaxrnn._recurrence import arrays, calls, reference
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals, Results
-from jaxrnn._recurrence.products import contract
+from jaxrnn._recurrence.products import contract, resized
 from jaxrnn._runtime import native
 
-PROJECTED = "projection and recurrent in turn cost less here than a loop over their product"
 _MOST_STATES = 16  # with held inputs, which take registers as states do
 _TF32_CLASS = (
     lax.Precision.DEFAULT,
@@ -100,6 +99,8 @@ class _Pass(Operation[Settings]):
                 remaining = iter(array.shape)
                 for c in letters:
                     sizes[c] = tuple(next(remaining) for _ in range(counts.get(c, 1)))
+        for first in settings.form.cell.products[:1]:
+            sizes["h"] = (sizes[arrays.letters_of(0)[0]][0] // first.gates,)
         return sizes
 
     def results(self, settings: Settings, /, *operands: Any) -> Shapes:
@@ -188,13 +189,14 @@ class _Forward(_Pass):
     def dtypes(self, settings: Settings) -> Results:
         form = settings.form
         outputs = [None if i in settings.unused else t for i, t in enumerate(form.outputs)]
-        saved = Residuals(None, [None] * form.cell.gates, [None] * form.states)
+        saved = jax.tree.map(lambda _: None, self.layouts(form)[1].residuals)
         if settings.moving is not None:
-            products, states = (
+            products, states, sums = (
                 [form.acc if k else None for k in kept]
                 for kept in derive(form, settings.moving).kept
             )
-            saved = Residuals(form.real, products, [form.real, *states[1:]])
+            reals = [form.real] * len(form.cell.products)
+            saved = Residuals(reals, products, reals[:1] + states[bool(reals) :], reals[1:], sums)
         return Results(outputs, [form.acc] * form.states, saved)
 
     def program(self, settings: Settings, operands: Operands) -> program.Words:
@@ -213,7 +215,7 @@ class _Forward(_Pass):
         is_mapped = arrays.named(layouts, mapped)
         held = form.vectors + sum(i.kind is Kind.HELD for i in form.inputs)
         fits = settings.moving is None and form.states + held <= _MOST_STATES
-        if is_mapped.recurrent or not is_mapped.vectors or not fits:
+        if any(is_mapped.recurrent) or not is_mapped.vectors or not fits:
             return None
 
         def by_rows(settings: Settings, *operands: Any) -> Arrays:
@@ -253,9 +255,10 @@ class _Backward(_Pass):
 
     def dtypes(self, settings: Settings) -> Gradients:
         form = settings.form
+        joined = form.cell.by_product(derive(form, settings.moving).joined)
         return Gradients(
-            form.real,
-            None if all(derive(form, settings.moving).joined) else form.real,
+            [form.real] * len(joined),
+            [None if all(some) else form.real for some in joined],
             form.acc if settings.totals else None,
             [
                 {Kind.SEQUENCE: dtype, Kind.ROW: form.acc}.get(kind) if moves else None
@@ -269,27 +272,6 @@ class _Backward(_Pass):
         return program.backward(settings.form, settings.moving, given)
 
 
-class _Projected(_Pass):
-    """A projected LSTM as it is written, which is only ever a scan."""
-
-    is_backward = False
-    layouts = staticmethod(arrays.projected_layouts)
-    by_scan = staticmethod(reference.projected)
-
-    def dtypes(self, settings: Settings) -> Any:
-        return list(settings.form.outputs), [settings.form.acc] * 2
-
-    def program(self, settings: Settings, operands: Any) -> program.Words:
-        raise NotImplementedError(PROJECTED)
-
-    def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
-        return Plan(None, PROJECTED)
-
-    def why_no_derivative(self, settings: Settings) -> str:
-        return PROJECTED
-
-
-projected = _Projected("projected_recurrence")
 forward = _Forward("recurrence_forward")
 backward = _Backward("recurrence_backward")
 
@@ -322,6 +304,22 @@ def _save(settings: Settings, primals: Operands) -> tuple[Any, Any]:
     return (outputs, states), ((residuals, a.recurrent, a.vectors, a.lengths, a.inputs), wanted)
 
 
+def _weight_gradient(
+    settings: Settings, weights: Any, shape: Product, operand: Any, d_products: Any
+) -> Any:
+    sets, rows = settings.set_axes, settings.row_axes
+    v, summed = ascii_uppercase[:sets], ascii_uppercase[sets : sets + rows + 1]
+    sharding = jax.typeof(weights).sharding
+    return contract(
+        f"{v}{summed}dh,{v}{summed}dw->{v}dhw",
+        resized(operand, 1, shape.depth),
+        resized(d_products, shape.gates, shape.width),
+        settings.precision,
+        sharding if sharding.mesh.explicit_axes else None,
+        native=True,
+    )
+
+
 def _gradient(settings: Settings, saved: Any, cotangents: Any) -> tuple[Operands]:
     kept, (states, inputs) = saved
     settings = dataclasses.replace(settings, moving=tuple(i is not None for i in inputs))
@@ -330,16 +328,13 @@ def _gradient(settings: Settings, saved: Any, cotangents: Any) -> tuple[Operands
     d = backward.apply(settings, a)
 
     form, sets, rows = settings.form, settings.set_axes, settings.row_axes
-    v, summed = ascii_uppercase[:sets], ascii_uppercase[sets : sets + rows + 1]
-    sharding = jax.typeof(a.recurrent).sharding
-    d_recurrent = contract(
-        f"{v}{summed}dh,{v}{summed}dw->{v}dhw",
-        a.residuals.states[0],
-        d.gates if d.products is None else d.products,
-        settings.precision,
-        sharding if sharding.mesh.explicit_axes else None,
-        native=True,
-    )
+    operands = [a.residuals.states[0], *a.residuals.operands]
+    d_recurrent = [
+        _weight_gradient(settings, weights, shape, operand, gates if own is None else own)
+        for weights, shape, operand, gates, own in zip(
+            a.recurrent, form.cell.products, operands, d.gates, d.products, strict=False
+        )
+    ]
     d_vectors, d_inputs, held = None, list(d.inputs), iter(range(form.vectors, settings.totals))
     if form.vectors:
         d_vectors = d.totals[..., : form.vectors, :].sum(tuple(range(sets + 1, sets + 1 + rows)))

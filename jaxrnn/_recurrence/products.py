@@ -29,3 +29,13 @@ def contract(
     # XLA on a CPU sums in the result's type. Accelerators always sum in float32, and would pay for
     # a wide result with memory traffic, and with float32 operands in the gradients.
     return jax.lax.platform_dependent(a, b, cpu=widened, default=product)
+
+
+def resized(array: Array, blocks: int, units: Any) -> Array:
+    """With each block of its last axis cut, or padded with zeros, to `units`. 0 changes nothing."""
+    *lead, width = array.shape
+    if not units or blocks * units == width:
+        return array
+    edges = [(0, 0, 0)] * (len(lead) + 1) + [(0, units - width // blocks, 0)]
+    parts = array.reshape(*lead, blocks, width // blocks)
+    return jax.lax.pad(parts, jnp.zeros((), array.dtype), edges).reshape(*lead, blocks * units)

@@ -4,26 +4,24 @@ V weight sets, D directions, B rows, T steps, H units, G gates, each one axis. A
 `[V, *, D, w]`: `[V, B, T, D, w]`, or `[V, T, B, D, w]` when time major.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
-from jaxrnn._cells.cell import Kind, accumulator
+from jaxrnn._cells.cell import Kind, Product, Stepped, accumulator
 from jaxrnn._cells.derivation import derive
 from jaxrnn._recurrence.arrays import (
     Cotangents,
     Gradients,
     Loop,
     Operands,
-    Projected,
     Residuals,
     Results,
 )
+from jaxrnn._recurrence.products import resized
 
 _UNROLL = 4
 
@@ -105,19 +103,33 @@ def _multiplier(
     return lambda a: multiply(a, weights, wide)
 
 
+def _product(loop: Loop, shape: Product, weights: Array, hidden: int) -> Callable[[Array], Array]:
+    multiply = _multiplier(loop, weights)
+    return lambda operand: resized(multiply(resized(operand, 1, shape.depth)), shape.gates, hidden)
+
+
+def _transposed(
+    loop: Loop, shape: Product, weights: Array, hidden: int
+) -> Callable[[Array], Array]:
+    multiply = _multiplier(loop, weights, transposed=True)
+    return lambda d: resized(multiply(resized(d, shape.gates, shape.width)), 1, hidden)
+
+
 class _Inputs:
     """A cell's inputs: those that the loop scans over, and those that it closes over."""
 
-    def __init__(self, loop: Loop, like: Any, a: Operands | Cotangents) -> None:
-        sets, directions, hidden, _ = a.recurrent.shape
-        shape = (sets, directions, like.shape[2 if loop.time_major else 1], hidden)
-        self.zeros = jnp.zeros_like(a.recurrent, loop.form.acc, shape)
+    def __init__(
+        self, loop: Loop, gates: Sequence[Any], a: Operands | Cotangents, state: Any
+    ) -> None:
         self._form = form = loop.form
         pairs = list(zip(a.inputs, (i.kind for i in form.inputs), strict=True))
         self.scanned = [
             None if kind is Kind.HELD else x[..., None] if kind is Kind.ROW else x
             for x, kind in pairs
         ]
+        like = jax.tree.leaves([gates, self.scanned])[0]
+        self.running = _running(loop, like, a.lengths)
+        self.zeros = jnp.zeros_like([*a.recurrent, like][0], form.acc, state.shape)
         self._vectors = [] if a.vectors is None else jnp.split(a.vectors, form.vectors, axis=2)
         self._held = a.inputs
 
@@ -142,133 +154,60 @@ def _dtypes(shapes: Sequence[Any]) -> list[Any]:
     return [None if shape is None else shape.dtype for shape in shapes]
 
 
-def _step(loop: Loop, *arguments: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-    states, outputs = loop.form.cell.step(*arguments)
-    return [s.astype(loop.form.acc) for s in states], [y.astype(loop.form.acc) for y in outputs]
+def _step(loop: Loop, *arguments: Sequence[Array]) -> Stepped:
+    results = loop.form.cell.run(*arguments)
+    return Stepped(*([x.astype(loop.form.acc) for x in values] for values in results))
+
+
+def _blocks(loop: Loop, arrays: Sequence[Any]) -> list[Array]:
+    """One for each gate, in acc, from one array for each product."""
+    pairs = zip(arrays, loop.form.cell.products, strict=True)
+    return [b for a, shape in pairs for b in jnp.split(a.astype(loop.form.acc), shape.gates, -1)]
+
+
+def _side_by_side(loop: Loop, blocks: Sequence[Array]) -> list[Array]:
+    return [jnp.concatenate(some, -1) for some in loop.form.cell.by_product(blocks)]
 
 
 def forward(loop: Loop, a: Operands, shapes: Results) -> Results:
-    form, cell, given = loop.form, loop.form.cell, _Inputs(loop, a.gates, a)
-    early = cell.gates - (cell.last_operand is not None)
-    blocks = [a.recurrent]
-    if cell.last_operand is not None:
-        blocks = jnp.split(a.recurrent, [early * a.recurrent.shape[2]], axis=3)
-    multiply = [_multiplier(loop, block) for block in blocks]
+    form, cell, given = loop.form, loop.form.cell, _Inputs(loop, a.gates, a, shapes.states[0])
+    hidden = given.zeros.shape[-1]
+    multiply = [
+        _product(loop, *pair, hidden) for pair in zip(cell.products, a.recurrent, strict=True)
+    ]
 
-    def residuals(products: list[Array], gates: list[Array], states: list[Array]) -> Residuals:
+    def residuals(products: Any, gates: Any, states: Any, new: Stepped) -> Residuals:
         if loop.moving is None:
             return shapes.residuals
         joined = zip(products, gates, derive(form, loop.moving).joined, strict=True)
-        return Residuals(
-            jnp.concatenate([x + p if j else x for p, x, j in joined], -1).astype(form.real),
-            _rounded(products, _dtypes(shapes.residuals.products)),
-            _rounded(states, _dtypes(shapes.residuals.states)),
-        )
+        gates = _side_by_side(loop, [x + p if j else x for p, x, j in joined])
+        found = gates, products, states, new.operands, [total[..., :1] for total in new.sums]
+        return Residuals(*map(_rounded, found, map(_dtypes, shapes.residuals)))
 
     def step(states: list[Array], slices: Any) -> Any:
         gates, inputs, running = slices
-        gates, inputs = jnp.split(gates.astype(form.acc), cell.gates, -1), given.at(inputs)
-        products = list(jnp.split(multiply[0](states[0]), early, -1))
-        if cell.last_operand is not None:
-            products.append(multiply[1](cell.last_operand(products, gates, states, inputs)))
-        new, outputs = _step(loop, products, gates, states, inputs)
-        written = (_rounded(outputs, _dtypes(shapes.outputs)), residuals(products, gates, states))
-        return _select(running, new, states), _select(running, written)
+        gates, inputs, products = _blocks(loop, gates), given.at(inputs), []
+        for k, shape in enumerate(cell.products):
+            so_far = products + [given.zeros] * (cell.gates - len(products))
+            operand = _step(loop, so_far, gates, states, inputs).operands[k - 1] if k else states[0]
+            products += jnp.split(multiply[k](operand), shape.gates, -1)
+        new = _step(loop, products, gates, states, inputs)
+        outputs = _rounded(new.outputs, _dtypes(shapes.outputs))
+        written = outputs, residuals(products, gates, states, new)
+        return _select(running, new.states, states), _select(running, written)
 
-    scanned = (a.gates, given.scanned, _running(loop, a.gates, a.lengths))
+    scanned = (a.gates, given.scanned, given.running)
     states, (outputs, saved) = _scan(loop, step, given.states(a.states), scanned, undo=False)
+    if loop.moving is not None:
+        saved = saved._replace(sums=jax.tree.map(lambda total: total[..., 0], saved.sums))
     return Results(outputs, states, saved)
 
 
-def _plain_multiplier(loop: Loop, weights: Array) -> Callable[[Array], Array]:
-    """As `_multiplier`, but a product for each direction, without axes of size 1.
-
-    XLA would transpose the weights' gradient at every step of a product that has batch axes.
-    """
-    if not isinstance(weights.shape[0], int) or weights.shape[0] != 1:
-        return _multiplier(loop, weights)
-    each = [_multiplier(loop, matrix) for matrix in weights[0]]
-    return lambda a: jnp.stack([f(rows) for f, rows in zip(each, a[0], strict=True)])[None]
-
-
-def _projected_loop(loop: Loop, shapes: Any, operands: Projected, added: Any) -> Any:
-    """The results, and the operands of the two products. `added` joins the second product."""
-    (a, projection, mask, restarts, reset_h), form = operands, loop.form
-    given = _Inputs(loop, a.gates, a._replace(recurrent=projection))
-    multiply, project = (_plain_multiplier(loop, w) for w in (a.recurrent, projection))
-
-    def step(states: list[Array], slices: Any) -> Any:
-        gates, inputs, added, (taken, restart), running = slices
-        h, c = _select(running, states)  # a state that no step reads must reach no gradient
-        read = _select(taken, h)
-        sums = (jnp.split(x, form.cell.gates, -1) for x in (multiply(read), gates.astype(form.acc)))
-        (_, c), (output, *every) = _step(loop, *sums, [given.zeros, c], given.at(inputs))
-        y = _select(taken, project(output) if added is None else project(output) + added)
-        h = _select(taken, y, h)
-        outputs = [y.astype(form.real), *([h, every[1]] if every else [])]
-        if restart is not None:
-            h = _select(~restart, h, reset_h)
-        return _select(running, [h, c], states), _select(running, (outputs, (read, output)))
-
-    pairs = zip(a.states, shapes[1], strict=True)
-    start = [jnp.zeros_like(projection, s.dtype, s.shape) if x is None else x for x, s in pairs]
-    flags = jax.tree.map(lambda x: x[..., None], (mask, restarts))
-    scanned = (a.gates, given.scanned, added, flags, _running(loop, a.gates, a.lengths))
-    states, (outputs, multiplied) = _scan(loop, step, start, scanned, undo=False)
-    return (outputs, states), multiplied
-
-
-def projected(loop: Loop, operands: Projected, shapes: Any) -> Any:
-    """An LSTM whose h is its output times `projection`.
-
-    The weights' tangents enter as two products over all the steps, beside the loop. So their
-    gradients are two such products too, and not sums that each step reads and writes whole.
-    """
-    run, acc = functools.partial(_projected_loop, loop, shapes), loop.form.acc
-    each = functools.partial(jax.tree.map, is_leaf=lambda x: x is None)
-
-    @jax.custom_jvp
-    def recur(operands: Projected) -> Any:
-        return run(operands, None)[0]
-
-    def product(x: Array, weights: Array) -> Array:
-        return jnp.einsum("vijdn,vdnm->vijdm", x, weights.astype(acc), precision=loop.precision)
-
-    def derivative(primals: Any, tangents: Any) -> Any:
-        (p,), (d,) = (
-            primals,
-            jax.tree.map(lambda t: None if type(t) is SymbolicZero else t, tangents),
-        )
-        d_recurrent, d_projection = d.cell.recurrent, d.projection
-        p = p._replace(cell=p.cell._replace(gates=p.cell.gates.astype(acc)))
-        added = None
-        if d_projection is not None:
-            added = jnp.zeros_like(p.cell.gates, shape=shapes[0][0].shape)
-
-        def moving(d_gates: Any) -> Projected:
-            return d._replace(cell=d.cell._replace(gates=d_gates, recurrent=None), projection=None)
-
-        through_gates = d.cell.gates is not None or d_recurrent is not None
-        chosen = each(lambda t, x: None if t is None else x, moving(through_gates or None), p)
-
-        def of_chosen(chosen: Projected, added: Any) -> Any:
-            return run(each(lambda c, x: x if c is None else c, chosen, p), added)
-
-        results, linear, (h, output) = jax.linearize(of_chosen, chosen, added, has_aux=True)
-        d_gates = None if d.cell.gates is None else d.cell.gates.astype(acc)
-        if d_recurrent is not None:
-            moved = product(h, d_recurrent)
-            d_gates = moved if d_gates is None else d_gates + moved
-        d_added = None if d_projection is None else product(output, d_projection)
-        return results, linear(moving(d_gates), d_added)
-
-    recur.defjvp(derivative, symbolic_zeros=True)
-    return recur(operands)
-
-
 def backward(loop: Loop, a: Cotangents, shapes: Gradients) -> Gradients:
-    form, like = loop.form, a.residuals.gates
-    given, multiply = _Inputs(loop, like, a), _multiplier(loop, a.recurrent, transposed=True)
+    """It forms the sums over units again, and has no use for the saved ones."""
+    form, given = loop.form, _Inputs(loop, a.residuals.gates, a, shapes.states[0])
+    pairs = zip(form.cell.products, a.recurrent, strict=True)
+    multiply = [_transposed(loop, *pair, given.zeros.shape[-1]) for pair in pairs]
     wanted = (True,) * form.vectors + (loop.moving or ())
     summed = [True] * form.vectors + [i.kind is Kind.HELD for i in form.inputs]
 
@@ -281,23 +220,25 @@ def backward(loop: Loop, a: Cotangents, shapes: Gradients) -> Gradients:
 
         def of_wanted(products: Any, gates: Any, states: Any, chosen: Any) -> Any:
             merged = [x if c is None else c for x, c in zip(inputs, chosen, strict=True)]
-            return _step(loop, products, gates, states, merged)
+            return _step(loop, products, gates, states, merged)[:3]
 
-        gates = list(jnp.split(saved.gates.astype(form.acc), form.cell.gates, -1))
+        gates = _blocks(loop, saved.gates)
         chosen = [x if w else None for x, w in zip(inputs, wanted, strict=True)]
         _, pull = jax.vjp(of_wanted, widened(saved.products), gates, widened(saved.states), chosen)
-        d_products, d_gates, d_states, d_inputs = pull((d_states, widened(d_outputs)))
-        d_products, d_gates = (jnp.concatenate(d, -1) for d in (d_products, d_gates))
-        d_states[0] += multiply(d_products)
+        d_results = d_states, widened(d_outputs), [given.zeros] * len(multiply[1:])
+        for k in reversed(range(1, len(multiply))):
+            d_results[2][k - 1] = multiply[k](_side_by_side(loop, pull(d_results)[0])[k])
+        d_products, d_gates, d_states, d_inputs = pull(d_results)
+        d_products, d_gates = _side_by_side(loop, d_products), _side_by_side(loop, d_gates)
+        if multiply:
+            d_states[0] += multiply[0](d_products[0])
         added = [d for d, is_summed in zip(d_inputs, summed, strict=True) if is_summed]
         totals = [total + d for total, d in zip(totals, jax.tree.leaves(added), strict=True)]
-        written = _rounded(
-            [d_gates, d_products, *d_inputs[form.vectors :]],
-            _dtypes([shapes.gates, shapes.products, *shapes.inputs]),
-        )
+        found = d_gates, d_products, d_inputs[form.vectors :]
+        written = list(map(_rounded, found, map(_dtypes, (*shapes[:2], shapes.inputs))))
         return _select(running, (d_states, totals), carry), _select(running, written)
 
     start = (given.states(a.states), [given.zeros] * loop.totals)
-    scanned = (a.residuals, given.scanned, a.outputs, _running(loop, like, a.lengths))
-    (states, totals), (gates, products, *inputs) = _scan(loop, step, start, scanned, undo=True)
+    scanned = (a.residuals._replace(operands=[], sums=[]), given.scanned, a.outputs, given.running)
+    (states, totals), (gates, products, inputs) = _scan(loop, step, start, scanned, undo=True)
     return Gradients(gates, products, jnp.stack(totals, 3) if totals else None, inputs, states)

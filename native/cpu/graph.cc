@@ -1,9 +1,9 @@
 #include "cpu/graph.h"
 
+#include <algorithm>
+#include <functional>
 #include <map>
 #include <utility>
-
-#include "program/program.h"
 
 namespace jaxrnn::cpu {
 namespace {
@@ -21,11 +21,13 @@ Code slope_of(Code code) {
 
 class Builder {
  public:
-  // `given` values are not computed, but read from kFixed places.
-  Builder(const Program& program, Dtype dtype, std::vector<bool> given)
+  // `given` values are not computed, but read from where `find` says.
+  Builder(const Program& program, Dtype dtype, std::vector<bool> given,
+          std::function<Place(int)> find)
       : program_(program),
         ops_(program.operations),
         dtype_(dtype),
+        find_(std::move(find)),
         given_(std::move(given)),
         uses_(ops_.size()),
         fused_(ops_.size()),
@@ -50,8 +52,6 @@ class Builder {
     }
     return graph_;
   }
-
-  Wanted fixed;  // the given values that were read
 
  private:
   bool computed(int value) const { return !given_[value] && !is_leaf(ops_[value].code); }
@@ -123,13 +123,13 @@ class Builder {
   int node_of(int value) {
     if (nodes_[value] >= 0) return nodes_[value];
     const Operation& op = ops_[value];
+    const Place::Kind product = program_.backward ? Place::kReceived : Place::kProduct;
     const Place place = op.code == Code::kConstant  ? Place{Place::kConstant, 0, 0, op.number}
                         : op.code == Code::kInput   ? Place{Place::kInput, op.a, op.b}
                         : op.code == Code::kVector  ? Place{Place::kVector, op.a}
                         : op.code == Code::kState   ? Place{Place::kState, op.a}
-                        : op.code == Code::kProduct ? Place{Place::kProduct, op.a}
-                                                    : Place{Place::kFixed, int(fixed.size())};
-    if (place.kind == Place::kFixed) fixed.emplace_back(value, place);
+                        : op.code == Code::kProduct ? Place{product, op.a}
+                                                    : find_(value);
     int node = read(place);
     const Storage storage = op.code == Code::kInput ? program_.inputs[op.a].storage : Storage::kAcc;
     if (storage == Storage::kByte) node = add({Op::kFromByte, {node}});
@@ -142,17 +142,18 @@ class Builder {
     const int to = index_of(place), from = graph_.nodes[node].place;
     if (from == to) return;
     if (place.kind == Place::kTotal) node = add({Op::kAdd, {read(place), node}});
-    // States may trade places, and the first output may be the first input.
-    const bool waits = place.kind == Place::kState || (place.kind == Place::kOutput && !place.a);
-    if (waits && from >= 0 && may_change(graph_.places[from])) node = add({Op::kCopy, {node}});
+    if (may_change(place) && from >= 0 && may_change(graph_.places[from]))
+      node = add({Op::kCopy, {node}});
     const bool narrow =
         place.kind == Place::kOutput && is_narrow(program_.outputs[place.a].storage);
     graph_.places[to].written = true;
     graph_.results.push_back({node, to, narrow ? Op::kNarrow : Op::kCopy});
   }
 
-  static bool may_change(const Place& place) {
-    return place.kind == Place::kState || (place.kind == Place::kInput && !place.a);
+  // States may trade places, and a product's gates may be an input and an output at once.
+  bool may_change(const Place& place) const {
+    const bool sequence = place.kind == Place::kInput || place.kind == Place::kOutput;
+    return place.kind == Place::kState || (sequence && place.a < program_.cell.products);
   }
   bool is_narrow(Storage storage) const {
     return storage == Storage::kReal && size_of(dtype_) == 2;
@@ -187,6 +188,7 @@ class Builder {
   const Program& program_;
   const std::vector<Operation>& ops_;
   Dtype dtype_;
+  std::function<Place(int)> find_;
   // For each value of the program.
   std::vector<bool> given_;
   std::vector<int> uses_;
@@ -197,26 +199,66 @@ class Builder {
   Graph graph_;
 };
 
-}  // namespace
+void want(Wanted& wanted, const std::vector<int>& values, Place::Kind kind, int first = 0) {
+  for (size_t i = 0; i < values.size(); ++i) wanted.push_back({values[i], {kind, first + int(i)}});
+}
 
-Graphs graphs_of(const Program& p, Dtype dtype) {
+// What a segment gives to the exchange after it, and the last one, to the step.
+Wanted results_of(const Program& p, const Schedule& schedule, int s) {
   Wanted wanted;
-  const auto want = [&](const std::vector<int>& values, Place::Kind kind) {
-    for (size_t i = 0; i < values.size(); ++i) wanted.push_back({values[i], {kind, int(i)}});
-  };
-  want(p.states, Place::kState);
-  want(p.gradient, Place::kProduct);
-  want(p.totals, Place::kTotal);
+  const Segment& segment = schedule.segments[s];
+  if (s + 1 == p.cell.segments()) want(wanted, p.states, Place::kState);
+  if (p.backward && p.cell.products && !segment.reduced()) {
+    want(wanted, schedule.given[s], Place::kProduct,
+         p.products[p.product_in(segment.phase)].first_gate);
+  } else {
+    want(wanted, schedule.given[s], Place::kKept);
+  }
+  if (s + 1 < p.cell.segments()) return wanted;
+  want(wanted, p.totals, Place::kTotal);
   for (size_t i = 0; i < p.stores.size(); ++i) {
     for (size_t b = 0; b < p.stores[i].size(); ++b)
       wanted.push_back({p.stores[i][b], {Place::kOutput, int(i), int(b)}});
   }
+  return wanted;
+}
 
-  std::vector<bool> fixed;
-  for (const Stage stage : stages_of(p)) fixed.push_back(stage == Stage::kFixed);
-  Builder step(p, dtype, fixed), before(p, dtype, std::vector<bool>(fixed.size()));
-  Graph graph = step.build(wanted);
-  return {before.build(step.fixed), std::move(graph)};
+}  // namespace
+
+Graphs graphs_of(const Program& p, const Schedule& schedule, Dtype dtype) {
+  const std::vector<Stage> stages = stages_of(p);
+  std::vector<bool> computed;  // in one of the segments
+  for (const Operation& op : p.operations)
+    computed.push_back(stages[computed.size()] != Stage::kFixed && !is_leaf(op.code) &&
+                       !is_reduction(op.code));
+  const Carried carried = schedule.carry(computed);
+
+  std::vector<int> fixed;
+  const auto index_in = [](const std::vector<int>& values, int value) {
+    return static_cast<int>(std::find(values.begin(), values.end(), value) - values.begin());
+  };
+  const auto find = [&](int value) -> Place {
+    if (computed[value]) return {Place::kKept, kMostReduced + carried.slots[value]};
+    if (const int s = schedule.segment_of[value] - 1; is_reduction(p.operations[value].code))
+      return {Place::kReduced, kMostReduced * s + index_in(schedule.reduced[s], value)};
+    if (!std::count(fixed.begin(), fixed.end(), value)) fixed.push_back(value);
+    return {Place::kFixed, index_in(fixed, value)};
+  };
+
+  Graphs graphs{{}, {}, p.cell.segments() > 1 ? kMostReduced + carried.count : 0};
+  for (int s = 0; s < p.cell.segments(); ++s) {
+    Wanted wanted = results_of(p, schedule, s);
+    std::vector<bool> given;
+    for (int v = 0; v < static_cast<int>(computed.size()); ++v) {
+      given.push_back(!computed[v] || schedule.segment_of[v] != s);
+      if (!given[v] && carried.slots[v] >= 0) wanted.push_back({v, find(v)});
+    }
+    graphs.segments.push_back(Builder(p, dtype, given, find).build(wanted));
+  }
+  Wanted wanted;
+  want(wanted, fixed, Place::kFixed);
+  graphs.before = Builder(p, dtype, std::vector<bool>(computed.size()), nullptr).build(wanted);
+  return graphs;
 }
 
 }  // namespace jaxrnn::cpu

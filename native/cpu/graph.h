@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/routine.h"
+#include "program/schedule.h"
 
 namespace jaxrnn::cpu {
 
@@ -27,9 +28,11 @@ struct Graph {
 };
 
 struct Graphs {
-  Graph before, step;  // as in a Translation
+  Graph before;  // as in a Translation
+  std::vector<Graph> segments;
+  int kept;
 };
 
-Graphs graphs_of(const Program& program, Dtype dtype);
+Graphs graphs_of(const Program& program, const Schedule& schedule, Dtype dtype);
 
 }  // namespace jaxrnn::cpu

@@ -79,7 +79,8 @@ Interpreter::Interpreter(const Routine& routine, const Kernels& kernels, const P
       upcoming_.push_back({address, i, slot});
       direct_[i].fetch = address.item;
     } else if (place.kind != Place::kSlot) {
-      bound_.push_back({locate(place), i, slot});
+      const Address address = locate(place);
+      (address.shared && place.written ? shared_results_ : bound_).push_back({address, i, slot});
     }
   }
 }
@@ -112,6 +113,9 @@ void Interpreter::run_in_place(const int64_t* positions, int row, int64_t first,
   }
   kernels_.interpret(routine_.instructions.data(), routine_.instructions.size(), direct_.data(),
                      units);
+  for (const Bound& b : shared_results_) {
+    if (first == 0) std::memcpy(start_of(b, positions, row), b.copy, b.item);
+  }
 }
 
 void Interpreter::run_copies(const int64_t* positions, int first_row, int rows, int64_t first,
@@ -134,6 +138,10 @@ void Interpreter::run_copies(const int64_t* positions, int first_row, int rows, 
                      rows * units);
   for (const Bound& b : bound_) {
     if (routine_.places[b.place].written) kernels_.scatter(pieces(b), b.copy);
+  }
+  for (const Bound& b : shared_results_) {
+    for (int r = 0; first == 0 && r < rows; ++r)
+      std::memcpy(start_of(b, positions, first_row + r), b.copy + r * units * b.item, b.item);
   }
 }
 

@@ -19,7 +19,7 @@ struct Address {
   By by;
   int64_t stride;       // bytes from one row, or position, to the next
   int64_t item;         // bytes of a number
-  bool shared = false;  // all units read one number
+  bool shared = false;  // all units have one number
 };
 
 // The whole vectors of a wide row are read and written where they lie. The units that are left, and
@@ -51,7 +51,7 @@ class Interpreter {
   int64_t block_;     // and how many of those at a time
   int repeated_ = 0;  // for how many rows the slots already hold what all rows share
   Scratch scratch_;
-  std::vector<Bound> bound_, upcoming_;
+  std::vector<Bound> bound_, upcoming_, shared_results_;
   std::vector<Operand> direct_, copies_;  // for each place
 };
 

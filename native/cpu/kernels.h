@@ -33,8 +33,7 @@ struct Product {
 #define JAXRNN_CODE(code, name, operands) code,
 // clang-format off
 enum class Op : uint16_t {
-  JAXRNN_LEAVES(JAXRNN_CODE) JAXRNN_PREDICATES(JAXRNN_CODE) JAXRNN_ARITHMETIC(JAXRNN_CODE)
-  JAXRNN_LIBRARY(JAXRNN_CODE)
+  JAXRNN_OPERATIONS(JAXRNN_CODE, JAXRNN_CODE)
   kCopy,
   kMultiplyAdd,  // the last operand plus the product of the two or three before it
   kMultiplyTwice,  // gives the product as its second value too
@@ -83,6 +82,8 @@ struct Kernels {
   void (*round)(const void* in, int64_t count, void* out);
   // Runs the instructions in turn, each over so many units, at least one.
   void (*interpret)(const Instruction*, int64_t count, const Operand*, int64_t units);
+  // The sum, or else the largest, of at least one acc value of a padded row.
+  void (*reduce)(bool sum, const void* in, int64_t count, void* out);
   void (*gather)(const Pieces&, char* block);
   void (*scatter)(const Pieces&, char* block);
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <vector>
 
 #include "cpu/flush_subnormals.h"
@@ -21,15 +22,22 @@ class Recurrence::Tile {
         group_(task / r.tasks_per_group_),
         state_bytes_(p_.hidden * size_of_acc(p_.dtype)),
         rows_(members(task % r.tasks_per_group_, r.tasks_per_group_)),
-        scratch_(size() * layout_.record + r.translation_.fixed * layout_.narrow),
+        reduced_(kept(r.translation_.kept)),
+        // An odd number of lines, so that the rows fall in different cache sets.
+        record_(round_up(reduced(kMostReduced * (p_.cell.segments() - 1)), kCacheLine) |
+                kCacheLine),
+        scratch_(size() * record_ + r.translation_.fixed * layout_.narrow),
         records_(scratch_.data()) {
-    std::memset(records_, 0, size() * layout_.record);
+    std::memset(records_, 0, size() * record_);
   }
 
   int64_t group() const { return group_; }
   int size() const { return static_cast<int>(rows_.size()); }
   int64_t steps() const { return rows_[0].length; }
-  char* field(int row, int64_t offset) const { return records_ + row * layout_.record + offset; }
+  char* field(int row, int64_t offset) const { return records_ + row * record_ + offset; }
+  int64_t record() const { return record_; }
+  int64_t kept(int index) const { return layout_.kept + index * layout_.narrow; }
+  int64_t reduced(int index) const { return reduced_ + index * size_of_acc(p_.dtype); }
 
   int running(int64_t step) const {
     int count = size();
@@ -50,8 +58,8 @@ class Recurrence::Tile {
       return Address{at(const_cast<void*>(array), place.b * p_.hidden * item), Address::kPosition,
                      s.width(p_.hidden) * item, item, /*shared=*/s.blocks == 0};
     };
-    const auto of_record = [&](int64_t offset) {
-      return Address{field(0, offset), Address::kRow, layout_.record, acc};
+    const auto of_record = [&](int64_t offset, bool shared = false) {
+      return Address{field(0, offset), Address::kRow, record_, acc, shared};
     };
     switch (place.kind) {
       case Place::kInput:
@@ -60,8 +68,17 @@ class Recurrence::Tile {
         return of_sequence(a_.outputs[place.a], p_.program->outputs[place.a]);
       case Place::kState:
         return of_record(layout_.state(place.a));
-      case Place::kProduct:
-        return of_record(layout_.product + place.a * state_bytes_);
+      case Place::kProduct: {
+        const Block* block = layout_.blocks.data();
+        while (block->first_gate + block->gates <= place.a) ++block;
+        return of_record(block->field + (place.a - block->first_gate) * state_bytes_);
+      }
+      case Place::kReceived:
+        return of_record(layout_.received(place.a));
+      case Place::kKept:
+        return of_record(kept(place.a));
+      case Place::kReduced:
+        return of_record(reduced(place.a), /*shared=*/true);
       case Place::kTotal:
         return of_record(layout_.totals + place.a * layout_.narrow);
       case Place::kVector: {
@@ -121,6 +138,7 @@ class Recurrence::Tile {
   const CpuLayout& layout_;
   int64_t group_, state_bytes_;
   std::vector<Member> rows_;
+  int64_t reduced_, record_;
   Scratch scratch_;
   char* records_;
 };
@@ -140,17 +158,23 @@ Recurrence::Recurrence(const Problem& p, const Arrays& a, const Kernels& kernels
 void Recurrence::pack(int64_t group) const {
   if (weights_ != CpuWeights::kPacked || p_.steps == 0) return;
   const auto kernel = p_.backward ? kernels_.pack_transposed : kernels_.pack;
-  kernel(recurrent(group), packed_ + group * layout_.packed);
+  for (const Block& block : layout_.blocks)
+    kernel(recurrent(group, block), packed_ + group * layout_.packed + block.packed);
 }
 
-Matrix Recurrence::recurrent(int64_t group) const {
-  const int64_t wide = p_.cell.gates * p_.hidden;
-  return {at(a_.recurrent, group * p_.hidden * wide * size_of(p_.dtype)), p_.hidden, wide, wide};
+Matrix Recurrence::recurrent(int64_t group, const Block& block) const {
+  const ProductShape& shape = p_.program->products[block.product];
+  const int64_t rows = shape.rows(p_.hidden), units = shape.units(p_.hidden),
+                stride = shape.columns(p_.hidden);
+  const int64_t first = group * rows * stride + (block.first_gate - shape.first_gate) * units;
+  return {at(a_.recurrent[block.product], first * size_of(p_.dtype)), rows, block.gates * units,
+          stride};
 }
 
-void Recurrence::multiply(const Tile& tile, int rows, int64_t in, int64_t out) const {
-  const Matrix m = recurrent(tile.group());
-  const int64_t size = size_of_acc(p_.dtype), stride = layout_.record / size;
+void Recurrence::multiply(const Tile& tile, int rows, const Block& of, int64_t in, int64_t out,
+                          bool accumulate) const {
+  const Matrix m = recurrent(tile.group(), of);
+  const int64_t size = size_of_acc(p_.dtype), stride = tile.record() / size;
   const int64_t depth = p_.backward ? m.columns : m.rows,
                 columns = p_.backward ? m.rows : m.columns;
   const auto product = [&](const void* weights, int64_t k, int64_t deep, int64_t n, int64_t wide) {
@@ -162,13 +186,13 @@ void Recurrence::multiply(const Tile& tile, int rows, int64_t in, int64_t out) c
                    stride,
                    stride,
                    /*padded=*/true,
-                   /*accumulate=*/p_.backward || k > 0};
+                   accumulate || k > 0};
   };
   if (weights_ == CpuWeights::kPacked) {
-    const char* packed = packed_ + tile.group() * layout_.packed;
+    const char* packed = packed_ + tile.group() * layout_.packed + of.packed;
     return kernels_.multiply(product(packed, 0, depth, 0, columns), rows);
   }
-  if (weights_ == CpuWeights::kInPlace) {
+  if (weights_ == CpuWeights::kInPlace && m.stride == m.columns) {
     return kernels_.multiply_unpacked(product(m.data, 0, depth, 0, columns), rows);
   }
 
@@ -187,29 +211,59 @@ void Recurrence::multiply(const Tile& tile, int rows, int64_t in, int64_t out) c
   }
 }
 
+void Recurrence::multiply_forward(const Tile& tile, int rows, int product) const {
+  int64_t operand = product ? tile.kept(0) : layout_.state(0);
+  if (size_of(p_.dtype) < size_of_acc(p_.dtype)) {
+    for (int row = 0; row < rows; ++row)
+      kernels_.round(tile.field(row, operand), p_.hidden, tile.field(row, layout_.rounded));
+    operand = layout_.rounded;
+  }
+  for (const Block& block : layout_.blocks) {
+    if (block.product == product) multiply(tile, rows, block, operand, block.field, false);
+  }
+}
+
+// The gradient is not rounded: float16 would lose one that has faded over many steps.
+void Recurrence::multiply_backward(const Tile& tile, int rows, int product) const {
+  for (const Block& block : layout_.blocks) {
+    const bool adds = product == 0 || block.first_gate > p_.program->products[product].first_gate;
+    if (block.product == product)
+      multiply(tile, rows, block, block.field, layout_.received(product), adds);
+  }
+}
+
+void Recurrence::reduce(const Tile& tile, int rows, int s) const {
+  const Segment& segment = translation_.segments[s];
+  for (int row = 0; row < rows; ++row) {
+    for (int i = 0; i < segment.reduced(); ++i) {
+      kernels_.reduce(i < segment.sums, tile.field(row, tile.kept(i)), p_.hidden,
+                      tile.field(row, tile.reduced(kMostReduced * s + i)));
+    }
+  }
+}
+
 void Recurrence::run_steps(const Tile& tile) const {
   const auto locate = [&tile](const Place& place) { return tile.locate(place); };
   int64_t positions[kTaskRows + 1] = {};
   if (translation_.fixed)
     Interpreter(translation_.before, kernels_, p_, 1, locate).run(positions, 1);
 
-  Interpreter cell(translation_.step, kernels_, p_, tile.size(), locate);
-  const bool rounds = size_of(p_.dtype) < size_of_acc(p_.dtype);
+  std::deque<Interpreter> cells;
+  for (const Routine& routine : translation_.routines)
+    cells.emplace_back(routine, kernels_, p_, tile.size(), locate);
+  const bool forward = p_.cell.products && !p_.backward, backward = p_.cell.products && p_.backward;
   for (int64_t i = 0; i < tile.steps(); ++i) {
     const int64_t step = p_.backward ? tile.steps() - 1 - i : i;
     const int running = tile.running(step);
     tile.find_positions(running, step, p_.backward ? step - 1 : step + 1, positions);
-    if (p_.backward) {
-      cell.run(positions, running);
-      // The gradient is not rounded: float16 would lose one that has faded over many steps.
-      multiply(tile, running, layout_.product, layout_.state(0));
-    } else {
-      for (int row = 0; rounds && row < running; ++row) {
-        kernels_.round(tile.field(row, layout_.state(0)), p_.hidden,
-                       tile.field(row, layout_.rounded));
+    for (int phase = 0, s = 0; phase < p_.cell.phases(); ++phase, ++s) {
+      if (forward) multiply_forward(tile, running, phase);
+      for (; translation_.segments[s].reduced(); ++s) {
+        cells[s].run(positions, running);
+        reduce(tile, running, s);
       }
-      multiply(tile, running, rounds ? layout_.rounded : layout_.state(0), layout_.product);
-      cell.run(positions, running);
+      cells[s].run(positions, running);
+      if (backward) multiply_backward(tile, running, p_.program->product_in(phase));
     }
   }
 }

@@ -23,12 +23,19 @@ class Recurrence {
  private:
   class Tile;
 
-  Matrix recurrent(int64_t group) const;
+  using Block = CpuLayout::Block;
+
+  Matrix recurrent(int64_t group, const Block& block) const;
   void pack(int64_t group) const;
   void run_steps(const Tile& tile) const;
 
-  // Forward, out = in · R. Backward, out += in · Rᵀ. Both are offsets of fields of the first rows.
-  void multiply(const Tile& tile, int rows, int64_t in, int64_t out) const;
+  // Each works on the tile's first rows.
+  void reduce(const Tile& tile, int rows, int segment) const;
+  void multiply_forward(const Tile& tile, int rows, int product) const;
+  void multiply_backward(const Tile& tile, int rows, int product) const;
+  // out = in · the block, or backward, in · its transpose. Both are offsets of fields.
+  void multiply(const Tile& tile, int rows, const Block& block, int64_t in, int64_t out,
+                bool accumulate) const;
 
   Problem p_;
   Arrays a_;

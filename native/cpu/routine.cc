@@ -15,8 +15,10 @@ namespace {
 // operands, since it reads each vector before it writes it.
 class Placer {
  public:
-  explicit Placer(const Graph& graph)
+  // That many of the first outputs may be the inputs.
+  Placer(const Graph& graph, int in_place)
       : graph_(graph),
+        in_place_(in_place),
         end_(static_cast<int>(graph.nodes.size())),
         homes_(end_),
         last_use_(end_),
@@ -71,8 +73,7 @@ class Placer {
 
   // Whether writing there would destroy a value that is used after node `now`.
   bool needed_after(int now, Place place) const {
-    if (place.kind == Place::kOutput && place.a == 0)
-      place.kind = Place::kInput;  // may be one array
+    if (place.kind == Place::kOutput && place.a < in_place_) place.kind = Place::kInput;
     for (int n = 0; n < end_; ++n) {
       if (graph_.nodes[n].place < 0 || last_use_[n] <= now) continue;
       const Place& other = graph_.places[graph_.nodes[n].place];
@@ -104,7 +105,7 @@ class Placer {
   }
 
   const Graph& graph_;
-  const int end_;
+  const int in_place_, end_;
   std::vector<uint16_t> homes_;  // for each node
   std::vector<int> last_use_;
   std::vector<int> free_;
@@ -142,10 +143,16 @@ const Translation& translation_of(const Program& program, Dtype dtype) {
   const std::lock_guard lock(mutex);
   const auto [found, first] = known.try_emplace({&program, dtype});
   if (first) {
-    const Graphs graphs = graphs_of(program, dtype);
-    found->second = {Placer(graphs.before).place(), Placer(graphs.step).place(),
-                     static_cast<int>(graphs.before.results.size())};
-    add_prefetches(found->second.step);
+    const Schedule schedule(program);
+    const Graphs graphs = graphs_of(program, schedule, dtype);
+    found->second = {Placer(graphs.before, 0).place(),
+                     {},
+                     schedule.segments,
+                     static_cast<int>(graphs.before.results.size()),
+                     graphs.kept};
+    for (const Graph& graph : graphs.segments)
+      add_prefetches(
+          found->second.routines.emplace_back(Placer(graph, program.cell.products).place()));
   }
   return found->second;
 }

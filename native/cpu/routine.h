@@ -17,7 +17,10 @@ struct Place {
     kVector,    // the rest take only a
     kFixed,     // what the routine before the loop left
     kState,     // of the row
-    kProduct,   // forward, state 0 · R; backward, the gradient that goes through Rᵀ
+    kProduct,   // a gate of a product, or backward, its gradient
+    kReceived,  // backward: the gradient of a later product's operand
+    kKept,      // from one segment to another, or to an exchange
+    kReduced,   // one number for the whole row
     kTotal,     // the row's sum so far
     kSlot,      // an intermediate value; one slot serves many in turn
     kConstant,  // a slot that is filled with `number`
@@ -36,10 +39,13 @@ struct Routine {
   int slots = 0;
 };
 
+// The first kKept places take what a segment gives to a reduction, or as a later operand.
+// Reduction i after segment s leaves its result in kReduced place `kMostReduced * s + i`.
 struct Translation {
   Routine before;  // once a task: the values that depend only on vectors and constants
-  Routine step;
-  int fixed = 0;  // how many values the one leaves for the other
+  std::vector<Routine> routines;  // of the segments
+  std::vector<Segment> segments;
+  int fixed = 0, kept = 0;  // how many such places there are
 };
 
 // Translates a program the first time that it is asked to, and keeps the result for good.

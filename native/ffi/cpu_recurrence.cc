@@ -19,7 +19,7 @@ ffi::Future recur(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   for (size_t i = 0; i < p.program->outputs.size(); ++i) {
     const Sequence& s = p.program->outputs[i];
     const int64_t items = p.groups * p.batch * p.steps * s.width(p.hidden);
-    if (a.outputs[i] == a.inputs[0]) continue;
+    if (a.outputs[i] == a.inputs[i]) continue;
     cpu::prefer_huge_pages(a.outputs[i], items * s.item_bytes(p.dtype));
   }
   cpu::prefer_huge_pages(a.workspace, cpu_workspace(p).bytes(p));

@@ -73,7 +73,8 @@ nb::dict sources(const nb::dict& problem, const nb::dict& limits) {
       found[("shape " + std::to_string(shape)).c_str()] = kernel_source(p, *plan, device);
   }
   const PortablePlan plan = plan_portable(p, device);
-  found[plan.resident ? "portable resident" : "portable general"] = kernel_source(p, plan, device);
+  constexpr const char* kTitles[] = {"portable general", "portable resident", "pointwise"};
+  found[kTitles[static_cast<int>(plan.kind)]] = kernel_source(p, plan, device);
   return found;
 }
 
@@ -100,6 +101,7 @@ NB_MODULE(_plan, m) {
   for (const CodeInfo& code : kCodes) operations[code.name] = &code - kCodes;
   limits["gates"] = kMostGates, limits["states"] = kMostStates, limits["vectors"] = kMostVectors;
   limits["sequences"] = kMostSequences, limits["operations"] = kMostOperations;
+  limits["products"] = kMostProducts;
   m.attr("format") = kProgramFormat;
   m.attr("operations") = operations;
   m.attr("limits") = limits;

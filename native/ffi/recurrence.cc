@@ -76,14 +76,18 @@ class Buffers {
 Failure read_call(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::Dictionary& attrs,
                   WorkspaceRule workspace, Problem& p, Arrays& a) {
   if (Failure failure = read_attributes(attrs, p)) return failure;
-  const auto gates = args.get<ffi::AnyBuffer>(0);
-  if (!gates || gates->dimensions().size() != 5) return "the call needs gates of rank 5";
-  const auto dims = gates->dimensions();
-  p.groups = dims[0] * dims[3], p.directions = static_cast<int>(dims[3]);
-  p.batch = dims[p.time_major ? 2 : 1], p.steps = dims[p.time_major ? 1 : 2];
-  p.hidden = dims[4] / p.cell.gates;
-
   const Program& program = *p.program;
+  // The sizes may have been symbolic. The first final state is [V, D, B, H].
+  const auto sequence = args.get<ffi::AnyBuffer>(0);
+  const auto final = rets.get<ffi::AnyBuffer>(program.outputs.size());
+  if (!sequence || sequence->dimensions().size() < 4 || !final ||
+      (*final)->dimensions().size() != 4)
+    return "the call needs a sequence first, and states of rank 4";
+  const auto dims = (*final)->dimensions();
+  p.groups = dims[0] * dims[1], p.directions = static_cast<int>(dims[1]);
+  p.batch = dims[2], p.hidden = dims[3], p.steps = sequence->dimensions()[p.time_major ? 1 : 2];
+  if (!program.fits(p.hidden)) return "a product is wider than the states";
+
   const ffi::DataType real = kTypes[static_cast<int>(p.dtype)],
                       acc = real == ffi::F64 ? ffi::F64 : ffi::F32;
   const auto type = [&](const Sequence& s) {
@@ -97,7 +101,11 @@ Failure read_call(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::D
   }
   for (int i = 0; i < p.cell.states; ++i)
     a.initial[i] = b.operand("a state", acc, state, kOptional);
-  a.recurrent = b.operand("recurrent", real, p.groups * p.hidden * p.cell.gates * p.hidden);
+  for (int i = 0; i < p.cell.products; ++i) {
+    const ProductShape& shape = program.products[i];
+    a.recurrent[i] =
+        b.operand("recurrent", real, p.groups * shape.rows(p.hidden) * shape.columns(p.hidden));
+  }
   a.vectors = b.operand("vectors", acc, p.groups * p.cell.vectors * p.hidden);
   a.lengths =
       static_cast<const int32_t*>(b.operand("lengths", ffi::S32, dims[0] * p.batch, kOptional));
@@ -130,6 +138,7 @@ std::optional<Problem> problem_from_attributes(ffi::Dictionary attrs) {
   for (const int64_t size : {p.groups, p.batch, p.steps, p.hidden}) {
     if (size < 1 || size > INT32_MAX) return {};
   }
+  if (!p.program->fits(p.hidden)) return {};
   return p;
 }
 

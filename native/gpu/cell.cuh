@@ -5,9 +5,8 @@
 //   prepare<M>(inputs, vectors, prepared)
 //       All that does not depend on the states or the product, so that a loop can do it while it
 //       waits. In the backward pass, these are the step's slopes.
-//   step<M>(prepared, vectors, product, states, stores, totals) -> restart
-//       Updates `states`. It reads `product` in the forward pass, and writes its gradient there in
-//       the backward pass.
+//   step<kSegment, M>(prepared, vectors, states, work)
+//       One segment of a step. The last updates `states`.
 //
 // `M` has the functions that each kernel computes at a speed and an accuracy of its own.
 #pragma once
@@ -34,6 +33,67 @@ struct Port {
 // The length of an array for that many values, since C++ has no empty ones.
 constexpr int room_for(int count) { return count ? count : 1; }
 
+// One unit's numbers during a step.
+template <class Cell>
+struct Work {
+  using V = typename Cell::V;
+
+  V product[room_for(Cell::sizes().gates)];  // a phase reads its gates, or backward, writes them
+  // To a reduction and back. Also a later operand, or backward, its gradient.
+  V passed[kMostReduced];
+  V carried[room_for(Cell::sizes().carried)];
+  V stores[Cell::kStores], totals[room_for(Cell::sizes().totals)];  // from the last segment
+  bool restart;                                                     // likewise, forward
+};
+
+template <int kValue>
+struct Index {
+  static constexpr int value = kValue;
+};
+
+// Calls `visit(Index<i>{})` for each i.
+template <int kEnd, int kFirst = 0, class Visit>
+__device__ __forceinline__ void for_indices(Visit visit) {
+  if constexpr (kFirst < kEnd) {
+    visit(Index<kFirst>{});
+    for_indices<kEnd, kFirst + 1>(visit);
+  }
+}
+
+// Calls `run(segment)` for each of a phase, and `reduce(segment)` between each and the next.
+template <class Cell, int kPhase, class Run, class Reduce>
+__device__ __forceinline__ void for_segments(Run run, Reduce reduce) {
+  for_indices<Cell::sizes().segments()>([&](auto segment) {
+    constexpr Segment kOwn = Cell::segment(decltype(segment)::value);
+    if constexpr (kOwn.phase == kPhase) {
+      run(segment);
+      if constexpr (kOwn.reduced() > 0) reduce(segment);
+    }
+  });
+}
+
+// The product whose gates a phase takes, or whose gradient it gives.
+template <class Cell>
+constexpr ProductShape product_in(int phase) {
+  return Cell::product(Cell::kBackward ? Cell::sizes().products - 1 - phase : phase);
+}
+
+// What unit `from` of an operand adds to a gate of unit `to`; null where that is zero.
+template <class Cell, class Real>
+__device__ __forceinline__ const Real* find_weight(const Arrays& a, int64_t hidden, int64_t group,
+                                                   int from, int gate, int to) {
+  const Real* found = nullptr;
+  for_indices<Cell::sizes().products>([&](auto k) {
+    constexpr ProductShape kShape = Cell::product(decltype(k)::value);
+    const int64_t rows = kShape.rows(hidden), units = kShape.units(hidden);
+    if (kShape.has(gate) && from < rows && to < units) {
+      found = static_cast<const Real*>(a.recurrent[k.value]) + group * rows * kShape.gates * units +
+              ((from * kShape.gates + gate - kShape.first_gate) * units + to);
+    }
+  });
+  return found;
+}
+
 // What every `M` does in the same way.
 struct CommonMath {
   template <class V>
@@ -57,5 +117,15 @@ struct CommonMath {
     return (a > b) | (a != a) ? a : b;
   }
 };
+
+// Joins two parts of a segment's reduction i.
+template <class V>
+__device__ __forceinline__ V combined(const Segment& segment, int i, V a, V b) {
+  return i < segment.sums ? a + b : CommonMath::max(a, b);
+}
+template <class V>
+__device__ __forceinline__ V neutral(const Segment& segment, int i) {
+  return i < segment.sums ? 0 : bits_as<float>(0xff800000u);
+}
 
 }  // namespace jaxrnn::gpu

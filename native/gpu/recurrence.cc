@@ -41,7 +41,8 @@ Failure launch_waves(const Module& module, TensorLaunch call, const Layout& layo
 Failure launch_portable(const Module& module, const PortableLaunch& call, Stream stream) {
   const PortablePlan& plan = call.plan;
   Geometry loop{plan.teams, kPortableThreads, kPortableThreads * size_of_acc(call.problem.dtype)};
-  if (plan.resident) {
+  if (plan.kind == PortableKind::kPointwise) loop = {plan.teams, kPointwiseThreads};
+  if (plan.kind == PortableKind::kResident) {
     const int64_t blocks = ceil_div(plan.packed_bytes + plan.mailbox_bytes, 16 * kPortableThreads);
     const Geometry pack{std::min<int64_t>(blocks, 4096), kPortableThreads};
     if (Failure failure = launch_kernel(module, "portable_pack", pack, stream, &call))

@@ -17,7 +17,7 @@ struct BulkLayout : Tiling {
   static constexpr int kFewestStages = 2, kMostStages = 16;
 
   // Forward, a warp has one gate. With fewer than three, most of that product would be idle.
-  constexpr bool exists() const { return gates >= 3 && gates <= kProductWarps; }
+  constexpr bool exists() const { return gates >= 3 && gates <= kProductWarps && !segmented(); }
   constexpr int most_panels() const { return kMostPanels; }
   constexpr int largest_hidden() const { return kMostPanels * fragments() * units; }
   constexpr int operands() const { return backward ? squad : 1; }

@@ -9,7 +9,7 @@
 namespace jaxrnn {
 
 struct Choice {
-  std::string kernel;  // "block", "cluster", "grid", "portable" or "cpu"
+  std::string kernel;  // "block", "cluster", "grid", "portable", "pointwise" or "cpu"
   std::string detail;  // its tiles, in words
   bool preferred;      // false where the XLA lowering is faster
   std::string reason;

@@ -3,7 +3,19 @@
 #include <algorithm>
 #include <numeric>
 
+#include "program/program.h"
+
 namespace jaxrnn {
+namespace {
+
+int64_t count_weights(const Problem& p) {
+  int64_t count = 0;
+  for (const ProductShape& shape : p.program->products)
+    count += shape.rows(p.hidden) * shape.columns(p.hidden);
+  return count;
+}
+
+}  // namespace
 
 CpuWeights cpu_weights(const Problem& p) {
   if (p.batch == kUnknown || p.steps == kUnknown) return CpuWeights::kPacked;
@@ -15,19 +27,24 @@ CpuWeights cpu_weights(const Problem& p) {
 }
 
 CpuLayout::CpuLayout(const Problem& p) {
-  const int64_t size = size_of_acc(p.dtype), columns = p.cell.gates * p.hidden;
-  const int64_t wide = round_up(columns * size, kWidestPanel);
-  const int64_t paneled = round_up(p.hidden * size, kWidestPanel);
-  packed = cpu_weights(p) != CpuWeights::kPacked ? 0
-           : p.backward                          ? columns * paneled
-                                                 : p.hidden * wide;
-  narrow = round_up(p.hidden * size, kCacheLine);
+  const int64_t size = size_of_acc(p.dtype);
+  const auto in_panels = [&](int64_t values) { return round_up(values * size, kWidestPanel); };
+  narrow = round_up(p.hidden * size, kCacheLine), paneled = in_panels(p.hidden);
   operand = (p.cell.states - 1) * narrow;
-  product = operand + paneled;
-  rounded = totals = product + wide;
-  const int64_t rest = p.backward ? p.cell.totals : size_of(p.dtype) < size ? 1 : 0;
-  // An odd number of lines, so that the rows of a tile fall in different cache sets.
-  record = (totals + rest * narrow) | kCacheLine;
+  int64_t end = received(p.backward ? p.cell.phases() : 1);
+  for (int k = 0; k < p.cell.products; ++k) {
+    const ProductShape& shape = p.program->products[k];
+    const int gates = shape.units(p.hidden) < p.hidden ? 1 : shape.gates;
+    const int64_t rows = shape.rows(p.hidden), columns = gates * shape.units(p.hidden);
+    for (int gate = 0; gate < shape.gates; gate += gates) {
+      blocks.push_back({k, shape.first_gate + gate, gates, packed, end});
+      end += in_panels(gates * p.hidden);
+      if (cpu_weights(p) == CpuWeights::kPacked)
+        packed += p.backward ? columns * in_panels(rows) : rows * in_panels(columns);
+    }
+  }
+  rounded = totals = end;
+  kept = end + (p.backward ? p.cell.totals : size_of(p.dtype) < size ? 1 : 0) * narrow;
 }
 
 int64_t cpu_tasks_per_group(const Problem& p, int64_t threads) {
@@ -41,7 +58,8 @@ int64_t cpu_tasks_per_group(const Problem& p, int64_t threads) {
 
 double cpu_nanoseconds(const Problem& p) {
   constexpr double kPerWeight = 0.025, kPerGate = 0.5;
-  return (kPerWeight * p.hidden + kPerGate) * p.cell.gates * p.hidden * p.groups * p.batch *
+  const int gates = std::max(p.cell.gates, 1) * p.cell.segments();
+  return (kPerWeight * count_weights(p) + kPerGate * gates * p.hidden) * p.groups * p.batch *
          p.steps;
 }
 
@@ -61,7 +79,7 @@ Choice cpu_choice(const Problem& p) {
                   {{"packed", weights == CpuWeights::kPacked},
                    {"streamed", weights == CpuWeights::kStreamed},
                    {"task_rows", kTaskRows},
-                   {"row_bytes", CpuLayout(p).record}}};
+                   {"row_bytes", CpuLayout(p).kept}}};
   };
   const int64_t rows = p.groups == kUnknown || p.batch == kUnknown ? INT64_MAX : p.groups * p.batch;
   // XLA would first convert 16-bit weights.
@@ -69,7 +87,7 @@ Choice cpu_choice(const Problem& p) {
     return choice("one step of a few rows has no loop to save");
   }
   constexpr int64_t kBeyondOneCore = 32 << 20;
-  const int64_t bytes = p.hidden * p.cell.gates * p.hidden * size_of_acc(p.dtype);
+  const int64_t bytes = count_weights(p) * size_of_acc(p.dtype);
   if (rows == 1 && bytes >= kBeyondOneCore) {
     return choice("one row runs on one thread, and XLA reads large weights on all");
   }

@@ -1,6 +1,8 @@
 // Which CPU kernel takes a problem, and the workspace that it needs.
 #pragma once
 
+#include <vector>
+
 #include "plan/choice.h"
 #include "plan/problem.h"
 
@@ -28,15 +30,26 @@ CpuWeights cpu_weights(const Problem& p);
 struct CpuLayout {
   explicit CpuLayout(const Problem& p);
 
-  int64_t packed;  // one group's weights, if they are kPacked
-  int64_t narrow;  // H values, padded
-  int64_t record;
+  // Some gates of a product, whose columns are multiplied at once: all of them, or if they are
+  // narrower than H, one.
+  struct Block {
+    int product, first_gate, gates;
+    int64_t packed;  // where its weights lie in a group's
+    int64_t field;   // forward, its results; backward, the gradient that goes through its Rᵀ
+  };
+  std::vector<Block> blocks;
+
+  int64_t packed = 0;       // one group's weights, if they are kPacked
+  int64_t narrow, paneled;  // H values, padded to a cache line, and to a product's panel
   // Offsets in a record. State 0 comes last of the states, with room for a product's padding.
   int64_t state(int index) const { return operand - index * narrow; }
+  int64_t received(int product) const {
+    return operand + product * paneled;
+  }  // backward; 0 is state 0
   int64_t operand;
-  int64_t product;  // forward, state 0 · R; backward, the gradient that goes through Rᵀ
-  int64_t rounded;  // forward: state 0, rounded to a 16-bit type
+  int64_t rounded;  // forward: an operand, rounded to a 16-bit type
   int64_t totals;   // backward: one narrow row for each
+  int64_t kept;     // the rest is what the interpreter keeps between segments
 };
 
 // How many tasks share the rows of one group.

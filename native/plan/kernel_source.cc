@@ -17,7 +17,7 @@ std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& d
   const std::string constants =
       tensor ? constant("int", "kShape", tensor->shape) + constant("int", "kHidden", p.hidden) +
                    constant("bool", "kRolesApart", device.roles_apart)
-             : constant("bool", "kResident", std::get<PortablePlan>(plan).resident);
+             : constant("int", "kKind", static_cast<int>(std::get<PortablePlan>(plan).kind));
   const std::string family = tensor ? "tensor" : "portable";
   // The loop's name tells the passes apart in a profile.
   return "#define JAXRNN_LOOP " + family + (p.backward ? "_backward" : "_forward") +

@@ -19,14 +19,14 @@ struct PacketLayout : Tiling {
       : Tiling(shape, cell, dtype, backward),
         paired(dtype == Dtype::kBfloat16 && shape.exchange != Exchange::kBlock) {}
 
-  static constexpr int kProductWarps = kWarps, kMostPanels = 2, kMostGates = 8;
+  static constexpr int kProductWarps = kWarps, kMostPanels = 2, kMostGates = 8, kMostCrews = 2;
 
   // Without squads, the partial sums of many tiles would outgrow L2. A squad sends a row's
   // gradients from 16 lanes, and a heavy cell has no registers left for a count of tiles that
   // varies.
   constexpr bool exists() const {
-    if (gates > kMostGates || (squad > 1 && member_packets() > 16)) return false;
-    return tiles || (backward == (squad > 1) && (burden <= 4 || gates < 4));
+    if (gates == 0 || gates > kMostGates || (squad > 1 && member_packets() > 16)) return false;
+    return tiles || (!segmented() && backward == (squad > 1) && (burden <= 4 || gates < 4));
   }
 
   constexpr int team_blocks(int hidden) const {
@@ -114,15 +114,25 @@ struct PacketLayout : Tiling {
   constexpr int shared_mailbox_packets() const {
     return grid() ? 0 : mailbox_packets(largest_hidden() / units, rows());
   }
-  // A grid team's mailboxes in global memory, in packets. Forward, its blocks share them.
-  constexpr int64_t ring_packets(int blocks, int live_tiles) const {
-    if (!grid()) return 0;
+  // A reduction has a part from each warp of a row, and each crew two mailboxes for those.
+  constexpr int row_parts(int blocks) const { return blocks * ceil_div(row_threads(), 32); }
+  constexpr int parts_packets(int blocks) const {
+    return reductions ? 2 * crews() * rows() * row_parts(blocks) : 0;
+  }
+
+  // A grid team's global memory, in packets: the mailboxes, which its blocks share in the forward
+  // pass, and then those of the reductions.
+  constexpr int64_t ring_parts_at(int blocks, int live_tiles) const {
     const int mailbox = mailbox_packets(blocks, rows());
     return 2 * live_tiles * (backward ? blocks * (mailbox + pool_packets()) : mailbox);
   }
+  constexpr int64_t ring_packets(int blocks, int live_tiles) const {
+    return grid() ? ring_parts_at(blocks, live_tiles) + parts_packets(blocks) : 0;
+  }
 
   // Shared memory, in packets: barriers, a place to assemble outgoing packets, mailboxes, the
-  // buffers between the roles, the records, and the weights that are not in registers.
+  // buffers between the roles, the records, the reductions' barriers and mailboxes, and the
+  // weights that are not in registers.
   constexpr int staging_at() const { return 2 * most_tiles() * 8 / kPacketBytes; }
   constexpr int mailboxes_at() const {
     return round_up(
@@ -139,8 +149,12 @@ struct PacketLayout : Tiling {
     const int packets = backward ? operand_packets() : sums_packets();
     return round_up(buffers_at(live_tiles) + buffers(live_tiles) * packets, 8);
   }
-  constexpr int panel_at(int live_tiles) const {
+  constexpr int parts_at(int live_tiles) const {
     return records_at(live_tiles) + records_packets(live_tiles);
+  }
+  constexpr int panel_at(int live_tiles) const {
+    const int parts = grid() ? 0 : parts_packets(largest_hidden() / units);
+    return parts_at(live_tiles) + (parts ? round_up(kMostCrews + parts, 8) : 0);
   }
   constexpr int shared_bytes(int blocks, int live_tiles, int /*available*/) const {
     return (panel_at(live_tiles) + 32 * shared_fragments(blocks, kWarps)) * kPacketBytes;

@@ -24,14 +24,25 @@ JAXRNN_INLINE constexpr int rows_per_pass(int acc_bytes) { return acc_bytes == 4
 // 64-bit words that a thread has in flight while it waits for its team.
 constexpr int kWordsInFlight = 8;
 
+constexpr int kPointwiseThreads = 64;  // few, so that few units still reach many multiprocessors
+
+// The general kernel's workspace, in H numbers a row: an operand, the gates, and what is carried.
+JAXRNN_INLINE constexpr int general_lines(const CellSizes& cell) {
+  return 1 + cell.gates + cell.carried;
+}
+
+enum class PortableKind {
+  kGeneral,    // any size: a block to a row, and everything in global memory
+  kResident,   // tiles and teams, with the weights on chip as far as they fit
+  kPointwise,  // no product and no reduction: a thread to a unit
+};
+
 struct PortablePlan {
-  // False: the general kernel, with one block to a row and everything in global memory. It takes
-  // any size, and of the fields below it uses only `teams`.
-  bool resident;
-  int rows;   // in a tile
-  int units;  // owned by a block
-  int team;   // blocks in a team
-  int teams;  // in the launch; each takes every `teams`-th tile
+  PortableKind kind;  // only a resident plan uses more of the fields than `teams`
+  int rows;           // in a tile
+  int units;          // owned by a block
+  int team;           // blocks in a team
+  int teams;          // in the launch; each takes every `teams`-th tile
 
   // A block's product has 4·quads outputs and 4·slices·patches inputs, both padded with zeros.
   // One thread takes one quad of outputs and one slice of the inputs.

@@ -12,6 +12,9 @@ constexpr int kMostRows = 32;
 constexpr int64_t kMostTeams = 1 << 20;
 constexpr int64_t kMostMailboxBytes = 18 << 20;
 
+bool is_pointwise(const Problem& p) { return !p.cell.products && !p.cell.reductions; }
+bool can_reside(const Problem& p) { return p.cell.products && p.hidden <= kWidestResident; }
+
 int64_t weight_bytes(const Problem& p) {
   return p.cell.gates * p.hidden * p.hidden * size_of_acc(p.dtype);
 }
@@ -55,7 +58,8 @@ double scan_clocks(const Problem& p, const Device& device) {
   const double weights = static_cast<double>(p.groups) * p.cell.gates * p.hidden * p.hidden;
   const double multiply = multiply_clocks(p, weights * p.batch) * (matrix_units ? 0.4 : 2);
   const double read = 2 * weights * size_of(p.dtype) / kCacheBytesPerClock;
-  const double launches = p.batch == 1 ? 7000 : 11000;
+  const double launches =
+      (p.batch == 1 ? 7000 : 11000) * p.cell.phases() + 4000 * p.cell.reductions;
   return launches + std::max(multiply, read) / device.multiprocessors;
 }
 
@@ -79,7 +83,8 @@ double resident_clocks(const PortablePlan& plan, const Problem& p) {
     const int64_t round_trips = ceil_div(per_thread * acc / 4, kWordsInFlight);
     clocks += 900 + 600 * round_trips + (p.backward ? 4 : 2) * values * acc / kCacheBytesPerClock;
   }
-  return clocks;
+  return p.cell.phases() * clocks +
+         p.cell.reductions * (300 + 3 * p.hidden + (plan.team > 1 ? 1500 : 0));
 }
 
 // The plan with `units` units to a block, if it fits. `budget` is for the mailboxes.
@@ -87,7 +92,7 @@ std::optional<PortablePlan> plan_resident(const Problem& p, const Device& device
                                           int64_t budget) {
   const int hidden = static_cast<int>(p.hidden), acc = size_of_acc(p.dtype);
   PortablePlan plan{};
-  plan.resident = true;
+  plan.kind = PortableKind::kResident;
   plan.units = units;
   plan.team = ceil_div(hidden, units);
   plan.quads = ceil_div(p.backward ? hidden : p.cell.gates * units, kPatchSide);
@@ -137,7 +142,12 @@ PortablePlan plan_portable(const Problem& problem, const Device& device) {
 
   PortablePlan best{};
   best.teams = static_cast<int>(std::min(p.groups * p.batch, kMostTeams));
-  if (p.hidden < 1 || p.hidden > kWidestResident) return best;
+  if (is_pointwise(p)) {
+    best.kind = PortableKind::kPointwise;
+    best.teams = static_cast<int>(
+        std::min(ceil_div(p.groups * p.batch * p.hidden, kPointwiseThreads), kMostTeams));
+  }
+  if (p.hidden < 1 || !can_reside(p)) return best;
   const int largest = device.cooperative ? std::min(largest_team(p), device.multiprocessors) : 1;
   for (int team = 1, previous = 0; team <= largest; ++team) {
     const int units = static_cast<int>(ceil_div(p.hidden, team));
@@ -150,18 +160,21 @@ PortablePlan plan_portable(const Problem& problem, const Device& device) {
 }
 
 Workspace portable_workspace(const Problem& p) {
-  // The general kernel keeps each row's operand and product here.
-  const int64_t per_row = (p.cell.gates + 1) * p.hidden * size_of_acc(p.dtype);
-  if (p.hidden > kWidestResident) return {0, 0, per_row};
+  if (is_pointwise(p)) return {};
+  const int64_t per_row = general_lines(p.cell) * p.hidden * size_of_acc(p.dtype);
+  if (!can_reside(p)) return {0, 0, per_row};
   return {mailbox_budget(p), packing_budget(p), per_row};
 }
 
 Choice describe(const PortablePlan& plan, const Problem& p) {
-  if (!plan.resident) {
+  if (plan.kind == PortableKind::kPointwise)
+    return {"pointwise", "a thread for each unit", true, "", {{"blocks", plan.teams}}};
+  if (plan.kind == PortableKind::kGeneral) {
+    const bool preferred = !p.cell.products && p.hidden <= kWidestResident;
     return {"portable",
             "1 row a block, weights and state in global memory",
-            false,
-            "the hidden size is too large for the portable kernel to keep on chip",
+            preferred,
+            preferred ? "" : "the hidden size is too large for the portable kernel to keep on chip",
             {{"teams", plan.teams}, {"blocks", 1}, {"rows", 1}}};
   }
   const char* where = streamed_patches(plan, p) ? "on chip and streamed"

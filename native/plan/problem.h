@@ -35,6 +35,7 @@ JAXRNN_INLINE constexpr A round_up(A a, B b) {
 
 // The limits of a program. jaxrnn/_cells/program.py holds cells to them.
 constexpr int kMostGates = 16, kMostStates = 24, kMostVectors = 48, kMostSequences = 40;
+constexpr int kMostProducts = 8;
 
 enum class Storage { kReal, kAcc, kByte };  // a byte is a truth value
 
@@ -52,11 +53,39 @@ struct Sequence {
   }
 };
 
+// One of a step's products. It takes the first `depth` units of its operand to the first `width`
+// units of each of its gates, and the other units to zeros. 0 stands for all H.
+struct ProductShape {
+  int first_gate, gates;
+  int depth, width;
+
+  constexpr int64_t rows(int64_t hidden) const { return depth ? depth : hidden; }
+  constexpr int64_t units(int64_t hidden) const { return width ? width : hidden; }
+  constexpr int64_t columns(int64_t hidden) const { return gates * units(hidden); }
+  constexpr bool has(int gate) const { return gate >= first_gate && gate < first_gate + gates; }
+};
+
+// A step runs in *segments*. Between two, a row's units exchange data: in a product, which begins
+// the next *phase*, or else in up to kMostReduced reductions, of which the sums come first.
+constexpr int kMostReduced = 4;
+struct Segment {
+  int phase;
+  int sums, maxima;  // that follow it
+
+  constexpr int reduced() const { return sums + maxima; }
+};
+
 // What the planners need to know of a program.
 struct CellSizes {
   int gates, states, vectors, totals;
   int burden;    // on a thread's registers: 4 for an LSTM, and one more for each further number
   bool bounded;  // forward: whether the program knows a bound on state 0
+  int products;
+  int reductions;  // the segments that end in some
+  int carried;     // the numbers that a unit keeps from one segment for a later one
+
+  constexpr int phases() const { return products ? products : 1; }
+  constexpr int segments() const { return phases() + reductions; }
 };
 
 struct Program;
@@ -89,12 +118,12 @@ struct Workspace {
 // The program says how many there are of each kind, and gives each sequence's form. Past a row's
 // length, inputs are never read and outputs are written as zeros.
 struct Arrays {
-  const void* recurrent;             // real [V, D, H, G·H]
-  const void* vectors;               // acc [V, D, K, H]
-  const int32_t* lengths;            // [V, B], any values; null: all T
-  const void* initial[kMostStates];  // acc [V, D, B, H]; null: zeros
+  const void* recurrent[kMostProducts];  // real [V, D, rows, columns]
+  const void* vectors;                   // acc [V, D, K, H]
+  const int32_t* lengths;                // [V, B], any values; null: all T
+  const void* initial[kMostStates];      // acc [V, D, B, H]; null: zeros
   const void* inputs[kMostSequences];
-  void* outputs[kMostSequences];  // the first may be the first input itself
+  void* outputs[kMostSequences];  // a product's gates may be that input itself
   void* final[kMostStates];       // acc [V, D, B, H]
   void* totals;                   // acc [V, D, B, totals, H]: summed over time, not over rows
   void* workspace;

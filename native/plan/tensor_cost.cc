@@ -3,6 +3,8 @@
 namespace jaxrnn {
 namespace {
 
+constexpr int kRoomyCells = 48;  // the crowding past which the cells spill
+
 // A step lasts as long as one tile takes to go round, or as all tiles keep a role busy.
 struct Step {
   double latency, turn;
@@ -58,7 +60,13 @@ Step step_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts& c) 
   // A warp's first chunk of the second panel costs the block as much as every warp's would.
   const double second = panels > 1 ? std::min(1.0, panels - 0.75) : 0;
   const Load load{std::min(panels, 1.0) * l.gates / 4, second * l.gates / 4};
-  return l.grid() ? grid_step(l, plan, load, c) : on_chip_step(l, plan, load, c);
+  const Step round = l.grid() ? grid_step(l, plan, load, c) : on_chip_step(l, plan, load, c);
+  const double reduction = l.grid()                           ? c.grid_reduction
+                           : l.exchange == Exchange::kCluster ? c.cluster_reduction
+                                                              : c.block_reduction;
+  const double spills = c.spill * std::max(l.crowding() - kRoomyCells, 0) *
+                        ceil_div(plan.rows * l.row_threads() * plan.tiles, 32) / kWarps;
+  return {l.phases * round.latency + l.reductions * reduction + spills, l.phases * round.turn};
 }
 
 Step step_of(const BulkLayout& l, const TensorPlan& plan, const StepCosts& c) {
@@ -99,7 +107,7 @@ double scan_microseconds(const Problem& p) {
   const double weights = static_cast<double>(p.groups) * p.hidden * p.hidden * gates;
   const double product = std::max(weights * p.batch * size / 5e8, weights * size / 3e6);
   const double bytes = elements * (gates * (3 * size + 8) + 24) * (p.inference ? 0.63 : 1);
-  return p.steps * (7 + product + bytes / 2.5e6);
+  return p.steps * (7 * p.cell.phases() + 2.5 * p.cell.reductions + product + bytes / 2.5e6);
 }
 
 }  // namespace jaxrnn

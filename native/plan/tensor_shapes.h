@@ -61,7 +61,7 @@ constexpr int kPacketBytes = 16;  // the unit of every exchange: what one thread
 
 // A shape in one pass of one cell and type.
 struct Tiling : Shape {
-  int gates, states, totals, burden;
+  int gates, states, totals, burden, phases, reductions;
   bool backward;
   // float32 is multiplied as float16, which has TF32's precision, under power-of-two scales.
   bool scaled;
@@ -74,10 +74,15 @@ struct Tiling : Shape {
         states(cell.states),
         totals(cell.totals),
         burden(cell.burden),
+        phases(cell.phases()),
+        reductions(cell.reductions),
         backward(backward),
         scaled(dtype == Dtype::kFloat32),
         self_scaled(scaled && !backward && !cell.bounded) {}
 
+  // Whether a step has several segments. Its numbers then stay in registers, so a crew has one
+  // tile.
+  constexpr bool segmented() const { return phases > 1 || reductions > 0; }
   constexpr bool bulk() const { return exchange == Exchange::kBulk; }
   constexpr bool grid() const { return exchange == Exchange::kGrid || bulk(); }
 

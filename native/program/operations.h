@@ -10,7 +10,12 @@
   X(kInput, "input", 0)       /* block b of input sequence a */   \
   X(kVector, "vector", 0)     /* vector a */                      \
   X(kState, "state", 0)       /* state a, as the step finds it */ \
-  X(kProduct, "product", 0)   /* forward only: block a of state 0 times R */
+  X(kProduct, "product", 0)   /* forward, gate a; backward, the gradient of operand a */
+
+// Over all H units of the row, each of which gets the result.
+#define JAXRNN_REDUCTIONS(X) \
+  X(kSum, "sum", 1)          \
+  X(kLargest, "largest", 1) /* NaN if any is */
 
 // These give truth values.
 #define JAXRNN_PREDICATES(X)     \
@@ -70,11 +75,12 @@
 
 namespace jaxrnn {
 
+#define JAXRNN_OPERATIONS(X, FUNCTION) \
+  JAXRNN_LEAVES(X)                     \
+  JAXRNN_REDUCTIONS(X) JAXRNN_PREDICATES(X) JAXRNN_ARITHMETIC(X) JAXRNN_LIBRARY(FUNCTION)
+
 #define JAXRNN_CODE(code, name, operands) code,
-enum class Code {
-  JAXRNN_LEAVES(JAXRNN_CODE) JAXRNN_PREDICATES(JAXRNN_CODE) JAXRNN_ARITHMETIC(JAXRNN_CODE)
-      JAXRNN_LIBRARY(JAXRNN_CODE)
-};
+enum class Code { JAXRNN_OPERATIONS(JAXRNN_CODE, JAXRNN_CODE) };
 #undef JAXRNN_CODE
 
 struct CodeInfo {
@@ -84,12 +90,12 @@ struct CodeInfo {
 
 #define JAXRNN_NAMED(code, name, operands) {name, operands},
 #define JAXRNN_FUNCTION(code, function, operands) {#function, operands},
-inline constexpr CodeInfo kCodes[] = {JAXRNN_LEAVES(JAXRNN_NAMED) JAXRNN_PREDICATES(
-    JAXRNN_NAMED) JAXRNN_ARITHMETIC(JAXRNN_NAMED) JAXRNN_LIBRARY(JAXRNN_FUNCTION)};
+inline constexpr CodeInfo kCodes[] = {JAXRNN_OPERATIONS(JAXRNN_NAMED, JAXRNN_FUNCTION)};
 #undef JAXRNN_FUNCTION
 #undef JAXRNN_NAMED
 
 constexpr const CodeInfo& info(Code code) { return kCodes[static_cast<int>(code)]; }
+constexpr bool is_reduction(Code code) { return code == Code::kSum || code == Code::kLargest; }
 constexpr bool is_predicate(Code code) { return code >= Code::kLess && code < Code::kAdd; }
 constexpr bool is_library(Code code) { return code >= Code::kLog; }
 

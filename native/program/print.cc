@@ -4,6 +4,8 @@
 #include <cstring>
 #include <sstream>
 
+#include "program/schedule.h"
+
 namespace jaxrnn {
 namespace {
 
@@ -39,7 +41,7 @@ const char* infix_form(Code code) {
 bool is_forgiving(const Program& p) {
   return !p.backward && std::none_of(p.operations.begin(), p.operations.end(), [](const auto& op) {
     return is_library(op.code) || op.code == Code::kDivide || op.code == Code::kSqrt ||
-           op.code == Code::kExp;
+           op.code == Code::kExp || is_reduction(op.code);
   });
 }
 
@@ -62,7 +64,9 @@ class Printer {
         wide_(dtype == Dtype::kFloat64),
         stages_(stages_of(p)),
         depths_(depths_of(p)),
-        prepared_(prepared_values(p)) {
+        prepared_(prepared_values(p)),
+        schedule_(p),
+        carried_(schedule_.carry(schedule_.in_registers())) {
     out_.imbue(std::locale::classic());
     out_ << std::boolalpha;
   }
@@ -73,11 +77,18 @@ class Printer {
     constant("bool", "kBackward", p_.backward);
     constant("bool", "kForgiving", is_forgiving(p_));
     constant("unsigned", "kBounding", p_.bounding);
+    constant("int", "kOperations", p_.operations.size());
     constant("int", "kPrepared", std::max<size_t>(prepared_.size(), 1));
     out_ << "  static constexpr CellSizes sizes() { return {" << c.gates << ", " << c.states << ", "
-         << c.vectors << ", " << c.totals << ", " << c.burden << ", " << c.bounded << "}; }\n"
+         << c.vectors << ", " << c.totals << ", " << c.burden << ", " << c.bounded << ", "
+         << c.products << ", " << c.reductions << ", " << c.carried << "}; }\n"
          << "  static __device__ __forceinline__ V bound() { return " << literal(p_.bound)
          << "; }\n";
+    table("ProductShape", "product", p_.products, [](const ProductShape& s) {
+      return std::vector{s.first_gate, s.gates, s.depth, s.width};
+    });
+    table("Segment", "segment", schedule_.segments,
+          [](const Segment& s) { return std::vector{s.phase, s.sums, s.maxima}; });
     inputs();
     outputs();
     prepare();
@@ -92,9 +103,21 @@ class Printer {
     out_ << "  static constexpr " << type << " " << name << " = " << value << ";\n";
   }
 
+  // A function from an index to one of the `entries`.
+  template <class Entry, class Fields>
+  void table(const char* type, const char* name, const std::vector<Entry>& entries, Fields fields) {
+    out_ << "  static constexpr " << type << " " << name << "([[maybe_unused]] int i) {\n";
+    for (size_t i = 0; i < entries.size(); ++i) {
+      out_ << "    if (i == " << i << ") return {";
+      for (const int field : fields(entries[i])) out_ << field << ", ";
+      out_ << "};\n";
+    }
+    out_ << "    return {};\n  }\n";
+  }
+
   void begin_function(const char* parameter, const char* signature) {
-    out_ << "  template <class " << parameter << ">\n  static __device__ __forceinline__ "
-         << signature << " {\n";
+    out_ << "  template <" << parameter << ">\n  static __device__ __forceinline__ " << signature
+         << " {\n";
   }
 
   void port(size_t array, const Sequence& s, int first, unsigned passed_on = 0) {
@@ -104,7 +127,7 @@ class Printer {
 
   // An input that no operation reads gets no port.
   void inputs() {
-    begin_function("Visit", "void for_inputs(Visit visit)");
+    begin_function("class Visit", "void for_inputs(Visit visit)");
     int slots = 0;
     for (size_t i = 0; i < p_.inputs.size(); ++i) {
       bool read = false;
@@ -126,51 +149,80 @@ class Printer {
   }
 
   void outputs() {
-    begin_function("Visit", "void for_outputs(Visit visit)");
+    begin_function("class Visit", "void for_outputs(Visit visit)");
     int stores = 0;
-    for (size_t i = 0; i < p_.outputs.size(); stores += p_.outputs[i++].blocks)
+    for (size_t i = 0; i < p_.outputs.size(); stores += p_.outputs[i++].slots())
       port(i, p_.outputs[i], stores);
     out_ << "  }\n";
     constant("int", "kStores", std::max(stores, 1));
   }
 
+  // Each function has the fixed values too, and the compiler drops those that it does not use.
   void prepare() {
-    begin_function("M", "void prepare(const V* inputs, const V* vectors, V* prepared)");
-    values(Stage::kEarly);
+    begin_function("class M", "void prepare(const V* inputs, const V* vectors, V* prepared)");
+    for (size_t v = 0; v < stages_.size(); ++v) {
+      if (stages_[v] != Stage::kLate) define(v, expression(v));
+    }
     if (prepared_.empty()) out_ << "    prepared[0] = 0;\n";
     assign("prepared", prepared_);
     out_ << "  }\n";
   }
 
   void step() {
-    begin_function("M",
-                   "bool step(const V* prepared, const V* vectors, V* product, V* states, "
-                   "V* stores, V* totals)");
-    for (size_t i = 0; i < prepared_.size(); ++i)
-      out_ << "    const V v" << prepared_[i] << " = prepared[" << i << "];\n";
-    values(Stage::kLate);
+    begin_function("int kSegment, class M",
+                   "void step(const V* prepared, const V* vectors, V* states, Work<Cell>& work)");
+    for (size_t i = 0; i < prepared_.size(); ++i) define(prepared_[i], at("prepared", i));
+    for (size_t v = 0; v < stages_.size(); ++v) {
+      if (stages_[v] == Stage::kFixed || is_state(v)) define(v, expression(v));
+    }
+    for (int s = 0; s < p_.cell.segments(); ++s) {
+      out_ << "    if constexpr (kSegment == " << s << ") {\n";
+      segment(s);
+      if (s + 1 == p_.cell.segments()) results();
+      out_ << "    }\n";
+    }
+    out_ << "  }\n";
+  }
+
+  void segment(int s) {
+    for (size_t v = 0; v < stages_.size(); ++v) {
+      if (stages_[v] != Stage::kLate || is_state(v) || schedule_.segment_of[v] > s) continue;
+      if (schedule_.segment_of[v] == s) {
+        define(v, expression(v));
+        if (carried_.slots[v] >= 0)
+          assign("work.carried", {static_cast<int>(v)}, carried_.slots[v]);
+      } else if (schedule_.last_use[v] >= s) {
+        define(v, at("work.carried", carried_.slots[v]));
+      }
+    }
+    const Segment& own = schedule_.segments[s];
+    if (!p_.backward || own.reduced() || p_.products.empty())
+      return assign("work.passed", schedule_.given[s]);
+    assign("work.product", schedule_.given[s], p_.products[p_.product_in(own.phase)].first_gate);
+  }
+
+  void results() {
     std::vector<int> stores;
     for (const auto& blocks : p_.stores) stores.insert(stores.end(), blocks.begin(), blocks.end());
     assign("states", p_.states);
-    assign("stores", stores);
-    assign("product", p_.gradient);
-    assign("totals", p_.totals);
-    out_ << "    return " << (p_.backward ? "false" : name(p_.restart) + " != 0") << ";\n  }\n";
+    assign("work.stores", stores);
+    assign("work.totals", p_.totals);
+    if (!p_.backward) out_ << "    work.restart = " << name(p_.restart) << " != 0;\n";
   }
 
-  // Each function has the fixed values too, and the compiler drops those that it does not use.
-  void values(Stage stage) {
-    for (size_t v = 0; v < stages_.size(); ++v) {
-      if (stages_[v] != stage && stages_[v] != Stage::kFixed) continue;
-      out_ << "    [[maybe_unused]] const V v" << v << " = " << expression(v) << ";\n";
-    }
+  void define(size_t value, const std::string& as) {
+    out_ << "    [[maybe_unused]] const V v" << value << " = " << as << ";\n";
   }
 
-  void assign(const char* array, const std::vector<int>& values) {
+  void assign(const char* array, const std::vector<int>& values, int first = 0) {
     for (size_t i = 0; i < values.size(); ++i)
-      out_ << "    " << array << "[" << i << "] = v" << values[i] << ";\n";
+      out_ << "    " << at(array, first + i) << " = " << name(values[i]) << ";\n";
   }
 
+  bool is_state(size_t value) const { return p_.operations[value].code == Code::kState; }
+  static std::string at(const char* array, size_t i) {
+    return array + ("[" + std::to_string(i) + "]");
+  }
   static std::string name(int value) { return "v" + std::to_string(value); }
 
   // The term of a sum that is a product, and rounds only with the sum; -1 if none. Left to choose,
@@ -180,8 +232,10 @@ class Printer {
     if (op.code != Code::kAdd && op.code != Code::kSubtract) return -1;
     const auto depth = [&](int term) {
       const int of = op.operand(term);
-      return p_.operations[of].code == Code::kMultiply && stages_[of] == stages_[v] ? depths_[of]
-                                                                                    : 0;
+      const bool near =
+          stages_[of] == stages_[v] &&
+          (stages_[v] != Stage::kLate || schedule_.segment_of[of] == schedule_.segment_of[v]);
+      return p_.operations[of].code == Code::kMultiply && near ? depths_[of] : 0;
     };
     return depth(1) > depth(0) ? 1 : depth(0) ? 0 : -1;
   }
@@ -194,14 +248,16 @@ class Printer {
       return "M::multiply_add(" + (sign(term) + name(product.a)) + ", " + name(product.b) + ", " +
              sign(1 - term) + name(op.operand(1 - term)) + ")";
     }
-    const auto at = [](const char* array, int i) {
-      return array + ("[" + std::to_string(i) + "]");
-    };
     if (op.code == Code::kConstant) return literal(op.number);
     if (op.code == Code::kInput) return at("inputs", first_slots_[op.a] + op.b);
     if (op.code == Code::kVector) return at("vectors", op.a);
     if (op.code == Code::kState) return at("states", op.a);
-    if (op.code == Code::kProduct) return at("product", op.a);
+    if (op.code == Code::kProduct) return p_.backward ? "work.passed[0]" : at("work.product", op.a);
+    if (is_reduction(op.code)) {
+      const std::vector<int>& all = schedule_.reduced[schedule_.segment_of[v] - 1];
+      return at("work.passed",
+                std::find(all.begin(), all.end(), static_cast<int>(v)) - all.begin());
+    }
     const std::string function = info(op.code).name,
                       call = info(op.code).operands > 1 ? "(#, #)" : "(#)";
     const std::string form = infix_form(op.code)   ? infix_form(op.code)
@@ -228,6 +284,8 @@ class Printer {
   const bool wide_;
   const std::vector<Stage> stages_;
   const std::vector<int> depths_, prepared_;
+  const Schedule schedule_;
+  const Carried carried_;
   std::vector<int> first_slots_;  // of each input
   std::ostringstream out_;
 };

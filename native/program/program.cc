@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "program/schedule.h"
+
 namespace jaxrnn {
 namespace {
 
@@ -60,9 +62,19 @@ std::vector<Sequence> read_sequences(Reader& in, bool outputs) {
   std::vector<Sequence> sequences(in.integer("the count of sequences", !outputs, kMostSequences));
   for (Sequence& s : sequences) {
     s.storage = static_cast<Storage>(in.integer("a sequence's storage", 0, outputs ? 1 : 2));
-    s.blocks = in.integer("a sequence's blocks", outputs, kMostGates);
+    s.blocks = in.integer("a sequence's blocks", 0, kMostGates);
   }
   return sequences;
+}
+
+void read_products(Reader& in, Program& p) {
+  p.products.resize(p.cell.products = in.integer("the count of products", 0, kMostProducts));
+  for (ProductShape& shape : p.products) {
+    shape.first_gate = p.cell.gates;
+    p.cell.gates += shape.gates = in.integer("a product's gates", 1, kMostGates - p.cell.gates);
+    shape.depth = in.integer("a product's depth", 0, INT32_MAX);
+    shape.width = in.integer("a product's width", 0, INT32_MAX);
+  }
 }
 
 Operation read_operation(Reader& in, const Program& p) {
@@ -71,7 +83,8 @@ Operation read_operation(Reader& in, const Program& p) {
   if (op.code == Code::kVector) op.a = in.index("a vector's index", p.cell.vectors);
   if (op.code == Code::kState) op.a = in.index("a state's index", p.cell.states);
   if (op.code == Code::kProduct)
-    op.a = in.index("a product's index", p.backward ? 0 : p.cell.gates);
+    op.a = in.integer("a product's index", p.backward,
+                      (p.backward ? p.cell.products : p.cell.gates) - 1);
   if (op.code == Code::kInput) {
     op.a = in.index("an input's index", p.inputs.size());
     op.b = in.index("an input's block", p.inputs[op.a].slots());
@@ -88,43 +101,58 @@ int burden_of(const Program& p) {
   int slots = 0;
   for (const Operation& op : p.operations) slots += op.code == Code::kInput;
   const int prepared = static_cast<int>(prepared_values(p).size());
-  const int beyond = 2 * p.cell.states + slots + prepared - (p.backward ? 19 : 14);
+  const int beyond = 2 * p.cell.states + slots + prepared + p.cell.carried - (p.backward ? 19 : 14);
   return std::max(p.cell.vectors, p.cell.totals) + std::max(beyond, 0);
 }
 
 Failure read_program(Reader in, Program& p) {
   in.integer("its format", kProgramFormat, kProgramFormat);
   p.backward = in.integer("its pass", 0, 1);
-  p.cell.gates = in.integer("the count of gates", 1, kMostGates);
+  read_products(in, p);
   p.cell.states = in.integer("the count of states", 1, kMostStates);
   p.cell.vectors = in.integer("the count of vectors", 0, kMostVectors);
   p.cell.totals = in.integer("the count of totals", 0, p.backward ? kMostVectors + kMostStates : 0);
   p.inputs = read_sequences(in, false);
   p.outputs = read_sequences(in, true);
-  if (p.inputs[0].storage != Storage::kReal || p.inputs[0].blocks != p.cell.gates)
-    in.fail("its first input is not the gates");
+  for (size_t i = 0; i < p.products.size(); ++i) {
+    if (i >= p.inputs.size() || p.inputs[i].storage != Storage::kReal ||
+        p.inputs[i].blocks != p.products[i].gates)
+      in.fail("its first inputs are not the gates");
+  }
   const size_t values = in.integer("the count of operations", 1, kMostOperations);
   while (p.operations.size() < values) p.operations.push_back(read_operation(in, p));
 
   p.states = in.indices("a state's slot", p.cell.states, values);
   for (const Sequence& s : p.outputs)
-    p.stores.push_back(in.indices("an output's slot", s.blocks, values));
+    p.stores.push_back(in.indices("an output's slot", s.slots(), values));
   if (p.backward) {
     p.gradient = in.indices("a gradient's slot", p.cell.gates, values);
     p.totals = in.indices("a total's slot", p.cell.totals, values);
   } else {
+    p.operands = in.indices("an operand's slot", p.cell.phases() - 1, values);
     p.bounding = in.index("the set of bounding states", size_t{1} << p.cell.states);
-    p.cell.bounded = p.bounding & 1;
+    p.cell.bounded = p.bounding & 1 && p.cell.products == 1;
     p.bound = in.number("the bound");
     if (!(p.bound >= 0 && p.bound <= 1e30)) in.fail("its bound is not a magnitude");
     p.restart = in.index("the restart's slot", values);
   }
   if (!in.exhausted()) in.fail("words follow its end");
-  if (!in.failure) p.cell.burden = burden_of(p);
+  if (in.failure) return in.failure;
+  const Schedule schedule(p);
+  if (!schedule.causal) in.fail("a product waits for its own result");
+  p.cell.reductions = static_cast<int>(schedule.segments.size()) - p.cell.phases();
+  p.cell.carried = schedule.carry(schedule.in_registers()).count;
+  p.cell.burden = burden_of(p);
   return in.failure;
 }
 
 }  // namespace
+
+bool Program::fits(int64_t hidden) const {
+  return std::all_of(products.begin(), products.end(), [&](const ProductShape& shape) {
+    return shape.depth <= hidden && shape.width <= hidden;
+  });
+}
 
 Failure intern_program(const int64_t* words, size_t count, const Program*& program) {
   static std::mutex mutex;
@@ -139,46 +167,6 @@ Failure intern_program(const int64_t* words, size_t count, const Program*& progr
   }
   program = &found->second;
   return {};
-}
-
-std::vector<int> results_of(const Program& p) {
-  std::vector<int> results = p.states;
-  const auto add = [&](const auto& more) {
-    results.insert(results.end(), more.begin(), more.end());
-  };
-  for (const auto& blocks : p.stores) add(blocks);
-  add(p.gradient);
-  add(p.totals);
-  if (!p.backward) results.push_back(p.restart);
-  return results;
-}
-
-std::vector<Stage> stages_of(const Program& p) {
-  std::vector<Stage> stages;
-  for (const Operation& op : p.operations) {
-    Stage stage = op.code == Code::kState || op.code == Code::kProduct ? Stage::kLate
-                  : op.code == Code::kInput                            ? Stage::kEarly
-                                                                       : Stage::kFixed;
-    for (int i = 0; i < info(op.code).operands; ++i) stage = std::max(stage, stages[op.operand(i)]);
-    stages.push_back(stage);
-  }
-  return stages;
-}
-
-std::vector<int> prepared_values(const Program& p) {
-  const std::vector<Stage> stages = stages_of(p);
-  std::vector<bool> wanted(stages.size());
-  for (int value : results_of(p)) wanted[value] = true;
-  for (size_t v = 0; v < stages.size(); ++v) {
-    const Operation& op = p.operations[v];
-    for (int i = 0; stages[v] == Stage::kLate && i < info(op.code).operands; ++i)
-      wanted[op.operand(i)] = true;
-  }
-  std::vector<int> prepared;
-  for (size_t v = 0; v < stages.size(); ++v) {
-    if (wanted[v] && stages[v] == Stage::kEarly) prepared.push_back(static_cast<int>(v));
-  }
-  return prepared;
 }
 
 }  // namespace jaxrnn

@@ -1,11 +1,14 @@
 // One pass of a cell, as data: what one unit of one batch row computes in one step.
 //
 // A program knows nothing of derivatives. In either pass a step reads its states, vectors and
-// inputs, and gives new states and outputs. The passes differ only around the product:
+// inputs, and gives new states and outputs. The passes differ only around the products, each of
+// which has a matrix R and some of the gates:
 //
-//   forward    steps run first to last. Each begins with product = real(state 0) · R.
-//   backward   steps run last to first. Each ends with state 0 += `gradient` · Rᵀ, and adds
-//              `totals` to sums that start from zero. A kernel may round that gradient to real.
+//   forward    steps run first to last, and so do products: gates = real(operand) · R. The first
+//              operand is state 0, and each of the others may depend on the products before it.
+//   backward   both run last to first. A product gives its operand `gradient` · Rᵀ, which for the
+//              first is added to state 0. A kernel may round that gradient to real. A step also
+//              adds `totals` to sums that start from zero.
 //
 // It crosses the FFI as 64-bit words, in the order of `read_program`. It holds only listed
 // operations and numbers, so nothing that a user wrote reaches a compiler.
@@ -36,12 +39,14 @@ struct Operation {
 struct Program {
   bool backward;
   CellSizes cell;
-  std::vector<Sequence> inputs, outputs;  // the first input is real, and has a block for each gate
+  std::vector<ProductShape> products;
+  std::vector<Sequence> inputs, outputs;  // input i, for product i: real, a block for each gate
   std::vector<Operation> operations;
 
   // The values that a step gives.
   std::vector<int> states;
   std::vector<std::vector<int>> stores;  // [output][block]
+  std::vector<int> operands;             // forward: of each product but the first
   std::vector<int> gradient;             // backward: one for each gate
   std::vector<int> totals;               // backward
 
@@ -51,20 +56,14 @@ struct Program {
   uint32_t bounding;
   double bound;
   int restart;
+
+  bool fits(int64_t hidden) const;  // whether the products' sizes are within that
+
+  // The product whose gates a phase takes, or whose gradient it gives.
+  int product_in(int phase) const { return backward ? cell.products - 1 - phase : phase; }
 };
 
 // Checks the words, and gives their program. It is kept for good, and equal words give one address.
 Failure intern_program(const int64_t* words, size_t count, const Program*& program);
-
-// Every value that a step gives.
-std::vector<int> results_of(const Program& program);
-
-// When a value is known: before the loop, once the step's inputs are, or only with its states.
-enum class Stage { kFixed, kEarly, kLate };
-std::vector<Stage> stages_of(const Program& program);
-
-// The early values that late operations or the results use. A time loop computes them while it
-// waits for the product.
-std::vector<int> prepared_values(const Program& program);
 
 }  // namespace jaxrnn

@@ -76,18 +76,26 @@ void Case::mix_scales(const Problem& p) {
 }
 
 void Case::draw_gates(const Problem& p, int64_t position, int64_t unit, double scale) {
-  for (int k = 0; k < p.cell.gates; ++k) {
-    forward_.inputs[0].draw((position * p.cell.gates + k) * p.hidden + unit, kGateScale * scale,
-                            random_);
+  for (int i = 0; i < p.cell.products; ++i) {
+    const int gates = p.program->products[i].gates;
+    for (int k = 0; k < gates; ++k)
+      forward_.inputs[i].draw((position * gates + k) * p.hidden + unit, kGateScale * scale,
+                              random_);
   }
 }
 
-// Its inputs are the residuals, the forward pass's inputs after the gates, and the cotangents.
+// Its inputs are the residuals but the operands, the forward pass's inputs after the gates, and the
+// cotangents.
 Operands Case::backward_operands(const Results& forward) const {
   Operands in{forward_.recurrent, forward_.vectors, forward_.lengths, backward_.initial,
               backward_.inputs};
-  const auto next = std::copy_n(forward.outputs.begin(), cell_.residuals(), in.inputs.begin());
-  std::copy(forward_.inputs.begin() + 1, forward_.inputs.end(), next);
+  const Program& program = *cell_.forward;
+  std::vector<Array> saved(forward.outputs.begin(), forward.outputs.begin() + cell_.residuals());
+  const int sums = std::count_if(program.outputs.begin(), program.outputs.end(),
+                                 [](const Sequence& s) { return s.blocks == 0; });
+  saved.erase(saved.end() - sums - program.operands.size(), saved.end() - sums);
+  const auto next = std::copy(saved.begin(), saved.end(), in.inputs.begin());
+  std::copy(forward_.inputs.begin() + program.cell.products, forward_.inputs.end(), next);
   std::copy_n(forward_.initial.rbegin(), cell_.held, in.initial.rbegin());
   return in;
 }

@@ -48,14 +48,18 @@ Problem problem_of(const Program& program, Dtype real, const Call& c, bool exact
 Operands draw_operands(const Problem& p, bool ragged, std::mt19937& random) {
   const int64_t units = p.groups * p.hidden;
   Operands in;
-  in.recurrent = {p.dtype, units * p.cell.gates * p.hidden, 1 / std::sqrt(p.hidden), random};
+  for (const ProductShape& shape : p.program->products) {
+    const int64_t rows = shape.rows(p.hidden);
+    in.recurrent.emplace_back(p.dtype, p.groups * rows * shape.columns(p.hidden),
+                              1 / std::sqrt(rows), random);
+  }
   in.vectors = {acc_of(p), units * p.cell.vectors, 0.5, random};
   for (int64_t i = 0; ragged && i < p.groups / p.directions * p.batch; ++i)
     in.lengths.push_back(static_cast<int>(random() % (p.steps + 4)) - 1);
   for (int s = 0; s < p.cell.states; ++s)
     in.initial.emplace_back(acc_of(p), units * p.batch, 1, random);
   for (const Sequence& s : p.program->inputs) {
-    const double scale = in.inputs.empty() ? kGateScale : 1;
+    const double scale = in.inputs.size() < in.recurrent.size() ? kGateScale : 1;
     Array& input = in.inputs.emplace_back(sequence_array(p, s));
     for (int64_t i = 0; i < input.size(); ++i) input.draw(i, scale, random);
   }
@@ -68,19 +72,20 @@ Results run_pass(const Backend& backend, const Problem& p, Operands in, bool in_
   Results out{
       {}, std::vector(p.cell.states, Array(acc_of(p), state)), {acc_of(p), state * p.cell.totals}};
   for (const Sequence& s : p.program->outputs) out.outputs.push_back(sequence_array(p, s));
-  if (in_place) out.outputs[0] = in.inputs[0];
+  const int shared = in_place ? p.cell.products : 0;
+  std::copy_n(in.inputs.begin(), shared, out.outputs.begin());
 
   const auto place = [&](Array& a) { return backend.memory.place(a.data(), a.bytes()); };
   const auto place_all = [&](std::vector<Array>& arrays, auto* pointers) {
     std::transform(arrays.begin(), arrays.end(), pointers, place);
   };
   Arrays a{};
-  a.recurrent = place(in.recurrent), a.vectors = place(in.vectors), a.totals = place(out.totals);
+  place_all(in.recurrent, a.recurrent), a.vectors = place(in.vectors), a.totals = place(out.totals);
   a.lengths = static_cast<int32_t*>(
       backend.memory.place(in.lengths.data(), in.lengths.size() * sizeof(int32_t)));
   place_all(in.initial, a.initial), place_all(in.inputs, a.inputs);
   place_all(out.final, a.final), place_all(out.outputs, a.outputs);
-  if (in_place) a.inputs[0] = a.outputs[0];
+  std::copy_n(a.outputs, shared, a.inputs);
   backend.run(p, a);
   backend.memory.fetch();
   return out;

@@ -40,96 +40,128 @@ double apply(Code code, double a, double b, double c) {
   // clang-format on
 }
 
-// One batch row on its way through time.
+// One batch row on its way through time. It knows no segments: it computes each value, for all
+// units, when another first asks for it.
 class RowLoop {
  public:
-  RowLoop(const Problem& p, const Operands& in, const Numbers& weights, int64_t group, int64_t row)
-      : program_(*p.program),
+  RowLoop(const Problem& p, const Operands& in, const std::vector<Numbers>& weights, int64_t group,
+          int64_t row)
+      : p_(*p.program),
         in_(in),
         weights_(weights),
         H_(p.hidden),
         group_(group),
         index_(group * p.batch + row),
-        values_(program_.operations.size()),
-        product_(p.cell.gates * H_),
         totals_(p.cell.totals * H_) {
     for (const Array& initial : in.initial) {
-      for (int64_t u = 0; u < H_; ++u) states_.push_back(initial[index_ * H_ + u]);
+      Numbers& state = states_.emplace_back();
+      for (int64_t u = 0; u < H_; ++u) state.push_back(initial[index_ * H_ + u]);
     }
   }
 
   void step(int64_t position, const std::function<bool(const UnitStep&)>& redraw, Results& out) {
-    const size_t width = product_.size();
     double largest = 0;
-    std::fill(product_.begin(), product_.end(), 0);
-    for (int64_t k = 0; !program_.backward && k < H_; ++k) {
-      const double factor = states_[k];
-      largest = std::max(largest, std::abs(factor));
-      for (size_t j = 0; j < width; ++j) product_[j] += factor * weights_[k * width + j];
+    for (const double operand : states_[0]) largest = std::max(largest, std::abs(operand));
+    position_ = position, products_.clear();
+    for (bool again = true; again;) {
+      values_.assign(p_.operations.size(), {});
+      products_.resize(std::min<size_t>(products_.size(), 1));  // the first has no gates in it
+      products_.resize(p_.products.size());
+      kinks_.assign(H_, INFINITY);
+      for (size_t v = 0; v < values_.size(); ++v) value(v);
+      again = false;
+      for (int64_t u = 0; redraw && u < H_; ++u) again |= redraw({position, u, largest, kinks_[u]});
     }
-    for (int64_t u = 0; u < H_; ++u) {
-      for (bool again = true; again;) {
-        const double nearest_kink = compute(position, u);
-        again = redraw && redraw({position, u, largest, nearest_kink});
-      }
-      store(position, u, out);
-    }
-    for (int64_t k = 0; program_.backward && k < H_; ++k)
-      states_[k] += std::inner_product(product_.begin(), product_.end(), &weights_[k * width], 0.0);
+    store(out);
   }
 
   void finish(Results& out) const {
-    for (size_t i = 0; i < states_.size(); ++i)
-      out.final[i / H_].set(index_ * H_ + i % H_, states_[i]);
+    for (size_t s = 0; s < states_.size(); ++s) {
+      for (int64_t u = 0; u < H_; ++u) out.final[s].set(index_ * H_ + u, states_[s][u]);
+    }
     for (size_t i = 0; i < totals_.size(); ++i)
       out.totals.set(index_ * totals_.size() + i, totals_[i]);
   }
 
  private:
-  double leaf(const Operation& op, int64_t position, int64_t u) const {
-    if (op.code == Code::kConstant) return op.number;
-    if (op.code == Code::kState) return states_[op.a * H_ + u];
-    if (op.code == Code::kProduct) return product_[op.a * H_ + u];
-    if (op.code == Code::kVector)
-      return in_.vectors[(group_ * program_.cell.vectors + op.a) * H_ + u];
-    const int blocks = program_.inputs[op.a].blocks;
-    return in_.inputs[op.a][blocks ? (position * blocks + op.b) * H_ + u : position];
+  // Forward, its gates as [gate][unit]. Backward, the gradient of its operand.
+  const Numbers& product(int k) {
+    if (!products_[k].empty()) return products_[k];
+    const ProductShape& shape = p_.products[k];
+    const int64_t units = shape.units(H_);
+    Numbers result((p_.backward ? 1 : shape.gates) * H_);
+    for (int g = 0; g < shape.gates; ++g) {
+      const Numbers& factor = p_.backward ? value(p_.gradient[shape.first_gate + g])
+                              : k         ? value(p_.operands[k - 1])
+                                          : states_[0];
+      for (int64_t i = 0; i < shape.rows(H_); ++i) {
+        const double* line = &weights_[k][(i * shape.gates + g) * units];
+        if (p_.backward) result[i] += std::inner_product(line, line + units, factor.begin(), 0.0);
+        for (int64_t u = 0; !p_.backward && u < units; ++u)
+          result[g * H_ + u] += factor[i] * line[u];
+      }
+    }
+    return products_[k] = result;
   }
 
-  double compute(int64_t position, int64_t u) {
-    double nearest_kink = INFINITY;
-    for (size_t v = 0; v < values_.size(); ++v) {
-      const Operation& op = program_.operations[v];
-      if (!info(op.code).operands) {
-        values_[v] = leaf(op, position, u);
-        continue;
-      }
-      values_[v] = apply(op.code, values_[op.a], values_[op.b], values_[op.c]);
+  double leaf(const Operation& op, int64_t u) {
+    if (op.code == Code::kConstant) return op.number;
+    if (op.code == Code::kState) return states_[op.a][u];
+    if (op.code == Code::kProduct) {
+      if (p_.backward) return product(op.a)[u];
+      int k = 0;
+      while (!p_.products[k].has(op.a)) ++k;
+      return product(k)[(op.a - p_.products[k].first_gate) * H_ + u];
+    }
+    if (op.code == Code::kVector) return in_.vectors[(group_ * p_.cell.vectors + op.a) * H_ + u];
+    const int blocks = p_.inputs[op.a].blocks;
+    return in_.inputs[op.a][blocks ? (position_ * blocks + op.b) * H_ + u : position_];
+  }
+
+  const Numbers& value(int v) {
+    if (!values_[v].empty()) return values_[v];
+    const Operation& op = p_.operations[v];
+    const int count = info(op.code).operands;
+    Numbers result(H_);
+    if (is_reduction(op.code)) {
+      const Code join = op.code == Code::kSum ? Code::kAdd : Code::kMax;
+      const Numbers& terms = value(op.a);
+      result.assign(H_, std::accumulate(terms.begin() + 1, terms.end(), terms[0],
+                                        [&](double a, double b) { return apply(join, a, b, 0); }));
+    }
+    for (int64_t u = 0; !is_reduction(op.code) && u < H_; ++u) {
+      double x[3] = {};
+      for (int i = 0; i < count; ++i) x[i] = value(op.operand(i))[u];
+      result[u] = count ? apply(op.code, x[0], x[1], x[2]) : leaf(op, u);
       if (op.code == Code::kLess || op.code == Code::kLessEqual || op.code == Code::kMin ||
           op.code == Code::kMax) {
-        nearest_kink = std::min(nearest_kink, std::abs(values_[op.a] - values_[op.b]));
+        kinks_[u] = std::min(kinks_[u], std::abs(x[0] - x[1]));
       }
     }
-    return nearest_kink;
+    return values_[v] = result;
   }
 
-  void store(int64_t position, int64_t u, Results& out) {
-    const Program& p = program_;
-    for (size_t i = 0; i < p.states.size(); ++i) states_[i * H_ + u] = values_[p.states[i]];
-    for (size_t i = 0; i < p.gradient.size(); ++i) product_[i * H_ + u] = values_[p.gradient[i]];
-    for (size_t i = 0; i < p.totals.size(); ++i) totals_[i * H_ + u] += values_[p.totals[i]];
-    for (size_t i = 0; i < p.stores.size(); ++i) {
-      const size_t blocks = p.stores[i].size();
-      for (size_t b = 0; b < blocks; ++b)
-        out.outputs[i].set((position * blocks + b) * H_ + u, values_[p.stores[i][b]]);
+  void store(Results& out) {
+    for (size_t s = 0; s < states_.size(); ++s) states_[s] = values_[p_.states[s]];
+    for (int64_t u = 0; u < H_; ++u) {
+      if (p_.backward && p_.cell.products) states_[0][u] += product(0)[u];
+      for (size_t i = 0; i < p_.totals.size(); ++i) totals_[i * H_ + u] += values_[p_.totals[i]][u];
+      for (size_t i = 0; i < p_.stores.size(); ++i) {
+        const int blocks = p_.outputs[i].blocks;
+        if (blocks == 0 && u == 0) out.outputs[i].set(position_, values_[p_.stores[i][0]][0]);
+        for (int b = 0; b < blocks; ++b)
+          out.outputs[i].set((position_ * blocks + b) * H_ + u, values_[p_.stores[i][b]][u]);
+      }
     }
   }
 
-  const Program& program_;
+  const Program& p_;
   const Operands& in_;
-  const Numbers& weights_;
+  const std::vector<Numbers>& weights_;
   const int64_t H_, group_, index_;
-  Numbers values_, states_, product_, totals_;  // the last three as [block][unit]
+  int64_t position_ = 0;
+  std::vector<Numbers> values_, states_, products_;
+  Numbers kinks_, totals_;  // the totals as [total][unit]
 };
 
 Array zeros(int64_t size) {
@@ -155,11 +187,13 @@ Results evaluate(const Problem& p, const Operands& in,
   const int64_t state = p.groups * p.batch * p.hidden;
   Results out{{}, std::vector(p.cell.states, zeros(state)), zeros(state * p.cell.totals)};
   for (const Sequence& s : p.program->outputs)
-    out.outputs.push_back(zeros(state * p.steps * s.blocks));
-  Numbers weights(p.hidden * p.cell.gates * p.hidden);
+    out.outputs.push_back(zeros(p.groups * p.batch * p.steps * s.width(p.hidden)));
   for (int64_t group = 0; group < p.groups; ++group) {
-    for (size_t i = 0; i < weights.size(); ++i)
-      weights[i] = in.recurrent[group * weights.size() + i];
+    std::vector<Numbers> weights;
+    for (const Array& matrices : in.recurrent) {
+      Numbers& own = weights.emplace_back(matrices.size() / p.groups);
+      for (size_t i = 0; i < own.size(); ++i) own[i] = matrices[group * own.size() + i];
+    }
     const bool reversed = (p.reverse || group % p.directions == 1) != p.backward;
     for (int64_t row = 0; row < p.batch; ++row) {
       RowLoop loop(p, in, weights, group, row);

@@ -12,7 +12,8 @@ namespace jaxrnn {
 
 // What a pass reads, as `Arrays` describes it. What is absent is empty.
 struct Operands {
-  Array recurrent, vectors;
+  std::vector<Array> recurrent;
+  Array vectors;
   std::vector<int32_t> lengths;
   std::vector<Array> initial, inputs;
 };

@@ -43,9 +43,10 @@ def evaluator(real):
 
     def run(x):
         zeros, types = jnp.zeros_like(x), [x.dtype] * len(FUNCTIONS)
-        arguments = (jnp.zeros((5, 5), real), zeros, [zeros[0]], [x])
+        arguments = ([jnp.zeros((5, 5), real)], [zeros], [zeros[0]], [x])
         cell = Cell("functions", 1, step)
-        return run_cell(cell, *arguments, output_dtypes=types, implementation="native")[1]
+        options = {"steps": len(x), "real": real, "implementation": "native"}
+        return run_cell(cell, *arguments, output_dtypes=types, **options)[1]
 
     x = x.reshape(2, -1, 5)
     return x, compile_with([FORWARD], run, x)
@@ -70,9 +71,9 @@ def rotate(steps, states):
         return [b, c, a + a + products[0] + gates[0]], [a]
 
     rows, hidden = states[0].shape
-    arguments = (jnp.zeros((hidden, hidden)), jnp.zeros((steps, rows, hidden)), states, [])
+    arguments = ([jnp.zeros((hidden, hidden))], [jnp.zeros((steps, rows, hidden))], states, [])
     options = {"output_dtypes": [jnp.dtype("float32")], "implementation": "native"}
-    return run_cell(Cell("rotate", 1, step), *arguments, **options)
+    return run_cell(Cell("rotate", 1, step), *arguments, steps=steps, real="float32", **options)
 
 
 def test_states_may_trade_places():

@@ -9,7 +9,7 @@ from helpers import BACKWARD, FORWARD, assert_close, restricted, run_with, toler
 from kernel_shapes import SHAPES, require
 
 import jaxrnn
-from jaxrnn._cells.cell import Cell
+from jaxrnn._cells.cell import Cell, Kind
 from jaxrnn._recurrence.general import run_cell
 
 SETS, STEPS = 2, 6
@@ -31,10 +31,13 @@ def draw(cell, states, shapes, real, batch, hidden):
 
     inputs = [input_(*spec.split()) for spec in shapes]
     floats = [x if x.dtype.kind not in "bi" else None for x in inputs]
-    width = cell.gates * hidden
-    recurrent = uniform(real, hidden, width, scale=hidden**-0.5)
+    recurrent = [
+        uniform(real, depth or hidden, gates * (width or hidden), scale=hidden**-0.5)
+        for gates, depth, width in cell.products
+    ]
+    gates = [uniform(real, STEPS, batch, product.gates * hidden) for product in cell.products]
     starts = [uniform(acc, batch, hidden) for _ in range(states)]
-    return (recurrent, uniform(real, STEPS, batch, width), starts, floats), inputs
+    return (recurrent, gates, starts, floats), inputs
 
 
 def plain_scan(cell, recurrent, gates, states, inputs, reverse):
@@ -42,8 +45,16 @@ def plain_scan(cell, recurrent, gates, states, inputs, reverse):
 
     def step(states, xs):
         operand = cell.operand(states, xs[1]) if cell.operand else states[0]
-        blocks = (jnp.split(a, cell.gates, -1) for a in (operand @ recurrent, xs[0]))
-        return tuple(map(list, cell.step(*blocks, states, xs[1])))
+        added = [block for x in xs[0] for block in jnp.split(x, x.shape[1] // shape[2], -1)]
+        products = []
+        for k, (weights, (count, _, _)) in enumerate(zip(recurrent, cell.products, strict=True)):
+            if k:
+                operand = cell.run(products + added[len(products) :], added, states, xs[1])[2][
+                    k - 1
+                ]
+            for block in jnp.split(operand[:, : len(weights)] @ weights, count, -1):
+                products.append(jnp.pad(block, [(0, 0), (0, shape[2] - block.shape[1])]))
+        return tuple(map(list, cell.run(products, added, states, xs[1])[:2]))
 
     inputs = [jnp.broadcast_to(x, shape) for x in inputs]
     return jax.lax.scan(step, states, (gates, inputs), reverse=reverse)
@@ -67,7 +78,13 @@ def check(cell, states, shapes, outputs, real, batch, hidden, *, reverse=False, 
 
     ours = with_gradients(
         lambda *a: run_cell(
-            *a, output_dtypes=dtypes, reverse=reverse, implementation="native", **options
+            *a,
+            steps=STEPS,
+            real=real,
+            output_dtypes=dtypes,
+            reverse=reverse,
+            implementation="native",
+            **options,
         )
     )
     rng = np.random.default_rng(1)
@@ -87,11 +104,12 @@ def check(cell, states, shapes, outputs, real, batch, hidden, *, reverse=False, 
 
 def check_named(name, real, batch, hidden, **options):
     form = form_of(name, real)
-    shapes = {"adaptive": ["11h acc", "tbh real", "tb1 bool", "1bh acc"], "minimal": ["11h acc"]}
+    kinds = {Kind.SEQUENCE: "tbh real", Kind.ROW: "tb1 bool", Kind.HELD: "1bh acc"}
+    shapes = ["11h acc"] * form.vectors + [kinds[i.kind] for i in form.inputs]
     return check(
         form.cell,
         form.states,
-        shapes.get(name, []),
+        shapes,
         len(form.outputs),
         real,
         batch,
@@ -192,10 +210,12 @@ def test_the_operand_after_the_last_step_spoils_no_gradient():
     def loss(start):
         states, (y,) = run_cell(
             cell,
-            jnp.ones((1, 1)),
-            gates,
+            [jnp.ones((1, 1))],
+            [gates],
             [start],
             [],
+            steps=2,
+            real="float32",
             output_dtypes=["float32"],
             implementation="native",
             precision="highest",

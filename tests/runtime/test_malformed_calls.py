@@ -15,8 +15,8 @@ def with_word(words, index, value):
 
 
 def first_operation(words):
-    """After six words come the inputs and the outputs, each a count and pairs, then a count."""
-    outputs = 7 + 2 * words[6]
+    """After nine words come the inputs and the outputs, each a count and pairs, then a count."""
+    outputs = 10 + 2 * words[9]
     return outputs + 2 + 2 * words[outputs]
 
 

@@ -19,6 +19,27 @@ void round_values(const void* in, int64_t count, void* out) {
   }
 }
 
+template <class Acc>
+void reduce(bool sum, const void* in, int64_t count, void* out) {
+  using T = typename Acc::Scalar;
+  const auto by = [&](T none, auto join) JAXRNN_INLINE_LAMBDA {
+    auto parts = splat<typename Acc::Vector>(none);
+    int64_t j = 0;
+    for (; j + Acc::kLanes <= count; j += Acc::kLanes) parts = join(parts, load<Acc>(in, j));
+    T lanes[Acc::kLanes];
+    __builtin_memcpy(lanes, &parts, sizeof lanes);
+    for (int i = 0; j + i < count; ++i) lanes[i] = join(lanes[i], static_cast<const T*>(in)[j + i]);
+    JAXRNN_UNROLL for (int half = Acc::kLanes / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) lanes[i] = join(lanes[i], lanes[i + half]);
+    }
+    *static_cast<T*>(out) = lanes[0];
+  };
+  if (sum) return by(0, [](auto a, auto b) JAXRNN_INLINE_LAMBDA { return a + b; });
+  by(-__builtin_inff(), [](auto a, auto b) JAXRNN_INLINE_LAMBDA {
+    return a != a ? a : a > b ? a : b;
+  });
+}
+
 // Copies in moves of the largest size that fits, the last of which may overlap the one before.
 template <bool kGather, int kMove = kVectorBytes>
 void copy_pieces(const Pieces& pieces, char* block) {

@@ -17,6 +17,7 @@ constexpr Kernels kKernels = {Real::kLanes,
                               multiply_unpacked<Real>,
                               round_values<Real>,
                               interpret<Real>,
+                              reduce<typename Real::Acc>,
                               copy_pieces<true>,
                               copy_pieces<false>};
 

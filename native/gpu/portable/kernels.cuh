@@ -2,26 +2,25 @@
 #pragma once
 
 #include "gpu/portable/general.cuh"
+#include "gpu/portable/pointwise.cuh"
 #include "gpu/portable/resident.cuh"
 
 namespace jaxrnn::gpu::portable {
 
-template <class Cell, class Real, bool kResident>
+template <class Cell, class Real, PortableKind kKind>
 __device__ __forceinline__ void loop(const PortableLaunch& call) {
-  if constexpr (kResident && Cell::kBackward) {
-    resident_backward<Cell, Real>(call.problem, call.plan, call.arrays);
-  } else if constexpr (kResident) {
-    resident_forward<Cell, Real>(call.problem, call.plan, call.arrays);
-  } else if constexpr (Cell::kBackward) {
-    general_backward<Cell, Real>(call.problem, call.plan, call.arrays);
+  if constexpr (kKind == PortableKind::kResident) {
+    resident_loop<Cell, Real>(call);
+  } else if constexpr (kKind == PortableKind::kPointwise) {
+    pointwise_loop<Cell, Real>(call);
   } else {
-    general_forward<Cell, Real>(call.problem, call.plan, call.arrays);
+    general_loop<Cell, Real>(call);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kPortableThreads, 1)
     JAXRNN_LOOP(const PortableLaunch call) {
-  loop<chosen::Cell, chosen::Real, chosen::kResident>(call);
+  loop<chosen::Cell, chosen::Real, PortableKind(chosen::kKind)>(call);
 }
 
 // Lays the weights out as `Product` reads them, widened and padded, and zeroes the mailboxes.
@@ -32,7 +31,6 @@ extern "C" __global__ void __launch_bounds__(kPortableThreads)
   const Problem& p = call.problem;
   const PortablePlan& plan = call.plan;
   const Arrays& a = call.arrays;
-  const int hidden = static_cast<int>(p.hidden), width = p.cell.gates * hidden;
   const int depth = plan.patches * kPatchSide, per_block = depth * plan.workers();
   const int64_t first = int64_t{blockIdx.x} * kPortableThreads + threadIdx.x;
   const int64_t stride = int64_t{gridDim.x} * kPortableThreads;
@@ -44,16 +42,14 @@ extern "C" __global__ void __launch_bounds__(kPortableThreads)
     const int within = static_cast<int>(i % per_block), worker = within % plan.workers();
     const int input = worker / plan.quads * depth + within / plan.workers();
     const int first_unit = static_cast<int>(block % plan.team) * plan.units;
-    const Real* weights =
-        static_cast<const Real*>(a.recurrent) + block / plan.team * hidden * width;
     Packed quad{};
     for (int n = 0; n < kPatchSide; ++n) {
       const int output = worker % plan.quads * kPatchSide + n;
       const int row = p.backward ? output : input, column = p.backward ? input : output;
       const int gate = column / plan.units, unit = first_unit + column % plan.units;
-      if (row < hidden && gate < p.cell.gates && unit < hidden) {
-        quad.at[n] = to_float(weights[row * width + gate * hidden + unit]);
-      }
+      if (const Real* weight =
+              find_weight<chosen::Cell, Real>(a, p.hidden, block / plan.team, row, gate, unit))
+        quad.at[n] = to_float(*weight);
     }
     packed[i] = quad;
   }

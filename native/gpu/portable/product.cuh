@@ -41,7 +41,9 @@ class Product {
     }
   }
 
+  // Shared memory is the operand [row, input], the partial sums [slice, row, output], the cache.
   __device__ __forceinline__ Acc* operand(int row) const { return operand_ + row * plan_.inputs(); }
+  __device__ __forceinline__ Acc* partials() const { return operand(plan_.rows); }
 
   // The first barrier publishes the operand, and also ends the reading of the last results.
   // The second publishes the results, and frees the operand.
@@ -77,8 +79,6 @@ class Product {
   }
 
  private:
-  // Shared memory is the operand [row, input], the partial sums [slice, row, output], the cache.
-  __device__ __forceinline__ Acc* partials() const { return operand(plan_.rows); }
   __device__ __forceinline__ Quad<Acc>* cache() const {
     return reinterpret_cast<Quad<Acc>*>(partials()) + plan_.rows * plan_.workers() + threadIdx.x;
   }

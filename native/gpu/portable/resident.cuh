@@ -41,96 +41,150 @@ struct Tile {
   }
 };
 
+// A block's part in one tile. The whole block calls each of its functions.
 template <class Cell, class Real>
-__device__ __forceinline__ void resident_forward(const Problem& p, const PortablePlan& plan,
-                                                 const Arrays& a) {
+class Resident {
   using Acc = AccOf<Real>;
-  const int hidden = static_cast<int>(p.hidden);
-  const float per_hidden = 1.0f / hidden;
-  Product<Acc> product(plan, shared_memory());
-  Mailbox<Acc> mailbox(p, plan, a.workspace);  // [row, unit]
+  using Prepared = typename Unit<Cell, Real>::Prepared;
+  static constexpr int kPhases = Cell::sizes().phases(), kGates = Cell::sizes().gates;
 
-  for (int64_t index = blockIdx.x / plan.team; index < Tile::count(p, plan); index += plan.teams) {
-    const Tile tile(p, plan, a.lengths, index);
-    product.load_weights(a.workspace, tile.group, tile.member);
-    Unit<Cell, Real> unit(p, a, tile.group, tile.first_row + tile.row, tile.unit);
-    unit.start();
+ public:
+  __device__ __forceinline__ Resident(const PortableLaunch& call, const Tile& tile,
+                                      const Product<Acc>& product, Mailbox<Acc>& mailbox)
+      : plan_(call.plan),
+        hidden_(static_cast<int>(call.problem.hidden)),
+        tile_(tile),
+        product_(product),
+        mailbox_(mailbox),
+        unit_(call.problem, call.arrays, tile.group, tile.first_row + tile.row, tile.unit) {}
 
-    auto next = unit.fetch(tile.owner ? 0 : -1);
-    for (int64_t step = 0; step < tile.steps; ++step) {
-      const auto inputs = next;
-      const Acc h = unit.operand();
-      if (plan.team == 1) {
-        if (tile.owner) product.operand(tile.row)[tile.unit] = h;
-      } else {
-        mailbox.next_round();
-        if (tile.owner) mailbox.send(tile.row * hidden + tile.unit, h);
-        mailbox.receive(threadIdx.x, kPortableThreads, tile.rows * hidden, [&](int i, Acc value) {
-          const int row = static_cast<int>((i + 0.5f) * per_hidden);  // i / hidden, exact here
-          product.operand(row)[i - row * hidden] = value;
-        });
-      }
-      if (tile.owner) next = unit.fetch(step + 1);
-      product.multiply(tile.rows);
-      if (tile.owner) {
-        Acc sums[Cell::sizes().gates];
-        product.results(tile.row * plan.outputs() + tile.local, plan.units, sums);
-        unit.advance(step, unit.prepare(inputs), sums);
-      }
+  __device__ __forceinline__ void run() {
+    unit_.start();
+    if constexpr (Cell::kBackward) {
+      backward();
+    } else {
+      forward();
     }
-    if (tile.owner) {
-      unit.save();
-      unit.zero_padding();
+    if (tile_.owner) {
+      unit_.save();
+      unit_.zero_padding();
     }
   }
-}
+
+ private:
+  __device__ __forceinline__ void forward() {
+    auto next = unit_.fetch(tile_.owner ? 0 : -1);
+    for (int64_t step = 0; step < tile_.steps; ++step) {
+      const auto inputs = next;
+      Prepared prepared;
+      for_indices<kPhases>([&](auto phase) {
+        constexpr int kPhase = decltype(phase)::value;
+        gather(unit_.template operand<kPhase>(), product_.operand(0), plan_.inputs());
+        if (kPhase == 0 && tile_.owner) next = unit_.fetch(step + 1);
+        product_.multiply(tile_.rows);
+        if (tile_.owner) {
+          product_.results(tile_.row * plan_.outputs() + tile_.local, plan_.units,
+                           unit_.work.product);
+          if (kPhase == 0) prepared = unit_.prepare(inputs);
+        }
+        advance<kPhase>(step, prepared);
+      });
+    }
+  }
+
+  // Each turn finishes the step after `step` and begins `step`, whose slopes it works out while the
+  // team's shares of the gradient are on their way.
+  __device__ __forceinline__ void backward() {
+    auto next = unit_.fetch(tile_.owner ? tile_.steps - 1 : -1);
+    for (int64_t step = tile_.steps - 1;; --step) {
+      const Prepared prepared = unit_.prepare(next);
+      if (tile_.owner && step + 1 < tile_.steps) unit_.receive(step + 1, received());
+      if (step < 0) break;
+      for_indices<kPhases>([&](auto phase) {
+        constexpr int kPhase = decltype(phase)::value;
+        if (kPhase > 0 && tile_.owner) unit_.work.passed[0] = received();
+        advance<kPhase>(step, prepared);
+        if (tile_.owner) {
+          for (int g = 0; g < kGates; ++g)
+            product_.operand(tile_.row)[g * plan_.units + tile_.local] =
+                unit_.template gradient<kPhase>(g);
+          if (kPhase + 1 == kPhases) next = unit_.fetch(step - 1);
+        }
+        product_.multiply(tile_.rows);
+        if (plan_.team == 1) return;
+        mailbox_.next_round();  // [sender, row, output]
+        for (int i = threadIdx.x; i < tile_.rows * plan_.outputs(); i += kPortableThreads)
+          mailbox_.send(tile_.member * share() + i, product_.result(i));
+      });
+    }
+  }
+
+  template <int kPhase>
+  __device__ __forceinline__ void advance(int64_t step, const Prepared& prepared) {
+    for_segments<Cell, kPhase>(
+        [&](auto segment) {
+          if (tile_.owner) unit_.template advance<decltype(segment)::value>(step, prepared);
+        },
+        [&](auto segment) {
+          constexpr Segment kOwn = Cell::segment(decltype(segment)::value);
+          // The side of the product that has room for H numbers a row.
+          Acc* terms = Cell::kBackward ? product_.partials() : product_.operand(0);
+          const int pitch = Cell::kBackward ? plan_.outputs() : plan_.inputs();
+          for_indices<kOwn.reduced()>([&](auto i) {
+            Acc& passed = unit_.work.passed[i.value];
+            __syncthreads();
+            gather(passed, terms, pitch);
+            __syncthreads();
+            if (tile_.owner) passed = reduced(kOwn, i.value, terms + tile_.row * pitch, hidden_);
+          });
+          __syncthreads();
+        });
+  }
+
+  // Brings a number from every unit of the tile into shared memory, as [row, unit].
+  __device__ __forceinline__ void gather(Acc own, Acc* to, int pitch) {
+    if (plan_.team == 1) {
+      if (tile_.owner) to[tile_.row * pitch + tile_.unit] = own;
+      return;
+    }
+    mailbox_.next_round();
+    if (tile_.owner) mailbox_.send(tile_.row * hidden_ + tile_.unit, own);
+    mailbox_.receive(threadIdx.x, kPortableThreads, tile_.rows * hidden_, [&](int i, Acc value) {
+      const int row = static_cast<int>((i + 0.5f) * per_hidden_);  // i / hidden, exact here
+      to[row * pitch + i - row * hidden_] = value;
+    });
+  }
+
+  __device__ __forceinline__ int share() const { return plan_.rows * plan_.outputs(); }
+
+  // Backward: the owner's unit of the last product.
+  __device__ __forceinline__ Acc received() const {
+    const int mine = tile_.row * plan_.outputs() + tile_.unit;
+    if (plan_.team == 1) return product_.result(mine);
+    Acc sum = 0;
+    mailbox_.receive(mine, share(), plan_.team * share(), [&](int, Acc value) { sum += value; });
+    return sum;
+  }
+
+  const PortablePlan& plan_;
+  const int hidden_;
+  const float per_hidden_ = 1.0f / hidden_;
+  const Tile& tile_;
+  const Product<Acc>& product_;
+  Mailbox<Acc>& mailbox_;
+  Unit<Cell, Real> unit_;
+};
 
 template <class Cell, class Real>
-__device__ __forceinline__ void resident_backward(const Problem& p, const PortablePlan& plan,
-                                                  const Arrays& a) {
-  using Acc = AccOf<Real>;
-  Product<Acc> product(plan, shared_memory());
-  Mailbox<Acc> mailbox(p, plan, a.workspace);  // [sender, row, output]
-  const int share = plan.rows * plan.outputs();
-
-  for (int64_t index = blockIdx.x / plan.team; index < Tile::count(p, plan); index += plan.teams) {
-    const Tile tile(p, plan, a.lengths, index);
-    product.load_weights(a.workspace, tile.group, tile.member);
-    Unit<Cell, Real> unit(p, a, tile.group, tile.first_row + tile.row, tile.unit);
-    unit.start();
-
-    // Each turn finishes the step after `step` and begins `step`, whose slopes it works out while
-    // the team's shares of the gradient are on their way.
-    auto next = unit.fetch(tile.owner ? tile.steps - 1 : -1);
-    for (int64_t step = tile.steps - 1;; --step) {
-      if (tile.owner) {
-        const auto prepared = unit.prepare(next);
-        if (step + 1 < tile.steps) {
-          const int mine = tile.row * plan.outputs() + tile.unit;
-          Acc sum = 0;
-          if (plan.team == 1) {
-            sum = product.result(mine);
-          } else {
-            mailbox.receive(mine, share, plan.team * share, [&](int, Acc value) { sum += value; });
-          }
-          unit.receive(step + 1, sum);
-        }
-        unit.undo(step, prepared, product.operand(tile.row) + tile.local, plan.units);
-        next = unit.fetch(step - 1);
-      }
-      if (step < 0) break;
-      product.multiply(tile.rows);
-      if (plan.team > 1) {
-        mailbox.next_round();
-        for (int i = threadIdx.x; i < tile.rows * plan.outputs(); i += kPortableThreads) {
-          mailbox.send(tile.member * share + i, product.result(i));
-        }
-      }
-    }
-    if (tile.owner) {
-      unit.save();
-      unit.zero_padding();
-    }
+__device__ __forceinline__ void resident_loop(const PortableLaunch& call) {
+  const PortablePlan& plan = call.plan;
+  Product<AccOf<Real>> product(plan, shared_memory());
+  Mailbox<AccOf<Real>> mailbox(call.problem, plan, call.arrays.workspace);
+  for (int64_t index = blockIdx.x / plan.team; index < Tile::count(call.problem, plan);
+       index += plan.teams) {
+    const Tile tile(call.problem, plan, call.arrays.lengths, index);
+    product.load_weights(call.arrays.workspace, tile.group, tile.member);
+    Resident<Cell, Real>(call, tile, product, mailbox).run();
   }
 }
 

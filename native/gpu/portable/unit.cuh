@@ -1,5 +1,6 @@
-// One hidden unit of one batch row, as the portable kernels step it: all of a step but the product.
-// Steps outside the row's length are harmless: they read nothing, write nothing and keep the state.
+// One hidden unit of one batch row, as the portable kernels step it: all of a step but its
+// exchanges. Steps outside the row's length are harmless: they read nothing, write nothing and keep
+// the state.
 #pragma once
 
 #include "gpu/cell.cuh"
@@ -44,6 +45,20 @@ struct ExactMath : CommonMath {
   }
   static __device__ __forceinline__ double reciprocal(double x) { return 1 / x; }
 };
+
+// A segment's reduction i of `count` numbers, always in the same order.
+template <class Acc>
+__device__ __forceinline__ Acc reduced(const Segment& segment, int i, const Acc* terms, int count) {
+  const Acc none = neutral<Acc>(segment, i);
+  Acc parts[4] = {none, none, none, none};
+#pragma unroll 2
+  for (int first = 0; first < count; first += 4) {
+    for (int k = 0; k < 4; ++k)
+      parts[k] = combined(segment, i, parts[k], first + k < count ? terms[first + k] : none);
+  }
+  return combined(segment, i, combined(segment, i, parts[0], parts[1]),
+                  combined(segment, i, parts[2], parts[3]));
+}
 
 template <class Cell, class Real>
 class Unit {
@@ -95,9 +110,10 @@ class Unit {
   }
 
   __device__ __forceinline__ Fetched fetch(int64_t step) const {
+    return runs(step) ? fetch_at(row_.position(step)) : Fetched{};
+  }
+  __device__ __forceinline__ Fetched fetch_at(int64_t position) const {
     Fetched in{};
-    if (!runs(step)) return in;
-    const int64_t position = row_.position(step);
     Cell::for_inputs([&](auto port) {
       using Port = decltype(port);
       using N = Number<Port>;
@@ -135,36 +151,47 @@ class Unit {
     return prepared;
   }
 
-  // Forward: state 0 as the product takes it.
-  __device__ __forceinline__ Acc operand() const { return to_float(from_float<Real>(states_[0])); }
-
-  // Reads `product` in the forward pass, and writes its gradient there in the backward pass.
-  __device__ __forceinline__ void advance(int64_t step, const Prepared& prepared,
-                                          Acc (&product)[kGates]) {
-    if (!runs(step)) return;
-    Acc stores[Cell::kStores], added[room_for(kTotals)];
-    Cell::template step<ExactMath>(prepared.values, vectors_, product, states_, stores, added);
-    for (int k = 0; k < kTotals; ++k) totals_[k] += added[k];
-    store(step, stores);
+  // Forward: what the phase's product multiplies.
+  template <int kPhase>
+  __device__ __forceinline__ Acc operand() const {
+    const bool wanted = !Cell::product(kPhase).depth || unit_ < Cell::product(kPhase).depth;
+    return wanted ? to_float(from_float<Real>(kPhase ? work.passed[0] : states_[0])) : 0;
   }
 
-  // Backward: the same, with the gradient going to `operand`, one gate every `stride`.
-  __device__ __forceinline__ void undo(int64_t step, const Prepared& prepared, Acc* operand,
-                                       int64_t stride) {
-    Acc gradient[kGates] = {};
-    advance(step, prepared, gradient);
-    for (int g = 0; g < kGates; ++g) operand[g * stride] = gradient[g];
+  // Backward: what the phase gives to one gate.
+  template <int kPhase>
+  __device__ __forceinline__ Acc gradient(int gate) const {
+    constexpr ProductShape kShape = product_in<Cell>(kPhase);
+    return kShape.has(gate) && (!kShape.width || unit_ < kShape.width) ? work.product[gate] : 0;
   }
 
-  // Backward: adds what came back through R.
+  // Runs one segment, and with the last, ends the step.
+  template <int kSegment>
+  __device__ __forceinline__ void advance(int64_t step, const Prepared& prepared) {
+    if (runs(step)) advance_at<kSegment>(row_.position(step), prepared);
+  }
+  template <int kSegment>
+  __device__ __forceinline__ void advance_at(int64_t position, const Prepared& prepared) {
+    Cell::template step<kSegment, ExactMath>(prepared.values, vectors_, states_, work);
+    if constexpr (kSegment + 1 == Cell::sizes().segments()) {
+      for (int k = 0; k < kTotals; ++k) totals_[k] += work.totals[k];
+      store(position, work);
+    }
+  }
+
+  // Backward: adds what came back through the first product.
   __device__ __forceinline__ void receive(int64_t step, Acc sum) {
     if (runs(step)) states_[0] += sum;
   }
 
   __device__ __forceinline__ void zero_padding() const {
 #pragma unroll 1
-    for (int64_t step = row_.length; step < p_.steps; ++step) store(step, {});
+    for (int64_t step = row_.length; step < p_.steps; ++step) store(row_.position(step), {});
   }
+
+  __device__ __forceinline__ const Row& row() const { return row_; }
+
+  Work<Cell> work = {};
 
  private:
   __device__ __forceinline__ bool runs(int64_t step) const {
@@ -177,14 +204,16 @@ class Unit {
     return static_cast<N*>(const_cast<void*>(array))[line * p_.hidden + unit_];
   }
 
-  __device__ __forceinline__ void store(int64_t step, const Acc (&stores)[Cell::kStores]) const {
-    const int64_t position = row_.position(step);
+  __device__ __forceinline__ void store(int64_t position, const Work<Cell>& from) const {
     Cell::for_outputs([&](auto port) {
       using Port = decltype(port);
       using N = Number<Port>;
-      for (int k = 0; k < Port::slots; ++k)
-        at<N>(a_.outputs[Port::array], position * Port::slots + k) =
-            from_float<N>(stores[Port::first + k]);
+      void* array = a_.outputs[Port::array];
+      for (int k = 0; k < Port::slots; ++k) {
+        const N x = from_float<N>(from.stores[Port::first + k]);
+        if (!Port::shared) at<N>(array, position * Port::slots + k) = x;
+        if (Port::shared && unit_ == 0) static_cast<N*>(array)[position] = x;
+      }
     });
   }
 

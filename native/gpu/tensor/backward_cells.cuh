@@ -2,6 +2,7 @@
 // the product.
 #pragma once
 
+#include "gpu/tensor/packet/row_reducer.cuh"
 #include "gpu/tensor/records.cuh"
 #include "gpu/tensor/sequences.cuh"
 
@@ -18,12 +19,17 @@ class BackwardCells {
 
  public:
   JAXRNN_DEVICE explicit BackwardCells(const T& team)
-      : team_(team), records_(team), receiver_(team), writer_(team), sequences_(team) {}
+      : team_(team),
+        records_(team),
+        receiver_(team),
+        writer_(team),
+        sequences_(team),
+        reducer_(team) {}
 
   JAXRNN_DEVICE void begin() {
     records_.begin([&](int tile, const ThreadPlace<T>&) {
 #pragma unroll 1
-      for (int round = 0; round < records_.kPrefetchSteps; ++round) prefetch(step_of(round));
+      for (int round = 0; round < records_.kPrefetchSteps; ++round) prefetch(step_of(0) - round);
       records_.store_totals(tile, {});
     });
     load(records_.cursor, step_of(0));
@@ -38,29 +44,36 @@ class BackwardCells {
         [&](int i) { Cell::template prepare<Math>(inputs[i], records_.vectors[i], prepared_[i]); });
     const uint32_t zero = team_.zero_after(prepared_);
     receiver_.request({turn.tile, turn.round - 1 + zero});
-    load(cursor, step_of(next.round) + zero);
-    prefetch(step_of(turn.round + records_.kPrefetchSteps));
+    load(cursor, step_of(next.round + T::kPhases - 1) + zero);
+    prefetch(step_of(turn.round) - records_.kPrefetchSteps);
   }
 
   // A row that does not run yields garbage. That stays in its own column of the product, which
   // `receive` then drops.
-  JAXRNN_DEVICE void run(Turn turn) {
-    receive(turn);
+  template <int kPhase>
+  JAXRNN_DEVICE void run(Turn turn, Index<kPhase>) {
+    constexpr ProductShape kShape = product_in<Cell>(kPhase);
+    receive<kPhase>(turn);
     float next[kWidth][T::kStates], gradients[kWidth][T::kGates];
-    typename Sequences<T>::Stores stores;
-    Totals added, totals;
+    for_each<kWidth>(
+        [&](int i) { for_each<T::kStates>([&](int s) { next[i][s] = records_.states[i][s]; }); });
+    run_phase<kPhase, Math>(reducer_, sequences_, prepared_, records_.vectors, next, works_);
     for_each<kWidth>([&](int i) {
-      for_each<T::kStates>([&](int s) { next[i][s] = records_.states[i][s]; });
-      Cell::template step<Math>(prepared_[i], records_.vectors[i], gradients[i], next[i], stores[i],
-                                added + i * kTotals);
+      const bool wanted = sequences_.within(i, kShape.units(T::hidden));
+      for_each<T::kGates>(
+          [&](int k) { gradients[i][k] = kShape.has(k) && wanted ? works_[i].product[k] : 0; });
     });
     writer_.put(turn, gradients);
+    if (kPhase + 1 < T::kPhases) return;
     if (records_.cursor.runs(step_of(turn.round))) {
       for_each<kWidth>(
           [&](int i) { for_each<T::kStates>([&](int s) { records_.states[i][s] = next[i][s]; }); });
+      Totals totals;
       records_.load_totals(turn.tile, totals);
-      sequences_.store(records_.position(records_.cursor, step_of(turn.round)), stores);
-      for_each<kWidth * kTotals>([&](int n) { totals[n] += added[n]; });
+      sequences_.store(records_.position(records_.cursor, step_of(turn.round)), works_);
+      for_each<kWidth>([&](int i) {
+        for_each<kTotals>([&](int k) { totals[i * kTotals + k] += works_[i].totals[k]; });
+      });
       records_.store_totals(turn.tile, totals);
     }
     records_.switch_tile(turn.tile, team_.crews_next(turn).tile);
@@ -68,8 +81,8 @@ class BackwardCells {
 
   JAXRNN_DEVICE void finish() {
     records_.finish([&](int tile) {
-      receiver_.request({tile, team_.steps - 1});
-      receive({tile, team_.steps});
+      receiver_.request({tile, team_.rounds - 1});
+      receive<0>({tile, team_.rounds});
       const ThreadPlace<T> place(team_, tile);
       if (!place.occupied) return;
       place.store_states(records_.states);
@@ -87,16 +100,20 @@ class BackwardCells {
 
  private:
   // Past the first step it wraps around, to a step that no row runs.
-  JAXRNN_DEVICE uint32_t step_of(uint32_t round) const { return team_.steps - 1 - round; }
+  JAXRNN_DEVICE uint32_t step_of(uint32_t round) const {
+    return team_.steps - 1 - round / T::kPhases;
+  }
 
-  // Adds what came through the product in the round before.
+  // Takes what came through the product in the round before.
+  template <int kPhase>
   JAXRNN_DEVICE void receive(Turn turn) {
-    if (turn.round == 0) return;
+    if (kPhase == 0 && turn.round == 0) return;
     float sums[kWidth];
     receiver_.total({turn.tile, turn.round - 1}, sums);
     const bool ran = records_.cursor.runs(step_of(turn.round - 1));
     for_each<kWidth>([&](int i) {
-      if (ran) records_.states[i][0] += sums[i];
+      if (kPhase > 0) works_[i].passed[0] = sums[i];
+      if (kPhase == 0 && ran) records_.states[i][0] += sums[i];
     });
   }
 
@@ -112,7 +129,9 @@ class BackwardCells {
   Receiver receiver_;
   const Writer writer_;
   Sequences<T> sequences_;
+  RowReducer<T> reducer_;
   float prepared_[kWidth][Cell::kPrepared];
+  Work<Cell> works_[kWidth] = {};
 };
 
 }  // namespace jaxrnn::gpu

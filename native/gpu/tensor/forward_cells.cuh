@@ -1,6 +1,7 @@
 // The forward cells: take the product, apply the cell, and send the new operand to the whole team.
 #pragma once
 
+#include "gpu/tensor/packet/row_reducer.cuh"
 #include "gpu/tensor/records.cuh"
 #include "gpu/tensor/sequences.cuh"
 
@@ -12,20 +13,24 @@ template <class T, class Reader, class Sender>
 class ForwardCells {
   using Cell = typename T::Cell;
   using Math = FastMath<std::is_same_v<typename T::Real, Bfloat16> && Cell::kForgiving>;
-  using Stores = typename Sequences<T>::Stores;
   static constexpr int kWidth = T::kWidth;
   static constexpr bool kBounded = T::kScaled && !T::kSelfScaled;
 
  public:
   JAXRNN_DEVICE explicit ForwardCells(const T& team)
-      : team_(team), records_(team), sender_(team), reader_(team), sequences_(team) {}
+      : team_(team),
+        records_(team),
+        sender_(team),
+        reader_(team),
+        sequences_(team),
+        reducer_(team) {}
 
   JAXRNN_DEVICE void begin() {
     records_.begin([&](int tile, const ThreadPlace<T>& place) {
 #pragma unroll 1
       for (int step = 0; step < records_.kPrefetchSteps; ++step) prefetch(step);
       if constexpr (kBounded) records_.scale = first_scale(place);
-      send({tile, 0});
+      send<0>({tile, 0});
     });
     load(records_.cursor, 0);
   }
@@ -38,19 +43,20 @@ class ForwardCells {
     sequences_.decode(inputs);
     for_each<kWidth>(
         [&](int i) { Cell::template prepare<Math>(inputs[i], records_.vectors[i], prepared_[i]); });
-    load(cursor, next.round + team_.zero_after(prepared_));
-    prefetch(turn.round + records_.kPrefetchSteps);
+    load(cursor, ceil_div(next.round, T::kPhases) + team_.zero_after(prepared_));
+    prefetch(step_of(turn) + records_.kPrefetchSteps);
   }
 
-  JAXRNN_DEVICE void run(Turn turn) {
+  template <int kPhase>
+  JAXRNN_DEVICE void run(Turn turn, Index<kPhase>) {
     const Turn onward{turn.tile, turn.round + 1}, next = team_.crews_next(turn);
     reader_.await(turn);
     if (!has_rows()) return sender_.publish(onward);
-    Stores stores;
-    advance(turn, stores);
-    send(onward);
-    if (records_.cursor.runs(turn.round))
-      sequences_.store(records_.position(records_.cursor, turn.round), stores);
+    advance<kPhase>(turn);
+    send<(kPhase + 1) % T::kPhases>(onward);
+    if (kPhase + 1 < T::kPhases) return;
+    if (records_.cursor.runs(step_of(turn)))
+      sequences_.store(records_.position(records_.cursor, step_of(turn)), works_);
     records_.switch_tile(turn.tile, next.tile);
   }
 
@@ -66,10 +72,18 @@ class ForwardCells {
  private:
   JAXRNN_DEVICE bool has_rows() const { return !T::kAllCellWarps || team_.warp_has_rows; }
 
+  static JAXRNN_DEVICE uint32_t step_of(Turn turn) { return turn.round / T::kPhases; }
+
+  template <int kPhase>
   JAXRNN_DEVICE void send(Turn turn) const {
+    constexpr int kDepth = Cell::product(kPhase).rows(T::hidden);
     float operand[kWidth];
     for_each<kWidth>([&](int i) {
-      operand[i] = records_.states[i][0] * (kBounded ? records_.scale.apply() : 1.f);
+      // The states of a thread with no unit stay zeros.
+      const bool wanted =
+          (kPhase == 0 && i == 0 && kDepth == T::hidden) || sequences_.within(i, kDepth);
+      const float value = kPhase ? works_[i].passed[0] : records_.states[i][0];
+      operand[i] = wanted ? value * (kBounded ? records_.scale.apply() : 1.f) : 0;
     });
     sender_.put(turn, operand);
     sender_.publish(turn);
@@ -92,22 +106,23 @@ class ForwardCells {
     return Scale(largest_of_lanes<kLanes>(largest));
   }
 
-  JAXRNN_DEVICE void advance(Turn turn, Stores& stores) {
+  template <int kPhase>
+  JAXRNN_DEVICE void advance(Turn turn) {
     const float unscale = kBounded ? records_.scale.undo() : 1.f;
-    float product[kWidth][T::kGates];
+    float product[kWidth][T::kGates], next[kWidth][T::kStates];
     reader_.read(turn, product);
-    bool restart = false;
     for_each<kWidth>([&](int i) {
-      float next[T::kStates];
-      for (float& p : product[i]) p *= unscale;
-      for_each<T::kStates>([&](int s) { next[s] = records_.states[i][s]; });
-      restart = Cell::template step<Math>(prepared_[i], records_.vectors[i], product[i], next,
-                                          stores[i], nullptr);
-      if (records_.cursor.runs(turn.round))
-        for_each<T::kStates>([&](int s) { records_.states[i][s] = next[s]; });
+      for_each<T::kGates>([&](int k) { works_[i].product[k] = product[i][k] * unscale; });
+      for_each<T::kStates>([&](int s) { next[i][s] = records_.states[i][s]; });
     });
+    run_phase<kPhase, Math>(reducer_, sequences_, prepared_, records_.vectors, next, works_);
+    if (kPhase + 1 == T::kPhases && records_.cursor.runs(step_of(turn))) {
+      for_each<kWidth>(
+          [&](int i) { for_each<T::kStates>([&](int s) { records_.states[i][s] = next[i][s]; }); });
+    }
     const Scale least(magnitude(Cell::bound()));
-    if constexpr (kBounded) records_.scale = restart ? least : records_.scale.at_least(least);
+    if constexpr (kBounded)
+      records_.scale = works_[0].restart ? least : records_.scale.at_least(least);
   }
 
   JAXRNN_DEVICE void load(const Cursor& cursor, uint32_t step) {
@@ -122,7 +137,9 @@ class ForwardCells {
   const Sender sender_;
   const Reader reader_;
   Sequences<T> sequences_;
+  RowReducer<T> reducer_;
   float prepared_[kWidth][Cell::kPrepared] = {};
+  Work<Cell> works_[kWidth] = {};
 };
 
 }  // namespace jaxrnn::gpu

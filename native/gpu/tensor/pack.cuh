@@ -5,8 +5,7 @@
 
 namespace jaxrnn::gpu {
 
-// recurrent[from, gate·H + to]: what unit `from` adds to one gate of unit `to`. Any of the three
-// may lie past its end, where the weights are zeros.
+// What unit `from` adds to one gate of unit `to`. Any of the three may lie past its end.
 struct Weight {
   int from, gate, to;
 };
@@ -57,11 +56,9 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   constexpr int kHolders = T::Layout::kProductWarps,
                 kEach = fragments_a_packer(kLayout.fragments());
   constexpr int kPackers = kLayout.fragments() / kEach, kPieces = kLayout.panels(T::blocks) * kEach;
-  constexpr int kAllHolders = T::blocks * kHolders, kHidden = T::hidden;
+  constexpr int kAllHolders = T::blocks * kHolders;
   const int holder = blockIdx.x % kAllHolders, thread = threadIdx.x;
   const int64_t group = call.first_new_group() + blockIdx.x / kAllHolders;
-  const auto* source =
-      static_cast<const Real*>(call.arrays.recurrent) + group * kHidden * T::kGates * kHidden;
 
   float values[kPieces][8];
   uint32_t largest = 0;
@@ -75,9 +72,9 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
     for_each<8>([&](int i) {
       const Weight w =
           T::kBackward ? place.backward(T::layout(), i) : place.forward(T::layout(), i);
-      const bool exists = w.from < kHidden && w.gate < T::kGates && w.to < kHidden;
-      const auto* weight = source + ((w.from * T::kGates + w.gate) * kHidden + w.to);
-      values[piece][i] = from_bits<Real>(load_bits_if<Real>(exists, weight));
+      const Real* weight =
+          find_weight<typename T::Cell, Real>(call.arrays, T::hidden, group, w.from, w.gate, w.to);
+      values[piece][i] = from_bits<Real>(load_bits_if<Real>(weight != nullptr, weight));
       largest = max(largest, magnitude(values[piece][i]));
     });
   });

@@ -1,12 +1,13 @@
 // The time loop of both passes. Each turn, the product multiplies a tile and the cells update it.
 //
-//   Product   run(turn)
-//   Cells     begin(), then prepare(turn) and run(turn) for each of its crew's turns, then finish()
+//   Product   run(turn, phase)
+//   Cells     begin(), then for its crew prepare(turn) each step and run(turn, phase); finish()
 //
-// `prepare` is all the work that does not depend on the product, and is done while it is awaited.
+// `prepare` is all the work that does not depend on a product, and is done while one is awaited.
 #pragma once
 
 #include "gpu/tensor/link.cuh"
+#include "gpu/tensor/packet/row_reducer.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -27,7 +28,7 @@ constexpr int product_registers(const PacketLayout& layout) {
 template <class Product, class T>
 JAXRNN_DEVICE void play_product(const T& team) {
   Product product(team);
-  team.template for_turns<1>(0, [&](Turn turn) { product.run(turn); });
+  team.template for_turns<1>(0, [&](Turn turn, auto phase) { product.run(turn, phase.value); });
 }
 
 template <class Cells, class T>
@@ -36,10 +37,10 @@ JAXRNN_DEVICE void play_cells(const T& team) {
   if (!team.plays_cells) return;
   cells.begin();
   constexpr int kStride = T::kCrewsApart ? T::kCrews : 1;
-  team.template for_turns<kStride>(T::kCrewsApart ? team.crew : 0, [&](Turn turn) {
+  team.template for_turns<kStride>(T::kCrewsApart ? team.crew : 0, [&](Turn turn, auto phase) {
     if (!T::kCrewsApart && !team.crew_has(turn)) return team.meet_product(turn);
-    cells.prepare(turn);
-    cells.run(turn);
+    if (phase.value == 0) cells.prepare(turn);
+    cells.run(turn, phase);
   });
   cells.finish();
 }
@@ -60,15 +61,15 @@ JAXRNN_DEVICE void play_apart(const T& team) {
 }
 
 // The backward cells that must come before a turn's product, where the same warps play both roles.
-template <class T, class Cells>
-JAXRNN_DEVICE void feed_product(const T& team, Cells& cells, Turn turn) {
+template <class T, class Cells, class Phase>
+JAXRNN_DEVICE void feed_product(const T& team, Cells& cells, Turn turn, Phase phase) {
   // Two crews work at once, on all tiles before the first is multiplied.
   constexpr bool kAll = T::kCrews > 1;
   if (!team.plays_cells || (kAll && turn.tile > 0)) return;
   const int first = kAll ? team.crew : turn.tile, end = kAll ? team.tiles : first + 1;
   for (int tile = first; tile < end; tile += T::kCrews) {
-    cells.prepare({tile, turn.round});
-    cells.run({tile, turn.round});
+    if (phase.value == 0) cells.prepare({tile, turn.round});
+    cells.run({tile, turn.round}, phase);
   }
 }
 
@@ -78,14 +79,14 @@ JAXRNN_DEVICE void play_together(const T& team) {
   Cells cells(team);
   const auto plays = [&](Turn turn) { return team.plays_cells && team.crew_has(turn); };
   if (team.plays_cells) cells.begin();
-  team.template for_turns<1>(0, [&](Turn turn) {
+  team.template for_turns<1>(0, [&](Turn turn, auto phase) {
     if constexpr (T::kBackward) {
-      feed_product(team, cells, turn);
-      product.run(turn);
+      feed_product(team, cells, turn, phase);
+      product.run(turn, phase.value);
     } else {
-      if (plays(turn)) cells.prepare(turn);
-      product.run(turn);
-      if (plays(turn)) cells.run(turn);
+      if (phase.value == 0 && plays(turn)) cells.prepare(turn);
+      product.run(turn, phase.value);
+      if (plays(turn)) cells.run(turn, phase);
     }
   });
   if (team.plays_cells) cells.finish();
@@ -94,6 +95,7 @@ JAXRNN_DEVICE void play_together(const T& team) {
 
 template <class T, class Product, class Cells>
 JAXRNN_DEVICE void play_roles(const T& team) {
+  RowReducer<T>::open(team);
   open_mailboxes(team);
   if constexpr (T::kRolesApart) {
     play_apart<T, Product, Cells>(team);

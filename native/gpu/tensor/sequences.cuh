@@ -19,7 +19,7 @@ class Sequences {
 
  public:
   using Inputs = float[kWidth][Cell::kSlots];
-  using Stores = float[kWidth][Cell::kStores];
+  using Works = Work<Cell>[kWidth];
 
   JAXRNN_DEVICE explicit Sequences(const T& team) : team_(team), unit_(pinned(team.unit)) {
     // As if the thread's units were neighbours, so that the lanes cover all of them.
@@ -94,15 +94,17 @@ class Sequences {
     });
   }
 
-  JAXRNN_DEVICE void store(uint32_t position, const Stores& stores) const {
+  JAXRNN_DEVICE void store(uint32_t position, const Works& works) const {
     Cell::for_outputs([&](auto port) {
       using Port = decltype(port);
       using N = Number<Port>;
       char* first = at<Port>(arrays().outputs[Port::array], position);
       for_each<Port::slots>([&](int k) {
         char* block = first + k * T::hidden * sizeof(N);
-        const auto value = [&](int i) { return stores[i][Port::first + k]; };
-        if constexpr (kAtOnce && sizeof(N) == 2) {
+        const auto value = [&](int i) { return works[i].stores[Port::first + k]; };
+        if constexpr (Port::shared) {
+          if (unit_ == 0) store_rounded<N>(block, value(0));
+        } else if constexpr (kAtOnce && sizeof(N) == 2) {
           store_global(block, pack_pair<N>(value(0), value(1)));
         } else if constexpr (kAtOnce) {
           store_global(block, value(0), value(1));
@@ -113,6 +115,12 @@ class Sequences {
         }
       });
     });
+  }
+
+  // Whether the thread's unit i is among the first `units`. What the others compute may be NaN.
+  JAXRNN_DEVICE bool within(int i, int units) const {
+    return units >= T::blocks * T::kUnits ||
+           unit_ + i * T::kUnitStep < static_cast<uint32_t>(units);
   }
 
  private:

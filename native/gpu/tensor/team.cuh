@@ -6,7 +6,7 @@
 
 namespace jaxrnn::gpu {
 
-// One step of one tile. Rounds count steps in the order in which the pass takes them.
+// One product of one tile. Rounds count the products in the order in which the pass takes them.
 struct Turn {
   int tile;
   uint32_t round;
@@ -49,6 +49,7 @@ struct Team : BlockPlace {
   static constexpr int kWidth = layout().width, kUnitStep = layout().unit_step(),
                        kRowThreads = layout().row_threads();
   static constexpr int kGates = layout().gates, kStates = layout().states;
+  static constexpr int kPhases = Cell::sizes().phases();
   static constexpr int kUnits = layout().units, kRows = layout().rows();
   static constexpr int kTiles = layout().tiles;  // 0 if the plan decides
   static constexpr int kCrews = layout().crews(), kCrewThreads = layout().crew_threads();
@@ -62,7 +63,7 @@ struct Team : BlockPlace {
   const int thread = threadIdx.x % kThreads, lane = thread % 32;           // within its role
   const int warp = __shfl_sync(kAllLanes, thread / 32, 0) & (kWarps - 1);  // known to be uniform
   const int rows = call.plan.rows, tiles = kTiles ? kTiles : call.plan.tiles;
-  const uint32_t steps = longest_row();
+  const uint32_t steps = longest_row(), rounds = steps * kPhases;
 
   // A cell thread has kWidth units of one row in each of its crew's tiles. Units run along the
   // lanes, so that global memory is read and written in whole sectors.
@@ -87,17 +88,20 @@ struct Team : BlockPlace {
     return kOneTileEach ? Turn{turn.tile, turn.round + 1} : next(turn, kCrews, crew);
   }
 
-  // Calls `visit(turn)` for every turn of the tiles `first`, `first + kStride`, and so on.
+  // Calls `visit(turn, phase)` for every turn of the tiles `first`, `first + kStride`, and so on.
   template <int kStride, class Visit>
   JAXRNN_DEVICE void for_turns(int first, Visit visit) const {
-    for (uint32_t round = 0; round != steps; ++round) {
-      if constexpr (kTiles > 0) {
-        for_each<ceil_div(kTiles, kStride)>(
-            [&](int i) { visit(Turn{first + i * kStride, round}); });
-      } else {
+    for (uint32_t begun = 0; begun != rounds; begun += kPhases) {
+      for_indices<kPhases>([&](auto phase) {
+        const uint32_t round = begun + phase.value;
+        if constexpr (kTiles > 0) {
+          for_each<ceil_div(kTiles, kStride)>(
+              [&](int i) { visit(Turn{first + i * kStride, round}, phase); });
+        } else {
 #pragma unroll 1
-        for (int tile = first; tile < tiles; tile += kStride) visit(Turn{tile, round});
-      }
+          for (int tile = first; tile < tiles; tile += kStride) visit(Turn{tile, round}, phase);
+        }
+      });
     }
   }
 
@@ -112,6 +116,7 @@ struct Team : BlockPlace {
   }
   static JAXRNN_DEVICE void sync_product() { wait_at_barrier(1, 32 * Layout::kProductWarps); }
   JAXRNN_DEVICE void sync_crew() const { wait_at_barrier(4 + crew, kCrewThreads); }
+  JAXRNN_DEVICE void sync_row() const { wait_at_barrier(6 + tile_row, kRowThreads); }
 
   JAXRNN_DEVICE uint32_t staging(int byte) const { return at(layout().staging_at(), byte); }
   JAXRNN_DEVICE uint32_t buffers(int byte) const { return at(layout().buffers_at(tiles), byte); }

@@ -30,6 +30,7 @@ int check_recurrence(const std::vector<TestCell>& cells) {
   for (const TestCell& cell : cells) {
     for (const Call& call : kCalls) {
       if (&cell != &find_cell(cells, cell.name, cell.dtype, /*resets=*/call.ragged)) continue;
+      if (!cell.forward->fits(call.hidden)) continue;
       failures += check(cell, call, false);
       if (cell.scale_free && cell.dtype == Dtype::kFloat32 && call.ragged)
         failures += check(cell, call, true);

@@ -31,6 +31,16 @@ constexpr Trial kTrials[] = {
     {"adaptive", kBf16, {2, 1, 2, 3, 261, false, true, true, true}, 2, false, "global memory"},
     {"minimal", kF16, {1, 2, 6, 4, 21, false, false, true, true}, 2, true, "1 block,"},
     {"six_gates", kF32, {1, 1, 3, 4, 141, false, false, true, true}, 4, true, "blocks"},
+    {"early_gru", kF32, {1, 2, 5, 4, 170, false, false, true, true}, 4, true, "blocks"},
+    {"normed", kF32, {1, 1, 4, 3, 190, true, false, true, true}, 4, true, "blocks"},
+    {"normed", kF64, {1, 2, 7, 3, 21, false, false, true, true}, 2, true, "1 block,"},
+    {"bottleneck", kF32, {1, 1, 3, 3, 150, false, true, true, true}, 4, true, "blocks"},
+    {"bottleneck", kBf16, {2, 1, 5, 4, 18, true, false, true, true}, 2, true, "1 block,"},
+    {"bottleneck", kF64, {1, 1, 2, 3, 260, false, false, true, true}, 2, false, "global memory"},
+    {"normed", kF32, {1, 2, 1, 2, 263, false, false, true, true}, 2, false, "global memory"},
+    {"balanced", kF32, {1, 1, 3, 4, 70, true, true, true, true}, 2, true, "global memory"},
+    {"filter", kF32, {2, 2, 3, 45, 23, false, false, true, true}, 2, true, "each unit"},
+    {"filter", kBf16, {1, 1, 2, 70, 1, true, true, false, false}, 2, true, "each unit"},
 };
 
 Faults check(const TestCell& cell, const Trial& trial) {

@@ -12,7 +12,9 @@ namespace {
 using Words = std::vector<int64_t>;
 
 void use(const Program& program) {
-  const Problem p = problem_of(program, Dtype::kFloat32, {1, 1, 2, 2, 3}, false);
+  constexpr int kHidden = 12;
+  if (!program.fits(kHidden)) return;
+  const Problem p = problem_of(program, Dtype::kFloat32, {1, 1, 2, 2, kHidden}, false);
   kernel_source(p, plan_gpu(p, kTypicalCudaDevice), kTypicalCudaDevice);
   std::mt19937 random;
   run_pass(cpu_backend(cpu::current_instruction_set(), 1), p, draw_operands(p, false, random),
@@ -50,8 +52,12 @@ int check(const Words& words) {
 }  // namespace
 
 int check_malformed_programs(const std::vector<TestCell>& cells) {
-  const TestCell& cell = find_cell(cells, "adaptive", Dtype::kFloat32, false);
-  return check(cell.words[0]) + check(cell.words[2]);  // forward and backward
+  int failures = 0;
+  for (const char* name : {"adaptive", "bottleneck"}) {
+    const TestCell& cell = find_cell(cells, name, Dtype::kFloat32, false);
+    failures += check(cell.words[0]) + check(cell.words[2]);  // forward and backward
+  }
+  return failures;
 }
 
 }  // namespace jaxrnn

@@ -182,7 +182,7 @@ JAXRNN_DEVICE void play_producer(const T& team, int which) {
   using Barriers = BulkBarriers<T>;
   if (which < 2) {
     const auto mailboxes = OperandMailboxes<T>::outgoing(team);
-    team.template for_turns<2>(which, [&](Turn turn) {
+    team.template for_turns<2>(which, [&](Turn turn, auto) {
       Barriers::await(team, Barriers::kWritten, turn);
       if (team.lane == 0) increment_count(mailboxes.counter(turn.tile));
       __syncwarp();
@@ -190,7 +190,7 @@ JAXRNN_DEVICE void play_producer(const T& team, int which) {
   } else if (which == 2) {
     const auto mailboxes = OperandMailboxes<T>::incoming(team);
     const uint32_t sources = T::layout().sources(team.blocks);
-    team.template for_turns<1>(0, [&](Turn turn) {
+    team.template for_turns<1>(0, [&](Turn turn, auto) {
       // The count may wrap around, but it is never more than a round ahead or behind.
       const auto missing = [&] {
         return static_cast<int>((turn.round + 1) * sources -
@@ -204,7 +204,7 @@ JAXRNN_DEVICE void play_producer(const T& team, int which) {
     const int stages = T::layout().operand_stages(team.blocks),
               packets = T::layout().stage_parts() * T::layout().part_packets(team.rows);
     StageRing ring(team);
-    team.template for_turns<1>(0, [&](Turn turn) {
+    team.template for_turns<1>(0, [&](Turn turn, auto) {
       Barriers::await(team, Barriers::kCounted, turn);
       fence_async_global();
       const Packet* source = mailboxes.mailbox(turn);

@@ -35,7 +35,7 @@ class BulkProduct {
     team.sync_product();
   }
 
-  JAXRNN_DEVICE void run(Turn turn) {
+  JAXRNN_DEVICE void run(Turn turn, int /*phase*/) {
     Sums sums = {};
     multiply_from<0>(sums, T::layout().operand_stages(team_.blocks));
     free_last_stage();

@@ -36,7 +36,8 @@ class BackwardProduct {
         spare_rows_(pinned(team.rows - team.lane % 4 * 2)),
         weights_(team) {}
 
-  JAXRNN_DEVICE void run(Turn turn) {
+  // The gradients of other phases' gates are zeros.
+  JAXRNN_DEVICE void run(Turn turn, int /*phase*/) {
     gradients_.acquire(turn);
     // A send holds up later reads of shared memory, so several chunks share one read.
     uint32_t b[kSteps][2] = {};

@@ -91,13 +91,14 @@ class ForwardProduct {
     if constexpr (T::kGrid && T::kTiles == 0) state_.request(inbox_.address({0, 0}), chunks_);
   }
 
-  JAXRNN_DEVICE void run(Turn turn) {
+  JAXRNN_DEVICE void run(Turn turn, int phase) {
+    const ProductShape shape = T::Cell::product(phase);
     Accumulators d = {};
     Scales scales;
     if constexpr (T::kGrid) {
-      multiply_from_l2(d, scales, turn);
+      multiply_from_l2(d, scales, turn, shape);
     } else {
-      multiply_from_shared(d, scales, turn);
+      multiply_from_shared(d, scales, turn, shape);
     }
     const float unscale[] = {weights_.unscale() * scales.unscale(0),
                              weights_.unscale() * scales.unscale(1)};
@@ -114,16 +115,19 @@ class ForwardProduct {
   }
 
  private:
-  JAXRNN_DEVICE void multiply_chunk(Accumulators& d, int chunk, const Packet& b) const {
+  JAXRNN_DEVICE void multiply_chunk(Accumulators& d, const ProductShape& shape, int chunk,
+                                    const Packet& b) const {
     for_each<2 * T::kGates>([&](int f) {
       const bool late = f >= T::kGates;
+      if (!shape.has(f % T::kGates)) return;
       mma<typename T::Operand>(d[f % T::kGates], weights_[chunk * 2 * T::kGates + f],
                                late ? b.z : b.x, late ? b.w : b.y);
     });
   }
 
   // Every warp takes as many chunks as any has: those past H have zero weights.
-  JAXRNN_DEVICE void multiply_from_shared(Accumulators& d, Scales& scales, Turn turn) const {
+  JAXRNN_DEVICE void multiply_from_shared(Accumulators& d, Scales& scales, Turn turn,
+                                          const ProductShape& shape) const {
     const uint32_t address = inbox_.address(turn);
     if (T::kBlock) team_.meet_cells(turn);
     inbox_.wait(turn);
@@ -140,7 +144,7 @@ class ForwardProduct {
       for_each<kChunks>([&](int i) {
         if (i >= count) return;
         if (!ahead) load(i);
-        multiply_chunk(d, from + i, scales.operand(b[i], i));
+        multiply_chunk(d, shape, from + i, scales.operand(b[i], i));
       });
     });
   }
@@ -149,13 +153,15 @@ class ForwardProduct {
   // it is free. With a lone tile, early polls would only fail and crowd out the stores that they
   // wait for, so they start a moment after our own cells have sent. The tags stay in: on one unit
   // in eight they are an error of one last place, no larger than that of clearing them.
-  JAXRNN_DEVICE void multiply_from_l2(Accumulators& d, Scales& scales, Turn turn) {
+  JAXRNN_DEVICE void multiply_from_l2(Accumulators& d, Scales& scales, Turn turn,
+                                      const ProductShape& shape) {
     constexpr bool kEarly = T::kTiles == 0;
     const auto panel = [&](int from, bool refill, Turn of, int onward) {
       state_.settle(inbox_.address(turn) + from * kStride, chunks_ - from, turn.round);
       scales.meet(state_.packets, chunks_ - from, d);
       for_each<kChunks>([&](int i) {
-        if (from + i < chunks_) multiply_chunk(d, from + i, scales.operand(state_.packets[i], i));
+        if (from + i < chunks_)
+          multiply_chunk(d, shape, from + i, scales.operand(state_.packets[i], i));
         if (refill) state_.request_one(i, inbox_.address(of) + onward * kStride, chunks_ - onward);
       });
     };

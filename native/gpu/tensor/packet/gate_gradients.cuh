@@ -179,7 +179,7 @@ class GradientReader {
   // What comes may be stale, and is then read again.
   JAXRNN_DEVICE void fetch(Turn turn) const {
     for_each<kLoads>([&](int i) {
-      copy_async_if(i < loads_ && turn.round != team_.steps,
+      copy_async_if(i < loads_ && turn.round != team_.rounds,
                     incoming_ + (offset_ ^ L::kBytes) + i * kStride,
                     pool_.address(turn) + i * kStride);
     });

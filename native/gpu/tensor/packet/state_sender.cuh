@@ -53,7 +53,7 @@ class StateSender {
 
   // Ends the turn's puts. One long store to each peer costs far less than a short one a row.
   JAXRNN_DEVICE void publish(Turn turn) const {
-    const bool wanted = turn.round != team_.steps;
+    const bool wanted = turn.round != team_.rounds;
     if constexpr (T::kCluster) {
       team_.sync_crew();
       const Packet packet = load_shared<Packet>(outgoing_ + staged(turn));

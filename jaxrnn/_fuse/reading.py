@@ -1,0 +1,195 @@
+"""Reads the values of a cycle as terms: states, inputs, products, reductions, and what joins them.
+
+A step may have layers of several widths. Each is a domain with the same rows, and has its own
+reader. Terms pass from one to another only through a product or a reduction.
+"""
+
+import dataclasses
+import math
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxrnn._fuse import views
+from jaxrnn._fuse.custom import CallReader, Function
+from jaxrnn._fuse.domain import Domain, depth_of, factors
+from jaxrnn._fuse.graph import Node, Value
+from jaxrnn._fuse.jaxprs import Obstacle, is_float
+from jaxrnn._fuse.layouts import Place, earliest
+from jaxrnn._fuse.terms import REDUCTIONS, Term, Visit
+from jaxrnn._fuse.views import Misfit, View
+
+_MOST_PIECES = 32  # states that one carry holds, or terms that make one value
+
+
+class Product(NamedTuple):
+    """The data of a "product" term, whose one argument is the operand."""
+
+    weights: Place  # seen over the term's domain, and then over the operand's units
+    node: Node
+    depth: Domain  # the operand's
+
+
+def carried_side(node: Node, carries: int) -> int:
+    return 0 if node.inputs[0].carries & carries else 1
+
+
+@dataclasses.dataclass
+class Reading:
+    """What all of a cell's readers share."""
+
+    carries: int
+    nexts: dict[Value, Value]
+    cyclic: Container[Value]
+    first: Domain
+    widens: bool  # whether an operand of another width is a layer, and not so many pieces
+    readers: dict[int, "CellReader"] = dataclasses.field(default_factory=dict)  # by width
+    states: dict[Value, list[Term]] = dataclasses.field(default_factory=dict)
+    functions: dict[Node, Function] = dataclasses.field(default_factory=dict)
+    made: dict[Any, Term] = dataclasses.field(default_factory=dict)
+
+    def reader(self, hidden: int) -> "CellReader":
+        if hidden not in self.readers:
+            domain = self.first if hidden == self.first.hidden else self.first.with_units(hidden)
+            self.readers[hidden] = CellReader(self, domain)
+        return self.readers[hidden]
+
+    def template(self, value: Value) -> tuple["CellReader", list[View]] | None:
+        """Tiles for a value: like a view that the cell has of it, or else of one of its shape."""
+        alike = [
+            (reader, place)
+            for reader in self.readers.values()
+            for place in reader.seen
+            if place.value.carries & self.carries and place.value.shape == value.shape
+        ]
+        for reader, place in sorted(alike, key=lambda pair: pair[1].value is not value):
+            if 0 < len(tiles := reader.layout.tiles(place.view, value.shape)) <= _MOST_PIECES:
+                return reader, tiles
+        return None
+
+
+class CellReader(CallReader):
+    def __init__(self, reading: Reading, layout: Domain) -> None:
+        super().__init__(layout.shape)
+        self.reading, self.layout = reading, layout
+        self.made, self.functions = reading.made, reading.functions
+
+    def read_float(self, place: Place) -> Term:
+        term = self.read(place)
+        return self.term("float", term) if place.value.dtype == bool else term
+
+    def visit(self, place: Place) -> Visit:
+        value, node, cyclic = place.value, place.value.node, self.reading.cyclic
+        if value in self.reading.nexts:
+            state = self.state(place)
+            return self.truth(state) if value.dtype == bool else state
+        if value.carries & self.reading.carries:
+            if node and node.name == "dot_general":
+                return self._product(node, place.view)
+            if node and node.name in REDUCTIONS:
+                return self._within(self._reduction(node, place.view))
+            return (yield from super().visit(place))
+        value, view = place = earliest(place, self.domain, cyclic)
+        if value.number is not None:
+            return self.number(value.number)
+        if value.node and value.maker == "add" and value not in cyclic and all(view.strides):
+            # A bias costs the kernel nothing, and would cost a pass over x·W outside it.
+            moving = [v.shape for v in value.node.inputs if v.varying]
+            if moving == [value.shape] and is_float(value.aval):
+                return (yield from super().visit(place))
+        if not (
+            is_float(value.aval) or value.dtype == bool or jnp.issubdtype(value.dtype, jnp.integer)
+        ):
+            raise Obstacle(f"the carry is combined with values of type {value.dtype}")
+        leaf = self.leaf("input", place, value.dtype, self.layout)
+        return self._within(leaf) if is_float(value.aval) and self.layout.is_shared(view) else leaf
+
+    def state(self, place: Place) -> Term:
+        carry, known = place.value, self.reading.states
+        if carry not in known:
+            if not is_float(carry.aval) and carry.dtype != bool:
+                raise Obstacle(f"a carry of type {carry.dtype} depends on the floating-point carry")
+            tiles = self.layout.tiles(place.view, carry.shape)
+            if len(tiles) > _MOST_PIECES:
+                raise Misfit
+            known[carry] = [self._state(Place(carry, view)) for view in tiles]
+        if (state := self._state(place)) not in known[carry]:
+            raise Misfit
+        return state
+
+    def _state(self, place: Place) -> Term:
+        return self.term("state", data=place, domain=self.layout)
+
+    def _within(self, term: Term, outside: float | None = None) -> Term:
+        """The term, as `widths.confine` will keep it to this layer's units."""
+        return self.term("within", term, data=outside, span=term.span, domain=self.layout)
+
+    def _product(self, node: Node, view: View) -> Term:
+        reading, lead, rank = self.reading, self.layout.lead, len(self.domain)
+        source = reading.reader(depth_of(node)) if reading.widens else self
+        depth, hidden, total = source.domain[lead:], source.layout.hidden, None
+        if depth_of(node) % hidden:
+            part = math.gcd(depth_of(node), hidden)
+            raise Misfit(lead if len(depth) == 1 else None, part, apart=True)
+        if depth_of(node) > _MOST_PIECES * hidden:
+            raise Misfit
+        side = carried_side(node, reading.carries)
+        for (value, seen), weights in factors(node, side, view, self.domain, depth):
+            if any(seen.strides[lead:rank]):
+                raise Misfit
+            own = View(seen.offset, seen.strides[:lead] + seen.strides[rank:])
+            operand = source.read_float(Place(value, own))
+            weights = earliest(weights, self.domain + depth, reading.cyclic)
+            data = Product(weights, node, source.layout)
+            part_sum = self.term("product", operand, data=data, domain=self.layout)
+            total = part_sum if total is None else self.term("add", total, part_sum)
+        assert total is not None
+        return total
+
+    def _reduction(self, node: Node, view: View) -> Term:
+        source, tiles = self._reduced(node, view)
+        parts = [source.read_float(Place(node.inputs[0], tile)) for tile in tiles]
+        ends = [end for part in parts for end in part.span or ()]
+        count = len(parts) * source.layout.hidden if node.name == "reduce_sum" else 1
+        span = (count * min(ends), count * max(ends)) if ends else None
+        if node.name == "reduce_sum":
+            return self.term("sum", *(source._within(part, 0.0) for part in parts), span=span)
+        if node.name == "reduce_min":
+            parts = [self.term("neg", part) for part in parts]
+        found = self.term("largest", *(source._within(p, -math.inf) for p in parts), span=span)
+        return self.term("neg", found, span=span) if node.name == "reduce_min" else found
+
+    def _reduced(self, node: Node, view: View) -> tuple["CellReader", list[View]]:
+        """The reader and the tiles of the elements that a reduction joins for each row."""
+        shape, axes, lead = node.inputs[0].shape, node.params["axes"], self.layout.lead
+        sizes = tuple(shape[axis] for axis in axes)
+        count = math.prod(sizes)
+        if not self.layout.is_shared(view) or not count:
+            raise Obstacle(
+                f"a reduction{node.where} runs over rows or over some of the units, "
+                "and a cell can hold only one over all the units of a row"
+            )
+        kept = views.coordinates(view, self.domain, node.outputs[0].shape)
+
+        def in_layer(source: CellReader) -> list[View]:
+            return [View(i.offset, i.strides[:lead] + (0,) * source.layout.units) for i in kept]
+
+        def belongs(source: CellReader, tile: View) -> bool:
+            indices = views.coordinates(tile, source.domain, shape)
+            return [i for axis, i in enumerate(indices) if axis not in axes] == in_layer(source)
+
+        if found := self.reading.template(node.inputs[0]):
+            source, tiles = found[0], [tile for tile in found[1] if belongs(found[0], tile)]
+            if len(tiles) * source.layout.hidden == count:
+                return source, tiles
+        widths = [self.layout.hidden, *self.reading.readers]
+        fitting = [w for w in widths if count % w == 0 and count <= _MOST_PIECES * w]
+        source = self.reading.reader(count if count in widths or not fitting else fitting[0])
+        units, tiles = source.domain[lead:], []
+        for start in range(0, count, source.layout.hidden):
+            along = View(start, (0,) * lead + views.row_major(units))
+            own, others = views.coordinates(along, source.domain, sizes), iter(in_layer(source))
+            indices = [own[axes.index(a)] if a in axes else next(others) for a in range(len(shape))]
+            tiles.append(views.flatten(indices, source.domain, shape))
+        return source, tiles
