@@ -71,7 +71,8 @@ def _balanced(products, gates, states, inputs):
 
 def _divided(products, gates, states, inputs):
     """It is NaN in a unit that has only zeros, as those past H do."""
-    h = tanh((products[0] + gates[0]) * jnp.sqrt(inputs[0] ** 2) / inputs[0])
+    (v,) = inputs
+    h = tanh((products[0] + gates[0]) * jax.lax.stop_gradient(v / jnp.abs(v)) + v)
     return [h], [h]
 
 

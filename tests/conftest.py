@@ -14,6 +14,12 @@ jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("helpers", "released.promises")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quickly_compiled():
+    # Compiling is most of the suite's time. On a GPU this would also change XLA's choices.
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+
+
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=42, help="random problems in test_properties.py")
     parser.addoption("--loops", type=int, default=12, help="random loops in tests/fuse")

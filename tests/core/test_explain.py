@@ -73,16 +73,6 @@ def test_the_default_agrees_with_the_lowered_program(hidden):
     assert kernels_in(both, *arguments) >= {FORWARD, BACKWARD}
 
 
-def test_a_gru_that_resets_first_says_why_it_is_a_scan():
-    problem = make_problem("gru", reset_after=False)
-    arguments = (*problem.arguments, problem.cotangents)
-    inference = jaxrnn.explain(problem.function(None), *problem.arguments)
-    records = inference + jaxrnn.explain(problem.with_gradients(None), *arguments)
-    assert len(records) == 3
-    assert all(r.implementation == "xla" and "reset_after=False" in r.reason for r in records)
-    assert not kernels_in(problem.with_gradients(None), *arguments) & {FORWARD, BACKWARD}
-
-
 def test_it_looks_inside_loops_and_runs_nothing():
     problem, ran = make_problem(), []
 

@@ -49,7 +49,18 @@ BINARY = [
     lambda a, b: a / (1 + b * b),
     lambda a, b: jnp.where(a > b, a, b / 2),
 ]
-PRODUCTS = ("whole", "each", "sliced", "joined", "transposed", "einsum", "interleaved", "apart")
+PRODUCTS = (
+    "whole",
+    "each",
+    "sliced",
+    "joined",
+    "transposed",
+    "einsum",
+    "interleaved",
+    "apart",
+    "none",
+    "heads",
+)
 LAYOUTS = ("rows", "columns", "vmap", "two axes", "one row", "own weights")
 MAPPED = ("vmap", "own weights")
 WRAPPERS = (
@@ -62,12 +73,22 @@ WRAPPERS = (
     "scan",
 )
 EXTRAS = ("counter", "key", "loss", "copy", "trace", "filter")
-# What puts a loop out of reach. It must still be right.
-OBSTACLES = {
-    "norm": lambda v, w: v - v.mean(-1, keepdims=True),
-    "flip": lambda v, w: v[..., ::-1],
-    "second product": lambda v, w: jnp.tanh(v @ w["r"][:, 0]),
+# What takes a value across its row's units. Each is given the weights and the states too.
+MIXERS = {
+    "layer norm": lambda v, w, hs: nn.standardize(v, epsilon=0.1),
+    "rms norm": lambda v, w, hs: v * lax.rsqrt((hs[-1] ** 2).mean(-1, keepdims=True) + 0.1),
+    "softmax": lambda v, w, hs: nn.softmax(v),
+    "extremes": lambda v, w, hs: v - v.max(-1, keepdims=True) + hs[0].min(-1, keepdims=True) / 2,
+    "norm of a join": lambda v, w, hs: (
+        v / jnp.linalg.norm(jnp.stack([v + 2, *hs], -2), axis=(-2, -1))[..., None]
+    ),
+    "second product": lambda v, w, hs: jnp.tanh(v @ w["r"][:, 0]) + v / 2,
+    "low rank": lambda v, w, hs: v @ w["down"] @ w["down"].T,
+    "mlp": lambda v, w, hs: nn.standardize(nn.gelu(v @ w["up"]), epsilon=0.1) @ w["up"].T / 4,
+    "projection on a vector": lambda v, w, hs: v * nn.sigmoid(v @ w["unit"])[..., None],
 }
+# What puts a loop out of reach. It must still be right.
+OBSTACLES = {"flip": lambda v: v[..., ::-1], "cumulative sum": lambda v: jnp.cumsum(v, -1)}
 
 
 @dataclasses.dataclass
@@ -104,6 +125,13 @@ def _products(way, w, operand, x, masks):
     if way == "interleaved":
         z = (operand @ flat(r) + x @ flat(u)).reshape(*operand.shape, gates)
         return [z[..., k] for k in range(gates)]
+    if way == "none":
+        return [x @ u[:, k] + operand * r[0, k] for k in range(gates)]
+    if way == "heads":
+        heads = operand.reshape(*operand.shape[:-1], 2, -1)
+        blocks = r.reshape(2, len(r) // 2, gates, 2, -1)[:, :, :, 0]
+        z = jnp.einsum("...nh,nhgk->g...nk", heads, blocks)
+        return [x @ u[:, k] + z[k].reshape(operand.shape) for k in range(gates)]
     return [x @ u[:, k] + (operand * masks[k % 2]) @ r[:, k] for k in range(gates)]
 
 
@@ -122,6 +150,8 @@ def draw_body(seed):
     steps, hidden, width = pick([2, 3, 5]), pick([2, 4, 7]), pick([1, 3, 4])
     gates, states = pick([1, 2, 3, 4]), pick([1, 1, 2, 3])
     way, layout, wrapper = pick(PRODUCTS), pick(LAYOUTS), pick(WRAPPERS)
+    mixers = [] if way == "heads" else [pick(MIXERS) for _ in range(pick([0, 0, 1, 1, 2]))]
+    hidden = pick([6, 8]) if mixers or way == "heads" else hidden
     rows = {"two axes": (2, pick([2, 3])), "one row": ()}.get(layout, (pick([1, 3, hidden]),))
     extras, reverse = some(EXTRAS, 0.25), pick([False, True])
     kinds = some(("unit", "row", "held", "sequence", "step", "scalar", "reset", "zoneout"), 0.35)
@@ -159,6 +189,7 @@ def draw_body(seed):
         given += [value for kind, value in inputs.items() if kind in kinds]
         operand = before(hs[0]) if before else hs[0]
         operand = clipped(operand) if clip == "operand" else operand
+        operand = MIXERS[mixers[1]](operand, w, hs) if mixers[1:] else operand
         z = _products(way, w, operand, x, (carry["held"], w["unit"]))
         values, choices = [*hs, *z], iter(plan)
         total = z[0] + (clipped(w["unit"]) if clip == "bias" else w["unit"])
@@ -166,8 +197,10 @@ def draw_body(seed):
             unary, binary, _, swap = next(choices)
             pair = unary(total), jnp.broadcast_to(other, total.shape)
             values.append(total := binary(*pair[:: -1 if swap else 1]))
+        if mixers:
+            total = MIXERS[mixers[0]](total, w, hs)
         if obstacle:
-            total = OBSTACLES[obstacle](total, w)
+            total = OBSTACLES[obstacle](total)
         new = []
         for _ in hs:
             unary, binary, index, _ = next(choices)
@@ -231,6 +264,8 @@ def draw_body(seed):
         "u": uniform(*own, width, gates, hidden),
         "unit": uniform(*own, hidden),
         "scalar": uniform(*own),
+        "down": uniform(*own, hidden, 5, scale=0.5),
+        "up": uniform(*own, hidden, 11, scale=0.5),
     }
     shape = (hidden, *rows) if layout == "columns" else (*rows, hidden)
     carry = {"states": [uniform(*shape) for _ in range(states)], "held": uniform(*rows, hidden)}
@@ -241,5 +276,9 @@ def draw_body(seed):
         "sequence": uniform(steps, *rows, hidden),
     }
     facts = (steps, rows, hidden, gates, states, way, layout, wrapper, extras, kinds, obstacle)
-    doubtful = clip == "old" or (clip and way == "apart") or (skips and layout in MAPPED)
-    return Body(function, (w, carry, xs), not (obstacle or doubtful), repr((*facts, clip, skips)))
+    doubtful = (
+        clip == "old" or (clip and (way == "apart" or mixers)) or (skips and layout in MAPPED)
+    )
+    return Body(
+        function, (w, carry, xs), not (obstacle or doubtful), repr((*facts, mixers, clip, skips))
+    )

@@ -17,7 +17,7 @@ import jaxrnn
 
 native = functools.partial(jaxrnn.fuse, implementation="native")
 BOUND = tolerance("float32", "highest")
-with_a_norm = looped(lambda w, r, h, x: jax.nn.standardize(h @ r + x @ w))
+with_a_norm = looped(lambda w, r, h, x: jax.nn.standardize(jnp.tile(h @ r + x @ w, (2, 1)), 0)[:3])
 
 
 def ran(fn, *args):
@@ -182,7 +182,7 @@ def test_a_loop_that_is_left_has_one_record_under_every_transformation():
     ):
         (record,) = jaxrnn.explain(fn, r)
         assert record.implementation == "xla"
-        assert f"a norm or a softmax (`reduce_sum`) (at {__file__}:" in record.reason
+        assert f"a reduction (at {__file__}:" in record.reason
         file, line = record.source.split(":")
         assert (file, int(line)) == (inspect.getfile(looped), inspect.getsourcelines(looped)[1] + 2)
 
@@ -208,7 +208,7 @@ def test_the_innermost_explicit_implementation_wins():
 
 
 def test_native_raises_the_reason():
-    with pytest.raises(ValueError, match=r"the loop at .*fused.py:\d+: .* a reduction over units"):
+    with pytest.raises(ValueError, match=r"the loop at .*fused.py:\d+: .* runs over rows"):
         native(with_a_norm)(*problem())
     with pytest.raises(ValueError, match="found no recurrent loop"):
         native(lambda x: lax.map(jnp.sin, x))(*draw((T, B)))

@@ -142,7 +142,7 @@ def test_a_weak_carry_takes_the_loops_type_and_a_weak_result_stays_weak():
 
         return lax.scan(step, (h, 0.0, 0.0), x), 5.0 * jnp.asarray(1.0)
 
-    check(fn, *problem())
+    check(fn, *problem(), loops=None)
 
 
 @pytest.mark.parametrize("kind", ["threefry2x32", "rbg"])
@@ -177,7 +177,7 @@ def test_carries_beside_the_state(reverse):
         start = h, h, x[0], h / 2, x[0, 0, 0], -h, x[1], x[0, :, :1] > 0
         return lax.scan(step, start, x, reverse=reverse, unroll=2)
 
-    check(fn, *problem())
+    check(fn, *problem(), loops=3)  # the cell with its trace, the filter, and the running loss
 
 
 def test_a_boolean_state_and_integers_made_of_comparisons():

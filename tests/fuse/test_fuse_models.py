@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fused import B, H, I, T, as_written, check, check_left, draw
+from fused import B, H, I, T, as_written, check, draw
 
 import jaxrnn
 
@@ -85,6 +85,22 @@ def flax_minimal_gated_unit():
     return from_linen(nn.RNN(nn.MGUCell(H)), BATCH_FIRST)
 
 
+def flax_normed_lstm():
+    nn = library("flax.linen")
+
+    class Cell(nn.Module):
+        @nn.compact
+        def __call__(self, state, x):
+            gates = nn.Dense(4 * H)(jnp.concatenate([x, state[0]], -1)).reshape(B, 4, H)
+            i, f, g, o = jnp.unstack(nn.LayerNorm(feature_axes=(1, 2))(gates), axis=1)
+            c = nn.sigmoid(f) * state[1] + nn.sigmoid(i) * jnp.tanh(g)
+            h = nn.sigmoid(o) * jnp.tanh(nn.RMSNorm()(c))
+            return (h, c), h
+
+    scanned = nn.scan(Cell, variable_broadcast="params", split_rngs={"params": False})
+    return from_linen(scanned(), tuple(draw((B, H), (B, H))), X)
+
+
 def equinox_gru():
     cell = library("equinox").nn.GRUCell(I, H, key=KEY)
 
@@ -113,6 +129,8 @@ LIBRARY_MODELS = {
         lambda: from_haiku(lambda hk: hk.DeepRNN([hk.LSTM(H), jnp.sin, hk.LSTM(H)])),
         2,
     ),
+    "haiku gru": (lambda: from_haiku(lambda hk: hk.GRU(H)), 1),
+    "flax lstm with layer norm": (flax_normed_lstm, 1),
     "keras masked lstm": (keras_masked_lstm, 1),
     "keras recurrent dropout": (
         lambda: from_keras(lambda L: L.LSTM(H, recurrent_dropout=0.3, seed=2), training=True),
@@ -127,11 +145,6 @@ def test_a_librarys_model_is_fused(name):
     make, loops = LIBRARY_MODELS[name]
     model = make()
     check(*model, loops=loops, expected=as_written(*model))  # their carries are always float32
-
-
-def test_a_cell_with_dependent_products_is_right_and_left():
-    model = from_haiku(lambda hk: hk.GRU(H))
-    check_left(*model, reason="needs the result of another", expected=as_written(*model))
 
 
 @jax.custom_vjp
@@ -182,14 +195,10 @@ def plain(step, gates, states):
 
 @pytest.mark.parametrize(
     ("step", "gates", "states"),
-    [(rate_network, 1, 1), (spiking_network, 1, 2), (exponential_gates, 4, 4)],
+    [(rate_network, 1, 1), (spiking_network, 1, 2), (exponential_gates, 4, 4), (normed, 2, 1)],
 )
 def test_a_cell_with_no_name_is_fused(step, gates, states):
     check(*plain(step, gates, states))
-
-
-def test_a_cell_with_a_norm_is_right_and_left():
-    check_left(*plain(normed, 2, 1), reason="a reduction over units")
 
 
 @pytest.mark.parametrize("name", ["flax policy", "haiku lstm with resets", "equinox gru"])

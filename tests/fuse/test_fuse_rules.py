@@ -85,7 +85,7 @@ def test_a_rule_holds_in_a_loop_with_no_product():
     def fn(h, x):
         return lax.scan(lambda h, x: (straight_through(h + x), None), h, x)[0]
 
-    _, gradients = check_left(fn, *draw((H,), (T, H)), reason="no matrix product")
+    _, gradients = check(fn, *draw((H,), (T, H)))
     assert np.any(gradients[0][1])
 
 

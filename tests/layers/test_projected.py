@@ -1,10 +1,10 @@
-"""A projected LSTM takes a plain loop where joining its two matrices would cost more."""
+"""A projected LSTM takes two products a step, or joins their matrices where that costs less."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import FORWARD, assert_close, kernels_in, make_problem, run_with
+from helpers import BACKWARD, FORWARD, assert_close, kernels_in, make_problem, run_with
 
 import jaxrnn
 from jaxrnn._layers import projected
@@ -23,11 +23,9 @@ def test_a_few_steps_of_a_wide_layer_never_form_the_joined_matrix(steps):
         return lambda params, x: jaxrnn.lstm(params, x, implementation=implementation)[0].sum()
 
     arguments = shapes(steps, 2048, 256)
-    for implementation in (None, "xla"):
-        assert "2048x8192" not in jax.jit(layer(implementation)).lower(*arguments).as_text()
-    report = jaxrnn.explain(jax.grad(layer(None)), *arguments)
-    assert [r.op for r in report] == ["lstm_forward", "lstm_backward"]
-    assert all(r.implementation == "xla" and "in turn cost less" in r.reason for r in report)
+    for implementation in (None, "native", "xla"):
+        text = jax.jit(jax.grad(layer(implementation))).lower(*arguments).as_text()
+        assert "2048x8192" not in text
     assert kernels_in(layer("native"), *arguments) == {FORWARD}
 
 
@@ -46,11 +44,11 @@ def test_a_long_loop_of_a_small_layer_keeps_the_kernels():
     assert kernels_in(jaxrnn.lstm, *shapes(200, 32, 16)) == {FORWARD}
 
 
-@pytest.fixture
-def plain(monkeypatch):
-    """Small layers take the plain loop too. No other test may meet these sizes, which jit keeps."""
-    monkeypatch.setattr(projected, "_is_plain_faster", lambda *_: True)
-    return {"hidden": 22, "proj_size": 7}
+@pytest.fixture(params=[False, True], ids=["in turn", "joined"])
+def sizes(request, monkeypatch):
+    """No other test may meet these, since jit keeps the way that it took."""
+    monkeypatch.setattr(projected, "_joins", lambda *_: request.param)
+    return {"hidden": 22, "proj_size": 7 + 2 * request.param}
 
 
 @pytest.mark.parametrize(
@@ -68,35 +66,38 @@ def plain(monkeypatch):
     ],
     ids=["both ways", "bfloat16", "mask and states"],
 )
-def test_the_plain_loop_is_right(plain, options):
-    problem = make_problem(**plain, **options, lengths=[5, 0, 2])
-    both = problem.with_gradients(None)
-    actual = run_with([], both, *problem.arguments, problem.cotangents)
+def test_either_way_is_right(sizes, options):
+    problem = make_problem(**sizes, **options, lengths=[5, 0, 2])
+    both = problem.with_gradients("native")
+    actual = run_with([FORWARD, BACKWARD], both, *problem.arguments, problem.cotangents)
     assert_close(actual, problem.expected(), problem.bound)
 
 
-def test_a_state_that_no_step_reads_reaches_no_gradient(plain):
-    problem = make_problem(**plain, lengths=[5, 0, 2])
+def test_a_state_that_no_step_reads_reaches_no_gradient(sizes):
+    problem = make_problem(**sizes, lengths=[5, 0, 2])
     expected = problem.expected()[1]
     for part in problem.state:
         part[:, 1] = np.nan
     _, gradients = run_with(
-        [], problem.with_gradients(None), *problem.arguments, problem.cotangents
+        [FORWARD, BACKWARD],
+        problem.with_gradients("native"),
+        *problem.arguments,
+        problem.cotangents,
     )
     assert_close(gradients, expected, problem.bound)
 
 
-def test_the_plain_loop_maps_over_weights(plain):
-    problems = [make_problem(**plain, seed=seed) for seed in (0, 1)]
+def test_either_way_maps_over_weights(sizes):
+    problems = [make_problem(**sizes, seed=seed) for seed in (0, 1)]
     stacked = jax.tree.map(lambda *a: np.stack(a), *(p.arguments for p in problems))
     expected = jax.tree.map(lambda *a: np.stack(a), *(p.expected()[0] for p in problems))
-    actual = run_with([], jax.vmap(problems[0].function(None)), *stacked)
+    actual = run_with([FORWARD], jax.vmap(problems[0].function("native")), *stacked)
     assert_close(actual, expected, problems[0].bound)
 
 
-def test_the_plain_loop_has_forward_mode_and_second_derivatives(plain):
-    problem = make_problem(**plain, state=False)
-    params, x, along = problem.params, problem.x, make_problem(**plain, seed=1).params
+def test_either_way_has_forward_mode_and_second_derivatives(sizes):
+    problem = make_problem(**sizes, state=False)
+    params, x, along = problem.params, problem.x, make_problem(**sizes, seed=1).params
 
     def by_hand(params):
         ((w,),) = params

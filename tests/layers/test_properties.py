@@ -115,12 +115,8 @@ def check(problem, actual):
 
 
 def test_any_problem_meets_the_table(draw_on, draw_seed):
-    implementation, problem = draw_on, draw(draw_seed)
-    if implementation == "native" and not problem.options.get("reset_after", True):
-        with pytest.raises(ValueError, match="reset_after=False"):
-            problem.run(implementation)
-    else:
-        check(problem, problem.run(implementation))
+    problem = draw(draw_seed)
+    check(problem, problem.run(draw_on))
 
 
 @pytest.mark.parametrize("kept", [[], [FORWARD], [BACKWARD]], ids=["none", "forward", "backward"])

@@ -123,7 +123,12 @@ def check_named(name, real, batch, hidden, **options):
     [
         *(("adaptive", real) for real in ("float32", "float64", "bfloat16", "float16")),
         ("minimal", "float32"),
-        ("six_gates", "float32"),
+        *((name, "float32") for name in ("six_gates", "divided", "balanced")),
+        *(
+            (name, real)
+            for name in ("normed", "bottleneck", "filter")
+            for real in ("float32", "bfloat16")
+        ),
     ],
 )
 def test_a_general_cell(name, real):
@@ -139,6 +144,13 @@ def on_every_shape():
             yield "minimal", "float32", shape
         if shape in ("small_block", "block", "block_of_pairs", "cluster", "grid", "squads"):
             yield from (("six_gates", real, shape) for real in ("float32", "bfloat16"))
+        if shape in ("small_block_of_pairs", "cluster_of_pairs", "squads"):
+            yield "divided", "float32", shape
+    segmented = [shape for shape in SHAPES if "bulk" not in shape and "squads" not in shape]
+    for i, shape in enumerate(segmented):
+        yield "normed", ("float32", "bfloat16")[i % 2], shape
+        if "panel" not in shape and shape != "two_large_blocks":
+            yield "bottleneck", ("bfloat16", "float32")[i % 2], shape
 
 
 @pytest.mark.gpu

@@ -130,13 +130,15 @@ class Resident {
           // The side of the product that has room for H numbers a row.
           Acc* terms = Cell::kBackward ? product_.partials() : product_.operand(0);
           const int pitch = Cell::kBackward ? plan_.outputs() : plan_.inputs();
-          for_indices<kOwn.reduced()>([&](auto i) {
-            Acc& passed = unit_.work.passed[i.value];
+          Acc* passed = unit_.work.passed;  // they rotate, so that one copy of the code serves all
+#pragma unroll 1
+          for (int i = 0; i < kOwn.reduced(); ++i) {
             __syncthreads();
-            gather(passed, terms, pitch);
+            gather(passed[0], terms, pitch);
             __syncthreads();
-            if (tile_.owner) passed = reduced(kOwn, i.value, terms + tile_.row * pitch, hidden_);
-          });
+            for (int k = 1; k < kOwn.reduced(); ++k) passed[k - 1] = passed[k];
+            if (tile_.owner) passed[kOwn.reduced() - 1] = reduced(kOwn, i, terms + tile_.row * pitch, hidden_);
+          }
           __syncthreads();
         });
   }

@@ -32,7 +32,7 @@ constexpr Trial kTrials[] = {
     {"minimal", kF16, {1, 2, 6, 4, 21, false, false, true, true}, 2, true, "1 block,"},
     {"six_gates", kF32, {1, 1, 3, 4, 141, false, false, true, true}, 4, true, "blocks"},
     {"early_gru", kF32, {1, 2, 5, 4, 170, false, false, true, true}, 4, true, "blocks"},
-    {"normed", kF32, {1, 1, 4, 3, 190, true, false, true, true}, 4, true, "blocks"},
+    {"normed", kF32, {1, 1, 2, 3, 261, true, false, true, true}, 8, true, "blocks"},
     {"normed", kF64, {1, 2, 7, 3, 21, false, false, true, true}, 2, true, "1 block,"},
     {"bottleneck", kF32, {1, 1, 3, 3, 150, false, true, true, true}, 4, true, "blocks"},
     {"bottleneck", kBf16, {2, 1, 5, 4, 18, true, false, true, true}, 2, true, "1 block,"},

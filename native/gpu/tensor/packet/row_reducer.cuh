@@ -42,7 +42,7 @@ class RowReducer<T, true> {
   JAXRNN_DEVICE void reduce(const Sequences<T>& units, Work<typename T::Cell> (&works)[T::kWidth]) {
     constexpr Segment kOwn = T::Cell::segment(kSegment);
     constexpr int kCount = kOwn.reduced();
-    Values values;
+    Values values = {};
     for_each<kCount>([&](int n) {
       for_each<T::kWidth>([&](int i) {
         const float term =
