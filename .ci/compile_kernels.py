@@ -1,6 +1,6 @@
-"""Compiles the named cells' kernels and sequence_expand's, for many cards and with none at hand.
+"""Compiles the kernels of cells and of sequence_expand, for many cards and with none at hand.
 
-On NVIDIA a spilled register is an error, and so is a packet that does not move in one access.
+On NVIDIA it is an error if a named cell spills, or if a packet does not move in one access.
 Every shape and pass is compiled for every card by every compiler, with the cells, types and hidden
 sizes taking turns.
 """
@@ -50,6 +50,7 @@ class Job(NamedTuple):
     library: str
     title: str
     source: str
+    may_spill: bool = False
 
 
 def recurrences(device: dict[str, Any], turn: random.Random, every: bool) -> dict[str, str]:
@@ -74,6 +75,17 @@ def recurrences(device: dict[str, Any], turn: random.Random, every: bool) -> dic
     return chosen
 
 
+def general(device: dict[str, Any], turn: random.Random) -> dict[str, str]:
+    """A kernel with reductions, and one with no product. Such a cell may spill."""
+    sources = {}
+    for cell in ("normed", "filter"):
+        dtype, backward, hidden = turn.choice(DTYPES), turn.random() < 0.5, turn.choice(HIDDEN[:7])
+        problem = problem_of(cell, dtype, backward=backward, hidden=hidden, batch=32)
+        shape, source = turn.choice(list(native.modules["plan"].sources(problem, device).items()))
+        sources[f"{shape} {cell} {dtype} H={hidden} {backward=}"] = source
+    return sources
+
+
 def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterator[Job]:
     expansions = list(native.modules["cuda"].expand_sources().items())
     for i, (architecture, library) in enumerate(itertools.product(architectures, libraries)):
@@ -84,6 +96,8 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
         all_types = every or architecture.startswith("gfx")
         sources |= expansions if all_types else [expansions[0], expansions[1 + i % 4]]
         yield from (Job(architecture, library, *entry) for entry in sources.items())
+        for entry in general(DEVICES[architecture], turn).items():
+            yield Job(architecture, library, *entry, may_spill=True)
 
 
 def strong_accesses(image: bytes) -> set[str]:
@@ -107,7 +121,7 @@ def check(job: Job) -> tuple[str, set[str]]:
         )
     except RuntimeError as error:
         return str(error), set()
-    if "spill" in log:
+    if "spill" in log and not job.may_spill:
         return log, set()
     accesses = strong_accesses(image) if "gpu/tensor/" in job.source else set()
     torn = sorted(access for access in accesses if ".128" not in access)

@@ -78,9 +78,8 @@ def case(backward: bool, dtype: str, steps: int, batch: int, hidden: int) -> Cas
 
     def run(gates: Any, others: Any) -> Any:
         results = operation.apply(settings, [gates, *others])
-        if backward:
-            return results
-        return results.residuals.gates, results._replace(residuals=results.residuals[1:])
+        (gates,) = results.gates if backward else results.residuals.gates
+        return gates, [a for a in jax.tree.leaves(results) if a is not gates]
 
     return Case(operation.problem(settings, "cuda", shapes)[0]._asdict(), draw, run)
 

@@ -214,12 +214,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add(
-        "--loops",
-        nargs="+",
-        choices=LOOPS,
-        default=[n for n in LOOPS if n not in loops.BEYOND_FUSE],
-    )
+    add("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
     add("--sizes", nargs="+", type=size, metavar="T,B,H", help="default: two that suit the device")
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--budget", type=float, help="seconds per figure (default: 0.1 on a GPU, 1 on a CPU)")

@@ -1,15 +1,15 @@
 """Recurrent loops as their users write them: cells by hand, and models of Flax and Equinox."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.nn import hard_sigmoid, log_sigmoid, sigmoid, standardize
+from jax.nn import hard_sigmoid, sigmoid
 
 import jaxrnn
+from examples.gallery import CELLS, Cell, slstm
 
 Forward = Callable[[Any, Array, Array], Array]  # (weights, x [T, B, H], done [T, B]) -> y like x
 
@@ -31,27 +31,36 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def by_hand(
-    cell: Callable[..., tuple[Array, ...]], gates: int, states: int, vectors: int = 0
-) -> Callable[[int], Model]:
-    """`cell(x·W + b, R, vectors [1, H] each, *states)` gives the next states; the first is y."""
+def by_hand(cell: Cell, layers: int = 1) -> Callable[[int], Model]:
+    def tuned(weights: Any, x: Array, _: Array) -> Array:
+        rows = (x.shape[1], *cell.heads)
+        for w, bias, r, vectors in weights:
 
-    def forward(tuned: bool, weights: Any, x: Array, _: Array) -> Array:
-        w, bias, r, own = weights
+            def step(state: Any, drive: Array, r: Array = r, vectors: Any = vectors) -> Any:
+                state = cell.step(drive, r, vectors, *state)
+                return state, state[0]
 
-        def step(state: tuple[Array, ...], x: Array) -> tuple[Any, Array]:
-            state = cell(x if tuned else x @ w + bias, r, own, *state)
-            return state, state[0]
+            start = (jnp.zeros((*rows, r.shape[-2])),) * cell.states
+            drives = (x @ w + bias[None]).reshape(len(x), *rows, -1)
+            x = lax.scan(step, start, drives, unroll=8)[1].reshape(x.shape)
+        return x
 
-        start = (jnp.zeros(x.shape[1:]),) * states
-        if tuned:
-            return lax.scan(step, start, x @ w + bias[None], unroll=8)[1]
-        return lax.scan(step, start, x)[1]
+    def plain(weights: Any, x: Array, _: Array) -> Array:
+        def step(states: Any, x: Array) -> Any:
+            new = []
+            for (w, bias, r, vectors), state in zip(weights, states, strict=True):
+                new.append(cell.step(x @ w + bias, r, vectors, *state))
+                x = new[-1][0]
+            return new, x
+
+        if layers == 1:
+            return cell(weights[0], x)
+        return lax.scan(step, [(jnp.zeros(x.shape[1:]),) * cell.states] * layers, x)[1]
 
     def model(hidden: int) -> Model:
-        matrix = _floats(hidden, gates * hidden)
-        weights = matrix, _floats(1, gates * hidden), matrix, [_floats(1, hidden)] * vectors
-        return Model(weights, functools.partial(forward, False), functools.partial(forward, True))
+        w, bias, r, vectors = cell.shapes(hidden, hidden)
+        weights = _floats(*w), _floats(*bias), _floats(*r), [_floats(*v) for v in vectors]
+        return Model([weights] * layers, plain, tuned)
 
     return model
 
@@ -62,41 +71,19 @@ def hard_lstm(drive: Array, r: Array, _: Any, h: Array, c: Array) -> tuple[Array
     return hard_sigmoid(o) * jnp.tanh(c), c
 
 
-def slstm(drive: Array, r: Array, _: Any, *state: Array) -> tuple[Array, ...]:
-    """Beck et al. 2024: exponential gates, with a normaliser n and a running maximum m."""
-    h, c, n, m = state
-    i, f, z, o = jnp.split(drive + h @ r, 4, -1)
-    kept = log_sigmoid(f) + m
-    m = jnp.maximum(kept, i)
-    write, keep = jnp.exp(i - m), jnp.exp(kept - m)
-    c, n = keep * c + write * jnp.tanh(z), keep * n + write
-    return sigmoid(o) * c / n, c, n, m
-
-
 def leaky(drive: Array, r: Array, vectors: Any, v: Array) -> tuple[Array, ...]:
     (speed,) = vectors
     return (v + sigmoid(speed) * (drive + jnp.tanh(v) @ r - v),)
 
 
-@jax.custom_vjp
-def spike(excess: Array) -> Array:
-    return jnp.where(excess > 0, 1, 0).astype(excess.dtype)
+def low_rank(drive: Array, r: Array, _: Any, h: Array) -> tuple[Array, ...]:
+    down, up = jnp.split(r[:, : len(r) // 4], 2, 1)
+    return (jnp.tanh(drive + h @ down @ up.T),)
 
 
-spike.defvjp(lambda e: (spike(e), e), lambda e, d: (d / (1 + 10 * jnp.abs(e)) ** 2,))
-
-
-def spiking(drive: Array, r: Array, vectors: Any, fired: Array, v: Array) -> tuple[Array, ...]:
-    (memory,) = vectors
-    v = sigmoid(memory + 2) * v + drive + fired @ r - fired
-    return spike(v - 1), v
-
-
-def normed_lstm(drive: Array, r: Array, vectors: Any, h: Array, c: Array) -> tuple[Array, ...]:
-    gain, shift = vectors
-    i, f, g, o = jnp.split(drive + standardize(h @ r), 4, -1)
-    c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
-    return sigmoid(o) * jnp.tanh(gain * standardize(c) + shift), c
+def mlp(drive: Array, r: Array, _: Any, h: Array) -> tuple[Array, ...]:
+    (first, second), (into, out) = jnp.split(drive, 2, 1), jnp.split(r, 2, 1)
+    return (jnp.tanh(second + jax.nn.gelu(first + h @ into) @ out),)
 
 
 def early_gru(drive: Array, r: Array, _: Any, h: Array) -> tuple[Array, ...]:
@@ -162,14 +149,18 @@ def named(name: str, hidden: int) -> Model:
 
 
 LOOPS = {
-    "hard-lstm": Loop("LSTM with hard sigmoids", by_hand(hard_lstm, 4, 2), "lstm"),
-    "slstm": Loop("sLSTM (four states)", by_hand(slstm, 4, 4), "lstm"),
-    "leaky": Loop("Leaky rate network", by_hand(leaky, 1, 1, 1), "lstm"),
-    "spiking": Loop("Spiking, surrogate gradient", by_hand(spiking, 1, 2, 1), "lstm", spikes=True),
+    "hard-lstm": Loop("LSTM with hard sigmoids", by_hand(Cell(hard_lstm, 4, 2)), "lstm"),
+    "slstm": Loop("sLSTM (four states)", by_hand(Cell(slstm, 4, 4)), "lstm"),
+    "leaky": Loop("Leaky rate network", by_hand(Cell(leaky, 1, 1, 1)), "lstm"),
+    "spiking": Loop("Spiking, surrogate gradient", by_hand(CELLS["spiking"]), "lstm", spikes=True),
+    "normed-lstm": Loop("LSTM with layer norm", by_hand(CELLS["normed-lstm"]), "lstm"),
+    "normed-gru": Loop("GRU with layer norm", by_hand(CELLS["normed-gru"]), "gru"),
+    "slstm-heads": Loop("sLSTM with four heads", by_hand(CELLS["slstm-heads"]), "lstm"),
+    "early-gru": Loop("GRU that resets first", by_hand(Cell(early_gru, 3, 1)), "gru"),
+    "low-rank": Loop("Weights of rank H/8", by_hand(Cell(low_rank, 1, 1)), "lstm"),
+    "mlp": Loop("An MLP as the cell", by_hand(Cell(mlp, 2, 1)), "lstm"),
+    "deep": Loop("Two LSTMs in one body", by_hand(Cell(hard_lstm, 4, 2), layers=2), "lstm"),
     "flax-lstm": Loop("Flax LSTM", flax_lstm, "lstm"),
     "flax-policy": Loop("Flax GRU with resets", flax_policy, "gru+resets"),
     "equinox-gru": Loop("Equinox GRU", equinox_gru, "gru"),
-    "normed-lstm": Loop("LSTM with layer norm", by_hand(normed_lstm, 4, 2, 2), "lstm"),
-    "early-gru": Loop("GRU that resets first", by_hand(early_gru, 3, 1), "lstm"),
 }
-BEYOND_FUSE = ("normed-lstm", "early-gru")  # run only when asked for

@@ -100,4 +100,4 @@ class Form(NamedTuple):
 
 def accumulator(dtype: Any) -> Any:
     """The type of the sums and of the carried state, for a computation in `dtype`."""
-    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+    return jnp.dtype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)

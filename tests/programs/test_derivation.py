@@ -25,7 +25,7 @@ FLOAT = jnp.dtype("float32")
 )
 def test_only_what_the_backward_pass_needs_is_saved(name, joined, products, states):
     step = derive(form_of(name, "float32"), (False,))
-    assert (step.joined, step.kept) == (joined, (products, states))
+    assert (step.joined, step.kept) == (joined, (products, states, ()))
 
 
 def blend(z, a, b):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import jaxrnn
-from benchmarks import fused
+from benchmarks import fused, no_product
 
 
 def run(tmp_path, *options):
@@ -34,3 +34,12 @@ def test_a_loop_left_or_wrong_gets_no_figure(status, tmp_path, monkeypatch, caps
     )
     assert (code, records["fused"]["status"]) == (1, status)
     assert "×" not in capsys.readouterr().out
+
+
+def test_loops_with_no_product_are_checked_and_timed(capsys, monkeypatch):
+    monkeypatch.setattr(no_product, "CASES", no_product.CASES[-3:])
+    no_product.main(["--steps", "3", "--budget", "0.001"])
+    assert "| 3 × 64 × 512" in capsys.readouterr().out
+    monkeypatch.setattr(jaxrnn, "fuse", lambda f, **_: lambda *a: 1.01 * f(*a))
+    with pytest.raises(SystemExit, match="differs"):
+        no_product.main(["--steps", "3", "--budget", "0.001"])
