@@ -86,6 +86,10 @@ Choice cpu_choice(const Problem& p) {
   if (p.steps == 1 && rows <= (p.backward ? 1 : 8) && size_of(p.dtype) >= 4) {
     return choice("one step of a few rows has no loop to save");
   }
+  constexpr int64_t kFewUnits = 64;
+  if (!p.cell.products && rows < kFewUnits && rows * p.hidden < kFewUnits) {
+    return choice("with no product and so few units, XLA's compiled loop is faster");
+  }
   constexpr int64_t kBeyondOneCore = 32 << 20;
   const int64_t bytes = count_weights(p) * size_of_acc(p.dtype);
   if (rows == 1 && bytes >= kBeyondOneCore) {

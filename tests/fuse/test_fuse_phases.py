@@ -178,6 +178,12 @@ def test_a_loop_with_no_product(name):
     check(*NO_PRODUCT[name])
 
 
+@pytest.mark.parametrize(("units", "on_a_cpu"), [(3, "as written"), (200, "cpu")])
+def test_the_default_leaves_a_cpu_its_narrowest_loops(units, on_a_cpu):
+    (record,) = jaxrnn.explain(jaxrnn.fuse(scalar), np.ones((100, units), np.float32))
+    assert record.kernel == (on_a_cpu if jax.default_backend() == "cpu" else "pointwise")
+
+
 def test_it_adds_in_the_order_written():
     def running(x):
         return lax.scan(lambda c, x: (c + x,) * 2, jnp.float32(0), x)[1]
