@@ -7,6 +7,7 @@ The rate counts each input read once and each output written once. The copy is X
 
 import argparse
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -62,15 +63,20 @@ def measure(loop: Callable[..., Array], shape: tuple[int, ...], budget: float) -
     rng = np.random.default_rng(0)
     count = loop.__code__.co_argcount
     inputs = [jax.device_put(rng.random(shape, np.float32)) for _ in range(count)]
-    plain, fused = jax.jit(loop), jax.jit(jaxrnn.fuse(loop, implementation="native"))
-    error = float(jnp.abs(fused(*inputs) - plain(*inputs)).max())
+    plain, fused, copy = (
+        jax.jit(f).lower(*inputs).compile()
+        for f in (loop, jaxrnn.fuse(loop, implementation="native"), lambda x, *_: x + 1)
+    )
+    start = time.perf_counter()
+    expected = plain(*inputs).block_until_ready()
+    slow = time.perf_counter() - start
+    error = float(np.abs(np.asarray(fused(*inputs)) - np.asarray(expected)).max())
     if not error < 1e-4:
         sys.exit(f"{loop.__name__} differs from the plain scan by {error}.")
-    copy = jax.jit(lambda x: x + 1)
-    copy(inputs[0])
-    times = [timing.time_jax(f, *inputs, budget=budget) for f in (plain, fused)]
-    copying = timing.time_jax(copy, inputs[0], budget=budget) * (count + 1) / 2
-    return [*times, 100 * copying / times[1]]
+    copy(*inputs)
+    ours, copying = (timing.time_jax(f, *inputs, budget=budget) for f in (fused, copy))
+    theirs = 1e3 * slow if slow > 1 else timing.time_jax(plain, *inputs, budget=budget)
+    return [theirs, ours, 100 * copying * (count + 1) / 2 / ours]
 
 
 def main(argv: list[str]) -> None:

@@ -82,6 +82,7 @@ class GeneralRow {
     constexpr Segment kOwn = Cell::segment(kSegment);
     constexpr bool kBegins = kSegment == 0 || !Cell::segment(kSegment - 1).reduced();  // its phase
     constexpr bool kLast = kSegment + 1 == Cell::sizes().segments();
+    constexpr bool kEnds = !kOwn.reduced();  // its phase
     Acc parts[kMostReduced];
     for (int i = 0; i < kMostReduced; ++i) parts[i] = neutral<Acc>(kOwn, i);
     each([&](auto& unit, int64_t j) {
@@ -103,10 +104,10 @@ class GeneralRow {
         carried_[k * hidden_ + j] = work.carried[k];
       for (int i = 0; i < kOwn.reduced(); ++i)
         parts[i] = combined(kOwn, i, parts[i], work.passed[i]);
-      if constexpr (!kOwn.reduced() && Cell::kBackward) {
+      if constexpr (kEnds && Cell::kBackward) {
         for (int g = 0; g < Cell::sizes().gates; ++g)
           wide_[g * hidden_ + j] = unit.template gradient<kOwn.phase>(g);
-      } else if constexpr (!kOwn.reduced() && !kLast) {
+      } else if constexpr (kEnds && !kLast) {
         narrow_[j] = unit.template operand<kOwn.phase + 1>();
       }
     });
