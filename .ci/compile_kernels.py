@@ -76,13 +76,15 @@ def recurrences(device: dict[str, Any], turn: random.Random, every: bool) -> dic
 
 
 def general(device: dict[str, Any], turn: random.Random) -> dict[str, str]:
-    """A kernel with reductions, and one with no product. Such a cell may spill."""
+    """Kernels with reductions, and one with no product. Such a cell may spill."""
     sources = {}
     for cell in ("normed", "filter"):
         dtype, backward, hidden = turn.choice(DTYPES), turn.random() < 0.5, turn.choice(HIDDEN[:7])
         problem = problem_of(cell, dtype, backward=backward, hidden=hidden, batch=32)
-        shape, source = turn.choice(list(native.modules["plan"].sources(problem, device).items()))
-        sources[f"{shape} {cell} {dtype} H={hidden} {backward=}"] = source
+        found = native.modules["plan"].sources(problem, device)
+        # Shape 8 sends its sums through L2, in packets that are partly empty.
+        for shape in {turn.choice(list(found)), "shape 8"} & set(found):
+            sources[f"{shape} {cell} {dtype} H={hidden} {backward=}"] = found[shape]
     return sources
 
 

@@ -137,7 +137,8 @@ class Resident {
             gather(passed[0], terms, pitch);
             __syncthreads();
             for (int k = 1; k < kOwn.reduced(); ++k) passed[k - 1] = passed[k];
-            if (tile_.owner) passed[kOwn.reduced() - 1] = reduced(kOwn, i, terms + tile_.row * pitch, hidden_);
+            if (tile_.owner)
+              passed[kOwn.reduced() - 1] = reduced(kOwn, i, terms + tile_.row * pitch, hidden_);
           }
           __syncthreads();
         });

@@ -18,7 +18,7 @@ constexpr int product_registers(const PacketLayout& layout) {
     const int others = 48 + 4 * std::max(layout.gates - 4, 0);
     return std::max(round_up(4 * layout.register_fragments() + others, 8), 128);
   }
-  if (layout.gates < 4 && layout.segmented() && layout.backward && layout.width > 1) return 144;
+  if (layout.gates < 4 && layout.segmented() && layout.backward && layout.units > 64) return 160;
   if (layout.gates < 4) return layout.grid() && !layout.tiles ? 160 : 152;
   if (layout.heavy_cells()) return layout.tiles > 1 ? 160 : 168;
   if (!layout.grid()) return 176;

@@ -57,6 +57,11 @@ class RowReducer<T, true> {
       for_each<kCount>([&](int n) { words[kMostReduced - kCount + n] = values[n]; });
       Packet parts[kLoads] = {};
       trade(pack_floats(words[0], words[1], words[2], words[3]), parts);
+      // The assembler splits a load whose middle words are unused, even a .b128, and the tag would
+      // then vouch for nothing. So these zeros are used.
+      if constexpr (T::kGrid && kCount < 3) {
+        for_each<kLoads>([&](int i) { parts[i].w |= parts[i].y | (kCount < 2 ? parts[i].z : 0); });
+      }
       for_each<kCount>([&](int n) {
         for_each<kLoads>([&](int i) {
           const float part = i < loads()
