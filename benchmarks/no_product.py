@@ -59,7 +59,7 @@ CASES: list[tuple[str, Callable[..., Array], tuple[int, ...]]] = [
 
 
 def measure(loop: Callable[..., Array], shape: tuple[int, ...], budget: float) -> list[float]:
-    """Milliseconds for the plain scan and the fused one, and the latter's share of a copy's rate."""
+    """Milliseconds for the plain scan and the fused one, and its share of a copy's rate."""
     rng = np.random.default_rng(0)
     count = loop.__code__.co_argcount
     inputs = [jax.device_put(rng.random(shape, np.float32)) for _ in range(count)]

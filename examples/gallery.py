@@ -25,9 +25,9 @@ BATCH, WINDOW, HEADS = 32, 64, 4
 
 
 def normed_lstm(drive: Array, r: Array, vectors: Any, h: Array, c: Array) -> tuple[Array, ...]:
-    """Ba et al. 2016: layer norm on h·R and on c."""
-    gain, shift = vectors
-    i, f, g, o = jnp.split(drive + standardize(h @ r), 4, -1)
+    """Ba et al. 2016: layer norm on h·R and on c. Small first gains keep it from being chaotic."""
+    *gains, gain, shift = vectors
+    i, f, g, o = jnp.split(drive + jnp.concatenate(gains, -1) * standardize(h @ r), 4, -1)
     c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
     return sigmoid(o) * jnp.tanh((1 + gain) * standardize(c) + shift), c
 
@@ -90,7 +90,7 @@ class Cell(NamedTuple):
 
 
 CELLS = {
-    "normed-lstm": Cell(normed_lstm, gates=4, states=2, vectors=2),
+    "normed-lstm": Cell(normed_lstm, gates=4, states=2, vectors=6),
     "slstm-heads": Cell(slstm, gates=4, states=4, heads=(HEADS,)),
     "normed-gru": Cell(normed_gru, gates=3, states=1),
     "spiking": Cell(spiking, gates=1, states=2, vectors=1),
@@ -153,7 +153,10 @@ def main(argv: list[str] | None = None) -> None:
 
     for name in options.cells:
         plain = functools.partial(bits_per_character, CELLS[name])
-        losses = {"fused": jaxrnn.fuse(plain, implementation="native"), "plain": plain}
+        losses: dict[str, Any] = {
+            "fused": jaxrnn.fuse(plain, implementation="native"),
+            "plain": plain,
+        }
         for way in losses if options.compare else ["fused"]:
             params, ms = train(
                 losses[way], initial(CELLS[name], len(alphabet), options.hidden), batches

@@ -131,8 +131,8 @@ def derive(form: Form, moving: tuple[bool, ...] | None) -> Step:
     types[0].inputs[form.vectors :] = [form.seen_as(i.dtype) for i in form.inputs]
 
     def step(given: Any) -> tuple[Results, Any]:
-        *results, sums = ([v.astype(acc) for v in values] for values in form.cell.run(*given))
-        return Results(*results), sums
+        made: list[Any] = [[v.astype(acc) for v in values] for values in form.cell.run(*given)]
+        return Results(*made[:-1]), made[-1]
 
     def differentiated(given: Arguments, d_results: Results) -> Any:
         if moving is None:

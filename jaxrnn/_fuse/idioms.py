@@ -71,7 +71,7 @@ def _inner_product(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
         for i, value in enumerate(inputs)
     ]
     thin = [all(value.shape[a] == 1 for a in free[i]) for i, value in enumerate(inputs)]
-    result = eqn.outvars[0].aval
+    result: Any = eqn.outvars[0].aval
     depth = math.prod(inputs[0].shape[a] for a in summed[0])
     if not any(thin[i] and inputs[1 - i].carries for i in (0, 1)) or depth <= _FEW["reduce_sum"][1]:
         return None

@@ -17,10 +17,14 @@ from jaxrnn._fuse.domain import Domain, depth_of, factors
 from jaxrnn._fuse.graph import Node, Value
 from jaxrnn._fuse.jaxprs import Obstacle, is_float
 from jaxrnn._fuse.layouts import Place, earliest
-from jaxrnn._fuse.terms import REDUCTIONS, Term, Visit
+from jaxrnn._fuse.terms import REALS, REDUCTIONS, Term, Visit
 from jaxrnn._fuse.views import Misfit, View
 
 _MOST_PIECES = 32  # states that one carry holds, or terms that make one value
+_ABSORBED = frozenset(
+    {"abs", "add", "convert_element_type", "div", "exp", "expm1", "integer_pow", "log", "log1p"}
+    | {"logistic", "max", "min", "mul", "neg", "rsqrt", "select_n", "sqrt", "square", "sub", "tanh"}
+)
 
 
 class Product(NamedTuple):
@@ -44,6 +48,7 @@ class Reading:
     cyclic: Container[Value]
     first: Domain
     widens: bool  # whether an operand of another width is a layer, and not so many pieces
+    absorbs: bool  # whether to take in the pointwise work on its inputs, which saves a pass
     readers: dict[int, "CellReader"] = dataclasses.field(default_factory=dict)  # by width
     states: dict[Value, list[Term]] = dataclasses.field(default_factory=dict)
     functions: dict[Node, Function] = dataclasses.field(default_factory=dict)
@@ -98,12 +103,22 @@ class CellReader(CallReader):
             moving = [v.shape for v in value.node.inputs if v.varying]
             if moving == [value.shape] and is_float(value.aval):
                 return (yield from super().visit(place))
+        if self._absorbs(value, view):
+            return (yield from super().visit(place))
         if not (
             is_float(value.aval) or value.dtype == bool or jnp.issubdtype(value.dtype, jnp.integer)
         ):
             raise Obstacle(f"the carry is combined with values of type {value.dtype}")
         leaf = self.leaf("input", place, value.dtype, self.layout)
         return self._within(leaf) if is_float(value.aval) and self.layout.is_shared(view) else leaf
+
+    def _absorbs(self, value: Value, view: View) -> bool:
+        node, reading = value.node, self.reading
+        if not (reading.absorbs and node and value.varying and all(view.strides)):
+            return False
+        plain = all(v.dtype == bool or v.dtype in REALS for v in (*node.inputs, value))
+        same = {v.dtype for v in node.inputs if v.dtype != bool} <= {value.dtype}
+        return node.name in _ABSORBED and plain and same and value not in reading.cyclic
 
     def state(self, place: Place) -> Term:
         carry, known = place.value, self.reading.states

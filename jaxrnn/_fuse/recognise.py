@@ -81,7 +81,7 @@ def recognise(
         while True:
             if axes is None:
                 domain = domain._replace(units=min(len(domain.shape), 1))
-            reading = Reading(cycle.carries, nexts, cyclic, domain, widens)
+            reading = Reading(cycle.carries, nexts, cyclic, domain, widens, not cycle.products)
             try:
                 return _read(reading, seed, list(wanted))
             except Misfit as misfit:

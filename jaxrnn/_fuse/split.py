@@ -43,15 +43,22 @@ def _summand(loop: Loop, cycle: Cycle) -> Value | None:
     return others[0] if others and node.outputs[0].shape == carry.shape else None
 
 
+def _is_delayed_input(loop: Loop, cycle: Cycle) -> bool:
+    index = next(members(cycle.carries))
+    return loop.carries[index].carries == cycle.carries and not loop.needs[index]
+
+
 def _joined(loop: Loop, cycles: list[Cycle]) -> list[Cycle]:
     """The cycles, with each that is pointwise in a cell's units, such as a trace, in that cell."""
     cycles = sorted(
-        cycles, key=lambda c: (not c.products, all(n.name in _HARMLESS for n in c.nodes))
+        cycles,
+        key=lambda c: (not c.products, not c.nodes, all(n.name in _HARMLESS for n in c.nodes)),
     )
     joined = []
     while cycles:
         cell, rest = cycles[0], cycles[1:]
         others = [c for c in rest if c.nodes and not c.products and not _summand(loop, c)]
+        others += [c for c in rest if not cell.products and _is_delayed_input(loop, c)]
         for other in others if _has_floats(loop, cell) and not _summand(loop, cell) else []:
             both = loop.cycle(cell.carries | other.carries)
             shapes = {value.shape for node in cell.nodes for value in node.outputs}

@@ -186,7 +186,8 @@ def forward(loop: Loop, a: Operands, shapes: Results) -> Results:
 
     def step(states: list[Array], slices: Any) -> Any:
         gates, inputs, running = slices
-        gates, inputs, products = _blocks(loop, gates), given.at(inputs), []
+        gates, inputs = _blocks(loop, gates), given.at(inputs)
+        products: list[Array] = []
         for k, shape in enumerate(cell.products):
             so_far = products + [given.zeros] * (cell.gates - len(products))
             operand = _step(loop, so_far, gates, states, inputs).operands[k - 1] if k else states[0]

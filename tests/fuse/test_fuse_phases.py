@@ -184,6 +184,21 @@ def test_the_default_leaves_a_cpu_its_narrowest_loops(units, on_a_cpu):
     assert record.kernel == (on_a_cpu if jax.default_backend() == "cpu" else "pointwise")
 
 
+def test_a_loop_with_no_product_passes_over_its_arrays_once():
+    def gated(z, n):
+        def step(carry, inputs):
+            (h, last), (z, n) = carry, inputs
+            return (blend(z, n - last, h), n), h
+
+        return lax.scan(step, (z[0], n[0]), (z, n))[1]
+
+    check(gated, *draw((T, B, H), (T, B, H)))
+    long = [jax.ShapeDtypeStruct((4096, 8, 1024), np.float32)] * 2
+    program = jax.jit(jaxrnn.fuse(gated)).lower(*long).compile()
+    assert "while" not in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < 1e6
+
+
 def test_it_adds_in_the_order_written():
     def running(x):
         return lax.scan(lambda c, x: (c + x,) * 2, jnp.float32(0), x)[1]

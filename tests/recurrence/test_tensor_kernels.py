@@ -1,4 +1,4 @@
-"""Every shape of the tensor-core kernels, for every cell and type."""
+"""Every shape of the tensor-core kernels, with every cell and every type."""
 
 import itertools
 import re
@@ -25,10 +25,11 @@ CELLS = {
     "tanh": ("rnn", {}),
     "relu": ("rnn", {"activation": "relu"}),
 }
+REALS = ("bfloat16", "float16", "float32")
 
 
 def combinations():
-    for shape, cell, real in itertools.product(SHAPES, CELLS, ("bfloat16", "float16", "float32")):
+    for shape, cell, real in itertools.product(SHAPES, CELLS, REALS):
         if shape.startswith("bulk") and cell not in ("lstm", "peephole", "gru"):
             continue
         if shape.startswith(("squads", "bulk_short")) and cell == "peephole":
@@ -59,8 +60,19 @@ def problem_for(shape, cell, real):
     return clear_of_kinks(problem) if cell == "relu" else problem
 
 
+def in_turns():
+    """The LSTM in every type, and the other cells with the types taking turns.
+
+    `tests/native/gpu/run.sh plain` runs every combination.
+    """
+    for shape, cell, real in combinations():
+        turn = list(SHAPES).index(shape) + list(CELLS).index(cell)
+        if cell == "lstm" or real == REALS[turn % 3]:
+            yield shape, cell, real
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "cell", "real"), list(combinations()))
+@pytest.mark.parametrize(("shape", "cell", "real"), list(in_turns()))
 def test_every_shape(shape, cell, real):
     _, _, limits, kernel, plan = SHAPES[shape]
     require(shape)

@@ -24,12 +24,12 @@ struct ExactMath : CommonMath {
   template <class V>
   static __device__ __forceinline__ V sigmoid(V x) {
     const V e = exp(-abs(x));
-    return (x < 0 ? e : 1) * reciprocal(1 + e);
+    return multiply<V>(x < 0 ? e : 1, reciprocal(1 + e));
   }
   template <class V>
   static __device__ __forceinline__ V complement(V x) {
     const V e = exp(-abs(x));
-    return (x > 0 ? e : 1) * reciprocal(1 + e);
+    return multiply<V>(x > 0 ? e : 1, reciprocal(1 + e));
   }
   template <class V>
   static __device__ __forceinline__ V tanh_slope(V x) {

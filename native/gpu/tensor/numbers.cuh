@@ -43,7 +43,7 @@ struct FastMath : CommonMath {
     return kRough ? 0.5f * tanh(0.5f * x) + 0.5f : approximate_reciprocal(1 + decay(x));
   }
   static JAXRNN_DEVICE float complement(float x) {
-    return !kRough && x > 0 ? decay(x) * sigmoid(x) : 1 - sigmoid(x);
+    return !kRough && x > 0 ? multiply(decay(x), sigmoid(x)) : 1 - sigmoid(x);
   }
   static JAXRNN_DEVICE float tanh_slope(float x) {
     const float e = approximate_exp2(-2.885390082f * abs(x)),

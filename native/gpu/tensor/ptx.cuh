@@ -120,7 +120,8 @@ JAXRNN_DEVICE float approximate_sqrt(float x) {
   return x;
 }
 JAXRNN_DEVICE float approximate_quotient(float a, float b) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  // The assembler makes this a product, and would fuse that into a sum where it sees fit.
+  asm("div.full.f32 %0, %0, %1; add.rn.f32 %0, %0, 0f80000000;" : "+f"(a) : "f"(b));
   return a;
 }
 // Two float16 products at once.

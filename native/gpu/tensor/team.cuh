@@ -115,8 +115,14 @@ struct Team : BlockPlace {
     if (kRolesApart) wait_at_barrier(meeting(turn), meeting_threads_);
   }
   static JAXRNN_DEVICE void sync_product() { wait_at_barrier(1, 32 * Layout::kProductWarps); }
-  JAXRNN_DEVICE void sync_crew() const { wait_at_barrier(4 + crew, kCrewThreads); }
-  JAXRNN_DEVICE void sync_row() const { wait_at_barrier(6 + tile_row, kRowThreads); }
+  // Racecheck reports false races where barriers whose numbers differ by 4 are in use at once.
+  JAXRNN_DEVICE void sync_crew() const {
+    wait_at_barrier((kRolesApart ? 4 : 2) + crew, kCrewThreads);
+  }
+  JAXRNN_DEVICE void sync_rows() const {
+    static_assert(kCrews == 1);
+    wait_at_barrier(3, 32 * row_warps());
+  }
 
   JAXRNN_DEVICE uint32_t staging(int byte) const { return at(layout().staging_at(), byte); }
   JAXRNN_DEVICE uint32_t buffers(int byte) const { return at(layout().buffers_at(tiles), byte); }

@@ -128,7 +128,7 @@ class RowReducer<T, true> {
         if (team_.thread % T::kCrewThreads == 0) rearm(team_, slot);
       } else {
         if (lane == 0) store_shared(first + own, part);
-        team_.sync_row();
+        team_.sync_rows();
       }
       if (loads()) parts[0] = load_shared<Packet>(first + gathered);
     }
