@@ -79,7 +79,7 @@ Failure read_call(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::D
   const Program& program = *p.program;
   // The sizes may have been symbolic. The first final state is [V, D, B, H].
   const auto sequence = args.get<ffi::AnyBuffer>(0);
-  const auto final = rets.get<ffi::AnyBuffer>(program.outputs.size());
+  auto final = rets.get<ffi::AnyBuffer>(program.outputs.size());
   if (!sequence || sequence->dimensions().size() < 4 || !final ||
       (*final)->dimensions().size() != 4)
     return "the call needs a sequence first, and states of rank 4";
