@@ -48,8 +48,8 @@ def build_parser() -> argparse.ArgumentParser:
     add(
         "--peers",
         nargs="*",
-        choices=[*run.TORCH, "scan", "flax", "experimental"],
-        default=["torch", "scan", "flax", "experimental"],
+        choices=[*run.TORCH, "scan", "flax", "experimental", "onnxruntime"],
+        default=["torch", "scan", "flax", "experimental", "onnxruntime"],
         help="cudnn and torch are the same; give no names for no peers (default: all)",
     )
     add("--dtypes", nargs="+", choices=NUMERICS, help="default: float32, and bfloat16 on a GPU")

@@ -21,6 +21,7 @@ from benchmarks.timing import Program, profile, time_jax
 from benchmarks.workloads import Masks, Tensors, Workload, draw
 
 TORCH = ("cudnn", "torch")  # one peer, under its name on a GPU and on a CPU
+_OUTSIDE_JAX = dict.fromkeys(TORCH, "torch_peer") | {"onnxruntime": "onnxruntime_peer"}
 
 # For programs that are not timed: autotuning is most of the compile time on a GPU.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -78,12 +79,12 @@ class Bench:
         self.references: dict[frozenset[str], Program] = {}
         self.arrangers: dict[tuple[str, str], Program] = {}
         self._start_reference(contenders.masks_of(workload))
-        # None stands for PyTorch, which has nothing to compile.
+        # None stands for a peer outside JAX, which has nothing to compile.
         self.entries: dict[tuple[str, str, str], Entry | Exception | None] = {}
         names = selection.variants + selection.peers
         for key in itertools.product(selection.dtypes, selection.passes, names):
             try:
-                self.entries[key] = None if key[2] in TORCH else self._start_entry(*key)
+                self.entries[key] = None if key[2] in _OUTSIDE_JAX else self._start_entry(*key)
             except Exception as error:
                 self.entries[key] = error
 
@@ -144,7 +145,7 @@ class Bench:
                     record = self._measure(entry, name, dtype, inputs, masks, expected)
                 else:
                     train, budget = pass_ == "train", self.selection.budget
-                    peer = importlib.import_module("benchmarks.torch_peer")
+                    peer = importlib.import_module(f"benchmarks.{_OUTSIDE_JAX[name]}")
                     record = peer.measure(self.workload, dtype, train, inputs, expected, budget)
             except NotApplicable as reason:
                 record = {"status": "n/a", "note": str(reason)}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 import cells
 

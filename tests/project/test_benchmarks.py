@@ -102,3 +102,10 @@ def test_the_outlying_workloads_have_means_of_their_own():
     means = section.summary()["means"]
     assert (means["lstm"]["scan"], means["outlying"]["scan"]) == pytest.approx((2, 3))
     assert "Outlying, mean of 6" in section.times("simple")
+
+
+@pytest.mark.skipif(timing.on_gpu(), reason="onnxruntime is a peer on a CPU")
+@pytest.mark.parametrize("shape", ["lstm:T=3,B=2,I=5,H=4,L=2", "gru:T=3,B=2,I=5,H=4,D=2"])
+def test_onnxruntime_computes_the_same_layer(shape, tmp_path):
+    _, _, records = run(tmp_path, *TINY, "--workloads", shape, "--peers", "onnxruntime")
+    assert records["onnxruntime"]["status"] == "ok"
