@@ -38,7 +38,7 @@ def _model(w: Workload, params: Any) -> bytes:
         blocks = np.split(arrays, len(_ORDERS[w.cell]), 1)
         return np.concatenate([blocks[gate] for gate in _ORDERS[w.cell]], 1)
 
-    constants = {"shape": np.int64([w.steps, w.batch, -1])}
+    constants = {"shape": np.array([w.steps, w.batch, -1], np.int64)}
     attributes: dict[str, Any] = {"hidden_size": w.hidden}
     attributes |= {"direction": "bidirectional"} if w.directions == 2 else {}
     attributes |= {"linear_before_reset": 1} if w.cell == "gru" else {}
