@@ -87,8 +87,10 @@ def test_a_locked_dropout_mask_under_vmap_copies_no_weights():
         return jax.grad(lambda *a: mapped(function)(*a).sum(), (0, 1, 3))
 
     fused = gradient(jaxrnn.fuse(last, implementation="native"))
-    w, r, xs = shapes(4, 64)
-    assert scratch(fused, w, r, xs, jax.ShapeDtypeStruct((64, 256), "f4")) < 16 * r.size * 4
+    rows = 256  # enough for the copies to dwarf the 32 MiB that XLA may reserve for cuBLAS
+    w, r, xs = shapes(4, rows)
+    keep = jax.ShapeDtypeStruct((rows, 256), "f4")
+    assert scratch(fused, w, r, xs, keep) < rows / 4 * r.size * 4
 
     small = [*shapes(4, 3, hidden=16), jax.ShapeDtypeStruct((3, 16), "f4")]
     arguments = random_like(small, np.random.default_rng(0), 0.5)

@@ -115,7 +115,7 @@ struct Team : BlockPlace {
     if (kRolesApart) wait_at_barrier(meeting(turn), meeting_threads_);
   }
   static JAXRNN_DEVICE void sync_product() { wait_at_barrier(1, 32 * Layout::kProductWarps); }
-  // Racecheck reports false races where barriers whose numbers differ by 4 are in use at once.
+  // Racecheck can lose track of a meeting that follows one of these two: see docs/kernels.md.
   JAXRNN_DEVICE void sync_crew() const {
     wait_at_barrier((kRolesApart ? 4 : 2) + crew, kCrewThreads);
   }
