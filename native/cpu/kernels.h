@@ -23,6 +23,9 @@ struct Product {
   int64_t in_stride, out_stride;  // in values
   bool padded;                    // whether `out` may be written up to a multiple of kWidestPanel
   bool accumulate;
+  // One or two rows then take the columns from last to first, with the same result. Steps
+  // alternate, so that each begins with the weights that the one before left in the cache.
+  bool descending = false;
 };
 
 // A program's operations under their own numbers, and then the interpreter's. Some do more here:

@@ -31,6 +31,8 @@ class Recurrence::Tile {
     std::memset(records_, 0, size() * record_);
   }
 
+  bool descending = false;  // see Product
+
   int64_t group() const { return group_; }
   int size() const { return static_cast<int>(rows_.size()); }
   int64_t steps() const { return rows_[0].length; }
@@ -186,7 +188,8 @@ void Recurrence::multiply(const Tile& tile, int rows, const Block& of, int64_t i
                    stride,
                    stride,
                    /*padded=*/true,
-                   accumulate || k > 0};
+                   accumulate || k > 0,
+                   tile.descending};
   };
   if (weights_ == CpuWeights::kPacked) {
     const char* packed = packed_ + tile.group() * layout_.packed + of.packed;
@@ -242,7 +245,7 @@ void Recurrence::reduce(const Tile& tile, int rows, int s) const {
   }
 }
 
-void Recurrence::run_steps(const Tile& tile) const {
+void Recurrence::run_steps(Tile& tile) const {
   const auto locate = [&tile](const Place& place) { return tile.locate(place); };
   int64_t positions[kTaskRows + 1] = {};
   if (translation_.fixed)
@@ -255,6 +258,7 @@ void Recurrence::run_steps(const Tile& tile) const {
   for (int64_t i = 0; i < tile.steps(); ++i) {
     const int64_t step = p_.backward ? tile.steps() - 1 - i : i;
     const int running = tile.running(step);
+    tile.descending = i % 2;
     tile.find_positions(running, step, p_.backward ? step - 1 : step + 1, positions);
     for (int phase = 0, s = 0; phase < p_.cell.phases(); ++phase, ++s) {
       if (forward) multiply_forward(tile, running, phase);
@@ -270,7 +274,7 @@ void Recurrence::run_steps(const Tile& tile) const {
 
 void Recurrence::run(int64_t task) const {
   const FlushSubnormals flush;
-  const Tile tile(*this, task);
+  Tile tile(*this, task);
   if (tasks_per_group_ == 1) pack(tile.group());
 
   for (int i = 0; i < p_.cell.states; ++i) tile.read(a_.initial[i], layout_.state(i));

@@ -27,7 +27,7 @@ class Recurrence {
 
   Matrix recurrent(int64_t group, const Block& block) const;
   void pack(int64_t group) const;
-  void run_steps(const Tile& tile) const;
+  void run_steps(Tile& tile) const;
 
   // Each works on the tile's first rows.
   void reduce(const Tile& tile, int rows, int segment) const;

@@ -76,13 +76,16 @@ void multiply_tile(const Product& p, const Slab<Acc>& slab, int64_t row, int64_t
 // One or two rows have too few sums to hide an addition's latency, so they take several panels at
 // once. Returns how many panels that covered.
 template <class Acc, int kRows>
-int64_t multiply_few_rows(const Product& p, const Slab<Acc>& slab) {
+int64_t multiply_few_rows(const Product& p) {
   constexpr int kPanels = 8 / (kRows * kPanelVectors);
-  int64_t panel = 0;
-  for (; panel + kPanels <= slab.panels; panel += kPanels) {
-    multiply_tile<Acc, kRows, kPanels>(p, slab, 0, panel);
+  const int64_t covered = ceil_div(p.columns, kPanelColumns<Acc>) / kPanels * kPanels;
+  for (int64_t i = 0; i < covered; i += kPanels) {
+    const int64_t panel = p.descending ? covered - kPanels - i : i;
+    for (int64_t k = 0; k < p.depth; k += kSlabDepth) {
+      multiply_tile<Acc, kRows, kPanels>(p, Slab<Acc>(k, p.depth, p.columns), 0, panel);
+    }
   }
-  return panel;
+  return covered;
 }
 
 template <class Acc>
@@ -92,12 +95,12 @@ void multiply(const Product& p, int rows) {
       multiply_tile<Acc, 4, 1>, multiply_tile<Acc, 5, 1>, multiply_tile<Acc, 6, 1>};
   // Tiles of nearly equal height: 8 rows are 4 + 4, since 6 + 2 would leave the second idling.
   const int tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
+  const int64_t done = rows == 1   ? multiply_few_rows<Acc, 1>(p)
+                       : rows == 2 ? multiply_few_rows<Acc, 2>(p)
+                                   : 0;
   for (int64_t k = 0; k < p.depth; k += kSlabDepth) {
     const Slab<Acc> slab(k, p.depth, p.columns);
-    int64_t panel = rows == 1   ? multiply_few_rows<Acc, 1>(p, slab)
-                    : rows == 2 ? multiply_few_rows<Acc, 2>(p, slab)
-                                : 0;
-    for (; panel < slab.panels; ++panel) {
+    for (int64_t panel = done; panel < slab.panels; ++panel) {
       for (int tile = 0, row = 0; tile < tiles; ++tile) {
         const int count = height + (tile < taller);
         kTiles[count - 1](p, slab, row, panel);
