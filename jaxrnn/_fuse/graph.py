@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
@@ -111,6 +112,20 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
     )
 
 
+def _has_an_ordinary_rule(eqn: JaxprEqn) -> bool:
+    """Whether it is JAX's own softmax or logsumexp, whose custom rules are their true derivatives.
+
+    A custom function must be pointwise to stay whole in a cell, and these hold reductions.
+    """
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    defined = jaxprs.opened(eqn.params["call_jaxpr"])[0].debug_info.func_src_info
+    return any(
+        defined.startswith(f"{name} at {jax.__path__[0]}{os.sep}")
+        for name in ("_softmax", "_logsumexp_impl")
+    )
+
+
 class Graph:
     """Builds nodes. Those that a result needs are found from it, by `ancestors`."""
 
@@ -136,7 +151,7 @@ class Graph:
         return self.inline(jax.make_jaxpr(function)(*(v.aval for v in inputs)), inputs)
 
     def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
-        if is_plain_call(eqn):
+        if is_plain_call(eqn) or (any(v.carries for v in inputs) and _has_an_ordinary_rule(eqn)):
             self.recomputes |= "prevent_cse" in eqn.params
             self._calls = (eqn, *self._calls)
             body = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]

@@ -208,3 +208,27 @@ def test_it_adds_in_the_order_written():
     assert kernels_in(jax.grad(lambda x: fused(x).sum()), x) >= {BACKWARD}
     assert kernels_in(fused, x) == {FORWARD}
     np.testing.assert_array_equal(fused(x), np.tile([1e8, 1e8, 0, 1], 50))
+
+
+EXPONENTIAL_SUMS = {
+    "softmax": jax.nn.softmax,
+    "masked softmax": lambda v: jax.nn.softmax(v, where=(np.arange(H) % 3 > 0)[None]),
+    "log_softmax": jax.nn.log_softmax,
+    "logsumexp": lambda v: v - jax.nn.logsumexp(v, -1, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("name", EXPONENTIAL_SUMS)
+def test_the_custom_rules_of_jax_do_not_hide_its_reductions(name):
+    with jax.softmax_custom_jvp(True):  # the default from jax 0.12
+        check(looped(lambda w, r, h, x: EXPONENTIAL_SUMS[name](x @ w + h @ r)), *problem())
+
+
+def test_a_rule_of_the_users_for_softmax_is_kept():
+    @jax.custom_jvp
+    def _softmax(v):
+        return jax.nn.softmax(v)
+
+    _softmax.defjvps(lambda tangent, *_: tangent / 2)
+    loop = looped(lambda w, r, h, x: _softmax(x @ w + h @ r))
+    check_left(loop, *problem(), reason="custom function")
