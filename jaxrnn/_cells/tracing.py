@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -148,10 +149,15 @@ def _convert(g: Graph, x: _Value, source: Any, target: Any) -> _Value:
     return x
 
 
+def is_defined_by_jax(body: Any, *names: str) -> bool:
+    """Whether a jaxpr was traced from one of JAX's own functions of these names."""
+    defined = getattr(body, "jaxpr", body).debug_info.func_src_info
+    return any(defined.startswith(f"{name} at {jax.__path__[0]}{os.sep}") for name in names)
+
+
 def _is_slope_of_erf(body: Any) -> bool:
     """From jax 0.12 its exp(−x²) takes x's bits apart, for the last digit, which no program can."""
-    info = getattr(body, "jaxpr", body).debug_info
-    return info.func_name.strip("_") == "exp_neg_sq" and "/jax/" in info.func_src_info
+    return is_defined_by_jax(body, "exp_neg_sq", "_exp_neg_sq")
 
 
 def _apply(g: Graph, equation: Any, operands: list[_Value]) -> list[_Value]:

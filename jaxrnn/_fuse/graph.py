@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from jaxrnn._cells.tracing import is_defined_by_jax
 from jaxrnn._fuse import jaxprs
 
 _CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"})
@@ -117,12 +117,8 @@ def _has_an_ordinary_rule(eqn: JaxprEqn) -> bool:
 
     A custom function must be pointwise to stay whole in a cell, and these hold reductions.
     """
-    if eqn.primitive.name != "custom_jvp_call":
-        return False
-    defined = jaxprs.opened(eqn.params["call_jaxpr"])[0].debug_info.func_src_info
-    return any(
-        defined.startswith(f"{name} at {jax.__path__[0]}{os.sep}")
-        for name in ("_softmax", "_logsumexp_impl")
+    return eqn.primitive.name == "custom_jvp_call" and is_defined_by_jax(
+        eqn.params["call_jaxpr"], "_softmax", "_logsumexp_impl"
     )
 
 
