@@ -26,10 +26,21 @@ constexpr int product_registers(const PacketLayout& layout) {
   return layout.tiles || !layout.paired ? 160 : 168;
 }
 
+// What the other warps do while a turn's cells run: they pass the cells' calls of `sync_all`.
+template <class T, int kPhase>
+JAXRNN_DEVICE void stand_by(const T& team, Index<kPhase>) {
+  RowReducer<T>::template stand_by<kPhase>(team);
+  if (T::kAllCellWarps && !T::kRolesApart) team.sync_all();
+}
+
 template <class Product, class T>
 JAXRNN_DEVICE void play_product(const T& team) {
   Product product(team);
-  team.template for_turns<1>(0, [&](Turn turn, auto phase) { product.run(turn, phase.value); });
+  team.template for_turns<1>(0, [&](Turn turn, auto phase) {
+    if (T::kBackward) stand_by(team, phase);
+    product.run(turn, phase.value);
+    if (!T::kBackward) stand_by(team, phase);
+  });
 }
 
 template <class Cells, class T>
@@ -66,7 +77,8 @@ template <class T, class Cells, class Phase>
 JAXRNN_DEVICE void feed_product(const T& team, Cells& cells, Turn turn, Phase phase) {
   // Two crews work at once, on all tiles before the first is multiplied.
   constexpr bool kAll = T::kCrews > 1;
-  if (!team.plays_cells || (kAll && turn.tile > 0)) return;
+  if (!team.plays_cells) return stand_by(team, phase);
+  if (kAll && turn.tile > 0) return;
   const int first = kAll ? team.crew : turn.tile, end = kAll ? team.tiles : first + 1;
   for (int tile = first; tile < end; tile += T::kCrews) {
     if (phase.value == 0) cells.prepare({tile, turn.round});
@@ -87,7 +99,7 @@ JAXRNN_DEVICE void play_together(const T& team) {
     } else {
       if (phase.value == 0 && plays(turn)) cells.prepare(turn);
       product.run(turn, phase.value);
-      if (plays(turn)) cells.run(turn, phase);
+      plays(turn) ? cells.run(turn, phase) : stand_by(team, phase);
     }
   });
   if (team.plays_cells) cells.finish();

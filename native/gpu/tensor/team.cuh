@@ -115,13 +115,13 @@ struct Team : BlockPlace {
     if (kRolesApart) wait_at_barrier(meeting(turn), meeting_threads_);
   }
   static JAXRNN_DEVICE void sync_product() { wait_at_barrier(1, 32 * Layout::kProductWarps); }
-  // Racecheck can lose track of a meeting that follows one of these two: see docs/kernels.md.
-  JAXRNN_DEVICE void sync_crew() const {
-    wait_at_barrier((kRolesApart ? 4 : 2) + crew, kCrewThreads);
+  // A barrier for the cells' sake, which the warps that would wait for them anyway pass too (see
+  // `stand_by`). Racecheck loses a meeting of all warps if some pass another barrier during it.
+  JAXRNN_DEVICE void sync_all() const {
+    wait_at_barrier(2, kRolesApart ? meeting_threads_ : kThreads);
   }
-  JAXRNN_DEVICE void sync_rows() const {
-    static_assert(kCrews == 1);
-    wait_at_barrier(3, 32 * row_warps());
+  JAXRNN_DEVICE void sync_crew() const {
+    kRolesApart ? wait_at_barrier(4 + crew, kCrewThreads) : sync_all();
   }
 
   JAXRNN_DEVICE uint32_t staging(int byte) const { return at(layout().staging_at(), byte); }

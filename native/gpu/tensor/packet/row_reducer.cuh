@@ -14,6 +14,8 @@ template <class T, bool kNeeded = (T::Cell::sizes().reductions > 0)>
 struct RowReducer {
   JAXRNN_DEVICE explicit RowReducer(const T&) {}
   static JAXRNN_DEVICE void open(const T&) {}
+  template <int kPhase>
+  static JAXRNN_DEVICE void stand_by(const T&) {}
 };
 
 template <class T>
@@ -35,6 +37,13 @@ class RowReducer<T, true> {
       __syncthreads();
       if (threadIdx.x < 2 * T::kCrews) rearm(team, threadIdx.x);
     }
+  }
+
+  // The other warps of a lone block call this while the cells run a phase.
+  template <int kPhase>
+  static JAXRNN_DEVICE void stand_by(const T& team) {
+    if constexpr (T::kBlock && kParts > 1)
+      for_segments<typename T::Cell, kPhase>([](auto) {}, [&](auto) { team.sync_all(); });
   }
 
   // Replaces the terms that a segment has passed. Every thread of a warp with rows must call it.
@@ -128,7 +137,8 @@ class RowReducer<T, true> {
         if (team_.thread % T::kCrewThreads == 0) rearm(team_, slot);
       } else {
         if (lane == 0) store_shared(first + own, part);
-        team_.sync_rows();
+        static_assert(T::kCrews == 1);
+        team_.sync_all();
       }
       if (loads()) parts[0] = load_shared<Packet>(first + gathered);
     }
