@@ -27,6 +27,7 @@ SHAPES = {
     "small_block_of_pairs": (45, 7, few_blocks(2), "block", "of 64 units, 1 tile of 7 rows"),
     "block": (101, 7, NO_CLUSTERS, "block", "of 128 units"),
     "block_of_pairs": (101, 7, few_blocks(2), "block", "of 128 units, 1 tile of 4 rows"),
+    "wide": (104, 29, few_blocks(2), "block", "of 112 units, 1 tile of 15 rows, 2 waves"),
     "cluster": (201, 3, one_cluster(7), "cluster", "of 32 units, 1 tile"),
     "two_tiles": (499, 13, one_cluster(16), "cluster", "of 32 units, 2 tiles"),
     "cluster_of_pairs": (131, 7, one_cluster(3), "cluster", "of 64 units, 1 tile of 7 rows"),
@@ -54,5 +55,5 @@ def require(shape):
     if kernel == "grid" and device["multiprocessors"] < (hidden + 63) // 64 * 4:
         pytest.skip("this card has too few multiprocessors")
     whole_second_panel = shape in ("cluster_two_panels", "two_large_blocks", "bulk_short_ring")
-    if whole_second_panel and device["shared_bytes"] < 200 * 1024:
+    if (whole_second_panel or shape == "wide") and device["shared_bytes"] < 200 * 1024:
         pytest.skip("this card has too little shared memory")

@@ -9,21 +9,38 @@ std::string constant(const char* type, const char* name, int64_t value) {
   return std::string("constexpr ") + type + " " + name + " = " + std::to_string(value) + ";\n";
 }
 
+// The constants that a kernel takes besides its cell, and the folder of its time loop.
+struct Loop {
+  std::string constants, folder;
+};
+
+Loop loop_of(const Problem&, const PortablePlan& plan, const Device&) {
+  return {constant("int", "kKind", static_cast<int>(plan.kind)), "portable"};
+}
+
+Loop loop_of(const Problem& p, const TensorPlan& plan, const Device& device) {
+  const std::string sizes =
+      constant("int", "kShape", plan.shape) + constant("int", "kHidden", p.hidden);
+  if (!tiling_of(p, plan.shape).wide())
+    return {sizes + constant("bool", "kRolesApart", device.roles_apart), "tensor"};
+  const Areas areas = areas_of(p);
+  return {sizes + constant("int", "kInputBytes", areas.input_bytes) +
+              constant("int", "kOutputBytes", areas.output_bytes) +
+              constant("int", "kNumbers", areas.numbers),
+          "tensor/wide"};
+}
+
 }  // namespace
 
 std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& device) {
   constexpr const char* kReals[] = {"Half", "Bfloat16", "float", "double"};  // by Dtype
-  const auto* tensor = std::get_if<TensorPlan>(&plan);
-  const std::string constants =
-      tensor ? constant("int", "kShape", tensor->shape) + constant("int", "kHidden", p.hidden) +
-                   constant("bool", "kRolesApart", device.roles_apart)
-             : constant("int", "kKind", static_cast<int>(std::get<PortablePlan>(plan).kind));
-  const std::string family = tensor ? "tensor" : "portable";
+  const Loop loop = std::visit([&](const auto& own) { return loop_of(p, own, device); }, plan);
+  const std::string family = std::holds_alternative<TensorPlan>(plan) ? "tensor" : "portable";
   // The loop's name tells the passes apart in a profile.
   return "#define JAXRNN_LOOP " + family + (p.backward ? "_backward" : "_forward") +
          "\n#include \"gpu/cell.cuh\"\nnamespace jaxrnn::gpu::chosen {\nusing Real = " +
-         kReals[static_cast<int>(p.dtype)] + ";\n" + constants + print_cell(*p.program, p.dtype) +
-         "}\n#include \"gpu/" + family + "/kernels.cuh\"\n";
+         kReals[static_cast<int>(p.dtype)] + ";\n" + loop.constants +
+         print_cell(*p.program, p.dtype) + "}\n#include \"gpu/" + loop.folder + "/kernels.cuh\"\n";
 }
 
 }  // namespace jaxrnn

@@ -1,5 +1,9 @@
 #include "plan/tensor_cost.h"
 
+#include <cmath>
+
+#include "program/program.h"
+
 namespace jaxrnn {
 namespace {
 
@@ -88,6 +92,28 @@ Step step_of(const BulkLayout& l, const TensorPlan& plan, const StepCosts& c) {
                    cells * (c.bulk_cells_fixed + c.bulk_cells_rows * rows))};
 }
 
+// The blocks that share a multiprocessor hide each other's latency, but not each other's work.
+Step step_of(const WideLayout& l, const TensorPlan& plan, const StepCosts& c) {
+  const double share = static_cast<double>(l.warps()) / kWarps, gates = l.gates / 4.0;
+  const double areas = (l.areas.input_bytes + l.areas.output_bytes) / (65536 * share);
+  const double work = c.wide_product * gates * share + c.wide_areas * areas +
+                      (l.backward ? c.wide_cells_back : c.wide_cells) * gates;
+  const int together = std::min(plan.waves, l.blocks_together());
+  // A multiprocessor has four schedulers, and the busiest sets the pace.
+  const double busy = work * ceil_div(together * l.warps(), 4) * 4 / kWarps;
+  const double step = c.wide_base + (l.scaled ? c.wide_scaled : 0) + busy;
+  return {step * ceil_div(plan.waves, together) / plan.waves, 0};
+}
+
+// What all rows read and write in one step.
+double megabytes(const Problem& p) {
+  double bytes = 0;
+  for (const auto* sequences : {&p.program->inputs, &p.program->outputs}) {
+    for (const Sequence& s : *sequences) bytes += s.width(p.hidden) * s.item_bytes(p.dtype);
+  }
+  return bytes * p.groups * p.batch / 1e6;
+}
+
 }  // namespace
 
 double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepCosts& costs) {
@@ -98,7 +124,11 @@ double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepC
   const double packing = 3 + weights * (size_of(p.dtype) + 2) / 1.8e6;
   const double panels = static_cast<double>(plan.blocks) * l.units * l.units / kPanelWeights;
   const double start = 3 + 2 * panels + (l.grid() ? 3 : 0) + (l.bulk() ? 4 : 0);
-  return packing + plan.waves * (start + p.steps * std::max(step.latency, plan.tiles * step.turn));
+  const double work = plan.waves * std::max(step.latency, plan.tiles * step.turn);
+  // The larger of the two, but smoothly: where memory sets the pace, less work still wins.
+  const double paced =
+      std::pow(std::pow(work, 4) + std::pow(costs.megabyte * megabytes(p), 4), 0.25);
+  return packing + plan.waves * start + p.steps * paced;
 }
 
 double scan_microseconds(const Problem& p) {

@@ -3,6 +3,7 @@
 
 #include "plan/bulk_layout.h"
 #include "plan/packet_layout.h"
+#include "plan/wide_layout.h"
 
 namespace jaxrnn {
 

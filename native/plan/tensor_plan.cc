@@ -4,6 +4,7 @@
 #include <string>
 
 #include "plan/tensor_cost.h"
+#include "program/program.h"
 
 namespace jaxrnn {
 namespace {
@@ -31,6 +32,7 @@ bool takes_tiles(const Problem& p, const Tiling& layout, int tiles) {
 int resident_teams(const Device& device, Exchange exchange, int blocks) {
   switch (exchange) {
     case Exchange::kBlock:
+    case Exchange::kWide:
       return device.multiprocessors;
     case Exchange::kCluster:
       return device.clusters[blocks];
@@ -96,6 +98,23 @@ void make_room(Workspace& workspace, const Problem& p, const Layout& layout) {
 
 }  // namespace
 
+Areas areas_of(const Problem& p) {
+  Areas areas{0, 0, 0, true};
+  const auto add = [&](int& bytes, const Sequence& s) {
+    bytes +=
+        kWideRows * area_pitch(s.blocks, s.item_bytes(p.dtype), WideLayout::warps_for(p.hidden));
+    areas.numbers += s.slots();
+  };
+  for (size_t i = 0; i < p.program->inputs.size(); ++i) {
+    if (p.program->reads(i)) add(areas.input_bytes, p.program->inputs[i]);
+  }
+  for (const Sequence& s : p.program->outputs) {
+    add(areas.output_bytes, s);
+    areas.per_unit &= s.blocks > 0;
+  }
+  return areas;
+}
+
 std::optional<TensorPlan> fit_shape(const Problem& p, const Device& device, int shape, int tiles) {
   return with_layout(
       p, shape, [&](const auto& layout) { return fit_layout(p, device, layout, shape, tiles); });
@@ -134,7 +153,7 @@ Workspace tensor_workspace(const Problem& p) {
 
 Choice describe(const TensorPlan& plan, const Problem& p) {
   const Tiling layout = tiling_of(p, plan.shape);
-  const char* names[] = {"block", "cluster", "grid", "grid"};
+  const char* names[] = {"block", "cluster", "grid", "grid", "block"};
   const auto count = [](int n, const char* noun) {
     return std::to_string(n) + " " + noun + (n == 1 ? "" : "s");
   };

@@ -10,11 +10,16 @@
 
 namespace jaxrnn {
 
+// Of the wide shape.
+Areas areas_of(const Problem& p);
+
 // Returns `visit(layout)`.
 template <class Visitor>
 auto with_layout(const Problem& p, int shape, Visitor visit) {
   const Shape& s = kShapes[shape];
   if (s.exchange == Exchange::kBulk) return visit(BulkLayout{s, p.cell, p.dtype, p.backward});
+  if (s.exchange == Exchange::kWide)
+    return visit(WideLayout{s, p.cell, p.dtype, p.backward, p.hidden, areas_of(p)});
   return visit(PacketLayout{s, p.cell, p.dtype, p.backward});
 }
 

@@ -18,6 +18,7 @@ enum class Exchange {
   kCluster,  // through distributed shared memory
   kGrid,     // through L2, a packet to a thread
   kBulk,     // through L2, in bulk copies: a longer trip, but far more rows at a time
+  kWide,     // not at all, and the block takes more rows, without roles
 };
 
 struct Shape {
@@ -33,6 +34,7 @@ struct Shape {
 };
 
 constexpr int kLargestBlock = 128;  // the most units that one block holds whole
+constexpr int kWideRows = 16;
 
 // clang-format off
 inline constexpr Shape kShapes[] = {
@@ -51,6 +53,7 @@ inline constexpr Shape kShapes[] = {
     {Exchange::kGrid,       16,     0,     1,     4},
     {Exchange::kBulk,       16,     0,     2,     4,    true},
     {Exchange::kBulk,       16,     0,     2,     4},
+    {Exchange::kWide,      128,     1,     4,     1,    true},
 };
 // clang-format on
 constexpr int kShapeCount = std::size(kShapes);
@@ -84,6 +87,7 @@ struct Tiling : Shape {
   // tile.
   constexpr bool segmented() const { return phases > 1 || reductions > 0; }
   constexpr bool bulk() const { return exchange == Exchange::kBulk; }
+  constexpr bool wide() const { return exchange == Exchange::kWide; }
   constexpr bool grid() const { return exchange == Exchange::kGrid || bulk(); }
 
   // A tile has a cell thread for every unit, and no more rows than the MMA has columns. Where that
@@ -91,7 +95,9 @@ struct Tiling : Shape {
   constexpr int row_threads() const { return units / width; }
   // From one of a thread's units to the next. Neighbouring lanes must fill whole sectors.
   constexpr int unit_step() const { return bulk() ? 1 : row_threads(); }
-  constexpr int rows() const { return std::min(bulk() ? 32 : 8, kThreads / row_threads()); }
+  constexpr int rows() const {
+    return wide() ? kWideRows : std::min(bulk() ? 32 : 8, kThreads / row_threads());
+  }
   constexpr int crew_threads() const { return rows() * row_threads(); }
   constexpr int crews() const { return kThreads / crew_threads(); }
   // Whether each crew meets the product on its own, or all attend every meeting.

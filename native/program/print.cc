@@ -130,17 +130,15 @@ class Printer {
     begin_function("class Visit", "void for_inputs(Visit visit)");
     int slots = 0;
     for (size_t i = 0; i < p_.inputs.size(); ++i) {
-      bool read = false;
       unsigned passed_on = 0;
       for (size_t v = 0; v < stages_.size(); ++v) {
         const Operation& op = p_.operations[v];
         if (op.code != Code::kInput || op.a != static_cast<int>(i)) continue;
-        read = true;
         if (std::count(prepared_.begin(), prepared_.end(), static_cast<int>(v)))
           passed_on |= 1u << op.b;
       }
       first_slots_.push_back(slots);
-      if (!read) continue;
+      if (!p_.reads(i)) continue;
       port(i, p_.inputs[i], slots, passed_on);
       slots += p_.inputs[i].slots();
     }

@@ -154,6 +154,12 @@ bool Program::fits(int64_t hidden) const {
   });
 }
 
+bool Program::reads(size_t input) const {
+  return std::any_of(operations.begin(), operations.end(), [&](const Operation& op) {
+    return op.code == Code::kInput && op.a == static_cast<int>(input);
+  });
+}
+
 Failure intern_program(const int64_t* words, size_t count, const Program*& program) {
   static std::mutex mutex;
   static auto& known = *new std::map<std::string, Program, std::less<>>;  // outlives every thread

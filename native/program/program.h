@@ -58,6 +58,7 @@ struct Program {
   int restart;
 
   bool fits(int64_t hidden) const;  // whether the products' sizes are within that
+  bool reads(size_t input) const;   // whether any operation does
 
   // The product whose gates a phase takes, or whose gradient it gives.
   int product_in(int phase) const { return backward ? cell.products - 1 - phase : phase; }

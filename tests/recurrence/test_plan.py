@@ -16,6 +16,7 @@ HIDDEN = [1, 32, 63, 64, 65, 128, 129, 200, 256, 257, 384, 512]
 HIDDEN += [513, 650, 768, 1024, 1150, 1536, 2048]  # past any cluster
 BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
 FIGURES = ("teams", "blocks", "units", "tiles", "rows", "waves")
+WIDE = 14  # the shape
 
 
 def problem(hidden, batch=32, **changes):
@@ -46,6 +47,9 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
         assert blocks * units >= hidden
         if chosen["kernel"] == "grid":
             assert rows <= (32 if device["warpgroups"] else 8)
+        elif chosen["figures"]["shape"] == WIDE:
+            assert rows <= 16
+            assert hidden % 4 == 0
         else:
             assert rows <= 8
             assert rows * units <= 2 * 256  # a cell thread takes up to two units
@@ -87,6 +91,19 @@ def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, bac
 
     assert rows(CARDS["h100"]) > 16
     assert rows(CARDS["h100"] | {"warpgroups": False}) <= 8
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_only_wide_batches_of_small_plain_cells_get_the_wide_shape(dtype, backward):
+    def is_wide(hidden, batch, cell="lstm"):
+        chosen = plan("h100", hidden, batch, cell=cell, dtype=dtype, backward=backward)
+        return chosen["figures"]["shape"] == WIDE
+
+    assert all(is_wide(hidden, 4096) for hidden in (32, 64, 100, 128))
+    assert not any(is_wide(hidden, 128) for hidden in (32, 64, 100, 128))
+    assert not any(is_wide(hidden, 4096) for hidden in (63, 66, 132))
+    assert not any(is_wide(64, 4096, cell) for cell in ("normed", "early_gru"))
 
 
 @pytest.mark.parametrize(

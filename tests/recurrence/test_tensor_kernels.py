@@ -86,7 +86,7 @@ def test_every_shape(shape, cell, real):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("cell", "real"), [("lstm", "bfloat16"), ("relu", "float32")])
-@pytest.mark.parametrize("shape", [s for s in SHAPES if not s.startswith("bulk")])
+@pytest.mark.parametrize("shape", [s for s in SHAPES if not s.startswith(("bulk", "wide"))])
 def test_every_shape_with_both_roles_in_the_same_warps(shape, cell, real):
     """As on every card but Hopper."""
     require(shape)
@@ -96,7 +96,7 @@ def test_every_shape_with_both_roles_in_the_same_warps(shape, cell, real):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", ["block", "block_of_pairs", "two_tiles", "two_crews", "two_panels"]
+    "shape", ["block", "block_of_pairs", "wide", "two_tiles", "two_crews", "two_panels"]
 )
 def test_relu_states_of_any_size_keep_their_digits(shape):
     hidden, batch, limits, _, _ = SHAPES[shape]
@@ -125,8 +125,9 @@ MANY_ROWS = ["block_of_pairs", "two_tiles", "two_large_blocks", "squads", "bulk"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layer", ["lstm", "gru"])
-@pytest.mark.parametrize("shape", MANY_ROWS)
+@pytest.mark.parametrize(
+    ("shape", "layer"), [*itertools.product(MANY_ROWS, ["lstm", "gru"]), ("wide", "lstm")]
+)
 def test_the_rows_of_a_tile_keep_their_own_scales_and_their_own_nan(shape, layer):
     hidden, batch, limits, _, _ = SHAPES[shape]
     require(shape)

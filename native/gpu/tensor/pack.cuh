@@ -46,6 +46,18 @@ struct FragmentPlace {
             source < l.sources(blocks) ? step % l.gates : l.gates,
             (member * l.sources(blocks) + source) * l.units + depth(i)};
   }
+
+  // Here a fragment is two B operands. Of 16 units, lane c of four has those from 4c on, in the
+  // operand and in the results alike.
+  JAXRNN_DEVICE Weight forward(const WideLayout& l, int i) const {
+    return {fragment / l.gates * kWarpUnits + lane % 4 * 4 + i % 4, fragment % l.gates,
+            warp * kWarpUnits + lane / 8 * 4 + i / 4 * 2 + lane / 4 % 2};
+  }
+
+  JAXRNN_DEVICE Weight backward(const WideLayout& l, int i) const {
+    const Weight w = forward(l, i);
+    return {w.to, w.gate, w.from};
+  }
 };
 
 // One block packs what one warp of T's loop holds. They also clear the ring.

@@ -177,6 +177,15 @@ JAXRNN_DEVICE void store_global(void* pointer, float first, float second) {
   asm volatile("st.global.v2.f32 [%0], {%1,%2};" ::"l"(pointer), "f"(first), "f"(second));
 }
 
+JAXRNN_DEVICE void store_global_if(bool wanted, void* pointer, uint2 v) {
+  asm volatile(JAXRNN_IF("%3", "st.global.v2.b32 [%0], {%1,%2}")::"l"(pointer), "r"(v.x), "r"(v.y),
+               "r"(+wanted));
+}
+JAXRNN_DEVICE void store_global_if(bool wanted, void* pointer, const Packet& v) {
+  asm volatile(JAXRNN_IF("%5", "st.global.v4.b32 [%0], {%1,%2,%3,%4}")::"l"(pointer), "r"(v.x),
+               "r"(v.y), "r"(v.z), "r"(v.w), "r"(+wanted));
+}
+
 // Whoever reads the new count with `load_count` sees all that this thread has written or seen.
 JAXRNN_DEVICE void increment_count(void* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
@@ -222,13 +231,30 @@ JAXRNN_DEVICE void store_relaxed_if(bool wanted, void* pointer, const Packet& v)
 #undef JAXRNN_LOAD
 #undef JAXRNN_WIDE
 
-// Copies a packet from L2 to shared memory, with no register and no scoreboard in between.
+// Copies to shared memory, with no register and no scoreboard in between. A packet comes from L2,
+// and 4 or 8 bytes by way of L1.
+template <int kBytes = 16>
 JAXRNN_DEVICE void copy_async_if(bool wanted, uint32_t address, const void* pointer) {
-  asm volatile(JAXRNN_IF("%2", "cp.async.cg.shared.global [%0], [%1], 16")::"r"(address),
-               "l"(pointer), "r"(+wanted)
-               : "memory");
+#define JAXRNN_COPY(cache)                                                                       \
+  asm volatile(JAXRNN_IF("%2", "cp.async." cache ".shared.global [%0], [%1], %3")::"r"(address), \
+               "l"(pointer), "r"(+wanted), "n"(kBytes)                                           \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    JAXRNN_COPY("cg");
+  } else {
+    JAXRNN_COPY("ca");
+  }
+#undef JAXRNN_COPY
 }
 JAXRNN_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Makes a group, which may be empty, of the thread's copies since the last.
+JAXRNN_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits for all but the last kPending groups.
+template <int kPending>
+JAXRNN_DEVICE void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 #undef JAXRNN_IF
 

@@ -1,6 +1,8 @@
 #include "emulated/async.h"
 
+#include <deque>
 #include <map>
+#include <utility>
 #include <vector>
 
 namespace emulation {
@@ -26,8 +28,22 @@ struct Barrier {
   }
 };
 
-// What each thread has copied and not yet waited for.
-std::map<std::pair<unsigned, unsigned>, std::vector<std::pair<uint4*, uint4>>> copies;
+struct Copy {
+  char* to;
+  size_t bytes;
+  uint4 data;
+
+  void land() const { std::memcpy(to, &data, bytes); }
+};
+
+// What each thread has copied and not yet waited for, in groups.
+struct Copies {
+  std::vector<Copy> open;
+  std::deque<std::vector<Copy>> ended;
+};
+std::map<std::pair<unsigned, unsigned>, Copies> copies;
+
+Copies& own_copies() { return copies[{blockIdx.x, threadIdx.x}]; }
 
 }  // namespace
 
@@ -89,19 +105,30 @@ void copy_bulk(uint32_t address, const void* pointer, int bytes, uint32_t barrie
 }
 
 // It lands at once, or when the thread waits for it.
-void copy_async(uint32_t address, const uint4& packet) {
-  uint4& to = shared_at<uint4>(address);
+void copy_async(uint32_t address, const void* data, size_t bytes) {
+  Copy copy{shared_at(address, bytes, bytes), bytes, {}};
+  std::memcpy(&copy.data, data, bytes);
   if (flip_coin()) {
-    to = packet;
+    copy.land();
   } else {
-    copies[{blockIdx.x, threadIdx.x}].emplace_back(&to, packet);
+    own_copies().open.push_back(copy);
+  }
+}
+
+void end_copy_group() {
+  Copies& own = own_copies();
+  own.ended.push_back(std::exchange(own.open, {}));
+}
+
+void await_copy_groups(size_t pending) {
+  for (auto& ended = own_copies().ended; ended.size() > pending; ended.pop_front()) {
+    for (const Copy& copy : ended.front()) copy.land();
   }
 }
 
 void await_copies() {
-  if (const auto found = copies.extract({blockIdx.x, threadIdx.x})) {
-    for (const auto& [to, packet] : found.mapped()) *to = packet;
-  }
+  end_copy_group();
+  await_copy_groups(0);
 }
 
 }  // namespace emulation

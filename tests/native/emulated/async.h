@@ -22,7 +22,9 @@ bool barrier_passed(uint32_t barrier, uint32_t parity);
 
 void store_async(uint32_t address, const uint4& packet, uint32_t barrier);
 void copy_bulk(uint32_t address, const void* pointer, int bytes, uint32_t barrier);
-void copy_async(uint32_t address, const uint4& packet);
+void copy_async(uint32_t address, const void* data, size_t bytes);
+void end_copy_group();
+void await_copy_groups(size_t pending);
 void await_copies();
 
 }  // namespace emulation

@@ -9,8 +9,8 @@ namespace jaxrnn::gpu {
 
 using emulation::address_in_peer, emulation::await_copies, emulation::barrier_arrive,
     emulation::barrier_expect, emulation::barrier_init, emulation::begin_mmas, emulation::copy_bulk,
-    emulation::end_mmas, emulation::load_matrices, emulation::store_async,
-    emulation::wait_at_barrier;
+    emulation::end_copy_group, emulation::end_mmas, emulation::load_matrices,
+    emulation::store_async, emulation::wait_at_barrier;
 
 inline uint32_t block_index() { return blockIdx.x; }
 inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) { return a * b + c; }
@@ -66,6 +66,10 @@ inline void store_global(void* pointer, uint32_t word) { global_at<uint32_t>(poi
 inline void store_global(void* pointer, float first, float second) {
   global_at<uint2>(pointer) = {__float_as_uint(first), __float_as_uint(second)};
 }
+template <class T>
+void store_global_if(bool wanted, void* pointer, const T& value) {
+  if (wanted) global_at<T>(pointer) = value;
+}
 inline void prefetch_to_l2_if(bool wanted, const void* pointer) {
   if (wanted) *static_cast<const volatile char*>(pointer);
 }
@@ -92,8 +96,18 @@ inline void load_relaxed_if(bool wanted, Packet& v, const void* pointer) {
 inline void store_relaxed_if(bool wanted, void* pointer, const Packet& v) {
   if (wanted) store_polled(pointer, v);
 }
-inline void copy_async_if(bool wanted, uint32_t address, const void* pointer) {
-  if (wanted) emulation::copy_async(address, global_at<Packet>(pointer));
+template <int kBytes = 16>
+void copy_async_if(bool wanted, uint32_t address, const void* pointer) {
+  using Piece =
+      std::conditional_t<kBytes == 16, Packet, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
+  static_assert(sizeof(Piece) == kBytes);
+  if (!wanted) return;
+  const Piece piece = global_at<Piece>(pointer);
+  emulation::copy_async(address, &piece, kBytes);
+}
+template <int kPending>
+void await_copy_groups() {
+  emulation::await_copy_groups(kPending);
 }
 
 template <bool kCluster>

@@ -1,0 +1,63 @@
+// The wide kernel, for what `kernel_source` has put in the namespace `chosen`. Every warp
+// multiplies, applies the cell and moves memory, and only the operand passes between them.
+#pragma once
+
+#include "gpu/tensor/pack.cuh"
+#include "gpu/tensor/wide/cells.cuh"
+
+namespace jaxrnn::gpu {
+
+template <class T>
+JAXRNN_DEVICE void play_wide(const T& block) {
+  Carrier<T> carrier(block);
+  WideProduct<T> product(block);
+  WideCells<T> cells(block);
+  typename WideProduct<T>::Given given = {};
+  typename WideProduct<T>::Taken taken;
+
+  // Hands over a round's operand and inputs, and the outputs of the round before. With one barrier,
+  // a warp may write the next of each while another still reads this one, so there are two buffers.
+  const auto meet = [&](uint32_t round) {
+    if constexpr (T::kScaled) {
+      product.measure(given);
+      __syncthreads();
+      carrier.drain(round - 1);
+    }
+    product.put(round, given);
+    carrier.await(round);
+    __syncthreads();
+    carrier.fetch(round);
+    if constexpr (!T::kScaled) carrier.drain(round - 1);
+  };
+
+  cells.begin(given);
+  meet(0);
+#pragma unroll 1
+  for (uint32_t round = 0; round != block.steps; ++round) {
+    product.multiply(round, taken);
+    cells.run(round, taken, given);
+    meet(round + 1);
+  }
+  if constexpr (T::kBackward) {
+    product.multiply(block.steps, taken);
+    cells.receive(block.steps, taken);
+  }
+  cells.finish();
+  carrier.clear_padding();
+}
+
+using ChosenBlock = WideBlock<chosen::Cell, chosen::Real, chosen::kShape, chosen::kHidden,
+                              chosen::kInputBytes, chosen::kOutputBytes, chosen::kNumbers>;
+
+extern "C" __global__ __launch_bounds__(ChosenBlock::kBlockThreads, 1) void JAXRNN_LOOP(
+    const __grid_constant__ TensorLaunch call) {
+  extern __shared__ __align__(128) Packet shared[];
+  play_wide(ChosenBlock(call, shared_address(shared)));
+}
+
+extern "C" __global__ __launch_bounds__(1024, 1) void tensor_pack(
+    const __grid_constant__ TensorLaunch call) {
+  pack_weights<ChosenBlock>(call);
+}
+
+}  // namespace jaxrnn::gpu
