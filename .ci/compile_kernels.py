@@ -43,6 +43,7 @@ DEVICES = {
 }
 DTYPES = ("bfloat16", "float32", "float16", "float64")
 HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
+FEATURES = (8, 64, 24)
 
 
 class Job(NamedTuple):
@@ -65,6 +66,10 @@ def recurrences(device: dict[str, Any], turn: random.Random, every: bool) -> dic
             for shape, source in native.modules["plan"].sources(problem, device).items():
                 kind = f"{shape} {'backward' if backward else 'forward'}"
                 kinds[kind].setdefault((cell, dtype), (" ".join([kind, *words]), source))
+            problem["features"] = features = FEATURES[hidden % len(FEATURES)]
+            for source in native.modules["plan"].sources(problem, device).values():
+                title = " ".join([f"x·W inside I={features}", *words])
+                kinds["x·W inside"].setdefault((cell, dtype), (title, source))
     if every:
         return dict(found for choices in kinds.values() for found in choices.values())
     chosen, used = {}, collections.Counter()

@@ -16,6 +16,7 @@ ffi::Future recur(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   const auto call = decode(args, rets, attrs, cpu_workspace);
   if (!call) return finished(call.error());
   const auto& [p, a] = *call;
+  if (p.features) return finished(ffi::Error::InvalidArgument("jaxrnn: no CPU loop forms x·W"));
   for (size_t i = 0; i < p.program->outputs.size(); ++i) {
     const Sequence& s = p.program->outputs[i];
     const int64_t items = p.groups * p.batch * p.steps * s.width(p.hidden);

@@ -19,7 +19,7 @@ struct Prepared {
 // All that a plan and its source text depend on. `restrict_devices` can change the device.
 auto key_of(const Problem& p, int ordinal, const Device& d) {
   return std::tuple(p.program, p.steps, p.batch, p.hidden, p.groups, p.dtype, p.exact, p.directions,
-                    p.time_major, p.reverse, p.inference, ordinal, d.multiprocessors,
+                    p.time_major, p.reverse, p.inference, p.features, ordinal, d.multiprocessors,
                     d.shared_bytes, d.tensor_cores, d.cooperative, d.warpgroups, d.roles_apart,
                     d.clusters, d.only);
 }
@@ -28,6 +28,10 @@ Failure prepare(const Problem& p, int ordinal, const Device& device, const Prepa
   static auto& known = *new gpu::Memo<decltype(key_of(p, ordinal, device)), Prepared>;
   return known.get(key_of(p, ordinal, device), prepared, [&](Prepared& made) {
     made.plan = plan_gpu(p, device);
+    if (p.features && !std::holds_alternative<TensorPlan>(made.plan))
+      return Failure(
+          "this program was compiled for another kind of GPU. Compile it with this one as JAX's "
+          "default device.");
     return gpu::load_module(ordinal, kernel_source(p, made.plan, device), made.module);
   });
 }

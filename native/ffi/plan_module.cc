@@ -38,6 +38,7 @@ Problem to_problem(const nb::dict& dict) {
             nb::cast<int64_t>(dict["steps"]),
             nb::cast<int64_t>(dict["hidden"])};
   p.inference = dict.contains("inference") && nb::cast<bool>(dict["inference"]);
+  p.features = dict.contains("features") ? nb::cast<int64_t>(dict["features"]) : 0;
   return p;
 }
 
@@ -72,6 +73,7 @@ nb::dict sources(const nb::dict& problem, const nb::dict& limits) {
     if (const auto plan = fit_shape(p, device, shape, std::max(kShapes[shape].tiles, 1)))
       found[("shape " + std::to_string(shape)).c_str()] = kernel_source(p, *plan, device);
   }
+  if (p.features) return found;
   const PortablePlan plan = plan_portable(p, device);
   constexpr const char* kTitles[] = {"portable general", "portable resident", "pointwise"};
   found[kTitles[static_cast<int>(plan.kind)]] = kernel_source(p, plan, device);
@@ -107,6 +109,9 @@ NB_MODULE(_plan, m) {
   m.attr("limits") = limits;
   m.attr("costs") = costs;
   m.def("estimates", &estimates, nb::arg("problem"), nb::arg("device"), nb::arg("costs"));
+  m.def("gains_by_features", [](const nb::dict& problem, const nb::dict& device) {
+    return gains_by_features(to_problem(problem), to_device(device));
+  });
   m.def("sources", &sources, nb::arg("problem"), nb::arg("device"));
   m.def("workspace", &workspace, nb::arg("problem"), nb::arg("platform"));
   m.def("plan", &plan, nb::arg("problem"), nb::arg("platform"),

@@ -13,7 +13,8 @@ constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64};  /
 Failure read_attributes(const ffi::Dictionary& attrs, Problem& p) {
   const auto words = attrs.get<ffi::Span<const int64_t>>("program");
   const auto fields = attrs.get<ffi::Span<const int64_t>>("problem");
-  if (!words || !fields || fields->size() != 8) return "the call needs a program and a problem";
+  if (!words || !fields || fields->size() < 8 || fields->size() > 9)
+    return "the call needs a program and a problem";
   const Program* program;
   if (Failure failure = intern_program(words->begin(), words->size(), program)) return failure;
   const auto field = [&](int i) { return (*fields)[i]; };
@@ -23,6 +24,9 @@ Failure read_attributes(const ffi::Dictionary& attrs, Problem& p) {
        program->backward, field(1) != 0, field(2),
        field(3),          field(4),      field(5)};
   p.time_major = field(6), p.reverse = field(7);
+  p.features = fields->size() > 8 ? field(8) : 0;
+  if (p.features < 0 || p.features > INT16_MAX || (p.features && p.cell.products != 1))
+    return "the problem's features do not suit its program";
   return {};
 }
 
@@ -97,7 +101,9 @@ Failure read_call(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::D
   Buffers b(args, rets);
   for (size_t i = 0; i < program.inputs.size(); ++i) {
     const Sequence& s = program.inputs[i];
-    a.inputs[i] = b.operand("an input", type(s), positions * s.width(p.hidden));
+    a.inputs[i] = p.features && i == 0
+                      ? b.operand("x", real, dims[0] * p.batch * p.steps * p.features)
+                      : b.operand("an input", type(s), positions * s.width(p.hidden));
   }
   for (int i = 0; i < p.cell.states; ++i)
     a.initial[i] = b.operand("a state", acc, state, kOptional);
@@ -109,6 +115,8 @@ Failure read_call(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::D
   a.vectors = b.operand("vectors", acc, p.groups * p.cell.vectors * p.hidden);
   a.lengths =
       static_cast<const int32_t*>(b.operand("lengths", ffi::S32, dims[0] * p.batch, kOptional));
+  if (p.features)
+    a.input_weights = b.operand("W", real, p.groups * p.features * p.cell.gates * p.hidden);
   for (size_t i = 0; i < program.outputs.size(); ++i) {
     const Sequence& s = program.outputs[i];
     a.outputs[i] = b.result("an output", type(s), positions * s.width(p.hidden));

@@ -26,6 +26,7 @@ Loop loop_of(const Problem& p, const TensorPlan& plan, const Device& device) {
   const Areas areas = areas_of(p);
   return {sizes + constant("int", "kInputBytes", areas.input_bytes) +
               constant("int", "kOutputBytes", areas.output_bytes) +
+              constant("int", "kFeatures", areas.features) +
               constant("int", "kNumbers", areas.numbers),
           "tensor/wide"};
 }

@@ -104,6 +104,9 @@ struct Problem {
   bool time_major = false;
   bool reverse = false;
   bool inference = false;  // a forward pass that saves nothing; only the estimates of speed use it
+  // If not 0, the forward loop forms x·W itself, and input 0 is x: real [V, B, T, features], or
+  // time major.
+  int64_t features = 0;
 };
 
 // The workspace is `fixed + groups * (per_group + batch * per_row)` bytes, on any device.
@@ -127,6 +130,7 @@ struct Arrays {
   void* final[kMostStates];       // acc [V, D, B, H]
   void* totals;                   // acc [V, D, B, totals, H]: summed over time, not over rows
   void* workspace;
+  const void* input_weights;  // with `features`: real [V, features, D, columns]
 };
 
 // Where one batch row of one group lies. A position times an array's width is an offset into it.

@@ -96,13 +96,13 @@ Step step_of(const BulkLayout& l, const TensorPlan& plan, const StepCosts& c) {
 Step step_of(const WideLayout& l, const TensorPlan& plan, const StepCosts& c) {
   const double share = static_cast<double>(l.warps()) / kWarps, gates = l.gates / 4.0;
   const double areas = (l.areas.input_bytes + l.areas.output_bytes) / (65536 * share);
-  const double work = c.wide_product * gates * share + c.wide_areas * areas +
+  const double work = c.wide_product * gates * share + c.wide_features * l.input_fragments() / 32 +
+                      c.wide_areas * areas +
                       (l.backward ? c.wide_cells_back : c.wide_cells) * gates;
-  const int together = std::min(plan.waves, l.blocks_together());
   // A multiprocessor has four schedulers, and the busiest sets the pace.
-  const double busy = work * ceil_div(together * l.warps(), 4) * 4 / kWarps;
+  const double busy = work * ceil_div(plan.together * l.warps(), 4) * 4 / kWarps;
   const double step = c.wide_base + (l.scaled ? c.wide_scaled : 0) + busy;
-  return {step * ceil_div(plan.waves, together) / plan.waves, 0};
+  return {step * ceil_div(plan.waves, plan.together) / plan.waves, 0};
 }
 
 // What all rows read and write in one step.
@@ -111,6 +111,7 @@ double megabytes(const Problem& p) {
   for (const auto* sequences : {&p.program->inputs, &p.program->outputs}) {
     for (const Sequence& s : *sequences) bytes += s.width(p.hidden) * s.item_bytes(p.dtype);
   }
+  if (p.features) bytes += (p.features - p.cell.gates * p.hidden) * size_of(p.dtype);
   return bytes * p.groups * p.batch / 1e6;
 }
 
@@ -129,6 +130,11 @@ double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepC
   const double paced =
       std::pow(std::pow(work, 4) + std::pow(costs.megabyte * megabytes(p), 4), 0.25);
   return packing + plan.waves * start + p.steps * paced;
+}
+
+double gates_microseconds(const Problem& p, const StepCosts& costs) {
+  const double bytes = (p.features + p.cell.gates * p.hidden) * size_of(p.dtype);
+  return costs.megabyte * bytes * p.groups * p.batch * p.steps / 1e6;
 }
 
 double scan_microseconds(const Problem& p) {

@@ -18,6 +18,7 @@ struct TensorPlan {
   int waves;  // items that run one after another
   int shared_bytes;
   double microseconds;  // estimated, for the whole call
+  int together = 1;     // waves whose blocks share a multiprocessor
 };
 
 // A group's packed weights: each product warp's fragments, and then a scale for each warp.

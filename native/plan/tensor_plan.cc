@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <string>
+#include <type_traits>
 
 #include "plan/tensor_cost.h"
 #include "program/program.h"
@@ -11,12 +12,15 @@ namespace {
 
 // The workspace is sized before the device is known, so no grid is larger than this.
 constexpr int kLargestGrid = 192;
+// Each shape is a kernel to compile, so the choice among them does not depend on T.
+constexpr int kTypicalSteps = 128;
 
 // The blocks of a team, or 0 if the shape cannot take the problem on any device.
 template <class Layout>
 int team_blocks(const Problem& p, const Layout& layout) {
   if (p.dtype == Dtype::kFloat64 || (layout.scaled && p.exact)) return 0;
   if (!layout.exists() || p.hidden > layout.largest_hidden()) return 0;
+  if (p.features && !(layout.wide() && p.program->reads(0) && p.directions <= 2)) return 0;
   if (layout.aligned && p.hidden % layout.width) return 0;
   // What fits one block never gains from a trip through L2.
   if (layout.grid() && p.hidden <= kLargestBlock) return 0;
@@ -76,6 +80,8 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
                   static_cast<int>(waves),
                   shared_bytes,
                   0};
+  if constexpr (std::is_same_v<Layout, WideLayout>)
+    plan.together = std::min(plan.waves, layout.blocks_together(device.shared_bytes));
   plan.microseconds = tensor_microseconds(p, plan);
   return plan;
 }
@@ -99,13 +105,18 @@ void make_room(Workspace& workspace, const Problem& p, const Layout& layout) {
 }  // namespace
 
 Areas areas_of(const Problem& p) {
-  Areas areas{0, 0, 0, true};
+  const int features = static_cast<int>(std::min<int64_t>(p.features, 2 * kLargestBlock));
+  Areas areas{0, 0, features, 0, true};
   const auto add = [&](int& bytes, const Sequence& s) {
     bytes +=
         kWideRows * area_pitch(s.blocks, s.item_bytes(p.dtype), WideLayout::warps_for(p.hidden));
     areas.numbers += s.slots();
   };
-  for (size_t i = 0; i < p.program->inputs.size(); ++i) {
+  if (features) {
+    areas.input_bytes = kWideRows * features_pitch(features * size_of(p.dtype));
+    areas.numbers = p.cell.gates;
+  }
+  for (size_t i = features ? 1 : 0; i < p.program->inputs.size(); ++i) {
     if (p.program->reads(i)) add(areas.input_bytes, p.program->inputs[i]);
   }
   for (const Sequence& s : p.program->outputs) {
@@ -132,9 +143,8 @@ std::vector<TensorPlan> tensor_plans(const Problem& p, const Device& device) {
 }
 
 std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device) {
-  // Each shape is a kernel to compile, so the choice among them does not depend on T.
   Problem typical = p;
-  typical.steps = 128;
+  typical.steps = kTypicalSteps;
   std::optional<TensorPlan> best;
   double least = 0;
   for (const TensorPlan& plan : tensor_plans(p, device)) {
@@ -142,6 +152,16 @@ std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device) {
     if (!best || time < least) best = plan, least = time;
   }
   return best;
+}
+
+bool gains_by_features(const Problem& p, const Device& device) {
+  Problem inside = p;
+  inside.steps = kTypicalSteps;
+  Problem apart = inside;
+  apart.features = 0;
+  const auto with = plan_tensor(inside, device), without = plan_tensor(apart, device);
+  return plan_tensor(p, device) && with && without &&
+         with->microseconds < without->microseconds + gates_microseconds(inside);
 }
 
 Workspace tensor_workspace(const Problem& p) {
@@ -161,7 +181,8 @@ Choice describe(const TensorPlan& plan, const Problem& p) {
   return {names[static_cast<int>(layout.exchange)],
           count(plan.teams, "team") + " of " + count(plan.blocks, "block") + " of " +
               count(layout.units, "unit") + ", " + count(plan.tiles, "tile") + " of " +
-              count(plan.rows, "row") + ", " + count(plan.waves, "wave"),
+              count(plan.rows, "row") + ", " + count(plan.waves, "wave") +
+              (p.features ? ", x·W inside" : ""),
           preferred,
           preferred ? "the recurrent weights stay on the tensor cores for all steps"
                     : "one matrix product a step is faster for so few steps or so many rows",
@@ -172,6 +193,7 @@ Choice describe(const TensorPlan& plan, const Problem& p) {
            {"rows", plan.rows},
            {"waves", plan.waves},
            {"shape", plan.shape},
+           {"features", p.features},
            {"shared_bytes", plan.shared_bytes}}};
 }
 

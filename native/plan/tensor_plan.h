@@ -36,6 +36,9 @@ std::vector<TensorPlan> tensor_plans(const Problem& p, const Device& device);
 // The fastest of them.
 std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device);
 
+// Whether a loop can form x·W from `p.features`, and is faster so than after a product of XLA's.
+bool gains_by_features(const Problem& p, const Device& device);
+
 Workspace tensor_workspace(const Problem& p);
 
 Choice describe(const TensorPlan& plan, const Problem& p);

@@ -51,7 +51,7 @@ struct FragmentPlace {
   // operand and in the results alike.
   JAXRNN_DEVICE Weight forward(const WideLayout& l, int i) const {
     return {fragment / l.gates * kWarpUnits + lane % 4 * 4 + i % 4, fragment % l.gates,
-            warp * kWarpUnits + lane / 8 * 4 + i / 4 * 2 + lane / 4 % 2};
+            warp * kWarpUnits + result_unit(lane, i / 4)};
   }
 
   JAXRNN_DEVICE Weight backward(const WideLayout& l, int i) const {

@@ -78,20 +78,29 @@ JAXRNN_DEVICE void store_shared(uint32_t address, uint16_t v) {
 }
 
 // d[16, 8] += a[16, 16] · b[16, 8]. With g = lane / 4 and c = lane % 4, a lane has d's rows g and
-// g + 8 at columns 2c and 2c + 1.
+// g + 8 at columns 2c and 2c + 1. float is TF32, with one value to a word, and so half as deep.
 template <class Operand>
 JAXRNN_DEVICE void mma(float (&d)[4], const Packet& a, uint32_t b0, uint32_t b1) {
-#define JAXRNN_MMA(type)                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
+#define JAXRNN_MMA(depth, type)                                     \
+  asm("mma.sync.aligned.m16n8k" depth ".row.col.f32." type "." type \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"  \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])              \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<Operand, Half>) {
-    JAXRNN_MMA("f16");
+    JAXRNN_MMA("16", "f16");
+  } else if constexpr (std::is_same_v<Operand, Bfloat16>) {
+    JAXRNN_MMA("16", "bf16");
   } else {
-    JAXRNN_MMA("bf16");
+    JAXRNN_MMA("8", "tf32");
   }
 #undef JAXRNN_MMA
+}
+
+// Rounds a float's bits to the nearest that the MMA takes.
+JAXRNN_DEVICE uint32_t to_tf32(uint32_t bits) {
+  uint32_t rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+  return rounded;
 }
 
 // Loads 8 x 8 matrices as B operands. Lanes 8i to 8i + 7 point at the rows of matrix i.

@@ -106,6 +106,18 @@ void mma(const Values& values, float (&d)[4], const uint4& a, const uint2& b) {
              [&](int n) { return line_in_lanes(offers, n, 4, 5); });
 }
 
+// The words lie as in `mma`. Each is one value, whose last 13 bits do not count.
+void mma_tf32(float (&d)[4], const uint4& a, const uint2& b) {
+  const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y};
+  const Offer* offers = exchange("mma", words, sizeof words);
+  const Rows rows = rows_in_lanes(offers);
+  const auto value = [](uint32_t word) { return bit_cast<float>(word & ~0x1fffu); };
+  for (int i = 0; i < 4; ++i) {
+    const Line column = line_in_lanes(offers, lane_index() % 4 * 2 + i % 2, 4, 5);
+    for (int k = 0; k < 8; ++k) d[i] += value(rows[i / 2][k]) * value(column[k]);
+  }
+}
+
 void warpgroup_mma(const Values& values, float (&d)[16], const uint4& a, uint64_t b, bool add) {
   const Rows rows = rows_in_lanes(exchange("wgmma", &a, sizeof a));
   enqueue(values, d, [=] { return rows; }, b, add);

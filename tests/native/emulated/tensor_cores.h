@@ -14,6 +14,7 @@ const Values& values_of(bool bfloat16);
 void load_matrices(uint32_t (&b)[2], uint32_t address);
 
 void mma(const Values& values, float (&d)[4], const uint4& a, const uint2& b);
+void mma_tf32(float (&d)[4], const uint4& a, const uint2& b);
 
 // A 64-bit operand is the descriptor of a matrix in shared memory.
 void warpgroup_mma(const Values& values, float (&d)[16], const uint4& a, uint64_t b, bool add);

@@ -3,6 +3,17 @@
 
 namespace jaxrnn {
 
+void launch_on_card(const Problem& p, const GpuPlan& plan, const Device& device, Arrays arrays,
+                    std::vector<uint8_t>& workspace) {
+  const bool tensor = std::holds_alternative<TensorPlan>(plan);
+  workspace =
+      std::vector<uint8_t>((tensor ? tensor_workspace : portable_workspace)(p).bytes(p), 0xff);
+  arrays.workspace = card_memory().place(workspace.data(), workspace.size());
+  const gpu::Module* module = nullptr;
+  require(gpu::load_module(0, kernel_source(p, plan, device), module));
+  require(gpu::launch_recurrence(*module, p, plan, device, arrays, nullptr));
+}
+
 Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,
                      const Device& device, const std::function<GpuPlan(const Problem&)>& plan_of) {
   for (Mode mode : {Mode::kInPlace, again}) {
@@ -11,14 +22,7 @@ Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode ag
   }
   std::vector<uint8_t> workspace;
   const auto run = [&](const Problem& p, Arrays arrays) {
-    const GpuPlan plan = plan_of(p);
-    const bool tensor = std::holds_alternative<TensorPlan>(plan);
-    workspace =
-        std::vector<uint8_t>((tensor ? tensor_workspace : portable_workspace)(p).bytes(p), 0xff);
-    arrays.workspace = card_memory().place(workspace.data(), workspace.size());
-    const gpu::Module* module = nullptr;
-    require(gpu::load_module(0, kernel_source(p, plan, device), module));
-    require(gpu::launch_recurrence(*module, p, plan, device, arrays, nullptr));
+    launch_on_card(p, plan_of(p), device, arrays, workspace);
   };
   const Backend card{card_memory(), run};
   Faults faults = Case(cell, call, exact).check(card, card, {again});

@@ -15,8 +15,14 @@ using Jobs = std::vector<Job>;
 
 void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, int stride,
                      unsigned seed, Jobs& jobs);
+void add_feature_jobs(const std::vector<TestCell>& cells, const Device& device, int stride,
+                      unsigned seed, Jobs& jobs);
 void add_portable_jobs(const std::vector<TestCell>& cells, Jobs& jobs);
 void add_expand_jobs(Jobs& jobs);
+
+// `workspace` must outlive the next `fetch`.
+void launch_on_card(const Problem& p, const GpuPlan& plan, const Device& device, Arrays arrays,
+                    std::vector<uint8_t>& workspace);
 
 // Runs each pass by the plan that `plan_of` gives it, in place and then in the mode `again`.
 Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,

@@ -23,7 +23,10 @@ int main(int count, char** arguments) try {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
 
   Jobs jobs;
-  add_tensor_jobs(cells, open_card(), stride, count > 4 ? std::atoi(arguments[4]) : 0, jobs);
+  const unsigned seed = count > 4 ? std::atoi(arguments[4]) : 0;
+  const Device device = open_card();
+  add_tensor_jobs(cells, device, stride, seed, jobs);
+  add_feature_jobs(cells, device, stride, seed, jobs);
   add_portable_jobs(cells, jobs);
   add_expand_jobs(jobs);
 

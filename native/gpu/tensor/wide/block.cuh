@@ -6,7 +6,7 @@
 namespace jaxrnn::gpu {
 
 template <class CellType, class RealType, int kShape, int kHidden, int kInputBytes,
-          int kOutputBytes, int kNumbers>
+          int kOutputBytes, int kDepth, int kNumbers>
 struct WideBlock : BlockPlace {
   using Cell = CellType;
   using Real = RealType;
@@ -15,12 +15,12 @@ struct WideBlock : BlockPlace {
   static constexpr bool kBackward = Cell::kBackward;
   static constexpr Layout layout() {
     return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>,
-            kBackward,       kHidden,       {kInputBytes, kOutputBytes, kNumbers, true}};
+            kBackward,       kHidden,       {kInputBytes, kOutputBytes, kDepth, kNumbers, true}};
   }
   static constexpr bool kScaled = layout().scaled;
   static constexpr int kWidth = layout().width, kRows = layout().rows(), kGates = layout().gates;
   static constexpr int kBlockWarps = layout().warps(), kBlockThreads = 32 * kBlockWarps;
-  static constexpr int hidden = kHidden, blocks = 1;
+  static constexpr int hidden = kHidden, blocks = 1, kFeatures = kDepth;
 
   const TensorLaunch& call;
   const uint32_t shared;

@@ -3,8 +3,8 @@
 // A row that does not run yields garbage, which stays in its own row of the product and is dropped.
 #pragma once
 
+#include "gpu/tensor/wide/input_product.cuh"
 #include "gpu/tensor/wide/product.cuh"
-#include "gpu/tensor/wide/sequences.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -20,7 +20,7 @@ class WideCells {
 
  public:
   // A barrier must follow.
-  JAXRNN_DEVICE explicit WideCells(const T& block) : block_(block) {
+  JAXRNN_DEVICE explicit WideCells(const T& block) : block_(block), input_product_(block) {
     const auto* vectors = static_cast<const float*>(arrays().vectors);
     if (block.thread < T::hidden) {
       for_each<kVectors>([&](int k) {
@@ -43,6 +43,8 @@ class WideCells {
 
   JAXRNN_DEVICE void run(uint32_t round, const Taken& taken, Given& given) {
     if constexpr (T::kBackward) receive(round, taken);
+    typename InputProduct<T>::Gates gates;
+    if constexpr (T::kFeatures > 0) input_product_.multiply(round, gates);
     float vectors[kWidth][room_for(kVectors)];
     for_each<kVectors>([&](int k) {
       const Packet four = load_shared<Packet>(vector_at(k, block_.unit));
@@ -55,6 +57,8 @@ class WideCells {
       read_inputs(block_, round, block_.own_row(half), inputs);
       for_each<kWidth>([&](int i) {
         float prepared[Cell::kPrepared], next[kStates], (&states)[kStates] = states_[half][i];
+        if constexpr (T::kFeatures > 0)
+          for_each<T::kGates>([&](int k) { inputs[i][k] = gates[half][i][k]; });
         if constexpr (!T::kBackward)
           for_each<T::kGates>([&](int k) { works[i].product[k] = taken[half][i][k]; });
         for_each<kStates>([&](int s) { next[s] = states[s]; });
@@ -127,6 +131,7 @@ class WideCells {
   }
 
   const T& block_;
+  const InputProduct<T> input_product_;
   float states_[2][kWidth][kStates] = {};
   float totals_[2][kWidth][room_for(kTotals)] = {};
 };

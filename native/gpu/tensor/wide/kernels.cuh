@@ -46,8 +46,9 @@ JAXRNN_DEVICE void play_wide(const T& block) {
   carrier.clear_padding();
 }
 
-using ChosenBlock = WideBlock<chosen::Cell, chosen::Real, chosen::kShape, chosen::kHidden,
-                              chosen::kInputBytes, chosen::kOutputBytes, chosen::kNumbers>;
+using ChosenBlock =
+    WideBlock<chosen::Cell, chosen::Real, chosen::kShape, chosen::kHidden, chosen::kInputBytes,
+              chosen::kOutputBytes, chosen::kFeatures, chosen::kNumbers>;
 
 extern "C" __global__ __launch_bounds__(ChosenBlock::kBlockThreads, 1) void JAXRNN_LOOP(
     const __grid_constant__ TensorLaunch call) {

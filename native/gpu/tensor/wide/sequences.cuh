@@ -8,18 +8,37 @@
 
 namespace jaxrnn::gpu {
 
+// x, in the place of the gates. Both directions share it.
+struct FeaturePort : Port<0, Storage::kReal, 1, 0, 0> {};
+
 template <class T, class Port>
 struct Area {
+  static constexpr bool kOfFeatures = std::is_same_v<Port, FeaturePort>;
+  static constexpr int kWidth = kOfFeatures ? T::kFeatures : Port::shared ? 1 : T::hidden;
   using Number = typename Port::template Number<typename T::Real>;
   static constexpr int kItem = sizeof(Number), kBlockBytes = T::layout().units * kItem;
-  static constexpr int kPitch = area_pitch(Port::shared ? 0 : Port::slots, kItem, T::kBlockWarps);
-  static constexpr int kGlobalBlock = (Port::shared ? 1 : T::hidden) * kItem;
+  static constexpr int kPitch =
+      kOfFeatures ? features_pitch(kWidth * kItem)
+                  : area_pitch(Port::shared ? 0 : Port::slots, kItem, T::kBlockWarps);
+  static constexpr int kGlobalBlock = kWidth * kItem;
   static constexpr int kPiece = kGlobalBlock % 16 == 0 ? 16 : kGlobalBlock % 8 == 0 ? 8 : 4;
 
   uint32_t address;
 
   JAXRNN_DEVICE uint32_t at(int row, int block, int byte) const {
     return address + row * kPitch + block * kBlockBytes + byte;
+  }
+  // The four numbers from `first` on, or the one that the row shares.
+  JAXRNN_DEVICE Packet load(int row, int block, int first) const {
+    const uint32_t own = at(row, block, Port::shared ? 0 : first * kItem);
+    if constexpr (Port::shared || kItem == 1) {
+      return {load_shared<uint32_t>(own), 0, 0, 0};
+    } else if constexpr (kItem == 2) {
+      const uint2 pair = load_shared<uint2>(own);
+      return {pair.x, pair.y, 0, 0};
+    } else {
+      return load_shared<Packet>(own);
+    }
   }
   static JAXRNN_DEVICE char* global(const void* array, uint32_t position) {
     return static_cast<char*>(const_cast<void*>(array)) +
@@ -37,8 +56,15 @@ struct RoundAreas {
 
   template <class Visit>
   static JAXRNN_DEVICE void for_inputs(const T& block, uint32_t round, Visit visit) {
-    uint32_t address = block.shared + round % kStages * kInputBytes;
-    T::Cell::for_inputs([&](auto port) { visit(port, take(port, address)); });
+    uint32_t address = features(block, round).address;
+    if constexpr (T::kFeatures > 0) take(FeaturePort{}, address);
+    T::Cell::for_inputs([&](auto port) {
+      if constexpr (T::kFeatures == 0 || decltype(port)::array > 0)
+        visit(port, take(port, address));
+    });
+  }
+  static JAXRNN_DEVICE Area<T, FeaturePort> features(const T& block, uint32_t round) {
+    return {block.shared + round % kStages * kInputBytes};
   }
   template <class Visit>
   static JAXRNN_DEVICE void for_outputs(const T& block, uint32_t round, Visit visit) {
@@ -134,16 +160,24 @@ class Carrier {
   }
 
   JAXRNN_DEVICE void copy_in(uint32_t round) const {
+    const auto copy = [&](auto port, auto area, const char* from) {
+      for_pieces(port, area, [&](bool exists, int offset, uint32_t address) {
+        copy_async_if<decltype(area)::kPiece>(runs(round) && exists, address, from + offset);
+      });
+    };
     Round::for_inputs(block_, round, [&](auto port, auto area) {
       const char* from = area.global(arrays().inputs[port.array], position(round));
       if constexpr (decltype(port)::shared) {
         prefetch_to_l2_if(runs(round) && place_ == 0, from);
       } else {
-        for_pieces(port, area, [&](bool exists, int offset, uint32_t address) {
-          copy_async_if<decltype(area)::kPiece>(runs(round) && exists, address, from + offset);
-        });
+        copy(port, area, from);
       }
     });
+    if constexpr (T::kFeatures > 0) {
+      const auto area = Round::features(block_, round);
+      const uint32_t own = position(round) >> (block_.call.problem.directions - 1);
+      copy(FeaturePort{}, area, area.global(arrays().inputs[0], own));
+    }
     end_copy_group();
   }
 
@@ -171,16 +205,7 @@ JAXRNN_DEVICE void read_inputs(const T& block, uint32_t round, int row,
     using Port = decltype(port);
     using N = typename decltype(area)::Number;
     for_each<Port::slots>([&](int k) {
-      const uint32_t address = area.at(row, k, Port::shared ? 0 : block.unit * sizeof(N));
-      Packet words = {};
-      if constexpr (Port::shared || sizeof(N) == 1) {
-        words.x = load_shared<uint32_t>(address);
-      } else if constexpr (sizeof(N) == 2) {
-        const uint2 pair = load_shared<uint2>(address);
-        words.x = pair.x, words.y = pair.y;
-      } else {
-        words = load_shared<Packet>(address);
-      }
+      const Packet words = area.load(row, k, block.unit);
       for_each<T::kWidth>([&](int i) {
         const int byte = Port::shared ? 0 : i * sizeof(N);
         const uint32_t bits = word_of(words, byte / 4) >> byte % 4 * 8;

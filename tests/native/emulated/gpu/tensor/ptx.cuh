@@ -131,7 +131,14 @@ const emulation::Values& values_of() {
 
 template <class Operand>
 void mma(float (&d)[4], const Packet& a, uint32_t b0, uint32_t b1) {
-  emulation::mma(values_of<Operand>(), d, a, {b0, b1});
+  if constexpr (std::is_same_v<Operand, float>) {
+    emulation::mma_tf32(d, a, {b0, b1});
+  } else {
+    emulation::mma(values_of<Operand>(), d, a, {b0, b1});
+  }
+}
+inline uint32_t to_tf32(uint32_t bits) {
+  return std::isnan(__uint_as_float(bits)) ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffu;
 }
 
 template <class Operand, class A>
