@@ -195,6 +195,10 @@ class Operation(abc.ABC, Generic[S]):
         """A function of `(settings, *operands)` to map in this call's place."""
         return None
 
+    def for_export(self, settings: S) -> S:
+        """Settings under which the kernel runs on any device of its platform."""
+        return settings
+
     def without_unused(self, settings: S, used: Sequence[bool]) -> S:
         """Settings under which results that nothing uses are absent."""
         return settings
@@ -259,6 +263,8 @@ class Operation(abc.ABC, Generic[S]):
         name = platform or "/".join(context.platforms or context.module_context.platforms)
         if call.settings.implementation is None:
             _native.warn_if_unavailable(name)
+        if context.module_context.lowering_parameters.for_export:
+            call = dataclasses.replace(call, settings=self.for_export(call.settings))
 
         def local(*flat: Any) -> Arrays:
             if self._choose(call, name, flat).kernel is None:

@@ -34,6 +34,10 @@ def _precision(products: Iterable[Any]) -> Any:
     return max(known, key=lambda p: p.value, default=None)
 
 
+def _gates_precision(gates: list[Gate]) -> Any:
+    return _precision(g.sequence.data.value.node for g in gates if g.sequence)
+
+
 def _real(cell: Recognised, products: Sequence[Term]) -> Any:
     """The type of the product's operands: one in which nothing is less precise than it was."""
     factors = [value for term in products for value in term.data.node.inputs]
@@ -138,7 +142,7 @@ class Launch:
     def _gates(self, gates: list[Gate], *arrays: Any) -> Any:
         """[T, B, gates × H], from what `_sequences` gave."""
         if len(arrays) == 2:
-            precision = _precision(g.sequence.data.value.node for g in gates if g.sequence)
+            precision = _gates_precision(gates)
             # With the kernels' axis of directions, or XLA on a CPU would copy it to add that.
             x, w = arrays
             arrays = (contract("tbi,idh->tbdh", x, w[:, None], precision, native=True)[:, :, 0],)
@@ -161,7 +165,11 @@ class Launch:
             if slower and options["implementation"] is None:
                 raise Obstacle(slower)
             self.is_checked = True
-        return run_cell(cell, *arrays, steps=steps, **options)
+        factored = sequences and len(sequences[0]) == 2
+        alike = factored and _gates_precision(self.products[0]) == options["precision"]
+        return run_cell(
+            cell, *arrays, steps=steps, gate_factors=sequences[0] if alike else (), **options
+        )
 
     def _leaves(self, states: Arrays, inputs: Arrays) -> dict[Any, Any]:
         leaves = [*self.cell.states, *self.inputs, self.unit]

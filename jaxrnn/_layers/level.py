@@ -11,6 +11,7 @@ from jaxrnn._cells.cell import Cell, Form, Input, Kind, accumulator
 from jaxrnn._layers.params import Weights
 from jaxrnn._layers.projected import recur_projected
 from jaxrnn._layers.schedule import Schedule
+from jaxrnn._recurrence import factors
 from jaxrnn._recurrence.arrays import Operands
 from jaxrnn._recurrence.passes import Settings, recur
 from jaxrnn._recurrence.products import contract
@@ -56,7 +57,8 @@ def run_level(
         )
     else:
         settings, others = configure(cell, reset_states)
-        (y, *every), final = recur(settings, operands._replace(inputs=others))
+        operands = factors.offered(settings, operands._replace(inputs=others), x, inputs[0])
+        (y, *every), final = recur(settings, operands)
     if every and schedule.lengths is not None:
         every = [_filled(schedule, *parts) for parts in zip(every, states, final, strict=True)]
     return y, final, every

@@ -1,9 +1,9 @@
 """The arrays of the time loop's two passes, and the static arguments that go with them.
 
 A *layout* has a letter for each axis: v weight sets, b rows, t steps, * for b and t in the caller's
-order, d directions, h units, k vectors, n totals. Each product has three capitals: for its gates'
-units, and for its matrix's rows and columns. `real` is the type of `gates`, and `acc` is at least
-float32. An array that is None stands for zeros.
+order, d directions, h units, k vectors, n totals, i features. Each product has three capitals: for
+its gates' units, and for its matrix's rows and columns. `real` is the type of `gates`, and `acc` is
+at least float32. An array that is None stands for zeros.
 """
 
 import dataclasses
@@ -42,6 +42,8 @@ class Operands(NamedTuple, Generic[T]):
     lengths: T | None  # int32. None: all T.
     states: Sequence[T | None]  # acc
     inputs: Sequence[T]
+    x: T | None = None  # the gates' factors, if they are offered too: see `factors`
+    w: T | None = None
 
 
 class Residuals(NamedTuple, Generic[T]):
@@ -105,7 +107,7 @@ def forward_layouts(form: Form) -> tuple[Operands[str], Results[str]]:
     products, found, operands = (["v*dh"] * count for count in counts)
     residuals = Residuals(gates, products, found, operands, ["v*d"] * form.cell.sums)
     return (
-        Operands(gates, recurrent, "vdkh", "vb", states, inputs),
+        Operands(gates, recurrent, "vdkh", "vb", states, inputs, "v*i", "vidA"),
         Results(["v*dh"] * len(form.outputs), states, residuals),
     )
 

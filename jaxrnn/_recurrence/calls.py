@@ -10,6 +10,7 @@ import numpy as np
 from jaxrnn._cells import program
 from jaxrnn._cells.cell import Form, Kind
 from jaxrnn._core.primitive import call_kernel
+from jaxrnn._recurrence import factors
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Loop, Operands, Results, flat
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")  # as in native/plan/problem.h
@@ -26,6 +27,7 @@ class Problem(NamedTuple):
     batch: int
     steps: int
     hidden: int
+    features: int = 0  # of x, if the kernel forms x·W
 
 
 def _present(*arrays: Any) -> list[Any]:
@@ -56,7 +58,14 @@ def _call(
     """The outputs in their own structure, the cell's final states, and the totals."""
     held = sum(i.kind is Kind.HELD for i in loop.form.inputs)
     sequences, scratch = _present(outputs), jax.ShapeDtypeStruct((workspace,), jnp.uint8)
-    fields = (_DTYPES.index(problem.dtype), problem.exact, *problem[4:])
+    fields = (
+        _DTYPES.index(problem.dtype),
+        problem.exact,
+        *problem[4:8],
+        loop.time_major,
+        loop.reverse,
+    )
+    features = [problem.features] if problem.features else []
     values = iter(
         call_kernel(
             target,
@@ -64,10 +73,13 @@ def _call(
             [*sequences, *states, *[states[0]] * held, totals, scratch],
             # x·W, the saved gates and their gradient take turns in one buffer.
             aliases={
-                i: i for i in range(0 if loop.moving is None else len(loop.form.cell.products))
+                i: i
+                for i in range(
+                    0 if loop.moving is None or features else len(loop.form.cell.products)
+                )
             },
             program=np.array(problem.program, np.int64),
-            problem=np.array([*fields, loop.time_major, loop.reverse], np.int64),
+            problem=np.array([*fields, *features], np.int64),
         )
     )
     outputs = jax.tree.map(lambda _: next(values), outputs)
@@ -78,6 +90,9 @@ def _call(
 def forward(loop: Loop, problem: Problem, workspace: Any, a: Operands, shapes: Results) -> Results:
     sequences, held = _split_inputs(loop.form, a.inputs)
     operands = [*a.gates, *sequences, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
+    if problem.features:
+        x, w = factors.padded(a.x, a.w)
+        operands = [x, *operands[1:], w]
     written = (shapes.residuals, shapes.outputs)
     (residuals, outputs), states, _ = _call(
         "jaxrnn_forward", loop, problem, workspace, operands, written, shapes.states, None

@@ -10,7 +10,7 @@ from jax import Array
 from jaxrnn._cells import program
 from jaxrnn._cells.cell import Cell, Form, Input, Kind, Values, accumulator
 from jaxrnn._core import checks
-from jaxrnn._recurrence import arrays, passes
+from jaxrnn._recurrence import arrays, factors, passes
 from jaxrnn._recurrence.arrays import Operands
 from jaxrnn._recurrence.operand import is_float, operand_first, varies
 from jaxrnn._runtime import native
@@ -80,7 +80,9 @@ def _prepare(
     return settings, operands, places
 
 
-def run_cell(cell: Cell, *arguments: Any, **options: Any) -> tuple[list[Array], list[Array]]:
+def run_cell(
+    cell: Cell, *arguments: Any, gate_factors: Values = (), **options: Any
+) -> tuple[list[Array], list[Array]]:
     """The final states `[B, H]` and the outputs `[T, B, H]` of at least one step.
 
     Args:
@@ -88,12 +90,16 @@ def run_cell(cell: Cell, *arguments: Any, **options: Any) -> tuple[list[Array], 
       gates: For each product, `[T, B, G*H]` in `real`: x·W, with no bias.
       states: `[B, H]` each, in `acc`.
       inputs: Floats, integers or booleans of rank 3, each axis that of `[T, B, H]` or 1.
+      gate_factors: x `[T, B, I]` and W `[I, G*H]`, if the first gates are their product.
       steps, real: T, and the type of the products' operands.
       output_dtypes: `real` or `acc`, for each output.
       reverse, precision, implementation: As in `lstm`.
       source: The user's file and line, for `explain`.
     """
     settings, operands, places = _prepare(cell, *arguments, **options)
+    if gate_factors:
+        x, w = gate_factors
+        operands = factors.offered(settings, operands, x, w[:, None])
     outputs, states = passes.recur(settings, operands)
     return [states[p][0] for p in places], [y[:, :, 0] for y in outputs]
 

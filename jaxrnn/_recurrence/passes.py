@@ -23,7 +23,7 @@ from jaxrnn._cells.cell import Form, Input, Kind, Product
 from jaxrnn._cells.derivation import derive
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
-from jaxrnn._recurrence import arrays, calls, reference
+from jaxrnn._recurrence import arrays, calls, factors, reference
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals, Results
 from jaxrnn._recurrence.products import contract, resized
 from jaxrnn._runtime import native
@@ -47,6 +47,7 @@ class Settings(arrays.Loop):
     row_axes: int = 1
     unused: tuple[int, ...] = ()  # outputs that nothing reads
     differentiated: bool = False  # whether this call is already part of a gradient
+    any_device: bool = False  # whether the program may run on another kind of GPU than ours
 
     @property
     def exact(self) -> bool:
@@ -67,6 +68,14 @@ class Settings(arrays.Loop):
 
 
 Sizes = dict[str, tuple[Any, ...]]  # a letter of a layout -> the sizes of its axes
+
+
+def _with_features(problem: calls.Problem, platform: str, x: Any) -> calls.Problem:
+    """The problem whose loop forms x·W, if that is faster on this device."""
+    if x is None or min(problem[4:8]) < 1 or not (device := native.device(platform)):
+        return problem
+    inside = problem._replace(features=factors.features_of(x))
+    return inside if native.modules["plan"].gains_by_features(inside._asdict(), device) else problem
 
 
 class _Pass(Operation[Settings]):
@@ -134,13 +143,16 @@ class _Pass(Operation[Settings]):
         if not isinstance(size["h"], int):
             raise ValueError(f"{self.label(settings)}: the hidden size {size['h']} is symbolic.")
         groups = size["v"] * size["d"]
+        named = arrays.named(self.layouts(settings.form)[0], operands)
         problem = calls.Problem(
-            self.program(settings, arrays.named(self.layouts(settings.form)[0], operands)),
+            self.program(settings, named),
             settings.form.real.name,
             settings.exact,
             settings.moving is None,
             *(n if isinstance(n, int) else -1 for n in (groups, size["b"], size["t"], size["h"])),
         )
+        if not (self.is_backward or settings.any_device):
+            problem = _with_features(problem, platform, named.x)
         fixed, per_group, per_row = native.modules["plan"].workspace(problem._asdict(), platform)
         return problem, fixed + groups * (per_group + size["b"] * per_row)
 
@@ -233,6 +245,9 @@ class _Forward(_Pass):
             return self(wider, *arrays.flat(a._replace(vectors=None, inputs=[*inputs, *a.inputs])))
 
         return by_rows
+
+    def for_export(self, settings: Settings) -> Settings:
+        return dataclasses.replace(settings, any_device=True)
 
     def without_unused(self, settings: Settings, used: Sequence[bool]) -> Settings:
         outputs, _, residuals = arrays.named(self.layouts(settings.form)[1], used)

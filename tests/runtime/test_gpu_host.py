@@ -107,6 +107,23 @@ jax.block_until_ready(jax.jit(layers)(np.ones((3, 9, 4), x.dtype)))
     assert re.search(r"shared=\d{5,} cluster=0 cooperative=1", first)
 
 
+def test_a_loop_that_forms_its_gates_launches_and_refuses_an_unfit_card(on_fake):
+    output = on_fake("""
+params, x = jaxrnn.init_lstm(jax.random.key(0), 5, 32), np.ones((4096, 2, 5), "f4")
+program = jax.jit(lambda x: jaxrnn.lstm(params, x, implementation="native")).lower(x).compile()
+print("product" if "f32[1,4096,2,1,128]" in program.as_text() else "factors")
+jax.block_until_ready(program(x))
+fake_gpu.cuda.restrict({"tensor_cores": False})
+try:
+    jax.block_until_ready(program(x))
+except (ValueError, RuntimeError) as error:
+    print(error)
+""")
+    assert "factors" in output
+    assert re.findall(r"launch (\w+)", output) == ["tensor_pack", "tensor_forward"]
+    assert "compiled for another kind of GPU" in output
+
+
 @pytest.mark.parametrize("shared", [0, 1])
 def test_under_mps_the_recurrence_stays_out_of_graphs(on_fake, shared):
     traits = dict(re.findall(r"traits (\d) (\d)", on_fake("jax.devices()", FAKE_MPS=shared)))
