@@ -4,17 +4,14 @@ It only saves time: wherever the kernel does not fit, even after `vmap`, it is a
 """
 
 import math
-import string
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, call_kernel
-from jaxrnn._core.sharding import Axes
+from jaxrnn._core.primitive import Arrays, Plan, call_kernel
+from jaxrnn._recurrence.matmul import Letters, Matmul, Settings, is_plain
 from jaxrnn._runtime import native as _native
 
 _FEWEST_ROWS = 16  # of each matrix, and columns too: below it, packing is most of the work
@@ -23,50 +20,28 @@ _FEWEST_MULTIPLICATIONS = 2**22
 _INSTRUCTION_SETS = ("avx2", "avx512")
 
 
-class _Axes(NamedTuple):
-    """A letter for each axis of the operands and of the result, as in `einsum`."""
-
-    a: str
-    b: str
-    out: str
-
-    @classmethod
-    def parse(cls, spec: str) -> "_Axes":
-        return cls(*spec.replace("->", ",").split(","))
-
-    def sizes(self, a: Any, b: Any) -> dict[str, Any]:
-        return dict(zip(self.a + self.b, a.shape + b.shape, strict=True))
-
-
-class _Settings(NamedTuple):
-    axes: _Axes
-    precision: Any
-    implementation: str | None = None  # a layer's "native" asks only for its time loop
-
-
 def applies(spec: str, a: Array, b: Array) -> bool:
     """Whether to use `matmul`. Programs that are traced for an accelerator never hold it."""
     on_cpu = _native.default_device().platform == "cpu"
-    return on_cpu and _kernel_attributes(_Axes.parse(spec), a, b) is not None
+    return on_cpu and _kernel_attributes(Letters.parse(spec), a, b) is not None
 
 
 def matmul(spec: str, a: Array, b: Array, precision: Any) -> Any:
     """`jnp.einsum` of two arrays of one dtype, where each letter is in at least two places."""
-    return _apply(_Settings(_Axes.parse(spec), precision), a, b)
+    return _matmul.multiply(Settings(Letters.parse(spec), precision), a, b)
 
 
-def _kernel_attributes(axes: _Axes, a: Any, b: Any) -> dict[str, Any] | None:
+def _kernel_attributes(letters: Letters, a: Any, b: Any) -> dict[str, Any] | None:
     """How the kernel would see this product (see native/cpu/matmul.h); None if it should not."""
-    sizes = axes.sizes(a, b)
+    sizes = letters.sizes(a, b)
     if (
         _native.why_unavailable("cpu")
         or _native.modules["cpu"].instruction_set() not in _INSTRUCTION_SETS
         or a.dtype not in (np.float32, np.float64)
-        or not all(isinstance(size, int) for size in sizes.values())
-        or not all(_is_unsharded(operand) for operand in (a, b))
+        or not is_plain(a, b)
     ):
         return None
-    of_a, of_b, of_out = ([label for label in labels if sizes[label] != 1] for labels in axes)
+    of_a, of_b, of_out = ([label for label in labels if sizes[label] != 1] for labels in letters)
     rows = [label for label in of_a if label not in of_b]
     columns = [label for label in of_b if label not in of_a]
     depth = [label for label in of_a if label not in of_out]
@@ -100,47 +75,13 @@ def _kernel_attributes(axes: _Axes, a: Any, b: Any) -> dict[str, Any] | None:
     }
 
 
-def _is_unsharded(operand: Any) -> bool:
-    aval = operand if isinstance(operand, jax.core.ShapedArray) else jax.typeof(operand)
-    return bool(aval.sharding.mesh.empty and jax.sharding.get_abstract_mesh().empty)
+class _CpuMatmul(Matmul):
+    def multiply(self, settings: Settings, a: Array, b: Array) -> Any:
+        fits = _kernel_attributes(settings.letters, a, b) is not None
+        return (self if fits else self.reference)(settings, a, b)[0]
 
-
-def _apply(settings: _Settings, a: Array, b: Array) -> Any:
-    fits = _kernel_attributes(settings.axes, a, b) is not None
-    return (_matmul if fits else _matmul.reference)(settings, a, b)[0]
-
-
-class _Matmul(Operation[_Settings]):
-    bilinear = True
-    optional = True  # XLA partitions its own products, and an export should name few targets
-
-    def label(self, settings: _Settings, transposed: bool = False) -> str:
-        return "matmul"
-
-    def results(self, settings: _Settings, /, *operands: Any) -> Shapes:
-        sizes = settings.axes.sizes(*operands)
-        shape = tuple(sizes[label] for label in settings.axes.out)
-        return [jax.ShapeDtypeStruct(shape, operands[0].dtype)]
-
-    def axes(self, settings: _Settings) -> tuple[Sequence[Axes], Sequence[Axes]]:
-        kept = settings.axes.out
-        a, b, out = (tuple(c if c in kept else None for c in side) for side in settings.axes)
-        return [a, b], [out]
-
-    def with_mapped_axis(
-        self, settings: _Settings, mapped: Sequence[bool]
-    ) -> tuple[_Settings, str]:
-        a, b, out = settings.axes
-        label = min(set(string.ascii_letters) - set(a + b))
-        axes = _Axes(label * mapped[0] + a, label * mapped[1] + b, label + out)
-        return settings._replace(axes=axes), label
-
-    def reference(self, settings: _Settings, /, *operands: Any) -> Arrays:
-        spec = "{},{}->{}".format(*settings.axes)
-        return [jnp.einsum(spec, *operands, precision=settings.precision)]
-
-    def plan(self, settings: _Settings, platform: str, /, *operands: Any) -> Plan:
-        sizes = _kernel_attributes(settings.axes, *operands) if platform == "cpu" else None
+    def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
+        sizes = _kernel_attributes(settings.letters, *operands) if platform == "cpu" else None
         if sizes is None:
             return Plan(None, "the CPU's kernel cannot take these arrays as they lie")
         shape = "{rows}×{depth} by {depth}×{columns}".format(**sizes)
@@ -148,9 +89,9 @@ class _Matmul(Operation[_Settings]):
         reason = f"{shape}; left to XLA on several devices and in jax.export"
         return Plan("cpu", reason, figures=figures)
 
-    def kernel(self, settings: _Settings, platform: str, /, *operands: Any) -> Arrays:
+    def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:
         (result,) = self.results(settings, *operands)
-        attributes = _kernel_attributes(settings.axes, *operands)
+        attributes = _kernel_attributes(settings.letters, *operands)
         assert result is not None
         assert attributes is not None
         # The recurrence takes x·W with a leading axis of weight sets. XLA cancels the two
@@ -159,15 +100,5 @@ class _Matmul(Operation[_Settings]):
         (value,) = call_kernel("jaxrnn_matmul", operands, [stacked], **attributes)
         return [value.reshape(result.shape)]
 
-    def transpose(self, settings: _Settings, cotangents: Arrays, *operands: Any) -> Arrays | None:
-        (a, b), (cotangent,), axes = operands, cotangents, settings.axes
-        if cotangent is None:
-            return None
-        if isinstance(a, jax.core.ShapedArray):
-            of_a = settings._replace(axes=_Axes(axes.out, axes.b, axes.a))
-            return _apply(of_a, cotangent, b), None
-        of_b = settings._replace(axes=_Axes(axes.a, axes.out, axes.b))
-        return None, _apply(of_b, a, cotangent)
 
-
-_matmul = _Matmul("cpu_matmul")
+_matmul = _CpuMatmul("cpu_matmul")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrnn._recurrence import cpu_matmul as _cpu_matmul
+from jaxrnn._recurrence import cpu_matmul, half_matmul
 
 
 def contract(
@@ -15,10 +15,12 @@ def contract(
 ) -> Array:
     """`jnp.einsum` in the operands' type, which, like its gradients, sums in at least float32.
 
-    `native` allows our CPU kernel.
+    `native` allows our own ways, for x·W and for the gradient of R.
     """
-    if native and _cpu_matmul.applies(spec, a, b):
-        return _cpu_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
+    if native and cpu_matmul.applies(spec, a, b):
+        return cpu_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
+    if native and half_matmul.applies(spec, a, b, precision):
+        return half_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
     product = functools.partial(jnp.einsum, spec, precision=precision, out_sharding=out_sharding)
     if a.dtype.itemsize >= 4:
         return product(a, b)
