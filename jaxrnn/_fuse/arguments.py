@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrnn._core.jaxprs import replaced
 from jaxrnn._fuse.containers import Runner
-from jaxrnn._fuse.jaxprs import replaced
 
 
 def _is_array(value: Any) -> bool:

@@ -9,8 +9,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from jaxrnn._fuse import jaxprs
-from jaxrnn._fuse.jaxprs import Arrays
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays
 
 Runner = Callable[[Any, Arrays], list[Any]]  # (jaxpr, operands) -> results
 

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._fuse import jaxprs, layouts, terms, views
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays, Obstacle, is_float
+from jaxrnn._fuse import layouts, terms, views
 from jaxrnn._fuse.graph import Graph, Node, Value, ancestors
-from jaxrnn._fuse.jaxprs import Arrays, Obstacle, is_float
 from jaxrnn._fuse.layouts import Place
 from jaxrnn._fuse.terms import Reader, Term, Visit
 from jaxrnn._fuse.views import Shape, View

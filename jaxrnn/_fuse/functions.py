@@ -9,8 +9,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import jax
 from jax import lax
 
-from jaxrnn._core import checks
-from jaxrnn._fuse import jaxprs
+from jaxrnn._core import checks, jaxprs
 from jaxrnn._fuse.arguments import call_with_objects
 from jaxrnn._fuse.rewrite import Findings, Rewriter
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxrnn._cells.tracing import is_defined_by_jax
-from jaxrnn._fuse import jaxprs
+from jaxrnn._core import jaxprs
 
 _CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"})
 _KEEP_A_NUMBER = frozenset(

@@ -11,7 +11,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._cells.cell import accumulator
-from jaxrnn._fuse import jaxprs, layouts
+from jaxrnn._core import jaxprs
+from jaxrnn._fuse import layouts
 from jaxrnn._fuse.custom import CUSTOM
 from jaxrnn._fuse.graph import Value
 from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS

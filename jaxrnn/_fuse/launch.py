@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._cells.cell import Cell, Product, Stepped, accumulator
-from jaxrnn._fuse import jaxprs, terms
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays, Obstacle
+from jaxrnn._fuse import terms
 from jaxrnn._fuse.domain import Domain
 from jaxrnn._fuse.frame import Frame
 from jaxrnn._fuse.gates import Gate, find_gates, in_turn
 from jaxrnn._fuse.graph import Value
-from jaxrnn._fuse.jaxprs import Arrays, Obstacle
 from jaxrnn._fuse.recognise import Recognised, check_rules
 from jaxrnn._fuse.terms import REALS, Term
 from jaxrnn._fuse.timeline import Timeline

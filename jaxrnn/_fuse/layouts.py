@@ -5,9 +5,9 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
+from jaxrnn._core.jaxprs import is_float
 from jaxrnn._fuse import views
 from jaxrnn._fuse.graph import Node, Value
-from jaxrnn._fuse.jaxprs import is_float
 from jaxrnn._fuse.views import Misfit, Shape, View
 
 # They tell the compiler or a transformation something about a value, and do not change it.

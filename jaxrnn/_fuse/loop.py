@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from jaxrnn._core import jaxprs
 from jaxrnn._core.explain import DESCRIBERS
-from jaxrnn._fuse import jaxprs
 from jaxrnn._fuse.graph import Graph, Node, Value, ancestors, constant
 
 _PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from jaxrnn._fuse import jaxprs
-from jaxrnn._fuse.jaxprs import Arrays, Obstacle
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays, Obstacle
 
 ALWAYS_ALLOWED = 256 * 10**6  # bytes; above this, `TIMES_ITS_OWN` the loop's operands and results
 TIMES_ITS_OWN = 4

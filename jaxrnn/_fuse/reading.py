@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxrnn._core.jaxprs import Obstacle, is_float
 from jaxrnn._fuse import views
 from jaxrnn._fuse.custom import CallReader, Function
 from jaxrnn._fuse.domain import Domain, depth_of, factors
 from jaxrnn._fuse.graph import Node, Value
-from jaxrnn._fuse.jaxprs import Obstacle, is_float
 from jaxrnn._fuse.layouts import Place, earliest
 from jaxrnn._fuse.terms import REALS, REDUCTIONS, Term, Visit
 from jaxrnn._fuse.views import Misfit, View

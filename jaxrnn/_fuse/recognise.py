@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 from collections.abc import Container, Iterable, Sequence
 
+from jaxrnn._core.jaxprs import Obstacle, is_float
 from jaxrnn._fuse import layouts, terms, views
 from jaxrnn._fuse.custom import CUSTOM, has_linear_gradient
 from jaxrnn._fuse.domain import Domain, depth_of
 from jaxrnn._fuse.graph import Value
-from jaxrnn._fuse.jaxprs import Obstacle, is_float
 from jaxrnn._fuse.layouts import Place
 from jaxrnn._fuse.loop import Cycle, Loop, members
 from jaxrnn._fuse.reading import Reading, carried_side

@@ -9,8 +9,9 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxrnn._cells.graph import UnsupportedCell
-from jaxrnn._fuse import jaxprs, memory
-from jaxrnn._fuse.jaxprs import Bind, Obstacle
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Bind, Obstacle
+from jaxrnn._fuse import memory
 from jaxrnn._fuse.loop import Loop
 from jaxrnn._fuse.simplify import SimpleGraph
 from jaxrnn._fuse.split import Split

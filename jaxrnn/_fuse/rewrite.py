@@ -8,10 +8,11 @@ import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._cells.graph import UnsupportedCell
+from jaxrnn._core import jaxprs
 from jaxrnn._core.explain import Record, tag
-from jaxrnn._fuse import containers, jaxprs
+from jaxrnn._core.jaxprs import Arrays, Obstacle
+from jaxrnn._fuse import containers
 from jaxrnn._fuse.graph import Graph
-from jaxrnn._fuse.jaxprs import Arrays, Obstacle
 from jaxrnn._fuse.loop import Loop
 from jaxrnn._fuse.replacement import replacement
 

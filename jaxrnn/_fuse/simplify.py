@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxrnn._fuse import jaxprs, layouts
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Obstacle
+from jaxrnn._fuse import layouts
 from jaxrnn._fuse.custom import CUSTOM, Function, has_linear_gradient
 from jaxrnn._fuse.graph import Graph, Node, Value, is_plain_call
 from jaxrnn._fuse.idioms import POINTWISE, idiom
-from jaxrnn._fuse.jaxprs import Obstacle
 from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
 from jaxrnn._fuse.views import whole
 

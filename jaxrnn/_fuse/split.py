@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._cells.graph import UnsupportedCell
-from jaxrnn._fuse import jaxprs, layouts
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays, Bind, Obstacle
+from jaxrnn._fuse import layouts
 from jaxrnn._fuse.graph import Value, ancestors
-from jaxrnn._fuse.jaxprs import Arrays, Bind, Obstacle
 from jaxrnn._fuse.launch import Launch
 from jaxrnn._fuse.loop import Cycle, Loop, members, union
 from jaxrnn._fuse.recognise import recognise

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._cells.maths import sigmoid, tanh, unit_max, unit_sum
+from jaxrnn._core.jaxprs import Obstacle, is_float
 from jaxrnn._fuse import layouts
 from jaxrnn._fuse.domain import Domain
 from jaxrnn._fuse.graph import Node
-from jaxrnn._fuse.jaxprs import Obstacle, is_float
 from jaxrnn._fuse.layouts import Place
 from jaxrnn._fuse.views import Shape
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxrnn._fuse import jaxprs
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays, Bind
 from jaxrnn._fuse.custom import has_linear_gradient
 from jaxrnn._fuse.graph import Node, Value, ancestors
-from jaxrnn._fuse.jaxprs import Arrays, Bind
 
 # Under `vmap` these draw other bits, run both branches, or may not work at all.
 _STEP_BY_STEP = frozenset(

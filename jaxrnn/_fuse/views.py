@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._fuse.jaxprs import Obstacle
+from jaxrnn._core.jaxprs import Obstacle
 
 Shape = tuple[int, ...]
 

@@ -10,7 +10,8 @@ from fused import B, H, T, as_written, check, elman, looped, problem, reasons
 from jax import lax
 
 import jaxrnn
-from jaxrnn._fuse import jaxprs, memory
+from jaxrnn._core import jaxprs
+from jaxrnn._fuse import memory
 
 native = functools.partial(jaxrnn.fuse, implementation="native")
 
