@@ -89,7 +89,15 @@ def _bounded(split: Split, used: Sequence[bool], bind: Bind, chunk_size: int | N
 
     needed = memory.peak(traced(loop.length))
     longest = memory.steps_at_once(loop.length, needed, memory.count_bytes([*avals, *wanted]))
-    chunks = Chunks(loop.length, 0, loop.reverse, chunk_size, needed // loop.length, longest)
+    chunks = Chunks(
+        loop.length,
+        0,
+        loop.reverse,
+        chunk_size,
+        needed // loop.length,
+        longest,
+        len(split.launches),
+    )
 
     def whole(*operands: Any) -> list[Any]:
         consts, carries, xs = operands[: loop.first], operands[loop.first : end], operands[end:]

@@ -77,7 +77,9 @@ def _run(
         inputs, columns = params[0][0].input.shape
         width = inputs + columns + min(len(params), 2) * columns // options.named.cell.gates
         step_bytes = x.shape[1 - time] * width * real.itemsize
-        chunks = Chunks(schedule.steps, time, backwards[0], options.chunk_size, step_bytes)
+        chunks = Chunks(
+            schedule.steps, time, backwards[0], options.chunk_size, step_bytes, loops=len(params)
+        )
         final, (y, every) = chunks.run(run, shared, states, sequences)
     return y, final, every
 

@@ -1,4 +1,4 @@
-"""A time loop in chunks, so that its memory does not grow with T."""
+"""A time loop in chunks, so that its memory does not grow with T, or its layers overlap."""
 
 import dataclasses
 import functools
@@ -13,6 +13,7 @@ from jax.interpreters import ad
 from jaxrnn._cells.cell import accumulator
 from jaxrnn._core.explain import REPEAT
 from jaxrnn._core.two_ways import two_ways
+from jaxrnn._recurrence import wavefront
 
 # Without `chunk_size`, a chunk takes `_BYTES`, but has enough steps to pay for starting its kernels
 # and loading their weights, and no more than that needs.
@@ -35,6 +36,7 @@ class Chunks:
     size: int | None  # `chunk_size`. None: chunks only for a long loop with no derivative.
     step_bytes: Any  # the scratch memory of one step. If it is symbolic, only `size` makes chunks.
     longest: int | None = None  # a limit that holds with or without a derivative
+    loops: int = 1  # that `run` holds
 
     def run(self, run: Run, shared: Any, carry: Any, sequences: Any) -> tuple[Any, Any]:
         """`run` over all steps. It may close over no tracer."""
@@ -43,17 +45,59 @@ class Chunks:
             return run(shared, carry, sequences, 0, steps)
         limit = min(self.size or steps, self.longest or steps)
         automatic = not self.size and isinstance(self.step_bytes, int) and steps > 2 * _FEWEST_STEPS
-        if limit >= steps and not automatic:
+        stack = self._stack(run, shared, carry, sequences)
+        if limit >= steps and not automatic and not stack:
             return run(shared, carry, sequences, 0, steps)
 
         def ways(copies: int | None, shared: Any, carry: Any, sequences: Any) -> Any:
             size = min(limit, self._fitting(steps, copies)) if automatic and copies else limit
+            own: Run = functools.partial(self._overlapped, run, stack, copies) if stack else run
             if size >= steps:
-                return run(shared, carry, sequences, 0, steps)
+                return own(shared, carry, sequences, 0, steps)
             divided = self._stacked if copies is None else self._in_place
-            return divided(run, size, shared, carry, sequences)
+            return divided(own, size, shared, carry, sequences)
 
         return two_ways(ways, shared, carry, sequences)  # type: ignore[no-any-return]
+
+    def _stack(self, run: Run, *arguments: Any) -> wavefront.Stack | None:
+        """Its loops, if they may gain from running side by side."""
+        steps = self.steps
+        if self.loops < 2 or self.size or steps < wavefront.FEWEST_STEPS or not wavefront.device():
+            return None
+        stack = wavefront.Stack(jax.make_jaxpr(run, (3, 4))(*arguments, 0, steps), steps)
+        return stack if stack.pieces(steps, 1) > 1 else None
+
+    def _overlapped(
+        self,
+        run: Run,
+        stack: wavefront.Stack,
+        copies: int | None,
+        shared: Any,
+        carry: Any,
+        sequences: Any,
+        start: Any,
+        steps: int,
+    ) -> Any:
+        """A `Run`, given the first three."""
+        count = stack.pieces(steps, copies)
+        if count == 1:
+            return run(shared, carry, sequences, start, steps)
+        size, rest = divmod(steps, count)
+        # The shorter piece, which can join no other, comes last.
+        spans = [(k * size, size) for k in range(count)] + [(count * size, rest)] * bool(rest)
+        order = -1 if self.reverse else 1
+
+        def in_turn(shared: Any, carry: Any, sequences: Any, start: Any) -> Any:
+            carry, _ = self._typed(run, size, shared, carry, sequences)
+            outputs = []
+            for done, own in spans:
+                first = steps - done - own if self.reverse else done
+                part = self._part(sequences, first, own)
+                carry, output = run(shared, carry, part, start + first, own)
+                outputs.append(output)
+            return carry, jax.tree.map(lambda *a: jnp.concatenate(a, self.axis), *outputs[::order])
+
+        return wavefront.side_by_side(in_turn, shared, carry, sequences, jnp.int32(start))
 
     def _fitting(self, steps: int, copies: int) -> int:
         """A size that divides `steps` if one is near, so that there is no shorter chunk."""
@@ -67,6 +111,11 @@ class Chunks:
     def _slice(self, sequences: Any, start: Any, size: int) -> Any:
         return jax.tree.map(
             lambda a: lax.dynamic_slice_in_dim(a, start, size, self.axis), sequences
+        )
+
+    def _part(self, sequences: Any, start: int, size: int) -> Any:
+        return jax.tree.map(
+            lambda a: lax.slice_in_dim(a, start, start + size, 1, self.axis), sequences
         )
 
     def _typed(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
@@ -143,7 +192,7 @@ class Chunks:
 
         def last(carry: Any) -> Any:
             start = count * size
-            tail = jax.tree.map(lambda a: lax.slice_in_dim(a, start, None, axis=axis), sequences)
+            tail = self._part(sequences, start, rest)
             return recomputed(rest)(wide, carry, tail, jnp.int32(start))
 
         carry, _ = self._typed(run, size, shared, carry, sequences)

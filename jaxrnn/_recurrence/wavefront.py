@@ -1,0 +1,156 @@
+"""Stacked time loops side by side, on the multiprocessors that one alone would leave idle.
+
+Time is cut into pieces. While a layer takes one piece, the layer above takes the piece before, and
+loops with the same program and shapes run as the groups of one launch.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxrnn._cells import program
+from jaxrnn._core import jaxprs
+from jaxrnn._core.primitive import count_bytes
+from jaxrnn._recurrence import arrays, passes
+from jaxrnn._recurrence.matmul import is_plain
+from jaxrnn._recurrence.operand import is_float
+from jaxrnn._runtime import native
+
+FEWEST_STEPS = 128  # no shorter loop gains enough to pay for its launches
+_MOST_PIECES = 8  # each adds to the time that XLA compiles
+_MOST_LOOPS = 16
+_WORTHWHILE = 0.8  # of the time in turn
+
+
+@dataclasses.dataclass(frozen=True)
+class _Costs:
+    """In microseconds, on the card of docs/performance.md."""
+
+    passes: float  # all loops, over the forward one
+    launch: float  # to gather and split the arrays of several loops
+    loop: float  # the small kernels around each
+    copies: float  # of each operand
+
+
+_INFERENCE, _TRAINING = _Costs(1, 10, 5, 2), _Costs(2.2, 25, 22, 6)
+_BYTES_A_MICROSECOND = 3e6
+
+
+def device() -> dict[str, Any] | None:
+    """The default device's limits, if it can run loops side by side."""
+    platform = native.platform_of(native.default_device())
+    usable = platform == "cuda" and not native.why_unavailable(platform)
+    return native.device(platform) if usable else None
+
+
+def _is_loop(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is passes.forward.primitive
+
+
+def _operands(eqn: JaxprEqn) -> list[Any]:
+    return list(eqn.params["call"].operands(v.aval for v in eqn.invars))
+
+
+def _kind(eqn: JaxprEqn) -> Hashable:
+    """Equal for loops that compute the same function, and have the same derivative."""
+    settings = eqn.params["call"].settings
+    form = settings.form
+    moving, every = tuple(map(is_float, form.inputs)), (True,) * len(form.outputs)
+    programs = program.forward(form, moving, every), program.backward(form, moving, every)
+    rest = dataclasses.replace(settings, form=form._replace(cell=None))
+    shapes = [a and (a.shape, a.dtype) for a in _operands(eqn)]
+    return programs, rest, *shapes
+
+
+def _rounds(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, JaxprEqn]]:
+    """Each equation, with the number of loops that must run one after another before it."""
+    after: dict[Any, int] = {}
+    for eqn in eqns:
+        before = (after.get(v, 0) for v in eqn.invars if not isinstance(v, Literal))
+        yield (own := max(before, default=0)), eqn
+        after.update(dict.fromkeys(eqn.outvars, own + _is_loop(eqn)))
+
+
+def side_by_side(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, with each loop as early as it can be, and joined with its like."""
+    trace: Any = jax.make_jaxpr
+    closed, shapes = trace(function, return_shape=True)(*arguments)
+    jaxpr, consts = jaxprs.opened(closed)
+    given = [*consts, *jax.tree.leaves(arguments)]
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [a.val if isinstance(a, Literal) else known[a] for a in atoms]
+
+    batches: dict[Any, list[JaxprEqn]] = {}
+    for i, (when, eqn) in enumerate(_rounds(jaxpr.eqns)):
+        batches.setdefault((when, _is_loop(eqn), _kind(eqn) if _is_loop(eqn) else i), []).append(
+            eqn
+        )
+    for _, alike in sorted(batches.items(), key=lambda item: item[0][:2]):
+        bind, operands = functools.partial(jaxprs.bind, alike[0]), [read(e.invars) for e in alike]
+        with jaxprs.context_of(alike[0]):
+            results: Any = [bind(operands[0])] if len(alike) == 1 else _joined(bind, operands)
+        for eqn, values in zip(alike, results, strict=True):
+            known.update(zip(eqn.outvars, values, strict=True))
+    return jax.tree.unflatten(jax.tree.structure(shapes), read(jaxpr.outvars))
+
+
+def _joined(bind: Callable[..., Any], operands: Sequence[Sequence[Any]]) -> Any:
+    stacked = [jnp.stack(parts) for parts in zip(*operands, strict=True)]
+    return zip(*map(jnp.unstack, jax.vmap(bind)(stacked)), strict=True)
+
+
+class Stack:
+    """The loops of a traced function over all `steps`."""
+
+    def __init__(self, closed: Any, steps: int) -> None:
+        jaxpr, _ = jaxprs.opened(closed)
+        loops = [(when, eqn) for when, eqn in _rounds(jaxpr.eqns) if _is_loop(eqn)]
+        self._steps, self._kinds = steps, collections.defaultdict(list)
+        if len(loops) <= _MOST_LOOPS and not jaxpr.effects and all(_runs(e) for _, e in loops):
+            for when, eqn in loops:
+                self._kinds[_kind(eqn)].append((when, eqn))
+
+    def pieces(self, steps: int, copies: int | None) -> int:
+        """How many to make of so many steps. `copies` is None under a derivative."""
+        times = {
+            count: self._microseconds(steps, count, copies) for count in range(1, _MOST_PIECES + 1)
+        }
+        best = min(times, key=times.__getitem__)
+        return best if times[best] < _WORTHWHILE * times[1] else 1
+
+    def _microseconds(self, steps: int, pieces: int, copies: int | None) -> float:
+        size, rest = divmod(steps, pieces)
+        total = self._microseconds(rest, 1, copies) if rest else 0.0
+        for loops in self._kinds.values():
+            rounds = collections.Counter(when + k for when, _ in loops for k in range(pieces))
+            for count, times in collections.Counter(rounds.values()).items():
+                total += times * self._launch(loops[0][1], size, count, copies)
+        return total
+
+    def _launch(self, eqn: JaxprEqn, steps: int, count: int, copies: int | None) -> float:
+        settings, operands = eqn.params["call"].settings, _operands(eqn)
+        costs, planner = _INFERENCE if copies else _TRAINING, native.modules["plan"]
+        problem, _ = passes.forward.problem(settings, "cuda", operands)
+        problem = problem._replace(groups=problem.groups * count * (copies or 1), steps=steps)
+        estimates = planner.estimates(problem._asdict(), device(), planner.costs)
+        total = costs.passes * min(estimates.values(), default=float("inf")) + count * costs.loop
+        if count > 1:
+            a = arrays.named(passes.forward.layouts(settings.form)[0], operands)
+            moved = count_bytes(a.recurrent) + count_bytes(a.gates) * steps / self._steps
+            moved *= count * (copies or 1) * costs.copies
+            total += costs.launch + moved / _BYTES_A_MICROSECOND
+        return float(total)
+
+
+def _runs(eqn: JaxprEqn) -> bool:
+    settings = eqn.params["call"].settings
+    on_kernels = settings.implementation != "xla" and not settings.form.cell.refusal
+    return on_kernels and is_plain(*(v.aval for v in eqn.invars))

@@ -1,0 +1,118 @@
+"""Stacked loops side by side. Without a GPU, they are planned as for an H100."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cards import CARDS
+from helpers import assert_close, make_problem, tolerance
+
+import jaxrnn
+from jaxrnn._recurrence import wavefront
+
+
+@pytest.fixture(autouse=True)
+def as_on_an_h100(monkeypatch):
+    monkeypatch.setattr(wavefront, "device", lambda: CARDS["h100"])
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def three_pieces(monkeypatch):
+    monkeypatch.setattr(wavefront, "FEWEST_STEPS", 6)
+    monkeypatch.setattr(wavefront.Stack, "pieces", lambda *_: 3)
+
+
+def loops(function, *arguments):
+    records = [r for r in jaxrnn.explain(function, *arguments) if r.op.endswith("_forward")]
+    assert all(r.implementation == "native" for r in records)
+    return len(records)
+
+
+@pytest.mark.parametrize(
+    ("steps", "batch", "hidden", "layers", "inference", "training"),
+    [
+        (2000, 8, 128, 4, True, True),
+        (250, 8, 128, 4, True, False),
+        (2000, 2048, 128, 4, False, False),  # one layer fills the card
+        (50, 8, 128, 4, False, False),
+    ],
+)
+def test_layers_overlap_where_that_pays(steps, batch, hidden, layers, inference, training):
+    params = jax.eval_shape(lambda: jaxrnn.init_lstm(jax.random.key(0), 40, hidden, layers))
+    x = jax.ShapeDtypeStruct((batch, steps, 40), jnp.float32)
+
+    def loss(params, x):
+        return jaxrnn.lstm(params, x, implementation="native")[0].sum()
+
+    assert (loops(loss, params, x) > layers) == inference
+    assert (loops(jax.grad(loss), params, x) > layers) == training
+
+
+@pytest.mark.usefixtures("three_pieces")
+@pytest.mark.parametrize(
+    ("layer", "steps", "options"),
+    [
+        ("lstm", 9, {"lengths": True, "resets": True}),
+        ("gru", 11, {"lengths": True, "reverse": True, "time_major": True}),
+        ("rnn", 9, {"mask": True, "return_all_states": True}),
+    ],
+)
+def test_a_stack(layer, steps, options):
+    problem = make_problem(layer, layers=3, steps=steps, **options)
+    both, arguments = problem.with_gradients(), (*problem.arguments, problem.cotangents)
+    expected = 3 + 3 - 1 + (3 if steps % 3 else 0)
+    assert loops(both, *arguments) == loops(problem.function(), *problem.arguments) == expected
+    results, gradients = problem.expected()
+    assert_close(jax.jit(both)(*arguments), (results, gradients), problem.bound)
+    assert_close(jax.jit(problem.function())(*problem.arguments), results, problem.bound)
+
+
+@jax.custom_jvp
+def steeper_tanh(x):
+    return jnp.tanh(x)
+
+
+steeper_tanh.defjvps(lambda dx, y, x: 2 * dx * (1 - y * y))
+
+
+@pytest.mark.usefixtures("three_pieces")
+@pytest.mark.parametrize(("upper", "count"), [(jnp.tanh, 4), (jnp.sin, 6), (steeper_tanh, 6)])
+def test_the_layers_of_a_fused_body_join_if_they_and_their_slopes_are_alike(upper, count):
+    def loss(weights, xs):
+        def step(states, x):
+            low = jnp.tanh(x @ weights[0] + states[0] @ weights[1])
+            high = upper(jax.nn.elu(low) @ weights[2] + states[1] @ weights[3])
+            return (low, high), high
+
+        return jnp.sin(jax.lax.scan(step, (xs[0], xs[1]), xs, reverse=True)[1]).sum()
+
+    rng = np.random.default_rng(0)
+    arguments = rng.uniform(-0.3, 0.3, (4, 16, 16)), rng.uniform(-1, 1, (9, 3, 16))
+    narrow = [a.astype(np.float32) for a in arguments]
+    fused = jax.grad(jaxrnn.fuse(loss, implementation="native"), (0, 1))
+    assert loops(fused, *narrow) == count
+    with jax.enable_x64(True):
+        expected = jax.grad(loss, (0, 1))(*(a.astype(np.float64) for a in narrow))
+    assert_close(jax.jit(fused)(*narrow), expected, tolerance("float32"))
+
+
+@pytest.mark.usefixtures("three_pieces")
+def test_under_vmap_and_in_forward_mode(monkeypatch):
+    problem = make_problem(layers=2, steps=6, precision="highest")
+    xs = np.stack([problem.x, problem.x[::-1]])
+
+    def tangents(implementation):
+        def y(x):
+            return jaxrnn.lstm(
+                problem.params, x, precision="highest", implementation=implementation
+            )
+
+        return lambda xs: jax.jvp(jax.vmap(y), (xs,), (xs,))
+
+    assert loops(lambda xs: tangents("native")(xs)[0], xs) == 4
+    ours = jax.jit(tangents("native"))(xs)
+    monkeypatch.setattr(wavefront, "device", lambda: None)
+    assert_close(ours, jax.jit(tangents("xla"))(xs), 2 * problem.bound)
