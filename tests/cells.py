@@ -104,6 +104,7 @@ def form_of(name, dtype, resets=True):
         "early_gru": _named(named.gru(reset_after=False), 3, resets),
         "normed": (Cell("normed", 3, _normed, sums=1), 2, 1, (), 1),
         "bottleneck": (Cell("bottleneck", 4, _bottleneck, shapes=_NARROW, sums=1), 1, 0, (), 1),
+        "projected": (named.with_projection(named.lstm().cell, 11), 2, 4, (), 1),
         "filter": (Cell("filter", 0, _filter, shapes=()), 2, 1, every_kind, 1),
         "balanced": (Cell("balanced", 0, _balanced, shapes=()), 1, 0, every_kind[:1], 1),
     }[name]
@@ -118,6 +119,7 @@ GENERAL = (
     "divided",
     "normed",
     "bottleneck",
+    "projected",
     "filter",
     "balanced",
 )

@@ -14,10 +14,12 @@ constexpr int kPanelWeights = 16384;
 struct PacketLayout : Tiling {
   // bfloat16 partial sums travel as bfloat16, two rows to a word.
   bool paired;
+  const ProductShape* shapes;
 
   constexpr PacketLayout(const Shape& shape, const CellSizes& cell, Dtype dtype, bool backward)
       : Tiling(shape, cell, dtype, backward),
-        paired(dtype == Dtype::kBfloat16 && shape.exchange != Exchange::kBlock) {}
+        paired(dtype == Dtype::kBfloat16 && shape.exchange != Exchange::kBlock),
+        shapes(cell.shapes) {}
 
   static constexpr int kProductWarps = kWarps, kMostPanels = 2, kMostGates = 8, kMostCrews = 2;
 
@@ -45,6 +47,7 @@ struct PacketLayout : Tiling {
     return exchange == Exchange::kBlock ? units : panel_hidden() * most_panels();
   }
   constexpr int panels(int blocks) const {
+    if (phases > 1) return ceil_div(fragments_before(phases, blocks), fragments());
     return most_panels() == 1 ? 1 : ceil_div(blocks * units, panel_hidden());
   }
   // A fragment, one packet for each lane, is the A operand of one MMA. A warp has this many a
@@ -65,10 +68,41 @@ struct PacketLayout : Tiling {
   // What the first `warps` warps together keep in shared memory. A grid keeps only those chunks of
   // the second panel that H reaches, which the warps take in turn.
   constexpr int shared_fragments(int blocks, int warps) const {
+    if (phases > 1)
+      return warps * std::max(fragments_before(phases, blocks) - register_fragments(), 0);
     if (!grid()) return warps * (panels(blocks) * fragments() - register_fragments());
     const int chunks = ceil_div(std::max(blocks * units - panel_hidden(), 0), squad * kChunk);
     return warps * (fragments() - register_fragments()) +
            (chunks / kWarps * warps + std::min(chunks % kWarps, warps)) * 2 * gates * squad;
+  }
+
+  // Each of several products has only its own gates, and the chunks that its depth reaches.
+  constexpr int depth_chunks(int product, int blocks) const {
+    const int all = blocks * units;
+    return ceil_div(phases > 1 ? shapes[product].rows(all) : all, kChunk);
+  }
+  constexpr int warp_chunks(int product, int blocks) const {
+    return ceil_div(depth_chunks(product, blocks), backward ? chunk_step() : depth_warps());
+  }
+  // Where a product begins among a warp's fragments.
+  constexpr int fragments_before(int product, int blocks) const {
+    int count = 0;
+    for (int k = 0; k < product; ++k)
+      count +=
+          warp_chunks(k, blocks) * 2 * (backward ? depth_steps(shapes[k].gates) : shapes[k].gates);
+    return count;
+  }
+  // The first blocks of a grid, which alone send a product's operand and read the one before it.
+  // That they do both keeps two mailboxes enough. Products that share a mailbox must fill it alike.
+  constexpr int operand_blocks(int product, int blocks) const {
+    if (!grid() || phases == 1) return blocks;
+    const int all = blocks * units, step = phases % 2 ? 1 : 2;
+    int64_t reach = 0;
+    for (int k = product % step; k < phases; k += step) {
+      reach = std::max(reach, shapes[k].rows(all));
+      reach = std::max(reach, shapes[(k + phases - 1) % phases].units(all));
+    }
+    return round_up(reach, kChunk) / units;
   }
 
   // Forward, a warp multiplies 16 units of every gate by every `depth_warps()`th chunk of h.
@@ -86,8 +120,9 @@ struct PacketLayout : Tiling {
   // the gradients are too many for its registers do two warps split them.
   constexpr int splits() const { return units > 64 ? 2 : 1; }
   constexpr int depth_units() const { return squad * units / splits(); }
-  constexpr int depth_steps() const { return depth_units() * gates / 16; }
-  constexpr int chunks_per_warp() const { return 64 / depth_units(); }  // in one panel
+  constexpr int depth_steps(int of_gates) const { return depth_units() * of_gates / 16; }
+  constexpr int chunk_step() const { return squad * kWarps / splits(); }  // from one to its next
+  constexpr int chunks_per_warp() const { return 64 / depth_units(); }    // in one panel
   constexpr int senders(int blocks) const { return blocks * splits() / squad; }
   // Whose sums a grid's cell thread has registers to read in one trip to L2.
   constexpr int senders_at_once() const {

@@ -55,18 +55,36 @@ Step grid_step(const PacketLayout& l, const TensorPlan& plan, Load load, const S
           c.sums_turn + c.sums_turn_traffic * traffic};
 }
 
-Step step_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts& c) {
+Step products_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts& c) {
+  const auto round = l.grid() ? grid_step : on_chip_step;
+  if (l.phases > 1) {
+    Step all{};
+    for (int k = 0; k < l.phases; ++k) {
+      const int first = l.fragments_before(k, plan.blocks),
+                count = l.fragments_before(k + 1, plan.blocks) - first;
+      const int held = std::clamp(l.fragments() - first, 0, count);
+      PacketLayout own = l;
+      TensorPlan part = plan;
+      own.gates = l.shapes[k].gates, part.blocks = l.operand_blocks(k + 1, plan.blocks);
+      const Step one = round(own, part, {held / 32.0, (count - held) / 32.0}, c);
+      all.latency += one.latency, all.turn += one.turn;
+    }
+    return all;
+  }
   const double panels = static_cast<double>(plan.blocks) * l.units / l.panel_hidden();
   // A warp's first chunk of the second panel costs the block as much as every warp's would.
   const double second = panels > 1 ? std::min(1.0, panels - 0.75) : 0;
-  const Load load{std::min(panels, 1.0) * l.gates / 4, second * l.gates / 4};
-  const Step round = l.grid() ? grid_step(l, plan, load, c) : on_chip_step(l, plan, load, c);
+  return round(l, plan, {std::min(panels, 1.0) * l.gates / 4, second * l.gates / 4}, c);
+}
+
+Step step_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts& c) {
+  const Step products = products_of(l, plan, c);
   const double reduction = l.grid()                           ? c.grid_reduction
                            : l.exchange == Exchange::kCluster ? c.cluster_reduction
                                                               : c.block_reduction;
   const double spills = c.spill * std::max(l.crowding() - kRoomyCells, 0) *
                         ceil_div(plan.rows * l.row_threads() * plan.tiles, 32) / kWarps;
-  return {l.phases * round.latency + l.reductions * reduction + spills, l.phases * round.turn};
+  return {products.latency + l.reductions * reduction + spills, products.turn};
 }
 
 Step step_of(const BulkLayout& l, const TensorPlan& plan, const StepCosts& c) {
@@ -88,13 +106,21 @@ Step step_of(const BulkLayout& l, const TensorPlan& plan, const StepCosts& c) {
                    cells * (c.bulk_cells_fixed + c.bulk_cells_rows * rows))};
 }
 
+double weights_of(const Problem& p) {
+  double count = 0;
+  for (int k = 0; k < p.cell.products; ++k)
+    count +=
+        static_cast<double>(p.cell.shapes[k].rows(p.hidden)) * p.cell.shapes[k].columns(p.hidden);
+  return p.groups * count;
+}
+
 }  // namespace
 
 double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepCosts& costs) {
   const Tiling l = tiling_of(p, plan.shape);
   const Step step =
       with_layout(p, plan.shape, [&](const auto& layout) { return step_of(layout, plan, costs); });
-  const double weights = static_cast<double>(p.groups) * p.hidden * p.hidden * l.gates;
+  const double weights = weights_of(p);
   const double packing = 3 + weights * (size_of(p.dtype) + 2) / 1.8e6;
   const double panels = static_cast<double>(plan.blocks) * l.units * l.units / kPanelWeights;
   const double start = 3 + 2 * panels + (l.grid() ? 3 : 0) + (l.bulk() ? 4 : 0);
@@ -104,7 +130,7 @@ double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepC
 double scan_microseconds(const Problem& p) {
   const double size = size_of(p.dtype), gates = p.cell.gates;
   const double elements = static_cast<double>(p.groups) * p.batch * p.hidden;
-  const double weights = static_cast<double>(p.groups) * p.hidden * p.hidden * gates;
+  const double weights = weights_of(p);
   const double product = std::max(weights * p.batch * size / 5e8, weights * size / 3e6);
   const double bytes = elements * (gates * (3 * size + 8) + 24) * (p.inference ? 0.63 : 1);
   return p.steps * (7 * p.cell.phases() + 2.5 * p.cell.reductions + product + bytes / 2.5e6);

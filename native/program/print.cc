@@ -79,14 +79,15 @@ class Printer {
     constant("unsigned", "kBounding", p_.bounding);
     constant("int", "kOperations", p_.operations.size());
     constant("int", "kPrepared", std::max<size_t>(prepared_.size(), 1));
-    out_ << "  static constexpr CellSizes sizes() { return {" << c.gates << ", " << c.states << ", "
-         << c.vectors << ", " << c.totals << ", " << c.burden << ", " << c.bounded << ", "
-         << c.products << ", " << c.reductions << ", " << c.carried << "}; }\n"
+    out_ << "  static constexpr ProductShape kProducts[] = {";
+    for (const ProductShape& s : p_.products)
+      out_ << "{" << s.first_gate << ", " << s.gates << ", " << s.depth << ", " << s.width << "}, ";
+    out_ << "{}};\n  static constexpr CellSizes sizes() { return {" << c.gates << ", " << c.states
+         << ", " << c.vectors << ", " << c.totals << ", " << c.burden << ", " << c.bounded << ", "
+         << c.products << ", " << c.reductions << ", " << c.carried << ", kProducts}; }\n"
          << "  static __device__ __forceinline__ V bound() { return " << literal(p_.bound)
          << "; }\n";
-    table("ProductShape", "product", p_.products, [](const ProductShape& s) {
-      return std::vector{s.first_gate, s.gates, s.depth, s.width};
-    });
+    out_ << "  static constexpr ProductShape product(int i) { return kProducts[i < 0 ? 0 : i]; }\n";
     table("Segment", "segment", schedule_.segments,
           [](const Segment& s) { return std::vector{s.phase, s.sums, s.maxima}; });
     inputs();

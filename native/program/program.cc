@@ -164,6 +164,7 @@ Failure intern_program(const int64_t* words, size_t count, const Program*& progr
     Program read{};
     if (Failure failure = read_program({words, count}, read)) return failure;
     found = known.emplace(bytes, std::move(read)).first;
+    found->second.cell.shapes = found->second.products.data();
   }
   program = &found->second;
   return {};

@@ -3,12 +3,13 @@
 #pragma once
 
 #include "gpu/tensor/packet/row_reducer.cuh"
+#include "gpu/tensor/product_share.cuh"
 #include "gpu/tensor/records.cuh"
 #include "gpu/tensor/sequences.cuh"
 
 namespace jaxrnn::gpu {
 
-//   Receiver   request(turn), then total(turn, sums)
+//   Receiver   request(turn), then total(turn, sums); with several products, total<kProduct>
 //   Writer     put(turn, gradients)
 template <class T, class Receiver, class Writer>
 class BackwardCells {
@@ -52,16 +53,16 @@ class BackwardCells {
   // `receive` then drops.
   template <int kPhase>
   JAXRNN_DEVICE void run(Turn turn, Index<kPhase>) {
-    constexpr ProductShape kShape = product_in<Cell>(kPhase);
+    using Share = ProductShare<T, product_of<T>(kPhase)>;
     receive<kPhase>(turn);
-    float next[kWidth][T::kStates], gradients[kWidth][T::kGates];
+    float next[kWidth][T::kStates], gradients[kWidth][Share::kGates];
     for_each<kWidth>(
         [&](int i) { for_each<T::kStates>([&](int s) { next[i][s] = records_.states[i][s]; }); });
     run_phase<kPhase, Math>(reducer_, sequences_, prepared_, records_.vectors, next, works_);
     for_each<kWidth>([&](int i) {
-      const bool wanted = sequences_.within(i, kShape.units(T::hidden));
-      for_each<T::kGates>(
-          [&](int k) { gradients[i][k] = kShape.has(k) && wanted ? works_[i].product[k] : 0; });
+      const bool wanted = sequences_.within(i, Share::kUnits);
+      for_each<Share::kGates>(
+          [&](int k) { gradients[i][k] = wanted ? works_[i].product[Share::kFirstGate + k] : 0; });
     });
     writer_.put(turn, gradients);
     if (kPhase + 1 < T::kPhases) return;
@@ -108,8 +109,13 @@ class BackwardCells {
   template <int kPhase>
   JAXRNN_DEVICE void receive(Turn turn) {
     if (kPhase == 0 && turn.round == 0) return;
-    float sums[kWidth];
-    receiver_.total({turn.tile, turn.round - 1}, sums);
+    constexpr int kProduct = product_of<T>(kPhase - 1);
+    float sums[kWidth] = {};
+    if constexpr (T::kPhases == 1) {
+      receiver_.total({turn.tile, turn.round - 1}, sums);
+    } else if (ProductShare<T, kProduct>::has_operand(team_)) {
+      receiver_.template total<kProduct>({turn.tile, turn.round - 1}, sums);
+    }
     const bool ran = records_.cursor.runs(step_of(turn.round - 1));
     for_each<kWidth>([&](int i) {
       if (kPhase > 0) works_[i].passed[0] = sums[i];

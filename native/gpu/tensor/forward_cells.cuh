@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/tensor/packet/row_reducer.cuh"
+#include "gpu/tensor/product_share.cuh"
 #include "gpu/tensor/records.cuh"
 #include "gpu/tensor/sequences.cuh"
 
@@ -76,7 +77,8 @@ class ForwardCells {
 
   template <int kPhase>
   JAXRNN_DEVICE void send(Turn turn) const {
-    constexpr int kDepth = Cell::product(kPhase).rows(T::hidden);
+    using Share = ProductShare<T, kPhase>;
+    constexpr int kDepth = Share::kDepth;
     float operand[kWidth];
     for_each<kWidth>([&](int i) {
       // The states of a thread with no unit stay zeros.
@@ -85,7 +87,7 @@ class ForwardCells {
       const float value = kPhase ? works_[i].passed[0] : records_.states[i][0];
       operand[i] = wanted ? value * (kBounded ? records_.scale.apply() : 1.f) : 0;
     });
-    sender_.put(turn, operand);
+    if (Share::has_operand(team_)) sender_.put(turn, operand);
     sender_.publish(turn);
   }
 
@@ -108,11 +110,13 @@ class ForwardCells {
 
   template <int kPhase>
   JAXRNN_DEVICE void advance(Turn turn) {
+    using Share = ProductShare<T, kPhase>;
     const float unscale = kBounded ? records_.scale.undo() : 1.f;
-    float product[kWidth][T::kGates], next[kWidth][T::kStates];
+    float product[kWidth][Share::kGates], next[kWidth][T::kStates];
     reader_.read(turn, product);
     for_each<kWidth>([&](int i) {
-      for_each<T::kGates>([&](int k) { works_[i].product[k] = product[i][k] * unscale; });
+      for_each<Share::kGates>(
+          [&](int k) { works_[i].product[Share::kFirstGate + k] = product[i][k] * unscale; });
       for_each<T::kStates>([&](int s) { next[i][s] = records_.states[i][s]; });
     });
     run_phase<kPhase, Math>(reducer_, sequences_, prepared_, records_.vectors, next, works_);

@@ -17,21 +17,41 @@ struct FragmentPlace {
   static JAXRNN_DEVICE int lower(int i) { return i / 2 % 2; }
   JAXRNN_DEVICE int depth(int i) const { return lane % 4 * 2 + i % 2 + i / 4 * 8; }
 
-  JAXRNN_DEVICE Weight forward(const PacketLayout& l, int i) const {
-    const int nth = panel * 4 + fragment / (2 * l.gates), late = fragment / l.gates % 2;
+  template <class T>
+  JAXRNN_DEVICE Weight weight(int i) const {
+    if constexpr (T::kBulk) {
+      return T::kBackward ? backward(T::layout(), i) : forward(T::layout(), i);
+    } else {
+      Weight w{};
+      for_indices<T::kPhases>([&](auto product) {
+        constexpr ProductShape kShape = T::Cell::product(decltype(product)::value);
+        constexpr int kFirst = T::layout().fragments_before(decltype(product)::value, T::blocks);
+        const int f = panel * T::layout().fragments() + fragment - kFirst;
+        if (product.value > 0 && f < 0) return;
+        w = T::kBackward ? backward(T::layout(), kShape.gates, f, i)
+                         : forward(T::layout(), kShape.gates, f, i);
+        w.gate += kShape.first_gate;
+      });
+      return w;
+    }
+  }
+
+  // In fragment f of a product with that many gates.
+  JAXRNN_DEVICE Weight forward(const PacketLayout& l, int gates, int f, int i) const {
+    const int nth = f / (2 * gates), late = f / gates % 2;
     const int chunk = warp / l.unit_warps() + l.depth_warps() * nth;
-    return {chunk * kChunk + lane % 4 * 8 + late * 4 + i / 4 * 2 + i % 2, fragment % l.gates,
+    return {chunk * kChunk + lane % 4 * 8 + late * 4 + i / 4 * 2 + i % 2, f % gates,
             block * l.units + warp % l.unit_warps() * 16 + lane / 4 + lower(i) * 8};
   }
 
-  JAXRNN_DEVICE Weight backward(const PacketLayout& l, int i) const {
+  JAXRNN_DEVICE Weight backward(const PacketLayout& l, int gates, int f, int i) const {
     const int chunk_warps = kWarps / l.splits(), member = block % l.squad;
-    const int nth = panel * l.chunks_per_warp() + fragment / (2 * l.depth_steps());
+    const int steps = l.depth_steps(gates), nth = f / (2 * steps);
     const int chunk = member + l.squad * (warp % chunk_warps + chunk_warps * nth);
-    const int step = warp / chunk_warps * l.depth_steps() + fragment / 2 % l.depth_steps();
+    const int step = warp / chunk_warps * steps + f / 2 % steps;
     const int gradient = step * 16 + depth(i);
-    return {chunk * kChunk + lane / 4 * 4 + fragment % 2 * 2 + lower(i), gradient % l.gates,
-            (block - member) * l.units + gradient / l.gates};
+    return {chunk * kChunk + lane / 4 * 4 + f % 2 * 2 + lower(i), gradient % gates,
+            (block - member) * l.units + gradient / gates};
   }
 
   JAXRNN_DEVICE Weight forward(const BulkLayout& l, int i) const {
@@ -70,8 +90,7 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
                               piece % kEach * kPackers + thread / 32,
                               thread % 32};
     for_each<8>([&](int i) {
-      const Weight w =
-          T::kBackward ? place.backward(T::layout(), i) : place.forward(T::layout(), i);
+      const Weight w = place.weight<T>(i);
       const Real* weight =
           find_weight<typename T::Cell, Real>(call.arrays, T::hidden, group, w.from, w.gate, w.to);
       values[piece][i] = from_bits<Real>(load_bits_if<Real>(weight != nullptr, weight));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/tensor/packet/gate_gradients.cuh"
+#include "gpu/tensor/product_share.cuh"
 #include "gpu/tensor/weights.cuh"
 
 namespace jaxrnn::gpu {
@@ -20,51 +21,70 @@ class BackwardProduct {
   using Mailbox = PartialSums<T>;
   using Sums = float[2][4];  // of one chunk: [MMA tile]
   static constexpr int kSquad = T::layout().squad, kChunkWarps = kWarps / T::layout().splits();
-  static constexpr int kSteps = T::layout().depth_steps(), kChunks = T::layout().chunks_per_warp();
+  static constexpr int kChunks = T::layout().chunks_per_warp();
   static constexpr int kAllChunks = T::blocks * T::kUnits / kChunk;
-  static constexpr int kPorts =
-      std::min(kChunks * T::layout().panels(T::blocks), ceil_div(kAllChunks, kSquad* kChunkWarps));
-  static constexpr int kChunkStep =
-      kSquad * kChunkWarps;  // from one of a warp's chunks to the next
+  static constexpr int kChunkStep = T::layout().chunk_step(),
+                       kPorts = ceil_div(kAllChunks, kChunkStep);
+
+  template <int kProduct>
+  struct Part : ProductShare<T, kProduct> {
+    using Share = ProductShare<T, kProduct>;
+    static constexpr int kSteps = T::layout().depth_steps(Share::kGates);
+    static constexpr int kFirstFragment = T::layout().fragments_before(kProduct, T::blocks);
+    static constexpr int kSentChunks = Share::operand_blocks() * T::kUnits / kChunk;
+    // The most chunks that a warp has weights for, and that it sends.
+    static constexpr int kHeld = T::layout().warp_chunks(kProduct, T::blocks),
+                         kSent = ceil_div(kSentChunks, kChunkStep);
+  };
 
  public:
   JAXRNN_DEVICE explicit BackwardProduct(const T& team)
       : team_(team),
         gradients_(team),
         outbox_(make_outbox<kPorts>(team, route(team))),
-        chunks_(own_chunks(team)),
+        chunks_(own_chunks<kAllChunks>(team)),
         spare_rows_(pinned(team.rows - team.lane % 4 * 2)),
         weights_(team) {}
 
-  // The gradients of other phases' gates are zeros.
-  JAXRNN_DEVICE void run(Turn turn, int /*phase*/) {
+  JAXRNN_DEVICE void run(Turn turn, int phase) {
     gradients_.acquire(turn);
-    // A send holds up later reads of shared memory, so several chunks share one read.
-    uint32_t b[kSteps][2] = {};
-    if (kChunks > 1) for_each<kSteps>([&](int step) { gradients_.load(b[step], step); });
-    const auto compute = [&](int chunk) {
-      Sums d;
-      multiply(d, chunk, b);
-      send(d, chunk, turn);
-    };
-    if (T::kCluster && kPorts > kChunks && chunks_ == kPorts && team_.warp >= kWarps / 2) {
-      // Half the warps take the second panel first, so that not all read shared memory at once.
-      for_each<kPorts>([&](int i) { compute(kPorts - 1 - i); });
-    } else {
-#pragma unroll
-      for (int chunk = 0; chunk < kPorts && chunk < chunks_; ++chunk) compute(chunk);
-    }
+    with_product<T>(phase, [&](auto product) {
+      using P = Part<decltype(product)::value>;
+      if (P::has_gates(team_)) send_sums<P>(turn);
+    });
     if (T::kBlock) team_.meet_cells(turn);
   }
 
  private:
+  template <class P>
+  JAXRNN_DEVICE void send_sums(Turn turn) const {
+    const int chunks = P::kSentChunks == kAllChunks ? chunks_ : own_chunks<P::kSentChunks>(team_);
+    // A send holds up later reads of shared memory, so several chunks share one read.
+    uint32_t b[P::kSteps][2] = {};
+    if (kChunks > 1)
+      for_each<P::kSteps>([&](int step) { gradients_.load(b[step], step, P::kGates); });
+    const auto compute = [&](int chunk) {
+      Sums d = {};
+      if (chunk < P::kHeld) multiply<P>(d, chunk, b);
+      send(d, chunk, turn);
+    };
+    if (T::kCluster && P::kHeld > kChunks && chunks == kPorts && team_.warp >= kWarps / 2) {
+      // Half the warps take the second panel first, so that not all read shared memory at once.
+      for_each<kPorts>([&](int i) { compute(kPorts - 1 - i); });
+    } else {
+#pragma unroll
+      for (int chunk = 0; chunk < P::kSent && chunk < chunks; ++chunk) compute(chunk);
+    }
+  }
+
   static JAXRNN_DEVICE int first_chunk(const T& team) {
     return team.rank % kSquad + kSquad * (team.warp % kChunkWarps);
   }
 
   // A grid hides the count. Were it known, its chunks would be interleaved, and spill.
+  template <int kCount>
   static JAXRNN_DEVICE int own_chunks(const T& team) {
-    const int count = T::template share<kAllChunks, kChunkStep>(first_chunk(team));
+    const int count = T::template share<kCount, kChunkStep>(first_chunk(team));
     return T::kGrid ? __shfl_sync(kAllLanes, count + team.opaque_zero(), 0) : count;
   }
 
@@ -79,17 +99,19 @@ class BackwardProduct {
 
   // The depth is cut into parts with accumulators of their own: one for each scale, and two at
   // least in a long chain, which would leave the tensor cores waiting on their own results.
-  JAXRNN_DEVICE void multiply(Sums& d, int chunk, uint32_t (&b)[kSteps][2]) const {
+  template <class P>
+  JAXRNN_DEVICE void multiply(Sums& d, int chunk, uint32_t (&b)[P::kSteps][2]) const {
     constexpr int kScales = T::kScaled ? T::layout().depth_units() / T::layout().scale_units() : 1;
     constexpr int kSets = kChunks == 1 && kScales <= 2 ? 2 : 1;
-    constexpr int kParts = std::max(kScales, kSets), kPartSteps = kSteps / kParts;
+    constexpr int kParts = std::max(kScales, kSets), kPartSteps = P::kSteps / kParts;
     for_each<kParts / kSets>([&](int pass) {
       Sums sets[kSets] = {};
       for_each<kSets * kPartSteps>([&](int i) {
         const int step = (pass * kSets + i % kSets) * kPartSteps + i / kSets;
-        if (kChunks == 1) gradients_.load(b[step], step);
+        if (kChunks == 1) gradients_.load(b[step], step, P::kGates);
         for_each<2>([&](int m) {
-          mma<typename T::Operand>(sets[i % kSets][m], weights_[(chunk * kSteps + step) * 2 + m],
+          mma<typename T::Operand>(sets[i % kSets][m],
+                                   weights_[P::kFirstFragment + (chunk * P::kSteps + step) * 2 + m],
                                    b[step][0], b[step][1]);
         });
       });
@@ -125,7 +147,7 @@ class BackwardProduct {
   const T& team_;
   GradientReader<T> gradients_;
   const Outbox<T, kPorts> outbox_;
-  const int chunks_;      // that this warp computes
+  const int chunks_;      // of all H, that this warp computes
   const int spare_rows_;  // from this lane's first column of the MMA to the end of the tile
   const HeldWeights<T> weights_;
 };

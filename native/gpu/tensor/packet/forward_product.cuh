@@ -3,6 +3,7 @@
 
 #include "gpu/tensor/link.cuh"
 #include "gpu/tensor/packet/self_scaled.cuh"
+#include "gpu/tensor/product_share.cuh"
 #include "gpu/tensor/weights.cuh"
 
 namespace jaxrnn::gpu {
@@ -39,11 +40,12 @@ class ProductReader {
 
   JAXRNN_DEVICE void await(Turn turn) const { team_.meet_product(turn); }
 
-  JAXRNN_DEVICE void read(Turn turn, float (&product)[T::kWidth][T::kGates]) const {
+  template <int kGates>
+  JAXRNN_DEVICE void read(Turn turn, float (&product)[T::kWidth][kGates]) const {
     const uint32_t address = first_ + Sums::offset(team_, turn);
     for_each<T::kWidth>([&](int i) {
       Packet parts[kDepthWarps];
-      for_each<T::kGates>([&](int k) {
+      for_each<kGates>([&](int k) {
         for_each<kDepthWarps>([&](int w) {
           if (k % 4 == 0)
             parts[w] = load_shared<Packet>(address + Sums::byte(w, 0, i * T::kUnitStep, k));
@@ -65,16 +67,27 @@ class ProductReader {
 template <class T>
 class ForwardProduct {
   using Sums = ForwardSums<T>;
-  using Accumulators = float[4 * T::layout().unit_packets()][4];  // [gate]
   static constexpr int kUnitWarps = T::layout().unit_warps(),
                        kDepthWarps = T::layout().depth_warps();
   static constexpr int kChunks =
       std::min(4, ceil_div(T::hidden, kChunk* kDepthWarps));  // in a panel
   static constexpr int kChunkBytes = T::kRows * 4 * kPacketBytes,
                        kStride = kDepthWarps * kChunkBytes;
-  static constexpr int kAllChunks = ceil_div(T::hidden, kChunk),
-                       kMostChunks = ceil_div(kAllChunks, kDepthWarps);  // of one warp
+  static constexpr int kAllChunks = ceil_div(T::hidden, kChunk);
   using Scales = std::conditional_t<T::kSelfScaled, RowScales<kChunks>, NoRowScales>;
+
+  template <int kProduct>
+  struct Part : ProductShare<T, kProduct> {
+    using Share = ProductShare<T, kProduct>;
+    using Accumulators = float[round_up(Share::kGates, 4)][4];  // [gate]
+    static constexpr int kFirstFragment = T::layout().fragments_before(kProduct, T::blocks);
+    static constexpr int kSentChunks =
+        std::min(int{kAllChunks}, Share::operand_blocks() * T::kUnits / kChunk);
+    // The most chunks that a warp has weights for, and that it is sent.
+    static constexpr int kHeld = std::min(T::layout().warp_chunks(kProduct, T::blocks),
+                                          ceil_div(kAllChunks, kDepthWarps)),
+                         kSent = ceil_div(kSentChunks, kDepthWarps);
+  };
 
  public:
   // Columns of the MMA beyond the tile's rows repeat its last row, and their results are dropped.
@@ -83,7 +96,7 @@ class ForwardProduct {
         inbox_(make_inbox(
             team, team.warp / kUnitWarps * kChunkBytes +
                       (min(team.lane / 4, team.rows - 1) * 4 + team.lane % 4) * kPacketBytes)),
-        chunks_(T::template share<kAllChunks, kDepthWarps>(team.warp / kUnitWarps)),
+        chunks_(own_chunks<kAllChunks>(team)),
         spare_rows_(pinned(team.rows - team.lane % 4 * 2)),
         results_(team.buffers(Sums::byte(team.warp / kUnitWarps, team.lane % 4 * 2,
                                          team.warp % kUnitWarps * 16 + team.lane / 4))),
@@ -92,18 +105,23 @@ class ForwardProduct {
   }
 
   JAXRNN_DEVICE void run(Turn turn, int phase) {
-    const ProductShape shape = T::Cell::product(phase);
-    Accumulators d = {};
+    with_product<T>(phase, [&](auto product) { multiply<Part<decltype(product)::value>>(turn); });
+  }
+
+ private:
+  template <class P>
+  JAXRNN_DEVICE void multiply(Turn turn) {
+    typename P::Accumulators d = {};
     Scales scales;
     if constexpr (T::kGrid) {
-      multiply_from_l2(d, scales, turn, shape);
+      multiply_from_l2<P>(d, scales, turn);
     } else {
-      multiply_from_shared(d, scales, turn, shape);
+      multiply_from_shared<P>(d, scales, turn);
     }
     const float unscale[] = {weights_.unscale() * scales.unscale(0),
                              weights_.unscale() * scales.unscale(1)};
     const uint32_t address = results_ + Sums::offset(team_, turn);
-    for_each<4 * T::layout().unit_packets()>([&](int n) {
+    for_each<round_up(P::kGates, 4)>([&](int n) {
       const int i = n % 4, k = n - i;
       const float s = unscale[i % 2];
       if (i % 2 < spare_rows_) {
@@ -114,25 +132,27 @@ class ForwardProduct {
     team_.meet_cells(turn);
   }
 
- private:
-  JAXRNN_DEVICE void multiply_chunk(Accumulators& d, const ProductShape& shape, int chunk,
-                                    const Packet& b) const {
-    for_each<2 * T::kGates>([&](int f) {
-      const bool late = f >= T::kGates;
-      if (!shape.has(f % T::kGates)) return;
-      mma<typename T::Operand>(d[f % T::kGates], weights_[chunk * 2 * T::kGates + f],
+  template <class P>
+  JAXRNN_DEVICE void multiply_chunk(typename P::Accumulators& d, int chunk, const Packet& b) const {
+    for_each<2 * P::kGates>([&](int f) {
+      const bool late = f >= P::kGates;
+      mma<typename T::Operand>(d[f % P::kGates],
+                               weights_[P::kFirstFragment + chunk * 2 * P::kGates + f],
                                late ? b.z : b.x, late ? b.w : b.y);
     });
   }
 
-  // Every warp takes as many chunks as any has: those past H have zero weights.
-  JAXRNN_DEVICE void multiply_from_shared(Accumulators& d, Scales& scales, Turn turn,
-                                          const ProductShape& shape) const {
+  // Every warp takes as many chunks as any has: those past the depth have zero weights.
+  template <class P>
+  JAXRNN_DEVICE void multiply_from_shared(typename P::Accumulators& d, Scales& scales,
+                                          Turn turn) const {
     const uint32_t address = inbox_.address(turn);
     if (T::kBlock) team_.meet_cells(turn);
     inbox_.wait(turn);
-    for_each<ceil_div(kMostChunks, kChunks)>([&](int panel) {
-      const int from = panel * kChunks, count = kMostChunks - from;
+    if (P::kUnits < T::hidden && team_.rank * T::kUnits + team_.warp % kUnitWarps * 16 >= P::kUnits)
+      return;
+    for_each<ceil_div(P::kHeld, kChunks)>([&](int panel) {
+      const int from = panel * kChunks, count = P::kHeld - from;
       // The second panel's weights come from shared memory too, and need the registers.
       const bool ahead = panel == 0 || T::kSelfScaled;
       Packet b[kChunks] = {};
@@ -144,7 +164,7 @@ class ForwardProduct {
       for_each<kChunks>([&](int i) {
         if (i >= count) return;
         if (!ahead) load(i);
-        multiply_chunk(d, shape, from + i, scales.operand(b[i], i));
+        multiply_chunk<P>(d, from + i, scales.operand(b[i], i));
       });
     });
   }
@@ -153,22 +173,25 @@ class ForwardProduct {
   // it is free. With a lone tile, early polls would only fail and crowd out the stores that they
   // wait for, so they start a moment after our own cells have sent. The tags stay in: on one unit
   // in eight they are an error of one last place, no larger than that of clearing them.
-  JAXRNN_DEVICE void multiply_from_l2(Accumulators& d, Scales& scales, Turn turn,
-                                      const ProductShape& shape) {
+  template <class P>
+  JAXRNN_DEVICE void multiply_from_l2(typename P::Accumulators& d, Scales& scales, Turn turn) {
+    const int chunks = !P::has_gates(team_)           ? 0
+                       : P::kSentChunks == kAllChunks ? chunks_
+                                                      : own_chunks<P::kSentChunks>(team_);
     constexpr bool kEarly = T::kTiles == 0;
     const auto panel = [&](int from, bool refill, Turn of, int onward) {
-      state_.settle(inbox_.address(turn) + from * kStride, chunks_ - from, turn.round);
-      scales.meet(state_.packets, chunks_ - from, d);
+      state_.settle(inbox_.address(turn) + from * kStride, chunks - from, turn.round);
+      scales.meet(state_.packets, chunks - from, d);
       for_each<kChunks>([&](int i) {
-        if (from + i < chunks_)
-          multiply_chunk(d, shape, from + i, scales.operand(state_.packets[i], i));
-        if (refill) state_.request_one(i, inbox_.address(of) + onward * kStride, chunks_ - onward);
+        if (from + i < P::kHeld && from + i < chunks)
+          multiply_chunk<P>(d, from + i, scales.operand(state_.packets[i], i));
+        if (refill) state_.request_one(i, inbox_.address(of) + onward * kStride, chunks - onward);
       });
     };
     if (T::kTiles == 1) team_.meet_cells(turn);
     if (T::kTiles == 1 && T::kRolesApart) pause(100);
-    if (!kEarly) state_.request(inbox_.address(turn), chunks_);
-    if (kMostChunks > kChunks && chunks_ > kChunks) {
+    if (!kEarly) state_.request(inbox_.address(turn), chunks);
+    if (P::kSent > kChunks && chunks > kChunks) {
       panel(0, true, turn, kChunks);
       panel(kChunks, kEarly, team_.after(turn), 0);
     } else {
@@ -176,9 +199,14 @@ class ForwardProduct {
     }
   }
 
+  template <int kCount>
+  static JAXRNN_DEVICE int own_chunks(const T& team) {
+    return T::template share<kCount, kDepthWarps>(team.warp / kUnitWarps);
+  }
+
   const T& team_;
   const Inbox<T> inbox_;
-  const int chunks_;      // that this warp multiplies
+  const int chunks_;      // of all H, that this warp multiplies
   const int spare_rows_;  // from this lane's first column of the MMA to the end of the tile
   const uint32_t results_;
   const HeldWeights<T> weights_;

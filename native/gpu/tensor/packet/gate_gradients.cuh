@@ -2,7 +2,8 @@
 //
 // An operand buffer holds a row as [squad member][unit][gate], and after each member's gradients
 // their scales, a packet each. A lone block's cells write it themselves. In a squad they send their
-// packets through L2, and each member's product gathers them.
+// packets through L2, and each member's product gathers them. Only the gates of the round's
+// product are there.
 #pragma once
 
 #include "gpu/tensor/link.cuh"
@@ -21,6 +22,8 @@ struct OperandLayout {
   static JAXRNN_DEVICE int gradients_at(int unit) {
     return member_at(unit) + unit % T::kUnits * T::kGates * 2;
   }
+  // How much earlier they lie, for a product with only some of the gates.
+  static JAXRNN_DEVICE int earlier(int unit, int gates) { return unit * (T::kGates - gates) * 2; }
   static JAXRNN_DEVICE int scale_at(int unit) {
     return member_at(unit) +
            (T::layout().gradient_packets() + unit % T::kUnits / kScaleUnits) * kPacketBytes;
@@ -55,7 +58,8 @@ class GradientWriter {
         outgoing_(in_row(team.lane % 16 % L::kMemberPackets * kPacketBytes)) {}
 
   // Takes this thread's units. The whole warp must call it.
-  JAXRNN_DEVICE void put(Turn turn, const float (&gradients)[T::kWidth][T::kGates]) const {
+  template <int kGates>
+  JAXRNN_DEVICE void put(Turn turn, const float (&gradients)[T::kWidth][kGates]) const {
     const uint32_t offset = kPooled ? 0 : turn.slot() * L::kBytes;
     if (kPooled) __syncwarp();  // the last turn's packets have been read
     // This many of the thread's units share a scale, and so do that many lanes.
@@ -67,8 +71,8 @@ class GradientWriter {
       float scale = 1;
       if constexpr (T::kScaled) {
         uint32_t largest = 0;
-        for_each<kTogether * T::kGates>(
-            [&](int n) { largest = max(largest, magnitude(own[n / T::kGates][n % T::kGates])); });
+        for_each<kTogether * kGates>(
+            [&](int n) { largest = max(largest, magnitude(own[n / kGates][n % kGates])); });
         const Scale s(largest_of_lanes<kLanes>(largest));
         scale = s.apply();
         if (team_.lane % kLanes == 0)
@@ -76,7 +80,9 @@ class GradientWriter {
                        __float_as_uint(s.undo()));
       }
       for_each<kTogether>([&](int i) {
-        write(own_ + offset + L::gradients_at(unit + i * T::kUnitStep), own[i], scale);
+        const int later = unit + i * T::kUnitStep;
+        write(own_ + offset + L::gradients_at(later) - L::earlier(team_.local_unit + later, kGates),
+              own[i], scale);
       });
     });
     if constexpr (kPooled) {
@@ -89,16 +95,16 @@ class GradientWriter {
   }
 
  private:
-  static JAXRNN_DEVICE void write(uint32_t address, const float (&gradient)[T::kGates],
-                                  float scale) {
+  template <int kGates>
+  static JAXRNN_DEVICE void write(uint32_t address, const float (&gradient)[kGates], float scale) {
     const auto pair = [&](int k) {
       return pack_pair<typename T::Operand>(scale * gradient[k],
-                                            scale * gradient[(k + 1) % T::kGates]);
+                                            scale * gradient[(k + 1) % kGates]);
     };
-    if constexpr (T::kGates == 4) {
+    if constexpr (kGates == 4) {
       store_shared(address, uint2{pair(0), pair(2)});
     } else {
-      for_each<T::kGates>(
+      for_each<kGates>(
           [&](int k) { store_shared(address + 2 * k, static_cast<uint16_t>(pair(k))); });
     }
   }
@@ -158,10 +164,10 @@ class GradientReader {
   }
 
   // The B operand of one of this warp's MMA steps.
-  JAXRNN_DEVICE void load(uint32_t (&b)[2], int step) const {
+  JAXRNN_DEVICE void load(uint32_t (&b)[2], int step, int gates) const {
     constexpr int kMemberSteps = T::layout().gradient_packets() / 2;
     load_matrices(
-        b, matrices_ + offset_ +
+        b, matrices_ + offset_ - L::earlier(first_unit(team_), gates) +
                (step / kMemberSteps * L::kMemberPackets + step % kMemberSteps * 2) * kPacketBytes);
   }
 

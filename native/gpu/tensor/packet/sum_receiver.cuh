@@ -31,14 +31,16 @@ class SumReceiver {
 
   // Starts the loads for `total`, where that is worth doing ahead.
   JAXRNN_DEVICE void request(Turn turn) {
-    if constexpr (kEarly) fetch(inbox_.address(turn), 0);
+    if constexpr (kEarly) fetch(inbox_.address(turn), 0, lane_senders_);
   }
 
   // Waits for this thread's units of the turn's product. The whole warp must call it.
+  template <int kProduct = 0>
   JAXRNN_DEVICE void total(Turn turn, float (&totals)[T::kWidth]) {
     if constexpr (T::kGrid) {
       static_assert(T::kWidth == 1);
-      totals[0] = total_from_l2(turn);
+      totals[0] =
+          total_from_l2<T::layout().senders(ProductShare<T, kProduct>::gate_blocks())>(turn);
     } else {
       total_from_shared(turn, totals);
     }
@@ -65,17 +67,20 @@ class SumReceiver {
            min(team.tile_row / 2 * kLanes + team.lane % kLanes, packets - 1) * kPacketBytes;
   }
 
-  JAXRNN_DEVICE void fetch(const char* own, int first) {
+  JAXRNN_DEVICE void fetch(const char* own, int first, int senders) {
     batch_ = {};
-    batch_.request(own + first * kStride, lane_senders_ - first);
+    batch_.request(own + first * kStride, senders - first);
   }
 
   // The lanes split the senders, and then trade halves of their sums until each holds one total.
+  template <int kActive>
   JAXRNN_DEVICE float total_from_l2(Turn turn) {
+    const int senders =
+        kActive == kSenders ? lane_senders_ : T::template share<kActive, kValues>(lane_ / kLanes);
     float sums[kValues] = {};
     const char* own = inbox_.address(turn);
     const auto add = [&](int first) {
-      batch_.settle(own + first * kStride, lane_senders_ - first, turn.round);
+      batch_.settle(own + first * kStride, senders - first, turn.round);
       for_each<kValues>([&](int i) {
         const float sum = tree_sum<kLoads>([&](int n) {
           const uint32_t word = word_of(batch_.payload(n), i * 4 / kValues);
@@ -89,8 +94,8 @@ class SumReceiver {
     // best.
     if (!kEarly && T::kRolesApart) pause(kPaired && T::kTiles == 1 ? 56 * team_.rows : 100);
 #pragma unroll 1
-    for (int first = kEarly ? kLoads : 0; first * kValues < kSenders; first += kLoads) {
-      fetch(own, first);
+    for (int first = kEarly ? kLoads : 0; first * kValues < kActive; first += kLoads) {
+      fetch(own, first, senders);
       add(first);
     }
     const int lane = lane_;
