@@ -5,7 +5,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,37 +14,11 @@ from jax import Array, lax
 
 from jaxrnn._cells.cell import Cell
 from jaxrnn._cells.named import with_projection
+from jaxrnn._layers import joining
 from jaxrnn._layers.schedule import Schedule
-from jaxrnn._recurrence import arrays, passes
+from jaxrnn._recurrence import passes
 from jaxrnn._recurrence.arrays import Operands
 from jaxrnn._recurrence.products import contract, resized
-from jaxrnn._runtime import native
-
-
-class _Loop(NamedTuple):
-    """Rough nanoseconds for a time loop."""
-
-    product: float  # to start one
-    weight: float  # to read one, which bounds a product of few rows
-    multiplication: float
-    gate: float  # for one unit of one row
-
-    def step(self, rows: int, columns: int, *weights: int) -> float:
-        each = max(self.weight, rows * self.multiplication)
-        return len(weights) * self.product + sum(weights) * each + rows * columns * self.gate
-
-
-class _Costs(NamedTuple):
-    kernel: _Loop
-    scan: _Loop
-    multiplication: float  # in projection·R
-    weight: float  # to write one of its results, and to pack it
-
-
-# From the machines of docs/cpu.md and docs/performance.md.
-_CPU = _Costs(_Loop(100, 0.05, 0.02, 0.5), _Loop(500, 0.07, 0.03, 3), 0.03, 0.5)
-_GPU = _Costs(_Loop(500, 3e-4, 3e-6, 0), _Loop(3000, 1e-3, 7e-6, 0), 4e-5, 4e-3)
-_TYPICAL_STEPS = 32  # for a symbolic T
 
 
 def recur_projected(
@@ -60,47 +34,25 @@ def recur_projected(
     `configure` adds the call's options to a cell that resets to those states.
     """
     (reset_h, reset_c), (_, hidden, narrow) = reset_states, projection.shape
+
+    def in_turn() -> tuple[passes.Settings, Operands]:
+        h0, wide_reset = jax.tree.map(lambda h: resized(h, 1, hidden), (a.states[0], reset_h))
+        settings, inputs = configure(with_projection(cell, narrow), [wide_reset, reset_c])
+        (gates,), (recurrent,) = a.gates, a.recurrent
+        return settings, a._replace(
+            gates=[gates, jnp.zeros_like(gates[..., :hidden])],
+            recurrent=[recurrent, projection],
+            states=[h0, a.states[1]],
+            inputs=inputs,
+        )
+
     settings, inputs = configure(cell, [None, reset_c])
-    if _joins(settings, schedule, a._replace(inputs=inputs), projection):
-        return _by_joining(settings, schedule, a._replace(inputs=inputs), projection, reset_h)
-
-    h0, reset_h = jax.tree.map(lambda h: resized(h, 1, hidden), (a.states[0], reset_h))
-    settings, inputs = configure(with_projection(cell, narrow), [reset_h, reset_c])
-    (gates,), (recurrent,) = a.gates, a.recurrent
-    a = a._replace(
-        gates=[gates, jnp.zeros_like(gates[..., :hidden])],
-        recurrent=[recurrent, projection],
-        states=[h0, a.states[1]],
-        inputs=inputs,
-    )
-    outputs, (h, c) = passes.recur(settings, a)
+    plain = a._replace(inputs=inputs)
+    can_split = isinstance(hidden, int) and isinstance(narrow, int) and narrow <= hidden
+    if not can_split or joining.joins((settings, plain), apart := in_turn()):
+        return _by_joining(settings, schedule, plain, projection, reset_h)
+    outputs, (h, c) = passes.recur(*apart)
     return [*(y[..., :narrow] for y in outputs[:2]), *outputs[2:]], [h[..., :narrow], c]
-
-
-def _joins(settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array) -> bool:
-    """Whether that is faster, on the default device. A GPU waits for each product in turn."""
-    (directions, hidden, narrow), (gates,) = projection.shape, a.gates
-    rows, columns, steps = gates.shape[1 - schedule.time_axis], gates.shape[-1], schedule.steps
-    if not all(isinstance(size, int) for size in (hidden, narrow)) or narrow > hidden:
-        return True
-    rows = rows if isinstance(rows, int) else 1
-    steps = steps if isinstance(steps, int) else _TYPICAL_STEPS
-    platform = native.platform_of(native.default_device())
-    costs = _CPU if platform == "cpu" else _GPU
-
-    loop = costs.scan
-    if settings.implementation != "xla" and not native.why_unavailable(platform):
-        square = jax.ShapeDtypeStruct((directions, hidden, columns), gates.dtype)
-        joined = a._replace(recurrent=[square], states=[None, None])
-        plan = passes.forward.plan(settings, platform, *arrays.flat(joined))
-        if plan.kernel not in (None, "portable") and plan.preferred:
-            loop = costs.kernel  # the portable kernel counts as a scan, which it is known to beat
-    joining = hidden * columns * (costs.weight + (steps > 1) * narrow * costs.multiplication)
-    projecting = rows * hidden * narrow * costs.scan.multiplication
-    apart = loop if platform == "cpu" else costs.scan
-    in_turn = apart.step(rows, columns, narrow * columns, hidden * narrow)
-    at_once = loop.step(rows, columns, hidden * columns) + projecting
-    return bool(joining + steps * at_once < steps * in_turn)
 
 
 def _by_joining(

@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cards import CARDS
 from helpers import BACKWARD, FORWARD, assert_close, kernels_in, make_problem, run_with
 
 import jaxrnn
-from jaxrnn._layers import projected
+from jaxrnn._layers import joining
+from jaxrnn._runtime import native
 
 
 def shapes(steps, hidden, narrow):
@@ -44,10 +46,31 @@ def test_a_long_loop_of_a_small_layer_keeps_the_kernels():
     assert kernels_in(jaxrnn.lstm, *shapes(200, 32, 16)) == {FORWARD}
 
 
+@pytest.mark.parametrize(
+    ("card", "steps", "rows", "hidden", "joined"),
+    [
+        ("h100", 200, 16, 1024, True),  # one exchange a step is faster than two
+        ("h100", 200, 64, 2048, True),  # only one product has a kernel for many rows
+        ("h100", 100, 8, 2048, False),  # all its weights are in registers
+        ("rtx_4090", 200, 16, 2048, False),  # the joined matrix does not fit the chip
+    ],
+)
+def test_a_gpu_takes_the_way_that_its_planner_expects_to_be_faster(
+    monkeypatch, card, steps, rows, hidden, joined
+):
+    monkeypatch.setattr(native, "platform_of", lambda _: "cuda")
+    monkeypatch.setattr(native, "device", lambda _: CARDS[card])
+    monkeypatch.setattr(native, "why_unavailable", lambda _: None)
+    params, _ = shapes(steps, hidden, hidden // 4)
+    x = jax.ShapeDtypeStruct((rows, steps, 8), np.float32)
+    text = str(jax.make_jaxpr(jaxrnn.lstm)(params, x))
+    assert (f"{hidden},{4 * hidden}]" in text) == joined
+
+
 @pytest.fixture(params=[False, True], ids=["in turn", "joined"])
 def sizes(request, monkeypatch):
     """No other test may meet these, since jit keeps the way that it took."""
-    monkeypatch.setattr(projected, "_joins", lambda *_: request.param)
+    monkeypatch.setattr(joining, "joins", lambda *_: request.param)
     return {"hidden": 22, "proj_size": 7 + 2 * request.param}
 
 
