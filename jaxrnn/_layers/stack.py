@@ -58,6 +58,7 @@ def _run(
         x, results = x.astype(real), []
         if lengths is not None and below:
             # The loop skips these steps, but in xᵀ·d_gates a NaN would survive its zero factor.
+            # The kernels also count on zeros in x·W, which they leave there as its gradient.
             x = jnp.where(part.taken()[..., None], x, 0)
         for layer, keep, *given in zip(params, kept, states, reset_states, strict=True):
             if keep is not None:

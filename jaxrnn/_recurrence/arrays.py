@@ -36,7 +36,7 @@ class Loop:
 
 
 class Operands(NamedTuple, Generic[T]):
-    gates: Sequence[T]  # for each product, in real: x·W, with no bias
+    gates: Sequence[T]  # for each product, in real: x·W, with no bias. Zeros past `lengths`.
     recurrent: Sequence[T]  # likewise
     vectors: T | None  # acc
     lengths: T | None  # int32. None: all T.

@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     dtype: str
     exact: bool  # whether the products need true float32
     inference: bool
+    ragged: bool  # whether there are lengths
     groups: int
     batch: int
     steps: int
@@ -56,7 +57,7 @@ def _call(
     """The outputs in their own structure, the cell's final states, and the totals."""
     held = sum(i.kind is Kind.HELD for i in loop.form.inputs)
     sequences, scratch = _present(outputs), jax.ShapeDtypeStruct((workspace,), jnp.uint8)
-    fields = (_DTYPES.index(problem.dtype), problem.exact, *problem[4:])
+    fields = (_DTYPES.index(problem.dtype), problem.exact, *problem[5:])
     values = iter(
         call_kernel(
             target,
@@ -68,6 +69,7 @@ def _call(
             },
             program=np.array(problem.program, np.int64),
             problem=np.array([*fields, loop.time_major, loop.reverse], np.int64),
+            **({"ragged": True} if problem.ragged else {}),
         )
     )
     outputs = jax.tree.map(lambda _: next(values), outputs)

@@ -134,11 +134,13 @@ class _Pass(Operation[Settings]):
         if not isinstance(size["h"], int):
             raise ValueError(f"{self.label(settings)}: the hidden size {size['h']} is symbolic.")
         groups = size["v"] * size["d"]
+        named = arrays.named(self.layouts(settings.form)[0], operands)
         problem = calls.Problem(
-            self.program(settings, arrays.named(self.layouts(settings.form)[0], operands)),
+            self.program(settings, named),
             settings.form.real.name,
             settings.exact,
             settings.moving is None,
+            named.lengths is not None,
             *(n if isinstance(n, int) else -1 for n in (groups, size["b"], size["t"], size["h"])),
         )
         fixed, per_group, per_row = native.modules["plan"].workspace(problem._asdict(), platform)

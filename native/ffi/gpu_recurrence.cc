@@ -14,12 +14,13 @@ namespace {
 struct Prepared {
   GpuPlan plan;
   const gpu::Module* module;
+  std::optional<gpu::Spare> spare;
 };
 
 // All that a plan and its source text depend on. `restrict_devices` can change the device.
 auto key_of(const Problem& p, int ordinal, const Device& d) {
   return std::tuple(p.program, p.steps, p.batch, p.hidden, p.groups, p.dtype, p.exact, p.directions,
-                    p.time_major, p.reverse, p.inference, ordinal, d.multiprocessors,
+                    p.time_major, p.reverse, p.inference, p.ragged, ordinal, d.multiprocessors,
                     d.shared_bytes, d.tensor_cores, d.cooperative, d.warpgroups, d.roles_apart,
                     d.clusters, d.only);
 }
@@ -28,6 +29,12 @@ Failure prepare(const Problem& p, int ordinal, const Device& device, const Prepa
   static auto& known = *new gpu::Memo<decltype(key_of(p, ordinal, device)), Prepared>;
   return known.get(key_of(p, ordinal, device), prepared, [&](Prepared& made) {
     made.plan = plan_gpu(p, device);
+    if (const auto plan = plan_spare(p, device, made.plan)) {
+      made.spare = {*plan, nullptr};
+      if (Failure failure =
+              gpu::load_module(ordinal, kernel_source(p, *plan, device), made.spare->module))
+        return failure;
+    }
     return gpu::load_module(ordinal, kernel_source(p, made.plan, device), made.module);
   });
 }
@@ -38,7 +45,10 @@ ffi::Error instantiate(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary a
   const std::optional<int> ordinal = gpu::driver::device_in_use();
   Device device;
   if (p && ordinal && !gpu::describe_device(*ordinal, device)) {
-    gpu::prefetch_module(*ordinal, kernel_source(*p, plan_gpu(*p, device), device));
+    const GpuPlan plan = plan_gpu(*p, device);
+    gpu::prefetch_module(*ordinal, kernel_source(*p, plan, device));
+    if (const auto spare = plan_spare(*p, device, plan))
+      gpu::prefetch_module(*ordinal, kernel_source(*p, *spare, device));
   }
   return ffi::Error::Success();
 }
@@ -48,7 +58,7 @@ ffi::Error handle(int32_t ordinal, gpu::Stream stream, ffi::RemainingArgs args,
                   ffi::RemainingRets rets, ffi::Dictionary attrs) {
   const auto call = decode(args, rets, attrs, gpu_workspace);
   if (!call) return call.error();
-  const Problem& p = call->problem;
+  Problem p = call->problem;
   if (p.groups * p.batch * p.hidden == 0) return ffi::Error::Success();
   return on_device(ordinal, "jaxrnn: ", [&]() -> Failure {
     Device device;
@@ -56,8 +66,9 @@ ffi::Error handle(int32_t ordinal, gpu::Stream stream, ffi::RemainingArgs args,
     if (Failure failure = gpu::describe_device(ordinal, device)) return failure;
     if (Failure failure = prepare(p, ordinal, device, prepared); failure || !kLaunch)
       return failure;
+    p.ragged &= pays_for_ordering(prepared->plan);
     return gpu::launch_recurrence(*prepared->module, p, prepared->plan, device, call->arrays,
-                                  stream);
+                                  stream, prepared->spare);
   });
 }
 

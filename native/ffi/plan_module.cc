@@ -38,6 +38,7 @@ Problem to_problem(const nb::dict& dict) {
             nb::cast<int64_t>(dict["steps"]),
             nb::cast<int64_t>(dict["hidden"])};
   p.inference = dict.contains("inference") && nb::cast<bool>(dict["inference"]);
+  p.ragged = dict.contains("ragged") && nb::cast<bool>(dict["ragged"]);
   return p;
 }
 

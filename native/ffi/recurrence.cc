@@ -23,6 +23,7 @@ Failure read_attributes(const ffi::Dictionary& attrs, Problem& p) {
        program->backward, field(1) != 0, field(2),
        field(3),          field(4),      field(5)};
   p.time_major = field(6), p.reverse = field(7);
+  p.ragged = attrs.contains("ragged");
   return {};
 }
 

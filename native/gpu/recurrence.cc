@@ -38,6 +38,33 @@ Failure launch_waves(const Module& module, TensorLaunch call, const Layout& layo
   return {};
 }
 
+Failure launch_tensor(const Module& module, const TensorLaunch& call, const Device& device,
+                      Stream stream) {
+  return with_layout(call.problem, call.plan.shape, [&](const auto& layout) {
+    return launch_waves(module, call, layout, device, stream);
+  });
+}
+
+// The two plans share the workspace, since only one runs.
+Failure launch_ordered(const Module& module, TensorLaunch call, const std::optional<Spare>& spare,
+                       const Device& device, Stream stream) {
+  const int64_t rows = call.problem.groups / call.problem.directions * call.problem.batch;
+  int32_t* const words = static_cast<int32_t*>(call.weights);
+  call.order.rows = words + RowOrder::kLineBytes / sizeof(int32_t);
+  call.weights = call.order.rows + round_up(rows, RowOrder::kLineBytes / sizeof(int32_t));
+  if (spare) {
+    call.order.choice = words;
+    call.order.paces[0] = pace_of(call.plan), call.order.paces[1] = pace_of(spare->plan);
+  }
+  const Geometry geometry{ceil_div(rows, RowOrder::kThreads / 32), RowOrder::kThreads};
+  if (Failure failure = launch_kernel(module, "tensor_order", geometry, stream, &call))
+    return failure;
+  if (Failure failure = launch_tensor(module, call, device, stream); failure || !spare)
+    return failure;
+  call.plan = spare->plan, call.order.plan = 1;
+  return launch_tensor(*spare->module, call, device, stream);
+}
+
 Failure launch_portable(const Module& module, const PortableLaunch& call, Stream stream) {
   const PortablePlan& plan = call.plan;
   Geometry loop{plan.teams, kPortableThreads, kPortableThreads * size_of_acc(call.problem.dtype)};
@@ -56,13 +83,14 @@ Failure launch_portable(const Module& module, const PortableLaunch& call, Stream
 }  // namespace
 
 Failure launch_recurrence(const Module& module, const Problem& p, const GpuPlan& plan,
-                          const Device& device, const Arrays& arrays, Stream stream) {
+                          const Device& device, const Arrays& arrays, Stream stream,
+                          const std::optional<Spare>& spare) {
   const auto* tensor = std::get_if<TensorPlan>(&plan);
   if (!tensor) return launch_portable(module, {p, std::get<PortablePlan>(plan), arrays}, stream);
   const TensorLaunch call{p, *tensor, arrays.workspace, nullptr, 0, 0, arrays};
-  return with_layout(p, tensor->shape, [&](const auto& layout) {
-    return launch_waves(module, call, layout, device, stream);
-  });
+  if (arrays.lengths && orders_rows(p, *tensor, spare.has_value()))
+    return launch_ordered(module, call, spare, device, stream);
+  return launch_tensor(module, call, device, stream);
 }
 
 }  // namespace jaxrnn::gpu

@@ -2,13 +2,20 @@
 #pragma once
 
 #include "gpu/compile/module.h"
-#include "plan/gpu_plan.h"
 #include "plan/kernel_source.h"
+#include "plan/ragged_plan.h"
 
 namespace jaxrnn::gpu {
 
+// What `plan_spare` gave, with its kernels.
+struct Spare {
+  TensorPlan plan;
+  const Module* module;
+};
+
 // `module` is that of `kernel_source(p, plan, device)`.
 Failure launch_recurrence(const Module& module, const Problem& p, const GpuPlan& plan,
-                          const Device& device, const Arrays& arrays, Stream stream);
+                          const Device& device, const Arrays& arrays, Stream stream,
+                          const std::optional<Spare>& spare = {});
 
 }  // namespace jaxrnn::gpu

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/ragged_plan.h"
+
 namespace jaxrnn {
 
 GpuPlan plan_gpu(const Problem& p, const Device& device) {
@@ -25,8 +27,11 @@ Choice gpu_choice(const Problem& p, const Device& device) {
   assumed.batch = settled(p.batch, 32);
   assumed.hidden = settled(p.hidden, 1);
   assumed.steps = p.steps == kUnknown ? 128 : p.steps;
-  return std::visit([&](const auto& plan) { return describe(plan, assumed); },
-                    plan_gpu(assumed, device));
+  const GpuPlan first = plan_gpu(assumed, device);
+  Choice choice = std::visit([&](const auto& plan) { return describe(plan, assumed); }, first);
+  if (const auto spare = plan_spare(assumed, device, first); spare && pays_for_ordering(first))
+    choice.detail += "; for short rows, clusters: " + describe(*spare, assumed).detail;
+  return choice;
 }
 
 }  // namespace jaxrnn

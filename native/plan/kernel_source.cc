@@ -1,5 +1,6 @@
 #include "plan/kernel_source.h"
 
+#include "plan/ragged_plan.h"
 #include "program/print.h"
 
 namespace jaxrnn {
@@ -19,8 +20,10 @@ std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& d
                    constant("bool", "kRolesApart", device.roles_apart)
              : constant("int", "kKind", static_cast<int>(std::get<PortablePlan>(plan).kind));
   const std::string family = tensor ? "tensor" : "portable";
+  const bool ordered = tensor && orders_rows(p, *tensor, plan_spare(p, device, plan).has_value());
   // The loop's name tells the passes apart in a profile.
   return "#define JAXRNN_LOOP " + family + (p.backward ? "_backward" : "_forward") +
+         "\n#define JAXRNN_ORDERED " + std::to_string(ordered) +
          "\n#include \"gpu/cell.cuh\"\nnamespace jaxrnn::gpu::chosen {\nusing Real = " +
          kReals[static_cast<int>(p.dtype)] + ";\n" + constants + print_cell(*p.program, p.dtype) +
          "}\n#include \"gpu/" + family + "/kernels.cuh\"\n";

@@ -105,6 +105,7 @@ struct Problem {
   bool time_major = false;
   bool reverse = false;
   bool inference = false;  // a forward pass that saves nothing; only the estimates of speed use it
+  bool ragged = false;     // the call has lengths, and room to order its rows by them
 };
 
 // The workspace is `fixed + groups * (per_group + batch * per_row)` bytes, on any device.
@@ -117,7 +118,8 @@ struct Workspace {
 };
 
 // The program says how many there are of each kind, and gives each sequence's form. Past a row's
-// length, inputs are never read and outputs are written as zeros.
+// length, inputs are never read and outputs are written as zeros. A kernel may skip the gates that
+// it gives, whose padding must be zeros beforehand.
 struct Arrays {
   const void* recurrent[kMostProducts];  // real [V, D, rows, columns]
   const void* vectors;                   // acc [V, D, K, H]
@@ -129,6 +131,11 @@ struct Arrays {
   void* totals;                   // acc [V, D, B, totals, H]: summed over time, not over rows
   void* workspace;
 };
+
+template <class Int>
+JAXRNN_INLINE Int clamped(Int length, Int steps) {
+  return length < 0 ? 0 : length > steps ? steps : length;
+}
 
 // Where one batch row of one group lies. A position times an array's width is an offset into it.
 // Each row counts its steps from its own start, so a reversed row begins at its last valid time.
@@ -144,7 +151,7 @@ struct Row {
     origin = first * p.directions + direction;
     stride = (p.time_major ? p.batch : 1) * p.directions;
     length = lengths ? lengths[set * p.batch + row] : p.steps;
-    length = length < 0 ? 0 : length > p.steps ? p.steps : length;
+    length = clamped(length, p.steps);
     reversed = p.reverse || direction == 1;
   }
 

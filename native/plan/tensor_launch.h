@@ -3,6 +3,7 @@
 
 #include "plan/bulk_layout.h"
 #include "plan/packet_layout.h"
+#include "plan/row_order.h"
 
 namespace jaxrnn {
 
@@ -37,6 +38,7 @@ struct TensorLaunch {
   void* ring;             // the mailboxes of a grid
   int first_item, items;  // of this launch: a grid takes one wave at a time
   Arrays arrays;
+  RowOrder order = {};
 
   // A group that an earlier wave began has its weights packed already.
   JAXRNN_INLINE int first_new_group() const { return ceil_div(first_item, plan.shares); }

@@ -129,6 +129,8 @@ Workspace tensor_workspace(const Problem& p) {
   Workspace workspace;
   for (int shape = 0; shape < kShapeCount; ++shape)
     with_layout(p, shape, [&](const auto& layout) { make_room(workspace, p, layout); });
+  if (p.ragged)
+    workspace.fixed += RowOrder::room().fixed, workspace.per_row += RowOrder::room().per_row;
   return workspace;
 }
 

@@ -34,8 +34,8 @@ class Array {
   size_t bytes() const { return bytes_.size(); }
   bool same_bits(const Array& other) const { return bytes_ == other.bytes_; }
 
-  void poison(int64_t first, int64_t count) {
-    if (data()) std::memset(&bytes_[first * item_], 0xff, count * item_);
+  void poison(int64_t first, int64_t count, int byte = 0xff) {
+    if (data()) std::memset(&bytes_[first * item_], byte, count * item_);
   }
 
   // An empty array stands for zeros.

@@ -13,13 +13,15 @@ Array sequence_array(const Problem& p, const Sequence& s) {
   return {s.storage == Storage::kReal ? p.dtype : acc_of(p), size};
 }
 
-void poison_padding(const Problem& p, Operands& in) {
+// Of the first `count` arrays.
+void fill_padding(const Problem& p, const Operands& in, const std::vector<Sequence>& forms,
+                  std::vector<Array>& arrays, size_t count, int byte) {
   for (int64_t i = 0; i < p.groups * p.batch; ++i) {
     const int64_t group = i / p.batch, row = i % p.batch;
     for (int64_t t = length_of(p, in, group, row); t < p.steps; ++t) {
-      for (size_t k = 0; k < in.inputs.size(); ++k) {
-        const int64_t width = p.program->inputs[k].width(p.hidden);
-        in.inputs[k].poison(position_of(p, group, row, t) * width, width);
+      for (size_t k = 0; k < count; ++k) {
+        const int64_t width = forms[k].width(p.hidden);
+        arrays[k].poison(position_of(p, group, row, t) * width, width, byte);
       }
     }
   }
@@ -42,7 +44,8 @@ void for_pairs(const Problem& p, const Results& a, const Results& b, Visit visit
 
 Problem problem_of(const Program& program, Dtype real, const Call& c, bool exact) {
   return {&program, program.cell, real,     program.backward, exact,        c.sets * c.directions,
-          c.batch,  c.steps,      c.hidden, c.directions,     c.time_major, c.reverse};
+          c.batch,  c.steps,      c.hidden, c.directions,     c.time_major, c.reverse,
+          false,    c.ragged};
 }
 
 Operands draw_operands(const Problem& p, bool ragged, std::mt19937& random) {
@@ -67,13 +70,14 @@ Operands draw_operands(const Problem& p, bool ragged, std::mt19937& random) {
 }
 
 Results run_pass(const Backend& backend, const Problem& p, Operands in, bool in_place) {
-  poison_padding(p, in);
+  fill_padding(p, in, p.program->inputs, in.inputs, in.inputs.size(), 0xff);
   const int64_t state = p.groups * p.batch * p.hidden;
   Results out{
       {}, std::vector(p.cell.states, Array(acc_of(p), state)), {acc_of(p), state * p.cell.totals}};
   for (const Sequence& s : p.program->outputs) out.outputs.push_back(sequence_array(p, s));
   const int shared = in_place ? p.cell.products : 0;
   std::copy_n(in.inputs.begin(), shared, out.outputs.begin());
+  fill_padding(p, in, p.program->outputs, out.outputs, p.inference ? 0 : p.cell.products, 0);
 
   const auto place = [&](Array& a) { return backend.memory.place(a.data(), a.bytes()); };
   const auto place_all = [&](std::vector<Array>& arrays, auto* pointers) {

@@ -107,6 +107,21 @@ jax.block_until_ready(jax.jit(layers)(np.ones((3, 9, 4), x.dtype)))
     assert re.search(r"shared=\d{5,} cluster=0 cooperative=1", first)
 
 
+def test_a_long_call_with_lengths_orders_its_rows_and_launches_both_plans(on_fake):
+    output = on_fake("""
+fake_gpu.cuda.restrict({"clusters": [0, 0, 0, 0, 30, *[0] * 12]})
+params = jaxrnn.init_lstm(jax.random.key(0), 4, 256, dtype="bfloat16")
+for steps in (64, 2):
+    x, lengths = np.ones((512, steps, 4), jax.numpy.bfloat16), np.ones(512, "i4")
+    jax.block_until_ready(jaxrnn.lstm(params, x, lengths=lengths, implementation="native"))
+    print("called")
+""")
+    long, short, _ = output.split("called\n")
+    assert re.findall(r"launch tensor_(\w+)", long) == ["order", *["pack", "forward"] * 2]
+    assert re.findall(r"launch tensor_(\w+)", short) == ["pack", "forward"]
+    assert "load" not in short
+
+
 @pytest.mark.parametrize("shared", [0, 1])
 def test_under_mps_the_recurrence_stays_out_of_graphs(on_fake, shared):
     traits = dict(re.findall(r"traits (\d) (\d)", on_fake("jax.devices()", FAKE_MPS=shared)))

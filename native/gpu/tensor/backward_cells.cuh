@@ -95,7 +95,7 @@ class BackwardCells {
               totals[i * kTotals + k];
         });
       });
-      place.for_padding([&](uint32_t position) { sequences_.store(position, {}); });
+      place.for_padding([&](uint32_t position) { sequences_.clear(position); });
     });
   }
 

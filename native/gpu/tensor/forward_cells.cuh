@@ -66,7 +66,7 @@ class ForwardCells {
       const ThreadPlace<T> place(team_, tile);
       if (!place.occupied) return;
       place.store_states(records_.states);
-      place.for_padding([&](uint32_t position) { sequences_.store(position, {}); });
+      place.for_padding([&](uint32_t position) { sequences_.clear(position); });
     });
   }
 

@@ -4,6 +4,7 @@
 #include "gpu/tensor/backward_cells.cuh"
 #include "gpu/tensor/bulk/roles.cuh"
 #include "gpu/tensor/forward_cells.cuh"
+#include "gpu/tensor/order.cuh"
 #include "gpu/tensor/pack.cuh"
 #include "gpu/tensor/packet/forward_product.cuh"
 #include "gpu/tensor/packet/state_sender.cuh"
@@ -24,8 +25,8 @@ JAXRNN_DEVICE void play(const T& team) {
   }
 }
 
-using ChosenTeam =
-    Team<chosen::Cell, chosen::Real, chosen::kShape, chosen::kHidden, chosen::kRolesApart>;
+using ChosenTeam = Team<chosen::Cell, chosen::Real, chosen::kShape, chosen::kHidden,
+                        chosen::kRolesApart, JAXRNN_ORDERED>;
 
 extern "C" __global__ __launch_bounds__(ChosenTeam::kBlockThreads, 1) void JAXRNN_LOOP(
     const __grid_constant__ TensorLaunch call) {
@@ -35,7 +36,15 @@ extern "C" __global__ __launch_bounds__(ChosenTeam::kBlockThreads, 1) void JAXRN
 
 extern "C" __global__ __launch_bounds__(1024, 1) void tensor_pack(
     const __grid_constant__ TensorLaunch call) {
+  if (JAXRNN_ORDERED && call.order.passes_over()) return;
   pack_weights<ChosenTeam>(call);
 }
+
+#if JAXRNN_ORDERED
+extern "C" __global__ __launch_bounds__(RowOrder::kThreads, 1) void tensor_order(
+    const __grid_constant__ TensorLaunch call) {
+  order_rows(call);
+}
+#endif
 
 }  // namespace jaxrnn::gpu

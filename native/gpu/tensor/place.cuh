@@ -11,11 +11,13 @@ class ThreadPlace {
  public:
   JAXRNN_DEVICE ThreadPlace(const T& team, int tile)
       : call_(team.call),
-        block_(team.call, T::blocks),
+        block_(team.call, T::blocks, T::kOrdered, T::kGrid || T::kBulk),
         unit_(block_.rank * T::kUnits + team.local_unit),
         row_(block_.first_row + tile * team.rows + team.tile_row),
         has_row(team.tile_row < team.rows && row_ < call_.problem.batch),
-        occupied(has_row && unit_ < T::hidden) {}
+        occupied(has_row && unit_ < T::hidden) {
+    if (has_row) row_ = team.row_at(block_.group, row_);
+  }
 
   JAXRNN_DEVICE Row row() const {
     return {call_.problem, call_.arrays.lengths, block_.group, row_};
@@ -64,7 +66,8 @@ class ThreadPlace {
  private:
   const TensorLaunch& call_;
   const BlockPlace block_;
-  const int unit_, row_;
+  const int unit_;
+  int row_;
 
  public:
   const bool has_row, occupied;

@@ -94,9 +94,14 @@ class Sequences {
     });
   }
 
+  // Only gates have several blocks, and their padding is zeros already.
+  JAXRNN_DEVICE void clear(uint32_t position) const { store<true>(position, {}); }
+
+  template <bool kPadding = false>
   JAXRNN_DEVICE void store(uint32_t position, const Works& works) const {
     Cell::for_outputs([&](auto port) {
       using Port = decltype(port);
+      if (kPadding && Port::array < T::kPhases && Port::slots > 1) return;
       using N = Number<Port>;
       char* first = at<Port>(arrays().outputs[Port::array], position);
       for_each<Port::slots>([&](int k) {

@@ -19,15 +19,23 @@ struct Turn {
 struct BlockPlace {
   int rank, index, group, first_row;
 
-  JAXRNN_DEVICE BlockPlace(const TensorLaunch& call, uint32_t blocks) {
+  JAXRNN_DEVICE BlockPlace(const TensorLaunch& call, uint32_t blocks, bool ordered = false,
+                           bool grid = false) {
     const uint32_t block = block_index(), shares = call.plan.shares,
                    item = call.first_item + block / blocks;
     rank = block % blocks, index = block / blocks;
     group = item / shares, first_row = item % shares * call.plan.rows * call.plan.tiles;
+    if (ordered && !grid) {  // the groups take turns, so that the long rows of all start first
+      const uint32_t groups = call.problem.groups;
+      group = item % groups, first_row = item / groups * call.plan.rows * call.plan.tiles;
+    }
+    // With an early return in place of this, the assembler spills the weights.
+    if (ordered && call.order.passes_over()) first_row = call.problem.batch;
   }
 };
 
-template <class CellType, class RealType, int kShape, int kHidden, bool kApart>
+template <class CellType, class RealType, int kShape, int kHidden, bool kApart,
+          bool kInOrder = false>
 struct Team : BlockPlace {
   using Cell = CellType;
   using Real = RealType;
@@ -56,6 +64,8 @@ struct Team : BlockPlace {
   static constexpr bool kCrewsApart = layout().crews_apart();
   static constexpr bool kOneTileEach = kTiles && kTiles <= kCrews;
 
+  static constexpr bool kOrdered = kInOrder;  // whether it follows the call's RowOrder
+
   static constexpr int hidden = kHidden, blocks = layout().team_blocks(kHidden);
 
   const TensorLaunch& call;
@@ -77,8 +87,12 @@ struct Team : BlockPlace {
   const bool plays_cells = warp * 32 / kCrewThreads < tiles && (kAllCellWarps || warp_has_rows);
 
   JAXRNN_DEVICE Team(const TensorLaunch& call, uint32_t shared)
-      : BlockPlace(call, blocks), call(call), shared(shared) {}
+      : BlockPlace(call, blocks, kOrdered, kGrid || kBulk), call(call), shared(shared) {}
 
+  // The batch row in one of a group's places.
+  JAXRNN_DEVICE int row_at(int of_group, int place) const {
+    return kOrdered ? call.order.row(call.problem, of_group, place) : place;
+  }
   JAXRNN_DEVICE int row_warps() const { return ceil_div(rows * kRowThreads, 32); }  // in a crew
   JAXRNN_DEVICE bool crew_has(Turn turn) const { return turn.tile % kCrews == crew; }
 
@@ -167,8 +181,8 @@ struct Team : BlockPlace {
     if (!call.arrays.lengths) return static_cast<uint32_t>(p.steps);
     uint32_t longest = 0;
     for (int r = lane; r < rows * tiles && first_row + r < p.batch; r += 32) {
-      longest = max(
-          longest, static_cast<uint32_t>(Row(p, call.arrays.lengths, group, first_row + r).length));
+      const Row row(p, call.arrays.lengths, group, row_at(group, first_row + r));
+      longest = max(longest, static_cast<uint32_t>(row.length));
     }
     return largest_of_lanes<32>(longest);
   }

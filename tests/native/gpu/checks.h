@@ -16,6 +16,7 @@ using Jobs = std::vector<Job>;
 void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, int stride,
                      unsigned seed, Jobs& jobs);
 void add_portable_jobs(const std::vector<TestCell>& cells, Jobs& jobs);
+void add_ragged_jobs(const std::vector<TestCell>& cells, const Device& device, Jobs& jobs);
 void add_expand_jobs(Jobs& jobs);
 
 // Runs each pass by the plan that `plan_of` gives it, in place and then in the mode `again`.

@@ -23,7 +23,9 @@ int main(int count, char** arguments) try {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
 
   Jobs jobs;
-  add_tensor_jobs(cells, open_card(), stride, count > 4 ? std::atoi(arguments[4]) : 0, jobs);
+  const Device device = open_card();
+  add_tensor_jobs(cells, device, stride, count > 4 ? std::atoi(arguments[4]) : 0, jobs);
+  add_ragged_jobs(cells, device, jobs);
   add_portable_jobs(cells, jobs);
   add_expand_jobs(jobs);
 

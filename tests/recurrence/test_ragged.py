@@ -1,0 +1,74 @@
+"""What a GPU does so that a batch of short rows costs less than a full one."""
+
+import jax
+import numpy as np
+import pytest
+from cards import CARDS
+from cells import problem_of
+from helpers import assert_same_bits, make_problem
+
+import jaxrnn
+from jaxrnn._layers import joining
+from jaxrnn._recurrence import passes
+from jaxrnn._runtime import native
+
+SPARE = "for short rows, clusters"
+
+
+@pytest.mark.parametrize(
+    ("changes", "spare"),
+    [
+        ({}, True),
+        ({"ragged": False}, False),
+        ({"batch": 64}, False),  # all its teams run at once
+        ({"hidden": 1024}, False),  # no cluster holds it
+        ({"steps": 4}, False),
+    ],
+)
+def test_only_a_long_grid_with_lengths_has_a_spare_plan(changes, spare):
+    problem = problem_of(hidden=256, batch=512, steps=256, ragged=True) | changes
+    plan = native.modules["plan"].plan(problem, "cuda", CARDS["h100"])
+    assert (SPARE in plan["detail"]) == spare
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hidden": 13, "layers": 2, "directions": 2},
+        {"hidden": 14, "layers": 2, "chunk_size": 2, "reverse": True},
+        {"hidden": 15, "proj_size": 4, "directions": 2, "resets": True, "reset_state": True},
+        {"hidden": 17, "proj_size": 4, "directions": 2, "resets": True, "mask": True},
+    ],
+)
+def test_the_gates_are_zeros_past_the_lengths(monkeypatch, options):
+    """A GPU kernel leaves them there, as their gradient. No other test may meet these sizes."""
+    padding = []
+
+    def note(gates, lengths):
+        padding.extend(gates[0, row, max(n, 0) :].ravel() for row, n in enumerate(lengths[0]))
+
+    def noting(settings, problem, workspace, a, shapes, kernel=passes.forward.by_kernel):
+        jax.debug.callback(note, a.gates[0], a.lengths)
+        return kernel(settings, problem, workspace, a, shapes)
+
+    problem = make_problem(lengths=[5, 0, 2], **options)
+    problem.x[1], problem.x[2, 2:] = np.nan, np.nan
+    monkeypatch.setattr(joining, "joins", lambda *_: True)
+    monkeypatch.setattr(passes.forward, "by_kernel", noting)
+    jax.block_until_ready(jax.jit(problem.function("native"))(*problem.arguments))
+    jax.effects_barrier()
+    assert np.concatenate(padding).size
+    assert not np.concatenate(padding).any()
+
+
+@pytest.mark.gpu
+def test_either_plan_is_right_and_repeats_its_bits():
+    batch, steps = 512, 64
+    problem = make_problem(hidden=256, batch=batch, steps=steps, real="float32", lengths=True)
+    records = jaxrnn.explain(problem.with_gradients(), *problem.arguments, problem.cotangents)
+    if not any(SPARE in record.reason for record in records):
+        pytest.skip("this card has no spare plan here")
+    shares = np.random.default_rng(0).random(batch)
+    for lengths in (steps * shares**2.3 + 0.5, steps + 0.9 - shares):
+        ragged = problem.replace(lengths=lengths.astype(np.int32))
+        assert_same_bits(ragged.check(), ragged.run())
