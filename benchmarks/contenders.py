@@ -32,12 +32,15 @@ VARIANTS = {
     "batch-first": "x and y as [B, T, ...]",
     "lengths": "lengths that all equal T",
     "ragged": "lengths uniform between 1 and T",
+    "short": "lengths between 1 and T that fill 0.3 of the batch",
     "resets": "a reset every 32 steps on average",
 }
+_PADDED = frozenset({"ragged", "short"})
 
 
 def masks_of(workload: Workload, variant: str = "default") -> frozenset[str]:
-    return frozenset({variant} & {"ragged", "resets"} | ({"resets"} if workload.resets else set()))
+    always = {"resets"} if workload.resets else set()
+    return frozenset({variant} & {*_PADDED, "resets"} | always)
 
 
 def ours(workload: Workload, variant: str) -> Contender:
@@ -48,8 +51,8 @@ def ours(workload: Workload, variant: str) -> Contender:
         options: dict[str, Any] = {"time_major": time_major}
         if variant in ("native", "xla"):
             options["implementation"] = variant
-        if variant in ("lengths", "ragged"):
-            options["lengths"] = masks["full" if variant == "lengths" else "ragged"]
+        if variant in ("lengths", *_PADDED):
+            options["lengths"] = masks["full" if variant == "lengths" else variant]
         if "resets" in used:
             options["resets"] = masks["resets"] if time_major else masks["resets"].T
         return getattr(jaxrnn, workload.cell)(params, x, **options)[0]
@@ -91,15 +94,15 @@ def scan(workload: Workload, used: frozenset[str] | None = None, unroll: int = 8
             if "resets" in used:
                 state = tuple(jnp.where(inputs["reset"][:, None], 0, s) for s in state)
             state = cell(weights, state, inputs["gates"])
-            if "ragged" in used:  # zero is both the padding of y and a backward row's first state
+            if used & _PADDED:  # zero is both the padding of y and a backward row's first state
                 state = tuple(jnp.where(inputs["valid"][:, None], s, 0) for s in state)
             return state, state[0]
 
         inputs = {"gates": x @ weights["input"] + weights["bias"][None, None]}
         if "resets" in used:
             inputs["reset"] = jnp.roll(masks["resets"], -1 if reverse else 0, axis=0)
-        if "ragged" in used:
-            inputs["valid"] = jnp.arange(workload.steps)[:, None] < masks["ragged"][None]
+        for name in used & _PADDED:
+            inputs["valid"] = jnp.arange(workload.steps)[:, None] < masks[name][None]
         zeros = (jnp.zeros((workload.batch, workload.hidden), x.dtype),) * states
         return jax.lax.scan(step, zeros, inputs, reverse=reverse, unroll=unroll)[1]
 

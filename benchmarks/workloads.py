@@ -138,6 +138,7 @@ def draw(workload: Workload) -> tuple[Tensors, Masks]:
     masks = {
         "full": jnp.full(lengths.shape, w.steps, jnp.int32),
         "ragged": jnp.ceil(jnp.abs(lengths) * w.steps).astype(jnp.int32),
+        "short": jnp.ceil(jnp.abs(lengths) ** (7 / 3) * w.steps).astype(jnp.int32),
         "resets": jnp.abs(resets) < 1 / STEPS_PER_EPISODE,
     }
     return Tensors(jax.tree.map(lambda p: p / math.sqrt(w.hidden), params), x, y), masks
