@@ -1,5 +1,6 @@
 #include "plan/kernel_source.h"
 
+#include "plan/ragged_plan.h"
 #include "program/print.h"
 
 namespace jaxrnn {
@@ -35,9 +36,12 @@ Loop loop_of(const Problem& p, const TensorPlan& plan, const Device& device) {
 std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& device) {
   constexpr const char* kReals[] = {"Half", "Bfloat16", "float", "double"};  // by Dtype
   const Loop loop = std::visit([&](const auto& own) { return loop_of(p, own, device); }, plan);
-  const std::string family = std::holds_alternative<TensorPlan>(plan) ? "tensor" : "portable";
+  const auto* tensor = std::get_if<TensorPlan>(&plan);
+  const std::string family = tensor ? "tensor" : "portable";
+  const bool ordered = tensor && orders_rows(p, *tensor, plan_spare(p, device, plan).has_value());
   // The loop's name tells the passes apart in a profile.
   return "#define JAXRNN_LOOP " + family + (p.backward ? "_backward" : "_forward") +
+         "\n#define JAXRNN_ORDERED " + std::to_string(ordered) +
          "\n#include \"gpu/cell.cuh\"\nnamespace jaxrnn::gpu::chosen {\nusing Real = " +
          kReals[static_cast<int>(p.dtype)] + ";\n" + loop.constants +
          print_cell(*p.program, p.dtype) + "}\n#include \"gpu/" + loop.folder + "/kernels.cuh\"\n";
