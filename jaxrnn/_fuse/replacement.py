@@ -9,8 +9,9 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxrnn._cells.graph import UnsupportedCell
-from jaxrnn._fuse import jaxprs, memory
-from jaxrnn._fuse.jaxprs import Bind, Obstacle
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Bind, Obstacle
+from jaxrnn._fuse import memory
 from jaxrnn._fuse.loop import Loop
 from jaxrnn._fuse.simplify import SimpleGraph
 from jaxrnn._fuse.split import Split
@@ -88,7 +89,15 @@ def _bounded(split: Split, used: Sequence[bool], bind: Bind, chunk_size: int | N
 
     needed = memory.peak(traced(loop.length))
     longest = memory.steps_at_once(loop.length, needed, memory.count_bytes([*avals, *wanted]))
-    chunks = Chunks(loop.length, 0, loop.reverse, chunk_size, needed // loop.length, longest)
+    chunks = Chunks(
+        loop.length,
+        0,
+        loop.reverse,
+        chunk_size,
+        needed // loop.length,
+        longest,
+        len(split.launches),
+    )
 
     def whole(*operands: Any) -> list[Any]:
         consts, carries, xs = operands[: loop.first], operands[loop.first : end], operands[end:]

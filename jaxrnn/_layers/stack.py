@@ -58,6 +58,7 @@ def _run(
         x, results = x.astype(real), []
         if lengths is not None and below:
             # The loop skips these steps, but in xᵀ·d_gates a NaN would survive its zero factor.
+            # The kernels also count on zeros in x·W, which they leave there as its gradient.
             x = jnp.where(part.taken()[..., None], x, 0)
         for layer, keep, *given in zip(params, kept, states, reset_states, strict=True):
             if keep is not None:
@@ -77,7 +78,9 @@ def _run(
         inputs, columns = params[0][0].input.shape
         width = inputs + columns + min(len(params), 2) * columns // options.named.cell.gates
         step_bytes = x.shape[1 - time] * width * real.itemsize
-        chunks = Chunks(schedule.steps, time, backwards[0], options.chunk_size, step_bytes)
+        chunks = Chunks(
+            schedule.steps, time, backwards[0], options.chunk_size, step_bytes, loops=len(params)
+        )
         final, (y, every) = chunks.run(run, shared, states, sequences)
     return y, final, every
 

@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     dtype: str
     exact: bool  # whether the products need true float32
     inference: bool
+    ragged: bool  # whether there are lengths
     groups: int
     batch: int
     steps: int
@@ -58,28 +59,19 @@ def _call(
     """The outputs in their own structure, the cell's final states, and the totals."""
     held = sum(i.kind is Kind.HELD for i in loop.form.inputs)
     sequences, scratch = _present(outputs), jax.ShapeDtypeStruct((workspace,), jnp.uint8)
-    fields = (
-        _DTYPES.index(problem.dtype),
-        problem.exact,
-        *problem[4:8],
-        loop.time_major,
-        loop.reverse,
-    )
-    features = [problem.features] if problem.features else []
+    fields = (_DTYPES.index(problem.dtype), problem.exact, *problem[5:9])
+    # x·W, the saved gates and their gradient take turns in one buffer.
+    shared = 0 if loop.moving is None or problem.features else len(loop.form.cell.products)
     values = iter(
         call_kernel(
             target,
             operands,
             [*sequences, *states, *[states[0]] * held, totals, scratch],
-            # x·W, the saved gates and their gradient take turns in one buffer.
-            aliases={
-                i: i
-                for i in range(
-                    0 if loop.moving is None or features else len(loop.form.cell.products)
-                )
-            },
+            aliases={i: i for i in range(shared)},
             program=np.array(problem.program, np.int64),
-            problem=np.array([*fields, *features], np.int64),
+            problem=np.array([*fields, loop.time_major, loop.reverse], np.int64),
+            **({"ragged": True} if problem.ragged else {}),
+            **({"features": np.int64(problem.features)} if problem.features else {}),
         )
     )
     outputs = jax.tree.map(lambda _: next(values), outputs)

@@ -72,7 +72,7 @@ Sizes = dict[str, tuple[Any, ...]]  # a letter of a layout -> the sizes of its a
 
 def _with_features(problem: calls.Problem, platform: str, x: Any) -> calls.Problem:
     """The problem whose loop forms x·W, if that is faster on this device."""
-    if x is None or min(problem[4:8]) < 1 or not (device := native.device(platform)):
+    if x is None or min(problem[5:9]) < 1 or not (device := native.device(platform)):
         return problem
     inside = problem._replace(features=factors.features_of(x))
     return inside if native.modules["plan"].gains_by_features(inside._asdict(), device) else problem
@@ -149,6 +149,7 @@ class _Pass(Operation[Settings]):
             settings.form.real.name,
             settings.exact,
             settings.moving is None,
+            named.lengths is not None,
             *(n if isinstance(n, int) else -1 for n in (groups, size["b"], size["t"], size["h"])),
         )
         if not (self.is_backward or settings.any_device):

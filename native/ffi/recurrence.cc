@@ -13,8 +13,7 @@ constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64};  /
 Failure read_attributes(const ffi::Dictionary& attrs, Problem& p) {
   const auto words = attrs.get<ffi::Span<const int64_t>>("program");
   const auto fields = attrs.get<ffi::Span<const int64_t>>("problem");
-  if (!words || !fields || fields->size() < 8 || fields->size() > 9)
-    return "the call needs a program and a problem";
+  if (!words || !fields || fields->size() != 8) return "the call needs a program and a problem";
   const Program* program;
   if (Failure failure = intern_program(words->begin(), words->size(), program)) return failure;
   const auto field = [&](int i) { return (*fields)[i]; };
@@ -24,7 +23,11 @@ Failure read_attributes(const ffi::Dictionary& attrs, Problem& p) {
        program->backward, field(1) != 0, field(2),
        field(3),          field(4),      field(5)};
   p.time_major = field(6), p.reverse = field(7);
-  p.features = fields->size() > 8 ? field(8) : 0;
+  p.ragged = attrs.contains("ragged");
+  if (attrs.contains("features")) {
+    const auto features = attrs.get<int64_t>("features");
+    p.features = features ? *features : -1;
+  }
   if (p.features < 0 || p.features > INT16_MAX || (p.features && p.cell.products != 1))
     return "the problem's features do not suit its program";
   return {};

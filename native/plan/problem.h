@@ -81,8 +81,9 @@ struct CellSizes {
   int burden;    // on a thread's registers: 4 for an LSTM, and one more for each further number
   bool bounded;  // forward: whether the program knows a bound on state 0
   int products;
-  int reductions;  // the segments that end in some
-  int carried;     // the numbers that a unit keeps from one segment for a later one
+  int reductions;              // the segments that end in some
+  int carried;                 // the numbers that a unit keeps from one segment for a later one
+  const ProductShape* shapes;  // of the products
 
   constexpr int phases() const { return products ? products : 1; }
   constexpr int segments() const { return phases() + reductions; }
@@ -104,6 +105,7 @@ struct Problem {
   bool time_major = false;
   bool reverse = false;
   bool inference = false;  // a forward pass that saves nothing; only the estimates of speed use it
+  bool ragged = false;     // the call has lengths, and room to order its rows by them
   // If not 0, the forward loop forms x·W itself, and input 0 is x: real [V, B, T, features], or
   // time major.
   int64_t features = 0;
@@ -119,7 +121,8 @@ struct Workspace {
 };
 
 // The program says how many there are of each kind, and gives each sequence's form. Past a row's
-// length, inputs are never read and outputs are written as zeros.
+// length, inputs are never read and outputs are written as zeros. A kernel may skip the gates that
+// it gives, whose padding must be zeros beforehand.
 struct Arrays {
   const void* recurrent[kMostProducts];  // real [V, D, rows, columns]
   const void* vectors;                   // acc [V, D, K, H]
@@ -132,6 +135,11 @@ struct Arrays {
   void* workspace;
   const void* input_weights;  // with `features`: real [V, features, D, columns]
 };
+
+template <class Int>
+JAXRNN_INLINE Int clamped(Int length, Int steps) {
+  return length < 0 ? 0 : length > steps ? steps : length;
+}
 
 // Where one batch row of one group lies. A position times an array's width is an offset into it.
 // Each row counts its steps from its own start, so a reversed row begins at its last valid time.
@@ -147,7 +155,7 @@ struct Row {
     origin = first * p.directions + direction;
     stride = (p.time_major ? p.batch : 1) * p.directions;
     length = lengths ? lengths[set * p.batch + row] : p.steps;
-    length = length < 0 ? 0 : length > p.steps ? p.steps : length;
+    length = clamped(length, p.steps);
     reversed = p.reverse || direction == 1;
   }
 

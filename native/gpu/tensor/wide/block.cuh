@@ -36,11 +36,14 @@ struct WideBlock : BlockPlace {
 
   JAXRNN_DEVICE int own_row(int half) const { return lane / 4 + 8 * half; }
 
+  // Found anew each time, so that the loop keeps no registers for it.
+  JAXRNN_DEVICE BlockPlace place() const { return {call, blocks}; }
+
   JAXRNN_DEVICE bool has(int tile_row) const {
-    return tile_row < call.plan.rows && first_row + tile_row < call.problem.batch;
+    return tile_row < call.plan.rows && place().first_row + tile_row < call.problem.batch;
   }
   JAXRNN_DEVICE Row row(int tile_row) const {
-    return {call.problem, call.arrays.lengths, group, first_row + tile_row};
+    return {call.problem, call.arrays.lengths, place().group, place().first_row + tile_row};
   }
   JAXRNN_DEVICE Cursor cursor(int tile_row) const {
     if (!has(tile_row)) return {0, 0};

@@ -124,8 +124,9 @@ class WideCells {
 
   // One of them in a float array of shape [V, D, B, blocks, H].
   JAXRNN_DEVICE float* unit_in(const void* array, int half, int i, int blocks = 1) const {
+    const BlockPlace place = block_.place();
     const int64_t row =
-        block_.group * block_.call.problem.batch + block_.first_row + block_.own_row(half);
+        place.group * block_.call.problem.batch + place.first_row + block_.own_row(half);
     return static_cast<float*>(const_cast<void*>(array)) + row * blocks * T::hidden + block_.unit +
            i;
   }
