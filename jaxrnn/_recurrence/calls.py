@@ -10,7 +10,6 @@ import numpy as np
 from jaxrnn._cells import program
 from jaxrnn._cells.cell import Form, Kind
 from jaxrnn._core.primitive import call_kernel
-from jaxrnn._recurrence import factors
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Loop, Operands, Results, flat
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")  # as in native/plan/problem.h
@@ -28,11 +27,15 @@ class Problem(NamedTuple):
     batch: int
     steps: int
     hidden: int
-    features: int = 0  # of x, if the kernel forms x·W
+    features: int = 0  # of x, if the kernel forms x·W: a multiple of 8
 
 
 def _present(*arrays: Any) -> list[Any]:
     return [a for a in flat(arrays) if a is not None]
+
+
+def _padded(array: Any, axis: int, size: int) -> Any:
+    return jnp.pad(array, [(0, (size - n) * (i == axis)) for i, n in enumerate(array.shape)])
 
 
 def _split_inputs(form: Form, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -83,7 +86,7 @@ def forward(loop: Loop, problem: Problem, workspace: Any, a: Operands, shapes: R
     sequences, held = _split_inputs(loop.form, a.inputs)
     operands = [*a.gates, *sequences, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
     if problem.features:
-        x, w = factors.padded(a.x, a.w)
+        x, w = (_padded(factor, axis, problem.features) for factor, axis in ((a.x, 3), (a.w, 1)))
         operands = [x, *operands[1:], w]
     written = (shapes.residuals, shapes.outputs)
     (residuals, outputs), states, _ = _call(

@@ -4,36 +4,26 @@ The product stays in the program, and the gradients flow through it. Where the k
 factors, nothing reads it, and XLA drops it.
 """
 
-from typing import Any
-
-import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._recurrence.arrays import Loop, Operands
+from jaxrnn._recurrence import arrays, passes
+from jaxrnn._recurrence.arrays import Operands
+from jaxrnn._runtime import native
 
-# No kernel gains outside these, so such a loop is spared the two operands.
-_FEWEST_ROWS, _MOST_UNITS, _MOST_FEATURES = 256, 128, 128
-_STEP = 8  # the kernel's count of features is a multiple of this
+_FEWEST_ROWS = 64  # fewer never gain, so the device need not be asked
 
 
-def offered(loop: Loop, a: Operands, x: Array, w: Array) -> Operands:
-    """`a`, whose first gates are x [*, I] times w [I, D, G*H]."""
-    gates = a.gates[0]
-    if len(a.gates) > 1 or not all(isinstance(n, int) for n in (*x.shape, *w.shape)):
+def offered(settings: passes.Settings, a: Operands, x: Array, w: Array) -> Operands:
+    """`a`, whose first gates are x [*, I] times w [I, D, G*H], with those two if they would help.
+
+    The lowering asks again, for each device's own shard.
+    """
+    form, rows = settings.form, x.shape[settings.time_major]
+    known = all(isinstance(n, int) for n in (*x.shape, *w.shape))
+    whole = len(a.gates) == 1 and w.shape[-1] == a.gates[0].shape[-1]
+    if not (known and whole and rows >= _FEWEST_ROWS and {x.dtype, w.dtype} == {form.real}):
         return a
-    rows, units = x.shape[loop.time_major], gates.shape[-1] // loop.form.cell.gates
-    fits = rows >= _FEWEST_ROWS and units <= _MOST_UNITS and 0 < len(w) <= _MOST_FEATURES
-    if not fits or w.shape[-1] != gates.shape[-1] or {x.dtype, w.dtype} != {loop.form.real}:
+    if settings.implementation == "xla" or form.cell.refusal or native.why_unavailable("cuda"):
         return a
-    return a._replace(x=lax.stop_gradient(x), w=lax.stop_gradient(w))
-
-
-def features_of(x: Any) -> int:
-    """As the kernel counts them."""
-    return int(x.shape[-1] + -x.shape[-1] % _STEP)
-
-
-def padded(x: Any, w: Any) -> tuple[Array, Array]:
-    """x [V, *, I] and W [V, I, D, G*H], with zeros up to that count."""
-    none, more = (0, 0), (0, features_of(x) - x.shape[-1])
-    return jnp.pad(x, (none, none, none, more)), jnp.pad(w, (none, more, none, none))
+    problem, _ = passes.forward.problem(settings, "cuda", arrays.flat(a._replace(x=x, w=w)))
+    return a._replace(x=lax.stop_gradient(x), w=lax.stop_gradient(w)) if problem.features else a

@@ -23,7 +23,7 @@ from jaxrnn._cells.cell import Form, Input, Kind, Product
 from jaxrnn._cells.derivation import derive
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
-from jaxrnn._recurrence import arrays, calls, factors, reference
+from jaxrnn._recurrence import arrays, calls, reference
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals, Results
 from jaxrnn._recurrence.products import contract, resized
 from jaxrnn._runtime import native
@@ -72,9 +72,9 @@ Sizes = dict[str, tuple[Any, ...]]  # a letter of a layout -> the sizes of its a
 
 def _with_features(problem: calls.Problem, platform: str, x: Any) -> calls.Problem:
     """The problem whose loop forms x·W, if that is faster on this device."""
-    if x is None or min(problem[5:9]) < 1 or not (device := native.device(platform)):
+    if x is None or min(*problem[5:9], x.shape[-1]) < 1 or not (device := native.device(platform)):
         return problem
-    inside = problem._replace(features=factors.features_of(x))
+    inside = problem._replace(features=x.shape[-1] + -x.shape[-1] % 8)
     return inside if native.modules["plan"].gains_by_features(inside._asdict(), device) else problem
 
 

@@ -56,7 +56,7 @@ struct WideLayout : Tiling {
   // For a thread's four units of two rows. The terms are those with which no named cell spills.
   constexpr int cell_registers() const {
     return 8 * (states + totals + gates) + 4 * (areas.numbers + vectors) + (scaled ? 40 : 32) +
-           (areas.features ? 6 * gates : 0) + (ragged ? 8 : 0);
+           (areas.features ? 8 * gates : 0) + (ragged ? 8 : 0);
   }
   constexpr bool exists() const {
     return gates > 0 && gates <= kMostGates && !segmented() && areas.per_unit &&

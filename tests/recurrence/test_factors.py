@@ -10,6 +10,7 @@ from cards import CARDS
 from helpers import assert_close, make_problem
 
 import jaxrnn
+from jaxrnn._layers.stack import run_stack
 from jaxrnn._runtime import native as _native
 
 WIDE = {"batch": 4096, "steps": 3, "inputs": 7, "hidden": 32}
@@ -20,7 +21,16 @@ def card(monkeypatch):
     """Programs for CUDA are lowered as if JAX's default device had these limits."""
     limits = dict(CARDS["h100"])
     monkeypatch.setattr(_native, "device", lambda platform: limits if platform == "cuda" else None)
-    return limits
+    run_stack.clear_cache()  # a trace depends on the device
+    yield limits
+    run_stack.clear_cache()
+
+
+@pytest.fixture
+def any_card(request):
+    """The GPU, or else a CPU whose programs carry factors that no kernel takes."""
+    if jax.default_backend() == "cpu":
+        request.getfixturevalue("card")
 
 
 def lowered(function, *arguments):
@@ -52,9 +62,10 @@ def test_other_problems_give_it_the_product(changes):
 
 
 def test_a_card_without_tensor_cores_gets_the_product(card):
-    card["tensor_cores"] = False
     p = make_problem(**WIDE)
-    assert len(first_operand(lowered(p.function(), *p.arguments))) == 5
+    traced = jax.jit(p.function()).trace(*p.arguments)
+    card["tensor_cores"] = False
+    assert len(first_operand(traced.lower(lowering_platforms=("cuda",)).as_text())) == 5
 
 
 @pytest.mark.usefixtures("card")
@@ -81,9 +92,9 @@ def test_a_fused_loop_gives_the_kernel_x_unless_that_product_must_be_exact(preci
     assert first_operand(lowered(jaxrnn.fuse(loop, implementation="native"), *arguments)) == shape
 
 
+@pytest.mark.usefixtures("any_card")
 @pytest.mark.parametrize(("layer", "real"), [("lstm", "bfloat16"), ("gru", "float32")])
 def test_results_and_gradients(layer, real):
-    """On any back end: where no kernel takes the factors, they must change nothing."""
     p = make_problem(layer, real=real, directions=2, lengths=True, resets=True, **WIDE)
     p.check()
     if jax.default_backend() == "gpu" and (_native.device("cuda") or {}).get("tensor_cores"):
@@ -91,6 +102,7 @@ def test_results_and_gradients(layer, real):
         assert forward.plan["features"] == 8
 
 
+@pytest.mark.usefixtures("any_card")
 def test_an_ensemble_has_factors_for_each_member():
     members = [make_problem("gru", seed=seed, state=False, **WIDE) for seed in (0, 1)]
     x = members[0].x

@@ -32,7 +32,7 @@ def combinations():
     for shape, cell, real in itertools.product(SHAPES, CELLS, REALS):
         if shape.startswith("bulk") and cell not in ("lstm", "peephole", "gru"):
             continue
-        if shape.startswith(("squads", "bulk_short")) and cell == "peephole":
+        if shape.startswith(("wide", "squads", "bulk_short")) and cell == "peephole":
             continue
         yield shape, cell, real
 

@@ -10,8 +10,8 @@ namespace jaxrnn::gpu {
 template <class T>
 JAXRNN_DEVICE void play_wide(const T& block) {
   Carrier<T> carrier(block);
-  WideProduct<T> product(block);
   WideCells<T> cells(block);
+  WideProduct<T> product(block);  // last, since its weights leave few registers
   typename WideProduct<T>::Given given = {};
   typename WideProduct<T>::Taken taken;
 
@@ -31,12 +31,12 @@ JAXRNN_DEVICE void play_wide(const T& block) {
   };
 
   cells.begin(given);
-  meet(0);
 #pragma unroll 1
-  for (uint32_t round = 0; round != block.steps; ++round) {
+  for (uint32_t round = 0;; ++round) {
+    meet(round);
+    if (round == block.steps) break;
     product.multiply(round, taken);
     cells.run(round, taken, given);
-    meet(round + 1);
   }
   if constexpr (T::kBackward) {
     product.multiply(block.steps, taken);
