@@ -131,7 +131,8 @@ def check(job: Job) -> tuple[str, set[str]]:
         return str(error), set()
     if "spill" in log and not job.may_spill:
         return log, set()
-    accesses = strong_accesses(image) if "gpu/tensor/" in job.source else set()
+    has_packets = "gpu/tensor/kernels.cuh" in job.source  # the wide kernel sends none
+    accesses = strong_accesses(image) if has_packets else set()
     torn = sorted(access for access in accesses if ".128" not in access)
     return f"a packet moves by {', '.join(torn)}" if torn else "", accesses
 
