@@ -68,7 +68,8 @@ class BackwardProduct {
       if (chunk < P::kHeld) multiply<P>(d, chunk, b);
       send(d, chunk, turn);
     };
-    if (T::kCluster && P::kHeld > kChunks && chunks == kPorts && team_.warp >= kWarps / 2) {
+    if (T::kCluster && T::kPhases == 1 && kPorts > kChunks && chunks == kPorts &&
+        team_.warp >= kWarps / 2) {
       // Half the warps take the second panel first, so that not all read shared memory at once.
       for_each<kPorts>([&](int i) { compute(kPorts - 1 - i); });
     } else {

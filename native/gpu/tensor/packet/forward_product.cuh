@@ -191,7 +191,7 @@ class ForwardProduct {
     if (T::kTiles == 1) team_.meet_cells(turn);
     if (T::kTiles == 1 && T::kRolesApart) pause(100);
     if (!kEarly) state_.request(inbox_.address(turn), chunks);
-    if (P::kSent > kChunks && chunks > kChunks) {
+    if (P::kSent > kChunks && (T::kPhases > 1 || chunks > kChunks)) {
       panel(0, true, turn, kChunks);
       panel(kChunks, kEarly, team_.after(turn), 0);
     } else {
