@@ -19,6 +19,16 @@ Failure prepare_wave(const Module& module, const TensorLaunch& call, const Layou
   return launch_kernel(module, "tensor_pack", geometry, stream, &call);
 }
 
+Failure prepare_wave(const Module& module, const TensorLaunch& call, const StreamedLayout& layout,
+                     Stream stream) {
+  const int blocks = call.plan.blocks;
+  const int64_t packets = call.items * layout.ring_packets(blocks, call.plan.tiles);
+  if (Failure failure = clear_memory(call.ring, packets * kPacketBytes, stream)) return failure;
+  if (!layout.packs() || call.new_groups() == 0) return {};
+  const Geometry geometry{int64_t{call.new_groups()} * blocks, StreamedLayout::kPackerThreads};
+  return launch_kernel(module, "tensor_pack", geometry, stream, &call);
+}
+
 template <class Layout>
 Failure launch_waves(const Module& module, TensorLaunch call, const Layout& layout,
                      const Device& device, Stream stream) {
@@ -27,9 +37,9 @@ Failure launch_waves(const Module& module, TensorLaunch call, const Layout& layo
   call.ring = static_cast<char*>(call.weights) + weights * kPacketBytes;
   const int total = static_cast<int>(call.problem.groups) * plan.shares;
   const char* name = call.problem.backward ? "tensor_backward" : "tensor_forward";
-  const int threads = layout.wide()        ? 32 * layout.units / kWarpUnits
-                      : device.roles_apart ? 2 * kThreads
-                                           : kThreads;
+  const int threads = layout.wide()                              ? 32 * layout.units / kWarpUnits
+                      : device.roles_apart && !layout.streamed() ? 2 * kThreads
+                                                                 : kThreads;
   for (; call.first_item < total; call.first_item += plan.teams) {
     call.items = std::min(plan.teams, total - call.first_item);
     if (Failure failure = prepare_wave(module, call, layout, stream)) return failure;

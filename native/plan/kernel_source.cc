@@ -22,6 +22,10 @@ Loop loop_of(const Problem&, const PortablePlan& plan, const Device&) {
 Loop loop_of(const Problem& p, const TensorPlan& plan, const Device& device) {
   const std::string sizes =
       constant("int", "kShape", plan.shape) + constant("int", "kHidden", p.hidden);
+  if (tiling_of(p, plan.shape).streamed()) {
+    const StreamedLayout layout{kShapes[plan.shape], p.cell, p.dtype, p.backward, p.hidden};
+    return {sizes + constant("int", "kSlots", layout.slots(plan.shared_bytes)), "tensor/streamed"};
+  }
   if (!tiling_of(p, plan.shape).wide())
     return {sizes + constant("bool", "kRolesApart", device.roles_apart), "tensor"};
   const Areas areas = areas_of(p);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "plan/streamed_cost.h"
 #include "program/program.h"
 
 namespace jaxrnn {
@@ -123,6 +124,10 @@ Step step_of(const WideLayout& l, const TensorPlan& plan, const StepCosts& c) {
   return {step * ceil_div(plan.waves, together) / plan.waves, 0};
 }
 
+Step step_of(const StreamedLayout& l, const TensorPlan& plan, const StepCosts& c) {
+  return {streamed_step(l, plan, c), 0};
+}
+
 // What all rows read and write in one step.
 double megabytes(const Problem& p) {
   double bytes = 0;
@@ -147,7 +152,9 @@ double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepC
   const Step step =
       with_layout(p, plan.shape, [&](const auto& layout) { return step_of(layout, plan, costs); });
   const double weights = weights_of(p);
-  const double packing = 3 + weights * (size_of(p.dtype) + 2) / 1.8e6;
+  const bool packs = with_layout(
+      p, plan.shape, [&](const auto& layout) { return weight_packets(layout, plan.blocks) > 0; });
+  const double packing = 3 + packs * weights * (size_of(p.dtype) + 2) / 1.8e6;
   const double panels = static_cast<double>(plan.blocks) * l.units * l.units / kPanelWeights;
   const double start = 3 + 2 * panels + (l.grid() ? 3 : 0) + (l.bulk() ? 4 : 0);
   const double work = plan.waves * std::max(step.latency, plan.tiles * step.turn);

@@ -4,6 +4,7 @@
 #include "plan/bulk_layout.h"
 #include "plan/packet_layout.h"
 #include "plan/row_order.h"
+#include "plan/streamed_layout.h"
 #include "plan/wide_layout.h"
 
 namespace jaxrnn {

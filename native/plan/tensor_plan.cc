@@ -9,9 +9,6 @@
 namespace jaxrnn {
 namespace {
 
-// The workspace is sized before the device is known, so no grid is larger than this.
-constexpr int kLargestGrid = 192;
-
 // The blocks of a team, or 0 if the shape cannot take the problem on any device.
 template <class Layout>
 int team_blocks(const Problem& p, const Layout& layout) {
@@ -23,9 +20,10 @@ int team_blocks(const Problem& p, const Layout& layout) {
   return layout.team_blocks(static_cast<int>(p.hidden));
 }
 
-// More tiles than the batch fills never help.
+// More tiles than the batch fills never help, but a streamed shape may be the only one that fits.
 bool takes_tiles(const Problem& p, const Tiling& layout, int tiles) {
-  const bool useful = p.batch == kUnknown || tiles <= ceil_div(p.batch, layout.rows());
+  const bool useful =
+      layout.streamed() || p.batch == kUnknown || tiles <= ceil_div(p.batch, layout.rows());
   return useful && (layout.tiles ? tiles == layout.tiles : tiles <= layout.most_tiles());
 }
 
@@ -40,9 +38,23 @@ int resident_teams(const Device& device, Exchange exchange, int blocks) {
       if (!device.warpgroups || !device.roles_apart) return 0;
       [[fallthrough]];
     case Exchange::kGrid:
+    case Exchange::kStreamed:
       return device.cooperative ? std::min(device.multiprocessors, kLargestGrid) / blocks : 0;
   }
   return 0;
+}
+
+// Where some device could hold the weights, a streamed shape gets no room of its own.
+bool borrows_room(const Problem& p, const Tiling& layout) {
+  return layout.streamed() && p.hidden <= kLargestHeld;
+}
+
+template <class Layout>
+bool has_room(Problem p, const Layout& layout, const TensorPlan& plan) {
+  p.ragged = false;
+  const int64_t packets = p.groups * weight_packets(layout, plan.blocks) +
+                          plan.teams * layout.ring_packets(plan.blocks, plan.tiles);
+  return packets * kPacketBytes <= tensor_workspace(p).bytes(p);
 }
 
 template <class Layout>
@@ -76,6 +88,7 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
                   static_cast<int>(waves),
                   shared_bytes,
                   0};
+  if (borrows_room(p, layout) && !has_room(p, layout, plan)) return {};
   plan.microseconds = tensor_microseconds(p, plan);
   return plan;
 }
@@ -83,7 +96,7 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
 template <class Layout>
 void make_room(Workspace& workspace, const Problem& p, const Layout& layout) {
   const int blocks = team_blocks(p, layout);
-  if (blocks == 0) return;
+  if (blocks == 0 || borrows_room(p, layout)) return;
   for (int tiles = 1; tiles <= layout.most_tiles(); ++tiles) {
     if (!takes_tiles(p, layout, tiles)) continue;
     int64_t teams = kLargestGrid / blocks;
@@ -155,26 +168,30 @@ Workspace tensor_workspace(const Problem& p) {
 
 Choice describe(const TensorPlan& plan, const Problem& p) {
   const Tiling layout = tiling_of(p, plan.shape);
-  const char* names[] = {"block", "cluster", "grid", "grid", "block"};
+  const char* names[] = {"block", "cluster", "grid", "grid", "block", "grid"};
   const auto count = [](int n, const char* noun) {
     return std::to_string(n) + " " + noun + (n == 1 ? "" : "s");
   };
   const bool preferred = plan.microseconds <= scan_microseconds(p);
-  return {names[static_cast<int>(layout.exchange)],
-          count(plan.teams, "team") + " of " + count(plan.blocks, "block") + " of " +
-              count(layout.units, "unit") + ", " + count(plan.tiles, "tile") + " of " +
-              count(plan.rows, "row") + ", " + count(plan.waves, "wave"),
-          preferred,
-          preferred ? "the recurrent weights stay on the tensor cores for all steps"
-                    : "one matrix product a step is faster for so few steps or so many rows",
-          {{"teams", plan.teams},
-           {"blocks", plan.blocks},
-           {"units", layout.units},
-           {"tiles", plan.tiles},
-           {"rows", plan.rows},
-           {"waves", plan.waves},
-           {"shape", plan.shape},
-           {"shared_bytes", plan.shared_bytes}}};
+  const char* reason =
+      layout.streamed()
+          ? "the chip keeps what it can of the recurrent weights, and streams the rest"
+          : "the recurrent weights stay on the tensor cores for all steps";
+  return {
+      names[static_cast<int>(layout.exchange)],
+      count(plan.teams, "team") + " of " + count(plan.blocks, "block") + " of " +
+          count(layout.units, "unit") + ", " + count(plan.tiles, "tile") + " of " +
+          count(plan.rows, "row") + ", " + count(plan.waves, "wave"),
+      preferred,
+      preferred ? reason : "one matrix product a step is faster for so few steps or so many rows",
+      {{"teams", plan.teams},
+       {"blocks", plan.blocks},
+       {"units", layout.units},
+       {"tiles", plan.tiles},
+       {"rows", plan.rows},
+       {"waves", plan.waves},
+       {"shape", plan.shape},
+       {"shared_bytes", plan.shared_bytes}}};
 }
 
 }  // namespace jaxrnn

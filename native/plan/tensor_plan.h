@@ -18,6 +18,8 @@ template <class Visitor>
 auto with_layout(const Problem& p, int shape, Visitor visit) {
   const Shape& s = kShapes[shape];
   if (s.exchange == Exchange::kBulk) return visit(BulkLayout{s, p.cell, p.dtype, p.backward});
+  if (s.exchange == Exchange::kStreamed)
+    return visit(StreamedLayout{s, p.cell, p.dtype, p.backward, p.hidden});
   if (s.exchange == Exchange::kWide)
     return visit(WideLayout{s, p.cell, p.dtype, p.backward, p.hidden, areas_of(p)});
   return visit(PacketLayout{s, p.cell, p.dtype, p.backward});

@@ -14,11 +14,12 @@ namespace jaxrnn {
 
 // How a team's blocks pass data.
 enum class Exchange {
-  kBlock,    // not at all
-  kCluster,  // through distributed shared memory
-  kGrid,     // through L2, a packet to a thread
-  kBulk,     // through L2, in bulk copies: a longer trip, but far more rows at a time
-  kWide,     // not at all, and the block takes more rows, without roles
+  kBlock,     // not at all
+  kCluster,   // through distributed shared memory
+  kGrid,      // through L2, a packet to a thread
+  kBulk,      // through L2, in bulk copies: a longer trip, but far more rows at a time
+  kWide,      // not at all, and the block takes more rows, without roles
+  kStreamed,  // through L2, and so do the weights that the block cannot hold
 };
 
 struct Shape {
@@ -34,6 +35,9 @@ struct Shape {
 };
 
 constexpr int kLargestBlock = 128;  // the most units that one block holds whole
+constexpr int kLargestHeld = 2048;  // and that a team does
+// The workspace is sized before the device is known, so no grid has more blocks than this.
+constexpr int kLargestGrid = 192;
 constexpr int kWideRows = 16;
 
 // clang-format off
@@ -54,6 +58,11 @@ inline constexpr Shape kShapes[] = {
     {Exchange::kBulk,       16,     0,     2,     4,    true},
     {Exchange::kBulk,       16,     0,     2,     4},
     {Exchange::kWide,      128,     1,     4,     1,    true},
+    {Exchange::kStreamed,   16,     2,     2,     4},
+    {Exchange::kStreamed,   24,     2,     3,     4},
+    {Exchange::kStreamed,   32,     1,     4,     4},
+    {Exchange::kStreamed,   32,     2,     4,     4},
+    {Exchange::kStreamed,   64,     2,     4,     4},
 };
 // clang-format on
 constexpr int kShapeCount = std::size(kShapes);
@@ -88,7 +97,8 @@ struct Tiling : Shape {
   constexpr bool segmented() const { return phases > 1 || reductions > 0; }
   constexpr bool bulk() const { return exchange == Exchange::kBulk; }
   constexpr bool wide() const { return exchange == Exchange::kWide; }
-  constexpr bool grid() const { return exchange == Exchange::kGrid || bulk(); }
+  constexpr bool streamed() const { return exchange == Exchange::kStreamed; }
+  constexpr bool grid() const { return exchange == Exchange::kGrid || bulk() || streamed(); }
 
   // A tile has a cell thread for every unit, and no more rows than the MMA has columns. Where that
   // leaves threads over, they form a second *crew*, which takes every other tile.
@@ -96,7 +106,7 @@ struct Tiling : Shape {
   // From one of a thread's units to the next. Neighbouring lanes must fill whole sectors.
   constexpr int unit_step() const { return bulk() ? 1 : row_threads(); }
   constexpr int rows() const {
-    return wide() ? kWideRows : std::min(bulk() ? 32 : 8, kThreads / row_threads());
+    return wide() ? kWideRows : std::min(bulk() || streamed() ? 32 : 8, kThreads / row_threads());
   }
   constexpr int crew_threads() const { return rows() * row_threads(); }
   constexpr int crews() const { return kThreads / crew_threads(); }

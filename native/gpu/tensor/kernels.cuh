@@ -40,11 +40,4 @@ extern "C" __global__ __launch_bounds__(1024, 1) void tensor_pack(
   pack_weights<ChosenTeam>(call);
 }
 
-#if JAXRNN_ORDERED
-extern "C" __global__ __launch_bounds__(RowOrder::kThreads, 1) void tensor_order(
-    const __grid_constant__ TensorLaunch call) {
-  order_rows(call);
-}
-#endif
-
 }  // namespace jaxrnn::gpu

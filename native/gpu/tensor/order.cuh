@@ -53,4 +53,11 @@ JAXRNN_DEVICE void order_rows(const TensorLaunch& call) {
   if (index == 0 && call.order.choice) choose_plan(call, rows);
 }
 
+#if JAXRNN_ORDERED
+extern "C" __global__ __launch_bounds__(RowOrder::kThreads, 1) void tensor_order(
+    const __grid_constant__ TensorLaunch call) {
+  order_rows(call);
+}
+#endif
+
 }  // namespace jaxrnn::gpu

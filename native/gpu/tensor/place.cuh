@@ -11,7 +11,7 @@ class ThreadPlace {
  public:
   JAXRNN_DEVICE ThreadPlace(const T& team, int tile)
       : call_(team.call),
-        block_(team.call, T::blocks, T::kOrdered, T::kGrid || T::kBulk),
+        block_(team.call, T::blocks, T::kOrdered, T::layout().grid()),
         unit_(block_.rank * T::kUnits + team.local_unit),
         row_(block_.first_row + tile * team.rows + team.tile_row),
         has_row(team.tile_row < team.rows && row_ < call_.problem.batch),

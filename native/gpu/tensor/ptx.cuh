@@ -102,6 +102,24 @@ JAXRNN_DEVICE void load_matrices(uint32_t (&b)[2], uint32_t address) {
                : "memory");
 }
 
+// Likewise four, a word each. Of a transposed one, a lane gets two rows of column lane / 4.
+template <bool kTransposed>
+JAXRNN_DEVICE Packet load_four_matrices(uint32_t address) {
+  Packet v;
+#define JAXRNN_LOAD(how)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)                           \
+               : "r"(address)                                                         \
+               : "memory")
+  if constexpr (kTransposed) {
+    JAXRNN_LOAD(".trans");
+  } else {
+    JAXRNN_LOAD("");
+  }
+#undef JAXRNN_LOAD
+  return v;
+}
+
 JAXRNN_DEVICE float approximate_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -27,7 +27,7 @@ class Records {
  public:
   // Inputs are called into L2 this many steps before they are needed, which must outlast a trip to
   // HBM, and into registers one turn before.
-  static constexpr int kPrefetchSteps = T::kBulk ? 2 : 6;
+  static constexpr int kPrefetchSteps = T::kStreamed ? 1 : T::kBulk ? 2 : 6;
 
   Cursor cursor;
   float states[T::kWidth][T::kStates];

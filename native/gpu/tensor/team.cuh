@@ -49,9 +49,15 @@ struct Team : BlockPlace {
   static constexpr bool kBlock = kExchange == Exchange::kBlock,
                         kCluster = kExchange == Exchange::kCluster,
                         kGrid = kExchange == Exchange::kGrid, kBulk = kExchange == Exchange::kBulk;
-  using Layout = std::conditional_t<kBulk, BulkLayout, PacketLayout>;
+  static constexpr bool kStreamed = kExchange == Exchange::kStreamed;
+  using Layout = std::conditional_t<kStreamed, StreamedLayout,
+                                    std::conditional_t<kBulk, BulkLayout, PacketLayout>>;
   static constexpr Layout layout() {
-    return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>, kBackward};
+    if constexpr (kStreamed) {
+      return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>, kBackward, kHidden};
+    } else {
+      return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>, kBackward};
+    }
   }
   static constexpr bool kScaled = layout().scaled, kSelfScaled = layout().self_scaled;
   static constexpr int kWidth = layout().width, kUnitStep = layout().unit_step(),
@@ -87,7 +93,7 @@ struct Team : BlockPlace {
   const bool plays_cells = warp * 32 / kCrewThreads < tiles && (kAllCellWarps || warp_has_rows);
 
   JAXRNN_DEVICE Team(const TensorLaunch& call, uint32_t shared)
-      : BlockPlace(call, blocks, kOrdered, kGrid || kBulk), call(call), shared(shared) {}
+      : BlockPlace(call, blocks, kOrdered, layout().grid()), call(call), shared(shared) {}
 
   // The batch row in one of a group's places.
   JAXRNN_DEVICE int row_at(int of_group, int place) const {

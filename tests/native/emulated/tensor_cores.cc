@@ -99,6 +99,18 @@ void load_matrices(uint32_t (&b)[2], uint32_t address) {
   for (int i = 0; i < 2; ++i) b[i] = rows[8 * i + lane_index() / 4][lane_index() % 4];
 }
 
+uint4 load_four_matrices(uint32_t address, bool transposed) {
+  const Offer* rows = exchange("ldmatrix", &shared_at<uint4>(address), sizeof(uint4));
+  const unsigned line = lane_index() / 4, pair = lane_index() % 4;
+  const auto word = [&](int i) -> uint32_t {
+    const auto value = [&](int row) {
+      return rows[8 * i + row][line / 2] >> line % 2 * 16 & 0xffff;
+    };
+    return transposed ? value(2 * pair) | value(2 * pair + 1) << 16 : rows[8 * i + line][pair];
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
 void mma(const Values& values, float (&d)[4], const uint4& a, const uint2& b) {
   const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y};
   const Offer* offers = exchange("mma", words, sizeof words);

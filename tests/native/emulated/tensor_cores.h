@@ -12,6 +12,7 @@ using Values = std::vector<float>;
 const Values& values_of(bool bfloat16);
 
 void load_matrices(uint32_t (&b)[2], uint32_t address);
+uint4 load_four_matrices(uint32_t address, bool transposed);
 
 void mma(const Values& values, float (&d)[4], const uint4& a, const uint2& b);
 

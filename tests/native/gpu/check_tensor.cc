@@ -66,7 +66,11 @@ void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, i
   Device together = device;
   together.roles_apart = together.warpgroups = false;
   Schedule schedule(cells, seed, jobs);
-  for (int shape = kShapeCount; shape-- > 0;) {  // the slowest first
+  for (int shape = kShapeCount; shape-- > 0;) {            // the slowest first
+    if (kShapes[shape].exchange == Exchange::kStreamed) {  // its size and the roles change nothing
+      schedule.add(shape, device, stride, false);
+      continue;
+    }
     const bool bulk = kShapes[shape].exchange == Exchange::kBulk;
     schedule.add(shape, bulk || (shape + seed) % 2 ? device : together, stride, true);
     if (device.roles_apart) schedule.add(shape, device, stride, false);

@@ -52,10 +52,12 @@ class TrialSource {
     const auto [largest, tiling] = with_layout(
         p, shape_, [](const auto& l) { return std::pair<int, Tiling>(l.largest_hidden(), l); });
     // Fewer units than this would make a relative error a matter of luck.
-    const int hidden =
+    int hidden =
         large ? between(largest / 2 + 1, largest) : between(12, std::min(largest, kSmallHidden));
     const int tiles = tiling.tiles ? tiling.tiles : between(1, tiling.most_tiles());
     const auto coin = [&] { return between(0, 1) == 1; };
+    // Only such weights are streamed as they lie.
+    if (tiling.streamed() && coin()) hidden = round_up(hidden, 8);
     const int sets = large ? 1 : between(1, 4) / 4 + 1, directions = large ? 1 : between(1, 2);
     const int batch = between(1, tiling.rows() * tiles * between(2, 3) / 2);
     // After five steps, each box has been used under both of its tags, and again.
@@ -73,6 +75,15 @@ class TrialSource {
     device.multiprocessors = std::min(device.multiprocessors, teams * team_blocks);
     for (int& clusters : device.clusters) clusters = std::min(clusters, teams);
     if (coin()) device.shared_bytes = between(48 << 10, device.shared_bytes);
+
+    if (tiling.streamed()) {  // a ring that is shorter than the slab
+      const auto bytes = [&](const Program& program) {
+        return StreamedLayout{tiling, program.cell, cell_.dtype, program.backward, hidden}
+            .bytes_with(between(2, 3));
+      };
+      device.shared_bytes =
+          std::min(device_.shared_bytes, std::max(bytes(*cell_.forward), bytes(*cell_.backward)));
+    }
 
     // Inference is one more kernel to compile.
     Trial trial{call, between(0, 3) ? Mode::kApart : Mode::kInference, {}, {}};

@@ -129,6 +129,11 @@ const emulation::Values& values_of() {
   return emulation::values_of(std::is_same_v<Operand, Bfloat16>);
 }
 
+template <bool kTransposed>
+Packet load_four_matrices(uint32_t address) {
+  return emulation::load_four_matrices(address, kTransposed);
+}
+
 template <class Operand>
 void mma(float (&d)[4], const Packet& a, uint32_t b0, uint32_t b1) {
   emulation::mma(values_of<Operand>(), d, a, {b0, b1});

@@ -1,0 +1,105 @@
+// Rewrites the weights that a streamed shape cannot read as they lie. One block packs one slab.
+#pragma once
+
+#include "gpu/tensor/streamed/slab.cuh"
+
+namespace jaxrnn::gpu {
+
+template <class T>
+class SlabPacker {
+  using Real = typename T::Real;
+  using Values = float[8];
+  static constexpr int kEach = Piece<T>::kEach,
+                       kStagesAtOnce = StreamedLayout::kPackerThreads / kThreads;
+  static constexpr int kTurns = ceil_div(Slab<T>::kStages, kStagesAtOnce);
+
+ public:
+  JAXRNN_DEVICE explicit SlabPacker(const TensorLaunch& call) : call_(call) {}
+
+  JAXRNN_DEVICE void run() const {
+    Packet* packed =
+        static_cast<Packet*>(call_.weights) + group_ * weight_packets(T::layout(), T::blocks);
+    float scale = 1;
+    if constexpr (T::kScaled) {
+      const Scale s(largest());
+      scale = s.apply();
+      if (threadIdx.x == 0)
+        reinterpret_cast<float*>(packed + T::layout().weight_scales_at())[rank_] = s.undo();
+    }
+    // From the end, which `largest` has left in L2.
+#pragma unroll 1
+    for (int turn = kTurns - 1; turn >= 0; --turn) {
+      for_pieces(turn, [&](Piece<T> piece, uint32_t stage, const Values& v) {
+        const auto word = [&](int i) {
+          return pack_pair<typename T::Operand>(scale * v[2 * i], scale * v[2 * i + 1]);
+        };
+        const uint32_t at = slab_.template offset<true>(piece) + stage * Slab<T>::kPackedStride;
+        store_global_if(slab_.template has<true>(piece, stage), packed + at / 8,
+                        Packet{word(0), word(1), word(2), word(3)});
+      });
+    }
+  }
+
+ private:
+  JAXRNN_DEVICE uint32_t largest() const {
+    __shared__ uint32_t maxima[32];
+    uint32_t own = 0;
+#pragma unroll 1
+    for (int turn = 0; turn < kTurns; ++turn) {
+      for_pieces(turn, [&](Piece<T>, uint32_t, const Values& v) {
+        for_each<8>([&](int i) { own = max(own, magnitude(v[i])); });
+      });
+    }
+    own = largest_of_lanes<32>(own);
+    if (threadIdx.x % 32 == 0) maxima[threadIdx.x / 32] = own;
+    __syncthreads();
+    return largest_of_lanes<32>(maxima[threadIdx.x % 32]);
+  }
+
+  // Calls `visit(piece, stage, values)` for the thread's pieces of one stage, with the loads of
+  // several in flight at once.
+  template <class Visit>
+  JAXRNN_DEVICE void for_pieces(int turn, Visit visit) const {
+    constexpr int kAtOnce = kEach % 2 ? 1 : 2;
+    const uint32_t stage = turn * kStagesAtOnce + threadIdx.x / kThreads;
+    const auto piece = [](int n) {
+      return Piece<T>::template of<false>(threadIdx.x % kThreads, n);
+    };
+#pragma unroll 1
+    for (int first = 0; first < kEach; first += kAtOnce) {
+      Values values[kAtOnce];
+      for_each<kAtOnce>([&](int n) { load(piece(first + n), stage, values[n]); });
+      for_each<kAtOnce>([&](int n) { visit(piece(first + n), stage, values[n]); });
+    }
+  }
+
+  JAXRNN_DEVICE void load(Piece<T> piece, uint32_t stage, Values& values) const {
+    const bool wanted = slab_.template has<false>(piece, stage);
+    if constexpr (T::layout().regular()) {
+      constexpr int kInPacket = kPacketBytes / sizeof(Real), kInWord = kInPacket / 4;
+      const Packet* first = reinterpret_cast<const Packet*>(
+          Slab<T>::lying(call_.arrays, group_) +
+          (slab_.template offset<false>(piece) + stage * Slab<T>::kLyingStride));
+      for_each<8 / kInPacket>([&](int n) {
+        Packet packet = {};
+        if (wanted) packet = first[n];
+        for_each<kInPacket>([&](int i) {
+          values[n * kInPacket + i] =
+              from_bits<Real>(word_of(packet, i / kInWord) >> i % kInWord * 16);
+        });
+      });
+    } else {
+      for_each<8>([&](int i) {
+        const Real* weight = slab_.find(call_.arrays, group_, piece, stage, i);
+        values[i] = from_bits<Real>(load_bits_if<Real>(wanted && weight, weight));
+      });
+    }
+  }
+
+  const TensorLaunch& call_;
+  const uint32_t rank_ = blockIdx.x % T::blocks;
+  const int64_t group_ = call_.first_new_group() + blockIdx.x / T::blocks;
+  const Slab<T> slab_{rank_};
+};
+
+}  // namespace jaxrnn::gpu

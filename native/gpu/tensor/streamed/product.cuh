@@ -1,0 +1,114 @@
+// The product of a streamed shape, in both passes: the slab by the operand of all tiles.
+#pragma once
+
+#include "gpu/tensor/streamed/ring.cuh"
+#include "gpu/tensor/streamed/sums.cuh"
+
+namespace jaxrnn::gpu {
+
+template <class T>
+class StreamedProduct {
+  static constexpr int kFragments = T::layout().warp_fragments(), kSets = T::kLines / 8;
+  static constexpr int kDepthWarps = T::layout().depth_warps(),
+                       kSteps = kStageDepth / 16 / kDepthWarps;  // of a warp, in a stage
+  using Sums = float[kFragments][kSets][4];
+
+ public:
+  JAXRNN_DEVICE explicit StreamedProduct(const T& team) : team_(team) {}
+
+  // The whole block calls this. It leaves the sums in shared memory.
+  JAXRNN_DEVICE void run(uint32_t round) const {
+    StreamRing<T> ring(team_, round);
+    Sums sums = {};
+    Factors next = load(ring, 0);
+#pragma unroll 2
+    for (int stage = 0; stage < Slab<T>::kStages; ++stage) {
+      for_each<kSteps>([&](int step) {
+        const Factors current = next;
+        if (step == kSteps - 1) ring.advance();
+        next = load(ring, (step + 1) % kSteps);
+        multiply(sums, current);
+      });
+    }
+    join(sums);
+  }
+
+ private:
+  // What one MMA step needs. A packet of the operand has two sets of eight lines.
+  struct Factors {
+    Packet weights[kFragments], operand[kSets / 2];
+  };
+
+  JAXRNN_DEVICE uint32_t first_column() const { return team_.warp / kDepthWarps * kFragments * 16; }
+
+  JAXRNN_DEVICE Factors load(const StreamRing<T>& ring, int step) const {
+    const uint32_t lane = team_.lane, within = lane % 8, odd = lane / 8 % 2 * 8,
+                   late = lane / 16 * 8, depth = (team_.warp % kDepthWarps * kSteps + step) * 16;
+    Factors factors;
+    for_each<kFragments>([&](int f) {
+      const uint32_t column = first_column() + 16 * f + odd;
+      const Piece<T> piece = T::kBackward ? Piece<T>{column + within, depth + late}
+                                          : Piece<T>{column, depth + late + within};
+      factors.weights[f] =
+          load_four_matrices<!T::kBackward>(ring.weights() + piece.byte_in_stage());
+    });
+    const uint32_t first = ring.operand() + byte_in_lines(late + within, depth + odd);
+    for_each<kSets / 2>([&](int n) {
+      factors.operand[n] = load_four_matrices<false>(first + byte_in_lines(16 * n, 0));
+    });
+    return factors;
+  }
+
+  static JAXRNN_DEVICE void multiply(Sums& sums, const Factors& factors) {
+    for_each<kSets>([&](int set) {
+      const Packet& b = factors.operand[set / 2];
+      for_each<kFragments>([&](int f) {
+        mma<typename T::Operand>(sums[f][set], factors.weights[f], set % 2 ? b.z : b.x,
+                                 set % 2 ? b.w : b.y);
+      });
+    });
+  }
+
+  // The warps that split the depth take turns at each fragment, in a fixed order.
+  JAXRNN_DEVICE void join(const Sums& sums) const {
+    const float unscale = weight_unscale();
+    const uint32_t first = sum_address(team_, team_.lane % 4 * 2, first_column() + team_.lane / 4);
+#pragma unroll 1
+    for (int turn = 0; turn < kDepthWarps; ++turn) {
+      __syncthreads();
+      for_each<kFragments>([&](int f) {
+        if ((f + team_.warp) % kDepthWarps == turn) add(first + 16 * f * 4, sums[f], unscale, turn);
+      });
+    }
+    __syncthreads();
+  }
+
+  static JAXRNN_DEVICE void add(uint32_t first, const float (&sums)[kSets][4], float unscale,
+                                bool begun) {
+    constexpr int kPitch = T::layout().sums_pitch(), kAtOnce = 16;
+    const auto address = [&](int n) {
+      return first + ((n / 4 * 8 + n % 2) * kPitch + n / 2 % 2 * 8) * 4;
+    };
+    for_each<4 * kSets / kAtOnce>([&](int batch) {
+      uint32_t before[kAtOnce] = {};
+      if (begun)
+        for_each<kAtOnce>(
+            [&](int i) { before[i] = load_shared<uint32_t>(address(batch * kAtOnce + i)); });
+      for_each<kAtOnce>([&](int i) {
+        const int n = batch * kAtOnce + i;
+        store_shared(address(n),
+                     __float_as_uint(__uint_as_float(before[i]) + unscale * sums[n / 4][n % 4]));
+      });
+    });
+  }
+
+  JAXRNN_DEVICE float weight_unscale() const {
+    if (!T::kScaled) return 1;
+    const Packet* scales = team_.weights() + T::layout().weight_scales_at();
+    return reinterpret_cast<const float*>(scales)[team_.rank];
+  }
+
+  const T& team_;
+};
+
+}  // namespace jaxrnn::gpu

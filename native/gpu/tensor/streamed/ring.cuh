@@ -1,0 +1,63 @@
+// The ring in shared memory through which the stages of a slab and of its operand pass.
+//
+// Stage s takes slot s % kSlots. Even rounds go up the depth and odd ones down, so each begins with
+// the weights that the one before left in the ring, and goes on with those that it left in L2.
+#pragma once
+
+#include "gpu/tensor/streamed/copies.cuh"
+
+namespace jaxrnn::gpu {
+
+// The whole block calls each of these.
+template <class T>
+class StreamRing {
+  static constexpr uint32_t kSlots = T::kSlots;
+
+ public:
+  // Makes the round's first stage current.
+  JAXRNN_DEVICE StreamRing(const T& team, uint32_t round)
+      : shared_(team.shared),
+        operand_(team, round),
+        weights_(team),
+        step_(round % 2 ? -1 : 1),
+        coming_(round % 2 ? Slab<T>::kStages - 1 : 0),
+        slot_(coming_ % kSlots) {
+#pragma unroll 1
+    for (uint32_t n = 0; n < kSlots; ++n) fill(round == 0);
+    await_copy_groups<kSlots - 1>();
+    __syncthreads();
+  }
+
+  JAXRNN_DEVICE uint32_t weights() const { return current<WeightCopies<T>>(); }
+  JAXRNN_DEVICE uint32_t operand() const { return current<OperandCopies<T>>(); }
+
+  // Gives up the current stage, and makes the next one current.
+  JAXRNN_DEVICE void advance() {
+    await_copy_groups<kSlots - 2>();
+    __syncthreads();
+    fill(true);
+  }
+
+ private:
+  template <class Copies>
+  JAXRNN_DEVICE uint32_t current() const {
+    return shared_ + Copies::kFirstSlot + slot_ * Copies::kBytes;
+  }
+
+  // Starts the coming stage's copies into the current slot. Past either end there are none.
+  JAXRNN_DEVICE void fill(bool with_weights) {
+    operand_.start(coming_, slot_);
+    if (with_weights) weights_.start(coming_, slot_);
+    end_copy_group();
+    coming_ += step_, slot_ += step_;
+    if (slot_ >= kSlots) slot_ -= step_ * kSlots;
+  }
+
+  const uint32_t shared_;
+  const OperandCopies<T> operand_;
+  const WeightCopies<T> weights_;
+  const uint32_t step_;
+  uint32_t coming_, slot_;
+};
+
+}  // namespace jaxrnn::gpu

@@ -1,0 +1,129 @@
+// The sizes that follow from a streamed shape, whose weights need not fit the chip.
+//
+// In each step, a block multiplies its *slab* of the weights by the operand of all its tiles at
+// once. Forward, the slab's columns are the gates of the block's units, and its depth is all of h.
+// Backward, they are the units of the block's squad, and a quarter of the gate gradients.
+#pragma once
+
+#include "plan/tensor_shapes.h"
+
+namespace jaxrnn {
+
+struct StreamedLayout : Tiling {
+  int hidden;
+  bool narrow;  // whether the product leaves some units out
+
+  constexpr StreamedLayout(const Shape& shape, const CellSizes& cell, Dtype dtype, bool backward,
+                           int64_t hidden)
+      : Tiling(shape, cell, dtype, backward),
+        hidden(static_cast<int>(std::min<int64_t>(hidden, largest_hidden()))),
+        narrow(cell.products > 0 && (cell.shapes[0].depth || cell.shapes[0].width)) {}
+
+  static constexpr int kMostGates = 8, kFewestSlots = 2, kMostSlots = 16;
+  static constexpr int kStageDepth = 64, kLinePackets = kStageDepth / 8;
+  static constexpr int kPackerThreads = 1024;
+
+  // The cells keep their numbers in registers during the product.
+  constexpr bool exists() const {
+    return gates > 0 && gates <= kMostGates && !segmented() && burden * width <= 40;
+  }
+  constexpr int largest_hidden() const { return kLargestGrid * units; }
+  constexpr int members() const { return backward ? squad : 1; }
+  constexpr int team_blocks(int of_hidden) const {
+    return round_up(ceil_div(of_hidden, units), members());
+  }
+
+  constexpr int depth() const { return backward ? gates * hidden : hidden; }
+  constexpr int all_stages() const { return ceil_div(depth(), kStageDepth); }
+  constexpr int slab_stages() const { return ceil_div(all_stages(), members()); }
+  constexpr int live_columns() const { return (backward ? squad : gates) * units; }
+  constexpr int lines() const { return tiles * rows(); }  // of the operand, one for each row
+
+  // The warps split the depth as far as their registers allow, since each then reads less.
+  constexpr int fragments_among(int warps) const { return ceil_div(live_columns(), 16 * warps); }
+  constexpr int column_warps() const {
+    const int most_sums = width < 4 && burden <= 4 ? 96 : 64;  // in a thread
+    int warps = 2;
+    while (warps < kWarps && fragments_among(warps) * lines() / 2 > most_sums) warps *= 2;
+    return warps;
+  }
+  constexpr int depth_warps() const { return kWarps / column_warps(); }
+  constexpr int warp_fragments() const { return fragments_among(column_warps()); }
+  constexpr int columns() const { return 16 * warp_fragments() * column_warps(); }
+
+  // Whether the caller's array is whole packets, with no gaps between the gates.
+  constexpr bool regular() const { return hidden % 8 == 0 && !narrow; }
+  // Such weights of 16 bits are read as they lie. But a thin slab has short runs, so it is packed
+  // where the other shapes need the room for that anyway.
+  constexpr bool packs() const {
+    return scaled || !regular() || (!backward && units < 32 && hidden <= kLargestHeld);
+  }
+  // Packed weights are [stage][gate][8 units][depth] forward, and [stage][unit][8 deep] backward.
+  constexpr int packed_stage_packets() const {
+    return backward ? hidden * kLinePackets : gates * ceil_div(hidden, 8) * kStageDepth;
+  }
+  constexpr int64_t weight_scales_at() const {
+    return int64_t{all_stages()} * packed_stage_packets();
+  }
+
+  // An operand with no bound in float32 takes a scale for each row, on which the team agrees first.
+  constexpr bool row_scales() const { return scaled && (backward || self_scaled); }
+  constexpr int cell_values() const { return width * (backward ? gates : 1); }
+
+  // A team's global memory, in packets: the counters of the team and of each squad, in cache lines
+  // of their own; two mailboxes of [stage][line]; each line's largest value in each block; and each
+  // block's partial sums, as [line][column].
+  static constexpr int kCounterPackets = 8;
+  constexpr int operand_stage_packets() const { return lines() * kLinePackets; }
+  constexpr int mailbox_packets() const {
+    return members() * slab_stages() * operand_stage_packets();
+  }
+  constexpr int mailboxes_at(int blocks) const {
+    return (1 + (backward ? blocks / squad : 0)) * kCounterPackets;
+  }
+  constexpr int maxima_at(int blocks) const { return mailboxes_at(blocks) + 2 * mailbox_packets(); }
+  constexpr int partial_sums_at(int blocks) const {
+    return maxima_at(blocks) + (row_scales() ? lines() * blocks / 4 : 0);
+  }
+  constexpr int partial_sums_packets() const { return lines() * live_columns() / 4; }
+  constexpr int64_t ring_packets(int blocks, int /*tiles*/) const {
+    return partial_sums_at(blocks) + (backward ? blocks * partial_sums_packets() : 0);
+  }
+
+  // Shared memory, in packets: the records, the rows' scales, and the rings of the weights and of
+  // the operand. Between two products, the latter holds the sums as [line][column], and the values
+  // that wait for their scale.
+  constexpr int records_at(int) const { return 0; }
+  constexpr int row_scales_at() const { return records_packets(tiles); }
+  constexpr int weights_at() const { return row_scales_at() + round_up(lines() / 4, 8); }
+  constexpr int weight_stage_packets() const { return columns() * kLinePackets; }
+  constexpr int operand_at(int of_slots) const {
+    return weights_at() + of_slots * weight_stage_packets();
+  }
+  constexpr int sums_pitch() const { return columns() + 4; }  // in floats, to spread over the banks
+  constexpr int sums_packets() const { return lines() * sums_pitch() / 4; }
+  constexpr int unscaled_at(int of_slots) const {
+    return operand_at(of_slots) + (backward ? 0 : sums_packets());
+  }
+  constexpr int bytes_with(int of_slots) const {
+    const int ring = std::max(of_slots * operand_stage_packets(), sums_packets());
+    const int unscaled = row_scales() ? tiles * cell_values() * kThreads / 4 : 0;
+    return std::max(operand_at(of_slots) + ring, unscaled_at(of_slots) + unscaled) * kPacketBytes;
+  }
+  constexpr int slots(int bytes) const {
+    int count = kFewestSlots;
+    while (count < std::min(slab_stages(), int{kMostSlots}) && bytes_with(count + 1) <= bytes)
+      ++count;
+    return count;
+  }
+  constexpr int shared_bytes(int /*blocks*/, int /*tiles*/, int available) const {
+    return bytes_with(slots(available));
+  }
+};
+
+// A group's packed weights, and then a scale for each block.
+constexpr int64_t weight_packets(const StreamedLayout& layout, int blocks) {
+  return layout.packs() ? layout.weight_scales_at() + round_up(ceil_div(blocks, 4), 8) : 0;
+}
+
+}  // namespace jaxrnn
