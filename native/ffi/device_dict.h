@@ -17,6 +17,7 @@ inline nanobind::dict to_dict(const Device& device) {
   dict["clusters"] = device.clusters;
   dict["warpgroups"] = device.warpgroups;
   dict["roles_apart"] = device.roles_apart;
+  dict["streams"] = device.streams;
   if (device.only) dict["only"] = *device.only;
   return dict;
 }
@@ -31,7 +32,8 @@ inline Device to_device(const nanobind::dict& dict) {
       cast<decltype(Device::clusters)>(dict["clusters"]),
       cast<bool>(dict["warpgroups"]),
       cast<bool>(dict[dict.contains("roles_apart") ? "roles_apart" : "warpgroups"]),
-      dict.contains("only") ? std::optional(cast<std::array<int, 2>>(dict["only"])) : std::nullopt};
+      dict.contains("only") ? std::optional(cast<std::array<int, 2>>(dict["only"])) : std::nullopt,
+      !dict.contains("streams") || cast<bool>(dict["streams"])};
 }
 
 }  // namespace jaxrnn

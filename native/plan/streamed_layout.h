@@ -24,8 +24,9 @@ struct StreamedLayout : Tiling {
   static constexpr int kPackerThreads = 1024;
 
   // The cells keep their numbers in registers during the product.
+  constexpr int cell_registers() const { return burden * width; }  // roughly
   constexpr bool exists() const {
-    return gates > 0 && gates <= kMostGates && !segmented() && burden * width <= 40;
+    return gates > 0 && gates <= kMostGates && !segmented() && cell_registers() <= 80;
   }
   constexpr int largest_hidden() const { return kLargestGrid * units; }
   constexpr int members() const { return backward ? squad : 1; }
@@ -42,7 +43,7 @@ struct StreamedLayout : Tiling {
   // The warps split the depth as far as their registers allow, since each then reads less.
   constexpr int fragments_among(int warps) const { return ceil_div(live_columns(), 16 * warps); }
   constexpr int column_warps() const {
-    const int most_sums = width < 4 && burden <= 4 ? 96 : 64;  // in a thread
+    const int most_sums = cell_registers() <= 12 ? 96 : cell_registers() <= 40 ? 64 : 32;
     int warps = 2;
     while (warps < kWarps && fragments_among(warps) * lines() / 2 > most_sums) warps *= 2;
     return warps;

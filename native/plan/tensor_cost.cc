@@ -89,7 +89,9 @@ Step step_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts& c) 
                                                               : c.block_reduction;
   const double spills = c.spill * std::max(l.crowding() - kRoomyCells, 0) *
                         ceil_div(plan.rows * l.row_threads() * plan.tiles, 32) / kWarps;
-  return {products.latency + l.reductions * reduction + spills, products.turn};
+  // Where the same warps play both roles, one tile's cells do not overlap another's product.
+  const double serial = l.grid() && !plan.roles_apart && plan.tiles > 1 ? c.grid_together : 1;
+  return {products.latency + l.reductions * reduction + spills, serial * products.turn};
 }
 
 Step step_of(const BulkLayout& l, const TensorPlan& plan, const StepCosts& c) {

@@ -20,6 +20,7 @@ struct TensorPlan {
   int waves;  // items that run one after another
   int shared_bytes;
   double microseconds;  // estimated, for the whole call
+  bool roles_apart;     // the device's, for that estimate
 };
 
 // A group's packed weights: each product warp's fragments, and then a scale for each warp.

@@ -50,16 +50,17 @@ bool borrows_room(const Problem& p, const Tiling& layout) {
 }
 
 template <class Layout>
-bool has_room(Problem p, const Layout& layout, const TensorPlan& plan) {
+int64_t teams_with_room(Problem p, const Layout& layout, int blocks, int tiles) {
   p.ragged = false;
-  const int64_t packets = p.groups * weight_packets(layout, plan.blocks) +
-                          plan.teams * layout.ring_packets(plan.blocks, plan.tiles);
-  return packets * kPacketBytes <= tensor_workspace(p).bytes(p);
+  const int64_t left =
+      tensor_workspace(p).bytes(p) / kPacketBytes - p.groups * weight_packets(layout, blocks);
+  return left / layout.ring_packets(blocks, tiles);
 }
 
 template <class Layout>
 std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, const Layout& layout,
                                      int shape, int tiles) {
+  if (layout.streamed() && !device.streams) return {};
   const int blocks = team_blocks(p, layout);
   if (!device.tensor_cores || blocks == 0 || p.steps == 0 || !takes_tiles(p, layout, tiles))
     return {};
@@ -72,8 +73,10 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
       kLargest) {
     return {};
   }
-  const int64_t resident = resident_teams(device, layout.exchange, blocks);
-  if (resident == 0) return {};
+  int64_t resident = resident_teams(device, layout.exchange, blocks);
+  if (borrows_room(p, layout))
+    resident = std::min(resident, teams_with_room(p, layout, blocks, tiles));
+  if (resident <= 0) return {};
 
   // Take the fewest waves, then thin the tiles until those waves fill the device.
   const int64_t waves = ceil_div(p.groups * ceil_div(p.batch, layout.rows() * tiles), resident);
@@ -87,8 +90,8 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
                   static_cast<int>(layout.grid() ? std::min(items, resident) : items),
                   static_cast<int>(waves),
                   shared_bytes,
-                  0};
-  if (borrows_room(p, layout) && !has_room(p, layout, plan)) return {};
+                  0,
+                  device.roles_apart};
   plan.microseconds = tensor_microseconds(p, plan);
   return plan;
 }

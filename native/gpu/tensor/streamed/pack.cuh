@@ -60,7 +60,7 @@ class SlabPacker {
   // several in flight at once.
   template <class Visit>
   JAXRNN_DEVICE void for_pieces(int turn, Visit visit) const {
-    constexpr int kAtOnce = kEach % 2 ? 1 : 2;
+    constexpr int kAtOnce = T::layout().regular() && kEach % 2 == 0 ? 2 : 1;
     const uint32_t stage = turn * kStagesAtOnce + threadIdx.x / kThreads;
     const auto piece = [](int n) {
       return Piece<T>::template of<false>(threadIdx.x % kThreads, n);
