@@ -2,7 +2,7 @@
 
 On NVIDIA it is an error if a named cell spills, or if a packet does not move in one access.
 Every shape and pass is compiled for every card by every compiler, with the cells, types and hidden
-sizes taking turns.
+sizes taking turns. The streamed shapes, which differ only in their sizes, take turns too.
 """
 
 import argparse
@@ -43,6 +43,7 @@ DEVICES = {
 }
 DTYPES = ("bfloat16", "float32", "float16", "float64")
 HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
+STREAMED = "gpu/tensor/streamed/"
 
 
 class Job(NamedTuple):
@@ -68,6 +69,9 @@ def recurrences(device: dict[str, Any], turn: random.Random, every: bool) -> dic
                 kinds[kind].setdefault((cell, dtype), (" ".join([kind, *words]), source))
     if every:
         return dict(found for choices in kinds.values() for found in choices.values())
+    streamed = [kind for kind in kinds if STREAMED in next(iter(kinds[kind].values()))[1]]
+    for kind in turn.sample(streamed, len(streamed))[2:]:
+        del kinds[kind]
     chosen, used = {}, collections.Counter()
     for _, choices in zip(range(max(len(kinds), len(NAMED))), itertools.cycle(kinds.values())):
         pair = min(turn.sample(list(choices), len(choices)), key=lambda p: (used[p[0]], used[p[1]]))
@@ -103,8 +107,8 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
             yield Job(architecture, library, *entry, may_spill=True)
 
 
-def strong_accesses(image: bytes) -> set[str]:
-    """A kernel's accesses at the device's scope and its `cp.async`s, less a bulk's counters."""
+def strong_accesses(image: bytes, streamed: bool) -> set[str]:
+    """A kernel's accesses at the device's scope and its `cp.async`s, less those of counters."""
     program = importlib.metadata.distribution("nvidia-cuda-nvdisasm").locate_file(
         "nvidia/cu13/bin/nvdisasm"
     )
@@ -113,7 +117,7 @@ def strong_accesses(image: bytes) -> set[str]:
         command = [str(program), "--print-code", "--no-dataflow", file.name]
         code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = set(re.findall(r"\b(?:LDG?|STG?)\.\S*STRONG\.GPU|\bLDGSTS\S*", code))
-    return found - {"LDG.E.STRONG.GPU"} if "UBLKCP" in code else found
+    return found - {"LDG.E.STRONG.GPU"} if streamed or "UBLKCP" in code else found
 
 
 def check(job: Job) -> tuple[str, set[str]]:
@@ -126,7 +130,8 @@ def check(job: Job) -> tuple[str, set[str]]:
         return str(error), set()
     if "spill" in log and not job.may_spill:
         return log, set()
-    accesses = strong_accesses(image) if "gpu/tensor/" in job.source else set()
+    tensor = "gpu/tensor/" in job.source
+    accesses = strong_accesses(image, STREAMED in job.source) if tensor else set()
     torn = sorted(access for access in accesses if ".128" not in access)
     return f"a packet moves by {', '.join(torn)}" if torn else "", accesses
 

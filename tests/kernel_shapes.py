@@ -5,7 +5,7 @@ import pytest
 
 from jaxrnn._runtime import native as _native
 
-NO_CLUSTERS = {"clusters": [0] * 17}
+NO_CLUSTERS = {"clusters": [0] * 17, "streams": False}
 NO_BULK = {**NO_CLUSTERS, "warpgroups": False}
 ONE_SMALL_TEAM = {**NO_BULK, "multiprocessors": 20}
 RTX = {**NO_BULK, "shared_bytes": 99 * 1024}
@@ -44,8 +44,23 @@ SHAPES = {
 }
 
 
+def streamed(hidden, batch, shape, units, tiles):
+    return hidden, batch, {"only": (shape, tiles)}, "grid", f"of {units} units, {tiles} tile"
+
+
+# These differ only in their sizes, so each runs with few cells. No ring holds a whole slab.
+STREAMED = {
+    "streamed_16": streamed(1101, 45, 15, 16, 2),
+    "streamed_24": streamed(1160, 61, 16, 24, 2),
+    "streamed_32": streamed(1160, 29, 17, 32, 1),
+    "streamed_32_tall": streamed(1101, 131, 18, 32, 2),
+    "streamed_64": streamed(1152, 21, 19, 64, 2),
+}
+EVERY_SHAPE = SHAPES | STREAMED
+
+
 def require(shape):
-    hidden, _, limits, kernel, _ = SHAPES[shape]
+    hidden, _, limits, kernel, _ = EVERY_SHAPE[shape]
     device = _native.device(_native.platform_of(jax.devices()[0]))
     cluster = limits["clusters"].index(1) if kernel == "cluster" else 0
     if not device["tensor_cores"] or (cluster and not device["clusters"][cluster]):
@@ -55,5 +70,6 @@ def require(shape):
     if kernel == "grid" and device["multiprocessors"] < (hidden + 63) // 64 * 4:
         pytest.skip("this card has too few multiprocessors")
     whole_second_panel = shape in ("cluster_two_panels", "two_large_blocks", "bulk_short_ring")
-    if (whole_second_panel or shape == "wide") and device["shared_bytes"] < 200 * 1024:
+    roomy = whole_second_panel or shape in ("wide", "streamed_32_tall", "streamed_64")
+    if roomy and device["shared_bytes"] < 200 * 1024:
         pytest.skip("this card has too little shared memory")

@@ -14,9 +14,10 @@ planner = _native.modules["plan"]
 
 HIDDEN = [1, 32, 63, 64, 65, 128, 129, 200, 256, 257, 384, 512]
 HIDDEN += [513, 650, 768, 1024, 1150, 1536, 2048]  # past any cluster
+HIDDEN += [2049, 4096, 8192]  # past any chip
 BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
 FIGURES = ("teams", "blocks", "units", "tiles", "rows", "waves")
-WIDE = 14  # the shape
+WIDE, STREAMED = 14, range(15, 20)  # shapes
 
 
 def problem(hidden, batch=32, **changes):
@@ -35,8 +36,8 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
     for hidden, batch, groups in itertools.product(HIDDEN, BATCH, [1, 2, 9]):
         chosen = plan(name, hidden, batch, groups=groups, dtype=dtype, backward=backward)
         if chosen["kernel"] == "portable":
-            # Only weights that outgrow the chip may leave the tensor cores.
-            assert hidden > min(1536, device["multiprocessors"] // 2 * 32)
+            # Only a layer with too many units for the card's blocks may leave the tensor cores.
+            assert hidden > device["multiprocessors"] // 4 * 4 * 32
             continue
         teams, blocks, units, tiles, rows, waves = map(chosen["figures"].get, FIGURES)
         at_once = {
@@ -45,7 +46,10 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
             "grid": device["multiprocessors"] // blocks,
         }[chosen["kernel"]]
         assert blocks * units >= hidden
-        if chosen["kernel"] == "grid":
+        assert chosen["figures"]["shared_bytes"] <= device["shared_bytes"]
+        if chosen["figures"]["shape"] in STREAMED:
+            assert rows <= 32
+        elif chosen["kernel"] == "grid":
             assert rows <= (32 if device["warpgroups"] else 8)
         elif chosen["figures"]["shape"] == WIDE:
             assert rows <= 16
@@ -64,15 +68,16 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
         ("h100", 384, "cluster"),
         ("h100", 650, "grid"),
         ("h100", 2048, "grid"),
-        ("h100", 2049, "portable"),
+        ("h100", 8448, "grid"),
+        ("h100", 8449, "portable"),
         ("a100", 128, "block"),
         ("a100", 384, "grid"),
-        ("a100", 2048, "portable"),
+        ("a100", 8192, "portable"),
         ("rtx_4090", 1024, "grid"),
         ("rtx_4090", 1150, "grid"),
         ("rtx_4090", 1536, "grid"),
-        ("rtx_4090", 1792, "portable"),
-        ("rtx_3060", 512, "portable"),
+        ("rtx_4090", 8192, "portable"),
+        ("rtx_3060", 2048, "portable"),
         ("small_clusters", 256, "cluster"),
         ("small_clusters", 512, "grid"),
     ],
@@ -90,7 +95,33 @@ def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, bac
         ]
 
     assert rows(CARDS["h100"]) > 16
-    assert rows(CARDS["h100"] | {"warpgroups": False}) <= 8
+    assert rows(CARDS["h100"] | {"warpgroups": False, "streams": False}) <= 8
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_weights_are_streamed_only_where_the_card_cannot_hold_them_well(dtype, backward):
+    def streams(name, hidden, batch, cell="lstm"):
+        chosen = plan(name, hidden, batch, cell=cell, dtype=dtype, backward=backward)
+        return chosen["preferred"] and chosen["figures"]["shape"] in STREAMED
+
+    assert all(streams("h100", hidden, 32) for hidden in (2049, 3000, 4096, 8192))
+    assert all(streams(name, 2048, 64) for name in ("a100", "rtx_4090"))
+    assert streams("a100", 1024, 128)
+    assert not any(streams("h100", h, b) for h in HIDDEN if h <= 2048 for b in (1, 32, 256))
+    assert not any(streams(name, 384, 32) for name in ("a100", "rtx_4090"))
+    assert not any(streams("h100", 4096, 32, cell) for cell in ("normed", "early_gru"))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_streamed_weights_are_copied_only_if_they_must_change(backward):
+    def copies(hidden, dtype):
+        sizes = problem(hidden, dtype=dtype, backward=backward)
+        return sum(planner.workspace(sizes, "cuda")[:2]) / (2 * 4 * hidden**2)
+
+    assert copies(4096, "bfloat16") < 0.15
+    assert 1 < copies(4096, "float32") < 1.15
+    assert 1 < copies(4095, "bfloat16") < 1.15
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -136,8 +167,13 @@ def test_positions_past_32_bits_are_portable():
 
 
 def test_the_default_leaves_to_xla_what_xla_does_faster():
-    assert all(plan("h100", hidden, 64)["preferred"] for hidden in HIDDEN)
-    for losing in (plan("h100", 1024, steps=1), plan("h100", 4096), plan("rtx_3060", 2048)):
+    assert all(plan("h100", hidden, 64)["preferred"] for hidden in HIDDEN if hidden <= 4096)
+    for losing in (
+        plan("h100", 1024, steps=1),
+        plan("h100", 4096, steps=1),
+        plan("h100", 4096, 1024),
+        plan("rtx_3060", 2048),
+    ):
         assert not losing["preferred"]
         assert losing["reason"]
 

@@ -12,7 +12,7 @@ import pytest
 from cards import CARDS
 from cells import problem_of
 from helpers import assert_close, assert_same_bits, make_problem, restricted
-from kernel_shapes import SHAPES, require
+from kernel_shapes import EVERY_SHAPE, SHAPES, require
 from kinks import clear_of_kinks
 
 import jaxrnn
@@ -26,6 +26,13 @@ CELLS = {
     "relu": ("rnn", {"activation": "relu"}),
 }
 REALS = ("bfloat16", "float16", "float32")
+STREAMED_CASES = [
+    ("streamed_16", "lstm", "bfloat16"),
+    ("streamed_24", "gru", "float32"),
+    ("streamed_32", "lstm", "float16"),
+    ("streamed_32_tall", "relu", "float32"),
+    ("streamed_64", "peephole", "bfloat16"),
+]
 
 
 def combinations():
@@ -37,12 +44,13 @@ def combinations():
         yield shape, cell, real
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", EVERY_SHAPE)
 def test_the_limits_lead_to_the_shape_that_they_are_meant_for(shape):
     """So that a change to the cost model cannot leave a kernel untested."""
-    hidden, batch, limits, kernel, pattern = SHAPES[shape]
+    hidden, batch, limits, kernel, pattern = EVERY_SHAPE[shape]
     sizes = {"groups": 2, "batch": batch, "steps": 7, "hidden": hidden}
-    for (name, cell, real), backward in itertools.product(combinations(), (False, True)):
+    cases = [*combinations(), *STREAMED_CASES]
+    for (name, cell, real), backward in itertools.product(cases, (False, True)):
         if name == shape:
             problem = problem_of(cell, real, backward=backward, **sizes)
             plan = _native.modules["plan"].plan(problem, "cuda", CARDS["h100"] | limits)
@@ -51,7 +59,7 @@ def test_the_limits_lead_to_the_shape_that_they_are_meant_for(shape):
 
 
 def problem_for(shape, cell, real):
-    hidden, batch, *_ = SHAPES[shape]
+    hidden, batch, *_ = EVERY_SHAPE[shape]
     layer, options = CELLS[cell]
     sizes = {"hidden": hidden, "batch": batch, "steps": 7, "directions": 2}
     problem = make_problem(
@@ -72,9 +80,9 @@ def in_turns():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "cell", "real"), list(in_turns()))
+@pytest.mark.parametrize(("shape", "cell", "real"), [*in_turns(), *STREAMED_CASES])
 def test_every_shape(shape, cell, real):
-    _, _, limits, kernel, plan = SHAPES[shape]
+    _, _, limits, kernel, plan = EVERY_SHAPE[shape]
     require(shape)
     problem = problem_for(shape, cell, real)
     with restricted(limits):
@@ -90,16 +98,17 @@ def test_every_shape(shape, cell, real):
 def test_every_shape_with_both_roles_in_the_same_warps(shape, cell, real):
     """As on every card but Hopper."""
     require(shape)
-    with restricted(SHAPES[shape][2] | {"roles_apart": False}):
+    with restricted(EVERY_SHAPE[shape][2] | {"roles_apart": False}):
         problem_for(shape, cell, real).check()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", ["block", "block_of_pairs", "wide", "two_tiles", "two_crews", "two_panels"]
+    "shape",
+    ["block", "block_of_pairs", "wide", "two_tiles", "two_crews", "two_panels", "streamed_32"],
 )
 def test_relu_states_of_any_size_keep_their_digits(shape):
-    hidden, batch, limits, _, _ = SHAPES[shape]
+    hidden, batch, limits, _, _ = EVERY_SHAPE[shape]
     require(shape)
     problem = make_problem("rnn", hidden=hidden, batch=batch, bias=False, activation="relu")
     scales = np.resize(np.float32([1e-20, 1, 1e20]), batch)
@@ -126,10 +135,11 @@ MANY_ROWS = ["block_of_pairs", "two_tiles", "two_large_blocks", "squads", "bulk"
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("shape", "layer"), [*itertools.product(MANY_ROWS, ["lstm", "gru"]), ("wide", "lstm")]
+    ("shape", "layer"),
+    [*itertools.product(MANY_ROWS, ["lstm", "gru"]), ("wide", "lstm"), ("streamed_24", "lstm")],
 )
 def test_the_rows_of_a_tile_keep_their_own_scales_and_their_own_nan(shape, layer):
-    hidden, batch, limits, _, _ = SHAPES[shape]
+    hidden, batch, limits, _, _ = EVERY_SHAPE[shape]
     require(shape)
     problem = make_problem(layer, hidden=hidden, batch=batch, directions=2)
     scales = np.resize(np.float32([1e-12, 1, 1e12]), batch)
@@ -184,9 +194,11 @@ def busy_gpu():
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("busy_gpu")
-@pytest.mark.parametrize("shape", ["block", "two_tiles", "two_crews", "squads", "bulk"])
+@pytest.mark.parametrize(
+    "shape", ["block", "two_tiles", "two_crews", "squads", "bulk", "streamed_32"]
+)
 def test_ten_thousand_calls_give_the_same_bits_on_a_busy_gpu(shape):
-    hidden, batch, limits, _, _ = SHAPES[shape]
+    hidden, batch, limits, _, _ = EVERY_SHAPE[shape]
     require(shape)
     problem = make_problem(hidden=hidden, batch=batch, steps=6, real="bfloat16", lengths=True)
     both = problem.with_gradients()
