@@ -17,7 +17,7 @@ inline nanobind::dict to_dict(const Device& device) {
   dict["clusters"] = device.clusters;
   dict["warpgroups"] = device.warpgroups;
   dict["roles_apart"] = device.roles_apart;
-  dict["streams"] = device.streams;
+  if (!device.streams) dict["streams"] = false;
   if (device.only) dict["only"] = *device.only;
   return dict;
 }
