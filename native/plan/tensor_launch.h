@@ -4,6 +4,7 @@
 #include "plan/bulk_layout.h"
 #include "plan/packet_layout.h"
 #include "plan/row_order.h"
+#include "plan/streamed_layout.h"
 #include "plan/wide_layout.h"
 
 namespace jaxrnn {
@@ -19,6 +20,7 @@ struct TensorPlan {
   int waves;  // items that run one after another
   int shared_bytes;
   double microseconds;  // estimated, for the whole call
+  bool roles_apart;     // the device's, for that estimate
   int together = 1;     // waves whose blocks share a multiprocessor
 };
 

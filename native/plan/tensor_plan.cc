@@ -10,8 +10,6 @@
 namespace jaxrnn {
 namespace {
 
-// The workspace is sized before the device is known, so no grid is larger than this.
-constexpr int kLargestGrid = 192;
 // Each shape is a kernel to compile, so the choice among them does not depend on T.
 constexpr int kTypicalSteps = 128;
 
@@ -27,9 +25,10 @@ int team_blocks(const Problem& p, const Layout& layout) {
   return layout.team_blocks(static_cast<int>(p.hidden));
 }
 
-// More tiles than the batch fills never help.
+// More tiles than the batch fills never help, but a streamed shape may be the only one that fits.
 bool takes_tiles(const Problem& p, const Tiling& layout, int tiles) {
-  const bool useful = p.batch == kUnknown || tiles <= ceil_div(p.batch, layout.rows());
+  const bool useful =
+      layout.streamed() || p.batch == kUnknown || tiles <= ceil_div(p.batch, layout.rows());
   return useful && (layout.tiles ? tiles == layout.tiles : tiles <= layout.most_tiles());
 }
 
@@ -44,14 +43,29 @@ int resident_teams(const Device& device, Exchange exchange, int blocks) {
       if (!device.warpgroups || !device.roles_apart) return 0;
       [[fallthrough]];
     case Exchange::kGrid:
+    case Exchange::kStreamed:
       return device.cooperative ? std::min(device.multiprocessors, kLargestGrid) / blocks : 0;
   }
   return 0;
 }
 
+// Where some device could hold the weights, a streamed shape gets no room of its own.
+bool borrows_room(const Problem& p, const Tiling& layout) {
+  return layout.streamed() && p.hidden <= kLargestHeld;
+}
+
+template <class Layout>
+int64_t teams_with_room(Problem p, const Layout& layout, int blocks, int tiles) {
+  p.ragged = false;
+  const int64_t left =
+      tensor_workspace(p).bytes(p) / kPacketBytes - p.groups * weight_packets(layout, blocks);
+  return left / layout.ring_packets(blocks, tiles);
+}
+
 template <class Layout>
 std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, const Layout& layout,
                                      int shape, int tiles) {
+  if (layout.streamed() && !device.streams) return {};
   const int blocks = team_blocks(p, layout);
   if (!device.tensor_cores || blocks == 0 || p.steps == 0 || !takes_tiles(p, layout, tiles))
     return {};
@@ -64,8 +78,10 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
       kLargest) {
     return {};
   }
-  const int64_t resident = resident_teams(device, layout.exchange, blocks);
-  if (resident == 0) return {};
+  int64_t resident = resident_teams(device, layout.exchange, blocks);
+  if (borrows_room(p, layout))
+    resident = std::min(resident, teams_with_room(p, layout, blocks, tiles));
+  if (resident <= 0) return {};
 
   // Take the fewest waves, then thin the tiles until those waves fill the device.
   const int64_t waves = ceil_div(p.groups * ceil_div(p.batch, layout.rows() * tiles), resident);
@@ -79,7 +95,8 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
                   static_cast<int>(layout.grid() ? std::min(items, resident) : items),
                   static_cast<int>(waves),
                   shared_bytes,
-                  0};
+                  0,
+                  device.roles_apart};
   if constexpr (std::is_same_v<Layout, WideLayout>)
     plan.together = std::min(plan.waves, layout.blocks_together(device.shared_bytes));
   plan.microseconds = tensor_microseconds(p, plan);
@@ -89,7 +106,7 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
 template <class Layout>
 void make_room(Workspace& workspace, const Problem& p, const Layout& layout) {
   const int blocks = team_blocks(p, layout);
-  if (blocks == 0) return;
+  if (blocks == 0 || borrows_room(p, layout)) return;
   for (int tiles = 1; tiles <= layout.most_tiles(); ++tiles) {
     if (!takes_tiles(p, layout, tiles)) continue;
     int64_t teams = kLargestGrid / blocks;
@@ -175,28 +192,32 @@ Workspace tensor_workspace(const Problem& p) {
 
 Choice describe(const TensorPlan& plan, const Problem& p) {
   const Tiling layout = tiling_of(p, plan.shape);
-  const char* names[] = {"block", "cluster", "grid", "grid", "block"};
+  const char* names[] = {"block", "cluster", "grid", "grid", "block", "grid"};
   const auto count = [](int n, const char* noun) {
     return std::to_string(n) + " " + noun + (n == 1 ? "" : "s");
   };
   const bool preferred = plan.microseconds <= scan_microseconds(p);
-  return {names[static_cast<int>(layout.exchange)],
-          count(plan.teams, "team") + " of " + count(plan.blocks, "block") + " of " +
-              count(layout.units, "unit") + ", " + count(plan.tiles, "tile") + " of " +
-              count(plan.rows, "row") + ", " + count(plan.waves, "wave") +
-              (p.features ? ", x·W inside" : ""),
-          preferred,
-          preferred ? "the recurrent weights stay on the tensor cores for all steps"
-                    : "one matrix product a step is faster for so few steps or so many rows",
-          {{"teams", plan.teams},
-           {"blocks", plan.blocks},
-           {"units", layout.units},
-           {"tiles", plan.tiles},
-           {"rows", plan.rows},
-           {"waves", plan.waves},
-           {"shape", plan.shape},
-           {"features", p.features},
-           {"shared_bytes", plan.shared_bytes}}};
+  const char* reason =
+      layout.streamed()
+          ? "the chip keeps what it can of the recurrent weights, and streams the rest"
+          : "the recurrent weights stay on the tensor cores for all steps";
+  return {
+      names[static_cast<int>(layout.exchange)],
+      count(plan.teams, "team") + " of " + count(plan.blocks, "block") + " of " +
+          count(layout.units, "unit") + ", " + count(plan.tiles, "tile") + " of " +
+          count(plan.rows, "row") + ", " + count(plan.waves, "wave") +
+          (p.features ? ", x·W inside" : ""),
+      preferred,
+      preferred ? reason : "one matrix product a step is faster for so few steps or so many rows",
+      {{"teams", plan.teams},
+       {"blocks", plan.blocks},
+       {"units", layout.units},
+       {"tiles", plan.tiles},
+       {"rows", plan.rows},
+       {"waves", plan.waves},
+       {"shape", plan.shape},
+       {"features", p.features},
+       {"shared_bytes", plan.shared_bytes}}};
 }
 
 }  // namespace jaxrnn
