@@ -21,7 +21,7 @@ struct StreamedLayout : Tiling {
 
   static constexpr int kMostGates = 8, kFewestSlots = 2, kMostSlots = 16;
   static constexpr int kStageDepth = 64, kLinePackets = kStageDepth / 8;
-  static constexpr int kPackerThreads = 1024;
+  static constexpr int kPackerThreads = 512;
 
   // The cells keep their numbers in registers during the product.
   constexpr int cell_registers() const { return burden * width; }  // roughly

@@ -42,7 +42,8 @@ class SlabPacker {
 
  private:
   JAXRNN_DEVICE uint32_t largest() const {
-    __shared__ uint32_t maxima[32];
+    constexpr int kPackerWarps = StreamedLayout::kPackerThreads / 32;
+    __shared__ uint32_t maxima[kPackerWarps];
     uint32_t own = 0;
 #pragma unroll 1
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -53,14 +54,17 @@ class SlabPacker {
     own = largest_of_lanes<32>(own);
     if (threadIdx.x % 32 == 0) maxima[threadIdx.x / 32] = own;
     __syncthreads();
-    return largest_of_lanes<32>(maxima[threadIdx.x % 32]);
+    return largest_of_lanes<32>(maxima[threadIdx.x % kPackerWarps]);
   }
 
   // Calls `visit(piece, stage, values)` for the thread's pieces of one stage, with the loads of
   // several in flight at once.
   template <class Visit>
   JAXRNN_DEVICE void for_pieces(int turn, Visit visit) const {
-    constexpr int kAtOnce = T::layout().regular() && kEach % 2 == 0 ? 2 : 1;
+    constexpr int kAtOnce = !T::layout().regular() ? 1
+                            : kEach % 4 == 0       ? 4
+                            : kEach % 2 == 0       ? 2
+                                                   : kEach;
     const uint32_t stage = turn * kStagesAtOnce + threadIdx.x / kThreads;
     const auto piece = [](int n) {
       return Piece<T>::template of<false>(threadIdx.x % kThreads, n);
