@@ -16,6 +16,14 @@ struct StreamedTeam
     : Team<chosen::Cell, chosen::Real, chosen::kShape, chosen::kHidden, false, JAXRNN_ORDERED> {
   using Team::Team;
   static constexpr int kSlots = chosen::kSlots, kLines = layout().lines();
+
+  // The same, but what follows from the block's place is derived again, and so takes no registers
+  // for the whole loop.
+  JAXRNN_DEVICE StreamedTeam anew() const {
+    StreamedTeam team = *this;
+    static_cast<BlockPlace&>(team) = BlockPlace(call, blocks, kOrdered, true);
+    return team;
+  }
 };
 
 template <class T, class Cells>
@@ -28,6 +36,14 @@ JAXRNN_DEVICE void run_tiles(const T& team, Cells& cells, uint32_t round) {
 }
 
 template <class T>
+JAXRNN_DEVICE void multiply_after(const T& team, const Meeting<T::blocks>& all, uint32_t round) {
+  const T here = team.anew();
+  StreamedProduct<T> product(here, round);
+  all.wait();
+  product.run();
+}
+
+template <class T>
 JAXRNN_DEVICE void stream_forward(const T& team) {
   ForwardCells<T, StreamedReader<T>, StreamedSender<T>> cells(team);
   Meeting<T::blocks> all(team.ring());
@@ -35,8 +51,7 @@ JAXRNN_DEVICE void stream_forward(const T& team) {
   for (uint32_t round = 0; round != team.rounds; ++round) {
     StreamedSender<T>(team).announce(round, all);
     if (team.plays_cells) cells.prepare({0, round});
-    all.wait();
-    StreamedProduct<T>(team).run(round);
+    multiply_after(team, all, round);
     run_tiles(team, cells, round);
   }
   if (team.plays_cells) cells.finish();
@@ -54,8 +69,7 @@ JAXRNN_DEVICE void stream_backward(const T& team) {
     squad.wait();
     run_tiles(team, cells, round);
     StreamedSender<T>(team).announce(round, all);
-    all.wait();
-    StreamedProduct<T>(team).run(round);
+    multiply_after(team, all, round);
     SquadSums<T>(team).send();
     squad.arrive();
   }

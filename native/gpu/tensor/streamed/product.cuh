@@ -14,19 +14,19 @@ class StreamedProduct {
   using Sums = float[kFragments][kSets][4];
 
  public:
-  JAXRNN_DEVICE explicit StreamedProduct(const T& team) : team_(team) {}
+  JAXRNN_DEVICE StreamedProduct(const T& team, uint32_t round) : team_(team), ring_(team, round) {}
 
   // The whole block calls this. It leaves the sums in shared memory.
-  JAXRNN_DEVICE void run(uint32_t round) const {
-    StreamRing<T> ring(team_, round);
+  JAXRNN_DEVICE void run() {
+    ring_.start();
     Sums sums = {};
-    Factors next = load(ring, 0);
+    Factors next = load(0);
 #pragma unroll 2
     for (int stage = 0; stage < Slab<T>::kStages; ++stage) {
       for_each<kSteps>([&](int step) {
         const Factors current = next;
-        if (step == kSteps - 1) ring.advance();
-        next = load(ring, (step + 1) % kSteps);
+        if (step == kSteps - 1) ring_.advance();
+        next = load((step + 1) % kSteps);
         multiply(sums, current);
       });
     }
@@ -41,7 +41,7 @@ class StreamedProduct {
 
   JAXRNN_DEVICE uint32_t first_column() const { return team_.warp / kDepthWarps * kFragments * 16; }
 
-  JAXRNN_DEVICE Factors load(const StreamRing<T>& ring, int step) const {
+  JAXRNN_DEVICE Factors load(int step) const {
     const uint32_t lane = team_.lane, within = lane % 8, odd = lane / 8 % 2 * 8,
                    late = lane / 16 * 8, depth = (team_.warp % kDepthWarps * kSteps + step) * 16;
     Factors factors;
@@ -50,9 +50,9 @@ class StreamedProduct {
       const Piece<T> piece = T::kBackward ? Piece<T>{column + within, depth + late}
                                           : Piece<T>{column, depth + late + within};
       factors.weights[f] =
-          load_four_matrices<!T::kBackward>(ring.weights() + piece.byte_in_stage());
+          load_four_matrices<!T::kBackward>(ring_.weights() + piece.byte_in_stage());
     });
-    const uint32_t first = ring.operand() + byte_in_lines(late + within, depth + odd);
+    const uint32_t first = ring_.operand() + byte_in_lines(late + within, depth + odd);
     for_each<kSets / 2>([&](int n) {
       factors.operand[n] = load_four_matrices<false>(first + byte_in_lines(16 * n, 0));
     });
@@ -71,13 +71,13 @@ class StreamedProduct {
 
   // The warps that split the depth take turns at each fragment, in a fixed order.
   JAXRNN_DEVICE void join(const Sums& sums) const {
-    const float unscale = weight_unscale();
     const uint32_t first = sum_address(team_, team_.lane % 4 * 2, first_column() + team_.lane / 4);
 #pragma unroll 1
     for (int turn = 0; turn < kDepthWarps; ++turn) {
       __syncthreads();
       for_each<kFragments>([&](int f) {
-        if ((f + team_.warp) % kDepthWarps == turn) add(first + 16 * f * 4, sums[f], unscale, turn);
+        if ((f + team_.warp) % kDepthWarps == turn)
+          add(first + 16 * f * 4, sums[f], unscale_, turn);
       });
     }
     __syncthreads();
@@ -109,6 +109,8 @@ class StreamedProduct {
   }
 
   const T& team_;
+  StreamRing<T> ring_;
+  const float unscale_ = weight_unscale();
 };
 
 }  // namespace jaxrnn::gpu

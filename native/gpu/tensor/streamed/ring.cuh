@@ -14,16 +14,19 @@ class StreamRing {
   static constexpr uint32_t kSlots = T::kSlots;
 
  public:
-  // Makes the round's first stage current.
   JAXRNN_DEVICE StreamRing(const T& team, uint32_t round)
       : shared_(team.shared),
         operand_(team, round),
         weights_(team),
+        first_round_(round == 0),
         step_(round % 2 ? -1 : 1),
         coming_(round % 2 ? Slab<T>::kStages - 1 : 0),
-        slot_(coming_ % kSlots) {
+        slot_(coming_ % kSlots) {}
+
+  // Makes the round's first stage current.
+  JAXRNN_DEVICE void start() {
 #pragma unroll 1
-    for (uint32_t n = 0; n < kSlots; ++n) fill(round == 0);
+    for (uint32_t n = 0; n < kSlots; ++n) fill(first_round_);
     await_copy_groups<kSlots - 1>();
     __syncthreads();
   }
@@ -56,6 +59,7 @@ class StreamRing {
   const uint32_t shared_;
   const OperandCopies<T> operand_;
   const WeightCopies<T> weights_;
+  const bool first_round_;
   const uint32_t step_;
   uint32_t coming_, slot_;
 };
