@@ -38,7 +38,7 @@ class _Costs:
     copies: float  # of each operand
 
 
-_INFERENCE, _TRAINING = _Costs(1, 10, 5, 2), _Costs(2.2, 25, 22, 6)
+_INFERENCE, _TRAINING = _Costs(1, 10, 5, 2), _Costs(2.2, 25, 30, 6)
 _BYTES_A_MICROSECOND = 3e6
 
 
