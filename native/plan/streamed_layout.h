@@ -54,11 +54,9 @@ struct StreamedLayout : Tiling {
 
   // Whether the caller's array is whole packets, with no gaps between the gates.
   constexpr bool regular() const { return hidden % 8 == 0 && !narrow; }
-  // Such weights of 16 bits are read as they lie. But a thin slab has short runs, so it is packed
-  // where the other shapes need the room for that anyway.
-  constexpr bool packs() const {
-    return scaled || !regular() || (!backward && units < 32 && hidden <= kLargestHeld);
-  }
+  // Backward, such weights of 16 bits are read as they lie. Forward, a slab has such short runs
+  // that a step would take twice as long.
+  constexpr bool packs() const { return scaled || !regular() || !backward; }
   // Packed weights are [stage][gate][8 units][depth] forward, and [stage][unit][8 deep] backward.
   constexpr int packed_stage_packets() const {
     return backward ? hidden * kLinePackets : gates * ceil_div(hidden, 8) * kStageDepth;

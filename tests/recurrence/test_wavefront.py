@@ -90,7 +90,7 @@ def test_the_layers_of_a_fused_body_join_if_they_and_their_slopes_are_alike(uppe
         return jnp.sin(jax.lax.scan(step, (xs[0], xs[1]), xs, reverse=True)[1]).sum()
 
     rng = np.random.default_rng(0)
-    arguments = rng.uniform(-0.3, 0.3, (4, 16, 16)), rng.uniform(-1, 1, (9, 3, 16))
+    arguments = rng.uniform(-0.2, 0.2, (4, 16, 16)), rng.uniform(-1, 1, (9, 3, 16))
     narrow = [a.astype(np.float32) for a in arguments]
     fused = jax.grad(jaxrnn.fuse(loss, implementation="native"), (0, 1))
     assert loops(fused, *narrow) == count

@@ -13,7 +13,7 @@ class Pointwise {
   using Fetched = typename Unit<Cell, Real>::Fetched;
   static constexpr int kWords = Cell::kSlots * sizeof(AccOf<Real>) / 4;
   static constexpr int kBatch =
-      std::max(std::min(std::min(48 / kWords, 512 / Cell::kOperations), 32), 1);
+      std::max(std::min(std::min(64 / kWords, 512 / Cell::kOperations), 32), 1);
 
  public:
   __device__ __forceinline__ Pointwise(const Problem& p, const Arrays& a, int64_t index)
