@@ -20,6 +20,7 @@ from jaxrnn._recurrence import wavefront
 _BYTES = 120 * 2**20
 _FEWEST_STEPS, _MOST_STEPS = 256, 2048
 _HARMLESS_BYTES = 16 * 2**20
+_OVERLAP_GROWTH = 1.6  # of the scratch, where layers run side by side
 
 # (shared, carry, sequences, their first step, their steps) -> (carry, outputs), which are trees.
 # Sequences and outputs have a time axis. In the first carry, None stands for zeros.
@@ -50,7 +51,9 @@ class Chunks:
             return run(shared, carry, sequences, 0, steps)
 
         def ways(copies: int | None, shared: Any, carry: Any, sequences: Any) -> Any:
-            size = min(limit, self._fitting(steps, copies)) if automatic and copies else limit
+            size = limit
+            if automatic and copies:
+                size = min(size, self._fitting(steps, copies * (_OVERLAP_GROWTH if stack else 1)))
             own: Run = functools.partial(self._overlapped, run, stack, copies) if stack else run
             if size >= steps:
                 return own(shared, carry, sequences, 0, steps)
@@ -99,9 +102,9 @@ class Chunks:
 
         return wavefront.side_by_side(in_turn, shared, carry, sequences, jnp.int32(start))
 
-    def _fitting(self, steps: int, copies: int) -> int:
+    def _fitting(self, steps: int, copies: float) -> int:
         """A size that divides `steps` if one is near, so that there is no shorter chunk."""
-        each: int = copies * self.step_bytes
+        each = int(copies * self.step_bytes)
         if steps * each <= _HARMLESS_BYTES:
             return steps
         most = min(max(_BYTES // each, _FEWEST_STEPS), _MOST_STEPS)

@@ -121,8 +121,8 @@ struct Workspace {
 };
 
 // The program says how many there are of each kind, and gives each sequence's form. Past a row's
-// length, inputs are never read and outputs are written as zeros. A kernel may skip the gates that
-// it gives, whose padding must be zeros beforehand.
+// length, inputs are never read and outputs are written as zeros. A kernel may skip gates that it
+// writes in place, whose padding must be zeros beforehand.
 struct Arrays {
   const void* recurrent[kMostProducts];  // real [V, D, rows, columns]
   const void* vectors;                   // acc [V, D, K, H]

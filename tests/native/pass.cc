@@ -77,7 +77,7 @@ Results run_pass(const Backend& backend, const Problem& p, Operands in, bool in_
   for (const Sequence& s : p.program->outputs) out.outputs.push_back(sequence_array(p, s));
   const int shared = in_place ? p.cell.products : 0;
   std::copy_n(in.inputs.begin(), shared, out.outputs.begin());
-  fill_padding(p, in, p.program->outputs, out.outputs, p.inference ? 0 : p.cell.products, 0);
+  fill_padding(p, in, p.program->outputs, out.outputs, shared, 0);
 
   const auto place = [&](Array& a) { return backend.memory.place(a.data(), a.bytes()); };
   const auto place_all = [&](std::vector<Array>& arrays, auto* pointers) {

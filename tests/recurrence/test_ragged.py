@@ -1,11 +1,12 @@
 """What a GPU does so that a batch of short rows costs less than a full one."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from cards import CARDS
 from cells import problem_of
-from helpers import assert_same_bits, make_problem
+from helpers import assert_close, assert_same_bits, make_problem
 
 import jaxrnn
 from jaxrnn._layers import joining
@@ -72,3 +73,16 @@ def test_either_plan_is_right_and_repeats_its_bits():
     for lengths in (steps * shares**2.3 + 0.5, steps + 0.9 - shares):
         ragged = problem.replace(lengths=lengths.astype(np.int32))
         assert_same_bits(ragged.check(), ragged.run())
+
+
+@pytest.mark.gpu
+def test_the_gates_padding_is_cleared_where_xla_does_not_write_them_in_place():
+    """It pads this x·W to 152 rows, and then fuses the slice with our call and drops the alias."""
+    problem = make_problem(batch=21, steps=7, directions=2, real="bfloat16", lengths=True)
+    arguments = jax.device_put((*problem.arguments, problem.cotangents))
+    options = {"xla_gpu_enable_triton_gemm": False}
+    program = jax.jit(problem.with_gradients()).lower(*arguments).compile(options)
+    size = program.memory_analysis().temp_size_in_bytes
+    for _ in range(3):  # its scratch then holds NaN
+        jax.block_until_ready([jnp.full(size, 255, jnp.uint8) for _ in range(3)])
+        assert_close(program(*arguments), problem.expected(), problem.bound)

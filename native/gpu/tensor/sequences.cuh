@@ -94,14 +94,16 @@ class Sequences {
     });
   }
 
-  // Only gates have several blocks, and their padding is zeros already.
+  // Gates that are written in place have zeros there already. XLA does not always keep that alias.
   JAXRNN_DEVICE void clear(uint32_t position) const { store<true>(position, {}); }
 
   template <bool kPadding = false>
   JAXRNN_DEVICE void store(uint32_t position, const Works& works) const {
     Cell::for_outputs([&](auto port) {
       using Port = decltype(port);
-      if (kPadding && Port::array < T::kPhases && Port::slots > 1) return;
+      constexpr bool kGates = Port::array < T::kPhases && Port::slots > 1;
+      if (kPadding && kGates && arrays().outputs[Port::array] == arrays().inputs[Port::array])
+        return;
       using N = Number<Port>;
       char* first = at<Port>(arrays().outputs[Port::array], position);
       for_each<Port::slots>([&](int k) {
