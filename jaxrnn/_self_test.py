@@ -65,8 +65,10 @@ def _checks(on_gpu: bool) -> Iterator[_Check]:
     for hidden in (100, 200, 520) if on_gpu else ():
         yield _layer_check("lstm", "bfloat16", hidden)
         yield _layer_check("gru", "tf32", hidden)
-    if on_gpu:  # wide batches have kernels of their own
+    if on_gpu:  # wide batches, and weights past the chip, have kernels of their own
         yield _layer_check("lstm", "tf32", 530, batch=150)
+        yield _layer_check("lstm", "bfloat16", 32, batch=4096)
+        yield _layer_check("rnn", "bfloat16", 2104, activation="tanh")
     expand = functools.partial(jaxrnn.sequence_expand, repeats=[2, 0, 3], offsets=[0, 2, 3, 7])
     rows = _random(jax.ShapeDtypeStruct((7, 33), "float32"))
     yield _Check("sequence_expand float32", expand, (rows,), _BOUNDS["float32"])

@@ -71,7 +71,7 @@ class Report(list[Record]):
 # For each of our primitives: (equation, platform) -> its record, if it has one.
 DESCRIBERS: dict[Primitive, Callable[[JaxprEqn, str], Record | None]] = {}
 
-# A `jax.named_scope` around a loop's last, shorter round, for which the loop's records stand.
+# A `jax.named_scope` around a later part of a loop, for which the first part's records stand.
 REPEAT = "jaxrnn_last_chunk"
 
 Note = Callable[[Any], Record] | None  # from the type of the tagged array

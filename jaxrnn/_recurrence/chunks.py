@@ -96,7 +96,8 @@ class Chunks:
             for done, own in spans:
                 first = steps - done - own if self.reverse else done
                 part = self._part(sequences, first, own)
-                carry, output = run(shared, carry, part, start + first, own)
+                piece = jax.named_scope(REPEAT)(run) if done else run
+                carry, output = piece(shared, carry, part, start + first, own)
                 outputs.append(output)
             return carry, jax.tree.map(lambda *a: jnp.concatenate(a, self.axis), *outputs[::order])
 

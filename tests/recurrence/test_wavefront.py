@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cards import CARDS
-from helpers import assert_close, make_problem, tolerance
+from helpers import FORWARD, assert_close, make_problem, tolerance
 
 import jaxrnn
 from jaxrnn._recurrence import wavefront
@@ -26,9 +26,8 @@ def three_pieces(monkeypatch):
 
 
 def loops(function, *arguments):
-    records = [r for r in jaxrnn.explain(function, *arguments) if r.op.endswith("_forward")]
-    assert all(r.implementation == "native" for r in records)
-    return len(records)
+    """The forward kernel's launches."""
+    return jax.jit(function).lower(*arguments).as_text().count(f"custom_call @{FORWARD}(")
 
 
 @pytest.mark.parametrize(
@@ -65,6 +64,8 @@ def test_a_stack(layer, steps, options):
     both, arguments = problem.with_gradients(), (*problem.arguments, problem.cotangents)
     expected = 3 + 3 - 1 + (3 if steps % 3 else 0)
     assert loops(both, *arguments) == loops(problem.function(), *problem.arguments) == expected
+    records = [record.op for record in jaxrnn.explain(both, *arguments)]
+    assert records == [f"{layer}_forward"] * 3 + [f"{layer}_backward"] * 3
     results, gradients = problem.expected()
     assert_close(jax.jit(both)(*arguments), (results, gradients), problem.bound)
     assert_close(jax.jit(problem.function())(*problem.arguments), results, problem.bound)

@@ -1,5 +1,5 @@
 // Every PTX instruction that the tensor-core kernels use, under a name. Each has a twin in
-// tests/native/emulated/cuda/gpu/tensor/ptx.cuh, which runs it on a CPU.
+// tests/native/emulated/gpu/tensor/ptx.cuh, which runs it on a CPU.
 #pragma once
 
 #include "gpu/tensor/basics.cuh"
