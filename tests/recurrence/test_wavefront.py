@@ -8,7 +8,7 @@ from cards import CARDS
 from helpers import FORWARD, assert_close, make_problem, tolerance
 
 import jaxrnn
-from jaxrnn._recurrence import wavefront
+from jaxrnn._recurrence import chunks, wavefront
 
 
 @pytest.fixture(autouse=True)
@@ -117,3 +117,14 @@ def test_under_vmap_and_in_forward_mode(monkeypatch):
     ours = jax.jit(tangents("native"))(xs)
     monkeypatch.setattr(wavefront, "device", lambda: None)
     assert_close(ours, jax.jit(tangents("xla"))(xs), 2 * problem.bound)
+
+
+@pytest.mark.usefixtures("three_pieces")
+@pytest.mark.parametrize("reverse", [False, True])
+def test_within_the_chunks_of_a_long_inference(reverse, monkeypatch):
+    monkeypatch.setattr(chunks, "_FEWEST_STEPS", 4)
+    monkeypatch.setattr(chunks.Chunks, "_fitting", lambda *_: 7)
+    problem = make_problem(layers=2, steps=19, lengths=[19, 9, 0], resets=True, reverse=reverse)
+    assert loops(problem.function(), *problem.arguments) == 2 * (4 + 2)
+    actual = jax.jit(problem.function())(*problem.arguments)
+    assert_close(actual, problem.expected()[0], problem.bound)
