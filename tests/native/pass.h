@@ -27,8 +27,8 @@ struct Backend {
   std::function<void(const Problem&, Arrays)> run;  // supplies the workspace
 };
 
-// The padding of the inputs is NaN or garbage, and that of the gates' output zeros. `in_place`, the
-// gates are output and input.
+// The padding of the inputs is NaN or garbage. `in_place`, the gates are output and input, and
+// their padding is zeros.
 Results run_pass(const Backend& backend, const Problem& p, Operands operands, bool in_place);
 
 using Faults = std::vector<std::string>;
