@@ -5,7 +5,7 @@ import pytest
 
 from jaxrnn._runtime import native as _native
 
-NO_CLUSTERS = {"clusters": [0] * 17, "streams": False}
+NO_CLUSTERS = {"clusters": [0] * 17, "streams": False, "direct": False}
 NO_BULK = {**NO_CLUSTERS, "warpgroups": False}
 ONE_SMALL_TEAM = {**NO_BULK, "multiprocessors": 20}
 RTX = {**NO_BULK, "shared_bytes": 99 * 1024}
@@ -15,15 +15,16 @@ def few_blocks(count):
     return {**NO_CLUSTERS, "multiprocessors": count}
 
 
-def one_cluster(blocks):
-    return {"clusters": [int(n == blocks) for n in range(17)], "cooperative": False}
+def one_cluster(blocks, direct=False):
+    clusters = [int(n == blocks) for n in range(17)]
+    return {"clusters": clusters, "cooperative": False, "direct": direct}
 
 
 TALL = r"tiles? of \d\d rows"
 
 # name: hidden, batch, the device's limits, the kernel, and a pattern for its plan
 SHAPES = {
-    "small_block": (23, 5, {}, "block", "of 64 units"),
+    "small_block": (23, 5, NO_CLUSTERS, "block", "of 64 units"),
     "small_block_of_pairs": (45, 7, few_blocks(2), "block", "of 64 units, 1 tile of 7 rows"),
     "block": (101, 7, NO_CLUSTERS, "block", "of 128 units"),
     "block_of_pairs": (101, 7, few_blocks(2), "block", "of 128 units, 1 tile of 4 rows"),
@@ -44,6 +45,22 @@ SHAPES = {
 }
 
 
+def direct(hidden, batch, blocks, units):
+    return hidden, batch, one_cluster(blocks, True), "cluster", f"of {units} units.*direct"
+
+
+# A cluster's backward pass has fewer shapes than its forward one.
+DIRECT = {
+    "direct_block": (100, 7, {"only": (20, 1)}, "block", "direct"),
+    "direct_odd_block": (37, 5, {"only": (20, 1)}, "block", "direct"),
+    "direct_cluster": direct(201, 3, 7, 32),
+    "direct_cluster_of_pairs": direct(224, 7, 7, 32),
+    "direct_large_blocks": direct(250, 4, 4, 64),
+    "direct_large_pairs": direct(172, 7, 3, 64),
+    "direct_two_tiles": direct(256, 13, 4, 64),
+}
+
+
 def streamed(hidden, batch, shape, units, tiles):
     return hidden, batch, {"only": (shape, tiles)}, "grid", f"of {units} units, {tiles} tile"
 
@@ -56,7 +73,7 @@ STREAMED = {
     "streamed_32_tall": streamed(1101, 131, 18, 32, 2),
     "streamed_64": streamed(1152, 21, 19, 64, 2),
 }
-EVERY_SHAPE = SHAPES | STREAMED
+EVERY_SHAPE = SHAPES | DIRECT | STREAMED
 
 
 def require(shape):
@@ -67,6 +84,8 @@ def require(shape):
         pytest.skip(f"this card has no such {kernel} kernel")
     if shape.startswith("bulk") and not device["warpgroups"]:
         pytest.skip("this card has no warpgroup MMA")
+    if shape in DIRECT and not device["roles_apart"]:
+        pytest.skip("this card cannot move registers between warps")
     if kernel == "grid" and device["multiprocessors"] < (hidden + 63) // 64 * 4:
         pytest.skip("this card has too few multiprocessors")
     whole_second_panel = shape in ("cluster_two_panels", "two_large_blocks", "bulk_short_ring")

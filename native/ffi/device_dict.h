@@ -18,6 +18,7 @@ inline nanobind::dict to_dict(const Device& device) {
   dict["warpgroups"] = device.warpgroups;
   dict["roles_apart"] = device.roles_apart;
   if (!device.streams) dict["streams"] = false;
+  if (!device.direct) dict["direct"] = false;
   if (device.only) dict["only"] = *device.only;
   return dict;
 }
@@ -33,7 +34,8 @@ inline Device to_device(const nanobind::dict& dict) {
       cast<bool>(dict["warpgroups"]),
       cast<bool>(dict[dict.contains("roles_apart") ? "roles_apart" : "warpgroups"]),
       dict.contains("only") ? std::optional(cast<std::array<int, 2>>(dict["only"])) : std::nullopt,
-      !dict.contains("streams") || cast<bool>(dict["streams"])};
+      !dict.contains("streams") || cast<bool>(dict["streams"]),
+      !dict.contains("direct") || cast<bool>(dict["direct"])};
 }
 
 }  // namespace jaxrnn

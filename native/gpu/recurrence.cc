@@ -38,6 +38,7 @@ Failure launch_waves(const Module& module, TensorLaunch call, const Layout& layo
   const int total = static_cast<int>(call.problem.groups) * plan.shares;
   const char* name = call.problem.backward ? "tensor_backward" : "tensor_forward";
   const int threads = layout.wide()                              ? 32 * layout.units / kWarpUnits
+                      : layout.direct                            ? kMoverThreads + kThreads
                       : device.roles_apart && !layout.streamed() ? 2 * kThreads
                                                                  : kThreads;
   for (; call.first_item < total; call.first_item += plan.teams) {

@@ -20,7 +20,8 @@ struct Device {
   bool roles_apart = false;  // whether it has setmaxnreg, which gives each warp role its own warps
   // For timing a plan that the planner would not choose: the one (shape, tiles) allowed, if any.
   std::optional<std::array<int, 2>> only = {};
-  bool streams = true;  // false leaves out the streamed shapes, to test or time the others
+  // false leaves out the streamed or the direct shapes, to test or time the others.
+  bool streams = true, direct = true;
 };
 
 // Assumed when a program is lowered for a platform whose device is not at hand.

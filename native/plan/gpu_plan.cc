@@ -26,7 +26,7 @@ Choice gpu_choice(const Problem& p, const Device& device) {
   assumed.groups = settled(p.groups, 1);
   assumed.batch = settled(p.batch, 32);
   assumed.hidden = settled(p.hidden, 1);
-  assumed.steps = p.steps == kUnknown ? 128 : p.steps;
+  assumed.steps = p.steps == kUnknown ? kTypicalSteps : p.steps;
   const GpuPlan first = plan_gpu(assumed, device);
   Choice choice = std::visit([&](const auto& plan) { return describe(plan, assumed); }, first);
   if (const auto spare = plan_spare(assumed, device, first); spare && pays_for_ordering(first))

@@ -81,9 +81,10 @@ struct CellSizes {
   int burden;    // on a thread's registers: 4 for an LSTM, and one more for each further number
   bool bounded;  // forward: whether the program knows a bound on state 0
   int products;
-  int reductions;              // the segments that end in some
-  int carried;                 // the numbers that a unit keeps from one segment for a later one
-  const ProductShape* shapes;  // of the products
+  int reductions;               // the segments that end in some
+  int carried;                  // the numbers that a unit keeps from one segment for a later one
+  const ProductShape* shapes;   // of the products
+  int slots, prepared, stores;  // the numbers that a unit reads, prepares and writes in a step
 
   constexpr int phases() const { return products ? products : 1; }
   constexpr int segments() const { return phases() + reductions; }

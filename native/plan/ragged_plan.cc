@@ -6,9 +6,11 @@ namespace jaxrnn {
 
 std::optional<TensorPlan> plan_spare(const Problem& p, const Device& device, const GpuPlan& first) {
   const auto* tensor = std::get_if<TensorPlan>(&first);
-  if (!p.ragged || !tensor || !tiling_of(p, tensor->shape).grid()) return {};
+  if (!p.ragged || !tensor) return {};
+  const Tiling tiling = tiling_of(p, tensor->shape);
+  if (!tiling.grid() && !(tiling.direct && tiling.tiles > 1)) return {};
   Problem typical = p;
-  typical.steps = 128;
+  typical.steps = kTypicalSteps;
   const auto a_third_full = [&](TensorPlan plan) {
     plan.microseconds = tensor_microseconds(typical, plan);
     return pace_of(plan).at(1, 1 / 3.f);

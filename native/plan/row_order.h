@@ -3,7 +3,7 @@
 // A team stops at its longest row. Where teams wait for one another, they therefore take the rows
 // longest first, so that short rows share a team. Nothing is copied: they read an array of indices.
 //
-// A grid that takes all rows at once gains nothing by that, so a call may have a *spare* plan with
+// Teams that take many rows at once gain little by that, so a call may have a *spare* plan with
 // more waves. Both are launched, and the one that these lengths make slower takes no rows.
 #pragma once
 

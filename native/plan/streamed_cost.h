@@ -1,8 +1,6 @@
 // The time of one step of a streamed shape, in microseconds.
 #pragma once
 
-#include <cmath>
-
 #include "plan/tensor_cost.h"
 
 namespace jaxrnn {
@@ -27,8 +25,7 @@ inline double streamed_step(const StreamedLayout& l, const TensorPlan& plan, con
   const double cells =
       (l.backward ? c.streamed_cells_back : c.streamed_cells) * l.tiles * l.width * l.gates / 4;
   const int meetings = 1 + l.backward + l.row_scales();
-  return c.streamed_base + c.streamed_meeting * meetings + cells +
-         std::pow(std::pow(block, 4) + std::pow(card, 4), 0.25);
+  return c.streamed_base + c.streamed_meeting * meetings + cells + smooth_max(block, card);
 }
 
 }  // namespace jaxrnn

@@ -1,7 +1,5 @@
 #include "plan/tensor_cost.h"
 
-#include <cmath>
-
 #include "plan/streamed_cost.h"
 #include "program/program.h"
 
@@ -94,6 +92,25 @@ Step step_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts& c) 
   return {products.latency + l.reductions * reduction + spills, serial * products.turn};
 }
 
+Step step_of(const DirectLayout& l, const TensorPlan& plan, const StepCosts& c) {
+  // A multiprocessor has four tensor cores, and the busiest sets the pace.
+  const int warps = l.scatters() ? std::min(l.warps(), ceil_div(l.hidden, kChunk)) : l.warps();
+  const double product = c.direct_product * l.fragments() * ceil_div(warps, 4) / 64 +
+                         c.direct_shared * l.shared_fragments(plan.blocks, warps) / 256;
+  const double cells = plan.rows * std::min(l.units, l.hidden) / 256.0;
+  const double moved = (l.backward ? c.direct_cells_back : c.direct_cells) * cells;
+  if (l.lone()) {
+    return {c.direct_base + product + moved + (l.backward ? c.direct_back : 0) +
+                (l.part_scales() ? c.direct_scales : 0),
+            0};
+  }
+  const double packets = l.mailbox_packets(plan.blocks, plan.rows) / 256.0;
+  const double work = product + moved + c.direct_width * l.width +
+                      (l.scaled ? (l.backward ? c.direct_scales : c.direct_scaled) : 0);
+  return {(l.backward ? c.direct_trip_back : c.direct_trip) + c.direct_packets * packets + work,
+          c.direct_turn + work};
+}
+
 Step step_of(const BulkLayout& l, const TensorPlan& plan, const StepCosts& c) {
   const double rows = round_up(plan.rows, 8) / 32.0,
                crowding = plan.tiles > 1 ? c.bulk_crowding : 0;
@@ -161,9 +178,7 @@ double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepC
   const double panels = static_cast<double>(plan.blocks) * l.units * l.units / kPanelWeights;
   const double start = 3 + 2 * panels + (l.grid() ? 3 : 0) + (l.bulk() ? 4 : 0);
   const double work = plan.waves * std::max(step.latency, plan.tiles * step.turn);
-  // The larger of the two, but smoothly: where memory sets the pace, less work still wins.
-  const double paced =
-      std::pow(std::pow(work, 4) + std::pow(costs.megabyte * megabytes(p), 4), 0.25);
+  const double paced = smooth_max(work, costs.megabyte * megabytes(p));
   return packing + plan.waves * start + p.steps * paced;
 }
 

@@ -1,6 +1,8 @@
 // Estimates of run time, good enough to rank plans.
 #pragma once
 
+#include <cmath>
+
 #include "plan/tensor_plan.h"
 
 namespace jaxrnn {
@@ -10,6 +12,11 @@ struct StepCosts {
 #include "plan/step_costs.h"
 #undef COST
 };
+
+// The larger of two times, but smoothly: where one sets the pace, less of the other still wins.
+inline double smooth_max(double a, double b) {
+  return std::pow(std::pow(a, 4) + std::pow(b, 4), 0.25);
+}
 
 double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepCosts& costs = {});
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plan/bulk_layout.h"
-#include "plan/packet_layout.h"
+#include "plan/direct_layout.h"
 #include "plan/row_order.h"
 #include "plan/streamed_layout.h"
 #include "plan/wide_layout.h"

@@ -10,9 +10,6 @@
 namespace jaxrnn {
 namespace {
 
-// Each shape is a kernel to compile, so the choice among them does not depend on T.
-constexpr int kTypicalSteps = 128;
-
 // The blocks of a team, or 0 if the shape cannot take the problem on any device.
 template <class Layout>
 int team_blocks(const Problem& p, const Layout& layout) {
@@ -66,6 +63,7 @@ template <class Layout>
 std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, const Layout& layout,
                                      int shape, int tiles) {
   if (layout.streamed() && !device.streams) return {};
+  if (layout.direct && !(device.direct && device.roles_apart)) return {};
   const int blocks = team_blocks(p, layout);
   if (!device.tensor_cores || blocks == 0 || p.steps == 0 || !takes_tiles(p, layout, tiles))
     return {};
@@ -206,7 +204,7 @@ Choice describe(const TensorPlan& plan, const Problem& p) {
       count(plan.teams, "team") + " of " + count(plan.blocks, "block") + " of " +
           count(layout.units, "unit") + ", " + count(plan.tiles, "tile") + " of " +
           count(plan.rows, "row") + ", " + count(plan.waves, "wave") +
-          (p.features ? ", x·W inside" : ""),
+          (p.features ? ", x·W inside" : "") + (layout.direct ? ", direct" : ""),
       preferred,
       preferred ? reason : "one matrix product a step is faster for so few steps or so many rows",
       {{"teams", plan.teams},

@@ -10,6 +10,9 @@
 
 namespace jaxrnn {
 
+// Each shape is a kernel to compile, so the choice among them does not depend on T.
+constexpr int kTypicalSteps = 128;
+
 // Of the wide shape.
 Areas areas_of(const Problem& p);
 
@@ -22,6 +25,7 @@ auto with_layout(const Problem& p, int shape, Visitor visit) {
     return visit(StreamedLayout{s, p.cell, p.dtype, p.backward, p.hidden});
   if (s.exchange == Exchange::kWide)
     return visit(WideLayout{s, p.cell, p.dtype, p.backward, p.hidden, areas_of(p)});
+  if (s.direct) return visit(DirectLayout{s, p.cell, p.dtype, p.backward, p.hidden});
   return visit(PacketLayout{s, p.cell, p.dtype, p.backward});
 }
 

@@ -32,6 +32,7 @@ struct Shape {
   // and divides the traffic of partial sums by as much.
   int squad = 1;
   bool aligned = false;  // whether the width divides H, so that a thread moves its units at once
+  bool direct = false;   // of a block or a cluster: see direct_layout.h
 };
 
 constexpr int kLargestBlock = 128;  // the most units that one block holds whole
@@ -42,7 +43,7 @@ constexpr int kWideRows = 16;
 
 // clang-format off
 inline constexpr Shape kShapes[] = {
-    //                   units  tiles  width  squad  aligned
+    //                   units  tiles  width  squad  aligned  direct
     {Exchange::kBlock,      64,     1},
     {Exchange::kBlock,      64,     1,     2},
     {Exchange::kBlock,     128,     1},
@@ -63,6 +64,12 @@ inline constexpr Shape kShapes[] = {
     {Exchange::kStreamed,   32,     1,     4,     4},
     {Exchange::kStreamed,   32,     2,     4,     4},
     {Exchange::kStreamed,   64,     2,     4,     4},
+    {Exchange::kBlock,     128,     1,     1,     1,   false,   true},
+    {Exchange::kCluster,    32,     1,     1,     1,   false,   true},
+    {Exchange::kCluster,    32,     1,     2,     1,   false,   true},
+    {Exchange::kCluster,    64,     1,     1,     1,   false,   true},
+    {Exchange::kCluster,    64,     1,     2,     1,   false,   true},
+    {Exchange::kCluster,    64,     2,     2,     1,   false,   true},
 };
 // clang-format on
 constexpr int kShapeCount = std::size(kShapes);
@@ -106,6 +113,7 @@ struct Tiling : Shape {
   // From one of a thread's units to the next. Neighbouring lanes must fill whole sectors.
   constexpr int unit_step() const { return bulk() ? 1 : row_threads(); }
   constexpr int rows() const {
+    if (direct && exchange == Exchange::kCluster && !backward) return 4 * width;
     return wide() ? kWideRows : std::min(bulk() || streamed() ? 32 : 8, kThreads / row_threads());
   }
   constexpr int crew_threads() const { return rows() * row_threads(); }

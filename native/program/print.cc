@@ -84,7 +84,8 @@ class Printer {
       out_ << "{" << s.first_gate << ", " << s.gates << ", " << s.depth << ", " << s.width << "}, ";
     out_ << "{}};\n  static constexpr CellSizes sizes() { return {" << c.gates << ", " << c.states
          << ", " << c.vectors << ", " << c.totals << ", " << c.burden << ", " << c.bounded << ", "
-         << c.products << ", " << c.reductions << ", " << c.carried << ", kProducts}; }\n"
+         << c.products << ", " << c.reductions << ", " << c.carried << ", kProducts, " << c.slots
+         << ", " << c.prepared << ", " << c.stores << "}; }\n"
          << "  static __device__ __forceinline__ V bound() { return " << literal(p_.bound)
          << "; }\n";
     out_ << "  static constexpr ProductShape product(int i) { return kProducts[i < 0 ? 0 : i]; }\n";

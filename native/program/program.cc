@@ -97,12 +97,9 @@ Operation read_operation(Reader& in, const Program& p) {
 
 // In units of a vector: the registers that a cell thread needs, less those that it would need for
 // the states, inputs and prepared values of an LSTM with resets.
-int burden_of(const Program& p) {
-  int slots = 0;
-  for (const Operation& op : p.operations) slots += op.code == Code::kInput;
-  const int prepared = static_cast<int>(prepared_values(p).size());
-  const int beyond = 2 * p.cell.states + slots + prepared + p.cell.carried - (p.backward ? 19 : 14);
-  return std::max(p.cell.vectors, p.cell.totals) + std::max(beyond, 0);
+int burden_of(const CellSizes& c, bool backward) {
+  const int beyond = 2 * c.states + c.slots + c.prepared + c.carried - (backward ? 19 : 14);
+  return std::max(c.vectors, c.totals) + std::max(beyond, 0);
 }
 
 Failure read_program(Reader in, Program& p) {
@@ -142,7 +139,11 @@ Failure read_program(Reader in, Program& p) {
   if (!schedule.causal) in.fail("a product waits for its own result");
   p.cell.reductions = static_cast<int>(schedule.segments.size()) - p.cell.phases();
   p.cell.carried = schedule.carry(schedule.in_registers()).count;
-  p.cell.burden = burden_of(p);
+  p.cell.slots = p.cell.stores = 0;
+  for (const Operation& op : p.operations) p.cell.slots += op.code == Code::kInput;
+  for (const Sequence& s : p.outputs) p.cell.stores += s.slots();
+  p.cell.prepared = static_cast<int>(prepared_values(p).size());
+  p.cell.burden = burden_of(p.cell, p.backward);
   return in.failure;
 }
 

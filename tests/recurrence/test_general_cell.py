@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from cells import form_of
 from helpers import BACKWARD, FORWARD, assert_close, restricted, run_with, tolerance
-from kernel_shapes import SHAPES, require
+from kernel_shapes import DIRECT, EVERY_SHAPE, SHAPES, require
 
 import jaxrnn
 from jaxrnn._cells.cell import Cell, Kind
@@ -146,6 +146,9 @@ def on_every_shape():
             yield from (("six_gates", real, shape) for real in ("float32", "bfloat16"))
         if shape in ("small_block_of_pairs", "cluster_of_pairs", "squads"):
             yield "divided", "float32", shape
+    for shape in DIRECT:
+        yield "adaptive", "float32" if DIRECT[shape][3] == "block" else "bfloat16", shape
+        yield ("minimal", "divided")[len(shape) % 2], "float32", shape
     segmented = [shape for shape in SHAPES if "bulk" not in shape and "squads" not in shape]
     for i, shape in enumerate(segmented):
         yield "normed", ("float32", "bfloat16")[i % 2], shape
@@ -156,12 +159,13 @@ def on_every_shape():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "real", "shape"), list(on_every_shape()))
 def test_a_general_cell_on_the_tensor_cores(name, real, shape):
-    hidden, batch, limits, kernel, _ = SHAPES[shape]
+    hidden, batch, limits, kernel, _ = EVERY_SHAPE[shape]
     require(shape)
     with restricted(limits):
         records = check_named(name, real, batch, hidden)
     assert [r.kernel for r in records] == [kernel] * 2
     assert not shape.startswith("bulk") or all(r.plan["rows"] > 8 for r in records)
+    assert all(("direct" in r.reason) == (shape in DIRECT) for r in records)
 
 
 @pytest.mark.gpu

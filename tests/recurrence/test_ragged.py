@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from cards import CARDS
 from cells import problem_of
-from helpers import assert_close, assert_same_bits, make_problem
+from helpers import assert_close, assert_same_bits, make_problem, restricted
 
 import jaxrnn
 from jaxrnn._layers import joining
@@ -14,6 +14,7 @@ from jaxrnn._recurrence import passes
 from jaxrnn._runtime import native
 
 SPARE = "for short rows, clusters"
+WITH_SPARES = [(256, {}), (512, {"direct": False})]  # first two tiles, and first a grid
 
 
 @pytest.mark.parametrize(
@@ -26,9 +27,10 @@ SPARE = "for short rows, clusters"
         ({"steps": 4}, False),
     ],
 )
-def test_only_a_long_grid_with_lengths_has_a_spare_plan(changes, spare):
-    problem = problem_of(hidden=256, batch=512, steps=256, ragged=True) | changes
-    plan = native.modules["plan"].plan(problem, "cuda", CARDS["h100"])
+@pytest.mark.parametrize(("batch", "limits"), WITH_SPARES)
+def test_only_a_long_call_of_many_rows_has_a_spare_plan(batch, limits, changes, spare):
+    problem = problem_of(hidden=256, batch=batch, steps=256, ragged=True) | changes
+    plan = native.modules["plan"].plan(problem, "cuda", CARDS["h100"] | limits)
     assert (SPARE in plan["detail"]) == spare
 
 
@@ -63,16 +65,17 @@ def test_the_gates_are_zeros_past_the_lengths(monkeypatch, options):
 
 
 @pytest.mark.gpu
-def test_either_plan_is_right_and_repeats_its_bits():
-    batch, steps = 512, 64
+@pytest.mark.parametrize(("batch", "limits"), WITH_SPARES)
+def test_either_plan_is_right_and_repeats_its_bits(batch, limits):
+    steps, shares = 64 * 512 // batch, np.random.default_rng(0).random(batch)
     problem = make_problem(hidden=256, batch=batch, steps=steps, real="float32", lengths=True)
-    records = jaxrnn.explain(problem.with_gradients(), *problem.arguments, problem.cotangents)
-    if not any(SPARE in record.reason for record in records):
-        pytest.skip("this card has no spare plan here")
-    shares = np.random.default_rng(0).random(batch)
-    for lengths in (steps * shares**2.3 + 0.5, steps + 0.9 - shares):
-        ragged = problem.replace(lengths=lengths.astype(np.int32))
-        assert_same_bits(ragged.check(), ragged.run())
+    with restricted(limits):
+        records = jaxrnn.explain(problem.with_gradients(), *problem.arguments, problem.cotangents)
+        if not any(SPARE in record.reason for record in records):
+            pytest.skip("this card has no spare plan here")
+        for lengths in (steps * shares**2.3 + 0.5, steps + 0.9 - shares):
+            ragged = problem.replace(lengths=lengths.astype(np.int32))
+            assert_same_bits(ragged.check(), ragged.run())
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ import pytest
 from cards import CARDS
 from cells import problem_of
 from helpers import assert_close, assert_same_bits, make_problem, restricted
-from kernel_shapes import EVERY_SHAPE, SHAPES, require
+from kernel_shapes import DIRECT, EVERY_SHAPE, SHAPES, require
 from kinks import clear_of_kinks
 
 import jaxrnn
@@ -36,7 +36,9 @@ STREAMED_CASES = [
 
 
 def combinations():
-    for shape, cell, real in itertools.product(SHAPES, CELLS, REALS):
+    for shape, cell, real in itertools.product(SHAPES | DIRECT, CELLS, REALS):
+        if shape in DIRECT and (cell, real) == ("relu", "float32") and DIRECT[shape][3] != "block":
+            continue  # only a lone block takes an operand with no bound
         if shape.startswith("bulk") and cell not in ("lstm", "peephole", "gru"):
             continue
         if shape.startswith(("wide", "squads", "bulk_short")) and cell == "peephole":
@@ -56,6 +58,17 @@ def test_the_limits_lead_to_the_shape_that_they_are_meant_for(shape):
             plan = _native.modules["plan"].plan(problem, "cuda", CARDS["h100"] | limits)
             assert plan["kernel"] == kernel, (cell, real, backward)
             assert re.search(pattern, plan["detail"]), (cell, real, backward)
+            assert ("direct" in plan["detail"]) == (shape in DIRECT), (cell, real, backward)
+
+
+def test_every_direct_shape_is_among_them():
+    def shape_of(hidden, batch, limits, *_, backward):
+        problem = problem_of(backward=backward, groups=2, batch=batch, hidden=hidden)
+        figures = _native.modules["plan"].plan(problem, "cuda", CARDS["h100"] | limits)["figures"]
+        return figures["shape"]
+
+    assert {shape_of(*s, backward=False) for s in DIRECT.values()} == {*range(20, 26)}
+    assert {shape_of(*s, backward=True) for s in DIRECT.values()} == {20, 21, 23, 24}
 
 
 def problem_for(shape, cell, real):
@@ -74,7 +87,7 @@ def in_turns():
     `tests/native/gpu/run.sh plain` runs every combination.
     """
     for shape, cell, real in combinations():
-        turn = list(SHAPES).index(shape) + list(CELLS).index(cell)
+        turn = list(EVERY_SHAPE).index(shape) + list(CELLS).index(cell)
         if cell == "lstm" or real == REALS[turn % 3]:
             yield shape, cell, real
 
@@ -93,6 +106,19 @@ def test_every_shape(shape, cell, real):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", DIRECT)
+def test_the_ring_of_a_direct_kernel_goes_round(shape):
+    """It holds up to 16 steps."""
+    hidden, batch, limits, _, _ = DIRECT[shape]
+    require(shape)
+    problem = make_problem(hidden=hidden, batch=batch, steps=41, directions=2, lengths=True)
+    with restricted(limits):
+        records = jaxrnn.explain(problem.with_gradients(), *problem.arguments, problem.cotangents)
+        assert all("direct" in r.reason for r in records), records
+        problem.check()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("cell", "real"), [("lstm", "bfloat16"), ("relu", "float32")])
 @pytest.mark.parametrize("shape", [s for s in SHAPES if not s.startswith(("bulk", "wide"))])
 def test_every_shape_with_both_roles_in_the_same_warps(shape, cell, real):
@@ -105,7 +131,16 @@ def test_every_shape_with_both_roles_in_the_same_warps(shape, cell, real):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "shape",
-    ["block", "block_of_pairs", "wide", "two_tiles", "two_crews", "two_panels", "streamed_32"],
+    [
+        "block",
+        "block_of_pairs",
+        "wide",
+        "two_tiles",
+        "two_crews",
+        "two_panels",
+        "streamed_32",
+        "direct_block",
+    ],
 )
 def test_relu_states_of_any_size_keep_their_digits(shape):
     hidden, batch, limits, _, _ = EVERY_SHAPE[shape]
@@ -131,6 +166,7 @@ def test_relu_gradients_meet_the_table_clear_of_the_kink(real):
 
 
 MANY_ROWS = ["block_of_pairs", "two_tiles", "two_large_blocks", "squads", "bulk", "bulk_odd"]
+MANY_ROWS += ["direct_block", "direct_cluster_of_pairs", "direct_two_tiles"]
 
 
 @pytest.mark.gpu
@@ -195,7 +231,18 @@ def busy_gpu():
 @pytest.mark.gpu
 @pytest.mark.usefixtures("busy_gpu")
 @pytest.mark.parametrize(
-    "shape", ["block", "two_tiles", "two_crews", "squads", "bulk", "streamed_32"]
+    "shape",
+    [
+        "block",
+        "two_tiles",
+        "two_crews",
+        "squads",
+        "bulk",
+        "streamed_32",
+        "wide",
+        "direct_block",
+        "direct_two_tiles",
+    ],
 )
 def test_ten_thousand_calls_give_the_same_bits_on_a_busy_gpu(shape):
     hidden, batch, limits, _, _ = EVERY_SHAPE[shape]

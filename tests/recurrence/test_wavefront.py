@@ -34,7 +34,7 @@ def loops(function, *arguments):
     ("steps", "batch", "hidden", "layers", "inference", "training"),
     [
         (2000, 8, 128, 4, True, True),
-        (250, 8, 128, 4, True, False),
+        (400, 8, 128, 4, True, False),
         (2000, 2048, 128, 4, False, False),  # one layer fills the card
         (50, 8, 128, 4, False, False),
     ],

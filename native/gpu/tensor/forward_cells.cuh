@@ -1,6 +1,7 @@
 // The forward cells: take the product, apply the cell, and send the new operand to the whole team.
 #pragma once
 
+#include "gpu/tensor/bounded.cuh"
 #include "gpu/tensor/packet/row_reducer.cuh"
 #include "gpu/tensor/product_share.cuh"
 #include "gpu/tensor/records.cuh"
@@ -13,9 +14,9 @@ namespace jaxrnn::gpu {
 template <class T, class Reader, class Sender>
 class ForwardCells {
   using Cell = typename T::Cell;
-  using Math = FastMath<std::is_same_v<typename T::Real, Bfloat16> && Cell::kForgiving>;
+  using Math = MathOf<T>;
   static constexpr int kWidth = T::kWidth;
-  static constexpr bool kBounded = T::kScaled && !T::kSelfScaled;
+  static constexpr bool kBounded = T::kBounded;
 
  public:
   JAXRNN_DEVICE explicit ForwardCells(const T& team)
@@ -91,21 +92,10 @@ class ForwardCells {
     sender_.publish(turn);
   }
 
-  // What is not finite stays so under any scale, and must not decide that of the rest.
   JAXRNN_DEVICE Scale first_scale(const ThreadPlace<T>& place) const {
     constexpr int kLanes = std::min(T::kRowThreads, 16);
-    uint32_t largest = 0;
-    for_each<T::kStates>([&](int s) {
-      const void* initial = team_.call.arrays.initial[s];
-      if (!(Cell::kBounding >> s & 1) || !initial || !place.has_row) return;
-      const float* row = place.row_in(initial);
-#pragma unroll 4
-      for (int u = team_.lane % kLanes; u < T::hidden; u += kLanes) {
-        const uint32_t size = magnitude(row[u]);
-        largest = max(largest, size < kInfinite ? size : 0);
-      }
-    });
-    return Scale(largest_of_lanes<kLanes>(largest));
+    return Scale(
+        largest_of_lanes<kLanes>(largest_initial<kLanes>(team_, place, team_.lane % kLanes)));
   }
 
   template <int kPhase>
@@ -124,9 +114,7 @@ class ForwardCells {
       for_each<kWidth>(
           [&](int i) { for_each<T::kStates>([&](int s) { records_.states[i][s] = next[i][s]; }); });
     }
-    const Scale least(magnitude(Cell::bound()));
-    if constexpr (kBounded)
-      records_.scale = works_[0].restart ? least : records_.scale.at_least(least);
+    if constexpr (kBounded) records_.scale = after_step(records_.scale, works_[0]);
   }
 
   JAXRNN_DEVICE void load(const Cursor& cursor, uint32_t step) {

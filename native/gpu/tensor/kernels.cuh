@@ -3,6 +3,7 @@
 
 #include "gpu/tensor/backward_cells.cuh"
 #include "gpu/tensor/bulk/roles.cuh"
+#include "gpu/tensor/direct/roles.cuh"
 #include "gpu/tensor/forward_cells.cuh"
 #include "gpu/tensor/order.cuh"
 #include "gpu/tensor/pack.cuh"
@@ -14,7 +15,9 @@ namespace jaxrnn::gpu {
 
 template <class T>
 JAXRNN_DEVICE void play(const T& team) {
-  if constexpr (T::kBulk && T::kBackward) {
+  if constexpr (T::kDirect) {
+    play_direct(team);
+  } else if constexpr (T::kBulk && T::kBackward) {
     play_bulk<T, BackwardCells<T, BulkSumReceiver<T>, BulkSender<T>>>(team);
   } else if constexpr (T::kBulk) {
     play_bulk<T, ForwardCells<T, BulkProductReader<T>, BulkSender<T>>>(team);

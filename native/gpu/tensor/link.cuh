@@ -19,7 +19,14 @@ struct Route {
 
 template <bool kCluster = false>
 JAXRNN_DEVICE void await_barrier(uint32_t barrier, uint32_t parity) {
-  for (uint32_t polls = 0; !barrier_passed<kCluster>(barrier, parity);) count_poll(polls);
+  uint32_t polls = 0;
+  // Counted first, the poll that succeeds takes no branch. A bulk kernel is faster the other way.
+  if constexpr (kCluster) {
+    do count_poll(polls);
+    while (!barrier_passed<kCluster>(barrier, parity));
+  } else {
+    while (!barrier_passed<kCluster>(barrier, parity)) count_poll(polls);
+  }
 }
 
 // Mailboxes in shared memory. In a cluster, stores go straight into the peer's, and a barrier for
@@ -51,10 +58,9 @@ struct SharedMailboxes {
     JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, const Packet& packet,
                                int shift = 0) const {
       const uint32_t address = ports_[port] + turn.slot() * kMailboxBytes + shift * kPacketBytes;
-      if (!wanted) return;
       if constexpr (T::kCluster) {
-        store_async(address, packet, barriers_[port] + turn.slot() * kBarrierBytes);
-      } else {
+        store_async_if(wanted, address, packet, barriers_[port] + turn.slot() * kBarrierBytes);
+      } else if (wanted) {
         store_shared(address, packet);
       }
     }
@@ -74,14 +80,21 @@ struct SharedMailboxes {
     JAXRNN_DEVICE uint32_t address(Turn turn) const { return first_ + turn.slot() * kMailboxBytes; }
 
     JAXRNN_DEVICE void wait(Turn turn) const {
+      if constexpr (T::kCluster) await_barrier<true>(barrier(turn), turn.round / 2 % 2);
+      if (!T::kDirect) rearm(turn);
+    }
+    // Readies the barrier for the round after the next. A direct kernel does so after it has sent.
+    JAXRNN_DEVICE void rearm(Turn turn) const {
       if constexpr (T::kCluster) {
-        const uint32_t barrier = barriers_ + turn.slot() * kBarrierBytes;
-        await_barrier<true>(barrier, turn.round / 2 % 2);
-        if (rearm_) barrier_expect(barrier, rearm_);
+        if (rearm_) barrier_expect(barrier(turn), rearm_);
       }
     }
 
    private:
+    JAXRNN_DEVICE uint32_t barrier(Turn turn) const {
+      return barriers_ + turn.slot() * kBarrierBytes;
+    }
+
     const uint32_t first_, barriers_, rearm_;
   };
 };

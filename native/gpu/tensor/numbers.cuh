@@ -55,6 +55,9 @@ struct FastMath : CommonMath {
   static JAXRNN_DEVICE float decay(float x) { return approximate_exp2(-1.442695041f * x); }
 };
 
+template <class T>
+using MathOf = FastMath<std::is_same_v<typename T::Real, Bfloat16> && T::Cell::kForgiving>;
+
 // term(kFirst) + ... over kCount terms, as a balanced tree: a fixed order and a short chain.
 template <int kCount, int kFirst = 0, class Term>
 JAXRNN_DEVICE float tree_sum(Term term) {
@@ -86,7 +89,20 @@ class Scale {
   uint32_t exponent_;
 };
 
-// The largest value among each aligned run of kLanes lanes.
+// The largest value among the lanes that are on the same `side`.
+JAXRNN_DEVICE uint32_t largest_of_half(uint32_t value, bool side) {
+  const uint32_t low = __reduce_max_sync(kAllLanes, side ? 0 : value);
+  const uint32_t high = __reduce_max_sync(kAllLanes, side ? value : 0);
+  return side ? high : low;
+}
+
+// Among every fourth lane, as those that share a column of an MMA's sums.
+JAXRNN_DEVICE uint32_t largest_of_column(uint32_t value) {
+  for_each<3>([&](int i) { value = max(value, __shfl_xor_sync(kAllLanes, value, 4 << i)); });
+  return value;
+}
+
+// Among each aligned run of kLanes lanes.
 template <int kLanes>
 JAXRNN_DEVICE uint32_t largest_of_lanes(uint32_t value) {
   if constexpr (kLanes == 32) {
@@ -96,10 +112,7 @@ JAXRNN_DEVICE uint32_t largest_of_lanes(uint32_t value) {
     return value;
   } else {
     static_assert(kLanes == 16);
-    const bool upper = threadIdx.x & 16;
-    const uint32_t low = __reduce_max_sync(kAllLanes, upper ? 0 : value);
-    const uint32_t high = __reduce_max_sync(kAllLanes, upper ? value : 0);
-    return upper ? high : low;
+    return largest_of_half(value, threadIdx.x & 16);
   }
 }
 

@@ -19,7 +19,11 @@ struct FragmentPlace {
 
   template <class T>
   JAXRNN_DEVICE Weight weight(int i) const {
-    if constexpr (!std::is_same_v<typename T::Layout, PacketLayout>) {
+    if constexpr (std::is_same_v<typename T::Layout, DirectLayout>) {
+      constexpr DirectLayout kLayout = T::layout();
+      return kLayout.scatters() ? backward(kLayout, kLayout.gates, fragment, i)
+                                : gathered(kLayout, i);
+    } else if constexpr (!std::is_same_v<typename T::Layout, PacketLayout>) {
       return T::kBackward ? backward(T::layout(), i) : forward(T::layout(), i);
     } else {
       Weight w{};
@@ -52,6 +56,15 @@ struct FragmentPlace {
     const int gradient = step * 16 + depth(i);
     return {chunk * kChunk + lane / 4 * 4 + f % 2 * 2 + lower(i), gradient % gates,
             (block - member) * l.units + gradient / gates};
+  }
+
+  // The fragments are [MMA step][MMA tile]. A tile has one gate of 16 units, or two of eight.
+  JAXRNN_DEVICE Weight gathered(const DirectLayout& l, int i) const {
+    const int tile = fragment % l.mma_tiles(), deep = fragment / l.mma_tiles() * 16 + depth(i);
+    const int own =
+        l.lone() ? warp * 16 + lane / 4 * 2 + lower(i) : block * l.units + warp * 8 + lane / 4;
+    if (l.backward) return {own, deep % l.gates, deep / l.gates};
+    return {deep, l.lone() ? tile : 2 * tile + lower(i), own};
   }
 
   JAXRNN_DEVICE Weight forward(const BulkLayout& l, int i) const {

@@ -1,42 +1,90 @@
-// A cell thread's units and row of one tile, as the arrays that are used outside the loop see them.
+// Where a tile's rows, and a cell thread's units of one, lie in the arrays.
 #pragma once
 
 #include "gpu/tensor/team.cuh"
 
 namespace jaxrnn::gpu {
 
-// It is made anew where it is needed, so that the loop keeps no registers for it.
+// One batch row as a thread walks it. A thread with no row or no unit has length 0.
+struct Cursor {
+  uint32_t start;  // the position of step 0
+  uint32_t length;
+
+  JAXRNN_DEVICE bool runs(uint32_t step) const { return step < length; }
+};
+
+// From one step's position to the next. It wraps around going backwards.
 template <class T>
-class ThreadPlace {
+JAXRNN_DEVICE uint32_t stride_of(const T& team) {
+  const Row row(team.call.problem, nullptr, team.group, 0);
+  return static_cast<uint32_t>(row.reversed ? -row.stride : row.stride);
+}
+
+// Zeros for a unit past H.
+template <class T, int kRoom>
+JAXRNN_DEVICE void load_vectors(const T& team, int unit, float (&vectors)[kRoom]) {
+  constexpr int kVectors = T::Cell::sizes().vectors;
+  const float* source = static_cast<const float*>(team.call.arrays.vectors);
+  for_each<kVectors>([&](int k) {
+    vectors[k] =
+        unit < T::hidden ? source[(int64_t{team.group} * kVectors + k) * T::hidden + unit] : 0;
+  });
+}
+
+// One row of one tile. It is made anew where it is needed, so the loop keeps no registers for it.
+template <class T>
+class TileRow {
  public:
-  JAXRNN_DEVICE ThreadPlace(const T& team, int tile)
+  JAXRNN_DEVICE TileRow(const T& team, int tile, int row)
       : call_(team.call),
         block_(team.call, T::blocks, T::kOrdered, T::layout().grid()),
-        unit_(block_.rank * T::kUnits + team.local_unit),
-        row_(block_.first_row + tile * team.rows + team.tile_row),
-        has_row(team.tile_row < team.rows && row_ < call_.problem.batch),
-        occupied(has_row && unit_ < T::hidden) {
-    if (has_row) row_ = team.row_at(block_.group, row_);
+        row_(block_.first_row + tile * team.rows + row),
+        exists(row < team.rows && row_ < call_.problem.batch) {
+    if (exists) row_ = team.row_at(block_.group, row_);
   }
 
   JAXRNN_DEVICE Row row() const {
     return {call_.problem, call_.arrays.lengths, block_.group, row_};
   }
-
-  // The row's start, and this thread's unit i, in a float array of shape [V, D, B, blocks, H].
-  JAXRNN_DEVICE float* row_in(const void* array, int blocks = 1) const {
+  JAXRNN_DEVICE Cursor cursor() const {
+    if (!exists) return {0, 0};
+    return {static_cast<uint32_t>(row().position(0)), static_cast<uint32_t>(row().length)};
+  }
+  // Its start in a float array of shape [V, D, B, blocks, H].
+  JAXRNN_DEVICE float* in(const void* array, int blocks = 1) const {
     return static_cast<float*>(const_cast<void*>(array)) +
            (block_.group * call_.problem.batch + row_) * blocks * T::hidden;
   }
+
+ protected:
+  const TensorLaunch& call_;
+  const BlockPlace block_;
+  int row_;
+
+ public:
+  const bool exists;
+};
+
+template <class T>
+class ThreadPlace : public TileRow<T> {
+ public:
+  using TileRow<T>::exists, TileRow<T>::row;
+
+  JAXRNN_DEVICE ThreadPlace(const T& team, int tile)
+      : TileRow<T>(team, tile, team.tile_row),
+        unit_(this->block_.rank * T::kUnits + team.local_unit),
+        occupied(exists && unit_ < T::hidden) {}
+
+  // This thread's unit i in such an array.
   JAXRNN_DEVICE float* unit_in(const void* array, int i, int blocks = 1) const {
-    return row_in(array, blocks) + unit_ + i * T::kUnitStep;
+    return this->in(array, blocks) + unit_ + i * T::kUnitStep;
   }
 
   // Calls `visit(i)` for those of the thread's units that exist.
   template <class Visit>
   JAXRNN_DEVICE void for_units(Visit visit) const {
     for_each<T::kWidth>([&](int i) {
-      if (has_row && unit_ + i * T::kUnitStep < T::hidden) visit(i);
+      if (exists && unit_ + i * T::kUnitStep < T::hidden) visit(i);
     });
   }
 
@@ -64,13 +112,11 @@ class ThreadPlace {
   }
 
  private:
-  const TensorLaunch& call_;
-  const BlockPlace block_;
+  using TileRow<T>::call_;
   const int unit_;
-  int row_;
 
  public:
-  const bool has_row, occupied;
+  const bool occupied;
 };
 
 }  // namespace jaxrnn::gpu

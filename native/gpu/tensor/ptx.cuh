@@ -191,17 +191,24 @@ JAXRNN_DEVICE void store_rounded(void* pointer, float value) {
   }
 }
 
+// One, two or four words in one access.
+template <int kCount>
 JAXRNN_DEVICE void load_words_if(bool wanted, uint32_t* words, const void* pointer) {
-  words[0] = words[1] = 0;
-  asm volatile(JAXRNN_IF("%3", "ld.global.v2.u32 {%0,%1}, [%2]")
-               : "+r"(words[0]), "+r"(words[1])
-               : "l"(pointer), "r"(+wanted));
+  for_each<kCount>([&](int i) { words[i] = 0; });
+  if constexpr (kCount == 1) {
+    words[0] = load_bits_if<uint32_t>(wanted, pointer);
+  } else if constexpr (kCount == 2) {
+    asm volatile(JAXRNN_IF("%3", "ld.global.v2.u32 {%0,%1}, [%2]")
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "l"(pointer), "r"(+wanted));
+  } else {
+    asm volatile(JAXRNN_IF("%5", "ld.global.v4.u32 {%0,%1,%2,%3}, [%4]")
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(pointer), "r"(+wanted));
+  }
 }
 JAXRNN_DEVICE void store_global(void* pointer, uint32_t word) {
   asm volatile("st.global.b32 [%0], %1;" ::"l"(pointer), "r"(word));
-}
-JAXRNN_DEVICE void store_global(void* pointer, float first, float second) {
-  asm volatile("st.global.v2.f32 [%0], {%1,%2};" ::"l"(pointer), "f"(first), "f"(second));
 }
 
 JAXRNN_DEVICE void store_global_if(bool wanted, void* pointer, uint2 v) {
@@ -283,8 +290,6 @@ JAXRNN_DEVICE void await_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-#undef JAXRNN_IF
-
 // What follows needs sm_90.
 
 JAXRNN_DEVICE void cluster_sync() {
@@ -336,12 +341,13 @@ JAXRNN_DEVICE bool barrier_passed(uint32_t barrier, uint32_t parity) {
 }
 
 // Stores into a peer's shared memory, and counts the bytes on that peer's barrier.
-JAXRNN_DEVICE void store_async(uint32_t address, const Packet& v, uint32_t barrier) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, "
-      "[%5];" ::"r"(address),
-      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(barrier)
-      : "memory");
+JAXRNN_DEVICE void store_async_if(bool wanted, uint32_t address, const Packet& v,
+                                  uint32_t barrier) {
+  asm volatile(JAXRNN_IF("%6",
+                         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], "
+                         "{%1,%2,%3,%4}, [%5]")::"r"(address),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(barrier), "r"(+wanted)
+               : "memory");
 }
 
 // Copies from global to shared memory, and ends the barrier's phase when all has come. The whole
@@ -414,5 +420,7 @@ JAXRNN_DEVICE void await_mmas() {
 JAXRNN_DEVICE void claim(float (&d)[16]) {
   for_each<16>([&](int i) { asm volatile("" : "+f"(d[i])::"memory"); });
 }
+
+#undef JAXRNN_IF
 
 }  // namespace jaxrnn::gpu

@@ -5,14 +5,6 @@
 
 namespace jaxrnn::gpu {
 
-// One batch row as a thread walks it. A thread with no row or no unit has length 0.
-struct Cursor {
-  uint32_t start;  // the position of step 0
-  uint32_t length;
-
-  JAXRNN_DEVICE bool runs(uint32_t step) const { return step < length; }
-};
-
 // The current tile's record is in registers. The others wait in shared memory, where no other
 // thread reads them.
 template <class T>
@@ -21,8 +13,7 @@ class Records {
   static constexpr int kVectors = T::Cell::sizes().vectors, kWords = T::kWidth * T::kStates;
   static constexpr int kStatePackets = T::layout().state_packets(),
                        kTotalPackets = T::layout().total_packets();
-  static constexpr bool kHasScale = T::kScaled && !T::kSelfScaled && !T::kBackward,
-                        kScaleWithStates = kWords % 4 != 0;
+  static constexpr bool kHasScale = T::kBounded, kScaleWithStates = kWords % 4 != 0;
 
  public:
   // Inputs are called into L2 this many steps before they are needed, which must outlast a trip to
@@ -37,17 +28,10 @@ class Records {
   JAXRNN_DEVICE explicit Records(const T& team)
       : team_(team),
         first_(team.at(T::layout().records_at(team.tiles),
-                       team.thread % T::kCrewThreads * kPacketBytes)) {
-    const Row row(team.call.problem, nullptr, team.group, 0);
-    stride_ = static_cast<uint32_t>(row.reversed ? -row.stride : row.stride);
-    const float* source = static_cast<const float*>(team.call.arrays.vectors);
-    for_each<kVectors>([&](int k) {
-      for_each<T::kWidth>([&](int i) {
-        const int unit = team.unit + i * T::kUnitStep;
-        vectors[i][k] =
-            unit < T::hidden ? source[(int64_t{team.group} * kVectors + k) * T::hidden + unit] : 0;
-      });
-    });
+                       team.thread % T::kCrewThreads * kPacketBytes)),
+        stride_(stride_of(team)) {
+    for_each<T::kWidth>(
+        [&](int i) { load_vectors(team, team.unit + i * T::kUnitStep, vectors[i]); });
   }
 
   // Calls `start(tile, place)` with each of the crew's tiles current, and its initial states. The
@@ -56,11 +40,8 @@ class Records {
   JAXRNN_DEVICE void begin(Start start) {
 #pragma unroll 1
     for (int tile = team_.crew; tile < team_.tiles; tile += T::kCrews) {
-      cursor = {0, 0};
       const ThreadPlace<T> place(team_, tile);
-      if (place.occupied)
-        cursor = {static_cast<uint32_t>(place.row().position(0)),
-                  static_cast<uint32_t>(place.row().length)};
+      cursor = place.occupied ? place.cursor() : Cursor{0, 0};
       store_shared(address(tile), uint2{cursor.start, cursor.length});
       place.load_states(states);
       start(tile, place);
@@ -153,7 +134,7 @@ class Records {
 
   const T& team_;
   const uint32_t first_;
-  uint32_t stride_;  // from one step's position to the next; it wraps around going backwards
+  const uint32_t stride_;
 };
 
 }  // namespace jaxrnn::gpu

@@ -5,12 +5,23 @@
 
 namespace jaxrnn::gpu {
 
+template <int kCount>
+JAXRNN_DEVICE void store_words(void* pointer, const uint32_t* words) {
+  if constexpr (kCount == 1) {
+    store_global(pointer, words[0]);
+  } else if constexpr (kCount == 2) {
+    store_global_if(true, pointer, uint2{words[0], words[1]});
+  } else {
+    store_global_if(true, pointer, Packet{words[0], words[1], words[2], words[3]});
+  }
+}
+
 template <class T>
 class Sequences {
   using Cell = typename T::Cell;
   static constexpr int kWidth = T::kWidth;
-  static constexpr bool kAtOnce = T::layout().aligned;
-  static_assert(!kAtOnce || (kWidth == 2 && T::kUnitStep == 1));
+  static constexpr bool kAtOnce = T::kAtOnce;
+  static_assert(!kAtOnce || (kWidth % 2 == 0 && T::kUnitStep == 1));
   // Eight lanes or more share a sector of each input, so each of eight prefetches a different one.
   static constexpr int kPrefetches = ceil_div(Cell::kSlots, 8);
 
@@ -58,10 +69,8 @@ class Sequences {
         const char* block = first + k * T::hidden * sizeof(N);
         if constexpr (Port::shared) {
           words[0] = load_bits_if<N>(wanted, block);
-        } else if constexpr (kAtOnce && sizeof(N) == 2) {
-          words[0] = load_bits_if<uint32_t>(wanted, block);
-        } else if constexpr (kAtOnce && sizeof(N) == 4) {
-          load_words_if(wanted, words, block);
+        } else if constexpr (kAtOnce && sizeof(N) > 1) {
+          load_words_if<kWidth * sizeof(N) / 4>(wanted, words, block);
         } else {
           for_each<kWidth>([&](int i) {
             words[i] = load_bits_if<N>(wanted && exists(i), block + i * T::kUnitStep * sizeof(N));
@@ -73,6 +82,7 @@ class Sequences {
 
   // Waits for them. No number stays in the register that the next load needs, and no truth value is
   // compared yet: that would be moved up to the load, and wait for it.
+  template <bool kCopy = false>  // whether the next load may come before `prepare`
   JAXRNN_DEVICE void decode(Inputs& inputs) const {
     Cell::for_inputs([&](auto port) {
       using Port = decltype(port);
@@ -81,13 +91,13 @@ class Sequences {
         const int i = n / Port::slots, k = n % Port::slots;
         const uint32_t (&words)[kWidth] = words_[Port::first + k];
         const uint32_t bits = Port::shared                ? words[0]
-                              : kAtOnce && sizeof(N) == 2 ? words[0] >> 16 * i
+                              : kAtOnce && sizeof(N) == 2 ? words[i / 2] >> i % 2 * 16
                                                           : words[i];
         float& input = inputs[i][Port::first + k];
         if constexpr (sizeof(N) == 1) {
           input = __uint_as_float((bits | team_.opaque_zero()) * __float_as_uint(1.f));
         } else {
-          const bool copied = sizeof(N) == 4 && Port::passed_on >> k & 1;
+          const bool copied = sizeof(N) == 4 && (kCopy || Port::passed_on >> k & 1);
           input = from_bits<N>(copied ? bits ^ team_.opaque_zero() : bits);
         }
       });
@@ -111,10 +121,16 @@ class Sequences {
         const auto value = [&](int i) { return works[i].stores[Port::first + k]; };
         if constexpr (Port::shared) {
           if (unit_ == 0) store_rounded<N>(block, value(0));
-        } else if constexpr (kAtOnce && sizeof(N) == 2) {
-          store_global(block, pack_pair<N>(value(0), value(1)));
         } else if constexpr (kAtOnce) {
-          store_global(block, value(0), value(1));
+          uint32_t words[kWidth];
+          for_each<kWidth>([&](int i) {
+            if constexpr (sizeof(N) == 2) {
+              if (i % 2) words[i / 2] = pack_pair<N>(value(i - 1), value(i));
+            } else {
+              words[i] = __float_as_uint(value(i));
+            }
+          });
+          store_words<kWidth * sizeof(N) / 4>(block, words);
         } else {
           for_each<kWidth>([&](int i) {
             if (exists(i)) store_rounded<N>(block + i * T::kUnitStep * sizeof(N), value(i));

@@ -43,23 +43,30 @@ struct Team : BlockPlace {
   static constexpr bool kBackward = Cell::kBackward;
   // Where registers can move between warps, each role has warps of its own and the two overlap.
   // Elsewhere the weights leave no room for more threads, and the same warps play both in turn.
-  static constexpr bool kRolesApart = kApart;
-  static constexpr int kBlockThreads = kRolesApart ? 2 * kThreads : kThreads;
+  // So they do in a direct kernel, whose first warps are movers.
+  static constexpr bool kDirect = kShapes[kShape].direct, kRolesApart = kApart && !kDirect;
+  static constexpr int kMovers = kDirect ? kMoverThreads : 0;
+  static constexpr int kBlockThreads = kMovers + (kRolesApart ? 2 * kThreads : kThreads);
   static constexpr Exchange kExchange = kShapes[kShape].exchange;
   static constexpr bool kBlock = kExchange == Exchange::kBlock,
                         kCluster = kExchange == Exchange::kCluster,
                         kGrid = kExchange == Exchange::kGrid, kBulk = kExchange == Exchange::kBulk;
   static constexpr bool kStreamed = kExchange == Exchange::kStreamed;
-  using Layout = std::conditional_t<kStreamed, StreamedLayout,
-                                    std::conditional_t<kBulk, BulkLayout, PacketLayout>>;
+  using Layout = std::conditional_t<
+      kStreamed, StreamedLayout,
+      std::conditional_t<kBulk, BulkLayout,
+                         std::conditional_t<kDirect, DirectLayout, PacketLayout>>>;
   static constexpr Layout layout() {
-    if constexpr (kStreamed) {
+    if constexpr (kStreamed || kDirect) {
       return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>, kBackward, kHidden};
     } else {
       return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>, kBackward};
     }
   }
-  static constexpr bool kScaled = layout().scaled, kSelfScaled = layout().self_scaled;
+  static constexpr bool kScaled = layout().scaled, kSelfScaled = layout().self_scaled,
+                        kAtOnce = layout().aligned;
+  // Whether the operand travels under a scale that follows from its bound.
+  static constexpr bool kBounded = kScaled && !kSelfScaled && !kBackward;
   static constexpr int kWidth = layout().width, kUnitStep = layout().unit_step(),
                        kRowThreads = layout().row_threads();
   static constexpr int kGates = layout().gates, kStates = layout().states;
@@ -76,10 +83,10 @@ struct Team : BlockPlace {
 
   const TensorLaunch& call;
   const uint32_t shared;
-  const int thread = threadIdx.x % kThreads, lane = thread % 32;           // within its role
-  const int warp = __shfl_sync(kAllLanes, thread / 32, 0) & (kWarps - 1);  // known to be uniform
+  const int thread = (threadIdx.x - kMovers) % kThreads, lane = thread % 32;  // within its role
+  const int warp = __shfl_sync(kAllLanes, thread / 32, 0) & (kWarps - 1);     // known to be uniform
   const int rows = call.plan.rows, tiles = kTiles ? kTiles : call.plan.tiles;
-  const uint32_t steps = longest_row(), rounds = steps * kPhases;
+  const uint32_t steps = round_up(longest_row(), kDirect ? kUnrolled : 1), rounds = steps * kPhases;
 
   // A cell thread has kWidth units of one row in each of its crew's tiles. Units run along the
   // lanes, so that global memory is read and written in whole sectors.
@@ -129,7 +136,11 @@ struct Team : BlockPlace {
   // a few percent on some shapes, but racecheck cannot follow it. With the roles in the same warps,
   // the product's side alone is enough.
   JAXRNN_DEVICE void meet_cells(Turn turn) const {
-    kRolesApart ? wait_at_barrier(meeting(turn), meeting_threads_) : __syncthreads();
+    if constexpr (kDirect) {
+      wait_at_barrier(1, 32 * layout().warps());
+    } else {
+      kRolesApart ? wait_at_barrier(meeting(turn), meeting_threads_) : __syncthreads();
+    }
   }
   JAXRNN_DEVICE void meet_product(Turn turn) const {
     if (kRolesApart) wait_at_barrier(meeting(turn), meeting_threads_);
@@ -162,10 +173,10 @@ struct Team : BlockPlace {
   // Zero, but only once all of `values` are computed. Global loads share one scoreboard, so a
   // thread that issues the next turn's before it has used up this turn's ends up waiting for both.
   // The assembler does just that, unless the new addresses depend on the old data.
-  template <int kCount>
-  JAXRNN_DEVICE uint32_t zero_after(const float (&values)[kWidth][kCount]) const {
+  template <int kCells, int kCount>
+  JAXRNN_DEVICE uint32_t zero_after(const float (&values)[kCells][kCount]) const {
     uint32_t any = 0;
-    for_each<kWidth * kCount>(
+    for_each<kCells * kCount>(
         [&](int n) { any |= __float_as_uint(values[n / kCount][n % kCount]); });
     return any & opaque_zero();
   }

@@ -66,8 +66,9 @@ void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, i
   Device together = device;
   together.roles_apart = together.warpgroups = false;
   Schedule schedule(cells, seed, jobs);
-  for (int shape = kShapeCount; shape-- > 0;) {            // the slowest first
-    if (kShapes[shape].exchange == Exchange::kStreamed) {  // its size and the roles change nothing
+  for (int shape = kShapeCount; shape-- > 0;) {  // the slowest first
+    // Their size and the roles change nothing.
+    if (kShapes[shape].exchange == Exchange::kStreamed || kShapes[shape].direct) {
       schedule.add(shape, device, stride, false);
       continue;
     }

@@ -41,7 +41,8 @@ class TrialSource {
   bool serves(const Program& program) const {
     Problem p = problem_of(program, cell_.dtype, {1, 1, /*batch=*/16, /*steps=*/1}, false);
     const Tiling tiling = tiling_of(p, shape_);
-    p.hidden = tiling.grid() ? 2 * kLargestBlock : tiling.units;
+    p.hidden =
+        tiling.grid() || (tiling.direct && tiling.tiles > 1) ? 2 * kLargestBlock : tiling.units;
     return fit_shape(p, device_, shape_, std::max(tiling.tiles, 1)).has_value();
   }
 
@@ -61,7 +62,8 @@ class TrialSource {
     const int sets = large ? 1 : between(1, 4) / 4 + 1, directions = large ? 1 : between(1, 2);
     const int batch = between(1, tiling.rows() * tiles * between(2, 3) / 2);
     // After five steps, each box has been used under both of its tags, and again.
-    const int steps = large ? 3 : between(0, 3) ? between(5, 6) : between(1, 4);
+    int steps = large ? 3 : between(0, 3) ? between(5, 6) : between(1, 4);
+    if (tiling.direct && steps > 4) steps += 4 * kUnrolled;  // and its ring has gone round
     const Call call{
         sets,   directions,       batch, steps, hidden, coin(), directions == 1 && coin(),
         coin(), between(0, 3) > 0};

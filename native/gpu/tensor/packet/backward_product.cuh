@@ -103,7 +103,8 @@ class BackwardProduct {
   template <class P>
   JAXRNN_DEVICE void multiply(Sums& d, int chunk, uint32_t (&b)[P::kSteps][2]) const {
     constexpr int kScales = T::kScaled ? T::layout().depth_units() / T::layout().scale_units() : 1;
-    constexpr int kSets = kChunks == 1 && kScales <= 2 ? 2 : 1;
+    constexpr bool kLone = kChunks == 1 || (T::kDirect && T::kScaled);
+    constexpr int kSets = kLone && kScales <= 2 ? 2 : 1;
     constexpr int kParts = std::max(kScales, kSets), kPartSteps = P::kSteps / kParts;
     for_each<kParts / kSets>([&](int pass) {
       Sums sets[kSets] = {};

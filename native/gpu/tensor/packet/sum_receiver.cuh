@@ -46,6 +46,8 @@ class SumReceiver {
     }
   }
 
+  JAXRNN_DEVICE void rearm(Turn turn) const { inbox_.rearm(turn); }
+
  private:
   JAXRNN_DEVICE void total_from_shared(Turn turn, float (&totals)[T::kWidth]) const {
     const uint32_t own = inbox_.address(turn);

@@ -11,7 +11,7 @@ namespace jaxrnn::gpu {
 template <class T>
 class WideCells {
   using Cell = typename T::Cell;
-  using Math = FastMath<std::is_same_v<typename T::Real, Bfloat16> && Cell::kForgiving>;
+  using Math = MathOf<T>;
   using Given = typename WideProduct<T>::Given;
   using Taken = typename WideProduct<T>::Taken;
   static constexpr int kWidth = T::kWidth, kStates = Cell::sizes().states;

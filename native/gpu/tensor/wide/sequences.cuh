@@ -91,9 +91,8 @@ class Carrier {
       : block_(block),
         row_(block.thread / kRowThreads),
         place_(block.thread % kRowThreads),
-        cursor_(block.cursor(row_)) {
-    const Row row(block.call.problem, nullptr, block.group, 0);
-    stride_ = static_cast<uint32_t>(row.reversed ? -row.stride : row.stride);
+        cursor_(block.cursor(row_)),
+        stride_(stride_of(block)) {
 #pragma unroll 1
     for (int round = 0; round < kAhead; ++round) copy_in(round);
     load_row_inputs(0);
@@ -193,7 +192,7 @@ class Carrier {
   const T& block_;
   const int row_, place_;
   const Cursor cursor_;
-  uint32_t stride_;  // from one step's position to the next; it wraps around going backwards
+  const uint32_t stride_;
   uint32_t row_inputs_[T::Cell::kSlots];
 };
 

@@ -10,7 +10,7 @@ namespace jaxrnn::gpu {
 using emulation::address_in_peer, emulation::await_copies, emulation::barrier_arrive,
     emulation::barrier_expect, emulation::barrier_init, emulation::begin_mmas, emulation::copy_bulk,
     emulation::end_copy_group, emulation::end_mmas, emulation::load_matrices,
-    emulation::store_async, emulation::wait_at_barrier;
+    emulation::wait_at_barrier;
 
 inline uint32_t block_index() { return blockIdx.x; }
 inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) { return a * b + c; }
@@ -54,18 +54,19 @@ uint32_t load_bits_if(bool wanted, const void* pointer) {
                                   std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
   return wanted ? global_at<Bits>(pointer) : 0;
 }
-inline void load_words_if(bool wanted, uint32_t* words, const void* pointer) {
-  const uint2 pair = wanted ? global_at<uint2>(pointer) : uint2{};
-  words[0] = pair.x, words[1] = pair.y;
+template <int kCount>
+void load_words_if(bool wanted, uint32_t* words, const void* pointer) {
+  struct Words {
+    uint32_t all[kCount];
+  };
+  const Words loaded = wanted ? global_at<Words>(pointer) : Words{};
+  for (int i = 0; i < kCount; ++i) words[i] = loaded.all[i];
 }
 template <class T>
 void store_rounded(void* pointer, float value) {
   global_at<T>(pointer) = from_float<T>(value);
 }
 inline void store_global(void* pointer, uint32_t word) { global_at<uint32_t>(pointer) = word; }
-inline void store_global(void* pointer, float first, float second) {
-  global_at<uint2>(pointer) = {__float_as_uint(first), __float_as_uint(second)};
-}
 template <class T>
 void store_global_if(bool wanted, void* pointer, const T& value) {
   if (wanted) global_at<T>(pointer) = value;
@@ -113,6 +114,10 @@ void await_copy_groups() {
 template <bool kCluster>
 bool barrier_passed(uint32_t barrier, uint32_t parity) {
   return emulation::barrier_passed(barrier, parity);
+}
+
+inline void store_async_if(bool wanted, uint32_t address, const Packet& v, uint32_t barrier) {
+  if (wanted) emulation::store_async(address, v, barrier);
 }
 
 inline void cluster_sync() { emulation::wait_for_all_blocks(); }
