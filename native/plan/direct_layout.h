@@ -7,9 +7,10 @@
 namespace jaxrnn {
 
 constexpr int kMoverThreads = 128, kMoverWidth = 4;  // a mover takes that many units at once
-constexpr int kPartUnits = 16;                       // a *part* of the operand has one scale
+constexpr int kPartUnits = 16;  // a *part* of the operand has that many, and at most one scale
 // A direct team takes a multiple of this many steps. Each then knows its mailbox and its parity.
 constexpr int kUnrolled = 4;
+constexpr unsigned kMostDirectOperations = 256;  // of a program, which is compiled in many copies
 
 struct DirectLayout : PacketLayout {
   int hidden, vectors, slots, prepared, stores;

@@ -17,6 +17,7 @@ int team_blocks(const Problem& p, const Layout& layout) {
   if (!layout.exists() || p.hidden > layout.largest_hidden()) return 0;
   if (p.features && !(layout.wide() && p.program->reads(0) && p.directions <= 2)) return 0;
   if (layout.aligned && p.hidden % layout.width) return 0;
+  if (layout.direct && p.program->operations.size() > kMostDirectOperations) return 0;
   // What fits one block never gains from a trip through L2.
   if (layout.grid() && p.hidden <= kLargestBlock) return 0;
   return layout.team_blocks(static_cast<int>(p.hidden));

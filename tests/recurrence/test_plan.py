@@ -17,7 +17,7 @@ HIDDEN += [513, 650, 768, 1024, 1150, 1536, 2048]  # past any cluster
 HIDDEN += [2049, 4096, 8192]  # past any chip
 BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
 FIGURES = ("teams", "blocks", "units", "tiles", "rows", "waves")
-WIDE, STREAMED = 14, range(15, 20)  # shapes
+WIDE, STREAMED, DIRECT = 14, range(15, 20), range(20, 26)  # shapes
 
 
 def problem(hidden, batch=32, **changes):
@@ -135,6 +135,19 @@ def test_only_wide_batches_of_small_plain_cells_get_the_wide_shape(dtype, backwa
     assert not any(is_wide(hidden, 128) for hidden in (32, 64, 100, 128))
     assert not any(is_wide(hidden, 4096) for hidden in (63, 66, 132))
     assert not any(is_wide(64, 4096, cell) for cell in ("normed", "early_gru"))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_only_small_plain_cells_on_hopper_get_a_direct_shape(dtype, backward):
+    def is_direct(name, hidden, cell="lstm"):
+        chosen = plan(name, hidden, 32, cell=cell, dtype=dtype, backward=backward)
+        return chosen["figures"]["shape"] in DIRECT
+
+    assert all(is_direct("h100", h, cell) for h in (33, 100, 192, 256) for cell in ("lstm", "gru"))
+    assert not any(is_direct(name, 128) for name in ("a100", "small_clusters"))
+    assert not any(is_direct("h100", 128, cell) for cell in ("normed", "early_gru", "six_gates"))
+    assert not is_direct("h100", 385)
 
 
 @pytest.mark.parametrize(

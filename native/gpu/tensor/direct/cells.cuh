@@ -1,6 +1,6 @@
 // A compute warp's time loop, in either pass. Its states never leave their registers.
 //
-//   Product   give(turn, numbers), and later take(turn, sums, meanwhile)
+//   Product   give(turn, numbers), later take(turn, sums, meanwhile), and then rearm(turn)
 //
 // A row that does not run yields garbage, which stays in its own column of the product.
 #pragma once

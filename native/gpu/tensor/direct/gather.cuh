@@ -112,7 +112,7 @@ class Gather {
  private:
   static constexpr int kStagedBytes = T::layout().part_packets() * kPacketBytes;
 
-  // Which of a mailbox holds one row at that depth.
+  // Which packet of a mailbox holds one row at that depth.
   static JAXRNN_DEVICE int packet(int depth, int row) {
     const int part = depth / (16 * kGiven), eighth = depth % (16 * kGiven) / 8;
     return ((part / kHalves * 2 * kGiven + eighth) * kHalves + part % kHalves) * kRows + row;
