@@ -53,8 +53,8 @@ class TrialSource {
     const auto [largest, tiling] = with_layout(
         p, shape_, [](const auto& l) { return std::pair<int, Tiling>(l.largest_hidden(), l); });
     // Fewer units than this would make a relative error a matter of luck.
-    int hidden =
-        large ? between(largest / 2 + 1, largest) : between(12, std::min(largest, kSmallHidden));
+    int hidden = large ? between(largest / 2 + 1, largest)
+                       : between(12, tiling.direct ? largest : std::min(largest, kSmallHidden));
     const int tiles = tiling.tiles ? tiling.tiles : between(1, tiling.most_tiles());
     const auto coin = [&] { return between(0, 1) == 1; };
     // Only such weights are streamed as they lie.
