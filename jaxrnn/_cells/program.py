@@ -9,6 +9,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._cells.bounds import operand_bound
@@ -108,16 +109,22 @@ def _residuals(form: Form, step: Step, operands: Sequence[Node]) -> list[tuple[N
 
 
 @functools.lru_cache(maxsize=256)
-def forward(form: Form, moving: Flags | None, used: Flags) -> Words:
-    """The pass that gives the `used` outputs and, unless `moving` is None, the residuals."""
+def forward(form: Form, moving: Flags | None, used: Flags, scaled: bool = False) -> Words:
+    """The pass that gives the `used` outputs and, unless `moving` is None, the residuals.
+
+    If `scaled`, x·W is the gates times one more input, which a row shares.
+    """
     step = derive(form, moving)
     b, (products, gates, *_) = _Builder(form, step), step.arguments
     for some in form.cell.by_product(gates):
         b.read(some, form.real)
+    b.read_inputs()
+    if scaled:
+        b.read([scale := b.graph.leaf("scale", 0)], form.acc, shared=True)
+        b.meaning |= {gate: b.graph("multiply", *b.values([gate, scale])) for gate in gates}
     for product, gate, joined in zip(products, gates, step.joined, strict=True):
         if joined:
             b.meaning[gate] = b.graph("add", *b.values([gate, product]))
-    b.read_inputs()
     if moving is not None:
         for some in form.cell.by_product(gates):
             b.write(some, form.real)
@@ -164,3 +171,10 @@ def backward(form: Form, moving: Flags, given: Flags) -> Words:
         elif gradient is not None:
             b.write([gradient], dtype if kind is Kind.SEQUENCE else form.acc)
     return b.words(b.values(gradients.states), b.values(gradients.products + totals), len(totals))
+
+
+def fullest(form: Form) -> tuple[Words, Words]:
+    """Both passes, with every output and every gradient that the cell can have."""
+    moving = tuple(bool(jnp.issubdtype(i.dtype, jnp.floating)) for i in form.inputs)
+    every = (True,) * len(form.outputs)
+    return forward(form, moving, every), backward(form, moving, every)

@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxrnn._cells.graph import Graph, Node, UnsupportedCell
+from jaxrnn._core import jaxprs
 
 _Rule = Callable[..., Node]  # (graph, the equation's parameters, *operands)
 
@@ -151,7 +152,7 @@ def _convert(g: Graph, x: _Value, source: Any, target: Any) -> _Value:
 
 def is_defined_by_jax(body: Any, *names: str) -> bool:
     """Whether a jaxpr was traced from one of JAX's own functions of these names."""
-    defined = getattr(body, "jaxpr", body).debug_info.func_src_info
+    defined = jaxprs.opened(body)[0].debug_info.func_src_info
     return any(defined.startswith(f"{name} at {jax.__path__[0]}{os.sep}") for name in names)
 
 

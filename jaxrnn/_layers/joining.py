@@ -1,5 +1,6 @@
 """Whether a projected LSTM is faster with its two matrices joined, on the default device."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -60,9 +61,8 @@ def joins(plain: Call, apart: Call) -> bool:
             return steps * costs.kernel.step(rows, columns, *weights)
         problem, _ = passes.forward.problem(settings, platform, operands)
         problem = problem._replace(batch=rows if rows > 1 else _TYPICAL_ROWS, steps=steps)
-        planner = native.modules["plan"]
-        times = planner.estimates(problem._asdict(), native.device(platform), planner.costs)
-        return float(min((1e3 * time / directions for time in times.values()), default=scan))
+        time = problem.microseconds(native.device(platform))
+        return float(1e3 * time / directions if math.isfinite(time) else scan)
 
     square = jax.ShapeDtypeStruct((directions, hidden, columns), real)
     at_once = loop(settings, a._replace(recurrent=[square], states=[None, None]), hidden * columns)

@@ -1,5 +1,6 @@
 """The two passes as custom calls: their programs, and their arrays in the programs' order."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import numpy as np
 from jaxrnn._cells import program
 from jaxrnn._cells.cell import Form, Kind
 from jaxrnn._core.primitive import call_kernel
+from jaxrnn._recurrence import half_matmul
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Loop, Operands, Results, flat
+from jaxrnn._runtime import native
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")  # as in native/plan/problem.h
 
@@ -28,6 +31,17 @@ class Problem(NamedTuple):
     steps: int
     hidden: int
     features: int = 0  # of x, if the kernel forms x·W: a multiple of 8
+    scaled: bool = False  # whether the program takes x·W as `half_matmul.unscaled` gives it
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.groups, self.batch, self.steps, self.hidden
+
+    def microseconds(self, device: dict[str, Any] | None) -> float:
+        """The planner's estimate for a GPU's fastest kernel; infinite if it has none."""
+        planner = native.modules["plan"]
+        times = planner.estimates(self._asdict(), device, planner.costs)
+        return float(min(times.values(), default=math.inf))
 
 
 def _present(*arrays: Any) -> list[Any]:
@@ -62,7 +76,7 @@ def _call(
     """The outputs in their own structure, the cell's final states, and the totals."""
     held = sum(i.kind is Kind.HELD for i in loop.form.inputs)
     sequences, scratch = _present(outputs), jax.ShapeDtypeStruct((workspace,), jnp.uint8)
-    fields = (_DTYPES.index(problem.dtype), problem.exact, *problem[5:9])
+    fields = (_DTYPES.index(problem.dtype), problem.exact, *problem.sizes)
     # x·W, the saved gates and their gradient take turns in one buffer.
     shared = 0 if loop.moving is None or problem.features else len(loop.form.cell.products)
     values = iter(
@@ -84,6 +98,9 @@ def _call(
 
 def forward(loop: Loop, problem: Problem, workspace: Any, a: Operands, shapes: Results) -> Results:
     sequences, held = _split_inputs(loop.form, a.inputs)
+    if problem.scaled:
+        product, scales = half_matmul.unscaled(a.x, a.w)
+        a, sequences = a._replace(gates=[product]), [*sequences, scales]
     operands = [*a.gates, *sequences, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
     if problem.features:
         x, w = (_padded(factor, axis, problem.features) for factor, axis in ((a.x, 3), (a.w, 1)))

@@ -116,11 +116,7 @@ def check_cell(cell: Cell, *arguments: Any, **options: Any) -> str | None:
 
     def plan(*arguments: Any) -> None:
         settings, operands, _ = _prepare(cell, *arguments, **options)
-        form = settings.form
-        everything = (True,) * len(form.outputs)
-        moving = tuple(map(is_float, form.inputs))
-        program.forward(form, moving, everything)
-        program.backward(form, moving, everything)
+        program.fullest(settings.form)
         plans.append(passes.forward.plan(settings, platform, *arrays.flat(operands)))
 
     jax.eval_shape(plan, *arguments)

@@ -21,14 +21,16 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxrnn._cells import program
 from jaxrnn._cells.cell import Form, Input, Kind, Product
 from jaxrnn._cells.derivation import derive
+from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
-from jaxrnn._recurrence import arrays, calls, reference
+from jaxrnn._recurrence import arrays, calls, half_matmul, reference
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals, Results
 from jaxrnn._recurrence.products import contract, resized
 from jaxrnn._runtime import native
 
 _MOST_STATES = 16  # with held inputs, which take registers as states do
+_HARMLESS = 1.02  # of a loop's time
 _TF32_CLASS = (
     lax.Precision.DEFAULT,
     lax.Precision.HIGH,
@@ -70,14 +72,6 @@ class Settings(arrays.Loop):
 Sizes = dict[str, tuple[Any, ...]]  # a letter of a layout -> the sizes of its axes
 
 
-def _with_features(problem: calls.Problem, platform: str, x: Any) -> calls.Problem:
-    """The problem whose loop forms x·W, if that is faster on this device."""
-    if x is None or min(*problem[5:9], x.shape[-1]) < 1 or not (device := native.device(platform)):
-        return problem
-    inside = problem._replace(features=x.shape[-1] + -x.shape[-1] % 8)
-    return inside if native.modules["plan"].gains_by_features(inside._asdict(), device) else problem
-
-
 class _Pass(Operation[Settings]):
     """What the forward and the backward pass share."""
 
@@ -92,6 +86,12 @@ class _Pass(Operation[Settings]):
 
     @abc.abstractmethod
     def program(self, settings: Settings, operands: Any) -> program.Words: ...
+
+    def fastest(
+        self, settings: Settings, platform: str, operands: Any, problem: calls.Problem
+    ) -> calls.Problem:
+        """The problem, or one with the same results that suits the default device better."""
+        return problem
 
     def apply(self, settings: Settings, operands: Any) -> Any:
         """The operation, on named arrays."""
@@ -143,6 +143,7 @@ class _Pass(Operation[Settings]):
         if not isinstance(size["h"], int):
             raise ValueError(f"{self.label(settings)}: the hidden size {size['h']} is symbolic.")
         groups = size["v"] * size["d"]
+        sizes: Any = {"groups": groups, "batch": size["b"], "steps": size["t"], "hidden": size["h"]}
         named = arrays.named(self.layouts(settings.form)[0], operands)
         problem = calls.Problem(
             self.program(settings, named),
@@ -150,10 +151,9 @@ class _Pass(Operation[Settings]):
             settings.exact,
             settings.moving is None,
             named.lengths is not None,
-            *(n if isinstance(n, int) else -1 for n in (groups, size["b"], size["t"], size["h"])),
+            **jax.tree.map(lambda n: n if isinstance(n, int) else -1, sizes),
         )
-        if not (self.is_backward or settings.any_device):
-            problem = _with_features(problem, platform, named.x)
+        problem = self.fastest(settings, platform, named, problem)
         fixed, per_group, per_row = native.modules["plan"].workspace(problem._asdict(), platform)
         return problem, fixed + groups * (per_group + size["b"] * per_row)
 
@@ -212,9 +212,34 @@ class _Forward(_Pass):
             saved = Residuals(reals, products, reals[:1] + states[bool(reals) :], reals[1:], sums)
         return Results(outputs, [form.acc] * form.states, saved)
 
-    def program(self, settings: Settings, operands: Operands) -> program.Words:
+    def program(
+        self, settings: Settings, operands: Operands, scaled: bool = False
+    ) -> program.Words:
         used = tuple(dtype is not None for dtype in self.dtypes(settings).outputs)
-        return program.forward(settings.form, settings.moving, used)
+        return program.forward(settings.form, settings.moving, used, scaled)
+
+    def fastest(
+        self, settings: Settings, platform: str, a: Operands, problem: calls.Problem
+    ) -> calls.Problem:
+        """Given the gates' factors, the loop may form x·W itself, or take it from float16."""
+        if a.x is None or settings.any_device or min(*problem.sizes, a.x.shape[-1]) < 1:
+            return problem
+        if not (device := native.device(platform)):
+            return problem
+        inside = problem._replace(features=a.x.shape[-1] + -a.x.shape[-1] % 8)
+        if native.modules["plan"].gains_by_features(inside._asdict(), device):
+            return inside
+        if settings.exact or not half_matmul.speeds_gates(
+            platform, problem.batch * problem.steps, a.w
+        ):
+            return problem
+        try:
+            scaled = problem._replace(program=self.program(settings, a, True), scaled=True)
+        except UnsupportedCell:  # it was at a limit already
+            return problem
+        # One more input may cost a large cell its best shape.
+        slower = scaled.microseconds(device) > _HARMLESS * problem.microseconds(device)
+        return problem if slower else scaled
 
     def differentiable(self, settings: Settings) -> Callable[..., Arrays] | None:
         # The `custom_vjp` comes in only now, after every `vmap` inside the gradient has added its

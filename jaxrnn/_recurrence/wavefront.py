@@ -6,9 +6,8 @@ loops with the same program and shapes run as the groups of one launch.
 
 import collections
 import dataclasses
-import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,9 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxrnn._cells import program
 from jaxrnn._core import jaxprs
 from jaxrnn._core.primitive import count_bytes
-from jaxrnn._recurrence import arrays, passes
+from jaxrnn._recurrence import arrays, calls, passes
+from jaxrnn._recurrence.arrays import Operands
 from jaxrnn._recurrence.matmul import is_plain
-from jaxrnn._recurrence.operand import is_float
 from jaxrnn._runtime import native
 
 FEWEST_STEPS = 128  # no shorter loop gains enough to pay for its launches
@@ -53,19 +52,24 @@ def _is_loop(eqn: JaxprEqn) -> bool:
     return eqn.primitive is passes.forward.primitive
 
 
-def _operands(eqn: JaxprEqn) -> list[Any]:
-    return list(eqn.params["call"].operands(v.aval for v in eqn.invars))
+def _operands(eqn: JaxprEqn, values: Iterable[Any] | None = None) -> Operands:
+    """A loop's, or their types. Layers differ in x and W, so those stay only if it forms x·W."""
+    call = eqn.params["call"]
+    types = call.operands(v.aval for v in eqn.invars)
+    flat = types if values is None else call.operands(values)
+    a: Operands = arrays.named(passes.forward.layouts(call.settings.form)[0], flat)
+    if a.x is None or passes.forward.problem(call.settings, "cuda", types)[0].features:
+        return a
+    return a._replace(x=None, w=None)
 
 
 def _kind(eqn: JaxprEqn) -> Hashable:
     """Equal for loops that compute the same function, and have the same derivative."""
     settings = eqn.params["call"].settings
     form = settings.form
-    moving, every = tuple(map(is_float, form.inputs)), (True,) * len(form.outputs)
-    programs = program.forward(form, moving, every), program.backward(form, moving, every)
     rest = dataclasses.replace(settings, form=form._replace(cell=None))
-    shapes = [a and (a.shape, a.dtype) for a in _operands(eqn)]
-    return programs, rest, *shapes
+    shapes = [a and (a.shape, a.dtype) for a in arrays.flat(_operands(eqn))]
+    return program.fullest(form), rest, *shapes
 
 
 def _rounds(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, JaxprEqn]]:
@@ -94,17 +98,33 @@ def side_by_side(function: Callable[..., Any], *arguments: Any) -> Any:
             eqn
         )
     for _, alike in sorted(batches.items(), key=lambda item: item[0][:2]):
-        bind, operands = functools.partial(jaxprs.bind, alike[0]), [read(e.invars) for e in alike]
-        with jaxprs.context_of(alike[0]):
-            results: Any = [bind(operands[0])] if len(alike) == 1 else _joined(bind, operands)
+        first, operands = alike[0], [read(e.invars) for e in alike]
+        with jaxprs.context_of(first):
+            results = _joined(alike, operands) if alike[1:] else [jaxprs.bind(first, *operands)]
         for eqn, values in zip(alike, results, strict=True):
             known.update(zip(eqn.outvars, values, strict=True))
     return jax.tree.unflatten(jax.tree.structure(shapes), read(jaxpr.outvars))
 
 
-def _joined(bind: Callable[..., Any], operands: Sequence[Sequence[Any]]) -> Any:
-    stacked = [jnp.stack(parts) for parts in zip(*operands, strict=True)]
-    return zip(*map(jnp.unstack, jax.vmap(bind)(stacked)), strict=True)
+def _joined(loops: Sequence[JaxprEqn], operands: Sequence[Sequence[Any]]) -> Any:
+    settings = loops[0].params["call"].settings
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *map(_operands, loops, operands))
+    results = jax.vmap(lambda a: passes.forward.apply(settings, a))(stacked)
+    return zip(*map(jnp.unstack, jax.tree.leaves(results)), strict=True)
+
+
+class _Kind(NamedTuple):
+    """Loops that can join."""
+
+    problem: calls.Problem  # of one, over all steps
+    operands: Operands
+    rounds: list[int]  # of each
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "_Kind":
+        a = _operands(eqn)
+        problem, _ = passes.forward.problem(eqn.params["call"].settings, "cuda", arrays.flat(a))
+        return cls(problem, a, [])
 
 
 class Stack:
@@ -113,10 +133,13 @@ class Stack:
     def __init__(self, closed: Any, steps: int) -> None:
         jaxpr, _ = jaxprs.opened(closed)
         loops = [(when, eqn) for when, eqn in _rounds(jaxpr.eqns) if _is_loop(eqn)]
-        self._steps, self._kinds = steps, collections.defaultdict(list)
+        self._steps = steps
+        self._kinds: dict[Hashable, _Kind] = {}
         if len(loops) <= _MOST_LOOPS and not jaxpr.effects and all(_runs(e) for _, e in loops):
             for when, eqn in loops:
-                self._kinds[_kind(eqn)].append((when, eqn))
+                if (key := _kind(eqn)) not in self._kinds:
+                    self._kinds[key] = _Kind.of(eqn)
+                self._kinds[key].rounds.append(when)
 
     def pieces(self, steps: int, copies: int | None) -> int:
         """How many to make of so many steps. `copies` is None under a derivative."""
@@ -129,21 +152,17 @@ class Stack:
     def _microseconds(self, steps: int, pieces: int, copies: int | None) -> float:
         size, rest = divmod(steps, pieces)
         total = self._microseconds(rest, 1, copies) if rest else 0.0
-        for loops in self._kinds.values():
-            rounds = collections.Counter(when + k for when, _ in loops for k in range(pieces))
+        for kind in self._kinds.values():
+            rounds = collections.Counter(when + k for when in kind.rounds for k in range(pieces))
             for count, times in collections.Counter(rounds.values()).items():
-                total += times * self._launch(loops[0][1], size, count, copies)
+                total += times * self._launch(kind, size, count, copies)
         return total
 
-    def _launch(self, eqn: JaxprEqn, steps: int, count: int, copies: int | None) -> float:
-        settings, operands = eqn.params["call"].settings, _operands(eqn)
-        costs, planner = _INFERENCE if copies else _TRAINING, native.modules["plan"]
-        problem, _ = passes.forward.problem(settings, "cuda", operands)
+    def _launch(self, kind: _Kind, steps: int, count: int, copies: int | None) -> float:
+        (problem, a, _), costs = kind, _INFERENCE if copies else _TRAINING
         problem = problem._replace(groups=problem.groups * count * (copies or 1), steps=steps)
-        estimates = planner.estimates(problem._asdict(), device(), planner.costs)
-        total = costs.passes * min(estimates.values(), default=float("inf")) + count * costs.loop
+        total = costs.passes * problem.microseconds(device()) + count * costs.loop
         if count > 1:
-            a = arrays.named(passes.forward.layouts(settings.form)[0], operands)
             moved = count_bytes(a.recurrent) + count_bytes(a.gates) * steps / self._steps
             moved *= count * (copies or 1) * costs.copies
             total += costs.launch + moved / _BYTES_A_MICROSECOND

@@ -12,6 +12,7 @@
 #include "gpu/compile/images.h"
 #include "gpu/device_query.h"
 #include "gpu/expand/expand.h"
+#include "gpu/to_half/to_half.h"
 
 namespace jaxrnn {
 namespace {
@@ -73,6 +74,7 @@ NB_MODULE(JAXRNN_MODULE, m) {
   m.def("restrict", & restrict, nb::arg("limits").none());
   m.def("finish_prefetching", &gpu::finish_prefetching, nb::call_guard<nb::gil_scoped_release>());
   m.def("expand_sources", &gpu::expand_sources);
+  m.attr("to_half_source") = gpu::kToHalfSource;
   m.def("headers", &gpu::embedded_headers);
 
   m.def("use_toolchain", [](const nb::tuple& fields) { gpu::use_toolchain(to_toolchain(fields)); });

@@ -1,26 +1,36 @@
-"""float32's gradient products as scaled float16. A CPU is made to take them as a GPU would."""
+"""float32's products as scaled float16. A CPU is made to take them as a GPU would."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cards import CARDS
 from helpers import assert_close, make_problem
 
 import jaxrnn
-from jaxrnn._core.primitive import Plan
-from jaxrnn._recurrence import half_matmul
+from jaxrnn._recurrence import half_matmul, passes, to_half
 from jaxrnn._recurrence.products import contract
+from jaxrnn._runtime import native
 
 BOUND = 1e-3
 
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    def plan(self, settings, platform, *operands):
-        return Plan("float16" if half_matmul._gradient_first(settings, *operands) else None, "")
+    def rows(array, factors):
+        return to_half._in_two_passes(array, (2,), 1.0 if factors is None else factors[:, None])
 
-    monkeypatch.setattr(half_matmul, "applies", lambda *_: True)
-    monkeypatch.setattr(type(half_matmul._matmul), "plan", plan)
+    own = type(passes.forward).fastest
+
+    def fastest(self, settings, platform, *rest):
+        return own(self, settings, "cuda", *rest)
+
+    monkeypatch.setattr(half_matmul, "_pays", lambda *_: True)
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(half_matmul, "_has_tensor_cores", lambda _: True)
+        monkeypatch.setattr(to_half, "_rows", rows)
+        monkeypatch.setattr(native, "device", {"cuda": CARDS["h100"]}.get)
+        monkeypatch.setattr(type(passes.forward), "fastest", fastest)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -87,8 +97,10 @@ def test_what_is_not_finite_spoils_only_what_it_meets(bad):
 def test_under_vmap(axes):
     shapes = [s if a is None else (3, *s) for s, a in zip(SHAPES, (*axes, 0), strict=True)]
 
-    def pulled(native):
-        mapped = jax.vmap(lambda *a: contract("ijk,kdw->ijdw", *a, "highest", native=native), axes)
+    def pulled(ours):
+        mapped = jax.vmap(
+            lambda *a: contract("ijk,kdw->ijdw", *a, None if ours else "highest", native=ours), axes
+        )
         return lambda x, w, d: jax.vjp(mapped, x, w)[1](d)
 
     assert halved_products(pulled(True), *draw(*shapes)) == (0 if axes[0] is None else 2)
@@ -100,7 +112,7 @@ def test_under_vmap(axes):
 def test_a_layer(layer):
     problem = make_problem(layer, directions=2, lengths=True)
     arguments = *problem.arguments, problem.cotangents
-    assert halved_products(problem.with_gradients(), *arguments) == 3
+    assert halved_products(problem.with_gradients(), *arguments) == 4
     assert_close(problem.run(), problem.expected(), BOUND)
 
 
@@ -109,13 +121,13 @@ def test_a_layer(layer):
 def test_a_large_layer_takes_them_unless_it_needs_true_float32(precision):
     problem = make_problem(hidden=512, inputs=512, batch=512, steps=8, precision=precision)
     count = halved_products(problem.with_gradients(), *problem.arguments, problem.cotangents)
-    assert count == (0 if precision else 3)
+    assert count == (0 if precision else 4)
     if not precision:
         problem.check()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("precision", "count"), [("default", 3), ("highest", 0)])
+@pytest.mark.parametrize(("precision", "count"), [("default", 4), ("highest", 0)])
 def test_a_fused_loop_takes_them_too(precision, count):
     def loss(x, w, r):
         def step(h, x):

@@ -9,7 +9,7 @@ target_compile_options(machine PRIVATE -O2 -fno-strict-aliasing)
 target_link_libraries(machine PRIVATE warnings)
 
 add_executable(check_gpu ${gpu_checks} card.cc "${NATIVE}/gpu/recurrence.cc"
-                         "${NATIVE}/gpu/expand/expand.cc")
+                         "${NATIVE}/gpu/expand/expand.cc" "${NATIVE}/gpu/to_half/to_half.cc")
 target_compile_definitions(check_gpu PRIVATE COMPILER="${CMAKE_CXX_COMPILER}"
                                              BUILD_FOLDER="${PROJECT_BINARY_DIR}")
 target_link_libraries(check_gpu PRIVATE machine cases ${CMAKE_DL_LIBS})

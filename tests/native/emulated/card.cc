@@ -12,6 +12,7 @@
 #include "emulated/machine.h"
 #include "gpu/compile/module.h"
 #include "gpu/expand/calls.h"
+#include "gpu/to_half/call.h"
 #include "plan/portable_launch.h"
 #include "plan/tensor_launch.h"
 
@@ -65,6 +66,7 @@ const std::pair<std::string_view, void (*)(void*, const void*)> kCallers[] = {
     {"tensor_", call<TensorLaunch>}, {"portable_", call<PortableLaunch>},
     {"_chunks", call<ScanCall>},     {"copy_rows_", call<CopyCall>},
     {"fold_", call<SumCall>},        {"sum_remainders_", call<SumCall>},
+    {"to_half_", call<ToHalfCall>},
 };
 
 }  // namespace

@@ -20,6 +20,7 @@ void add_feature_jobs(const std::vector<TestCell>& cells, const Device& device, 
 void add_portable_jobs(const std::vector<TestCell>& cells, Jobs& jobs);
 void add_ragged_jobs(const std::vector<TestCell>& cells, const Device& device, Jobs& jobs);
 void add_expand_jobs(Jobs& jobs);
+void add_to_half_jobs(Jobs& jobs);
 
 // `workspace` must outlive the next `fetch`.
 void launch_on_card(const Problem& p, const GpuPlan& plan, const Device& device, Arrays arrays,
