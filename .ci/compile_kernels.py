@@ -1,4 +1,4 @@
-"""Compiles the kernels of cells and of sequence_expand, for many cards and with none at hand.
+"""Compiles the kernels of cells, and the small fixed ones, for many cards and with none at hand.
 
 On NVIDIA it is an error if a named cell spills, or if a packet does not move in one access.
 Every shape and pass is compiled for every card by every compiler, with the cells, types and hidden
@@ -107,6 +107,8 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
         sources = recurrences(DEVICES[architecture], turn, every)
         all_types = every or architecture.startswith("gfx")
         sources |= expansions if all_types else [expansions[0], expansions[1 + i % 4]]
+        if not architecture.startswith("gfx") and DEVICES[architecture]["tensor_cores"]:
+            sources["to_half"] = native.modules["cuda"].to_half_source
         yield from (Job(architecture, library, *entry) for entry in sources.items())
         for entry in general(DEVICES[architecture], turn).items():
             yield Job(architecture, library, *entry, may_spill=True)
