@@ -12,6 +12,7 @@ from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import sharding as _sharding
 from jaxrnn._layers.level import Options, run_level
+from jaxrnn._layers.padding import cleared, cleared_for_a_loop
 from jaxrnn._layers.params import Params
 from jaxrnn._layers.schedule import Schedule, schedule_of
 from jaxrnn._recurrence.chunks import Chunks
@@ -59,7 +60,8 @@ def _run(
         if lengths is not None and below:
             # The loop skips these steps, but in xᵀ·d_gates a NaN would survive its zero factor.
             # The kernels also count on zeros in x·W, which they leave there as its gradient.
-            x = jnp.where(part.taken()[..., None], x, 0)
+            by_kernels = mask is None and options.implementation != "xla"
+            x = (cleared_for_a_loop if by_kernels else cleared)(x, part.taken())
         for layer, keep, *given in zip(params, kept, states, reset_states, strict=True):
             if keep is not None:
                 scaled = x.astype(accumulator(real)) / (1 - options.dropout)

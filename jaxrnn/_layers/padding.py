@@ -1,0 +1,42 @@
+"""Zeros in the padding of x, at no cost to its gradient.
+
+The backward pass gives the gates no gradient past the lengths, so that of x is zero there already.
+A plain `where` would take another pass over it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxrnn._core.sharding import vary_alike
+
+
+def cleared(x: Array, taken: Array) -> Array:
+    """x [*, I] where `taken` [*], and zeros elsewhere."""
+    return jnp.where(taken[..., None], x, 0)
+
+
+def cleared_for_a_loop(x: Array, running: Array) -> Any:
+    """`cleared`, for an x that only reaches time loops with these lengths."""
+    return _primitive.bind(*vary_alike([x, running]))
+
+
+def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int | None]:
+    if all(dim is None for dim in dims):
+        return cleared_for_a_loop(*arrays), None
+    pairs = zip(arrays, dims, strict=True)
+    mapped = (batching.bdim_at_front(*pair, axis.size, axis.explicit_mesh_axis) for pair in pairs)
+    return cleared_for_a_loop(*mapped), 0
+
+
+_primitive = Primitive("cleared")
+_primitive.def_impl(cleared)
+_primitive.def_abstract_eval(lambda x, _: x)
+mlir.register_lowering(_primitive, mlir.lower_fun(cleared, multiple_results=False))
+batching.fancy_primitive_batchers[_primitive] = _batch
+ad.defjvp(_primitive, lambda dx, _, running: cleared_for_a_loop(dx, running), None)
+ad.primitive_transposes[_primitive] = lambda cotangent, *_: (cotangent, None)
