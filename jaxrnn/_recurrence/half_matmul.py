@@ -19,7 +19,10 @@ from jaxrnn._recurrence.to_half import to_half
 from jaxrnn._runtime import native
 
 # Below these, the passes that convert cost more than the product gains.
-_FEWEST_POSITIONS, _FEWEST_COLUMNS, _FEWEST_FEATURES = 4096, 1536, 512
+_FEWEST_POSITIONS, _FEWEST_FEATURES, _FEWEST_MULTIPLICATIONS = 512, 256, 10**9
+_FEWEST_COLUMNS, _FEWEST_GRADIENT_COLUMNS = 1024, 1536
+# A narrower layer gains too little for a copy of the gradient that adds much to its memory.
+_WIDE_FEATURES, _HARMLESS_BYTES = 512, 32 * 2**20
 _TF32 = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.TF32_TF32_F32)
 _IN_FLOAT32: Any = {"precision": lax.Precision.DEFAULT, "preferred_element_type": jnp.float32}
 
@@ -29,19 +32,20 @@ def _has_tensor_cores(platform: str) -> bool:
     return bool(usable and (device := native.device(platform)) and device["tensor_cores"])
 
 
-def _pays(positions: int, features: int, columns: int, gradient: bool) -> bool:
+def _pays(positions: int, features: int, columns: int, fewest_columns: int) -> bool:
     return (
         positions >= _FEWEST_POSITIONS
-        and columns >= _FEWEST_COLUMNS
         and features >= _FEWEST_FEATURES
+        and columns >= fewest_columns
+        and positions * features * columns >= _FEWEST_MULTIPLICATIONS
     )
 
 
 def speeds_gates(platform: str, positions: int, w: Any) -> bool:
     """Whether `unscaled` is faster than TF32, for a w that ends in [I, D, G*H]."""
-    features, directions, columns = w.shape[-3:]
-    pays = w.dtype == jnp.float32 and _pays(positions, features, directions * columns, False)
-    return pays and _has_tensor_cores(platform)
+    features, directions, width = w.shape[-3:]
+    pays = _pays(positions, features, directions * width, _FEWEST_COLUMNS)
+    return pays and w.dtype == jnp.float32 and _has_tensor_cores(platform)
 
 
 def unscaled(x: Any, w: Any) -> tuple[Array, Array]:
@@ -65,7 +69,11 @@ def applies(spec: str, a: Array, b: Array, precision: Any) -> bool:
     letters = Letters.parse(spec)
     sizes, weights = letters.sizes(a, b), min(letters.b, letters.out, key=len)
     positions = math.prod(sizes[c] for c in letters.a if c not in weights)
-    if not _pays(positions, a.shape[-1], math.prod(sizes[c] for c in _gates(letters)[-2:]), True):
+    features, (directions, width) = a.shape[-1], (sizes[c] for c in _gates(letters)[-2:])
+    if not _pays(positions, features, directions * width, _FEWEST_GRADIENT_COLUMNS):
+        return False
+    is_wide = features >= _WIDE_FEATURES and width >= _FEWEST_GRADIENT_COLUMNS
+    if not is_wide and 2 * positions * directions * width > _HARMLESS_BYTES:
         return False
     asked = checks.precision("matmul", precision)
     return all(p in _TF32 for p in (asked if isinstance(asked, tuple) else [asked]))

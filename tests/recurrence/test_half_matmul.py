@@ -15,11 +15,12 @@ from helpers import (
     compile_with,
     kernels_in,
     make_problem,
+    run_with,
 )
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxrnn
-from jaxrnn._recurrence import half_matmul, passes, to_half
+from jaxrnn._recurrence import half_matmul, passes, to_half, wavefront
 from jaxrnn._recurrence.products import contract
 from jaxrnn._runtime import native
 
@@ -27,7 +28,7 @@ BOUND = 1e-3
 
 
 @pytest.fixture
-def at_any_size(monkeypatch):
+def as_on_a_gpu(monkeypatch):
     def rows(array, factors):
         return to_half._in_two_passes(array, (2,), 1.0 if factors is None else factors[:, None])
 
@@ -36,7 +37,6 @@ def at_any_size(monkeypatch):
     def fastest(self, settings, platform, *rest):
         return own(self, settings, "cuda", *rest)
 
-    monkeypatch.setattr(half_matmul, "_pays", lambda *_: True)
     if jax.default_backend() == "cpu":
         monkeypatch.setattr(half_matmul, "_has_tensor_cores", lambda _: True)
         monkeypatch.setattr(to_half, "_rows", rows)
@@ -45,6 +45,11 @@ def at_any_size(monkeypatch):
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def at_any_size(as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(half_matmul, "_pays", lambda *_: True)
 
 
 def halved_products(function, *arguments):
@@ -260,6 +265,29 @@ def test_the_kernel_converts_rows_to_the_nearest_float16(width):
     scales = np.exp2(np.floor(np.log2(np.abs(exact).max(-1))) - 14)
     expected = np.float16(exact / scales[..., None]), np.float32(scales)
     assert_same_bits(jax.jit(convert)(array, factors), expected)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("batch", "hidden", "count"),
+    [(32, 1024, 4), (8, 1024, 0), (256, 384, 4), (2048, 384, 1), (2048, 128, 0)],
+)
+def test_only_products_that_gain_and_add_little_memory_take_them(batch, hidden, count):
+    params = jax.eval_shape(lambda: jaxrnn.init_lstm(jax.random.key(0), hidden, hidden))
+    x = jax.ShapeDtypeStruct((batch, 20, hidden), jnp.float32)
+    slopes = jax.grad(lambda *a: jaxrnn.lstm(*a, implementation="native")[0].sum(), (0, 1))
+    assert halved_products(slopes, params, x) == count
+
+
+@pytest.mark.usefixtures("at_any_size")
+def test_layers_whose_inputs_differ_still_overlap(monkeypatch):
+    monkeypatch.setattr(wavefront, "device", lambda: CARDS["h100"])
+    monkeypatch.setattr(wavefront, "FEWEST_STEPS", 6)
+    monkeypatch.setattr(wavefront.Stack, "pieces", lambda *_: 2)
+    problem = make_problem("rnn", layers=2, steps=6)
+    assert halved_products(problem.function(), *problem.arguments) == 2  # the loops that are alone
+    actual = run_with([FORWARD] * 3, problem.function(), *problem.arguments)
+    assert_close(actual, problem.expected()[0], BOUND)
 
 
 @pytest.mark.gpu
