@@ -20,7 +20,7 @@ from helpers import (
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxrnn
-from jaxrnn._recurrence import half_matmul, passes, to_half, wavefront
+from jaxrnn._recurrence import cpu_matmul, half_matmul, passes, to_half, wavefront
 from jaxrnn._recurrence.products import contract
 from jaxrnn._runtime import native
 
@@ -39,6 +39,7 @@ def as_on_a_gpu(monkeypatch):
 
     if jax.default_backend() == "cpu":
         monkeypatch.setattr(half_matmul, "_has_tensor_cores", lambda _: True)
+        monkeypatch.setattr(cpu_matmul, "applies", lambda *_: False)
         monkeypatch.setattr(to_half, "_rows", rows)
         monkeypatch.setattr(native, "device", {"cuda": CARDS["h100"]}.get)
         monkeypatch.setattr(type(passes.forward), "fastest", fastest)
@@ -159,6 +160,13 @@ def test_the_gates_keep_the_digits_of_each_row_feature_and_column(inputs):
             kept = rows[:, 0] * size * columns[half][0] > 1e-30
             assert_close(list(actual[kept, half]), list(expected[kept, half]), BOUND)
         assert not actual[3].any()
+
+
+@pytest.mark.usefixtures("at_any_size")
+def test_one_input_weight_may_be_as_large_as_the_manual_says():
+    x, w = draw((6, 9), (9, 40))
+    w[1, 2] = 1e8
+    assert_close(list(jax.jit(one_step)(x, w)[:, 3:]), list(np.float64(x) @ w[:, 3:]), BOUND)
 
 
 @pytest.mark.usefixtures("at_any_size")
