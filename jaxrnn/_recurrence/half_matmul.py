@@ -96,7 +96,8 @@ def _gradient_first(settings: Settings, a: Any, b: Any) -> tuple[Letters, Any, A
 
 class _HalfMatmul(Matmul):
     def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
-        fits = _has_tensor_cores(platform) and _gradient_first(settings, *operands)
+        usable = _has_tensor_cores(platform) and all(a.size for a in operands)
+        fits = usable and _gradient_first(settings, *operands)
         return Plan("float16" if fits else None, "")
 
     def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:

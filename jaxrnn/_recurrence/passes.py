@@ -229,9 +229,8 @@ class _Forward(_Pass):
         inside = problem._replace(features=a.x.shape[-1] + -a.x.shape[-1] % 8)
         if native.modules["plan"].gains_by_features(inside._asdict(), device):
             return inside
-        if settings.exact or not half_matmul.speeds_gates(
-            platform, problem.batch * problem.steps, a.w
-        ):
+        positions = problem.batch * problem.steps
+        if settings.exact or not half_matmul.speeds_gates(platform, positions, a.w):
             return problem
         try:
             scaled = problem._replace(program=self.program(settings, a, True), scaled=True)
