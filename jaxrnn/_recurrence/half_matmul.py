@@ -21,8 +21,8 @@ from jaxrnn._runtime import native
 # Below these, the passes that convert cost more than the product gains.
 _FEWEST_POSITIONS, _FEWEST_FEATURES, _FEWEST_MULTIPLICATIONS = 512, 256, 10**9
 _FEWEST_COLUMNS, _FEWEST_GRADIENT_COLUMNS = 1024, 1536
-# A narrower layer gains too little for a copy of the gradient that adds much to its memory.
-_WIDE_FEATURES, _HARMLESS_BYTES = 512, 32 * 2**20
+_HARMLESS_BYTES = 32 * 2**20  # of a float16 copy
+_WIDE_FEATURES = 512  # a narrower layer gains too little for a larger copy of the gradient
 _TF32 = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.TF32_TF32_F32)
 _IN_FLOAT32: Any = {"precision": lax.Precision.DEFAULT, "preferred_element_type": jnp.float32}
 
@@ -108,6 +108,9 @@ class _HalfMatmul(Matmul):
         lines = "".join(c for c in letters.b if c in letters.out)
         kept = set(positions) <= set(letters.out)
         gradient, of_positions = to_half(gradient, letters.a, positions)
+        if kept and 2 * other.size >= _HARMLESS_BYTES:
+            # Converts W again: XLA would hold the forward pass's copy through the peak of memory.
+            gradient, other = lax.optimization_barrier((gradient, other))
         other, of_lines = to_half(other, letters.b, lines, None if kept else of_positions)
         # The order of the operands in which `einsum` need not transpose its result.
         turned = Letters(letters.b, letters.a, letters.out)

@@ -288,6 +288,15 @@ def test_only_products_that_gain_and_add_little_memory_take_them(batch, hidden, 
 
 
 @pytest.mark.usefixtures("at_any_size")
+def test_large_weights_are_converted_again_for_the_gradient(monkeypatch):
+    x, w, d = draw(*SHAPES)
+    monkeypatch.setattr(half_matmul, "_HARMLESS_BYTES", 2 * w.size)
+    monkeypatch.setattr(half_matmul, "applies", lambda *_: True)
+    assert "optimization_barrier" in jax.jit(gradients).lower(x, w, d).as_text()
+    assert_close(jax.jit(gradients)(x, w, d), exact(x, w, d), BOUND)
+
+
+@pytest.mark.usefixtures("at_any_size")
 def test_layers_whose_inputs_differ_still_overlap(monkeypatch):
     monkeypatch.setattr(wavefront, "device", lambda: CARDS["h100"])
     monkeypatch.setattr(wavefront, "FEWEST_STEPS", 6)
