@@ -37,7 +37,11 @@ class Sequences {
     const int spread = T::kUnitStep > 1 ? (kWidth - 1) * team.local_unit : 0;
     const int shift = spread ? min(spread, T::hidden - 1 - team.unit) : 0;
     for_each<kPrefetches>([&](int n) {
-      const int slot = (8 * n + team.lane % 8) % Cell::kSlots;
+      int slot = (8 * n + team.lane % 8) % Cell::kSlots;
+      // What a row shares is left to its first lanes, or all blocks would queue for one line.
+      Cell::for_inputs([&](auto port) {
+        if (port.shared && slot == port.first && team.unit >= 8 * kWidth) slot = 0;
+      });
       const char* first = nullptr;
       uint32_t bytes = 0;
       Cell::for_inputs([&](auto port) {
