@@ -130,9 +130,8 @@ class RowReducer<T, true> {
     } else {
       const uint32_t first = barrier(team_, 2 * T::layout().kMostCrews);
       if constexpr (T::kCluster) {
-        if (lane < T::blocks && has_row())
-          store_async(address_in_peer(first + own, lane), part,
-                      address_in_peer(barrier(team_, slot), lane));
+        store_async_if(lane < T::blocks && has_row(), address_in_peer(first + own, lane), part,
+                       address_in_peer(barrier(team_, slot), lane));
         await_barrier<true>(barrier(team_, slot), round / 2 % 2);
         if (team_.thread % T::kCrewThreads == 0) rearm(team_, slot);
       } else {
