@@ -63,7 +63,8 @@ class TrialSource {
     const int batch = between(1, tiling.rows() * tiles * between(2, 3) / 2);
     // After five steps, each box has been used under both of its tags, and again.
     int steps = large ? 3 : between(0, 3) ? between(5, 6) : between(1, 4);
-    if (tiling.direct && steps > 4) steps += 4 * kUnrolled;  // and its ring has gone round
+    // So that a direct shape's ring goes round. With no gate to damp it, rounding would add up.
+    if (tiling.direct && steps > 4 && !cell_.scale_free) steps += 4 * kUnrolled;
     const Call call{
         sets,   directions,       batch, steps, hidden, coin(), directions == 1 && coin(),
         coin(), between(0, 3) > 0};
