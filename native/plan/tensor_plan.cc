@@ -20,6 +20,9 @@ int team_blocks(const Problem& p, const Layout& layout) {
   if (layout.direct && p.program->operations.size() > kMostDirectOperations) return 0;
   // What fits one block never gains from a trip through L2.
   if (layout.grid() && p.hidden <= kLargestBlock) return 0;
+  // Nor does a block gain from twice the units that it needs.
+  const bool largest = layout.exchange == Exchange::kBlock && layout.units == kLargestBlock;
+  if (largest && !layout.direct && 2 * p.hidden <= kLargestBlock) return 0;
   return layout.team_blocks(static_cast<int>(p.hidden));
 }
 

@@ -102,6 +102,9 @@ struct Team : BlockPlace {
   JAXRNN_DEVICE Team(const TensorLaunch& call, uint32_t shared)
       : BlockPlace(call, blocks, kOrdered, layout().grid()), call(call), shared(shared) {}
 
+  // The same, for a role. The assembler may spill what lives across a change of registers.
+  JAXRNN_DEVICE Team anew() const { return {call, shared}; }
+
   // The batch row in one of a group's places.
   JAXRNN_DEVICE int row_at(int of_group, int place) const {
     return kOrdered ? call.order.row(call.problem, of_group, place) : place;

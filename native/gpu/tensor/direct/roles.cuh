@@ -32,15 +32,14 @@ JAXRNN_DEVICE void play_direct(const T& team) {
   constexpr DirectLayout kLayout = T::layout();
   CellRing<T>::open(team);
   T::kCluster ? open_mailboxes(team) : __syncthreads();
-  // The scheduler favours the later warps a little. Each role finds its place anew, since the
-  // assembler spills what lives across the change of registers.
+  // The scheduler favours the later warps a little.
   if (threadIdx.x >= kMoverThreads) {
     set_registers<kLayout.compute_registers(), true>();
-    play_compute(T(team.call, team.shared));
+    play_compute(team.anew());
     close_mailboxes(team);
   } else {
     set_registers<kLayout.mover_registers(), false>();
-    const T own(team.call, team.shared);
+    const T own = team.anew();
     const MoverUnits<T> units{own};
     Movers<T>(own, units).run();
     close_mailboxes(team);
