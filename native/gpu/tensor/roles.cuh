@@ -63,11 +63,11 @@ JAXRNN_DEVICE void play_apart(const T& team) {
   // The scheduler favours the later warps a little, and the product gains more from that.
   if (threadIdx.x >= kThreads) {
     set_registers<kProductRegisters, true>();
-    play_product<Product>(team);
+    play_product<Product>(team.anew());
     close_mailboxes(team);
   } else {
     set_registers<256 - kProductRegisters, false>();
-    play_cells<Cells>(team);
+    play_cells<Cells>(team.anew());
     close_mailboxes(team);
   }
 }
