@@ -69,8 +69,9 @@ struct Pieces {
 
 // The kernels for one dtype.
 struct Kernels {
-  int64_t lanes;       // acc values in a vector
-  int64_t slab_depth;  // a product runs through the depth in slabs this deep
+  int64_t lanes;          // acc values in a vector
+  int64_t slab_depth;     // a product runs through the depth in slabs this deep
+  int64_t panel_columns;  // and through the columns in panels this wide
 
   // These lay out a real matrix, or its transpose, as the weights of `multiply`.
   void (*pack)(const Matrix&, void* packed);
@@ -79,6 +80,8 @@ struct Kernels {
   void (*transpose)(const Matrix&, void* out, int64_t out_stride);
   // A row's result does not depend on `rows` or on its place among them.
   void (*multiply)(const Product&, int rows);
+  // Only those panels of one row's result, with the same bits.
+  void (*multiply_panels)(const Product&, int64_t first, int64_t end);
   // For real weights as they came, and a padded result.
   void (*multiply_unpacked)(const Product&, int rows);
   // Rounds a padded row of acc values to real's precision.

@@ -32,6 +32,7 @@ class Recurrence::Tile {
   }
 
   bool descending = false;  // see Product
+  Helper* helper = nullptr;
 
   int64_t group() const { return group_; }
   int size() const { return static_cast<int>(rows_.size()); }
@@ -149,33 +150,18 @@ Recurrence::Recurrence(const Problem& p, const Arrays& a, const Kernels& kernels
     : p_(p),
       a_(a),
       translation_(translation_of(*p.program, p.dtype)),
-      weights_(cpu_weights(p)),
+      packing_(cpu_weights(p)),
       layout_(p),
       kernels_(kernels),
       tasks_per_group_(p.hidden > 0 ? cpu_tasks_per_group(p, threads) : 0),
-      packed_(aligned(a.workspace, kCacheLine)) {
-  for (int64_t group = 0; tasks_per_group_ > 1 && group < p.groups; ++group) pack(group);
-}
-
-void Recurrence::pack(int64_t group) const {
-  if (weights_ != CpuWeights::kPacked || p_.steps == 0) return;
-  const auto kernel = p_.backward ? kernels_.pack_transposed : kernels_.pack;
-  for (const Block& block : layout_.blocks)
-    kernel(recurrent(group, block), packed_ + group * layout_.packed + block.packed);
-}
-
-Matrix Recurrence::recurrent(int64_t group, const Block& block) const {
-  const ProductShape& shape = p_.program->products[block.product];
-  const int64_t rows = shape.rows(p_.hidden), units = shape.units(p_.hidden),
-                stride = shape.columns(p_.hidden);
-  const int64_t first = group * rows * stride + (block.first_gate - shape.first_gate) * units;
-  return {at(a_.recurrent[block.product], first * size_of(p_.dtype)), rows, block.gates * units,
-          stride};
+      weights_(p_, a_, layout_, kernels, tasks_per_group_ > 1 || cpu_has_helpers(p, threads)) {
+  if (!cpu_has_helpers(p, threads)) return;
+  for (int64_t i = 0; i < tiles(); ++i) helpers_.emplace_back(kernels, p, layout_);
 }
 
 void Recurrence::multiply(const Tile& tile, int rows, const Block& of, int64_t in, int64_t out,
                           bool accumulate) const {
-  const Matrix m = recurrent(tile.group(), of);
+  const Matrix m = weights_.matrix(tile.group(), of);
   const int64_t size = size_of_acc(p_.dtype), stride = tile.record() / size;
   const int64_t depth = p_.backward ? m.columns : m.rows,
                 columns = p_.backward ? m.rows : m.columns;
@@ -191,11 +177,12 @@ void Recurrence::multiply(const Tile& tile, int rows, const Block& of, int64_t i
                    accumulate || k > 0,
                    tile.descending};
   };
-  if (weights_ == CpuWeights::kPacked) {
-    const char* packed = packed_ + tile.group() * layout_.packed + of.packed;
-    return kernels_.multiply(product(packed, 0, depth, 0, columns), rows);
+  if (packing_ == CpuWeights::kPacked) {
+    const Product whole = product(weights_.packed(tile.group(), of), 0, depth, 0, columns);
+    if (tile.helper) return tile.helper->multiply(whole, &of - layout_.blocks.data());
+    return kernels_.multiply(whole, rows);
   }
-  if (weights_ == CpuWeights::kInPlace && m.stride == m.columns) {
+  if (packing_ == CpuWeights::kInPlace && m.stride == m.columns) {
     return kernels_.multiply_unpacked(product(m.data, 0, depth, 0, columns), rows);
   }
 
@@ -274,11 +261,14 @@ void Recurrence::run_steps(Tile& tile) const {
 
 void Recurrence::run(int64_t task) const {
   const FlushSubnormals flush;
+  weights_.pack(task % tiles() / tasks_per_group_);
+  if (task >= tiles()) return helpers_[task - tiles()].serve();
   Tile tile(*this, task);
-  if (tasks_per_group_ == 1) pack(tile.group());
+  if (!helpers_.empty()) tile.helper = &helpers_[task];
 
   for (int i = 0; i < p_.cell.states; ++i) tile.read(a_.initial[i], layout_.state(i));
   if (tile.steps() > 0) run_steps(tile);
+  if (tile.helper) tile.helper->dismiss();
   for (int i = 0; i < p_.cell.states; ++i) tile.write(a_.final[i], layout_.state(i));
   tile.write(a_.totals, layout_.totals, p_.cell.totals);
   for (size_t i = 0; i < p_.program->outputs.size(); ++i) {

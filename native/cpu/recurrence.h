@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 
+#include "cpu/helper.h"
 #include "cpu/kernels.h"
 #include "cpu/routine.h"
+#include "cpu/weights.h"
 #include "plan/cpu_plan.h"
 #include "plan/problem.h"
 
@@ -12,12 +15,14 @@ namespace jaxrnn::cpu {
 
 class Recurrence {
  public:
-  // Cuts the rows into tasks for that many threads, and packs the weights that tasks will share.
+  // Cuts the rows into tasks for that many threads.
   Recurrence(const Problem& p, const Arrays& arrays, const Kernels& kernels, int64_t threads);
+  Recurrence(const Recurrence&) = delete;  // its members refer to each other
 
-  int64_t tasks() const { return p_.groups * tasks_per_group_; }
+  int64_t tasks() const { return tiles() + helpers_.size(); }
 
   // Tasks may run in any order, or at once. The results do not depend on how the rows were cut.
+  // Helpers come last, since they gain only while the task that they help is running.
   void run(int64_t task) const;
 
  private:
@@ -25,8 +30,7 @@ class Recurrence {
 
   using Block = CpuLayout::Block;
 
-  Matrix recurrent(int64_t group, const Block& block) const;
-  void pack(int64_t group) const;
+  int64_t tiles() const { return p_.groups * tasks_per_group_; }
   void run_steps(Tile& tile) const;
 
   // Each works on the tile's first rows.
@@ -40,11 +44,12 @@ class Recurrence {
   Problem p_;
   Arrays a_;
   const Translation& translation_;
-  CpuWeights weights_;
+  CpuWeights packing_;
   CpuLayout layout_;
   const Kernels& kernels_;
   int64_t tasks_per_group_;
-  char* packed_;
+  Weights weights_;
+  mutable std::deque<Helper> helpers_;  // one for each tile, or none
 };
 
 }  // namespace jaxrnn::cpu

@@ -1,4 +1,6 @@
 // The recurrence's handler for the CPU.
+#include <memory>
+
 #include "cpu/instruction_sets.h"
 #include "cpu/memory.h"
 #include "cpu/recurrence.h"
@@ -25,9 +27,10 @@ ffi::Future recur(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   }
   cpu::prefer_huge_pages(a.workspace, cpu_workspace(p).bytes(p));
   const int64_t threads = useful_threads(pool, cpu_nanoseconds(p));
-  const cpu::Recurrence recurrence(p, a, cpu::current_instruction_set().kernels(p.dtype), threads);
-  return run_tasks(pool, threads, recurrence.tasks(),
-                   [recurrence](int64_t i) { recurrence.run(i); });
+  const cpu::Kernels& kernels = cpu::current_instruction_set().kernels(p.dtype);
+  const auto recurrence = std::make_shared<const cpu::Recurrence>(p, a, kernels, threads);
+  return run_tasks(pool, threads, recurrence->tasks(),
+                   [recurrence](int64_t i) { recurrence->run(i); });
 }
 
 XLA_FFI_DEFINE_HANDLER(kRecur, recur, bind_recurrence(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));

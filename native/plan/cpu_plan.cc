@@ -56,6 +56,13 @@ int64_t cpu_tasks_per_group(const Problem& p, int64_t threads) {
   return plenty ? fewest : std::min(round_up(fewest, even), p.batch);
 }
 
+bool cpu_has_helpers(const Problem& p, int64_t threads) {
+  // A smaller product takes little longer than a message to a distant core and back.
+  constexpr int64_t kFewestBytes = 128 << 10;
+  return 2 * p.groups * p.batch <= threads && cpu_weights(p) == CpuWeights::kPacked &&
+         CpuLayout(p).packed >= kFewestBytes;
+}
+
 double cpu_nanoseconds(const Problem& p) {
   constexpr double kPerWeight = 0.025, kPerGate = 0.5;
   const int gates = std::max(p.cell.gates, 1) * p.cell.segments();
@@ -90,10 +97,10 @@ Choice cpu_choice(const Problem& p) {
   if (!p.cell.products && rows < kFewUnits && rows * p.hidden < kFewUnits) {
     return choice("with no product and so few units, XLA's compiled loop is faster");
   }
-  constexpr int64_t kBeyondOneCore = 32 << 20;
+  constexpr int64_t kBeyondCaches = 32 << 20;
   const int64_t bytes = count_weights(p) * size_of_acc(p.dtype);
-  if (rows == 1 && bytes >= kBeyondOneCore) {
-    return choice("one row runs on one thread, and XLA reads large weights on all");
+  if (rows == 1 && bytes >= kBeyondCaches) {
+    return choice("one row runs on at most two threads, and XLA reads large weights on all");
   }
   return choice("");
 }

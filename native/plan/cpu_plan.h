@@ -55,6 +55,9 @@ struct CpuLayout {
 // How many tasks share the rows of one group.
 int64_t cpu_tasks_per_group(const Problem& p, int64_t threads);
 
+// Whether each row is a task, and gets a second thread for a part of its products.
+bool cpu_has_helpers(const Problem& p, int64_t threads);
+
 // A rough time for the whole problem on one thread.
 double cpu_nanoseconds(const Problem& p);
 

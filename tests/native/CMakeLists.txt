@@ -7,4 +7,5 @@ include(../../cmake/cpu_kernels.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS cpu/*.cc program/*.cc "${NATIVE}/cpu/*.cc")
 add_executable(check_kernels main.cc ${sources})
-target_link_libraries(check_kernels PRIVATE cpu_kernels cases)
+find_package(Threads REQUIRED)
+target_link_libraries(check_kernels PRIVATE cpu_kernels cases Threads::Threads)

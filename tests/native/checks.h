@@ -9,6 +9,7 @@ namespace jaxrnn {
 int check_recurrence(const std::vector<TestCell>& cells);
 int check_random_programs();
 int check_malformed_programs(const std::vector<TestCell>& cells);
+int check_helper(const std::vector<TestCell>& cells);
 int check_matmul();
 int check_expand();
 

@@ -9,7 +9,8 @@ int main(int count, char** arguments) try {
   if (count != 2) require("usage: check_kernels PROGRAMS");
   const std::vector<TestCell> cells = read_cells(arguments[1]);
   const int failures = check_recurrence(cells) + check_random_programs() +
-                       check_malformed_programs(cells) + check_matmul() + check_expand();
+                       check_malformed_programs(cells) + check_helper(cells) + check_matmul() +
+                       check_expand();
   for (const auto& set : cpu::instruction_sets()) {
     std::printf("%s: %s\n", set.name, set.supported ? "ran" : "skipped, since this host lacks it");
   }

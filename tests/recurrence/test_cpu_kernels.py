@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -101,6 +102,18 @@ def test_shapes(instruction_set, batch, steps, hidden):
 
 
 @pytest.mark.parametrize(
+    "cell", [{"layer": "lstm", "real": "bfloat16"}, {"layer": "gru", "reset_after": False}]
+)
+def test_one_row_has_the_same_bits_however_much_its_helper_does(cell):
+    run, expected = prepared(**cell, batch=1, steps=150, hidden=150)
+    first = run()
+    assert_close(first, expected, BOUNDS[cell.get("real", "float32")])
+    with ThreadPoolExecutor(8) as callers:  # with too few cores, helpers come and go
+        for results in callers.map(lambda _: run(), range(24)):
+            assert_same_bits(results, first)
+
+
+@pytest.mark.parametrize(
     ("batch", "steps", "hidden", "native"),
     [
         (1, 1, 64, False),
@@ -186,7 +199,8 @@ import jax
 jax.config.update("jax_platforms", "cpu")
 from helpers import make_problem
 (y, _), (_, dx, dstate) = make_problem(batch=50, steps=9, inputs=40, hidden=70, lengths=True).run()
-print(hashlib.sha256(b"".join(a.tobytes() for a in (y, dx, *dstate))).hexdigest())
+(row, _), (_, _, drow) = make_problem(batch=1, steps=200, hidden=260).run()
+print(hashlib.sha256(b"".join(a.tobytes() for a in (y, dx, *dstate, row, *drow))).hexdigest())
 """
 
 

@@ -74,36 +74,43 @@ void multiply_tile(const Product& p, const Slab<Acc>& slab, int64_t row, int64_t
 }
 
 // One or two rows have too few sums to hide an addition's latency, so they take several panels at
-// once. Returns how many panels that covered.
-template <class Acc, int kRows>
-int64_t multiply_few_rows(const Product& p) {
-  constexpr int kPanels = 8 / (kRows * kPanelVectors);
-  const int64_t covered = ceil_div(p.columns, kPanelColumns<Acc>) / kPanels * kPanels;
-  for (int64_t i = 0; i < covered; i += kPanels) {
-    const int64_t panel = p.descending ? covered - kPanels - i : i;
-    for (int64_t k = 0; k < p.depth; k += kSlabDepth) {
-      multiply_tile<Acc, kRows, kPanels>(p, Slab<Acc>(k, p.depth, p.columns), 0, panel);
-    }
+// once, in tiles of nearly equal width.
+template <class Acc, int kRows, int... kIndex>
+void multiply_few_rows(const Product& p, int64_t first, int64_t end,
+                       std::integer_sequence<int, kIndex...>) {
+  static constexpr decltype(&multiply_tile<Acc, 1, 1>) kTiles[] = {
+      multiply_tile<Acc, kRows, kIndex + 1>...};
+  const int64_t panels = end - first, tiles = ceil_div(panels, int{sizeof...(kIndex)});
+  for (int64_t i = 0; i < tiles; ++i) {
+    const int64_t tile = p.descending ? tiles - 1 - i : i;
+    const int64_t from = panels * tile / tiles, to = panels * (tile + 1) / tiles;
+    for (int64_t k = 0; k < p.depth; k += kSlabDepth)
+      kTiles[to - from - 1](p, Slab<Acc>(k, p.depth, p.columns), 0, first + from);
   }
-  return covered;
+}
+
+template <class Acc, int kRows = 1>
+void multiply_panels(const Product& p, int64_t first, int64_t end) {
+  constexpr int kWidest = 8 / (kRows * kPanelVectors);
+  multiply_few_rows<Acc, kRows>(p, first, end, std::make_integer_sequence<int, kWidest>{});
 }
 
 template <class Acc>
 void multiply(const Product& p, int rows) {
-  static constexpr decltype(&multiply_tile<Acc, 1, 1>) kTiles[kTileRows] = {
-      multiply_tile<Acc, 1, 1>, multiply_tile<Acc, 2, 1>, multiply_tile<Acc, 3, 1>,
-      multiply_tile<Acc, 4, 1>, multiply_tile<Acc, 5, 1>, multiply_tile<Acc, 6, 1>};
+  const int64_t panels = ceil_div(p.columns, kPanelColumns<Acc>);
+  if (rows == 1) return multiply_panels<Acc, 1>(p, 0, panels);
+  if (rows == 2) return multiply_panels<Acc, 2>(p, 0, panels);
+  static constexpr decltype(&multiply_tile<Acc, 1, 1>) kTiles[kTileRows - 2] = {
+      multiply_tile<Acc, 3, 1>, multiply_tile<Acc, 4, 1>, multiply_tile<Acc, 5, 1>,
+      multiply_tile<Acc, 6, 1>};
   // Tiles of nearly equal height: 8 rows are 4 + 4, since 6 + 2 would leave the second idling.
   const int tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
-  const int64_t done = rows == 1   ? multiply_few_rows<Acc, 1>(p)
-                       : rows == 2 ? multiply_few_rows<Acc, 2>(p)
-                                   : 0;
   for (int64_t k = 0; k < p.depth; k += kSlabDepth) {
     const Slab<Acc> slab(k, p.depth, p.columns);
-    for (int64_t panel = done; panel < slab.panels; ++panel) {
+    for (int64_t panel = 0; panel < panels; ++panel) {
       for (int tile = 0, row = 0; tile < tiles; ++tile) {
         const int count = height + (tile < taller);
-        kTiles[count - 1](p, slab, row, panel);
+        kTiles[count - 3](p, slab, row, panel);
         row += count;
       }
     }

@@ -10,10 +10,12 @@ namespace {
 template <class Real>
 constexpr Kernels kKernels = {Real::kLanes,
                               kSlabDepth,
+                              kPanelColumns<Real>,
                               pack<Real>,
                               pack_transposed<Real>,
                               transpose<Real>,
                               multiply<typename Real::Acc>,
+                              multiply_panels<typename Real::Acc>,
                               multiply_unpacked<Real>,
                               round_values<Real>,
                               interpret<Real>,
