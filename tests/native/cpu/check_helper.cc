@@ -21,27 +21,27 @@ const cpu::Kernels* real_kernels;
 Timing timing;
 thread_local bool leading;
 std::atomic<bool> offered, held, left;
-std::atomic<int64_t> leader_calls, leader_panels;
+std::atomic<int64_t> leader_panels;
 
 template <class Condition>
 void wait_until(Condition met) {
   while (!met()) std::this_thread::yield();
 }
 
-// A helper with no further offer soon leaves, and by then its answer is surely there.
+bool forced() { return timing < Timing::kAbsent; }
+
 void timed_panels(const cpu::Product& product, int64_t first, int64_t end) {
+  leader_panels += leading * (end - first);
   if (!leading) {
     offered = true;
     wait_until([] { return !held; });
-  } else {
-    leader_panels += end - first;
-    const int64_t call = ++leader_calls;
-    const bool whole = end * real_kernels->panel_columns >= product.columns && call == 1;
-    if (!whole && timing != Timing::kUnforced) wait_until([] { return offered || left; });
-    if (!whole &&
-        ((timing == Timing::kEarly && call == 1) || (timing == Timing::kHalfway && call == 2))) {
+  } else if (forced()) {
+    // Until the helper is there, products are skipped: it would not outwait a slow one.
+    if (first == 0 && end * real_kernels->panel_columns >= product.columns) return;
+    wait_until([] { return offered || left; });
+    if (timing == (first == 0 ? Timing::kEarly : Timing::kHalfway)) {
       held = false;
-      wait_until([] { return left.load(); });
+      wait_until([] { return left.load(); });  // with no further offer it leaves, having answered
     }
   }
   real_kernels->multiply_panels(product, first, end);
@@ -81,28 +81,28 @@ Faults check(const Problem& p, const cpu::Kernels& kernels) {
   timed.multiply_panels = timed_panels, real_kernels = &kernels, leading = true;
   for (int t = 0; t < static_cast<int>(std::size(kNames)); ++t) {
     timing = static_cast<Timing>(t);
-    const bool forced = timing < Timing::kAbsent;
-    bool same = true;
+    bool same;
     do {  // a helper that the system holds up may lose patience before its first offer
       cpu::Helper helper(timed, p, CpuLayout(p));
-      offered = left = false, held = forced;
+      offered = left = false, held = forced();
       std::thread thread([&] {
         if (timing != Timing::kAbsent) helper.serve();
         left = true;
       });
       const auto multiply = [&] {
         Array out = start;
-        leader_calls = leader_panels = 0;
+        leader_panels = 0;
         helper.multiply(product(out), 0);
-        same &= out.same_bits(alone);
+        return out.same_bits(alone);
       };
-      do multiply();
-      while (forced && !offered && !left);
-      for (int i = 0; timing == Timing::kUnforced && i < 20; ++i) multiply();
+      do {
+        same = multiply();
+      } while (forced() && !offered && !left);
+      for (int i = 0; timing == Timing::kUnforced && i < 20; ++i) same &= multiply();
       helper.dismiss();
       held = false;
       thread.join();
-    } while (forced && !offered);
+    } while (forced() && !offered);
 
     const std::string name = kNames[t];
     if (!same) faults.push_back("has other bits with a helper that is " + name);
