@@ -4,18 +4,19 @@ import re
 
 import jax
 import numpy as np
-import pytest
 from helpers import assert_close, make_problem
 
 import jaxrnn
 
 
-@pytest.mark.parametrize(("mask", "passes"), [(None, 1), (True, 2)])
-def test_only_a_mask_costs_the_gradient_a_pass(mask, passes):
-    problem = make_problem(lengths=True, mask=mask)
-    traced = jax.jit(problem.with_gradients()).trace(*problem.arguments, problem.cotangents)
-    text = traced.lower().compile().as_text()
-    assert len(re.findall(r"f32\[3,5,7\]\S* select\(", text)) == passes
+def test_only_a_mask_costs_the_gradient_a_pass():
+    def selects(mask):
+        """Each clears x on the way in, which XLA may do once for each reader."""
+        problem = make_problem(lengths=True, mask=mask)
+        traced = jax.jit(problem.with_gradients()).trace(*problem.arguments, problem.cotangents)
+        return len(re.findall(r"f32\[3,5,7\]\S* select\(", traced.lower().compile().as_text()))
+
+    assert selects(True) - 1 == selects(None) > 0
 
 
 def test_nan_in_the_padding_of_a_tangent_reaches_no_second_derivative():
