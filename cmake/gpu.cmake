@@ -1,5 +1,6 @@
-# jaxrnn._cuda and jaxrnn._rocm, which differ only in their driver. Their kernels compile at run
-# time, so JAXRNN_GPU and JAXRNN_GPU_ARCHS, which scripts may still pass, change nothing.
+# jaxrnn._cuda and jaxrnn._rocm, which differ in their driver and in the handlers that only CUDA
+# has. Their kernels compile at run time, so JAXRNN_GPU and JAXRNN_GPU_ARCHS, which scripts may
+# still pass, change nothing.
 set(unused "${JAXRNN_GPU}${JAXRNN_GPU_ARCHS}")
 
 include("${CMAKE_CURRENT_LIST_DIR}/gpu_runtime.cmake")
@@ -17,3 +18,6 @@ endfunction()
 
 add_gpu_extension(_cuda cuda)
 add_gpu_extension(_rocm hip)
+
+file(GLOB cuda_handlers CONFIGURE_DEPENDS "${NATIVE}/ffi/cuda_*.cc")
+target_sources(_cuda PRIVATE ${cuda_handlers})

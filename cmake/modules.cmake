@@ -28,7 +28,7 @@ target_link_libraries(plan PRIVATE warnings)
 
 # ffi/<kind>_*.cc belongs to one module. The rest of ffi/ serves them all.
 file(GLOB ffi_sources CONFIGURE_DEPENDS "${NATIVE}/ffi/*.cc")
-list(FILTER ffi_sources EXCLUDE REGEX "/(cpu|gpu|plan)_[^/]*$")
+list(FILTER ffi_sources EXCLUDE REGEX "/(cpu|cuda|gpu|plan)_[^/]*$")
 add_library(decoding STATIC ${ffi_sources})
 target_link_libraries(decoding PRIVATE warnings)
 
