@@ -11,12 +11,14 @@ import jaxrnn
 
 def test_only_a_mask_costs_the_gradient_a_pass():
     def selects(mask):
-        """Each clears x on the way in, which XLA may do once for each reader."""
         problem = make_problem(lengths=True, mask=mask)
         traced = jax.jit(problem.with_gradients()).trace(*problem.arguments, problem.cotangents)
         return len(re.findall(r"f32\[3,5,7\]\S* select\(", traced.lower().compile().as_text()))
 
-    assert selects(True) - 1 == selects(None) > 0
+    unmasked = selects(None)
+    assert selects(True) - 1 == unmasked > 0
+    if jax.default_backend() == "cpu":  # On a GPU, XLA may clear x once for each of its readers.
+        assert unmasked == 1
 
 
 def test_nan_in_the_padding_of_a_tangent_reaches_no_second_derivative():
