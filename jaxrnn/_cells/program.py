@@ -9,13 +9,13 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._cells.bounds import operand_bound
 from jaxrnn._cells.cell import Form, Kind
 from jaxrnn._cells.derivation import Step, derive
 from jaxrnn._cells.graph import Graph, Node, UnsupportedCell, ordered
+from jaxrnn._core.jaxprs import is_float
 from jaxrnn._runtime import native
 
 Words = tuple[int, ...]
@@ -175,6 +175,6 @@ def backward(form: Form, moving: Flags, given: Flags) -> Words:
 
 def fullest(form: Form) -> tuple[Words, Words]:
     """Both passes, with every output and every gradient that the cell can have."""
-    moving = tuple(bool(jnp.issubdtype(i.dtype, jnp.floating)) for i in form.inputs)
+    moving = tuple(map(is_float, form.inputs))
     every = (True,) * len(form.outputs)
     return forward(form, moving, every), backward(form, moving, every)

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxrnn._cells.cell import Cell, Stepped, Values
 from jaxrnn._cells.graph import Graph, ordered
 from jaxrnn._cells.tracing import trace
+from jaxrnn._core.jaxprs import is_float
 
 _FINITE_SLOPES = (
     "add subtract multiply negate abs min max select sigmoid complement tanh sum "
@@ -21,10 +22,6 @@ class Arranged(NamedTuple):
     states: list[Array]
     inputs: list[Array]
     places: list[int]  # of the old states among the new
-
-
-def is_float(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
 def varies(size: Any) -> bool:
