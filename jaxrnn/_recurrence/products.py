@@ -8,6 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrnn._recurrence import cpu_matmul, half_matmul
+from jaxrnn._recurrence.matmul import is_plain
+
+_DEEP, _MANY_POSITIONS = 512, 2048
 
 
 def contract(
@@ -31,6 +34,18 @@ def contract(
     # XLA on a CPU sums in the result's type. Accelerators always sum in float32, and would pay for
     # a wide result with memory traffic, and with float32 operands in the gradients.
     return jax.lax.platform_dependent(a, b, cpu=widened, default=product)
+
+
+def unmerged(gradient: Array, operand: Array) -> Array:
+    """The gates' gradient, hidden so that XLA does not join the products for W's and for R's.
+
+    It would copy x and the operand into one array, which costs a large layer more than it gains.
+    """
+    if gradient.dtype.itemsize > 2 or not is_plain(operand):
+        return gradient
+    *_, directions, depth = operand.shape
+    large = depth >= _DEEP and operand.size >= _MANY_POSITIONS * directions * depth
+    return jax.lax.optimization_barrier(gradient) if large else gradient  # type: ignore[no-any-return]
 
 
 def resized(array: Array, blocks: int, units: Any) -> Array:
