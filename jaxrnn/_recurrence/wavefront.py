@@ -52,15 +52,20 @@ def _is_loop(eqn: JaxprEqn) -> bool:
     return eqn.primitive is passes.forward.primitive
 
 
-def _operands(eqn: JaxprEqn, values: Iterable[Any] | None = None) -> Operands:
-    """A loop's, or their types. Layers differ in x and W, so those stay only if it forms x·W."""
+def _named(eqn: JaxprEqn, values: Iterable[Any], factors: bool) -> Operands:
     call = eqn.params["call"]
-    types = call.operands(v.aval for v in eqn.invars)
-    flat = types if values is None else call.operands(values)
-    a: Operands = arrays.named(passes.forward.layouts(call.settings.form)[0], flat)
-    if a.x is None or passes.forward.problem(call.settings, "cuda", types)[0].features:
+    a: Operands = arrays.named(passes.forward.layouts(call.settings.form)[0], call.operands(values))
+    return a if factors else a._replace(x=None, w=None)
+
+
+def _operands(eqn: JaxprEqn) -> Operands:
+    """A loop's types. Layers differ in x and W, so those stay only if it forms x·W."""
+    types = [v.aval for v in eqn.invars]
+    a = _named(eqn, types, factors=True)
+    settings = eqn.params["call"].settings
+    if a.x is None or passes.forward.problem(settings, "cuda", arrays.flat(a))[0].features:
         return a
-    return a._replace(x=None, w=None)
+    return _named(eqn, types, factors=False)
 
 
 def _kind(eqn: JaxprEqn) -> Hashable:
@@ -108,7 +113,9 @@ def side_by_side(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _joined(loops: Sequence[JaxprEqn], operands: Sequence[Sequence[Any]]) -> Any:
     settings = loops[0].params["call"].settings
-    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *map(_operands, loops, operands))
+    factors = _operands(loops[0]).x is not None
+    each = (_named(eqn, values, factors) for eqn, values in zip(loops, operands, strict=True))
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *each)
     results = jax.vmap(lambda a: passes.forward.apply(settings, a))(stacked)
     return zip(*map(jnp.unstack, jax.tree.leaves(results)), strict=True)
 
