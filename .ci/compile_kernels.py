@@ -42,7 +42,7 @@ DEVICES = {
     "gfx1030": card(40, 64) | PLAIN,  # 32 lanes
 }
 DTYPES = ("bfloat16", "float32", "float16", "float64")
-HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
+HIDDEN = (24, 64, 100, 128, 200, 256, 320, 512, 650, 1024, 1150, 2048)
 FEATURES = (8, 64, 24)
 STREAMED = "gpu/tensor/streamed/"
 

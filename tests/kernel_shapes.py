@@ -5,7 +5,9 @@ import pytest
 
 from jaxrnn._runtime import native as _native
 
-NO_CLUSTERS = {"clusters": [0] * 17, "streams": False, "direct": False}
+# As native/plan/tensor_shapes.h numbers them.
+WIDE_SHAPE, STREAMED_SHAPES, DIRECT_SHAPES = 13, [*range(14, 19)], [*range(19, 25)]
+NO_CLUSTERS = {"clusters": [0] * 17, "barred": STREAMED_SHAPES + DIRECT_SHAPES}
 NO_BULK = {**NO_CLUSTERS, "warpgroups": False}
 ONE_SMALL_TEAM = {**NO_BULK, "multiprocessors": 20}
 RTX = {**NO_BULK, "shared_bytes": 99 * 1024}
@@ -17,7 +19,7 @@ def few_blocks(count):
 
 def one_cluster(blocks, direct=False):
     clusters = [int(n == blocks) for n in range(17)]
-    return {"clusters": clusters, "cooperative": False, "direct": direct}
+    return {"clusters": clusters, "cooperative": False, "barred": [] if direct else DIRECT_SHAPES}
 
 
 TALL = r"tiles? of \d\d rows"
@@ -51,27 +53,29 @@ def direct(hidden, batch, blocks, units):
 
 # A cluster's backward pass has fewer shapes than its forward one.
 DIRECT = {
-    "direct_block": (100, 7, {"only": (20, 1)}, "block", "direct"),
-    "direct_odd_block": (37, 5, {"only": (20, 1)}, "block", "direct"),
+    "direct_block": (100, 7, {"only": (DIRECT_SHAPES[0], 1)}, "block", "direct"),
+    "direct_odd_block": (37, 5, {"only": (DIRECT_SHAPES[0], 1)}, "block", "direct"),
     "direct_cluster": direct(201, 3, 7, 32),
     "direct_cluster_of_pairs": direct(224, 7, 7, 32),
     "direct_large_blocks": direct(250, 4, 4, 64),
     "direct_large_pairs": direct(172, 7, 3, 64),
+    "direct_second_chunks": direct(301, 7, 5, 64),
     "direct_two_tiles": direct(256, 13, 4, 64),
 }
 
 
-def streamed(hidden, batch, shape, units, tiles):
-    return hidden, batch, {"only": (shape, tiles)}, "grid", f"of {units} units, {tiles} tile"
+def streamed(hidden, batch, nth, units, tiles):
+    limits = {"only": (STREAMED_SHAPES[nth], tiles)}
+    return hidden, batch, limits, "grid", f"of {units} units, {tiles} tile"
 
 
 # These differ only in their sizes, so each runs with few cells. No ring holds a whole slab.
 STREAMED = {
-    "streamed_16": streamed(1101, 45, 15, 16, 2),
-    "streamed_24": streamed(1160, 61, 16, 24, 2),
-    "streamed_32": streamed(1160, 29, 17, 32, 1),
-    "streamed_32_tall": streamed(1101, 131, 18, 32, 2),
-    "streamed_64": streamed(1152, 21, 19, 64, 2),
+    "streamed_16": streamed(1101, 45, 0, 16, 2),
+    "streamed_24": streamed(1160, 61, 1, 24, 2),
+    "streamed_32": streamed(1160, 29, 2, 32, 1),
+    "streamed_32_tall": streamed(1102, 131, 3, 32, 2),
+    "streamed_64": streamed(1152, 21, 4, 64, 2),
 }
 EVERY_SHAPE = SHAPES | DIRECT | STREAMED
 

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/set.h>
 
 #include "plan/device.h"
 
@@ -17,8 +18,7 @@ inline nanobind::dict to_dict(const Device& device) {
   dict["clusters"] = device.clusters;
   dict["warpgroups"] = device.warpgroups;
   dict["roles_apart"] = device.roles_apart;
-  if (!device.streams) dict["streams"] = false;
-  if (!device.direct) dict["direct"] = false;
+  if (!device.barred.empty()) dict["barred"] = device.barred;
   if (device.only) dict["only"] = *device.only;
   return dict;
 }
@@ -34,8 +34,7 @@ inline Device to_device(const nanobind::dict& dict) {
       cast<bool>(dict["warpgroups"]),
       cast<bool>(dict[dict.contains("roles_apart") ? "roles_apart" : "warpgroups"]),
       dict.contains("only") ? std::optional(cast<std::array<int, 2>>(dict["only"])) : std::nullopt,
-      !dict.contains("streams") || cast<bool>(dict["streams"]),
-      !dict.contains("direct") || cast<bool>(dict["direct"])};
+      dict.contains("barred") ? cast<std::set<int>>(dict["barred"]) : std::set<int>()};
 }
 
 }  // namespace jaxrnn

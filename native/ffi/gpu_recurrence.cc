@@ -22,7 +22,7 @@ auto key_of(const Problem& p, int ordinal, const Device& d) {
   return std::tuple(p.program, p.steps, p.batch, p.hidden, p.groups, p.dtype, p.exact, p.directions,
                     p.time_major, p.reverse, p.inference, p.ragged, p.features, ordinal,
                     d.multiprocessors, d.shared_bytes, d.tensor_cores, d.cooperative, d.warpgroups,
-                    d.roles_apart, d.clusters, d.only, d.streams, d.direct);
+                    d.roles_apart, d.clusters, d.only, d.barred);
 }
 
 Failure prepare(const Problem& p, int ordinal, const Device& device, const Prepared*& prepared) {

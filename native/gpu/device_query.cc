@@ -49,8 +49,7 @@ Failure describe_device(int ordinal, Device& device) {
     device.warpgroups &= restriction->warpgroups;
     device.roles_apart &= restriction->roles_apart;
     device.cooperative &= restriction->cooperative;
-    device.streams &= restriction->streams;
-    device.direct &= restriction->direct;
+    device.barred = restriction->barred;
     device.only = restriction->only;
     for (int n = 0; n <= kLargestCluster; ++n) {
       device.clusters[n] = std::min(device.clusters[n], restriction->clusters[n]);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <optional>
+#include <set>
 
 namespace jaxrnn {
 
@@ -20,12 +21,11 @@ struct Device {
   bool roles_apart = false;  // whether it has setmaxnreg, which gives each warp role its own warps
   // For timing a plan that the planner would not choose: the one (shape, tiles) allowed, if any.
   std::optional<std::array<int, 2>> only = {};
-  // false leaves out the streamed or the direct shapes, to test or time the others.
-  bool streams = true, direct = true;
+  std::set<int> barred = {};  // shapes that are left out, to test or time the others
 };
 
 // Assumed when a program is lowered for a platform whose device is not at hand.
-constexpr Device kTypicalCudaDevice{108, 163 * 1024, true, true, {}};
-constexpr Device kTypicalRocmDevice{104, 64 * 1024, false, true, {}};
+inline const Device kTypicalCudaDevice{108, 163 * 1024, true, true, {}};
+inline const Device kTypicalRocmDevice{104, 64 * 1024, false, true, {}};
 
 }  // namespace jaxrnn

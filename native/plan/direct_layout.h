@@ -37,9 +37,11 @@ struct DirectLayout : PacketLayout {
   }
   constexpr int largest_hidden() const { return lone() ? units : 384; }
 
-  constexpr int warp_units() const { return lone() ? 16 : 8; }
+  constexpr int warp_units() const { return lone() ? kPartUnits : 8; }
   constexpr int parts() const { return ceil_div(hidden, kPartUnits); }
-  constexpr int warps() const { return lone() ? parts() : scatters() ? kWarps : units / 8; }
+  constexpr int warps() const {
+    return lone() ? parts() : scatters() ? kWarps : units / warp_units();
+  }
 
   // What a cell gives to the product, and takes from it.
   constexpr int given() const { return backward ? gates : 1; }
@@ -54,11 +56,18 @@ struct DirectLayout : PacketLayout {
   constexpr int fragments() const {
     return scatters() ? fragments_before(1, team_blocks(hidden)) : parts() * given() * mma_tiles();
   }
+  // Past a panel's worth, the fragments on their way from shared memory need registers too.
   constexpr int register_fragments() const {
-    return std::min(fragments(), (compute_registers() - cell_registers()) / 4);
+    const int fitting = (compute_registers() - cell_registers()) / 4;
+    const bool passing = fragments() > std::max(fitting, PacketLayout::fragments());
+    return std::min(fragments(), fitting - (passing && !scatters() ? 3 * tiles : 0));
   }
-  constexpr int shared_fragments(int /*blocks*/, int before) const {
-    return std::min(before, warps()) * (fragments() - register_fragments());
+  // Of the warps that scatter, the later ones may have a chunk less.
+  constexpr int shared_fragments(int blocks, int before) const {
+    const int all = std::min(before, warps()), most = fragments() - register_fragments();
+    if (!scatters()) return all * most;
+    const int full = std::min(all, (depth_chunks(0, blocks) - 1) % kWarps + 1);
+    return full * most + (all - full) * std::max(most - 2 * depth_steps(gates), 0);
   }
 
   // A mover and two compute threads have 504 registers. The terms are those with which no named

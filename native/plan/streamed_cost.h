@@ -24,8 +24,9 @@ inline double streamed_step(const StreamedLayout& l, const TensorPlan& plan, con
 
   const double cells =
       (l.backward ? c.streamed_cells_back : c.streamed_cells) * l.tiles * l.width * l.gates / 4;
-  const int meetings = 1 + l.backward + l.row_scales();
-  return c.streamed_base + c.streamed_meeting * meetings + cells + smooth_max(block, card);
+  const double trips =
+      (l.backward ? c.streamed_trip_back : c.streamed_trip) + c.streamed_scales * l.row_scales();
+  return trips + cells + smooth_max(block, card);
 }
 
 }  // namespace jaxrnn

@@ -40,15 +40,18 @@ struct StreamedLayout : Tiling {
   constexpr int live_columns() const { return (backward ? squad : gates) * units; }
   constexpr int lines() const { return tiles * rows(); }  // of the operand, one for each row
 
-  // The warps split the depth as far as their registers allow, since each then reads less.
+  // Four warps keep the tensor cores busy, and the other four then copy. They split the depth if
+  // their registers allow, since each then reads less. With many sums, all warps do both.
   constexpr int fragments_among(int warps) const { return ceil_div(live_columns(), 16 * warps); }
   constexpr int column_warps() const {
-    const int most_sums = cell_registers() <= 12 ? 96 : cell_registers() <= 40 ? 64 : 32;
+    const int most_sums = cell_registers() <= 16 ? 96 : cell_registers() <= 40 ? 64 : 32;
     int warps = 2;
     while (warps < kWarps && fragments_among(warps) * lines() / 2 > most_sums) warps *= 2;
     return warps;
   }
-  constexpr int depth_warps() const { return kWarps / column_warps(); }
+  constexpr int product_warps() const { return std::max(column_warps(), kWarps / 2); }
+  constexpr int copy_threads() const { return 32 * product_warps(); }  // the last of the block
+  constexpr int depth_warps() const { return product_warps() / column_warps(); }
   constexpr int warp_fragments() const { return fragments_among(column_warps()); }
   constexpr int columns() const { return 16 * warp_fragments() * column_warps(); }
 
@@ -69,20 +72,18 @@ struct StreamedLayout : Tiling {
   constexpr bool row_scales() const { return scaled && (backward || self_scaled); }
   constexpr int cell_values() const { return width * (backward ? gates : 1); }
 
-  // A team's global memory, in packets: the counters of the team and of each squad, in cache lines
-  // of their own; two mailboxes of [stage][line]; each line's largest value in each block; and each
-  // block's partial sums, as [line][column].
+  // A team's global memory, in packets: its counter, in a cache line of its own; two mailboxes of
+  // [stage][line]; each line's largest value in each block; and each block's partial sums, as
+  // [line][column].
   static constexpr int kCounterPackets = 8;
   constexpr int operand_stage_packets() const { return lines() * kLinePackets; }
   constexpr int mailbox_packets() const {
     return members() * slab_stages() * operand_stage_packets();
   }
-  constexpr int mailboxes_at(int blocks) const {
-    return (1 + (backward ? blocks / squad : 0)) * kCounterPackets;
-  }
-  constexpr int maxima_at(int blocks) const { return mailboxes_at(blocks) + 2 * mailbox_packets(); }
+  constexpr int mailboxes_at() const { return kCounterPackets; }
+  constexpr int maxima_at() const { return mailboxes_at() + 2 * mailbox_packets(); }
   constexpr int partial_sums_at(int blocks) const {
-    return maxima_at(blocks) + (row_scales() ? lines() * blocks / 4 : 0);
+    return maxima_at() + (row_scales() ? lines() * blocks / 4 : 0);
   }
   constexpr int partial_sums_packets() const { return lines() * live_columns() / 4; }
   constexpr int64_t ring_packets(int blocks, int /*tiles*/) const {

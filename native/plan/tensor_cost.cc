@@ -125,7 +125,7 @@ Step step_of(const BulkLayout& l, const TensorPlan& plan, const StepCosts& c) {
       (l.backward ? c.bulk_cells_back : c.bulk_cells) + (l.scaled ? c.bulk_cells_scaled : 0);
   const double trips = l.backward ? c.bulk_trip_back + c.bulk_trip_back_rows * rows
                                   : c.bulk_trip + c.bulk_trip_rows * rows;
-  return {trips + product + crowding + (l.aligned ? 0 : c.bulk_unaligned),
+  return {trips + product + crowding,
           std::max((l.backward ? c.bulk_turn_back : c.bulk_turn) + product,
                    cells * (c.bulk_cells_fixed + c.bulk_cells_rows * rows))};
 }

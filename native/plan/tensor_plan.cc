@@ -16,7 +16,7 @@ int team_blocks(const Problem& p, const Layout& layout) {
   if (p.dtype == Dtype::kFloat64 || (layout.scaled && p.exact)) return 0;
   if (!layout.exists() || p.hidden > layout.largest_hidden()) return 0;
   if (p.features && !(layout.wide() && p.program->reads(0) && p.directions <= 2)) return 0;
-  if (layout.aligned && p.hidden % layout.width) return 0;
+  if (layout.wide() && p.hidden % layout.width) return 0;
   if (layout.direct && p.program->operations.size() > kMostDirectOperations) return 0;
   // What fits one block never gains from a trip through L2.
   if (layout.grid() && p.hidden <= kLargestBlock) return 0;
@@ -66,8 +66,7 @@ int64_t teams_with_room(Problem p, const Layout& layout, int blocks, int tiles) 
 template <class Layout>
 std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, const Layout& layout,
                                      int shape, int tiles) {
-  if (layout.streamed() && !device.streams) return {};
-  if (layout.direct && !(device.direct && device.roles_apart)) return {};
+  if (device.barred.count(shape) || (layout.direct && !device.roles_apart)) return {};
   const int blocks = team_blocks(p, layout);
   if (!device.tensor_cores || blocks == 0 || p.steps == 0 || !takes_tiles(p, layout, tiles))
     return {};

@@ -31,8 +31,7 @@ struct Shape {
   // This many blocks share the backward product's gate gradients. That costs a second exchange,
   // and divides the traffic of partial sums by as much.
   int squad = 1;
-  bool aligned = false;  // whether the width divides H, so that a thread moves its units at once
-  bool direct = false;   // of a block or a cluster: see direct_layout.h
+  bool direct = false;  // of a block or a cluster: see direct_layout.h
 };
 
 constexpr int kLargestBlock = 128;  // the most units that one block holds whole
@@ -43,7 +42,7 @@ constexpr int kWideRows = 16;
 
 // clang-format off
 inline constexpr Shape kShapes[] = {
-    //                   units  tiles  width  squad  aligned  direct
+    //                   units  tiles  width  squad  direct
     {Exchange::kBlock,      64,     1},
     {Exchange::kBlock,      64,     1,     2},
     {Exchange::kBlock,     128,     1},
@@ -56,20 +55,19 @@ inline constexpr Shape kShapes[] = {
     {Exchange::kGrid,       16,     2},
     {Exchange::kGrid,       16,     0},
     {Exchange::kGrid,       16,     0,     1,     4},
-    {Exchange::kBulk,       16,     0,     2,     4,    true},
     {Exchange::kBulk,       16,     0,     2,     4},
-    {Exchange::kWide,      128,     1,     4,     1,    true},
+    {Exchange::kWide,      128,     1,     4},
     {Exchange::kStreamed,   16,     2,     2,     4},
-    {Exchange::kStreamed,   24,     2,     3,     4},
+    {Exchange::kStreamed,   24,     2,     4,     4},
     {Exchange::kStreamed,   32,     1,     4,     4},
     {Exchange::kStreamed,   32,     2,     4,     4},
     {Exchange::kStreamed,   64,     2,     4,     4},
-    {Exchange::kBlock,     128,     1,     1,     1,   false,   true},
-    {Exchange::kCluster,    32,     1,     1,     1,   false,   true},
-    {Exchange::kCluster,    32,     1,     2,     1,   false,   true},
-    {Exchange::kCluster,    64,     1,     1,     1,   false,   true},
-    {Exchange::kCluster,    64,     1,     2,     1,   false,   true},
-    {Exchange::kCluster,    64,     2,     2,     1,   false,   true},
+    {Exchange::kBlock,     128,     1,     1,     1,   true},
+    {Exchange::kCluster,    32,     1,     1,     1,   true},
+    {Exchange::kCluster,    32,     1,     2,     1,   true},
+    {Exchange::kCluster,    64,     1,     1,     1,   true},
+    {Exchange::kCluster,    64,     1,     2,     1,   true},
+    {Exchange::kCluster,    64,     2,     2,     1,   true},
 };
 // clang-format on
 constexpr int kShapeCount = std::size(kShapes);
@@ -109,9 +107,12 @@ struct Tiling : Shape {
 
   // A tile has a cell thread for every unit, and no more rows than the MMA has columns. Where that
   // leaves threads over, they form a second *crew*, which takes every other tile.
-  constexpr int row_threads() const { return units / width; }
+  // Rows do not straddle warps, so a streamed shape's may end in threads with no unit.
+  constexpr int row_threads() const {
+    return streamed() ? round_up(units / width, 8) : units / width;
+  }
   // From one of a thread's units to the next. Neighbouring lanes must fill whole sectors.
-  constexpr int unit_step() const { return bulk() ? 1 : row_threads(); }
+  constexpr int unit_step() const { return bulk() || streamed() ? 1 : row_threads(); }
   constexpr int rows() const {
     if (direct && exchange == Exchange::kCluster && !backward) return 4 * width;
     return wide() ? kWideRows : std::min(bulk() || streamed() ? 32 : 8, kThreads / row_threads());

@@ -6,6 +6,7 @@ import math
 import pytest
 from cards import CARDS
 from cells import problem_of
+from kernel_shapes import DIRECT_SHAPES, STREAMED_SHAPES, WIDE_SHAPE
 
 from jaxrnn._runtime import native as _native
 
@@ -17,7 +18,6 @@ HIDDEN += [513, 650, 768, 1024, 1150, 1536, 2048]  # past any cluster
 HIDDEN += [2049, 4096, 8192]  # past any chip
 BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
 FIGURES = ("teams", "blocks", "units", "tiles", "rows", "waves")
-WIDE, STREAMED, DIRECT = 14, range(15, 20), range(20, 26)  # shapes
 
 
 def problem(hidden, batch=32, **changes):
@@ -47,11 +47,11 @@ def test_every_plan_covers_its_problem_and_fits_its_card(name, dtype, backward):
         }[chosen["kernel"]]
         assert blocks * units >= hidden
         assert chosen["figures"]["shared_bytes"] <= device["shared_bytes"]
-        if chosen["figures"]["shape"] in STREAMED:
+        if chosen["figures"]["shape"] in STREAMED_SHAPES:
             assert rows <= 32
         elif chosen["kernel"] == "grid":
             assert rows <= (32 if device["warpgroups"] else 8)
-        elif chosen["figures"]["shape"] == WIDE:
+        elif chosen["figures"]["shape"] == WIDE_SHAPE:
             assert rows <= 16
             assert hidden % 4 == 0
         else:
@@ -95,7 +95,7 @@ def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, bac
         ]
 
     assert rows(CARDS["h100"]) > 16
-    assert rows(CARDS["h100"] | {"warpgroups": False, "streams": False}) <= 8
+    assert rows(CARDS["h100"] | {"warpgroups": False, "barred": STREAMED_SHAPES}) <= 8
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -103,12 +103,13 @@ def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, bac
 def test_weights_are_streamed_only_where_the_card_cannot_hold_them_well(dtype, backward):
     def streams(name, hidden, batch, cell="lstm"):
         chosen = plan(name, hidden, batch, cell=cell, dtype=dtype, backward=backward)
-        return chosen["preferred"] and chosen["figures"]["shape"] in STREAMED
+        return chosen["preferred"] and chosen["figures"]["shape"] in STREAMED_SHAPES
 
     assert all(streams("h100", hidden, 32) for hidden in (2049, 3000, 4096, 8192))
     assert all(streams(name, 2048, 64) for name in ("a100", "rtx_4090"))
     assert streams("a100", 1024, 128)
-    assert not any(streams("h100", h, b) for h in HIDDEN if h <= 2048 for b in (1, 32, 256))
+    assert not any(streams("h100", h, b) for h in HIDDEN if h <= 2048 for b in (1, 32, 64))
+    assert not any(streams("h100", h, 256) for h in HIDDEN if h <= 1150)
     assert not any(streams(name, 384, 32) for name in ("a100", "rtx_4090"))
     assert not any(streams("h100", 4096, 32, cell) for cell in ("normed", "early_gru"))
 
@@ -129,7 +130,7 @@ def test_streamed_weights_are_copied_once_at_most(backward):
 def test_only_wide_batches_of_small_plain_cells_get_the_wide_shape(dtype, backward):
     def is_wide(hidden, batch, cell="lstm"):
         chosen = plan("h100", hidden, batch, cell=cell, dtype=dtype, backward=backward)
-        return chosen["figures"]["shape"] == WIDE
+        return chosen["figures"]["shape"] == WIDE_SHAPE
 
     assert all(is_wide(hidden, 4096) for hidden in (32, 64, 100, 128))
     assert not any(is_wide(hidden, 128) for hidden in (32, 64, 100, 128))
@@ -142,7 +143,7 @@ def test_only_wide_batches_of_small_plain_cells_get_the_wide_shape(dtype, backwa
 def test_only_small_plain_cells_on_hopper_get_a_direct_shape(dtype, backward):
     def is_direct(name, hidden, cell="lstm"):
         chosen = plan(name, hidden, 32, cell=cell, dtype=dtype, backward=backward)
-        return chosen["figures"]["shape"] in DIRECT
+        return chosen["figures"]["shape"] in DIRECT_SHAPES
 
     assert all(is_direct("h100", h, cell) for h in (33, 100, 192, 256) for cell in ("lstm", "gru"))
     assert not any(is_direct(name, 128) for name in ("a100", "small_clusters"))

@@ -7,6 +7,7 @@ import pytest
 from cards import CARDS
 from cells import problem_of
 from helpers import assert_close, assert_same_bits, make_problem, restricted
+from kernel_shapes import DIRECT_SHAPES
 
 import jaxrnn
 from jaxrnn._layers import joining
@@ -14,7 +15,7 @@ from jaxrnn._recurrence import passes
 from jaxrnn._runtime import native
 
 SPARE = "for short rows, clusters"
-WITH_SPARES = [(256, {}), (512, {"direct": False})]  # first two tiles, and first a grid
+WITH_SPARES = [(256, {}), (512, {"barred": DIRECT_SHAPES})]  # first two tiles, and first a grid
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 from cards import CARDS
 from cells import problem_of
 from helpers import assert_close, assert_same_bits, make_problem, restricted
-from kernel_shapes import DIRECT, EVERY_SHAPE, SHAPES, require
+from kernel_shapes import DIRECT, DIRECT_SHAPES, EVERY_SHAPE, SHAPES, require
 from kinks import clear_of_kinks
 
 import jaxrnn
@@ -41,7 +41,10 @@ def combinations():
             continue  # only a lone block takes an operand with no bound
         if shape.startswith("bulk") and cell not in ("lstm", "peephole", "gru"):
             continue
-        if shape.startswith(("wide", "squads", "bulk_short")) and cell == "peephole":
+        if (
+            shape.startswith(("wide", "squads", "bulk_short", "direct_second"))
+            and cell == "peephole"
+        ):
             continue
         yield shape, cell, real
 
@@ -67,8 +70,10 @@ def test_every_direct_shape_is_among_them():
         figures = _native.modules["plan"].plan(problem, "cuda", CARDS["h100"] | limits)["figures"]
         return figures["shape"]
 
-    assert {shape_of(*s, backward=False) for s in DIRECT.values()} == {*range(20, 26)}
-    assert {shape_of(*s, backward=True) for s in DIRECT.values()} == {20, 21, 23, 24}
+    assert {shape_of(*s, backward=False) for s in DIRECT.values()} == {*DIRECT_SHAPES}
+    assert {shape_of(*s, backward=True) for s in DIRECT.values()} == {
+        DIRECT_SHAPES[n] for n in (0, 1, 3, 4)
+    }
 
 
 def problem_for(shape, cell, real):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from kernel_shapes import DIRECT_SHAPES
 from processes import PACKAGE, python
 
 HERE = Path(__file__).parent
@@ -108,8 +109,8 @@ jax.block_until_ready(jax.jit(layers)(np.ones((3, 9, 4), x.dtype)))
 
 
 def test_a_long_call_with_lengths_orders_its_rows_and_launches_both_plans(on_fake):
-    output = on_fake("""
-fake_gpu.cuda.restrict({"clusters": [0, 0, 0, 0, 30, *[0] * 12], "direct": False})
+    output = on_fake(f"""
+fake_gpu.cuda.restrict(dict(clusters=[0, 0, 0, 0, 30, *[0] * 12], barred={DIRECT_SHAPES}))
 params = jaxrnn.init_lstm(jax.random.key(0), 4, 256, dtype="bfloat16")
 for steps in (64, 2):
     x, lengths = np.ones((512, steps, 4), jax.numpy.bfloat16), np.ones(512, "i4")

@@ -62,7 +62,7 @@ struct FragmentPlace {
   JAXRNN_DEVICE Weight gathered(const DirectLayout& l, int i) const {
     const int tile = fragment % l.mma_tiles(), deep = fragment / l.mma_tiles() * 16 + depth(i);
     const int own =
-        l.lone() ? warp * 16 + lane / 4 * 2 + lower(i) : block * l.units + warp * 8 + lane / 4;
+        block * l.units + warp * l.warp_units() + (l.lone() ? lane / 4 * 2 + lower(i) : lane / 4);
     if (l.backward) return {own, deep % l.gates, deep / l.gates};
     return {deep, l.lone() ? tile : 2 * tile + lower(i), own};
   }

@@ -38,9 +38,11 @@ class TileRow {
   JAXRNN_DEVICE TileRow(const T& team, int tile, int row)
       : call_(team.call),
         block_(team.call, T::blocks, T::kOrdered, T::layout().grid()),
-        row_(block_.first_row + tile * team.rows + row),
-        exists(row < team.rows && row_ < call_.problem.batch) {
-    if (exists) row_ = team.row_at(block_.group, row_);
+        row_(block_.first_row + tile * call_.plan.rows + row),
+        exists(row < call_.plan.rows && row_ < call_.problem.batch) {
+    if constexpr (T::kOrdered) {
+      if (exists) row_ = team.row_at(block_.group, row_);
+    }
   }
 
   JAXRNN_DEVICE Row row() const {
@@ -72,7 +74,7 @@ class ThreadPlace : public TileRow<T> {
 
   JAXRNN_DEVICE ThreadPlace(const T& team, int tile)
       : TileRow<T>(team, tile, team.tile_row),
-        unit_(this->block_.rank * T::kUnits + team.local_unit),
+        unit_(T::unit_of(this->block_.rank, team.local_unit)),
         occupied(exists && unit_ < T::hidden) {}
 
   // This thread's unit i in such an array.

@@ -5,23 +5,36 @@
 
 namespace jaxrnn::gpu {
 
-template <int kCount>
-JAXRNN_DEVICE void store_words(void* pointer, const uint32_t* words) {
+// How many of a thread's units move in one access: neighbours, of which H has a whole number.
+template <class T>
+constexpr int kRunOf = T::kUnitStep > 1 ? 1 : std::min(T::hidden & -T::hidden, int{T::kWidth});
+
+// Rounds `value(i)` for each i below kCount, and stores them in one access.
+template <class N, int kCount, class Value>
+JAXRNN_DEVICE void store_run(void* pointer, Value value) {
+  constexpr int kWords = kCount * sizeof(N) / 4;
+  const auto word = [&](int n) {
+    if constexpr (sizeof(N) == 2) {
+      return pack_pair<N>(value(2 * n), value(2 * n + 1));
+    } else {
+      return __float_as_uint(value(n));
+    }
+  };
   if constexpr (kCount == 1) {
-    store_global(pointer, words[0]);
-  } else if constexpr (kCount == 2) {
-    store_global_if(true, pointer, uint2{words[0], words[1]});
+    store_rounded<N>(pointer, value(0));
+  } else if constexpr (kWords == 1) {
+    store_global(pointer, word(0));
+  } else if constexpr (kWords == 2) {
+    store_global_if(true, pointer, uint2{word(0), word(1)});
   } else {
-    store_global_if(true, pointer, Packet{words[0], words[1], words[2], words[3]});
+    store_global_if(true, pointer, Packet{word(0), word(1), word(2), word(3)});
   }
 }
 
 template <class T>
 class Sequences {
   using Cell = typename T::Cell;
-  static constexpr int kWidth = T::kWidth;
-  static constexpr bool kAtOnce = T::kAtOnce;
-  static_assert(!kAtOnce || (kWidth % 2 == 0 && T::kUnitStep == 1));
+  static constexpr int kWidth = T::kWidth, kRun = kRunOf<T>;
   // Eight lanes or more share a sector of each input, so each of eight prefetches a different one.
   static constexpr int kPrefetches = ceil_div(Cell::kSlots, 8);
 
@@ -73,8 +86,12 @@ class Sequences {
         const char* block = first + k * T::hidden * sizeof(N);
         if constexpr (Port::shared) {
           words[0] = load_bits_if<N>(wanted, block);
-        } else if constexpr (kAtOnce && sizeof(N) > 1) {
-          load_words_if<kWidth * sizeof(N) / 4>(wanted, words, block);
+        } else if constexpr (kRun > 1 && sizeof(N) > 1) {
+          for_each<kWidth / kRun>([&](int n) {
+            const int byte = n * kRun * sizeof(N);
+            load_words_if<kRun * sizeof(N) / 4>(wanted && exists(n * kRun), words + byte / 4,
+                                                block + byte);
+          });
         } else {
           for_each<kWidth>([&](int i) {
             words[i] = load_bits_if<N>(wanted && exists(i), block + i * T::kUnitStep * sizeof(N));
@@ -94,9 +111,9 @@ class Sequences {
       for_each<kWidth * Port::slots>([&](int n) {
         const int i = n / Port::slots, k = n % Port::slots;
         const uint32_t (&words)[kWidth] = words_[Port::first + k];
-        const uint32_t bits = Port::shared                ? words[0]
-                              : kAtOnce && sizeof(N) == 2 ? words[i / 2] >> i % 2 * 16
-                                                          : words[i];
+        const uint32_t bits = Port::shared                 ? words[0]
+                              : kRun > 1 && sizeof(N) == 2 ? words[i / 2] >> i % 2 * 16
+                                                           : words[i];
         float& input = inputs[i][Port::first + k];
         if constexpr (sizeof(N) == 1) {
           input = __uint_as_float((bits | team_.opaque_zero()) * __float_as_uint(1.f));
@@ -125,19 +142,11 @@ class Sequences {
         const auto value = [&](int i) { return works[i].stores[Port::first + k]; };
         if constexpr (Port::shared) {
           if (unit_ == 0) store_rounded<N>(block, value(0));
-        } else if constexpr (kAtOnce) {
-          uint32_t words[kWidth];
-          for_each<kWidth>([&](int i) {
-            if constexpr (sizeof(N) == 2) {
-              if (i % 2) words[i / 2] = pack_pair<N>(value(i - 1), value(i));
-            } else {
-              words[i] = __float_as_uint(value(i));
-            }
-          });
-          store_words<kWidth * sizeof(N) / 4>(block, words);
         } else {
-          for_each<kWidth>([&](int i) {
-            if (exists(i)) store_rounded<N>(block + i * T::kUnitStep * sizeof(N), value(i));
+          for_each<kWidth / kRun>([&](int n) {
+            if (!exists(n * kRun)) return;
+            store_run<N, kRun>(block + n * kRun * T::kUnitStep * sizeof(N),
+                               [&](int i) { return value(n * kRun + i); });
           });
         }
       });
@@ -146,8 +155,7 @@ class Sequences {
 
   // Whether the thread's unit i is among the first `units`. What the others compute may be NaN.
   JAXRNN_DEVICE bool within(int i, int units) const {
-    return units >= T::blocks * T::kUnits ||
-           unit_ + i * T::kUnitStep < static_cast<uint32_t>(units);
+    return units >= T::kReach || unit_ + i * T::kUnitStep < static_cast<uint32_t>(units);
   }
 
  private:
@@ -168,8 +176,8 @@ class Sequences {
 
   // A thread whose first unit does not exist never comes here.
   JAXRNN_DEVICE bool exists(int i) const {
-    constexpr bool kWhole = kAtOnce || T::hidden % T::kUnits == 0;
-    return kWhole || i == 0 || unit_ + i * T::kUnitStep < T::hidden;
+    constexpr bool kWhole = kRun == kWidth || T::hidden % T::kUnits == 0;
+    return kWhole || i < kRun || unit_ + i * T::kUnitStep < T::hidden;
   }
 
   const T& team_;

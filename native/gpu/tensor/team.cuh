@@ -63,8 +63,7 @@ struct Team : BlockPlace {
       return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>, kBackward};
     }
   }
-  static constexpr bool kScaled = layout().scaled, kSelfScaled = layout().self_scaled,
-                        kAtOnce = layout().aligned;
+  static constexpr bool kScaled = layout().scaled, kSelfScaled = layout().self_scaled;
   // Whether the operand travels under a scale that follows from its bound.
   static constexpr bool kBounded = kScaled && !kSelfScaled && !kBackward;
   static constexpr int kWidth = layout().width, kUnitStep = layout().unit_step(),
@@ -80,6 +79,12 @@ struct Team : BlockPlace {
   static constexpr bool kOrdered = kInOrder;  // whether it follows the call's RowOrder
 
   static constexpr int hidden = kHidden, blocks = layout().team_blocks(kHidden);
+  // No cell thread has a unit from kReach on. Those past their block's units count as past all.
+  static constexpr bool kSpareThreads = kRowThreads * kWidth > kUnits;
+  static constexpr int kReach = blocks * kUnits + kSpareThreads * kWidth;
+  static JAXRNN_DEVICE int unit_of(int rank, int local_unit) {
+    return kSpareThreads && local_unit >= kUnits ? blocks * kUnits : rank * kUnits + local_unit;
+  }
 
   const TensorLaunch& call;
   const uint32_t shared;
@@ -93,7 +98,7 @@ struct Team : BlockPlace {
   const int crew = kTiles == 1 || kCrews == 1 ? 0 : warp * 32 / kCrewThreads,
             tile_row = thread / kRowThreads % kRows;
   const int local_unit = thread % kRowThreads * (kUnitStep == 1 ? kWidth : 1),
-            unit = rank * kUnits + local_unit;
+            unit = unit_of(rank, local_unit);
   const bool warp_has_rows = warp * 32 / kRowThreads % kRows < rows;
   // Warps with no rows sit out, unless they help to send h around a cluster.
   static constexpr bool kAllCellWarps = kCluster && !kBackward;

@@ -63,8 +63,9 @@ class TrialSource {
     const int batch = between(1, tiling.rows() * tiles * between(2, 3) / 2);
     // After five steps, each box has been used under both of its tags, and again.
     int steps = large ? 3 : between(0, 3) ? between(5, 6) : between(1, 4);
-    // So that a direct shape's ring goes round. With no gate to damp it, rounding would add up.
-    if (tiling.direct && steps > 4 && !cell_.scale_free) steps += 4 * kUnrolled;
+    // So that a direct shape's ring goes round. With no gate, rounding would add up, and a gradient
+    // that comes from the final state alone would fade out of float16.
+    if (tiling.direct && steps > 4 && tiling.gates > 1 && !cell_.scale_free) steps += 4 * kUnrolled;
     const Call call{
         sets,   directions,       batch, steps, hidden, coin(), directions == 1 && coin(),
         coin(), between(0, 3) > 0};

@@ -83,7 +83,7 @@ class BulkProduct {
   template <int kStage>
   JAXRNN_DEVICE void start(Sums& sums, int stage, int half) {
     const SharedMatrix weights(panel(), kRows),
-        operand(ring_.address(ring_.stage), step_packets_ / 2);
+        operand = first_operand_ + ring_.stage * T::layout().stage_packets();
     Accumulators& d = kPartScales ? sums.parts[half] : sums.total;
     begin_mmas();
     for_each<kSteps / 2>([&](int n) {
@@ -132,6 +132,8 @@ class BulkProduct {
   StageRing<T> ring_;
   const int step_packets_ = T::layout().step_packets(team_.rows),
             part_packets_ = T::layout().part_packets(team_.rows);
+  // The tensor cores idle from a stage's barrier to its first MMA, so little is derived there.
+  const SharedMatrix first_operand_ = SharedMatrix(ring_.address(0), step_packets_ / 2);
   Packet held_[kHeld];
   float unscale_;
 };

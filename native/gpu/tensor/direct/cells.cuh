@@ -154,7 +154,7 @@ class DirectCells {
   JAXRNN_DEVICE int unit(int i) const { return team_.rank * T::kUnits + Own::local_unit(team_, i); }
   // Whether cell i is among the first `units`. What the others compute may be NaN.
   JAXRNN_DEVICE bool within(int i, int units) const {
-    constexpr int kAll = T::kBlock ? 16 * T::layout().warps() : T::blocks * T::kUnits;
+    constexpr int kAll = T::kBlock ? kPartUnits * T::layout().parts() : T::blocks * T::kUnits;
     return units >= kAll || unit(i) < units;
   }
   JAXRNN_DEVICE bool runs(Turn turn, int i) const {

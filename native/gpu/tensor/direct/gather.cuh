@@ -34,7 +34,7 @@ class Gather {
         inbox_(team, (team.lane / 8 * kHalves + team.lane % kHalves) * kRows * kPacketBytes +
                          Own::row_of_column(team.lane % 8) * kPacketBytes),
         outbox_(team, {team.rank + team.lane / kRows, kPeerStep,
-                       packet(team.rank * T::kUnits + team.warp * 8, team.lane % kRows)}),
+                       packet(team.rank * T::kUnits + Own::first_unit(team), team.lane % kRows)}),
         receivers_(pinned(team.lane % kRows < team.rows ? T::blocks - team.lane / kRows : 0)),
         outgoing_(team.staging((team.warp * kRows + team.lane % kRows) * kPacketBytes)),
         scales_(team.buffers(Own::row(team, 0) * kWarps * sizeof(float))),
@@ -114,7 +114,7 @@ class Gather {
 
   // Which packet of a mailbox holds one row at that depth.
   static JAXRNN_DEVICE int packet(int depth, int row) {
-    const int part = depth / (16 * kGiven), eighth = depth % (16 * kGiven) / 8;
+    const int part = depth / (kPartUnits * kGiven), eighth = depth % (kPartUnits * kGiven) / 8;
     return ((part / kHalves * 2 * kGiven + eighth) * kHalves + part % kHalves) * kRows + row;
   }
 

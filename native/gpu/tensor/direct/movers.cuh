@@ -7,19 +7,20 @@
 
 namespace jaxrnn::gpu {
 
-// A mover's neighbouring units, as `Sequences` needs to know them.
+// A mover's units, as `Sequences` needs to know them. They are neighbours, unless H is odd: each
+// then moves on its own, and neighbouring lanes must fill the sectors.
 template <class T>
 struct MoverUnits {
   using Cell = typename T::Cell;
   using Real = typename T::Real;
-  static constexpr int kWidth = kMoverWidth, kUnitStep = 1, kRowMovers = T::layout().row_movers();
-  static constexpr int hidden = T::hidden, blocks = T::blocks, kUnits = T::kUnits,
+  static constexpr int hidden = T::hidden, kReach = T::kReach, kUnits = T::kUnits,
                        kGates = T::kGates, kPhases = 1;
-  static constexpr bool kAtOnce = hidden % kWidth == 0;
+  static constexpr int kWidth = kMoverWidth, kRowMovers = T::layout().row_movers(),
+                       kUnitStep = hidden % 2 ? kRowMovers : 1;
 
   const T& team;
   const TensorLaunch& call = team.call;
-  const int lane = team.lane, local_unit = threadIdx.x % kRowMovers * kWidth,
+  const int lane = team.lane, local_unit = threadIdx.x % kRowMovers * (kUnitStep == 1 ? kWidth : 1),
             unit = team.rank * kUnits + local_unit;
 
   JAXRNN_DEVICE uint32_t opaque_zero() const { return team.opaque_zero(); }
@@ -48,7 +49,8 @@ class Movers {
       turns_[n] = {has_units() ? tile_row(row).cursor() : Cursor{0, 0},
                    Ring::address(team, row, units_.local_unit)};
     });
-    for_each<kMoverWidth>([&](int i) { load_vectors(team, units_.unit + i, vectors_[i]); });
+    for_each<kMoverWidth>(
+        [&](int i) { load_vectors(team, units_.unit + i * Units::kUnitStep, vectors_[i]); });
   }
 
   JAXRNN_DEVICE void run() {
@@ -70,7 +72,7 @@ class Movers {
  private:
   struct Place {
     Cursor cursor;
-    uint32_t address;  // of its first unit; the others' differ in their lowest bits
+    uint32_t address;  // of its first unit
   };
 
   // Stores what the compute warps left in this thread's cells of the ring, and fills those again.
@@ -100,7 +102,8 @@ class Movers {
 
   JAXRNN_DEVICE void store(uint32_t address, uint32_t position) const {
     typename Sequences<Units>::Works works;
-    for_each<kMoverWidth>([&](int i) { Ring::read(address ^ i * kPacketBytes, works[i].stores); });
+    for_each<kMoverWidth>(
+        [&](int i) { Ring::read(Ring::onward(address, i * Units::kUnitStep), works[i].stores); });
     sequences_.store(position, works);
   }
 
@@ -108,7 +111,7 @@ class Movers {
     for_each<kMoverWidth>([&](int i) {
       float prepared[Cell::kPrepared];
       Cell::template prepare<MathOf<T>>(inputs[i], vectors_[i], prepared);
-      Ring::write(address ^ i * kPacketBytes, prepared);
+      Ring::write(Ring::onward(address, i * Units::kUnitStep), prepared);
     });
   }
 

@@ -21,10 +21,12 @@ struct OwnCells {
   }
   // In a lone block, whether it is in the MMA's row g + 8. In a cluster, that is another gate.
   static JAXRNN_DEVICE int lower(const T& team) { return team.lane / 2 % 2; }
+  static JAXRNN_DEVICE int first_unit(const T& team) {
+    return team.warp * T::layout().warp_units();
+  }
   static JAXRNN_DEVICE int local_unit(const T& team, int i) {
     if (kScatters) return team.local_unit + i * T::kUnitStep;
-    return T::kBlock ? team.warp * 16 + team.lane / 4 * 2 + lower(team)
-                     : team.warp * 8 + team.lane / 4;
+    return first_unit(team) + (T::kBlock ? team.lane / 4 * 2 + lower(team) : team.lane / 4);
   }
 };
 

@@ -37,6 +37,10 @@ struct CellRing {
     const int shuffle = c % 2 * 4 + c / 2 % 2 * 2;
     return team.at(kRingAt, row * kRowBytes + (unit ^ unit / 8 % 4 ^ shuffle) * kPacketBytes);
   }
+  // That of a later unit, if the two numbers share no bit.
+  static JAXRNN_DEVICE uint32_t onward(uint32_t address, int units) {
+    return (address ^ (units % 8 ^ units / 8 % 4) * kPacketBytes) + units / 8 * 8 * kPacketBytes;
+  }
   static JAXRNN_DEVICE uint32_t offset(uint32_t round) {
     return round % (kStages * kSteps) * kStepBytes;
   }

@@ -68,9 +68,11 @@ class BackwardProduct {
       if (chunk < P::kHeld) multiply<P>(d, chunk, b);
       send(d, chunk, turn);
     };
+    // For the same reason, half the warps take the second panel first. All do if it is full and
+    // their sums are short.
+    constexpr bool kAll = Mailbox::kPaired && kAllChunks == kPorts * kWarps;
     if (T::kCluster && T::kPhases == 1 && kPorts > kChunks && chunks == kPorts &&
-        team_.warp >= kWarps / 2) {
-      // Half the warps take the second panel first, so that not all read shared memory at once.
+        (kAll || team_.warp >= kWarps / 2)) {
       for_each<kPorts>([&](int i) { compute(kPorts - 1 - i); });
     } else {
 #pragma unroll

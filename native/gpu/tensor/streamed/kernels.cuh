@@ -1,7 +1,7 @@
 // The kernels of a streamed shape, for what `kernel_source` has put in the namespace `chosen`.
 //
-// The same warps play both roles. One product serves all tiles, and the cells then take them in
-// turn. The first tile is prepared while the block waits for the others.
+// One product serves all tiles, and all warps then apply the cell to them in turn. The first tile
+// is prepared while the block waits for the others.
 #pragma once
 
 #include "gpu/tensor/backward_cells.cuh"
@@ -19,7 +19,7 @@ struct StreamedTeam
 
   // The same, but what follows from the block's place is derived again, and so takes no registers
   // for the whole loop.
-  JAXRNN_DEVICE StreamedTeam anew() const {
+  JAXRNN_DEVICE StreamedTeam placed_anew() const {
     StreamedTeam team = *this;
     static_cast<BlockPlace&>(team) = BlockPlace(call, blocks, kOrdered, true);
     return team;
@@ -37,7 +37,7 @@ JAXRNN_DEVICE void run_tiles(const T& team, Cells& cells, uint32_t round) {
 
 template <class T>
 JAXRNN_DEVICE void multiply_after(const T& team, const Meeting<T::blocks>& all, uint32_t round) {
-  const T here = team.anew();
+  const T here = team.placed_anew();
   StreamedProduct<T> product(here, round);
   all.wait();
   product.run();
@@ -59,21 +59,16 @@ JAXRNN_DEVICE void stream_forward(const T& team) {
 
 template <class T>
 JAXRNN_DEVICE void stream_backward(const T& team) {
-  constexpr int kSquad = T::layout().squad;
   BackwardCells<T, SquadSums<T>, StreamedSender<T>> cells(team);
   Meeting<T::blocks> all(team.ring());
-  Meeting<kSquad> squad(team.ring() + (1 + team.rank / kSquad) * StreamedLayout::kCounterPackets);
   if (team.plays_cells) cells.begin();
   for (uint32_t round = 0; round != team.rounds; ++round) {
     if (team.plays_cells) cells.prepare({0, round});
-    squad.wait();
     run_tiles(team, cells, round);
     StreamedSender<T>(team).announce(round, all);
     multiply_after(team, all, round);
-    SquadSums<T>(team).send();
-    squad.arrive();
+    SquadSums<T>(team).send(round);
   }
-  squad.wait();
   if (team.plays_cells) cells.finish();
 }
 

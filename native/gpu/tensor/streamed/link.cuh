@@ -4,12 +4,13 @@
 // to which each block comes after its product of round n.
 #pragma once
 
+#include "gpu/tensor/sequences.cuh"
 #include "gpu/tensor/streamed/slab.cuh"
 #include "gpu/wait.cuh"
 
 namespace jaxrnn::gpu {
 
-// A barrier of kBlocks blocks, past which each sees what all wrote before they arrived. The whole
+// A barrier of the team, past which each block sees what all wrote before they arrived. The whole
 // block calls both halves.
 template <int kBlocks>
 class Meeting {
@@ -24,7 +25,7 @@ class Meeting {
 
   // The count may wrap around, but it is never more than one meeting ahead or behind.
   JAXRNN_DEVICE void wait() const {
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == kThreads - 32) {  // the thread that counts is still waiting for its stores
       for (uint32_t polls = 0; static_cast<int>(expected_ - load_count(counter_)) > 0;)
         count_poll(polls);
     }
@@ -38,8 +39,7 @@ class Meeting {
 
 template <class T>
 JAXRNN_DEVICE Packet* mailbox_of(const T& team, uint32_t round) {
-  return team.ring() + T::layout().mailboxes_at(T::blocks) +
-         round % 2 * T::layout().mailbox_packets();
+  return team.ring() + T::layout().mailboxes_at() + round % 2 * T::layout().mailbox_packets();
 }
 
 // The line of the operand, and of the sums, that a cell thread has in a tile.
@@ -92,14 +92,20 @@ class StreamedSender {
   JAXRNN_DEVICE void write(Turn turn, const Values& values, float scale) const {
     char* line = reinterpret_cast<char*>(mailbox_of(team_, turn.round) +
                                          line_of(team_, turn.tile) * StreamedLayout::kLinePackets);
-    for_each<kValues>([&](int n) {
-      // Derived anew each time, since the product has no registers to spare for so many addresses.
-      const uint32_t unit = multiply_add(turn.round, team_.opaque_zero(), team_.unit) +
-                            n / kEach * T::kUnitStep,
-                     depth = n % kEach * T::hidden + unit;
-      if (T::blocks * T::kUnits > T::hidden && unit >= T::hidden) return;
-      const uint32_t at = depth / kStageDepth * kStageDepth * T::kLines + depth % kStageDepth;
-      store_rounded<typename T::Operand>(advanced(line, at, 2), scale * values[n]);
+    constexpr int kRun = kRunOf<T>;
+    // Derived anew each time, since the product has no registers to spare for so many addresses.
+    const uint32_t own = multiply_add(turn.round, team_.opaque_zero(), team_.unit);
+    for_each<T::kWidth / kRun>([&](int n) {
+      const uint32_t unit = own + n * kRun;
+      if (T::kReach > T::hidden && unit >= T::hidden) return;
+      for_each<kEach>([&](int gate) {
+        constexpr int kStageValues = kStageDepth * T::kLines;
+        const uint32_t depth = gate * T::hidden % kStageDepth + unit,
+                       at = depth / kStageDepth * kStageValues + depth % kStageDepth;
+        store_run<typename T::Operand, kRun>(
+            advanced(line, at, 2) + gate * T::hidden / kStageDepth * kStageValues * 2,
+            [&](int i) { return scale * values[(n * kRun + i) * kEach + gate]; });
+      });
     });
   }
 
@@ -115,10 +121,11 @@ class StreamedSender {
   }
 
   JAXRNN_DEVICE void write_held(Turn turn) const {
-    const uint32_t* first = maxima(turn.tile) + team_.local_unit;
+    const int own = team_.thread % T::kRowThreads;
+    const uint32_t* first = maxima(turn.tile) + own;
     uint32_t largest = 0;
     for_each<ceil_div(T::blocks, T::kRowThreads)>([&](int n) {
-      const bool wanted = n * T::kRowThreads + team_.local_unit < T::blocks;
+      const bool wanted = n * T::kRowThreads + own < T::blocks;
       largest = max(largest, load_bits_if<uint32_t>(wanted, first + n * T::kRowThreads));
     });
     const Scale scale(largest_of_lanes<T::kRowThreads>(largest));
@@ -132,7 +139,7 @@ class StreamedSender {
   }
 
   JAXRNN_DEVICE uint32_t* maxima(int tile) const {
-    return reinterpret_cast<uint32_t*>(team_.ring() + T::layout().maxima_at(T::blocks)) +
+    return reinterpret_cast<uint32_t*>(team_.ring() + T::layout().maxima_at()) +
            line_of(team_, tile) * T::blocks;
   }
   JAXRNN_DEVICE uint32_t held_address(int tile, int n) const {

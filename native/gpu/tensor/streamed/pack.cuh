@@ -9,7 +9,7 @@ template <class T>
 class SlabPacker {
   using Real = typename T::Real;
   using Values = float[8];
-  static constexpr int kEach = Piece<T>::kEach,
+  static constexpr int kEach = T::layout().weight_stage_packets() / kThreads,
                        kStagesAtOnce = StreamedLayout::kPackerThreads / kThreads;
   static constexpr int kTurns = ceil_div(Slab<T>::kStages, kStagesAtOnce);
 
@@ -67,7 +67,7 @@ class SlabPacker {
                                                    : kEach;
     const uint32_t stage = turn * kStagesAtOnce + threadIdx.x / kThreads;
     const auto piece = [](int n) {
-      return Piece<T>::template of<false>(threadIdx.x % kThreads, n);
+      return Piece<T>::template of<false, kThreads>(threadIdx.x % kThreads, n);
     };
 #pragma unroll 1
     for (int first = 0; first < kEach; first += kAtOnce) {

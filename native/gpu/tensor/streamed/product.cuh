@@ -11,6 +11,7 @@ class StreamedProduct {
   static constexpr int kFragments = T::layout().warp_fragments(), kSets = T::kLines / 8;
   static constexpr int kDepthWarps = T::layout().depth_warps(),
                        kSteps = kStageDepth / 16 / kDepthWarps;  // of a warp, in a stage
+  static constexpr int kProductWarps = T::layout().product_warps();
   using Sums = float[kFragments][kSets][4];
 
  public:
@@ -18,22 +19,38 @@ class StreamedProduct {
 
   // The whole block calls this. It leaves the sums in shared memory.
   JAXRNN_DEVICE void run() {
-    ring_.start();
-    Sums sums = {};
-    Factors next = load(0);
-#pragma unroll 2
-    for (int stage = 0; stage < Slab<T>::kStages; ++stage) {
-      for_each<kSteps>([&](int step) {
-        const Factors current = next;
-        if (step == kSteps - 1) ring_.advance();
-        next = load((step + 1) % kSteps);
-        multiply(sums, current);
-      });
+    if (kProductWarps == kWarps || team_.warp < kProductWarps) {
+      multiply_all</*kCopies=*/kProductWarps == kWarps>();
+    } else {
+      ring_.template start<true>();
+#pragma unroll 1
+      for (int stage = 0; stage < Slab<T>::kStages; ++stage) ring_.template advance<true>();
+      for_each<kDepthWarps>([&](int) { wait_at_barrier(0, kThreads); });  // those of `join`
     }
-    join(sums);
+    __syncthreads();
   }
 
  private:
+  template <bool kCopies>
+  JAXRNN_DEVICE void multiply_all() {
+    ring_.template start<kCopies>();
+    Sums sums = {};
+    // A stage's last step waits for the next stage, so that its MMAs cover that one's first loads.
+    // The barrier ends the loop's body, or the assembler would move those MMAs in front of it.
+    Factors next = {};
+#pragma unroll 1
+    for (int stage = 0; stage < Slab<T>::kStages; ++stage) {
+      for_each<kSteps>([&](int step) {
+        const Factors current = next;
+        next = load(step);
+        multiply(sums, current);
+      });
+      ring_.template advance<kCopies>();
+    }
+    multiply(sums, next);
+    join(sums);
+  }
+
   // What one MMA step needs. A packet of the operand has two sets of eight lines.
   struct Factors {
     Packet weights[kFragments], operand[kSets / 2];
@@ -69,36 +86,32 @@ class StreamedProduct {
     });
   }
 
-  // The warps that split the depth take turns at each fragment, in a fixed order.
+  // The warps that split the depth take turns at each share of the lines, in a fixed order.
   JAXRNN_DEVICE void join(const Sums& sums) const {
     const uint32_t first = sum_address(team_, team_.lane % 4 * 2, first_column() + team_.lane / 4);
-#pragma unroll 1
-    for (int turn = 0; turn < kDepthWarps; ++turn) {
-      __syncthreads();
-      for_each<kFragments>([&](int f) {
-        if ((f + team_.warp) % kDepthWarps == turn)
-          add(first + 16 * f * 4, sums[f], unscale_, turn);
+    for_indices<kDepthWarps>([&](auto turn) {
+      wait_at_barrier(0, kThreads);
+      for_each<kDepthWarps>([&](int share) {
+        if ((share + team_.warp) % kDepthWarps != turn.value) return;
+        for_each<kFragments>([&](int f) { add(first + 16 * f * 4, sums[f], share, turn.value); });
       });
-    }
-    __syncthreads();
+    });
   }
 
-  static JAXRNN_DEVICE void add(uint32_t first, const float (&sums)[kSets][4], float unscale,
-                                bool begun) {
-    constexpr int kPitch = T::layout().sums_pitch(), kAtOnce = 16;
+  JAXRNN_DEVICE void add(uint32_t first, const float (&sums)[kSets][4], int share,
+                         bool begun) const {
+    constexpr int kPitch = T::layout().sums_pitch(), kCount = 4 * kSets / kDepthWarps;
     const auto address = [&](int n) {
       return first + ((n / 4 * 8 + n % 2) * kPitch + n / 2 % 2 * 8) * 4;
     };
-    for_each<4 * kSets / kAtOnce>([&](int batch) {
-      uint32_t before[kAtOnce] = {};
-      if (begun)
-        for_each<kAtOnce>(
-            [&](int i) { before[i] = load_shared<uint32_t>(address(batch * kAtOnce + i)); });
-      for_each<kAtOnce>([&](int i) {
-        const int n = batch * kAtOnce + i;
-        store_shared(address(n),
-                     __float_as_uint(__uint_as_float(before[i]) + unscale * sums[n / 4][n % 4]));
-      });
+    uint32_t before[kCount];
+    for_each<kCount>([&](int i) {
+      if (begun) before[i] = load_shared<uint32_t>(address(share * kCount + i));
+    });
+    for_each<kCount>([&](int i) {
+      const int n = share * kCount + i;
+      const float own = unscale_ * sums[n / 4][n % 4];
+      store_shared(address(n), __float_as_uint(begun ? __uint_as_float(before[i]) + own : own));
     });
   }
 

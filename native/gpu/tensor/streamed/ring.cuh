@@ -8,7 +8,7 @@
 
 namespace jaxrnn::gpu {
 
-// The whole block calls each of these.
+// The whole block calls each of these, and the warps that copy with kCopies.
 template <class T>
 class StreamRing {
   static constexpr uint32_t kSlots = T::kSlots;
@@ -24,21 +24,26 @@ class StreamRing {
         slot_(coming_ % kSlots) {}
 
   // Makes the round's first stage current.
+  template <bool kCopies>
   JAXRNN_DEVICE void start() {
+    if constexpr (kCopies) {
 #pragma unroll 1
-    for (uint32_t n = 0; n < kSlots; ++n) fill(first_round_);
-    await_copy_groups<kSlots - 1>();
-    __syncthreads();
+      for (uint32_t n = 0; n < kSlots; ++n) fill(first_round_), move_on();
+      await_copy_groups<kSlots - 1>();
+    }
+    wait_at_barrier(0, kThreads);
   }
 
   JAXRNN_DEVICE uint32_t weights() const { return current<WeightCopies<T>>(); }
   JAXRNN_DEVICE uint32_t operand() const { return current<OperandCopies<T>>(); }
 
   // Gives up the current stage, and makes the next one current.
+  template <bool kCopies>
   JAXRNN_DEVICE void advance() {
-    await_copy_groups<kSlots - 2>();
-    __syncthreads();
-    fill(true);
+    if (kCopies) await_copy_groups<kSlots - 2>();
+    wait_at_barrier(0, kThreads);
+    if (kCopies) fill(true);
+    move_on();
   }
 
  private:
@@ -52,6 +57,8 @@ class StreamRing {
     operand_.start(coming_, slot_);
     if (with_weights) weights_.start(coming_, slot_);
     end_copy_group();
+  }
+  JAXRNN_DEVICE void move_on() {
     coming_ += step_, slot_ += step_;
     if (slot_ >= kSlots) slot_ -= step_ * kSlots;
   }

@@ -16,22 +16,22 @@ JAXRNN_DEVICE uint32_t byte_in_lines(uint32_t line, uint32_t depth) {
 // backward.
 template <class T>
 struct Piece {
-  static constexpr int kEach = T::layout().weight_stage_packets() / kThreads;
-
   uint32_t column, depth;
 
-  // A thread's nth, such that neighbouring lanes are neighbours in the array that they read.
-  template <bool kPacked>
+  // The nth of a thread, where kSharers threads share a stage. Neighbouring lanes are neighbours in
+  // the array that they read.
+  template <bool kPacked, int kSharers>
   static JAXRNN_DEVICE Piece of(uint32_t thread, uint32_t n) {
-    if (T::kBackward) return {32 * n + thread / 8, thread % 8 * 8};
-    if (kPacked) return {32 * n + thread / kStageDepth * 8, thread % kStageDepth};
-    return {32 * n + thread % 4 * 8, thread / 4};
+    const uint32_t first = kSharers / 8 * n;
+    if (T::kBackward) return {first + thread / 8, thread % 8 * 8};
+    if (kPacked) return {first + thread / kStageDepth * 8, thread % kStageDepth};
+    return {first + thread % (kSharers / kStageDepth) * 8, thread / (kSharers / kStageDepth)};
   }
 
-  // A thread's pieces are kThreads packets apart.
+  // A thread's pieces are kSharers packets apart.
   JAXRNN_DEVICE uint32_t byte_in_stage() const {
     if (T::kBackward) return byte_in_lines(column, depth);
-    return (column / 8 * kStageDepth + (depth ^ column / 8 % 4 * 2)) * kPacketBytes;
+    return (column / 8 * kStageDepth + depth) * kPacketBytes;
   }
 };
 

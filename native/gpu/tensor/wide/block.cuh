@@ -12,7 +12,7 @@ struct WideBlock : BlockPlace {
   using Real = RealType;
   using Operand = OperandOf<Real>;
   using Layout = WideLayout;
-  static constexpr bool kBackward = Cell::kBackward;
+  static constexpr bool kBackward = Cell::kBackward, kOrdered = false;
   static constexpr Layout layout() {
     return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>,
             kBackward,       kHidden,       {kInputBytes, kOutputBytes, kDepth, kNumbers, true}};
@@ -28,7 +28,7 @@ struct WideBlock : BlockPlace {
   // As the MMA leaves them, a thread has kWidth units from `unit` on, in a row of each half of the
   // tile.
   const int unit = warp * kWarpUnits + lane % 4 * kWidth;
-  const uint32_t lengths[2] = {cursor(own_row(0)).length, cursor(own_row(1)).length};
+  const uint32_t lengths[2] = {row(own_row(0)).cursor().length, row(own_row(1)).cursor().length};
   const uint32_t steps = largest_of_lanes<32>(max(lengths[0], lengths[1]));
 
   JAXRNN_DEVICE WideBlock(const TensorLaunch& call, uint32_t shared)
@@ -36,20 +36,7 @@ struct WideBlock : BlockPlace {
 
   JAXRNN_DEVICE int own_row(int half) const { return lane / 4 + 8 * half; }
 
-  // Found anew each time, so that the loop keeps no registers for it.
-  JAXRNN_DEVICE BlockPlace place() const { return {call, blocks}; }
-
-  JAXRNN_DEVICE bool has(int tile_row) const {
-    return tile_row < call.plan.rows && place().first_row + tile_row < call.problem.batch;
-  }
-  JAXRNN_DEVICE Row row(int tile_row) const {
-    return {call.problem, call.arrays.lengths, place().group, place().first_row + tile_row};
-  }
-  JAXRNN_DEVICE Cursor cursor(int tile_row) const {
-    if (!has(tile_row)) return {0, 0};
-    const Row r = row(tile_row);
-    return {static_cast<uint32_t>(r.position(0)), static_cast<uint32_t>(r.length)};
-  }
+  JAXRNN_DEVICE TileRow<WideBlock> row(int tile_row) const { return {*this, 0, tile_row}; }
 
   // Before the first round and after the last, this is a step that no row runs.
   JAXRNN_DEVICE uint32_t step_of(uint32_t round) const {

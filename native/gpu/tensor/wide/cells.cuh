@@ -117,18 +117,14 @@ class WideCells {
   template <class Visit>
   JAXRNN_DEVICE void for_own(Visit visit) const {
     for_each<2>([&](int half) {
-      if (block_.has(block_.own_row(half)) && within(0, T::hidden))
+      if (block_.row(block_.own_row(half)).exists && within(0, T::hidden))
         for_each<kWidth>([&](int i) { visit(half, i); });
     });
   }
 
   // One of them in a float array of shape [V, D, B, blocks, H].
   JAXRNN_DEVICE float* unit_in(const void* array, int half, int i, int blocks = 1) const {
-    const BlockPlace place = block_.place();
-    const int64_t row =
-        place.group * block_.call.problem.batch + place.first_row + block_.own_row(half);
-    return static_cast<float*>(const_cast<void*>(array)) + row * blocks * T::hidden + block_.unit +
-           i;
+    return block_.row(block_.own_row(half)).in(array, blocks) + block_.unit + i;
   }
 
   const T& block_;

@@ -91,7 +91,7 @@ class Carrier {
       : block_(block),
         row_(block.thread / kRowThreads),
         place_(block.thread % kRowThreads),
-        cursor_(block.cursor(row_)),
+        cursor_(block.row(row_).cursor()),
         stride_(stride_of(block)) {
 #pragma unroll 1
     for (int round = 0; round < kAhead; ++round) copy_in(round);
@@ -124,8 +124,9 @@ class Carrier {
   }
 
   JAXRNN_DEVICE void clear_padding() const {
-    if (!block_.has(row_)) return;
-    const Row row = block_.row(row_);
+    const TileRow<T> own = block_.row(row_);
+    if (!own.exists) return;
+    const Row row = own.row();
 #pragma unroll 1
     for (int64_t t = row.length; t < block_.call.problem.steps; ++t) {
       Round::for_outputs(block_, 0, [&](auto port, auto area) {
