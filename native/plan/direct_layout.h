@@ -60,7 +60,7 @@ struct DirectLayout : PacketLayout {
   constexpr int register_fragments() const {
     const int fitting = (compute_registers() - cell_registers()) / 4;
     const bool passing = fragments() > std::max(fitting, PacketLayout::fragments());
-    return std::min(fragments(), fitting - (passing && !scatters() ? 3 * tiles : 0));
+    return std::min(fragments(), fitting - passing * (scatters() ? 2 * scaled : 2 + 2 * tiles));
   }
   // Of the warps that scatter, the later ones may have a chunk less.
   constexpr int shared_fragments(int blocks, int before) const {

@@ -44,7 +44,8 @@ struct StreamedLayout : Tiling {
   // their registers allow, since each then reads less. With many sums, all warps do both.
   constexpr int fragments_among(int warps) const { return ceil_div(live_columns(), 16 * warps); }
   constexpr int column_warps() const {
-    const int most_sums = cell_registers() <= 16 ? 96 : cell_registers() <= 40 ? 64 : 32;
+    const bool light = cell_registers() <= (backward && scaled && hidden % width ? 12 : 16);
+    const int most_sums = light ? 96 : cell_registers() <= 40 ? 64 : 32;
     int warps = 2;
     while (warps < kWarps && fragments_among(warps) * lines() / 2 > most_sums) warps *= 2;
     return warps;
