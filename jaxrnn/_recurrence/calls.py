@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     batch: int
     steps: int
     hidden: int
-    features: int = 0  # of x, if the kernel forms x·W: a multiple of 8
+    features: int = 0  # of x, if the kernel forms x·W: on a GPU, a multiple of 8
     scaled: bool = False  # whether the program takes x·W as `half_matmul.unscaled` gives it
 
     @property

@@ -4,6 +4,7 @@ It only saves time: wherever the kernel does not fit, even after `vmap`, it is a
 """
 
 import math
+import os
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxrnn._core.primitive import Arrays, Plan, call_kernel
+from jaxrnn._recurrence.calls import Problem
 from jaxrnn._recurrence.matmul import Letters, Matmul, Settings, is_plain
 from jaxrnn._runtime import native as _native
 
@@ -18,6 +20,8 @@ _FEWEST_ROWS = 16  # of each matrix, and columns too: below it, packing is most 
 _MANY_ROWS = 2048  # then any depth will do: XLA would copy its own x·W on the way to the loop
 _FEWEST_MULTIPLICATIONS = 2**22
 _INSTRUCTION_SETS = ("avx2", "avx512")
+_ROWS_A_CORE = 16  # in a loop that forms x·W. Fewer would wait for W, which each step reads anew.
+_MOST_LOOP_BYTES = 8 << 20  # of W and R together, so that they stay in the cache
 
 
 def applies(spec: str, a: Array, b: Array) -> bool:
@@ -29,6 +33,23 @@ def applies(spec: str, a: Array, b: Array) -> bool:
 def matmul(spec: str, a: Array, b: Array, precision: Any) -> Any:
     """`jnp.einsum` of two arrays of one dtype, where each letter is in at least two places."""
     return _matmul.multiply(Settings(Letters.parse(spec), precision), a, b)
+
+
+def gains_in_loop(problem: Problem, w: Any) -> bool:
+    """Whether the loop should form x·W itself, with the same bits, and never store it.
+
+    Training stores the gates anyway, and gains nothing.
+    """
+    features, columns = w.shape[-3], w.shape[-1]
+    return bool(
+        problem.inference
+        and w.dtype in (np.float32, np.float64)
+        and problem.steps > 1
+        and problem.batch >= _ROWS_A_CORE
+        and problem.groups * problem.batch >= _ROWS_A_CORE * (os.cpu_count() or 1)
+        and (features + problem.hidden) * columns * w.dtype.itemsize <= _MOST_LOOP_BYTES
+        and features < 2**15  # as the handlers demand
+    )
 
 
 def _kernel_attributes(letters: Letters, a: Any, b: Any) -> dict[str, Any] | None:

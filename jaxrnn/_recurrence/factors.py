@@ -7,11 +7,11 @@ drops it.
 
 from jax import Array, lax
 
-from jaxrnn._recurrence import arrays, half_matmul, passes
+from jaxrnn._recurrence import arrays, cpu_matmul, half_matmul, passes
 from jaxrnn._recurrence.arrays import Operands
 from jaxrnn._runtime import native
 
-_FEWEST_ROWS = 64  # with fewer, no loop gains by forming x·W
+_FEWEST_ROWS = 64  # with fewer, no GPU's loop gains by forming x·W
 
 
 def offered(settings: passes.Settings, a: Operands, x: Array, w: Array) -> Operands:
@@ -24,10 +24,16 @@ def offered(settings: passes.Settings, a: Operands, x: Array, w: Array) -> Opera
     whole = len(a.gates) == 1 and w.shape[-1] == a.gates[0].shape[-1]
     if not (known and whole and {x.dtype, w.dtype} == {form.real}):
         return a
-    if rows < _FEWEST_ROWS and not half_matmul.speeds_gates("cuda", x.shape[0] * x.shape[1], w):
+    if settings.implementation == "xla" or form.cell.refusal:
         return a
-    if settings.implementation == "xla" or form.cell.refusal or native.why_unavailable("cuda"):
-        return a
-    problem, _ = passes.forward.problem(settings, "cuda", arrays.flat(a._replace(x=x, w=w)))
-    taken = problem.features or problem.scaled
+
+    def taken_on(platform: str) -> bool:
+        if native.why_unavailable(platform):
+            return False
+        problem, _ = passes.forward.problem(settings, platform, arrays.flat(a._replace(x=x, w=w)))
+        return bool(problem.features or problem.scaled)
+
+    on_cpu = cpu_matmul.applies("ijk,kdw->ijdw", x, w)
+    large = rows >= _FEWEST_ROWS or half_matmul.speeds_gates("cuda", x.shape[0] * x.shape[1], w)
+    taken = (on_cpu and taken_on("cpu")) or (large and taken_on("cuda"))
     return a._replace(x=lax.stop_gradient(x), w=lax.stop_gradient(w)) if taken else a

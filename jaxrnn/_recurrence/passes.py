@@ -24,7 +24,7 @@ from jaxrnn._cells.derivation import derive
 from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
-from jaxrnn._recurrence import arrays, calls, half_matmul, reference
+from jaxrnn._recurrence import arrays, calls, cpu_matmul, half_matmul, reference
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals, Results
 from jaxrnn._recurrence.products import contract, resized, unmerged
 from jaxrnn._runtime import native
@@ -224,6 +224,8 @@ class _Forward(_Pass):
         """Given the gates' factors, the loop may form x·W itself, or take it from float16."""
         if a.x is None or settings.any_device or min(*problem.sizes, a.x.shape[-1]) < 1:
             return problem
+        if platform == "cpu" and cpu_matmul.gains_in_loop(problem, a.w):
+            return problem._replace(features=a.x.shape[-1])
         if not (device := native.device(platform)):
             return problem
         inside = problem._replace(features=a.x.shape[-1] + -a.x.shape[-1] % 8)

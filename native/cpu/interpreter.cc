@@ -75,6 +75,7 @@ Interpreter::Interpreter(const Routine& routine, const Kernels& kernels, const P
     } else if (place.kind == Place::kUpcoming) {
       const Address address = locate(routine.places[place.a]);
       const auto same = [&](const Bound& other) { return other.origin == address.origin; };
+      if (address.by == Address::kRow) continue;  // x·W, formed just now
       if (address.shared || std::any_of(upcoming_.begin(), upcoming_.end(), same)) continue;
       upcoming_.push_back({address, i, slot});
       direct_[i].fetch = address.item;

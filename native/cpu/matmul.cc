@@ -61,7 +61,6 @@ void Matmul::run(const void* a, const void* b, void* out, int64_t task) const {
   const int64_t group = task / (row_blocks_ * column_blocks_);
   const Span rows = part_of(s_.rows, 1, row_blocks_, task / column_blocks_ % row_blocks_);
   const Span columns = part_of(s_.columns, line, column_blocks_, task % column_blocks_);
-  const int64_t slabs = ceil_div(s_.depth, kernels_.slab_depth);
   const int64_t bands = ceil_div(rows.size, kBandRows);
 
   const int64_t deepest = round_up(std::min(s_.depth, kernels_.slab_depth), line);
@@ -72,8 +71,9 @@ void Matmul::run(const void* a, const void* b, void* out, int64_t task) const {
   char* band = scratch.data();
   char* slab = band + band_bytes;
 
-  for (int64_t k = 0; k < slabs; ++k) {
-    const Span depth = part_of(s_.depth, line, slabs, k);
+  // The slabs are those of packed weights, so that a loop which forms x·W gets the same bits.
+  for (int64_t k = 0; k < s_.depth; k += kernels_.slab_depth) {
+    const Span depth{k, std::min(kernels_.slab_depth, s_.depth - k)};
     const auto pack = s_.transposed_b ? kernels_.pack_transposed : kernels_.pack;
     pack(block_of(s_, b, group, s_.transposed_b, s_.depth, s_.columns, depth, columns), slab);
     for (int64_t i = 0; i < bands; ++i) {

@@ -66,6 +66,8 @@ class Recurrence::Tile {
     };
     switch (place.kind) {
       case Place::kInput:
+        if (p_.features && place.a == 0)
+          return of_record(layout_.blocks.back().field + place.b * state_bytes_);
         return of_sequence(a_.inputs[place.a], p_.program->inputs[place.a]);
       case Place::kOutput:
         return of_sequence(a_.outputs[place.a], p_.program->outputs[place.a]);
@@ -154,9 +156,9 @@ Recurrence::Recurrence(const Problem& p, const Arrays& a, const Kernels& kernels
       layout_(p),
       kernels_(kernels),
       tasks_per_group_(p.hidden > 0 ? cpu_tasks_per_group(p, threads) : 0),
-      weights_(p_, a_, layout_, kernels, tasks_per_group_ > 1 || cpu_has_helpers(p, threads)) {
-  if (!cpu_has_helpers(p, threads)) return;
-  for (int64_t i = 0; i < tiles(); ++i) helpers_.emplace_back(kernels, p, layout_);
+      helped_(cpu_has_helpers(p, threads)),
+      weights_(p_, a_, layout_, kernels, tasks_per_group_ > 1 || helped_) {
+  for (int64_t i = 0; helped_ && i < tiles(); ++i) helpers_.emplace_back(kernels, p, layout_);
 }
 
 void Recurrence::multiply(const Tile& tile, int rows, const Block& of, int64_t in, int64_t out,
@@ -199,6 +201,16 @@ void Recurrence::multiply(const Tile& tile, int rows, const Block& of, int64_t i
                         rows);
     }
   }
+}
+
+void Recurrence::multiply_input(const Tile& tile, int rows, const int64_t* positions) const {
+  const int64_t bytes = p_.features * size_of(p_.dtype);
+  for (int row = 0; row < rows; ++row) {
+    std::memcpy(tile.field(row, layout_.x),
+                at(a_.inputs[0], positions[row] / p_.directions * bytes), bytes);
+  }
+  const Block& block = layout_.blocks.back();
+  multiply(tile, rows, block, layout_.x, block.field, false);
 }
 
 void Recurrence::multiply_forward(const Tile& tile, int rows, int product) const {
@@ -247,6 +259,7 @@ void Recurrence::run_steps(Tile& tile) const {
     const int running = tile.running(step);
     tile.descending = i % 2;
     tile.find_positions(running, step, p_.backward ? step - 1 : step + 1, positions);
+    if (p_.features) multiply_input(tile, running, positions);
     for (int phase = 0, s = 0; phase < p_.cell.phases(); ++phase, ++s) {
       if (forward) multiply_forward(tile, running, phase);
       for (; translation_.segments[s].reduced(); ++s) {

@@ -35,6 +35,7 @@ class Recurrence {
 
   // Each works on the tile's first rows.
   void reduce(const Tile& tile, int rows, int segment) const;
+  void multiply_input(const Tile& tile, int rows, const int64_t* positions) const;
   void multiply_forward(const Tile& tile, int rows, int product) const;
   void multiply_backward(const Tile& tile, int rows, int product) const;
   // out = in · the block, or backward, in · its transpose. Both are offsets of fields.
@@ -48,6 +49,7 @@ class Recurrence {
   CpuLayout layout_;
   const Kernels& kernels_;
   int64_t tasks_per_group_;
+  bool helped_;
   Weights weights_;
   mutable std::deque<Helper> helpers_;  // one for each tile, or none
 };

@@ -17,6 +17,12 @@ Weights::Weights(const Problem& p, const Arrays& arrays, const CpuLayout& layout
 }
 
 Matrix Weights::matrix(int64_t group, const Block& block) const {
+  if (block.product == CpuLayout::kInput) {
+    const int64_t columns = block.gates * p_.hidden, stride = p_.directions * columns;
+    const int64_t first =
+        group / p_.directions * p_.features * stride + group % p_.directions * columns;
+    return {at(a_.input_weights, first * size_of(p_.dtype)), p_.features, columns, stride};
+  }
   const ProductShape& shape = p_.program->products[block.product];
   const int64_t rows = shape.rows(p_.hidden), units = shape.units(p_.hidden),
                 stride = shape.columns(p_.hidden);

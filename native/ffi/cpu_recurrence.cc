@@ -18,7 +18,9 @@ ffi::Future recur(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   const auto call = decode(args, rets, attrs, cpu_workspace);
   if (!call) return finished(call.error());
   const auto& [p, a] = *call;
-  if (p.features) return finished(ffi::Error::InvalidArgument("jaxrnn: no CPU loop forms x·W"));
+  if (p.features && (p.backward || size_of(p.dtype) < 4))
+    return finished(ffi::Error::InvalidArgument(
+        "jaxrnn: only a forward loop in float32 or float64 forms x·W on a CPU"));
   for (size_t i = 0; i < p.program->outputs.size(); ++i) {
     const Sequence& s = p.program->outputs[i];
     const int64_t items = p.groups * p.batch * p.steps * s.width(p.hidden);

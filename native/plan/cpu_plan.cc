@@ -9,7 +9,7 @@ namespace jaxrnn {
 namespace {
 
 int64_t count_weights(const Problem& p) {
-  int64_t count = 0;
+  int64_t count = p.features * p.cell.gates * p.hidden;
   for (const ProductShape& shape : p.program->products)
     count += shape.rows(p.hidden) * shape.columns(p.hidden);
   return count;
@@ -18,7 +18,7 @@ int64_t count_weights(const Problem& p) {
 }  // namespace
 
 CpuWeights cpu_weights(const Problem& p) {
-  if (p.batch == kUnknown || p.steps == kUnknown) return CpuWeights::kPacked;
+  if (p.batch == kUnknown || p.steps == kUnknown || p.features) return CpuWeights::kPacked;
   // With so few rows the product waits for the weights, however they are laid out. Packing them
   // saves a little on each step, and costs as much as several.
   const bool few_rows = p.batch <= 2 && p.steps <= 32;
@@ -43,6 +43,12 @@ CpuLayout::CpuLayout(const Problem& p) {
         packed += p.backward ? columns * in_panels(rows) : rows * in_panels(columns);
     }
   }
+  if (p.features) {
+    blocks.push_back({kInput, 0, p.cell.gates, packed, end});
+    packed += p.features * in_panels(p.cell.gates * p.hidden);
+    end += in_panels(p.cell.gates * p.hidden);
+  }
+  x = end, end += round_up(p.features * size, kCacheLine);
   rounded = totals = end;
   kept = end + (p.backward ? p.cell.totals : size_of(p.dtype) < size ? 1 : 0) * narrow;
 }
@@ -59,8 +65,8 @@ int64_t cpu_tasks_per_group(const Problem& p, int64_t threads) {
 bool cpu_has_helpers(const Problem& p, int64_t threads) {
   // A smaller product takes little longer than a message to a distant core and back.
   constexpr int64_t kFewestBytes = 128 << 10;
-  return 2 * p.groups * p.batch <= threads && cpu_weights(p) == CpuWeights::kPacked &&
-         CpuLayout(p).packed >= kFewestBytes;
+  return 2 * p.groups * p.batch <= threads && !p.features &&
+         cpu_weights(p) == CpuWeights::kPacked && CpuLayout(p).packed >= kFewestBytes;
 }
 
 double cpu_nanoseconds(const Problem& p) {
@@ -85,6 +91,7 @@ Choice cpu_choice(const Problem& p) {
                   against,
                   {{"packed", weights == CpuWeights::kPacked},
                    {"streamed", weights == CpuWeights::kStreamed},
+                   {"features", p.features},
                    {"task_rows", kTaskRows},
                    {"row_bytes", CpuLayout(p).kept}}};
   };

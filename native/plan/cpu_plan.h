@@ -38,6 +38,7 @@ struct CpuLayout {
     int64_t field;   // forward, its results; backward, the gradient that goes through its Rᵀ
   };
   std::vector<Block> blocks;
+  static constexpr int kInput = -1;  // the `product` of x·W, which is then the last block
 
   int64_t packed = 0;       // one group's weights, if they are kPacked
   int64_t narrow, paneled;  // H values, padded to a cache line, and to a product's panel
@@ -47,6 +48,7 @@ struct CpuLayout {
     return operand + product * paneled;
   }  // backward; 0 is state 0
   int64_t operand;
+  int64_t x;        // with features: the row's x at this step
   int64_t rounded;  // forward: an operand, rounded to a 16-bit type
   int64_t totals;   // backward: one narrow row for each
   int64_t kept;     // the rest is what the interpreter keeps between segments

@@ -22,6 +22,13 @@ constexpr double kGateScale = 1.5;
 // With every initial state.
 Operands draw_operands(const Problem& p, bool ragged, std::mt19937& random);
 
+struct Factors {
+  Array x, weights;
+};
+
+// Replaces the gates in `in` with the product of these.
+Factors draw_factors(const Problem& p, Operands& in, std::mt19937& random);
+
 struct Backend {
   Memory& memory;
   std::function<void(const Problem&, Arrays)> run;  // supplies the workspace

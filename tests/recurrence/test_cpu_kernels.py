@@ -1,6 +1,7 @@
 """The CPU kernels on each instruction set of this machine, even where a GPU is the default."""
 
 import functools
+import os
 import re
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from helpers import (
 )
 
 import jaxrnn
+from jaxrnn._layers.stack import run_stack
 from jaxrnn._runtime import native as _native
 
 cpu = _native.modules["cpu"]
@@ -322,6 +324,42 @@ def test_large_products_run_with_jit_disabled():
     with jax.disable_jit():
         eager = problem.function()(*problem.arguments)
     assert_same_bits(eager, problem.infer())
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    run_stack.clear_cache()  # a trace depends on their number
+    yield
+    run_stack.clear_cache()
+
+
+@needs_matmul
+@pytest.mark.usefixtures("two_cores")
+@pytest.mark.parametrize(("layer", "real"), [("lstm", "float32"), ("gru", "float64")])
+def test_inference_forms_x_times_w_in_the_loop_with_the_bits_of_training(layer, real):
+    problem = make_problem(layer, real=real, resets=True, **LARGE | {"inputs": 300, "steps": 9})
+    with jax.enable_x64(real == "float64"):
+        program = compile_with([FORWARD], problem.function(), *problem.arguments)
+        results = program(*problem.arguments)
+    assert count_matmuls(program) == 0
+    assert " dot(" not in program.as_text()
+    assert_close(results, problem.expected()[0], BOUNDS[real])
+    assert_same_bits(results, problem.run()[0])
+
+
+@needs_matmul
+@pytest.mark.usefixtures("two_cores")
+@pytest.mark.parametrize(
+    ("batch", "inputs", "hidden", "features"), [(32, 67, 64, 67), (31, 67, 64, 0), (32, 8, 1024, 0)]
+)
+def test_the_loop_forms_x_times_w_only_for_many_rows_and_small_weights(
+    batch, inputs, hidden, features
+):
+    params = jax.eval_shape(lambda: jaxrnn.init_lstm(jax.random.key(0), inputs, hidden))
+    x = jax.ShapeDtypeStruct((batch, 100, inputs), np.float32)
+    (loop,) = (r for r in jaxrnn.explain(jaxrnn.lstm, params, x) if r.op != "matmul")
+    assert loop.plan["features"] == features
 
 
 def test_matmul_refuses_sizes_that_are_not_its_arrays():

@@ -23,6 +23,32 @@ int check(const TestCell& cell, const Call& call, bool mixed_scales) {
   });
 }
 
+// The inference that forms x·W itself, against the float64 loop that is given that product.
+int check_features(const TestCell& cell, const Call& call, int features) {
+  Problem p = problem_of(*cell.inference, cell.dtype, call, /*exact=*/true);
+  p.features = features;
+  std::mt19937 random(1);
+  Operands in = draw_operands(p, call.ragged, random);
+  in.inputs[0] = {Dtype::kFloat64, in.inputs[0].size()};
+  Factors f = draw_factors(p, in, random);
+  const Results expected = evaluate(p, in);
+  return on_every_set(cell.title() + " features", call, [&](const auto& set) {
+    const auto run = [&](int threads) {
+      const Backend backend = cpu_backend(set, threads);
+      const auto with_factors = [&](const Problem&, Arrays arrays) {
+        arrays.inputs[0] = f.x.data(), arrays.input_weights = f.weights.data();
+        backend.run(p, arrays);
+      };
+      return run_pass({backend.memory, with_factors}, p, in, false);
+    };
+    Faults faults;
+    const Results results = run(1);
+    find_errors(p, results, expected, false, faults);
+    find_changes(p, results, run(5), faults);
+    return faults;
+  });
+}
+
 }  // namespace
 
 int check_recurrence(const std::vector<TestCell>& cells) {
@@ -35,6 +61,9 @@ int check_recurrence(const std::vector<TestCell>& cells) {
       if (cell.scale_free && cell.dtype == Dtype::kFloat32 && call.ragged)
         failures += check(cell, call, true);
     }
+    if (cell.forward->cell.products != 1 || size_of(cell.dtype) < 4) continue;
+    failures += check_features(cell, {2, 2, 7, 3, 37, false, false, true, true}, 5);
+    failures += check_features(cell, {1, 1, 3, 2, 9, true, true, false, true}, 261);
   }
   return failures;
 }

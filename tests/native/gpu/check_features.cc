@@ -4,40 +4,6 @@
 namespace jaxrnn {
 namespace {
 
-struct Factors {
-  Array x, weights;
-};
-
-// Replaces the gates in `in` with the product of these.
-Factors draw_factors(const Problem& p, Operands& in, std::mt19937& random) {
-  const int64_t columns = p.cell.gates * p.hidden, sets = p.groups / p.directions;
-  Factors f{{p.dtype, sets * p.batch * p.steps * p.features},
-            {p.dtype, p.groups * p.features * columns, 2 / std::sqrt(p.features), random}};
-  // Features of very different sizes must all keep their digits.
-  std::vector<double> scales(p.features, 1);
-  if (p.dtype != Dtype::kFloat16) scales[0] = 0x1p60, scales[1] = 0x1p-60;
-  for (int64_t i = 0; i < f.weights.size(); ++i)
-    f.weights.set(i, f.weights[i] / scales[i / (p.directions * columns) % p.features]);
-  for (int64_t i = 0; i < p.groups * p.batch; ++i) {
-    const int64_t group = i / p.batch, set = group / p.directions, direction = group % p.directions;
-    for (int64_t t = 0; t < length_of(p, in, group, i % p.batch); ++t) {
-      const int64_t position = position_of(p, group, i % p.batch, t);
-      const int64_t first = position / p.directions * p.features;
-      for (int64_t k = 0; direction == 0 && k < p.features; ++k)
-        f.x.draw(first + k, scales[k], random);
-      for (int64_t column = 0; column < columns; ++column) {
-        double sum = 0;
-        for (int64_t k = 0; k < p.features; ++k) {
-          sum += f.x[first + k] *
-                 f.weights[((set * p.features + k) * p.directions + direction) * columns + column];
-        }
-        in.inputs[0].set(position * columns + column, sum);
-      }
-    }
-  }
-  return f;
-}
-
 Faults check(const Problem& p, const TensorPlan& plan, const Device& device, bool ragged) {
   std::mt19937 random(1);
   Operands in = draw_operands(p, ragged, random);
