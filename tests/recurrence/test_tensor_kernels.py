@@ -243,6 +243,7 @@ def busy_gpu():
         "two_crews",
         "squads",
         "bulk",
+        "streamed_24",
         "streamed_32",
         "wide",
         "direct_block",
