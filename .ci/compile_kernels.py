@@ -25,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import jax
 from cards import CARDS, card
 from cells import NAMED, problem_of
+from kernel_shapes import DIRECT_SHAPES
 
 from jaxrnn._runtime import native, toolchain
 
@@ -42,7 +43,7 @@ DEVICES = {
     "gfx1030": card(40, 64) | PLAIN,  # 32 lanes
 }
 DTYPES = ("bfloat16", "float32", "float16", "float64")
-HIDDEN = (24, 64, 100, 128, 200, 256, 320, 512, 650, 1024, 1150, 2048)
+HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
 FEATURES = (8, 64, 24)
 STREAMED = "gpu/tensor/streamed/"
 
@@ -98,6 +99,18 @@ def general(device: dict[str, Any], turn: random.Random) -> dict[str, str]:
     return sources
 
 
+def past_a_panel(device: dict[str, Any]) -> dict[str, str]:
+    """The direct forward kernels, of which some weights pass from shared memory to registers."""
+    sources = {}
+    for dtype in DTYPES[:2] if device["warpgroups"] else ():
+        problem = problem_of("lstm", dtype, backward=False, hidden=320, batch=256)
+        found = native.modules["plan"].sources(problem, device)
+        sources |= {
+            f"shape {n} lstm {dtype} H=320": found[f"shape {n}"] for n in DIRECT_SHAPES[-2:]
+        }
+    return sources
+
+
 def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterator[Job]:
     expansions = list(native.modules["cuda"].expand_sources().items())
     for i, (architecture, library) in enumerate(itertools.product(architectures, libraries)):
@@ -105,6 +118,7 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
             continue  # CUDA 13 begins at sm_75
         turn = random.Random(f"{architecture} {Path(library).name}")
         sources = recurrences(DEVICES[architecture], turn, every)
+        sources |= past_a_panel(DEVICES[architecture])
         all_types = every or architecture.startswith("gfx")
         sources |= expansions if all_types else [expansions[0], expansions[1 + i % 4]]
         if not architecture.startswith("gfx") and DEVICES[architecture]["tensor_cores"]:
