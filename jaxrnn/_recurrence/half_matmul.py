@@ -5,15 +5,14 @@ scale for each position. So the forward loop can undo those of x·W as it reads 
 the gradient serves those of x, W and R. The other operand takes one for each feature.
 """
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._core import checks
 from jaxrnn._core.explain import DESCRIBERS
 from jaxrnn._core.primitive import Arrays, Plan
+from jaxrnn._recurrence import cuda_matmul
 from jaxrnn._recurrence.matmul import Letters, Matmul, Settings, is_plain
 from jaxrnn._recurrence.to_half import to_half
 from jaxrnn._runtime import native
@@ -52,13 +51,8 @@ def unscaled(x: Any, w: Any) -> tuple[Array, Array]:
     """x [V, *, I] · w [V, I, D, G*H], as an array [V, *, D, G*H] times scales [V, *, D]."""
     w, of_features = to_half(w, "vidw", "vi")
     x, (scales, _) = to_half(x, "vabi", "vab", of_features)
-    product = jnp.einsum("vabi,vidw->vabdw", x, w, **_IN_FLOAT32)
+    product = cuda_matmul.product(Settings.of_layer("vabi,vidw->vabdw", None), x, w, **_IN_FLOAT32)
     return product, jnp.broadcast_to(scales[..., None], product.shape[:-1])
-
-
-def _gates(letters: Letters) -> str:
-    """x·W gives them, and the gradient of R takes them. Their last two axes are the columns."""
-    return max(letters.b, letters.out, key=len)
 
 
 def applies(spec: str, a: Array, b: Array, precision: Any) -> bool:
@@ -66,22 +60,20 @@ def applies(spec: str, a: Array, b: Array, precision: Any) -> bool:
     platform = native.platform_of(native.default_device())
     if not _has_tensor_cores(platform) or a.dtype != jnp.float32 or not is_plain(a, b):
         return False
-    letters = Letters.parse(spec)
-    sizes, weights = letters.sizes(a, b), min(letters.b, letters.out, key=len)
-    positions = math.prod(sizes[c] for c in letters.a if c not in weights)
-    features, (directions, width) = a.shape[-1], (sizes[c] for c in _gates(letters)[-2:])
+    settings = Settings.of_layer(spec, precision)
+    sizes, positions = settings.letters.sizes(a, b), settings.positions(a, b)
+    features, (directions, width) = a.shape[-1], (sizes[c] for c in settings.gates[-2:])
     if not _pays(positions, features, directions * width, _FEWEST_GRADIENT_COLUMNS):
         return False
     is_wide = features >= _WIDE_FEATURES and width >= _FEWEST_GRADIENT_COLUMNS
     if not is_wide and 2 * positions * directions * width > _HARMLESS_BYTES:
         return False
-    asked = checks.precision("matmul", precision)
+    asked = settings.precision
     return all(p in _TF32 for p in (asked if isinstance(asked, tuple) else [asked]))
 
 
 def matmul(spec: str, a: Array, b: Array, precision: Any) -> Any:
-    letters = Letters.parse(spec)
-    return _matmul.multiply(Settings(letters, precision, _gates(letters)), a, b)
+    return _matmul.multiply(Settings.of_layer(spec, precision), a, b)
 
 
 def _gradient_first(settings: Settings, a: Any, b: Any) -> tuple[Letters, Any, Any] | None:
@@ -114,8 +106,9 @@ class _HalfMatmul(Matmul):
         other, of_lines = to_half(other, letters.b, lines, None if kept else of_positions)
         # The order of the operands in which `einsum` need not transpose its result.
         turned = Letters(letters.b, letters.a, letters.out)
-        order = (letters, gradient, other) if kept else (turned, other, gradient)
-        product = Letters.einsum(*order, **_IN_FLOAT32) * of_lines.against(letters.out)
+        order, a, b = (letters, gradient, other) if kept else (turned, other, gradient)
+        product = cuda_matmul.product(settings._replace(letters=order), a, b, **_IN_FLOAT32)
+        product *= of_lines.against(letters.out)
         return [product * of_positions.against(letters.out) if kept else product]
 
 

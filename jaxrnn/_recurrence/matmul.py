@@ -1,5 +1,6 @@
 """The rules of a matrix product that has a faster way than `jnp.einsum` on some back end."""
 
+import math
 import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrnn._core import checks
 from jaxrnn._core.primitive import Arrays, Operation, Shapes
 from jaxrnn._core.sharding import Axes
 
@@ -32,12 +34,40 @@ class Letters(NamedTuple):
     def einsum(self, a: Array, b: Array, **options: Any) -> Array:
         return jnp.einsum("{},{}->{}".format(*self), a, b, **options)
 
+    def summed_wide(self, a: Array, b: Array, **options: Any) -> Array:
+        """`einsum` in the operands' type, which, like its gradients, sums in at least float32."""
+
+        def product(a: Array, b: Array, **more: Any) -> Array:
+            return self.einsum(a, b, **options, **more)
+
+        def widened(a: Array, b: Array) -> Array:
+            return product(a, b, preferred_element_type=jnp.float32).astype(a.dtype)
+
+        if a.dtype.itemsize >= 4:
+            return product(a, b)
+        # XLA on a CPU sums in the result's type. Accelerators always sum in float32, and would pay
+        # for a wide result with memory traffic, and with float32 operands in the gradients.
+        return jax.lax.platform_dependent(a, b, cpu=widened, default=product)
+
 
 class Settings(NamedTuple):
     letters: Letters
     precision: Any
     gates: str = ""  # the letters of the array that holds the gates of all steps
+    features: str = ""  # the letter of the last axis of x or h
     implementation: str | None = None  # a layer's "native" asks only for its time loop
+
+    @classmethod
+    def of_layer(cls, spec: str, precision: Any) -> "Settings":
+        """For x·W, which gives the gates, or the gradient of R, which takes them."""
+        letters = Letters.parse(spec)
+        gates = max(letters.b, letters.out, key=len)
+        return cls(letters, checks.precision("matmul", precision), gates, letters.a[-1])
+
+    def positions(self, a: Any, b: Any) -> int:
+        """How many rows of the gates each set of weights has."""
+        weights = next(s for s in self.letters if {self.features, self.gates[-1]} <= set(s))
+        return math.prod(n for c, n in self.letters.sizes(a, b).items() if c not in weights)
 
 
 def is_plain(*operands: Any) -> bool:
@@ -78,7 +108,7 @@ class Matmul(Operation[Settings]):
         return settings._replace(letters=letters), label
 
     def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
-        return [settings.letters.einsum(*operands, precision=settings.precision)]
+        return [settings.letters.summed_wide(*operands, precision=settings.precision)]
 
     def transpose(self, settings: Settings, cotangents: Arrays, *operands: Any) -> Arrays | None:
         (a, b), (cotangent,), letters = operands, cotangents, settings.letters

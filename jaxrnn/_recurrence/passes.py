@@ -26,7 +26,7 @@ from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
 from jaxrnn._recurrence import arrays, calls, cpu_matmul, half_matmul, reference
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals, Results
-from jaxrnn._recurrence.products import contract, resized, unmerged
+from jaxrnn._recurrence.products import contract, resized
 from jaxrnn._runtime import native
 
 _MOST_STATES = 16  # with held inputs, which take registers as states do
@@ -355,7 +355,7 @@ def _weight_gradient(
     return contract(
         f"{v}{summed}dh,{v}{summed}dw->{v}dhw",
         resized(operand, 1, shape.depth),
-        resized(unmerged(d_products, operand), shape.gates, shape.width),
+        resized(d_products, shape.gates, shape.width),
         settings.precision,
         sharding if sharding.mesh.explicit_axes else None,
         native=True,

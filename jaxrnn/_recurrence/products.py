@@ -1,16 +1,13 @@
 """The large matrix products around the time loop."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrnn._recurrence import cpu_matmul, half_matmul
-from jaxrnn._recurrence.matmul import is_plain
-
-_DEEP, _MANY_POSITIONS = 512, 2048
+from jaxrnn._recurrence import cpu_matmul, cuda_matmul, half_matmul
+from jaxrnn._recurrence.matmul import Letters
 
 
 def contract(
@@ -24,28 +21,9 @@ def contract(
         return cpu_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
     if native and half_matmul.applies(spec, a, b, precision):
         return half_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
-    product = functools.partial(jnp.einsum, spec, precision=precision, out_sharding=out_sharding)
-    if a.dtype.itemsize >= 4:
-        return product(a, b)
-
-    def widened(a: Array, b: Array) -> Array:
-        return product(a, b, preferred_element_type=jnp.float32).astype(a.dtype)
-
-    # XLA on a CPU sums in the result's type. Accelerators always sum in float32, and would pay for
-    # a wide result with memory traffic, and with float32 operands in the gradients.
-    return jax.lax.platform_dependent(a, b, cpu=widened, default=product)
-
-
-def unmerged(gradient: Array, operand: Array) -> Array:
-    """The gates' gradient, hidden so that XLA does not join the products for W's and for R's.
-
-    It would copy x and the operand into one array, which costs a large layer more than it gains.
-    """
-    if gradient.dtype.itemsize > 2 or not is_plain(operand):
-        return gradient
-    *_, directions, depth = operand.shape
-    large = depth >= _DEEP and operand.size >= _MANY_POSITIONS * directions * depth
-    return jax.lax.optimization_barrier(gradient) if large else gradient  # type: ignore[no-any-return]
+    if native and cuda_matmul.applies(spec, a, b):
+        return cuda_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
+    return Letters.parse(spec).summed_wide(a, b, precision=precision, out_sharding=out_sharding)
 
 
 def resized(array: Array, blocks: int, units: Any) -> Array:
