@@ -106,8 +106,8 @@ class Chunks:
     def _fitting(self, steps: int, copies: float) -> int:
         """A size that divides `steps` if one is near, so that there is no shorter chunk."""
         each = int(copies * self.step_bytes)
-        # Two chunks would save too little for the copies that they cost.
-        if steps * each <= (2 * _BYTES if steps <= _MOST_STEPS else _HARMLESS_BYTES):
+        # Two or three chunks would save too little for the copies that they cost.
+        if steps * each <= (3 * _BYTES if steps <= _MOST_STEPS else _HARMLESS_BYTES):
             return steps
         most = min(max(_BYTES // each, _FEWEST_STEPS), _MOST_STEPS)
         even = -(-steps // -(-steps // most))

@@ -1,9 +1,10 @@
 """The products around the time loop on CUDA, in the forms that XLA runs fastest.
 
 Left alone, it joins the gradients of W and R into one product, by copying x and h together, and it
-reads rows that are no multiple of 16 bytes at half the rate.
+reads rows that are no multiple of 16 bytes at under half the rate.
 """
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from jaxrnn._runtime import native
 
 _ROW_BYTES = 16
 _MANY_POSITIONS = 2048  # with fewer, one product beats two, and cuBLAS's workspace sets the peak
+_MANY_MULTIPLICATIONS = 10**9  # with fewer, padding gains only on rows that end within a word
+_WIDE = 256  # features, from which the gates' gradient is worth a padded copy
 _DEEP = 512  # features, below which a 16-bit layer gains by one product
 
 
@@ -23,8 +26,17 @@ def _is_cuda(platform: str) -> bool:
     return platform == "cuda" and not native.why_unavailable(platform)
 
 
-def _missing(features: int, dtype: Any) -> int:
-    return int(-features % (_ROW_BYTES // dtype.itemsize))
+def _padding(settings: Settings, a: Any, b: Any) -> dict[str, int]:
+    """How many zeros to add to the features, and to the columns of the gates' gradient."""
+    sizes, column, item = settings.letters.sizes(a, b), settings.gates[-1], a.dtype.itemsize
+    features = sizes[settings.features]
+    large = math.prod(sizes.values()) >= _MANY_MULTIPLICATIONS
+    wanted = {
+        settings.features: large or features * item % 4,
+        column: large and features >= _WIDE and settings.features in settings.letters.out,
+    }
+    missing = {c: -sizes[c] % (_ROW_BYTES // item) for c in wanted if wanted[c]}
+    return {c: count for c, count in missing.items() if count}
 
 
 def _is_apart(settings: Settings, a: Any, b: Any) -> bool:
@@ -34,25 +46,23 @@ def _is_apart(settings: Settings, a: Any, b: Any) -> bool:
 
 
 def product(settings: Settings, a: Array, b: Array, **options: Any) -> Array:
-    """`einsum`, with the features padded if need be."""
-    letters, letter = settings.letters, settings.features
-    features = letters.sizes(a, b)[letter]
-    missing = _missing(features, a.dtype)
-    of_weights = {letter, settings.gates[-1]} <= set(letters.out)
-    # This also keeps the forward pass's padded copies from serving the gradients, and so from
-    # living through the peak of memory.
-    if (missing and letter in letters.out) or (of_weights and _is_apart(settings, a, b)):
-        a, b = lax.optimization_barrier((a, b))
-    if not missing:
-        return letters.einsum(a, b, **options)
+    """`einsum`, of padded operands if need be."""
+    letters, sizes = settings.letters, settings.letters.sizes(a, b)
+    padding = _padding(settings, a, b)
 
-    def padded(array: Array, own: str) -> Any:
-        if letter not in own:
+    def padded(array: Array, own: str, has_features: bool) -> Any:
+        if (settings.features in own) != has_features or not padding.keys() & set(own):
             return array
-        return lax.optimization_barrier(jnp.pad(array, [(0, missing * (c == letter)) for c in own]))
+        return lax.optimization_barrier(jnp.pad(array, [(0, padding.get(c, 0)) for c in own]))
 
-    result = letters.einsum(padded(a, letters.a), padded(b, letters.b), **options)
-    return result[tuple(slice(features if c == letter else None) for c in letters.out)]
+    # The three gradients share one copy of the gates' gradient. Past the barrier they share nothing
+    # with each other, or with the forward pass, whose copies would live through the peak of memory.
+    a, b = padded(a, letters.a, False), padded(b, letters.b, False)
+    apart = settings.gates[-1] in letters.out and _is_apart(settings, a, b)
+    if settings.features in letters.out and (padding or apart):
+        a, b = lax.optimization_barrier((a, b))
+    result = letters.einsum(padded(a, letters.a, True), padded(b, letters.b, True), **options)
+    return result[tuple(slice(sizes[c]) for c in letters.out)]
 
 
 def applies(spec: str, a: Array, b: Array) -> bool:
@@ -60,9 +70,7 @@ def applies(spec: str, a: Array, b: Array) -> bool:
     platform = native.platform_of(native.default_device())
     if not _is_cuda(platform) or a.dtype != b.dtype or not is_plain(a, b):
         return False
-    settings = Settings.of_layer(spec, None)
-    many = settings.positions(a, b) >= _MANY_POSITIONS
-    return many and (_missing(a.shape[-1], a.dtype) > 0 or _is_apart(settings, a, b))
+    return Settings.of_layer(spec, None).positions(a, b) >= _MANY_POSITIONS
 
 
 def matmul(spec: str, a: Array, b: Array, precision: Any) -> Any:

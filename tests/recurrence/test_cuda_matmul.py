@@ -26,6 +26,8 @@ def as_on_a_gpu(monkeypatch):
 @pytest.fixture
 def at_any_size(monkeypatch):
     monkeypatch.setattr(cuda_matmul, "_MANY_POSITIONS", 1)
+    monkeypatch.setattr(cuda_matmul, "_MANY_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(cuda_matmul, "_WIDE", 1)
 
 
 def lowered(dtype, positions, features, hidden):
@@ -68,11 +70,18 @@ def test_a_large_layer_does_not_copy_x_and_h_together(dtype, hidden):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "positions", "sizes"),
-    [("bfloat16", 2048, {40, 56}), ("float32", 2048, {36, 52}), ("bfloat16", 1024, {35, 50})],
+    ("dtype", "positions", "features", "hidden", "sizes"),
+    [
+        ("bfloat16", 8192, 300, 257, {304, 264, 1028, 1032}),  # x·W writes the gates as they are
+        ("float32", 8192, 250, 250, {252, 1000}),
+        ("bfloat16", 1024, 650, 650, {650, 2600}),
+        ("bfloat16", 8192, 100, 100, {100, 400}),
+        ("bfloat16", 8192, 99, 100, {104, 100, 400}),
+    ],
 )
-def test_many_rows_are_padded_to_16_bytes(dtype, positions, sizes):
-    assert sizes_in_products(lowered(dtype, positions, 35, 50)) & set(range(33, 60)) == sizes
+def test_rows_are_padded_to_16_bytes_where_that_gains(dtype, positions, features, hidden, sizes):
+    found = sizes_in_products(lowered(dtype, positions, features, hidden))
+    assert {size for size in found if size > 64} - {positions // 16} == sizes
 
 
 @pytest.mark.usefixtures("at_any_size")
@@ -89,7 +98,7 @@ def test_a_padded_stack_is_right(layer, real):
 @pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
 def test_under_vmap(axes):
     rng = np.random.default_rng(0)
-    x, w, d = (rng.normal(size=(3, *s)) for s in [(6, 5, 9), (9, 2, 40), (6, 5, 2, 40)])
+    x, w, d = (rng.normal(size=(3, *s)) for s in [(6, 5, 9), (9, 2, 41), (6, 5, 2, 41)])
     given = [np.float32(a[0] if axis is None else a) for a, axis in zip((x, w), axes, strict=True)]
     x, w = (np.broadcast_to(g, a.shape) for g, a in zip(given, (x, w), strict=True))
     d = np.float32(d)
@@ -120,4 +129,4 @@ def test_the_precision_is_that_of_the_call():
 @pytest.mark.gpu
 @pytest.mark.parametrize("real", ["bfloat16", "float32"])
 def test_a_large_layer_of_odd_sizes_is_right(real):
-    make_problem(real=real, hidden=650, inputs=301, batch=256, steps=8).check()
+    make_problem("gru", real=real, hidden=650, inputs=301, batch=256, steps=8).check()
