@@ -18,7 +18,7 @@ from jaxrnn._runtime import native
 _ROW_BYTES = 16
 _MANY_POSITIONS = 2048  # with fewer, one product beats two, and cuBLAS's workspace sets the peak
 _MANY_MULTIPLICATIONS = 10**9  # with fewer, padding gains only on rows that end within a word
-_WIDE = 256  # features, from which the gates' gradient is worth a padded copy
+_WIDE = 256  # features, from which a 16-bit gradient of the gates is worth a padded copy
 _DEEP = 512  # features, below which a 16-bit layer gains by one product
 
 
@@ -29,11 +29,11 @@ def _is_cuda(platform: str) -> bool:
 def _padding(settings: Settings, a: Any, b: Any) -> dict[str, int]:
     """How many zeros to add to the features, and to the columns of the gates' gradient."""
     sizes, column, item = settings.letters.sizes(a, b), settings.gates[-1], a.dtype.itemsize
-    features = sizes[settings.features]
+    features, out = sizes[settings.features], settings.letters.out
     large = math.prod(sizes.values()) >= _MANY_MULTIPLICATIONS
     wanted = {
         settings.features: large or features * item % 4,
-        column: large and features >= _WIDE and settings.features in settings.letters.out,
+        column: large and item == 2 and features >= _WIDE and settings.features in out,
     }
     missing = {c: -sizes[c] % (_ROW_BYTES // item) for c in wanted if wanted[c]}
     return {c: count for c, count in missing.items() if count}

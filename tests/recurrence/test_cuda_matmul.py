@@ -74,6 +74,7 @@ def test_a_large_layer_does_not_copy_x_and_h_together(dtype, hidden):
     [
         ("bfloat16", 8192, 300, 257, {304, 264, 1028, 1032}),  # x·W writes the gates as they are
         ("float32", 8192, 250, 250, {252, 1000}),
+        ("float32", 8192, 300, 257, {300, 260, 1028}),
         ("bfloat16", 1024, 650, 650, {650, 2600}),
         ("bfloat16", 8192, 100, 100, {100, 400}),
         ("bfloat16", 8192, 99, 100, {104, 100, 400}),
