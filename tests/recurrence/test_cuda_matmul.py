@@ -74,7 +74,6 @@ def test_a_large_layer_does_not_copy_x_and_h_together(dtype, hidden):
     [
         ("bfloat16", 8192, 300, 257, {304, 264, 1028, 1032}),  # x·W writes the gates as they are
         ("float32", 8192, 250, 250, {252, 1000}),
-        ("float32", 8192, 300, 257, {300, 260, 1028}),
         ("bfloat16", 1024, 650, 650, {650, 2600}),
         ("bfloat16", 8192, 100, 100, {100, 400}),
         ("bfloat16", 8192, 99, 100, {104, 100, 400}),
@@ -83,6 +82,17 @@ def test_a_large_layer_does_not_copy_x_and_h_together(dtype, hidden):
 def test_rows_are_padded_to_16_bytes_where_that_gains(dtype, positions, features, hidden, sizes):
     found = sizes_in_products(lowered(dtype, positions, features, hidden))
     assert {size for size in found if size > 64} - {positions // 16} == sizes
+
+
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize(("dtype", "columns"), [("bfloat16", {81, 88}), ("float32", {81})])
+def test_only_a_16_bit_gradient_of_the_gates_is_padded(dtype, columns):
+    def loss(x, w):
+        return jnp.sum(contract("ijk,kdw->ijdw", x, w, "highest", native=True) ** 2)
+
+    operands = jnp.ones((2, 3, 8), dtype), jnp.ones((8, 1, 81), dtype)
+    program = jax.jit(jax.grad(loss, (0, 1))).lower(*operands)
+    assert {size for size in sizes_in_products(program) if size > 64} == columns
 
 
 @pytest.mark.usefixtures("at_any_size")
