@@ -8,11 +8,13 @@ from pathlib import Path
 import jaxrnn
 
 PACKAGE = Path(jaxrnn.__file__).parent
+# A checkout may have borrowed its extension modules from another folder.
+PATH = os.pathsep.join(str(Path(folder).parent) for folder in jaxrnn.__path__)
 
 
 def start(*arguments, cwd=None, **environment):
     """Python, where it finds the jaxrnn under test after any in `cwd`. None unsets a variable."""
-    merged = {**os.environ, "PYTHONPATH": PACKAGE.parent, **environment}
+    merged = {**os.environ, "PYTHONPATH": PATH, **environment}
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,

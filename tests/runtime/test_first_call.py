@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import BACKWARD, FORWARD, assert_close, make_problem
-from processes import PACKAGE, python
+from processes import PATH, python
 
 pytestmark = pytest.mark.gpu
 
@@ -20,7 +20,7 @@ arguments = (*problem.arguments, problem.cotangents)
 
 @pytest.fixture
 def run(tmp_path):
-    path = f"{PACKAGE.parent}:{Path(__file__).parents[1]}"
+    path = f"{PATH}:{Path(__file__).parents[1]}"
     usual = {"PYTHONPATH": path, "JAXRNN_CACHE_DIR": tmp_path / "cache"}
     return lambda script, **more: python("-c", PREAMBLE + script, **usual | more).stdout
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import pytest
 from kernel_shapes import DIRECT_SHAPES
-from processes import PACKAGE, python
+from processes import PATH, python
 
 HERE = Path(__file__).parent
 PREAMBLE = """
@@ -43,7 +43,7 @@ def on_fake(driver_folder, tmp_path, nvrtc):
     def run(script, **settings):
         usual = {
             "LD_LIBRARY_PATH": f"{driver_folder}:{Path(nvrtc).parent}",
-            "PYTHONPATH": f"{PACKAGE.parent}:{HERE}",
+            "PYTHONPATH": f"{PATH}:{HERE}",
             "JAX_PLATFORMS": "cpu",
             "JAXRNN_CACHE_DIR": tmp_path / "cache",
             "FAKE_SM": 90,
