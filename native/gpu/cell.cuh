@@ -78,18 +78,26 @@ constexpr ProductShape product_in(int phase) {
   return Cell::product(Cell::kBackward ? Cell::sizes().products - 1 - phase : phase);
 }
 
-// What unit `from` of an operand adds to a gate of unit `to`; null where that is zero.
+// The address stands apart from the test, so that neighbouring weights share its arithmetic.
+template <class Real>
+struct FoundWeight {
+  const Real* address;
+  bool exists;  // or else it is zero, and the address is not to be read
+};
+
+// What unit `from` of an operand adds to a gate of unit `to`.
 template <class Cell, class Real>
-__device__ __forceinline__ const Real* find_weight(const Arrays& a, int64_t hidden, int64_t group,
-                                                   int from, int gate, int to) {
-  const Real* found = nullptr;
+__device__ __forceinline__ FoundWeight<Real> find_weight(const Arrays& a, int64_t hidden,
+                                                         int64_t group, int from, int gate,
+                                                         int to) {
+  FoundWeight<Real> found{};
   for_indices<Cell::sizes().products>([&](auto k) {
     constexpr ProductShape kShape = Cell::product(decltype(k)::value);
+    if (k.value > 0 && !kShape.has(gate)) return;
     const int64_t rows = kShape.rows(hidden), units = kShape.units(hidden);
-    if (kShape.has(gate) && from < rows && to < units) {
-      found = static_cast<const Real*>(a.recurrent[k.value]) + group * rows * kShape.gates * units +
-              ((from * kShape.gates + gate - kShape.first_gate) * units + to);
-    }
+    const int64_t line = (group * rows + from) * kShape.gates + gate - kShape.first_gate;
+    found = {static_cast<const Real*>(a.recurrent[k.value]) + (line * units + to),
+             kShape.has(gate) && from < rows && to < units};
   });
   return found;
 }

@@ -14,8 +14,9 @@ Failure prepare_wave(const Module& module, const TensorLaunch& call, const Layou
     const int64_t packets = call.items * layout.ring_packets(blocks, call.plan.tiles);
     return clear_memory(call.ring, packets * kPacketBytes, stream);
   }
-  const Geometry geometry{int64_t{call.new_groups()} * blocks * Layout::kProductWarps,
-                          32 * layout.fragments() / fragments_a_packer(layout.fragments())};
+  const Packing packing(layout, blocks);
+  const int64_t holders = int64_t{call.new_groups()} * blocks * Layout::kProductWarps;
+  const Geometry geometry{holders * packing.parts, 32 * packing.warps()};
   return launch_kernel(module, "tensor_pack", geometry, stream, &call);
 }
 

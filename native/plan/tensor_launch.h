@@ -32,8 +32,20 @@ constexpr int64_t weight_packets(const Layout& layout, int blocks) {
          round_up(warps * int64_t{sizeof(float)} / kPacketBytes, 8);
 }
 
-// The warps of a packing block each take this many of a panel's fragments.
-constexpr int fragments_a_packer(int fragments) { return ceil_div(fragments, 32); }
+// How the blocks of `tensor_pack` share the fragments of one product warp.
+struct Packing {
+  int parts;      // blocks: only one, if the fragments have a scale to agree on
+  int fragments;  // in a part
+  int each;       // for one of its warps: several, to share the arithmetic of their addresses
+
+  template <class Layout>
+  constexpr Packing(const Layout& layout, int blocks)
+      : parts(layout.scaled ? 1 : layout.panels(blocks)),
+        fragments(layout.panels(blocks) / parts * layout.fragments()),
+        each(std::max<int>(ceil_div(fragments, 32), blocks > 1 ? 4 : 2)) {}
+
+  constexpr int warps() const { return ceil_div(fragments, each); }
+};
 
 struct TensorLaunch {
   Problem problem;

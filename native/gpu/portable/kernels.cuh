@@ -47,9 +47,9 @@ extern "C" __global__ void __launch_bounds__(kPortableThreads)
       const int output = worker % plan.quads * kPatchSide + n;
       const int row = p.backward ? output : input, column = p.backward ? input : output;
       const int gate = column / plan.units, unit = first_unit + column % plan.units;
-      if (const Real* weight =
-              find_weight<chosen::Cell, Real>(a, p.hidden, block / plan.team, row, gate, unit))
-        quad.at[n] = to_float(*weight);
+      const auto weight =
+          find_weight<chosen::Cell, Real>(a, p.hidden, block / plan.team, row, gate, unit);
+      if (weight.exists) quad.at[n] = to_float(*weight.address);
     }
     packed[i] = quad;
   }

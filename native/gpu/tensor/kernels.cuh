@@ -37,7 +37,7 @@ extern "C" __global__ __launch_bounds__(ChosenTeam::kBlockThreads, 1) void JAXRN
   play(ChosenTeam(call, shared_address(shared)));
 }
 
-extern "C" __global__ __launch_bounds__(1024, 1) void tensor_pack(
+extern "C" __global__ __launch_bounds__(kPackingThreads<ChosenTeam>, 1) void tensor_pack(
     const __grid_constant__ TensorLaunch call) {
   if (JAXRNN_ORDERED && call.order.passes_over()) return;
   pack_weights<ChosenTeam>(call);

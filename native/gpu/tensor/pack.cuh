@@ -12,7 +12,7 @@ struct Weight {
 
 // One lane's packet of a fragment. Its value i lies in the MMA's row `lane / 4 + 8 * lower(i)`.
 struct FragmentPlace {
-  int blocks, block, warp, panel, fragment, lane;
+  int blocks, block, warp, fragment, lane;  // fragments are counted through the panels
 
   static JAXRNN_DEVICE int lower(int i) { return i / 2 % 2; }
   JAXRNN_DEVICE int depth(int i) const { return lane % 4 * 2 + i % 2 + i / 4 * 8; }
@@ -30,7 +30,7 @@ struct FragmentPlace {
       for_indices<T::kPhases>([&](auto product) {
         constexpr ProductShape kShape = T::Cell::product(decltype(product)::value);
         constexpr int kFirst = T::layout().fragments_before(decltype(product)::value, T::blocks);
-        const int f = panel * T::layout().fragments() + fragment - kFirst;
+        const int f = fragment - kFirst;
         if (product.value > 0 && f < 0) return;
         w = T::kBackward ? backward(T::layout(), kShape.gates, f, i)
                          : forward(T::layout(), kShape.gates, f, i);
@@ -68,15 +68,13 @@ struct FragmentPlace {
   }
 
   JAXRNN_DEVICE Weight forward(const BulkLayout& l, int i) const {
-    const int step = panel * l.fragments() + fragment;
-    return {step * 16 + depth(i), warp, block * l.units + lane / 4 * 2 + lower(i)};
+    return {fragment * 16 + depth(i), warp, block * l.units + lane / 4 * 2 + lower(i)};
   }
 
   JAXRNN_DEVICE Weight backward(const BulkLayout& l, int i) const {
-    const int step = panel * l.fragments() + fragment, source = step / l.gates;
-    const int member = block % l.squad;
+    const int source = fragment / l.gates, member = block % l.squad;
     return {(block - member + warp) * l.units + lane / 4 * 2 + lower(i),
-            source < l.sources(blocks) ? step % l.gates : l.gates,
+            source < l.sources(blocks) ? fragment % l.gates : l.gates,
             (member * l.sources(blocks) + source) * l.units + depth(i)};
   }
 
@@ -93,60 +91,92 @@ struct FragmentPlace {
   }
 };
 
-// One block packs what one warp of T's loop holds. They also clear the ring.
+// Which packet a lane makes in one of the *passes* of a packing block's warps.
+//
+// A load costs more for each cache line that it meets. Backward, a fragment has a few weights
+// from each of many lines, so a warp takes the same quarter of four fragments that share those.
+template <class T>
+struct PackedPlace {
+  // From a fragment to the one with the next units of the same lines, for four gates.
+  static constexpr int kApart = T::layout().bulk() || T::layout().wide() ? 4
+                                : T::layout().direct && T::blocks == 1   ? 1
+                                                                         : 2;
+  static constexpr bool kInQuarters = T::kBackward && T::layout().fragments() % (4 * kApart) == 0;
+
+  uint32_t fragment, lane;
+
+  JAXRNN_DEVICE PackedPlace(uint32_t pass, uint32_t own) : fragment(pass), lane(own) {
+    if constexpr (kInQuarters) {
+      fragment = (pass / (4 * kApart) * 4 + own / 8) * kApart + pass / 4 % kApart;
+      lane = pass % 4 * 8 + own % 8;
+    }
+  }
+};
+
+template <class T>
+constexpr int kPackingThreads = 32 * Packing(T::layout(), T::blocks).warps();
+
+// One block packs what one warp of T's loop holds, or a part of it. They also clear the ring.
 template <class T>
 JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   using Real = typename T::Real;
   constexpr auto kLayout = T::layout();
-  constexpr int kHolders = T::Layout::kProductWarps,
-                kEach = fragments_a_packer(kLayout.fragments());
-  constexpr int kPackers = kLayout.fragments() / kEach, kPieces = kLayout.panels(T::blocks) * kEach;
-  constexpr int kAllHolders = T::blocks * kHolders;
-  const int holder = blockIdx.x % kAllHolders, thread = threadIdx.x;
-  const int64_t group = call.first_new_group() + blockIdx.x / kAllHolders;
+  constexpr Packing kPacking(kLayout, T::blocks);
+  constexpr uint32_t kParts = kPacking.parts, kFragments = kPacking.fragments,
+                     kPackers = kPacking.warps(), kHolders = T::Layout::kProductWarps,
+                     kAllHolders = T::blocks * kHolders;
+  constexpr int kEach = kPacking.each;
+  // Remainders of unsigned numbers tell the compiler their range, which it needs to fold the rest.
+  const uint32_t first = blockIdx.x % kParts * kFragments,
+                 holder = blockIdx.x / kParts % kAllHolders, warp = threadIdx.x / 32 % kPackers,
+                 lane = threadIdx.x % 32;
+  const int64_t group = call.first_new_group() + blockIdx.x / (kParts * kAllHolders);
 
-  float values[kPieces][8];
+  float values[kEach][8];
   uint32_t largest = 0;
-  for_each<kPieces>([&](int piece) {
-    const FragmentPlace place{T::blocks,
-                              holder / kHolders,
-                              holder % kHolders,
-                              piece / kEach,
-                              piece % kEach * kPackers + thread / 32,
-                              thread % 32};
+  for_each<kEach>([&](int n) {
+    const uint32_t pass = n * kPackers + warp;
+    const PackedPlace<T> own(pass, lane);
+    const FragmentPlace place{T::blocks, int(holder / kHolders), int(holder % kHolders),
+                              int(first + own.fragment), int(own.lane)};
     for_each<8>([&](int i) {
       const Weight w = place.weight<T>(i);
-      const Real* weight =
+      const auto weight =
           find_weight<typename T::Cell, Real>(call.arrays, T::hidden, group, w.from, w.gate, w.to);
-      values[piece][i] = from_bits<Real>(load_bits_if<Real>(weight != nullptr, weight));
-      largest = max(largest, magnitude(values[piece][i]));
+      values[n][i] =
+          from_bits<Real>(load_bits_if<Real>(weight.exists && pass < kFragments, weight.address));
+      largest = max(largest, magnitude(values[n][i]));
     });
   });
 
   Packet* packed = static_cast<Packet*>(call.weights) + group * weight_packets(kLayout, T::blocks);
   float scale = 1;
   if constexpr (T::kScaled) {
-    __shared__ uint32_t maxima[32];
+    __shared__ uint32_t maxima[kPackers];
     largest = largest_of_lanes<32>(largest);
-    if (thread % 32 == 0) maxima[thread / 32] = largest;
+    if (lane == 0) maxima[warp] = largest;
     __syncthreads();
-    const Scale s(largest_of_lanes<32>(maxima[thread % kPackers]));
+    const Scale s(largest_of_lanes<32>(maxima[lane % kPackers]));
     scale = s.apply();
-    if (thread == 0)
-      reinterpret_cast<float*>(packed + kAllHolders * kPieces * 32 * kPackers)[holder] = s.undo();
+    if (threadIdx.x == 0)
+      reinterpret_cast<float*>(packed + kAllHolders * kFragments * 32)[holder] = s.undo();
   }
-  for_each<kPieces>([&](int piece) {
+  packed += (holder * kParts * kFragments + first) * 32;
+  for_each<kEach>([&](int n) {
+    const uint32_t pass = n * kPackers + warp;
+    const PackedPlace<T> own(pass, lane);
     const auto word = [&](int i) {
-      return pack_pair<typename T::Operand>(scale * values[piece][2 * i],
-                                            scale * values[piece][2 * i + 1]);
+      return pack_pair<typename T::Operand>(scale * values[n][2 * i], scale * values[n][2 * i + 1]);
     };
-    packed[(holder * kPieces + piece) * 32 * kPackers + thread] = {word(0), word(1), word(2),
-                                                                   word(3)};
+    if (pass < kFragments)
+      packed[own.fragment * 32 + own.lane] = {word(0), word(1), word(2), word(3)};
   });
 
   const int64_t ring = call.items * kLayout.ring_packets(T::blocks, call.plan.tiles);
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + thread; i < ring;
-       i += int64_t{gridDim.x} * blockDim.x) {
+  constexpr int64_t kBlockThreads = kPackingThreads<T>;
+#pragma unroll 1
+  for (int64_t i = blockIdx.x * kBlockThreads + threadIdx.x; i < ring;
+       i += gridDim.x * kBlockThreads) {
     static_cast<Packet*>(call.ring)[i] = {};
   }
 }

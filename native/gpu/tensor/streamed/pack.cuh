@@ -94,8 +94,8 @@ class SlabPacker {
       });
     } else {
       for_each<8>([&](int i) {
-        const Real* weight = slab_.find(call_.arrays, group_, piece, stage, i);
-        values[i] = from_bits<Real>(load_bits_if<Real>(wanted && weight, weight));
+        const auto weight = slab_.find(call_.arrays, group_, piece, stage, i);
+        values[i] = from_bits<Real>(load_bits_if<Real>(wanted && weight.exists, weight.address));
       });
     }
   }

@@ -83,8 +83,8 @@ class Slab {
   }
 
   // The piece's weight i; null where that is zero.
-  JAXRNN_DEVICE const typename T::Real* find(const Arrays& arrays, int64_t group, Piece<T> piece,
-                                             uint32_t stage, int i) const {
+  JAXRNN_DEVICE FoundWeight<typename T::Real> find(const Arrays& arrays, int64_t group,
+                                                   Piece<T> piece, uint32_t stage, int i) const {
     const auto at = [&](int from, int of_gate, int to) {
       return find_weight<typename T::Cell, typename T::Real>(arrays, kHidden, group, from, of_gate,
                                                              to);

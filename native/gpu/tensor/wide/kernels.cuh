@@ -56,7 +56,7 @@ extern "C" __global__ __launch_bounds__(ChosenBlock::kBlockThreads, 1) void JAXR
   play_wide(ChosenBlock(call, shared_address(shared)));
 }
 
-extern "C" __global__ __launch_bounds__(1024, 1) void tensor_pack(
+extern "C" __global__ __launch_bounds__(kPackingThreads<ChosenBlock>, 1) void tensor_pack(
     const __grid_constant__ TensorLaunch call) {
   pack_weights<ChosenBlock>(call);
 }
