@@ -16,6 +16,7 @@ from jaxrnn._recurrence.matmul import Matmul, Settings, is_plain
 from jaxrnn._runtime import native
 
 _ROW_BYTES = 16
+_LONG_ROW, _LONG_ROW_BYTES = 256, 64  # a long row that is copied anyway gains by a rounder size
 _MANY_POSITIONS = 2048  # with fewer, one product beats two, and cuBLAS's workspace sets the peak
 _MANY_MULTIPLICATIONS = 10**9  # with fewer, padding gains only on rows that end within a word
 _WIDE = 256  # features, from which a 16-bit gradient of the gates is worth a padded copy
@@ -35,8 +36,11 @@ def _padding(settings: Settings, a: Any, b: Any) -> dict[str, int]:
         settings.features: large or features * item % 4,
         column: large and item == 2 and features >= _WIDE and settings.features in out,
     }
-    missing = {c: -sizes[c] % (_ROW_BYTES // item) for c in wanted if wanted[c]}
-    return {c: count for c, count in missing.items() if count}
+    odd = {c: sizes[c] for c in wanted if wanted[c] and sizes[c] * item % _ROW_BYTES}
+    return {
+        c: -size % ((_LONG_ROW_BYTES if size >= _LONG_ROW else _ROW_BYTES) // item)
+        for c, size in odd.items()
+    }
 
 
 def _is_apart(settings: Settings, a: Any, b: Any) -> bool:

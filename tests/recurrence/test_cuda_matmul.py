@@ -72,14 +72,15 @@ def test_a_large_layer_does_not_copy_x_and_h_together(dtype, hidden):
 @pytest.mark.parametrize(
     ("dtype", "positions", "features", "hidden", "sizes"),
     [
-        ("bfloat16", 8192, 300, 257, {304, 264, 1028, 1032}),  # x·W writes the gates as they are
+        ("bfloat16", 8192, 300, 257, {320, 288, 1028, 1056}),  # x·W writes the gates as they are
+        ("bfloat16", 8192, 264, 258, {264, 288, 1032}),
         ("float32", 8192, 250, 250, {252, 1000}),
         ("bfloat16", 1024, 650, 650, {650, 2600}),
         ("bfloat16", 8192, 100, 100, {100, 400}),
         ("bfloat16", 8192, 99, 100, {104, 100, 400}),
     ],
 )
-def test_rows_are_padded_to_16_bytes_where_that_gains(dtype, positions, features, hidden, sizes):
+def test_odd_rows_are_padded_where_that_gains(dtype, positions, features, hidden, sizes):
     found = sizes_in_products(lowered(dtype, positions, features, hidden))
     assert {size for size in found if size > 64} - {positions // 16} == sizes
 
