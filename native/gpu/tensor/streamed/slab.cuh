@@ -82,7 +82,7 @@ class Slab {
     return static_cast<const typename T::Real*>(arrays.recurrent[0]) + group * kHidden * kRow;
   }
 
-  // The piece's weight i; null where that is zero.
+  // The piece's weight i.
   JAXRNN_DEVICE FoundWeight<typename T::Real> find(const Arrays& arrays, int64_t group,
                                                    Piece<T> piece, uint32_t stage, int i) const {
     const auto at = [&](int from, int of_gate, int to) {
