@@ -16,12 +16,19 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 Arrays = Sequence[Any]
 Bind = Callable[[JaxprEqn, Arrays], Arrays]
+# (reason, the scan's operands) -> all of its results. It runs a loop as written, with a record of
+# the reason for `explain`. It neither warns nor raises, so it may be called under any later trace.
+Stay = Callable[[str, Arrays], Arrays]
 
 _LIBRARIES = frozenset({"jax", "jaxlib", "jaxrnn", "flax", "haiku", "equinox", "keras"})
 
 
 class Obstacle(Exception):
     """Why a loop stays as written, in the user's terms."""
+
+
+class Slower(Obstacle):
+    """The kernels could run the loop, but it would take more time or memory than as written."""
 
 
 def replaced(values: Arrays, some: Mapping[int, Any]) -> list[Any]:

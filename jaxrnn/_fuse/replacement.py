@@ -10,7 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
-from jaxrnn._core.jaxprs import Bind, Obstacle
+from jaxrnn._core.jaxprs import Bind, Obstacle, Stay
 from jaxrnn._fuse import memory
 from jaxrnn._fuse.loop import Loop
 from jaxrnn._fuse.simplify import SimpleGraph
@@ -43,6 +43,7 @@ def replacement(
     backward: bool,
     chunk_size: int | None,
     options: dict[str, Any],
+    stay: Stay,
 ) -> Any:
     """From the scan's operands to its `used` results. `bind` runs what moves out of the loop."""
     _check(loop, options["implementation"])

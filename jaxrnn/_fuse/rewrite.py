@@ -1,6 +1,7 @@
 """Runs a jaxpr with each recurrent loop in it taken by the kernels, or left with its reason."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,6 +85,7 @@ class Rewriter:
     in_rule: bool = False  # of a custom_vjp, where the user cannot move `fuse`
     depth: int = 0
     veto: str | None = None  # why no loop here can be taken
+    lenient: bool = False  # a loop that is left is no error, even under "native"
 
     replace = dataclasses.replace
 
@@ -140,7 +142,7 @@ class Rewriter:
             return jaxprs.bind(eqn, operands)
 
     def _noted(self, left: _Left, operands: Arrays, at: int, excused: bool = False) -> list[Any]:
-        if self.implementation == "native" and not excused:
+        if self.implementation == "native" and not (excused or self.lenient):
             raise left.error()
         return [tag(x, left, None) if i == at else x for i, x in enumerate(operands)]
 
@@ -170,9 +172,18 @@ class Rewriter:
         left = _Left(reason, self.source)
         self.findings.passed_over = left if outer else self.findings.passed_over
         self.findings.decided |= loop.length == 0
+        return self._as_written(loop, left, operands, outer or loop.length == 0)
+
+    def _as_written(self, loop: Loop, left: _Left, operands: Arrays, excused: bool) -> Arrays:
         # On an input: under `grad`, nothing may need the loop's result as it was.
         at = loop.first + max(loop.recurrent, key=lambda i: len(loop.cycle(1 << i).products))
-        return self._enter(loop.eqn, self._noted(left, operands, at, outer or loop.length == 0))
+        return self._enter(loop.eqn, self._noted(left, operands, at, excused))
+
+    def _stay(self, loop: Loop, reason: str, operands: Arrays) -> Arrays:
+        """A `Stay`. The call of `fuse` may be over by now, so nothing is reported to it."""
+        detached = self.replace(findings=Findings(lambda source: None), lenient=True)
+        with jax.named_scope(_DONE):
+            return detached._as_written(loop, _Left(reason, self.source), operands, True)
 
     def _take(self, loop: Loop, operands: Arrays, used: Sequence[bool]) -> Arrays:
         if self.implementation == "xla" or self.veto:
@@ -180,7 +191,10 @@ class Rewriter:
         options = {"implementation": self.implementation, "source": self.source}
         # Traced apart first, so that whatever goes wrong leaves nothing behind.
         try:
-            closed = replacement(loop, used, self.apply, self.backward, self.chunk_size, options)
+            stay = functools.partial(self._stay, loop)
+            closed = replacement(
+                loop, used, self.apply, self.backward, self.chunk_size, options, stay
+            )
         except (Obstacle, UnsupportedCell, NotFused):
             raise
         except Exception as error:
