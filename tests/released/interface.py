@@ -27,6 +27,8 @@ def _parameters(function):
 
 
 def _signatures(name, value):
+    if inspect.isclass(value) and issubclass(value, Exception):
+        return {name: []}
     if not inspect.isclass(value) or issubclass(value, tuple):
         return {name: _parameters(value)}
     ours = [vars(base) for base in value.__mro__ if base.__module__.startswith("jaxrnn")]

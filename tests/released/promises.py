@@ -1,27 +1,28 @@
-"""Holds the code to the files in `version_1/`."""
+"""Holds the code to the files that each format version wrote."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 from helpers import assert_close, tolerance
 from released import interface, programs
-from released.programs import FIXTURES
 
-INTERFACE = json.loads((FIXTURES / "interface.json").read_text())
+FOLDERS = sorted(Path(__file__).parent.glob("version_*"))
+INTERFACES = [json.loads((folder / "interface.json").read_text()) for folder in FOLDERS]
 
 
-def assert_as_released(name, results):
+def assert_as_released(name, results, fixtures=programs.FIXTURES):
     actual = programs.by_path(name, results)
-    with np.load(FIXTURES / "results.npz") as stored:
+    with np.load(fixtures / "results.npz") as stored:
         expected = {path: stored[path] for path in stored if path.startswith(f"{name}[")}
     assert {p: a.dtype for p, a in actual.items()} == {p: a.dtype for p, a in expected.items()}
     assert_close(actual, expected, tolerance("float32", "highest"))
 
 
 def assert_same_interface(module):
-    """Names and parameters stay, and new parameters are optional."""
+    """Every version's names and parameters stay, and new parameters are optional."""
     today = interface.describe(module)
-    for name, old in INTERFACE[module].items():
+    for name, old in (item for released in INTERFACES for item in released[module].items()):
         assert name in today
         placed = [p for p in old if p.startswith("POSITIONAL")]
         assert today[name][: len(placed)] == placed, name

@@ -9,20 +9,11 @@ import pickletools
 import jax
 import pytest
 from helpers import assert_same_bits
-from released import interface, programs
+from released import programs
 from released.programs import FIXTURES
-from released.promises import INTERFACE, assert_as_released, assert_same_interface
+from released.promises import assert_as_released
 
 import jaxrnn
-
-
-@pytest.mark.parametrize("module", ["jaxrnn", "jaxrnn.compat", "jaxrnn.convert"])
-def test_names_and_parameters_stay(module):
-    assert_same_interface(module)
-
-
-def test_a_record_keeps_its_fields():
-    assert interface.describe_record()[: len(INTERFACE["record"])] == INTERFACE["record"]
 
 
 @pytest.mark.parametrize("name", programs.LAYERS)
