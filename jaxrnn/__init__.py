@@ -5,6 +5,7 @@ import typing as _typing
 
 from jaxrnn._core.explain import explain
 from jaxrnn._fuse.functions import fuse, scan
+from jaxrnn._fuse.rewrite import NotFused
 from jaxrnn._layers.functions import gru, lstm, rnn
 from jaxrnn._layers.layer import Layer
 from jaxrnn._layers.params import LSTMState, Weights, init_gru, init_lstm, init_rnn
@@ -16,9 +17,13 @@ from jaxrnn._sequence.functions import (
     sequence_unpad,
 )
 
+# The build reads the package's version from this line. It is CHANGELOG.md's newest heading.
+__version__ = "0.2.0"
+
 __all__ = [
     "LSTMState",
     "Layer",
+    "NotFused",
     "Weights",
     "expanded_offsets",
     "explain",
@@ -37,7 +42,7 @@ __all__ = [
 ]
 
 # A pickle names these by their module, and only this one is sure to stay.
-for _stored in (LSTMState, Layer, Weights, gru, lstm, rnn):
+for _stored in (LSTMState, Layer, NotFused, Weights, gru, lstm, rnn):
     _stored.__module__ = __name__
 
 if _typing.TYPE_CHECKING:

@@ -1,6 +1,6 @@
 # Sourced by the scripts beside it. `set_up EXTRAS` makes a virtual environment with the JAX that
 # suits this machine's GPU, builds jaxrnn into it, and puts it on PATH. Later calls rebuild only
-# when the native sources have changed.
+# when the native sources or the version have changed.
 #
 #   JAXRNN_VENV   where the environment lives (default: .venv in the checkout)
 #   PYTHON        the interpreter to make it from (default: the first one from 3.11 on)
@@ -45,7 +45,8 @@ check_build_tools() {
 }
 
 source_digest() {
-  (cd "$root" && find CMakeLists.txt pyproject.toml cmake native -type f ! -name '*.pyc' |
+  (cd "$root" && grep '^__version__' jaxrnn/__init__.py &&
+    find CMakeLists.txt pyproject.toml cmake native -type f ! -name '*.pyc' |
     LC_ALL=C sort | xargs cksum) | cksum | cut -d' ' -f1
 }
 
