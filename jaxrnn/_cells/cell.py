@@ -41,11 +41,14 @@ class Cell(NamedTuple):
     gates: int  # blocks of H units in all products together, and in x·W
     # (products, gates, states, inputs) -> Stepped, where `gates` is x·W
     step: Callable[[Values, Values, Values, Values], tuple]
-    # (states, inputs) -> what the first product multiplies. None: the first state.
-    operand: Callable[[Values, Values], Array] | None = None
+    # (states, inputs) -> what the first product multiplies. None: the first state. It may give a
+    # list, of the operand and then of values that `step` finds after its own states.
+    operand: Callable[[Values, Values], Array | Values] | None = None
     shapes: tuple[Product, ...] | None = None  # None: one product gives all the gates
     sums: int = 0  # how many its step gives
     refusal: str | None = None  # why no kernel can run it, if that is known
+    # The gates whose product and x·W must be saved apart, since their sum may not fit `real`.
+    apart: frozenset[int] = frozenset()
 
     @property
     def products(self) -> tuple[Product, ...]:

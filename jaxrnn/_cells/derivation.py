@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 
 from jaxrnn._cells.bounds import Intervals
-from jaxrnn._cells.cell import Form
+from jaxrnn._cells.cell import Form, Stepped
 from jaxrnn._cells.graph import Graph, Node, ordered
 from jaxrnn._cells.tracing import trace
 
@@ -32,6 +33,24 @@ class Results(NamedTuple):
     operands: Nodes  # of the later products
 
 
+class Silent(NamedTuple):
+    """The positions of the states and of the outputs that no cotangent reaches.
+
+    Such a result must be left out of the derivative, and not given zeros: a slope that is NaN, or
+    a custom rule that adds a penalty, would make something of them.
+    """
+
+    states: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+    def applied(self, new: Stepped) -> Stepped:
+        states, outputs = (
+            [lax.stop_gradient(v) if i in silent else v for i, v in enumerate(values)]
+            for values, silent in zip(new, self, strict=False)
+        )
+        return new._replace(states=states, outputs=outputs)
+
+
 class Kept(NamedTuple):
     """What the backward pass needs of a step. The operands always are."""
 
@@ -50,12 +69,13 @@ class Step:
     joined: tuple[bool, ...]
     cotangents: Results
     gradients: Arguments | None
+    kept: Kept
 
-    @functools.cached_property
-    def kept(self) -> Kept:
-        products, _, states, _ = self.arguments
-        needed = {*states[: bool(products)], *ordered(jax.tree.leaves(self.gradients))}
-        return Kept(*(tuple(n in needed for n in nodes) for nodes in (products, states, self.sums)))
+
+def _kept(arguments: Arguments, sums: Nodes, gradients: Arguments | None) -> Kept:
+    products, _, states, _ = arguments
+    needed = {*states[: bool(products)], *ordered(jax.tree.leaves(gradients))}
+    return Kept(*(tuple(n in needed for n in nodes) for nodes in (products, states, sums)))
 
 
 def _joined(arguments: Arguments, roots: Iterable[Node]) -> list[bool]:
@@ -83,6 +103,7 @@ def _factored(g: Graph, roots: Nodes, cotangents: Nodes) -> Nodes:
 
     A time loop can then do that while it waits for the cotangent, and holds fewer numbers. Of two
     factors one must be bounded, or their product might overflow where the chain would not.
+    Only multiplications and sums are regrouped: a rule that clips or rounds ends a chain.
     """
     intervals, one = Intervals(), g.constant(1)
     linear = {node: (node, one) for node in cotangents}  # node -> (base, factor)
@@ -111,8 +132,12 @@ def _factored(g: Graph, roots: Nodes, cotangents: Nodes) -> Nodes:
 
 
 @functools.lru_cache(maxsize=256)
-def derive(form: Form, moving: tuple[bool, ...] | None) -> Step:
-    """`moving` says which of `form.inputs` need a gradient. With None, nothing does."""
+def derive(form: Form, moving: tuple[bool, ...] | None, silent: Silent | None = None) -> Step:
+    """`moving` says which of `form.inputs` need a gradient. With None, nothing does.
+
+    The forward pass saves its residuals before it is known which results are `silent`, so those
+    change only the gradients.
+    """
     g, acc, gates = Graph(form.acc), form.acc, form.cell.gates
 
     def leaves(op: str, count: int) -> Nodes:
@@ -131,7 +156,8 @@ def derive(form: Form, moving: tuple[bool, ...] | None) -> Step:
     types[0].inputs[form.vectors :] = [form.seen_as(i.dtype) for i in form.inputs]
 
     def step(given: Any) -> tuple[Results, Any]:
-        made: list[Any] = [[v.astype(acc) for v in values] for values in form.cell.run(*given)]
+        new = (silent or Silent()).applied(form.cell.run(*given))
+        made: list[Any] = [[v.astype(acc) for v in values] for values in new]
         return Results(*made[:-1]), made[-1]
 
     def differentiated(given: Arguments, d_results: Results) -> Any:
@@ -149,10 +175,33 @@ def derive(form: Form, moving: tuple[bool, ...] | None) -> Step:
 
     traced = trace(g, differentiated, (arguments, cotangents), types)
     roots, structure = jax.tree.flatten(traced)
-    joined = _joined(arguments, roots)
-    if gradients := traced[2]:
+    whole = derive(form, moving) if silent else None
+    joined = list(whole.joined) if whole else _joined(arguments, roots)
+    if not whole and (gradients := traced[2]):
         joined = [j and p is x for j, p, x in zip(joined, *gradients[:2], strict=True)]
+        joined = [j and k not in form.cell.apart for k, j in enumerate(joined)]
     dropped = {p: g.nothing for p, j in zip(arguments.products, joined, strict=True) if j}
     roots = _factored(g, g.rewritten(roots, dropped), jax.tree.leaves(cotangents))
     results, sums, gradients = jax.tree.unflatten(structure, roots)
-    return Step(arguments, results, sums, tuple(joined), cotangents, gradients)
+    kept = whole.kept if whole else _kept(arguments, sums, gradients)
+    return Step(arguments, results, sums, tuple(joined), cotangents, gradients, kept)
+
+
+@functools.lru_cache(maxsize=256)
+def silent_results(form: Form, moving: tuple[bool, ...] | None, absent: Silent) -> Silent | None:
+    """The results that no cotangent ever reaches, if the `absent` ones get none from the caller.
+
+    Example: in `h = tanh(p + (m > 0))` and `m = m + log(h)`, the gradient of h never passes through
+    m. So m is silent, unless its final value has a cotangent. None means that nothing is silent.
+    """
+    silent = absent
+    while silent.states:
+        gradients = derive(form, moving, silent).gradients
+        assert gradients is not None
+        reached = {s for s, gradient in enumerate(gradients.states) if not gradient.equals(0)}
+        if not all(gradient.equals(0) for gradient in gradients.products):
+            reached.add(0)  # the operand
+        if reached.isdisjoint(silent.states):
+            break
+        silent = silent._replace(states=tuple(s for s in silent.states if s not in reached))
+    return silent if any(silent) else None

@@ -50,10 +50,16 @@ def ordered(roots: Iterable[Node]) -> list[Node]:
 
 
 class Graph:
-    """Makes nodes, simplified, and equal ones only once."""
+    """Makes nodes, simplified, and equal ones only once.
+
+    Each simplification holds for NaN and infinity too, so `0 * x` and `x - x` stay. Sums and
+    products are never reordered. The forms without cancellation, such as `complement` for
+    `1 - sigmoid(x)`, are the same functions with more correct digits.
+    """
 
     def __init__(self, dtype: Any) -> None:
-        self._number = np.dtype(dtype).type
+        self.dtype = np.dtype(dtype)
+        self._number = self.dtype.type
         self._nodes: dict[Any, Node] = {}
         # Nothing at all, as an absent cotangent is: its product with NaN is nothing too.
         self.nothing = self._node("constant", (), 0.0, key="nothing")

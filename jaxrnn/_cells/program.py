@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrnn._cells.bounds import operand_bound
 from jaxrnn._cells.cell import Form, Kind
-from jaxrnn._cells.derivation import Step, derive
+from jaxrnn._cells.derivation import Silent, Step, derive, silent_results
 from jaxrnn._cells.graph import Graph, Node, UnsupportedCell, ordered
 from jaxrnn._core.jaxprs import is_float
 from jaxrnn._runtime import native
@@ -80,7 +80,9 @@ class _Builder:
         }
         for what, most in planner.limits.items():
             if counts[what] > most:
-                raise UnsupportedCell(f"{counts[what]} {what}, where the limit is {most}")
+                raise UnsupportedCell(
+                    f"a kernel for it would hold more {what} than the limit, {most}"
+                )
         words = [planner.format, totals is not None, counts["products"]]
         words += [size for product in self.form.cell.products for size in product]
         words += [counts["states"], counts["vectors"], totals or 0]
@@ -140,9 +142,14 @@ def forward(form: Form, moving: Flags | None, used: Flags, scaled: bool = False)
 
 
 @functools.lru_cache(maxsize=256)
-def backward(form: Form, moving: Flags, given: Flags) -> Words:
-    """The pass that takes the cotangents of the `given` outputs."""
-    step = derive(form, moving)
+def backward(form: Form, moving: Flags, given: Flags, no_cotangent: tuple[int, ...] = ()) -> Words:
+    """The pass that takes the cotangents of the `given` outputs.
+
+    `no_cotangent` lists the states whose final values have none.
+    """
+    absent = Silent(no_cotangent, tuple(i for i, present in enumerate(given) if not present))
+    silent = silent_results(form, moving, absent)
+    step = derive(form, moving, silent) if silent else derive(form, moving)
     b, gradients = _Builder(form, step), step.gradients
     assert gradients is not None
     for some in form.cell.by_product(step.arguments.gates):
@@ -153,8 +160,6 @@ def backward(form: Form, moving: Flags, given: Flags) -> Words:
     for leaf, dtype, present in zip(step.cotangents.outputs, form.outputs, given, strict=True):
         if present:
             b.read([leaf], dtype)
-        else:
-            b.meaning[leaf] = b.graph.nothing
     b.meaning |= {d: b.graph.leaf("state", s) for s, d in enumerate(step.cotangents.states)}
     b.meaning |= {d: b.graph.leaf("product", d.data) for d in step.cotangents.operands}
 

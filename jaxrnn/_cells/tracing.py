@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 
+from jaxrnn._cells import rounding
 from jaxrnn._cells.graph import Graph, Node, UnsupportedCell
 from jaxrnn._core import jaxprs
 
@@ -51,6 +52,24 @@ def _round(g: Graph, params: Any, x: Node) -> Node:
     )
 
 
+def _reduce_precision(g: Graph, params: Mapping[str, int], x: Node) -> Node:
+    """As XLA does it: the mantissa is rounded first, and there are no subnormal numbers."""
+    own, mantissa, exponent = np.finfo(g.dtype), params["mantissa_bits"], params["exponent_bits"]
+    if mantissa < own.nmant:
+        x = g("shorten", x, 1 + 2.0**-mantissa)
+    if exponent >= own.nexp:
+        return x
+    bias, size = 2 ** (exponent - 1) - 1, g("abs", x)
+    inside = g("select", g("less", size, 2.0 ** (1 - bias)), g("multiply", x, 0), x)
+    return g("select", g("less", size, 2.0 ** (bias + 1)), inside, g("multiply", x, math.inf))
+
+
+def _rounded(g: Graph, params: Mapping[str, np.dtype], x: Node) -> Node:
+    function = functools.partial(rounding.by_arithmetic, dtype=params["dtype"])
+    result: Node = trace(g, function, [x], [g.dtype])
+    return result
+
+
 def _multiply_add(g: Graph, _: Any, a: Node, b: Node, c: Node) -> Node:
     return g("add", g("multiply", a, b), c)
 
@@ -88,6 +107,8 @@ _RULES: dict[str, _Rule] = {
     "sign": _sign,
     "integer_pow": _integer_power,
     "round": _round,
+    "reduce_precision": _reduce_precision,
+    "rounded": _rounded,
     "fma": _multiply_add,
     "fmuladd": _multiply_add,
     "polynomial": _polynomial,
@@ -147,13 +168,17 @@ def _convert(g: Graph, x: _Value, source: Any, target: Any) -> _Value:
             raise _inexact("astype")
     elif not jnp.issubdtype(target, jnp.floating):
         raise UnsupportedCell(f"numbers of type {target}")
+    elif source != np.bool_ and rounding.narrows(g.dtype, target):
+        if target not in rounding.ROUNDABLE:
+            raise UnsupportedCell(f"numbers of type {target}")
+        return _Value(_rounded(g, {"dtype": target}, x.node), 1)
     return x
 
 
 def is_defined_by_jax(body: Any, *names: str) -> bool:
-    """Whether a jaxpr was traced from one of JAX's own functions of these names."""
-    defined = jaxprs.opened(body)[0].debug_info.func_src_info
-    return any(defined.startswith(f"{name} at {jax.__path__[0]}{os.sep}") for name in names)
+    """Whether a jaxpr was traced from a function of JAX's own, and of one of any `names` given."""
+    name, _, file = jaxprs.opened(body)[0].debug_info.func_src_info.partition(" at ")
+    return bool(file.startswith(f"{jax.__path__[0]}{os.sep}")) and (not names or name in names)
 
 
 def _is_slope_of_erf(body: Any) -> bool:

@@ -5,19 +5,21 @@ shape, read as terms, and put together again as a custom function that is purely
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Obstacle, is_float
 from jaxrnn._fuse import layouts, terms, views
-from jaxrnn._fuse.graph import Graph, Node, Value, ancestors
+from jaxrnn._fuse.graph import Graph, Node, Value, ancestors, is_narrowed, rounds_its_gradient
 from jaxrnn._fuse.layouts import Place
-from jaxrnn._fuse.terms import Reader, Term, Visit
+from jaxrnn._fuse.terms import Reader, Term, Use, Visit
 from jaxrnn._fuse.views import Shape, View
 
 CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -35,11 +37,25 @@ class CallReader(Reader):
         node = place.value.node
         if node is None or node.name not in CUSTOM:
             return (yield from super().visit(place))
+        if jnp.issubdtype(place.value.dtype, jnp.integer):
+            raise Obstacle(f"the carry passes through a custom function's integers{node.where}")
         if node not in self.functions:
             self.functions[node] = Function(node)
-        function, args = self.functions[node], []
-        indices = views.coordinates(place.view, self.domain, function.domain)
-        for operand, view in zip(node.inputs, function.views, strict=True):
+        function, tiles, args = self.functions[node], self.together(node, place), []
+        for tile in tiles or [place.view]:
+            args += yield from self._arguments(function, tile)
+        call = self.term("call", *args, data=function, use=Use(node, tiles[0]) if tiles else None)
+        first = tiles.index(place.view) * len(node.outputs) if tiles else 0
+        return self.term("result", call, data=first + node.outputs.index(place.value))
+
+    def together(self, node: Node, place: Place) -> list[View]:
+        """The views of the node's results that one call must give. Empty if this one will do."""
+        return []
+
+    def _arguments(self, function: "Function", seen: View) -> Generator[Place, Term, list[Term]]:
+        """The terms of which the function makes the part of its results that is `seen`."""
+        indices, args = views.coordinates(seen, self.domain, function.domain), []
+        for operand, view in zip(function.node.inputs, function.views, strict=True):
             if view is None:
                 args.append(self.number(0.0))
             else:
@@ -47,10 +63,16 @@ class CallReader(Reader):
                 strides = (sum(s * i.strides[a] for s, i in pairs) for a in range(len(self.domain)))
                 offset = view.offset + sum(s * i.offset for s, i in pairs)
                 args.append((yield Place(operand, View(offset, tuple(strides)))))
-        call = self.term("call", *args, data=function)
-        if jnp.issubdtype(place.value.dtype, jnp.integer):
-            raise Obstacle(f"the carry passes through a custom function's integers{node.where}")
-        return self.term("result", call, data=node.outputs.index(place.value))
+        return args
+
+
+@jax.custom_vjp
+def _tied(*values: Array) -> tuple[Array, ...]:
+    """The same values. If any of them gets a cotangent, the others get zeros."""
+    return values
+
+
+_tied.defvjp(lambda *values: (values, None), lambda _, cotangents: cotangents)
 
 
 class _BodyReader(CallReader):
@@ -92,7 +114,10 @@ class _BodyReader(CallReader):
 
 
 class Function:
-    """A custom function's node, called as `function(arguments, like)` on arrays of one shape."""
+    """A custom function's node, called as `function(arguments, like)` on arrays of one shape.
+
+    `arguments` may hold several sets, one after another, and then the results do too.
+    """
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -114,6 +139,12 @@ class Function:
                 self.views[i] = layouts.broadcast(operand, result, self.domain).view
 
     def __call__(self, arguments: Arrays, like: Any) -> list[Any]:
+        count = len(self.node.inputs)
+        sets = [arguments[i : i + count] for i in range(0, len(arguments), count)]
+        results = [result for own in sets for result in self._call(own, like)]
+        return list(_tied(*results)) if len(sets) > 1 else results
+
+    def _call(self, arguments: Arrays, like: Any) -> list[Any]:
         # The function may close over no tracer, so `like` is an argument: the last.
         def primal(*args: Any) -> list[Any]:
             return self._primal(args, args[-1])
@@ -151,6 +182,7 @@ class Function:
         if None in moved:
             raise Obstacle(f"a custom function is not pointwise in an argument{node.where}")
         if node.name == "custom_jvp_call":
+            _vjp(node)  # a kernel has the transposed rule, so there must be one
             tangents = [(node.inputs[i].aval, self.views[i]) for i in self.moving]
             return [self._read(_jvp(node), tangents, results + [None] * len(floats))]
         cotangents = [(aval, whole) for aval in floats]
@@ -199,8 +231,14 @@ def _partial(node: Node, args: Arrays) -> tuple[Callable[..., Any], list[Any]]:
 
 
 def _traced(node: Node, function: Callable[[Arrays, Arrays], Any], more: Arrays = ()) -> Any:
-    with node.eqn.ctx.manager:
-        return jax.make_jaxpr(function)([v.aval for v in node.inputs], list(more))
+    try:
+        with node.eqn.ctx.manager:
+            return jax.make_jaxpr(function)([v.aval for v in node.inputs], list(more))
+    except Exception as error:  # of the user's rule, which their program may never call
+        what = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise Obstacle(
+            f"JAX cannot differentiate a custom function{node.where} ({what})"
+        ) from error
 
 
 def _jvp(node: Node) -> Any:
@@ -225,17 +263,39 @@ def _vjp(node: Node) -> Any:
     return _traced(node, lambda args, cotangents: _linearized(node, args)[1](cotangents), floats)
 
 
+_linearity: weakref.WeakKeyDictionary[Node, bool] = weakref.WeakKeyDictionary()
+
+
 def has_linear_gradient(node: Node) -> bool:
-    """Whether cotangents may be added before or after the node. Not so if its rule clips them."""
-    if not any(eqn.primitive.name == "custom_vjp_call" for eqn in jaxprs.nested(node.eqn)):
+    """Whether the node's gradient is linear in its cotangent, and so zero where that is.
+
+    Only then may it be applied to parts of a cotangent, to a sum of them, or once too often. Not so
+    if its rule clips, rounds or adds a penalty.
+    """
+    if node not in _linearity:
+        _linearity[node] = _find_linearity(node)
+    return _linearity[node]
+
+
+def _find_linearity(node: Node) -> bool:
+    if node.name not in CUSTOM:
+        inner = jaxprs.nested(node.eqn)
+        return not any(
+            e.primitive.name == "custom_vjp_call" or rounds_its_gradient(e) for e in inner
+        )
+    if not _moving(node):
         return True
-    if node.name != "custom_vjp_call":
-        return node.name == "custom_jvp_call"
-    closed = _vjp(node)
+    try:
+        closed = _vjp(node)
+    except Obstacle:  # then there is no gradient to get wrong
+        return True
     cotangents = [Value(v.aval, carries=1) for v in node.outputs if is_float(v.aval)]
     results = Graph().inline(closed, [*(Value(v.aval) for v in node.inputs), *cotangents])
     steps = [step for step in ancestors(results) if step.outputs[0].carries]
-    return not jaxprs.has_effects(closed) and all(map(_is_linear, steps))
+    if node.name == "custom_jvp_call":  # JAX has transposed its rule, which only a rounding passes
+        return not any(rounds_its_gradient(step.eqn) for step in steps)
+    homogeneous = all(result.carries or result.number == 0 for result in results)
+    return homogeneous and not jaxprs.has_effects(closed) and all(map(_is_linear, steps))
 
 
 def _is_linear(node: Node) -> bool:
@@ -248,4 +308,4 @@ def _is_linear(node: Node) -> bool:
         return not reached[1]
     sums = ("add", "add_any", "sub", "neg", "reduce_sum", "select_n", "convert_element_type")
     additive = (node.name in sums or layouts.is_layout(node)) and is_float(node.outputs[0].aval)
-    return additive and all(v.number == 0 for v in others)
+    return additive and not is_narrowed(node.outputs[0]) and all(v.number == 0 for v in others)

@@ -12,12 +12,14 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxrnn._cells.rounding import loses_range
 from jaxrnn._fuse import views
 from jaxrnn._fuse.domain import Domain, depth_of, factors
 from jaxrnn._fuse.graph import Value
 from jaxrnn._fuse.layouts import Place, earliest
 from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._fuse.views import Misfit, Shape, View
+from jaxrnn._recurrence.products import asks_for_float64
 
 Blocks = Sequence[Sequence[Place]]  # each is a sum, and may be empty
 
@@ -50,12 +52,20 @@ class Frame:
 
     def sequences(self, blocks: Blocks) -> Any:
         """[groups, T, B, blocks × H]"""
-        return self._side_by_side(blocks, (), self.parts[1], (self.timeline.length, self.sizes[1]))
+        shape = self.timeline.length, self.sizes[1]
+        return self._side_by_side(blocks, (), self.parts[1], shape, self.real)
 
     def matrix(self, blocks: Blocks, depth: Shape) -> Any:
-        """[groups, depth, blocks × H], of weights that are seen over the domain and `depth`."""
+        """[groups, depth, blocks × H], of weights that are seen over the domain and `depth`.
+
+        Weights that were cast from a type of a larger range keep it, for their gradient's sake.
+        Those of a block are summed: `h @ a + h @ b` has the terms of `h @ (a + b)`.
+        """
+        dtypes = [place.value.dtype for block in blocks for place in block]
+        wide = [t for t in dtypes if jnp.issubdtype(t, jnp.floating) and loses_range(t, self.real)]
+        dtype = max(wide, key=lambda t: t.itemsize, default=self.real)
         axes = range(len(self.domain.shape), len(self.domain.shape) + len(depth))
-        return self._side_by_side(blocks, depth, axes, (1, math.prod(depth)))[:, 0]
+        return self._side_by_side(blocks, depth, axes, (1, math.prod(depth)), dtype)[:, 0]
 
     def as_product(self, places: Sequence[Place], cyclic: Container[Value]) -> list[Any] | None:
         """x [groups, T, B, I] and W, if the places are all products of one x: then they are x·W."""
@@ -84,6 +94,8 @@ class Frame:
         varying, depth = [v.varying for v in node.inputs], (depth_of(node),)
         if all(varying) or depth < (2,) or any(v.dtype != self.real for v in (value, *node.inputs)):
             return None
+        if asks_for_float64(node.params["precision"]):
+            return None
         wide = self.domain.shape + depth
         try:
             (pair,) = factors(node, varying.index(True), place.view, self.domain.shape, depth)
@@ -103,18 +115,18 @@ class Frame:
         return jnp.swapaxes(array, 0, 1) if lead else array[:, None]
 
     def _side_by_side(
-        self, blocks: Blocks, more: Shape, middle: Sequence[int], shape: Shape
+        self, blocks: Blocks, more: Shape, middle: Sequence[int], shape: Shape, dtype: jnp.dtype
     ) -> Any:
         """[groups, *shape, blocks × H], with the axes `middle` just before the last."""
         units, hidden, count = self.parts[2], self.sizes[2], len(blocks)
         if joint := _joint(blocks, self.domain.shape + more):
             block_axis = len(self.domain.shape + more)
             array = self._take(joint, (*more, count), [middle, [block_axis, *units]])
-            return _filled(array.astype(self.real), (*shape, count * hidden))
+            return _filled(array.astype(dtype), (*shape, count * hidden))
         arrays = []
         for block in blocks:
-            summed = [self._take(p, more, [middle, units]).astype(self.real) for p in block]
-            arrays.append(functools.reduce(jnp.add, summed or [jnp.zeros((1,) * 4, self.real)]))
+            summed = [self._take(p, more, [middle, units]).astype(dtype) for p in block]
+            arrays.append(functools.reduce(jnp.add, summed or [jnp.zeros((1,) * 4, dtype)]))
         groups = max(map(len, arrays))
         return jnp.concatenate([jnp.broadcast_to(a, (groups, *shape, hidden)) for a in arrays], -1)
 

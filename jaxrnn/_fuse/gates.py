@@ -37,7 +37,8 @@ def find_gates(roots: Sequence[Term], fits: Callable[[Term], bool]) -> dict[Term
     """Rewrites the terms so that each product is within a "gate" leaf, and returns those.
 
     `fits` says whether an input can be a gate's sequence. No product's operand is under the roots
-    afterwards, unless the step uses it too.
+    afterwards, unless the step uses it too. Only the terms that are added to a product change
+    their order, and only those that nothing else uses: `(b + h @ R) + x` becomes `gate + b`.
     """
     order = terms.in_order(roots)
     uses = collections.Counter([*roots, *(arg for term in order for arg in term.args)])

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from jaxrnn._cells.rounding import ROUNDABLE, narrows, rounded
 from jaxrnn._cells.tracing import is_defined_by_jax
 from jaxrnn._core import jaxprs
 
@@ -68,12 +69,39 @@ class Node:
         line = next(filter(None, map(jaxprs.source, (self.eqn, *self.calls))), None)
         return f" (at {line})" if line else ""
 
+    @property
+    def operation(self) -> str:
+        """For a reason: its name, the function of JAX that the user called, and the line."""
+        bodies = (body for call in self.calls[::-1] for body in jaxprs_in_params(call.params))
+        names = (body.debug_info.func_name for body in bodies if is_defined_by_jax(body))
+        called = next(names, self.name).strip("_")
+        within = "" if called == self.name else f" in `{called}`"
+        return f"`{self.name}`{within}{self.where}"
+
 
 def constant(array: Any, aval: Any) -> Value:
     numeric = jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool
     known = numeric and aval.size == 1 and not isinstance(array, jax.core.Tracer)
     number = np.asarray(array).astype(aval.dtype).reshape(())[()] if known else None
     return Value(aval, constant=array, number=number)
+
+
+def is_narrowed(value: Value) -> bool:
+    """Whether a cast from a wider float type made it."""
+    node = value.node
+    is_cast = node and node.name == "convert_element_type"
+    return bool(node and is_cast and narrows(node.inputs[0].dtype, value.dtype))
+
+
+def wide_source(value: Value) -> Value | None:
+    """The same numbers in a wider type, if this is a cast that a `SimpleGraph` has delayed."""
+    if value.node and is_narrowed(value) and not value.varying and value.number is None:
+        return value.node.inputs[0] if value.dtype.itemsize > 1 else None
+    return None
+
+
+def rounds_its_gradient(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "reduce_precision" or eqn.params.get("gradient_too", False)
 
 
 def ancestors(values: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
@@ -89,6 +117,7 @@ def ancestors(values: Iterable[Value], known: Container[Value] = ()) -> list[Nod
 
 
 def _fold(node: Node, dtype: Any) -> Any:
+    """The node's one number, if it has one. NumPy rounds and wraps it in its type, as XLA does."""
     numbers = [value.number for value in node.inputs]
     if not numbers or any(number is None for number in numbers):
         return None
@@ -154,7 +183,24 @@ class Graph:
             outputs = self.inline(body, inputs)
             self._calls = self._calls[1:]
             return outputs
-        key = self._key(eqn, inputs)
+        if round_trip := self._round_trip(eqn, inputs):
+            return round_trip
+        return self._node(eqn, inputs)
+
+    def _round_trip(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        """`x.astype(narrow).astype(wide)` as one operation, which rounds x and its cotangent."""
+        if eqn.primitive.name != "convert_element_type" or not is_narrowed(value := inputs[0]):
+            return None
+        wide = eqn.params["new_dtype"]
+        widens = narrows(wide, value.dtype) and not narrows(value.dtype, wide)
+        if not (value.node and widens and value.dtype in ROUNDABLE and value.number is None):
+            return None
+        rounding = functools.partial(rounded, dtype=value.dtype, gradient_too=True)
+        with jaxprs.context_of(value.node.eqn):
+            return self.add(eqn, self.call(rounding, value.node.inputs[0]))
+
+    def _node(self, eqn: JaxprEqn, inputs: Sequence[Value], distinct: bool = False) -> list[Value]:
+        key = object() if distinct else self._key(eqn, inputs)
         if key not in self._known:
             self.size += 1
             node = Node(eqn, inputs, self._calls)
@@ -175,8 +221,9 @@ class Graph:
 
     @staticmethod
     def _key(eqn: JaxprEqn, inputs: Sequence[Value]) -> Any:
-        # Two calls of a custom rule each get their own cotangent, and two draws may differ.
-        distinct = eqn.effects or eqn.primitive.name == "rng_uniform"
+        # Merging two equations sums their cotangents first, which only a linear rule allows. So
+        # each call of a custom function and each rounding stays apart, and two draws may differ.
+        distinct = eqn.effects or eqn.primitive.name == "rng_uniform" or rounds_its_gradient(eqn)
         if distinct or any(True for _ in jaxprs_in_params(eqn.params)):
             return object()
         return (eqn.primitive, tuple(inputs), tuple(eqn.params.items()))

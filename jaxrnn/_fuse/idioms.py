@@ -7,15 +7,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._cells.cell import accumulator
+from jaxrnn._cells.rounding import narrows
 from jaxrnn._core import jaxprs
 from jaxrnn._fuse import layouts
 from jaxrnn._fuse.custom import CUSTOM
-from jaxrnn._fuse.graph import Value
+from jaxrnn._fuse.graph import Node, Value
 from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
+from jaxrnn._recurrence.products import asks_for_float64
 
 Idiom = tuple[Callable[..., Any], Sequence[Value]]  # a function, and its arguments
 
@@ -30,6 +33,8 @@ _FEW |= {"reduce_or": (lax.bitwise_or, _MOST_CASES), "reduce_and": (lax.bitwise_
 def idiom(eqn: JaxprEqn, inputs: Sequence[Value], unrolls: bool) -> Idiom | None:
     """Another way to write an equation that a carry reaches, if there is one."""
     name = eqn.primitive.name
+    if found := _without_overflow(name, inputs):
+        return found
     if name == "reduce_sum" and (found := _product(eqn, inputs[0])):
         return found
     if name == "dot_general":
@@ -45,8 +50,57 @@ def idiom(eqn: JaxprEqn, inputs: Sequence[Value], unrolls: bool) -> Idiom | None
     return None
 
 
+def boolean_factor(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
+    """`mask * x` as `where(mask, x, 0)`. XLA compiles it so, and programs mask NaN that way."""
+    if eqn.primitive.name != "mul" or not all(jaxprs.is_float(v.aval) for v in inputs):
+        return None
+    for mask, other in (inputs, inputs[::-1]):
+        is_finite = other.number is not None and np.isfinite(other.number)
+        # Spikes times weights are the terms of a product, and XLA does not select there.
+        spread = any(m == 1 != n for m, n in zip(mask.shape, other.shape, strict=False))
+        are_weights = spread and not other.varying
+        if _is_boolean(mask) and mask.dtype == other.dtype and not (is_finite or are_weights):
+            return (lambda mask, x: jnp.where(mask != 0, x, 0)), [mask, other]
+    return None
+
+
+def _is_boolean(value: Value) -> bool:
+    """Whether it was converted from booleans, and then at most moved."""
+    while (node := value.node) and len(node.inputs) == 1 and value.dtype != bool:
+        if node.name not in layouts.NAMES and node.name != "convert_element_type":
+            break
+        value = node.inputs[0]
+    return bool(value.dtype == bool)
+
+
+def _without_overflow(name: str, inputs: Sequence[Value]) -> Idiom | None:
+    """Pairs that XLA cancels, so that they are finite as written even where a part overflows."""
+    if not inputs or not all(jaxprs.is_float(value.aval) for value in inputs):
+        return None
+    makers = tuple(value.maker for value in inputs)
+    inner = [
+        value.node.inputs[0] if value.node and value.node.inputs else value for value in inputs
+    ]
+    if (name, *makers) == ("log", "exp"):
+        return (lambda x: x), inner
+    if (name, *makers) == ("mul", "exp", "exp") and inputs[0].shape == inputs[1].shape:
+        return (lambda a, b: jnp.exp(a + b)), inner
+    if (name, *makers) == ("div", "exp", "exp") and inputs[0].shape == inputs[1].shape:
+        return (lambda a, b: jnp.exp(a - b)), inner
+    if (name, makers[0]) == ("pow", "exp") and inputs[0].dtype == inputs[1].dtype:
+        return (lambda a, b: jnp.exp(a * b)), [inner[0], inputs[1]]
+    if name == "sqrt" and (node := inputs[0].node) and _is_a_square(node):
+        return jnp.abs, inner
+    return None
+
+
+def _is_a_square(node: Node) -> bool:
+    is_power = node.name == "square" or (node.name == "integer_pow" and node.params["y"] == 2)
+    return is_power or (node.name == "mul" and node.inputs[0] is node.inputs[1])
+
+
 def _product(eqn: JaxprEqn, summed: Value) -> Idiom | None:
-    """`(h[:, :, None] * R).sum(1)`"""
+    """`(h[:, :, None] * R).sum(1)` as a product. It has the same terms, in full precision."""
     if summed.node is None or summed.maker != "mul" or not jaxprs.is_float(summed.aval):
         return None
     factors = sorted(summed.node.inputs, key=lambda value: not value.varying)
@@ -65,7 +119,10 @@ def _product(eqn: JaxprEqn, summed: Value) -> Idiom | None:
 
 
 def _inner_product(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
-    """`h @ v` for a vector v, or a row's product with itself: a sum over units costs far less."""
+    """`h @ v` for a vector v, or a row's product with itself: a sum over units costs far less.
+
+    Like the product, it multiplies and sums in float32 at least.
+    """
     summed, batch = eqn.params["dimension_numbers"]
     free = [
         [a for a in range(len(value.shape)) if a not in (*summed[i], *batch[i])]
@@ -87,11 +144,18 @@ def _inner_product(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
             sides.append(lax.expand_dims(array.reshape(*array.shape[:kept], depth), other))
         return (sides[0] * sides[1]).sum(-1).astype(result.dtype)
 
-    return (inner, inputs) if jaxprs.is_float(result) else None
+    fits = all(
+        jaxprs.is_float(v.aval) and not narrows(v.dtype, accumulator(result.dtype)) for v in inputs
+    )
+    plain = jaxprs.is_float(result) and not asks_for_float64(eqn.params["precision"])
+    return (inner, inputs) if plain and fits else None
 
 
 def _over_a_few(eqn: JaxprEqn, operand: Value) -> Idiom | None:
-    """A reduction over a short axis, such as one of gates or of cases."""
+    """A reduction over a short axis, such as one of gates or of cases, one element at a time.
+
+    `argmax` and `cumsum` are unrolled only for integers and booleans, which are exact.
+    """
     name, params = eqn.primitive.name, eqn.params
     axis, *more = params["axes"] or [None] if "axes" in params else [params["axis"]]
     combine, most = _FEW.get(name, (lax.add, 0 if jaxprs.is_inexact(operand.aval) else _MOST_CASES))
@@ -113,7 +177,11 @@ def _over_a_few(eqn: JaxprEqn, operand: Value) -> Idiom | None:
 
 
 def _write(eqn: JaxprEqn, array: Any, indices: Any, updates: Any) -> Any:
-    """`h.at[...].set(x)` and `.add(x)`: all but the last step can leave the loop."""
+    """`h.at[...].set(x)` and `.add(x)`: only a select or a sum stays in the loop.
+
+    The indices are fixed, so the scatter itself, with its duplicates and dropped indices, can write
+    into zeros before the loop.
+    """
     (written,) = jaxprs.bind(eqn, [jnp.zeros_like(array), indices, updates])
     if eqn.primitive.name == "scatter-add":
         return array + written
@@ -128,6 +196,7 @@ def _sub_steps(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     step, order, ys = jaxpr_as_fun(eqn.params["jaxpr"]), -1 if eqn.params["reverse"] else 1, []
     for t in range(eqn.params["length"])[::order]:
         results = step(*consts, *carries, *(lax.index_in_dim(x, t, 0, False) for x in xs))
-        carries = results[:count]
+        # Unrolled outside a kernel, a clock's (t + dt) + dt would become XLA's t + 2·dt.
+        carries = tuple(map(lax.optimization_barrier, results[:count]))
         ys.append(results[count:])
     return [*carries, *map(jnp.stack, zip(*ys[::order], strict=True))]

@@ -9,29 +9,33 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._cells.cell import Cell, Product, Stepped, accumulator
+from jaxrnn._cells.graph import UnsupportedCell
+from jaxrnn._cells.rounding import narrows
 from jaxrnn._core import jaxprs
-from jaxrnn._core.jaxprs import Arrays, Obstacle
+from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
 from jaxrnn._fuse import terms
 from jaxrnn._fuse.domain import Domain
 from jaxrnn._fuse.frame import Frame
 from jaxrnn._fuse.gates import Gate, find_gates, in_turn
-from jaxrnn._fuse.graph import Value
-from jaxrnn._fuse.recognise import Recognised, check_rules
+from jaxrnn._fuse.graph import Node, Value
+from jaxrnn._fuse.recognise import Recognised
 from jaxrnn._fuse.terms import REALS, Term
 from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._fuse.views import View
 from jaxrnn._fuse.widths import confine
 from jaxrnn._recurrence.general import check_cell, run_cell
-from jaxrnn._recurrence.products import contract, resized
+from jaxrnn._recurrence.passes import TF32_CLASS
+from jaxrnn._recurrence.products import asks_for_float64, contract, resized
 
 _MOST_SAVED_SUMS = 12  # each is a sequence, and the backward pass forms any others again
 
 
-def _precision(products: Iterable[Any]) -> Any:
+def _precision(products: Iterable[Node]) -> Any:
     """One that is enough for all these nodes."""
     asked = [node.params["precision"] for node in products]
     levels = [p for pair in asked for p in (pair if isinstance(pair, tuple) else [pair]) if p]
-    known = [p if isinstance(p, lax.Precision) else lax.Precision.HIGHEST for p in levels]
+    others = {True: lax.Precision.DEFAULT, False: lax.Precision.HIGHEST}
+    known = [p if isinstance(p, lax.Precision) else others[p in TF32_CLASS] for p in levels]
     return max(known, key=lambda p: p.value, default=None)
 
 
@@ -40,14 +44,35 @@ def _gates_precision(gates: list[Gate]) -> Any:
 
 
 def _real(cell: Recognised, products: Sequence[Term]) -> Any:
-    """The type of the product's operands: one in which nothing is less precise than it was."""
-    factors = [value for term in products for value in term.data.node.inputs]
+    """The type of the products: one in which nothing is less precise than it was.
+
+    A kernel saves their results and passes their cotangents in it, so those count as the operands
+    do. 16-bit operands with `preferred_element_type=float32` are rounded, and run in float32.
+    """
+    nodes = [term.data.node for term in products]
+    factors = [value for node in nodes for value in (*node.inputs, *node.outputs)]
     dtypes = {v.dtype for v in factors or cell.reading.nexts if jaxprs.is_float(v.aval)}
     dtypes |= {v.dtype for _, (v, _) in cell.seen if v.carries and v.dtype == jnp.float64}
     if not dtypes or not dtypes <= set(REALS):
         raise Obstacle("it does not compute in float16, bfloat16, float32 or float64")
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*dtypes)
+        real = jnp.result_type(*dtypes)
+    for node in nodes:
+        if real != jnp.float64 and asks_for_float64(node.params["precision"]):
+            raise Obstacle(f"a product of {real}{node.where} asks to be summed in float64")
+    return real
+
+
+def _shared_with_operand(operand: Sequence[Term], step: Sequence[Term]) -> list[Term]:
+    """The terms that the step must take from the first operand, and not compute again.
+
+    The operand is computed a step ahead. In `h = clip_gradient(h); h = h + tanh(h @ R)`, two calls
+    of `clip_gradient` would each clip a part of the cotangent, so its result becomes a state.
+    """
+    ahead = {term for term in terms.in_order(operand) if term.use}
+    results = {t for t in terms.in_order(step) if t.op == "result" and t.args[0] in ahead}
+    once = results | {term for term in ahead if term.op != "call"}
+    return [term for term in terms.in_order(step, once) if term in once]
 
 
 class Launch:
@@ -61,6 +86,9 @@ class Launch:
         products = [term for term in terms.in_order(roots) if term.op == "product"]
         self.real = _real(cell, products)
         self.acc = accumulator(self.real)
+        for product in products:  # which rounds its operand to `real` anyway
+            if product.args[0].op == "rounded" and product.args[0].data == (self.real, False):
+                product.args = product.args[0].args
         wide = {term for term, value in exported if value.dtype not in (self.real, bool)}
         self.options = options | {
             "real": self.real,
@@ -76,11 +104,13 @@ class Launch:
         self.products = [list(some.values()) for some in products_in_turn]
         self.operands = [gates[0].source[0] for gates in self.products]
         self.roots = [*roots, *self.operands[1:]]
-        check_rules(cell, self.roots, self.operands[:1])
+        self.shared = _shared_with_operand(self.operands[:1], self.roots)
         self.stored = {g.sequence: k for k, g in enumerate(self.gates.values()) if g.sequence}
-        in_step = [t for t in terms.in_order(self.roots) if t not in self.stored]
+        in_step = [t for t in terms.in_order(self.roots, self.shared) if t not in self.stored]
+        if products and self._is_too_wide_to_save(first := self.operands[0]) and first in in_step:
+            self.operands[0] = Term("copy", (first,))
         self.sums = [term for term in in_step if term.op == "sum"][:_MOST_SAVED_SUMS]
-        needed = dict.fromkeys([*in_step, *terms.in_order(self.operands[:1])])
+        needed = dict.fromkeys([*in_step, *terms.in_order([*self.operands[:1], *self.shared])])
         self.inputs = [term for term in needed if term.op == "input"]
 
     def __call__(self, timeline: Timeline, starts: dict[Value, Any]) -> dict[Value, Any]:
@@ -110,6 +140,10 @@ class Launch:
             pieces = carries.setdefault((state.data.value, state.layer), {})
             pieces[state.data.view] = resized(final, 1, state.layer.hidden)
         return {c: frames[domain].restore(pieces, c, 0) for (c, domain), pieces in carries.items()}
+
+    def _is_too_wide_to_save(self, operand: Term) -> bool:
+        """Whether it is a carry that the kernels, which save operands in `real`, would round."""
+        return operand.op == "state" and narrows(operand.data.value.dtype, self.real)
 
     def _can_be_a_gate(self, term: Term) -> bool:
         if term.op != "input" or not (term.data.value.varying and all(term.data.view.strides)):
@@ -159,12 +193,26 @@ class Launch:
             for some in self.products
         )
         operand = self._operand if shapes else None
-        cell = Cell("scan", len(self.gates), self._step, operand, shapes, len(self.sums))
+        apart = (
+            k for k, g in enumerate(self.gates.values()) if not g.added and self.real != self.acc
+        )
+        cell = Cell(
+            "scan",
+            len(self.gates),
+            self._step,
+            operand,
+            shapes,
+            len(self.sums),
+            apart=frozenset(apart),
+        )
         arrays, options = (recurrent, gates, states, [*inputs, *units]), self.options
         if not self.is_checked:  # once, for the whole loop: a short chunk must not overturn it
-            slower = check_cell(cell, *arrays, steps=steps, **options)
+            try:
+                slower = check_cell(cell, *arrays, steps=steps, **options)
+            except UnsupportedCell as error:
+                raise self.cell.cut_by or error from None
             if slower and options["implementation"] is None:
-                raise Obstacle(slower)
+                raise Slower(slower)
             self.is_checked = True
         factored = sequences and len(sequences[0]) == 2
         alike = factored and _gates_precision(self.products[0]) == options["precision"]
@@ -176,11 +224,17 @@ class Launch:
         leaves = [*self.cell.states, *self.inputs, self.unit]
         return dict(zip(leaves, [*states, *inputs], strict=False))
 
-    def _operand(self, states: Arrays, inputs: Arrays) -> Any:
-        return terms.evaluate(self.operands[:1], self._leaves(states, inputs), states[0])[0]
+    def _operand(self, states: Arrays, inputs: Arrays) -> Arrays:
+        roots = [self.operands[0], *self.shared]
+        return terms.evaluate(roots, self._leaves(states, inputs), states[0])
 
     def _step(self, products: Arrays, beside: Arrays, states: Arrays, inputs: Arrays) -> Stepped:
+        states, shared = states[: len(self.cell.states)], states[len(self.cell.states) :]
         leaves = self._leaves(states, inputs) | {term: beside[k] for term, k in self.stored.items()}
+        for term, value in zip(self.shared, shared, strict=True):
+            result = term.op == "result" and term.args[0].data.node.outputs
+            is_boolean = result and result[term.data % len(result)].dtype == bool
+            leaves[term] = value != 0 if is_boolean else value
         for k, (term, gate) in enumerate(self.gates.items()):
             leaves[term] = products[k] + beside[k] if gate.added else products[k]
         results = iter(terms.evaluate([*self.roots, *self.sums], leaves, states[0]))

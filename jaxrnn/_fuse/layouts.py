@@ -5,9 +5,10 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
+from jaxrnn._cells.rounding import narrows
 from jaxrnn._core.jaxprs import is_float
 from jaxrnn._fuse import views
-from jaxrnn._fuse.graph import Node, Value
+from jaxrnn._fuse.graph import Node, Value, wide_source
 from jaxrnn._fuse.views import Misfit, Shape, View
 
 # They tell the compiler or a transformation something about a value, and do not change it.
@@ -105,14 +106,14 @@ def _widens(node: Node) -> bool:
     if node.name != "convert_element_type":
         return False
     before, after = node.inputs[0].aval, node.outputs[0].aval
-    return is_float(before) and is_float(after) and before.dtype.itemsize < after.dtype.itemsize
+    return is_float(before) and is_float(after) and not narrows(before.dtype, after.dtype)
 
 
 def earliest(place: Place, domain: Shape, cyclic: Container[Value]) -> Place:
-    """The same elements before they were cut, widened or repeated, but not within a cycle."""
+    """The same numbers before they were cut, repeated or cast exactly, but not within a cycle."""
     best = place
     while (node := place.value.node) and place.value not in cyclic:
-        if _widens(node):
+        if _widens(node) or wide_source(place.value):
             place = Place(node.inputs[0], place.view)
         elif is_layout(node) and node.name not in HINTS:
             try:

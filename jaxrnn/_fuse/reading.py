@@ -10,15 +10,16 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrnn._core.jaxprs import Obstacle, is_float
 from jaxrnn._fuse import views
-from jaxrnn._fuse.custom import CallReader, Function
+from jaxrnn._fuse.custom import CallReader, Function, has_linear_gradient
 from jaxrnn._fuse.domain import Domain, depth_of, factors
-from jaxrnn._fuse.graph import Node, Value
+from jaxrnn._fuse.graph import Node, Value, rounds_its_gradient
 from jaxrnn._fuse.layouts import Place, earliest
 from jaxrnn._fuse.terms import REALS, REDUCTIONS, Term, Visit
-from jaxrnn._fuse.views import Misfit, View
+from jaxrnn._fuse.views import Misfit, TooManyParts, View
 
 _MOST_PIECES = 32  # states that one carry holds, or terms that make one value
 _ABSORBED = frozenset(
@@ -49,10 +50,14 @@ class Reading:
     first: Domain
     widens: bool  # whether an operand of another width is a layer, and not so many pieces
     absorbs: bool  # whether to take in the pointwise work on its inputs, which saves a pass
+    rounds: frozenset[np.dtype]  # the types in which every result is rounded
+    in_16_bits: bool  # whether the step computes in them, so that its cotangents are rounded anyway
     readers: dict[int, "CellReader"] = dataclasses.field(default_factory=dict)  # by width
     states: dict[Value, list[Term]] = dataclasses.field(default_factory=dict)
     functions: dict[Node, Function] = dataclasses.field(default_factory=dict)
     made: dict[Any, Term] = dataclasses.field(default_factory=dict)
+    # For each node whose gradient is not linear, the only views in which it may be read.
+    tilings: dict[Node, tuple[Domain, list[View]]] = dataclasses.field(default_factory=dict)
 
     def reader(self, hidden: int) -> "CellReader":
         if hidden not in self.readers:
@@ -78,7 +83,26 @@ class CellReader(CallReader):
     def __init__(self, reading: Reading, layout: Domain) -> None:
         super().__init__(layout.shape)
         self.reading, self.layout = reading, layout
-        self.made, self.functions = reading.made, reading.functions
+        self.made, self.functions, self.rounds = reading.made, reading.functions, reading.rounds
+
+    def together(self, node: Node, place: Place) -> list[View]:
+        """A rule that is not linear sees all of its argument, even the parts that are not used."""
+        return [] if has_linear_gradient(node) else self._tiles_once(node, place)
+
+    def _tiles_once(self, node: Node, place: Place) -> list[View]:
+        """The tiles of a node's result, each element of which only one unit may read.
+
+        Two readers would each give its rule a part of that element's cotangent.
+        """
+        tiles = views.tiles(place.view, self.domain, place.value.shape)
+        known = self.reading.tilings.setdefault(node, (self.layout, tiles))
+        if not 0 < len(tiles) <= _MOST_PIECES or known != (self.layout, tiles):
+            what = "a rounding" if rounds_its_gradient(node.eqn) else "a custom_vjp"
+            raise Obstacle(
+                f"the gradient of {what}{node.where} is not linear, and several units share its "
+                "result or it is not made of whole layers; apply it to each unit's own value"
+            )
+        return tiles
 
     def read_float(self, place: Place) -> Term:
         term = self.read(place)
@@ -93,7 +117,10 @@ class CellReader(CallReader):
             if node and node.name == "dot_general":
                 return self._product(node, place.view)
             if node and node.name in REDUCTIONS:
-                return self._within(self._reduction(node, place.view))
+                total = self._reduction(node, place.view)
+                return total if value.dtype == bool else self._within(total)
+            if node and rounds_its_gradient(node.eqn) and not self.reading.in_16_bits:
+                self._tiles_once(node, place)
             return (yield from super().visit(place))
         value, view = place = earliest(place, self.domain, cyclic)
         if value.number is not None:
@@ -124,10 +151,14 @@ class CellReader(CallReader):
         carry, known = place.value, self.reading.states
         if carry not in known:
             if not is_float(carry.aval) and carry.dtype != bool:
-                raise Obstacle(f"a carry of type {carry.dtype} depends on the floating-point carry")
+                node = self.reading.nexts[carry].node
+                raise Obstacle(
+                    f"a carry of type {carry.dtype} depends on the floating-point carry"
+                    f"{f', through {node.operation}' if node else ''}; hold it as a float"
+                )
             tiles = self.layout.tiles(place.view, carry.shape)
             if len(tiles) > _MOST_PIECES:
-                raise Misfit
+                raise TooManyParts
             known[carry] = [self._state(Place(carry, view)) for view in tiles]
         if (state := self._state(place)) not in known[carry]:
             raise Misfit
@@ -148,7 +179,7 @@ class CellReader(CallReader):
             part = math.gcd(depth_of(node), hidden)
             raise Misfit(lead if len(depth) == 1 else None, part, apart=True)
         if depth_of(node) > _MOST_PIECES * hidden:
-            raise Misfit
+            raise TooManyParts
         side = carried_side(node, reading.carries)
         for (value, seen), weights in factors(node, side, view, self.domain, depth):
             if any(seen.strides[lead:rank]):
@@ -165,15 +196,19 @@ class CellReader(CallReader):
     def _reduction(self, node: Node, view: View) -> Term:
         source, tiles = self._reduced(node, view)
         parts = [source.read_float(Place(node.inputs[0], tile)) for tile in tiles]
-        ends = [end for part in parts for end in part.span or ()]
+        dtype = node.outputs[0].dtype
+        is_integer = jnp.issubdtype(dtype, jnp.integer)
+        ends = [end for part in parts for end in part.span or () if is_integer]
         count = len(parts) * source.layout.hidden if node.name == "reduce_sum" else 1
         span = (count * min(ends), count * max(ends)) if ends else None
         if node.name == "reduce_sum":
-            return self.term("sum", *(source._within(part, 0.0) for part in parts), span=span)
+            total = self.term("sum", *(source._within(part, 0.0) for part in parts), span=span)
+            return self.wrapped(total, dtype) if span else total
         if node.name == "reduce_min":
             parts = [self.term("neg", part) for part in parts]
         found = self.term("largest", *(source._within(p, -math.inf) for p in parts), span=span)
-        return self.term("neg", found, span=span) if node.name == "reduce_min" else found
+        found = self.term("neg", found, span=span) if node.name == "reduce_min" else found
+        return self.truth(found) if dtype == np.bool_ else found
 
     def _reduced(self, node: Node, view: View) -> tuple["CellReader", list[View]]:
         """The reader and the tiles of the elements that a reduction joins for each row."""
@@ -191,8 +226,11 @@ class CellReader(CallReader):
             return [View(i.offset, i.strides[:lead] + (0,) * source.layout.units) for i in kept]
 
         def belongs(source: CellReader, tile: View) -> bool:
+            """Whether the summed axes run along the tile's units, and no row has a part in them."""
             indices = views.coordinates(tile, source.domain, shape)
-            return [i for axis, i in enumerate(indices) if axis not in axes] == in_layer(source)
+            others = [i for axis, i in enumerate(indices) if axis not in axes]
+            over_rows = any(any(indices[axis].strides[:lead]) for axis in axes)
+            return others == in_layer(source) and all(tile.strides[lead:]) and not over_rows
 
         if found := self.reading.template(node.inputs[0]):
             source, tiles = found[0], [tile for tile in found[1] if belongs(found[0], tile)]

@@ -4,16 +4,18 @@ import contextlib
 import dataclasses
 from collections.abc import Container, Iterable, Sequence
 
-from jaxrnn._core.jaxprs import Obstacle, is_float
-from jaxrnn._fuse import layouts, terms, views
+import jax.numpy as jnp
+
+from jaxrnn._core.jaxprs import Obstacle, is_float, is_inexact
+from jaxrnn._fuse import layouts, terms
 from jaxrnn._fuse.custom import CUSTOM, has_linear_gradient
 from jaxrnn._fuse.domain import Domain, depth_of
 from jaxrnn._fuse.graph import Value
 from jaxrnn._fuse.layouts import Place
 from jaxrnn._fuse.loop import Cycle, Loop, members
 from jaxrnn._fuse.reading import Reading, carried_side
-from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS, Term
-from jaxrnn._fuse.views import Misfit, View
+from jaxrnn._fuse.terms import ELEMENTWISE, REALS, REDUCTIONS, Term
+from jaxrnn._fuse.views import Misfit, TooManyParts, View
 
 MOST_OPERATIONS = 1000  # on the carry's path
 _BITS = ("bitcast_convert_type", "shift_right_arithmetic")  # the reader knows one use of them
@@ -24,6 +26,8 @@ class Recognised:
     reading: Reading
     states: dict[Term, Term]  # each "state" leaf, whose data is its place in a carry, and its next
     exports: dict[Value, tuple[Domain, dict[View, Term]]]  # what is used outside, in tiles
+    # What made the user's states fall into several each. If the cell is too large, that is why.
+    cut_by: Misfit | None = None
 
     @property
     def domains(self) -> list[Domain]:
@@ -42,18 +46,29 @@ def _check(cycle: Cycle) -> None:
             f"and the limit is {MOST_OPERATIONS}"
         )
     for node in cycle.nodes:
+        if any(is_inexact(v.aval) and not is_float(v.aval) for v in (*node.inputs, *node.outputs)):
+            raise Obstacle(f"the carry passes through complex numbers, in {node.operation}")
         if node.name == "dot_general":
             weights = node.inputs[1 - carried_side(node, cycle.carries)]
             if weights.carries & cycle.carries:
                 raise Obstacle(f"both sides of a product depend on the carry{node.where}")
             if weights.varying:
-                raise Obstacle(f"the weights of a product differ from step to step{node.where}")
+                raise Obstacle(
+                    f"the weights of a product{node.where} differ from step to step, or their "
+                    "gradient is clipped or rounded at each"
+                )
             if not is_float(node.outputs[0].aval) or not depth_of(node):
                 raise Obstacle(f"a product is empty or not of real floats{node.where}")
         elif not (
             layouts.is_layout(node) or node.name in (*ELEMENTWISE, *REDUCTIONS, *CUSTOM, *_BITS)
         ):
             raise terms.refusal(node)
+
+
+def is_clock(cycle: Cycle) -> bool:
+    """Whether its carries only add up, as in `t += dt`."""
+    plain = ("add", "convert_element_type", "sub")
+    return all(node.name in plain or layouts.is_layout(node) for node in cycle.nodes)
 
 
 def _seed(loop: Loop, cycle: Cycle, widens: bool) -> tuple[Value, Sequence[int] | None]:
@@ -75,24 +90,41 @@ def recognise(
     _check(cycle)
     nexts = {loop.carries[i]: loop.nexts[i] for i in members(cycle.carries)}
 
+    dtypes = {v.dtype for node in cycle.nodes for v in (*node.inputs, *node.outputs)}
+    # The step compares a clock with thresholds, so it needs the bits that it has as written.
+    # Otherwise only 16-bit arithmetic may be done in a wider type.
+    clock = is_clock(cycle)
+    rounds = frozenset(REALS if clock else [jnp.dtype("float32")] * (REALS[-1] in dtypes))
+    absorbs, in_16_bits = not (cycle.products or clock), not dtypes.isdisjoint(REALS[:2])
+
     def attempt(widens: bool) -> Recognised:
         seed, axes = _seed(loop, cycle, widens)
-        domain = Domain.of(seed.shape, axes or ())
+        domain, cut_by = Domain.of(seed.shape, axes or ()), None
         while True:
             if axes is None:
                 domain = domain._replace(units=min(len(domain.shape), 1))
-            reading = Reading(cycle.carries, nexts, cyclic, domain, widens, not cycle.products)
+            reading = Reading(
+                cycle.carries, nexts, cyclic, domain, widens, absorbs, rounds, in_16_bits
+            )
             try:
-                return _read(reading, seed, list(wanted))
+                return dataclasses.replace(_read(reading, seed, list(wanted)), cut_by=cut_by)
+            except TooManyParts as misfit:
+                raise cut_by or misfit from None
             except Misfit as misfit:
                 if len(reading.readers) > 1 and (misfit.axis or 0) >= domain.lead:
                     raise
-                domain = domain.cut(misfit)
+                domain, cut_by = domain.cut(misfit), misfit if misfit.apart else cut_by
 
     if len(set(map(depth_of, cycle.products))) > 1:
         with contextlib.suppress(Misfit):
             return attempt(widens=True)
     return attempt(widens=False)
+
+
+def _misfit_of(value: Value) -> Misfit:
+    misfit = Misfit()
+    misfit.operation = value.node.operation if value.node else None
+    return misfit
 
 
 def _read(reading: Reading, seed: Value, wanted: list[Value]) -> Recognised:
@@ -107,7 +139,7 @@ def _read(reading: Reading, seed: Value, wanted: list[Value]) -> Recognised:
                 cell.states[state] = reading.reader(state.layer.hidden).read_float(following)
         elif unread:  # it follows the other states, and they do not depend on it
             if not (template := reading.template(unread[0])):
-                raise Misfit
+                raise _misfit_of(reading.nexts[unread[0]])
             template[0].state(Place(unread[0], template[1][0]))
         elif wanted:
             value = wanted.pop()
@@ -118,29 +150,9 @@ def _read(reading: Reading, seed: Value, wanted: list[Value]) -> Recognised:
             elif value.node and has_linear_gradient(value.node):  # made again, after the loop
                 wanted += [v for v in value.node.inputs if v.carries & reading.carries]
             else:
-                raise Misfit
+                raise _misfit_of(value)
         else:
             break
     for function in reading.functions.values():
         function.rules  # noqa: B018 (a rule that is not pointwise must show now, not under `grad`)
     return cell
-
-
-def check_rules(cell: Recognised, step: Sequence[Term], operand: Sequence[Term]) -> None:
-    """Refuses a cell that would give a rule its cotangent in parts, if that changes the sum.
-
-    The first `operand` is computed apart from the `step`.
-    """
-    in_step = set(terms.in_order(step))
-    suspects = {t.data.node for t in terms.in_order(operand) if t in in_step and t.op == "call"}
-    for node in cell.reading.functions:
-        seen = [(domain, p.view) for domain, p in cell.seen if p.value in node.outputs]
-        domain, view = seen[0]
-        apart = set(seen) <= {
-            (domain, v) for v in views.tiles(view, domain.shape, node.outputs[0].shape)
-        }
-        if (node in suspects or not apart) and not has_linear_gradient(node):
-            raise Obstacle(
-                f"a custom_vjp whose rule is not linear{node.where} feeds both a product and the "
-                "rest of the step; apply it to the new carry instead"
-            )

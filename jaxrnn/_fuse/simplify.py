@@ -1,110 +1,146 @@
 """A graph in which what does not depend on a carry is apart from what does."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from jaxrnn._cells.rounding import ROUNDABLE, narrows, rounded
 from jaxrnn._core import jaxprs
-from jaxrnn._core.jaxprs import Obstacle
-from jaxrnn._fuse import layouts
-from jaxrnn._fuse.custom import CUSTOM, Function, has_linear_gradient
-from jaxrnn._fuse.graph import Graph, Node, Value, is_plain_call
-from jaxrnn._fuse.idioms import POINTWISE, idiom
-from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
-from jaxrnn._fuse.views import whole
+from jaxrnn._fuse import casts, layouts
+from jaxrnn._fuse.custom import has_linear_gradient
+from jaxrnn._fuse.graph import (
+    Graph,
+    Node,
+    Value,
+    is_narrowed,
+    is_plain_call,
+    rounds_its_gradient,
+    wide_source,
+)
+from jaxrnn._fuse.idioms import POINTWISE, boolean_factor, idiom
+from jaxrnn._fuse.joins import Joins
+from jaxrnn._fuse.terms import REDUCTIONS
 
-_MOST_STEPS_TO_A_JOIN = 12  # between a concatenation and the product of it
 _LINEAR = layouts.NAMES | {"add", "convert_element_type"}
 
 
 class SimpleGraph(Graph):
-    """Splits a product of a concatenation, turns a `cond` into selects, and rewrites idioms."""
+    """Splits `joins`, turns a `cond` into selects, rewrites `idioms` and delays `casts`.
+
+    A value that is the same at every step is computed once, and its cotangents are summed before
+    they reach it. That is wrong if its gradient is not linear: a rule that clips the gradient of a
+    weight does so at each step. Such a value counts as `varying`.
+    """
 
     def __init__(self, *, unrolls: bool) -> None:
         super().__init__()
         self.unrolls, self.unrolled = unrolls, False  # short reductions of floats
         self._taken: Value | None = None  # within a branch: whether it is the one that runs
+        self._joins = Joins(self)
+        # For a value that varies only on account of its gradient: the same numbers, computed once.
+        self._once: dict[Value, Value] = {}
+        # Those of them whose gradient is only rounded to 16 bits or more, which may be left out.
+        self._nearly_linear: set[Value] = set()
 
     def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
-        name, carried = eqn.primitive.name, [bool(value.carries) for value in inputs]
-        if self._taken and not is_plain_call(eqn):
+        if is_plain_call(eqn):
+            return super().add(eqn, inputs)
+        if self._taken:
             return self._guarded(eqn, inputs, self._taken)
-        if name == "dot_general" and sum(carried) == 1:
-            with jaxprs.context_of(eqn):
-                if total := self._split_product(eqn, inputs, carried.index(True)):
-                    return [total]
+        if eqn.primitive.name == "dot_general":
+            inputs = [self._once[v] if v in self._nearly_linear else v for v in inputs]
+        with jaxprs.context_of(eqn):
+            if rewritten := self._rewritten(eqn, inputs):
+                return rewritten
+        if any(v.varying and v not in self._once for v in inputs):
+            return super().add(eqn, inputs)
+        return self._invariant(eqn, inputs)
+
+    def _rewritten(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        name, carried = eqn.primitive.name, [bool(value.carries) for value in inputs]
+        is_product = name == "dot_general" and sum(carried) == 1
+        if is_product and (total := self._joins.split_product(eqn, inputs, carried.index(True))):
+            return [total]
         if name == "cond" and any(carried) and _can_be_selects(eqn):
-            with jaxprs.context_of(eqn):
-                return self._select(eqn, inputs)
+            return self._select(eqn, inputs)
+        if found := boolean_factor(eqn, inputs):
+            return self.call(found[0], *found[1])
         if any(carried) and (found := idiom(eqn, inputs, self.unrolls)):
             self.unrolled |= name in REDUCTIONS
+            return self.call(found[0], *found[1])
+        return None
+
+    def _invariant(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+        """An equation whose inputs have the same numbers at every step."""
+        if round_trip := self._round_trip(eqn, inputs):
+            return round_trip
+        stepwise = [v for v in inputs if v.varying]
+        fixed = [self._once.get(v, v) for v in inputs]
+        has_gradient = any(jaxprs.is_inexact(v.aval) for v in eqn.outvars)
+        if eqn.primitive.name == "rng_uniform":
+            return self._varying(eqn, inputs)
+        if eqn.primitive.name == "stop_gradient" or not has_gradient:
+            return self._node(eqn, fixed)
+        nearly_linear = self._nearly_linear.issuperset(stepwise)
+        once: Sequence[Value]
+        if _rounds_finely(eqn):
             with jaxprs.context_of(eqn):
-                return self.call(found[0], *found[1])
-        outputs = super().add(eqn, inputs)
-        if outputs and (node := outputs[0].node) and node.eqn is eqn and not outputs[0].varying:
-            # A rule that clips a weight's gradient does so at each step, not once for their sum.
-            stepwise = name == "rng_uniform" or not has_linear_gradient(node)
-            for value in outputs:
-                value.varying = stepwise
+                once = self._node(_straight_through(eqn, fixed[0]), fixed)
+        else:
+            once = self._with_casts_delayed(eqn, fixed)
+            node = once[0].node
+            if node and node.eqn is eqn and _needs_each_step(node):
+                nearly_linear = False
+            elif not stepwise:
+                return once
+        outputs = self._varying(eqn, inputs)
+        self._once.update(zip(outputs, once, strict=True))
+        self._nearly_linear.update(outputs if nearly_linear else ())
         return outputs
 
-    def _split_product(self, eqn: JaxprEqn, inputs: Sequence[Value], side: int) -> Value | None:
-        """`concatenate([x, h]) @ W` as `x @ W[:n] + h @ W[n:]`."""
-        contracted, _ = eqn.params["dimension_numbers"]
-        if len(contracted[side]) != 1:
-            return None
-        (axis,), (depth,) = contracted[side], contracted[1 - side]
-        cuts = _cuts(inputs[side], axis, _MOST_STEPS_TO_A_JOIN)
-        if not cuts:
-            return None
-        total = None
-        for start, stop in itertools.pairwise([0, *sorted(cuts), inputs[side].shape[axis]]):
-            pair = [
-                self._slice(inputs[side], axis, start, stop, _MOST_STEPS_TO_A_JOIN),
-                self._slice(inputs[1 - side], depth, start, stop, 0),
-            ]
-            (part,) = self._again(eqn, pair[::-1] if side else pair)
-            total = part if total is None else self.call(lax.add, total, part)[0]
-        return total
+    def _varying(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+        outputs = self._node(eqn, inputs, distinct=True)
+        for value in outputs:
+            value.varying = True
+        return outputs
 
-    def _again(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Value]:
-        """The equation's operation, on operands of other shapes."""
-        return self.call(lambda *operands: jaxprs.bind(eqn, operands), *inputs)
+    def _with_casts_delayed(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+        """The results of an equation that does not vary. A narrow one has a `wide_source`."""
+        wide = [wide_source(v) or v for v in inputs]
+        with jaxprs.context_of(eqn):
+            if eqn.primitive.name == "convert_element_type":
+                dtype = eqn.params["new_dtype"]
+                if dtype in ROUNDABLE and dtype.itemsize > 1 and narrows(inputs[0].dtype, dtype):
+                    inputs = self._rounded(wide[0], dtype)
+                return self._node(eqn, inputs)
+            if wide == list(inputs) or not casts.can_widen(eqn):
+                return self._node(eqn, inputs)
+            outputs = []
+            results = self.call(functools.partial(casts.in_wide_type, eqn), *wide)
+            for value, narrow in zip(results, self._node(eqn, inputs), strict=True):
+                dtype = narrow.dtype
+                if eqn.primitive.name not in layouts.NAMES:
+                    (value,) = self._rounded(value, dtype)
+                cast = jax.make_jaxpr(functools.partial(_cast, dtype))(value.aval)
+                outputs += self._node(cast.eqns[0], [value]) if cast.eqns else [value]
+            return outputs
 
-    def _slice(self, value: Value, axis: int, start: int, stop: int, reach: int) -> Value:
-        """Part of a value, made from the same part of what made it, as far back as a join."""
-        node = value.node
-        if (start, stop) == (0, value.shape[axis]):
-            return value
-        if node is None or not _cuts(value, axis, reach):
-            part = functools.partial(lax.slice_in_dim, start_index=start, limit_index=stop)
-            return self.call(functools.partial(part, axis=axis), value)[0]
-        if node.name == "concatenate" and node.params["dimension"] == axis:
-            pieces, begin = [], 0
-            for piece in node.inputs:
-                low, high = max(start - begin, 0), min(stop - begin, piece.shape[axis])
-                if low < high:
-                    pieces.append(self._slice(piece, axis, low, high, reach - 1))
-                begin += piece.shape[axis]
-            return pieces[0] if len(pieces) == 1 else self._again(node.eqn, pieces)[0]
-        inner, spanning = _spanning(value, axis)
-        parts = [
-            self._slice(v, inner, start, stop, reach - 1) if v in spanning else v
-            for v in node.inputs
-        ]
-        if node.name in CUSTOM:
-            function = _unary(node)
-            assert function is not None
-            return self.call(function, parts[node.inputs.index(spanning[0])])[0]
-        return self._again(node.eqn, parts)[0]
+    def _rounded(self, value: Value, dtype: jnp.dtype) -> Sequence[Value]:
+        if value.number is not None:
+            return [value]
+        return self.call(functools.partial(rounded, dtype=dtype), value)
 
     def _select(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Value]:
-        """Runs every branch. Nothing of one that is not taken, not even NaN, reaches a gradient."""
+        """Runs every branch, and selects the results of the one that is taken.
+
+        All that enters a branch passes a `_guard`, which stops the gradient of one that is not
+        taken. So neither its NaNs nor what its custom rules make of a zero cotangent get out.
+        """
         index, *operands = inputs
         last, results = len(eqn.params["branches"]) - 1, None
         for number, branch in enumerate(eqn.params["branches"]):
@@ -157,47 +193,34 @@ def _can_be_selects(eqn: JaxprEqn) -> bool:
     }
 
 
-def _unary(node: Node) -> Callable[[Any], Any] | None:
-    """A custom function of one array, for any shape; None if it is not elementwise."""
-    result, *more = node.outputs
-    arrays = [i for i, value in enumerate(node.inputs) if value.number is None]
-    if more or len(arrays) != 1 or result.dtype not in (jnp.float32, jnp.float64):
-        return None
-    try:
-        function = Function(node)
-        elementwise = function.rules and function.views[arrays[0]] == whole(function.domain)
-    except Obstacle:
-        return None
-    if not elementwise or node.inputs[arrays[0]].dtype != result.dtype:
-        return None
-    return lambda x: function([x] * len(node.inputs), x)  # it has its numbers within it
+def _cast(dtype: jnp.dtype, x: Array) -> Array:
+    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
 
 
-def _spanning(value: Value, axis: int) -> tuple[int, list[Value]]:
-    """The inputs of the value's node that line up with it along an axis, and their axis."""
-    node = value.node
-    if node and node.name == "transpose":
-        return node.params["permutation"][axis], list(node.inputs)
-    if node and (node.name in ELEMENTWISE or node.name in ("copy", "name", "pvary")):
-        return axis, [v for v in node.inputs if v.shape and v.shape[axis] == value.shape[axis]]
-    if node and node.name in CUSTOM:
-        return axis, [v for v in node.inputs if v.shape == value.shape and v.number is None]
-    return axis, []
+def _needs_each_step(node: Node) -> bool:
+    """Whether summing its cotangents over the steps first would change the gradient."""
+    in_float8 = is_narrowed(node.outputs[0]) and not wide_source(node.outputs[0])
+    if all(value.number is not None for value in node.outputs):
+        return False
+    is_cast = node.name == "convert_element_type"
+    return (
+        in_float8
+        or (casts.may_overflow(node.inputs) and not is_cast)
+        or not has_linear_gradient(node)
+    )
 
 
-def _cuts(value: Value, axis: int, reach: int) -> set[int]:
-    """Where along an axis the pieces of a concatenation meet, if a carry reaches either."""
-    node = value.node
-    if node is None or not value.carries or not reach:
-        return set()
-    if node.name == "concatenate" and node.params["dimension"] == axis:
-        cuts, begin = set(), 0
-        for piece in node.inputs:
-            end = begin + piece.shape[axis]
-            if piece.carries:
-                cuts |= {begin, end, *(begin + cut for cut in _cuts(piece, axis, reach - 1))}
-            begin = end
-        return cuts - {0, begin}
-    inner, spanning = _spanning(value, axis)
-    cuts = set().union(*(_cuts(v, inner, reach - 1) for v in set(spanning)))
-    return set() if cuts and node.name in CUSTOM and not _unary(node) else cuts
+def _rounds_finely(eqn: JaxprEqn) -> bool:
+    """Whether it rounds its gradient, but to no fewer digits than a 16-bit type has."""
+    if not rounds_its_gradient(eqn):
+        return False
+    if eqn.primitive.name == "reduce_precision":
+        return bool(eqn.params["mantissa_bits"] >= 7 and eqn.params["exponent_bits"] >= 5)
+    return bool(eqn.params["dtype"].itemsize > 1)
+
+
+def _straight_through(eqn: JaxprEqn, x: Value) -> JaxprEqn:
+    """An equation with the same value, whose derivative is 1."""
+    function = jax.custom_jvp(lambda x: jaxprs.bind(eqn, [x])[0])
+    function.defjvps(lambda tangent, *_: tangent)
+    return jax.make_jaxpr(function)(x.aval).eqns[0]

@@ -10,23 +10,26 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 
+from jaxrnn._cells.cell import accumulator
 from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
-from jaxrnn._core.jaxprs import Arrays, Bind, Obstacle
+from jaxrnn._core.jaxprs import Arrays, Bind, Obstacle, Slower
 from jaxrnn._fuse import layouts
-from jaxrnn._fuse.graph import Value, ancestors
+from jaxrnn._fuse.graph import Node, Value, ancestors
 from jaxrnn._fuse.launch import Launch
 from jaxrnn._fuse.loop import Cycle, Loop, members, union
-from jaxrnn._fuse.recognise import recognise
+from jaxrnn._fuse.recognise import is_clock, recognise
 from jaxrnn._fuse.terms import ELEMENTWISE
 from jaxrnn._fuse.timeline import Timeline, outside_inputs
 
-# A cycle of these may join a cell. If nothing uses it, no slope turns its zero cotangent into NaN.
-_HARMLESS = layouts.NAMES | {
-    *("abs", "add", "and", "convert_element_type", "eq", "ge", "gt", "le", "logistic", "lt", "max"),
-    *("min", "mul", "ne", "neg", "not", "or", "select_n", "square", "stop_gradient", "sub", "tanh"),
+# Their slopes are finite whatever their arguments hold, as is that of a multiplication by a number.
+_PIECEWISE_LINEAR = layouts.NAMES | {
+    *("abs", "add", "and", "convert_element_type", "eq", "ge", "gt", "le", "lt", "max", "min"),
+    *("ne", "neg", "not", "or", "select_n", "stop_gradient", "sub"),
 }
+_CHEAP = _PIECEWISE_LINEAR | {"logistic", "mul", "square", "tanh"}
 _HEAVY = ("conv_general_dilated", "dot_general", "scan", "while")
 _UNROLLED = 8  # steps of a small scan, so that XLA makes one kernel of them
 
@@ -49,32 +52,50 @@ def _is_delayed_input(loop: Loop, cycle: Cycle) -> bool:
     return loop.carries[index].carries == cycle.carries and not loop.needs[index]
 
 
+def _has_finite_slopes(node: Node) -> bool:
+    by_number = node.name == "mul" and any(v.number is not None for v in node.inputs)
+    return by_number or node.name in _PIECEWISE_LINEAR
+
+
+def _can_join(loop: Loop, cell: Cycle, other: Cycle) -> bool:
+    feeds, follows = (
+        loop.reach(cell.carries) & other.carries,
+        loop.reach(other.carries) & cell.carries,
+    )
+    if not (feeds or follows):
+        return False
+    both = loop.cycle(cell.carries | other.carries)
+    added = set(both.nodes) - set(cell.nodes)
+    shapes = {value.shape for node in cell.nodes for value in node.outputs}
+    carries = [loop.carries[i] for i in members(other.carries)]
+    outside = members(loop.reach(both.carries) & ~both.carries)
+    return (
+        not any(loop.needs[i] & both.carries for i in outside)
+        and all(c.shape in shapes and jaxprs.is_float(c.aval) for c in carries)
+        # One that follows may be a metric with no cotangent. Between chunks of time that becomes
+        # zeros, which a slope that is NaN would spread to the cell.
+        and all(node.name in _CHEAP if feeds else _has_finite_slopes(node) for node in added)
+    )
+
+
 def _joined(loop: Loop, cycles: list[Cycle]) -> list[Cycle]:
-    """The cycles, with each that is pointwise in a cell's units, such as a trace, in that cell."""
+    """Merges each cheap elementwise recurrence into a cell beside it, so that one kernel runs both.
+
+    Example: a spike trace `e = 0.9 * e + s` joins the neuron that makes `s`. A clock stays apart,
+    since it must keep its bits.
+    """
     cycles = sorted(
         cycles,
-        key=lambda c: (not c.products, not c.nodes, all(n.name in _HARMLESS for n in c.nodes)),
+        key=lambda c: (not c.products, not c.nodes, all(n.name in _CHEAP for n in c.nodes)),
     )
     joined = []
     while cycles:
         cell, rest = cycles[0], cycles[1:]
-        others = [c for c in rest if c.nodes and not c.products and not _summand(loop, c)]
+        others = [c for c in rest if c.nodes and not c.products and not is_clock(c)]
         others += [c for c in rest if not cell.products and _is_delayed_input(loop, c)]
-        for other in others if _has_floats(loop, cell) and not _summand(loop, cell) else []:
-            both = loop.cycle(cell.carries | other.carries)
-            shapes = {value.shape for node in cell.nodes for value in node.outputs}
-            carries = [loop.carries[i] for i in members(other.carries)]
-            outside = members(loop.reach(both.carries) & ~both.carries)
-            if (
-                (
-                    loop.reach(cell.carries) & other.carries
-                    or loop.reach(other.carries) & cell.carries
-                )
-                and not any(loop.needs[i] & both.carries for i in outside)
-                and all(c.shape in shapes and jaxprs.is_float(c.aval) for c in carries)
-                and all(node.name in _HARMLESS for node in set(both.nodes) - set(cell.nodes))
-            ):
-                cell = both
+        for other in others if _has_floats(loop, cell) and not is_clock(cell) else []:
+            if _can_join(loop, cell, other):
+                cell = loop.cycle(cell.carries | other.carries)
                 rest.remove(other)
         joined.append(cell)
         cycles = rest
@@ -92,6 +113,11 @@ def _in_order(loop: Loop, cycles: list[Cycle]) -> list[Cycle]:
         ordered += ready
         done |= union(cycle.carries for cycle in ready)
     return ordered
+
+
+def _widened(aval: ShapedArray) -> ShapedArray:
+    narrow = jaxprs.is_float(aval) and aval.dtype.itemsize == 2
+    return aval.update(dtype=accumulator(aval.dtype), weak_type=False) if narrow else aval
 
 
 class Split:
@@ -120,6 +146,16 @@ class Split:
                         cell, cyclic, reverse=loop.reverse, **options
                     )
         self._require_a_cell()
+        # A kernel or a total keeps a 16-bit carry in float32. It stays so between chunks of time.
+        kept_wide = union(c.carries for c in self.stages if self._keeps_wide(c))
+        self.carry_types: list[ShapedArray] = [
+            _widened(carry.aval) if carry.carries & kept_wide else carry.aval
+            for carry in loop.carries
+        ]
+
+    def _keeps_wide(self, cycle: Cycle) -> bool:
+        is_total = _summand(self.loop, cycle) and not self.wanted[cycle.carries]
+        return bool(is_total or cycle.carries in self.launches)
 
     @contextlib.contextmanager
     def _optional(self, cycle: Cycle) -> Iterator[None]:
@@ -130,7 +166,7 @@ class Split:
             if cycle.products:
                 raise
             self.launches.pop(cycle.carries, None)
-            self.obstacle = Obstacle(str(obstacle))
+            self.obstacle = (Slower if isinstance(obstacle, Slower) else Obstacle)(str(obstacle))
 
     def _require_a_cell(self) -> None:
         if not self.launches:
@@ -146,7 +182,7 @@ class Split:
     def __call__(
         self, bind: Bind, consts: Arrays, carries: Arrays, xs: Arrays, length: int
     ) -> tuple[list[Any], list[Any]]:
-        """The final carries and the used sequences, after `length` steps."""
+        """The final carries, in `carry_types`, and the used sequences, after `length` steps."""
         loop, timeline = self.loop, Timeline(length, self.loop.reverse, bind)
         timeline.arrays.update(zip([*loop.consts, *loop.xs], [*consts, *xs], strict=True))
         ends = {value: jnp.asarray(a) for value, a in zip(loop.carries, carries, strict=True)}
@@ -162,7 +198,7 @@ class Split:
             else:
                 ends |= self._sum(cycle, timeline, ends) or self._scan(cycle, timeline, ends)
         timeline.compute(self.ys)
-        finals = [jaxprs.conform(ends[value], value.aval) for value in loop.carries]
+        finals = list(map(jaxprs.conform, map(ends.get, loop.carries), self.carry_types))
         return finals, [timeline.steps(y) for y in self.ys]
 
     def _delay(
@@ -181,7 +217,8 @@ class Split:
         """A counter or a running loss; nothing if the cycle is something else."""
         summand, wanted = _summand(self.loop, cycle), self.wanted[cycle.carries]
         carry = self.loop.carries[next(members(cycle.carries))]
-        # Floats added in another order could fall on the other side of a comparison.
+        # Floats added in another order could fall on the other side of a comparison, so only a
+        # total that the loop never reads is summed so. Integers wrap alike in any order.
         if summand is None or (wanted and not jnp.issubdtype(carry.dtype, jnp.integer)):
             return {}
         start, steps = starts[carry], timeline.steps(summand)
@@ -190,9 +227,7 @@ class Split:
             after = start[None] + lax.cumsum(steps, 0, self.loop.reverse)
             timeline.write(carry, after - steps)
             timeline.write(cycle.nodes[0].outputs[0], after)
-        wide = (
-            jnp.float32 if jaxprs.is_float(carry.aval) and carry.dtype.itemsize < 4 else carry.dtype
-        )
+        wide = _widened(carry.aval).dtype
         return {carry: start.astype(wide) + steps.sum(0, wide)}
 
     def _scan(self, cycle: Cycle, timeline: Timeline, starts: dict[Value, Any]) -> dict[Value, Any]:
@@ -200,18 +235,26 @@ class Split:
         loop, wanted = self.loop, self.wanted[cycle.carries]
         carries = [loop.carries[i] for i in members(cycle.carries)]
         nexts = [loop.nexts[i] for i in members(cycle.carries)]
-        inputs = [v for v in outside_inputs(cycle.nodes) if v not in carries]
+        copied = [v for v in nexts if v.node not in cycle.nodes]  # as a delayed input is
+        inputs = [
+            v for v in dict.fromkeys([*outside_inputs(cycle.nodes), *copied]) if v not in carries
+        ]
         timeline.compute(inputs)
         moving = [v for v in inputs if v.varying]
 
         def step(arrays: Arrays, xs: Arrays) -> tuple[list[Any], list[Any]]:
             known = dict(zip([*carries, *moving], [*arrays, *xs], strict=True))
             timeline.run(cycle.nodes, known)
-            return [known[v] for v in nexts], [known[v] for v in wanted]
+            return [known[v] if v in known else timeline[v] for v in nexts], [
+                known[v] for v in wanted
+            ]
 
         light = len(cycle.nodes) <= 16 and all(n.name in ELEMENTWISE for n in cycle.nodes)
-        unroll = _UNROLLED if light and isinstance(timeline.length, int) else 1
-        first, xs = [starts[v] for v in carries], [timeline[v] for v in moving]
+        # If floats were unrolled, XLA would turn (t + dt) + dt into t + 2·dt, which has other bits.
+        exact = not _has_floats(loop, cycle) and isinstance(timeline.length, int)
+        unroll = _UNROLLED if light and exact else 1
+        first = [jaxprs.conform(starts[v], v.aval) for v in carries]
+        xs = [timeline[v] for v in moving]
         ends, sequences = lax.scan(step, first, xs, timeline.length, loop.reverse, unroll)
         timeline.arrays.update(zip(wanted, sequences, strict=True))
         return dict(zip(carries, ends, strict=True))

@@ -9,8 +9,9 @@ from jax import lax
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Bind
+from jaxrnn._fuse import casts
 from jaxrnn._fuse.custom import has_linear_gradient
-from jaxrnn._fuse.graph import Node, Value, ancestors
+from jaxrnn._fuse.graph import Node, Value, ancestors, rounds_its_gradient, wide_source
 
 # Under `vmap` these draw other bits, run both branches, or may not work at all.
 _STEP_BY_STEP = frozenset(
@@ -20,13 +21,24 @@ _STEP_BY_STEP = frozenset(
 
 
 def _is_mappable(node: Node) -> bool:
+    """Whether `vmap` over the steps gives the values and gradients that a step at a time does."""
     for eqn in jaxprs.nested(node.eqn):
         if eqn.primitive.name in _STEP_BY_STEP and not eqn.params.get("branches_platforms"):
             return False
         dtypes = [str(getattr(v.aval, "dtype", "")) for v in eqn.invars]
         if any(dtype.startswith("key<") and dtype != "key<fry>" for dtype in dtypes):
             return False
-    return has_linear_gradient(node)  # or its rule must see each step's cotangent alone
+    if not any(value.varying for value in node.inputs):  # `vmap` would sum its cotangents first
+        return False
+    if casts.may_overflow(node.inputs) and not casts.can_widen(node.eqn):
+        return False
+    return rounds_its_gradient(node.eqn) or has_linear_gradient(node)
+
+
+def _only_rounds_each_step(node: Node) -> bool:
+    """Whether it rounds a value that does not vary, and each step's own cotangent."""
+    rounds = rounds_its_gradient(node.eqn) or node.name == "convert_element_type"
+    return rounds and node.outputs[0].varying and not node.inputs[0].varying
 
 
 def outside_inputs(nodes: Sequence[Node]) -> list[Value]:
@@ -63,16 +75,26 @@ class Timeline:
     def compute(self, values: Iterable[Value]) -> None:
         nodes = ancestors(values, self.arrays)
         self.run([node for node in nodes if not node.outputs[0].varying], self.arrays)
-        varying = (node for node in nodes if node.outputs[0].varying)
+        for node in filter(_only_rounds_each_step, nodes):
+            with jaxprs.context_of(node.eqn):
+                self.write(node.outputs[0], jaxprs.bind(node.eqn, [self.steps(node.inputs[0])])[0])
+        varying = (n for n in nodes if n.outputs[0].varying and n.outputs[0] not in self.arrays)
         for mappable, run in itertools.groupby(varying, _is_mappable):
             self._map(list(run), mappable)
 
     def run(self, nodes: Sequence[Node], known: dict[Value, Any]) -> None:
         """Adds the nodes' outputs to `known`, which has one step's values of all that varies."""
         for node in nodes:
-            operands = [known[v] if v in known else self[v] for v in node.inputs]
+            sources = [(node.outputs[0].varying and wide_source(v)) or v for v in node.inputs]
+            operands = [known[v] if v in known else self[v] for v in sources]
             with jaxprs.context_of(node.eqn):
-                known.update(zip(node.outputs, self._bind(node.eqn, operands), strict=True))
+                delayed = sources != list(node.inputs)
+                results = casts.with_wide_sums(node, operands) if delayed else None
+                if results is None:
+                    triples = zip(operands, sources, node.inputs, strict=True)
+                    narrow = [a if s is v else a.astype(v.dtype) for a, s, v in triples]
+                    results = list(self._bind(node.eqn, narrow))
+                known.update(zip(node.outputs, results, strict=True))
 
     def _map(self, nodes: Sequence[Node], at_once: bool) -> None:
         inputs = [v for v in outside_inputs(nodes) if v.varying]

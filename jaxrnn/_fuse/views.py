@@ -33,9 +33,17 @@ class Misfit(Obstacle):
     """No view describes the elements. One might, if an axis of the domain were cut in parts."""
 
     def __init__(self, axis: int | None = None, part: int = 0, *, apart: bool = False) -> None:
-        super().__init__("it moves the carry's values between units or rows")
+        super().__init__()
+        self.operation: str | None = None  # the user's, once it is known
         self.axis, self.part = axis, part
         self.apart = apart  # each part is a state of its own, and not a position on a new axis
+
+    def __str__(self) -> str:
+        return f"{self.operation or 'it'} moves the carry's values between units or rows"
+
+
+class TooManyParts(Misfit):
+    """The domain has been cut so finely that a value has too many tiles."""
 
 
 def row_major(shape: Sequence[int]) -> Shape:

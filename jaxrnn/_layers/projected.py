@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxrnn._cells.cell import Cell
 from jaxrnn._cells.named import with_projection
+from jaxrnn._cells.rounding import rounded
 from jaxrnn._layers import joining
 from jaxrnn._layers.schedule import Schedule
 from jaxrnn._recurrence import passes
@@ -79,7 +80,7 @@ def _by_joining(
 
     def entered(gates: Array, h: Array, at: Array) -> Array:
         # A state that no step reads must reach no gradient, even if it is NaN.
-        h = jnp.where(anywhere(at), h, 0).astype(real)
+        h = rounded(jnp.where(anywhere(at), h, 0), real).astype(recurrent.dtype)
         start = spread(product("dbp,dpw->dbw", h, recurrent, preferred_element_type=acc))
         return (gates.astype(acc) + jnp.where(at[..., None], start, 0)).astype(real)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxrnn._cells.cell import accumulator
+from jaxrnn._cells.rounding import rounded
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import sharding as _sharding
 from jaxrnn._layers.level import Options, run_level
@@ -49,7 +50,7 @@ def _run(
     below: bool = True,  # whether x is the caller's, and not a layer's output
 ) -> tuple[Array, States, States]:
     """As `run_level`, for layers in turn, with y merged. One direction takes chunks together."""
-    time, backwards, real = schedule.time_axis, schedule.backwards, params[0][0].input.dtype
+    time, backwards, real = schedule.time_axis, schedule.backwards, options.dtype
 
     def run(shared: Any, states: States, sequences: Any, start: Any, steps: Any) -> Any:
         (params, reset_states, lengths), (x, kept, mask, restarts) = shared, sequences
@@ -136,6 +137,17 @@ def _shard_by_rows(options: Options, a: Rows, params: Params) -> tuple[Rows, Par
     return jax.tree.unflatten(structure, _sharding.align(arrays, axes))  # type: ignore[no-any-return]
 
 
+def _cast(params: Params, real: np.dtype) -> Params:
+    """The weights with the values that `real` gives them.
+
+    For float16, wider weights stay in float32, so that their gradients do. Those are sums over
+    all steps and rows, which overflow float16 long before the gradient of any gate does.
+    """
+    if real == jnp.float16 and any(w.dtype != real for w in jax.tree.leaves(params)):
+        return jax.tree.map(lambda w: rounded(w.astype(jnp.float32), real), params)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda w: w.astype(real), params)  # type: ignore[no-any-return]
+
+
 def _restarted(fresh: Array, state: Any, reset_state: Any) -> Any:
     if state is None and reset_state is None:
         return None
@@ -153,8 +165,9 @@ def run_stack(
         options = options._replace(time_major=False)
         axes = Rows(0, 1, 1, 0, 0, 0)
         a = Rows(*map(lambda axis, v: jax.tree.map(lambda p: jnp.expand_dims(p, axis), v), axes, a))
-    real = options.dtype or jnp.result_type(a.x, *jax.tree.leaves(params))
-    a, params = _shard_by_rows(options, a, jax.tree.map(lambda w: w.astype(real), params))
+    real = jnp.dtype(options.dtype or jnp.result_type(a.x, *jax.tree.leaves(params)))
+    options = options._replace(dtype=real)
+    a, params = _shard_by_rows(options, a, _cast(params, real))
 
     def by_layer(state: Any) -> States:
         parts = [jnp.split(part.astype(accumulator(real)), len(params)) for part in state or ()]

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 
 from jaxrnn._cells.cell import Form, Kind
+from jaxrnn._cells.derivation import Silent
 
 T = TypeVar("T")  # an array, its type or its layout
 
@@ -37,7 +38,7 @@ class Loop:
 
 class Operands(NamedTuple, Generic[T]):
     gates: Sequence[T]  # for each product, in real: x·W, with no bias. Zeros past `lengths`.
-    recurrent: Sequence[T]  # likewise
+    recurrent: Sequence[T]  # for each product, in real, or wider if its gradient is to be
     vectors: T | None  # acc
     lengths: T | None  # int32. None: all T.
     states: Sequence[T | None]  # acc
@@ -72,6 +73,11 @@ class Cotangents(NamedTuple, Generic[T]):
     inputs: Sequence[T]
     outputs: Sequence[T | None]
     states: Sequence[T | None]
+
+    def absent(self) -> Silent:
+        """The results that the caller gives no cotangent."""
+        sides = self.states, self.outputs
+        return Silent(*(tuple(i for i, c in enumerate(side) if c is None) for side in sides))
 
 
 class Gradients(NamedTuple, Generic[T]):

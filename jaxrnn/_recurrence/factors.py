@@ -22,8 +22,9 @@ def offered(settings: passes.Settings, a: Operands, x: Array, w: Array) -> Opera
     form, rows = settings.form, x.shape[settings.time_major]
     known = all(isinstance(n, int) for n in (*x.shape, *w.shape))
     whole = len(a.gates) == 1 and w.shape[-1] == a.gates[0].shape[-1]
-    if not (known and whole and {x.dtype, w.dtype} == {form.real}):
+    if not (known and whole and x.dtype == form.real):
         return a
+    w = w.astype(form.real)
     if settings.implementation == "xla" or form.cell.refusal:
         return a
 

@@ -87,7 +87,7 @@ def run_cell(
     """The final states `[B, H]` and the outputs `[T, B, H]` of at least one step.
 
     Args:
-      recurrent: For each product, `[depth, G*width]` in `real`.
+      recurrent: For each product, `[depth, G*width]` in `real`, or wider if its gradient is to be.
       gates: For each product, `[T, B, G*H]` in `real`: x·W, with no bias.
       states: `[B, H]` each, in `acc`.
       inputs: Floats, integers or booleans of rank 3, each axis that of `[T, B, H]` or 1.

@@ -26,12 +26,12 @@ from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
 from jaxrnn._recurrence import arrays, calls, cpu_matmul, half_matmul, reference
 from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals, Results
-from jaxrnn._recurrence.products import contract, resized
+from jaxrnn._recurrence.products import asks_for_float64, contract, resized
 from jaxrnn._runtime import native
 
 _MOST_STATES = 16  # with held inputs, which take registers as states do
 _HARMLESS = 1.02  # of a loop's time
-_TF32_CLASS = (
+TF32_CLASS = (
     lax.Precision.DEFAULT,
     lax.Precision.HIGH,
     lax.DotAlgorithmPreset.DEFAULT,
@@ -55,7 +55,7 @@ class Settings(arrays.Loop):
     def exact(self) -> bool:
         """Whether the products need true float32."""
         parts = self.precision if isinstance(self.precision, tuple) else (self.precision,)
-        return bool(self.form.real == jnp.float32) and any(p not in _TF32_CLASS for p in parts)
+        return bool(self.form.real == jnp.float32) and any(p not in TF32_CLASS for p in parts)
 
     def letters(self, layout: str) -> str:
         """A layout with its `*` spelled out."""
@@ -183,6 +183,8 @@ class _Pass(Operation[Settings]):
     def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
         if refusal := settings.form.cell.refusal:
             return Plan(None, refusal)
+        if settings.form.real != jnp.float64 and asks_for_float64(settings.precision):
+            return Plan(None, f"precision={settings.precision} asks for products in float64")
         problem, workspace = self.problem(settings, platform, operands)
         plan = native.modules["plan"].plan(problem._asdict(), platform, native.device(platform))
         reason = "; ".join(filter(None, (plan["reason"], plan["detail"])))
@@ -190,7 +192,12 @@ class _Pass(Operation[Settings]):
 
     def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:
         problem = self.problem(settings, platform, operands)
-        return self._merged(settings, operands, lambda s, *a: self.by_kernel(s, *problem, *a))
+
+        def call(settings: Settings, a: Operands | Cotangents, shapes: Results | Gradients) -> Any:
+            narrow = [weights.astype(settings.form.real) for weights in a.recurrent]
+            return self.by_kernel(settings, *problem, a._replace(recurrent=narrow), shapes)
+
+        return self._merged(settings, operands, call)
 
 
 class _Forward(_Pass):
@@ -311,7 +318,7 @@ class _Backward(_Pass):
 
     def program(self, settings: Settings, operands: Cotangents) -> program.Words:
         given = tuple(d is not None for d in operands.outputs)
-        return program.backward(settings.form, settings.moving, given)
+        return program.backward(settings.form, settings.moving, given, operands.absent().states)
 
 
 forward = _Forward("recurrence_forward")
@@ -359,6 +366,7 @@ def _weight_gradient(
         settings.precision,
         sharding if sharding.mesh.explicit_axes else None,
         native=True,
+        dtype=weights.dtype,
     )
 
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._cells.cell import Kind, Product, Stepped, accumulator
-from jaxrnn._cells.derivation import derive
+from jaxrnn._cells.cell import Kind, Product, Stepped
+from jaxrnn._cells.derivation import derive, silent_results
 from jaxrnn._recurrence.arrays import (
     Cotangents,
     Gradients,
@@ -46,8 +46,10 @@ def _scan(loop: Loop, step: Callable[..., Any], carry: Any, inputs: Any, *, undo
         carry, outputs = step(carry, jax.tree.map(lambda a: a[0], inputs))
         outputs = jax.tree.map(lambda a: a[None], outputs)
     else:
-        # Unrolling pays on a long loop, and costs compile time on any.
-        unroll = _UNROLL if isinstance(steps, int) and steps >= 8 * _UNROLL else 1
+        # Unrolling pays on a long loop, and costs compile time on any. With no product between
+        # the steps, XLA would turn a clock's (t + dt) + dt into t + 2·dt, which has other bits.
+        long = isinstance(steps, int) and steps >= 8 * _UNROLL
+        unroll = _UNROLL if long and loop.form.cell.products else 1
         # A Python loop cannot give the shapes when T = 0, and `fuse` passes over this scope.
         with jax.disable_jit(False), jax.named_scope("jaxrnn.reference"):
             carry, outputs = lax.scan(
@@ -78,7 +80,7 @@ def _multiplier(
     loop: Loop, weights: Array, *, transposed: bool = False
 ) -> Callable[[Array], Array]:
     """acc [V, D, B, n] -> its product with `weights`, rounded to `real` going in."""
-    real, acc = weights.dtype, accumulator(weights.dtype)
+    real, acc = loop.form.real, loop.form.acc
     *groups, down, across = range(weights.ndim)
     dimensions = (((across,), (across if transposed else down,)), (groups, groups))
 
@@ -86,7 +88,7 @@ def _multiplier(
         return lax.dot_general(a, b, dimensions, loop.precision, acc)
 
     if real == acc:
-        return lambda a: dot(a, weights)
+        return lambda a: dot(a, weights.astype(real))
 
     # Derivatives go by way of a wide copy of the weights. So the loop sums their gradient in
     # float32, and never rounds that of h, which can be far too small for float16.
@@ -99,8 +101,8 @@ def _multiplier(
         None,
         lambda d_wide, _, a, narrow, wide: dot(a, d_wide),
     )
-    wide = weights.astype(acc)
-    return lambda a: multiply(a, weights, wide)
+    narrow, wide = weights.astype(real), weights.astype(acc)
+    return lambda a: multiply(a, narrow, wide)
 
 
 def _product(loop: Loop, shape: Product, weights: Array, hidden: int) -> Callable[[Array], Array]:
@@ -210,6 +212,7 @@ def backward(loop: Loop, a: Cotangents, shapes: Gradients) -> Gradients:
     pairs = zip(form.cell.products, a.recurrent, strict=True)
     multiply = [_transposed(loop, *pair, given.zeros.shape[-1]) for pair in pairs]
     wanted = (True,) * form.vectors + (loop.moving or ())
+    silent = silent_results(form, loop.moving, a.absent())
     summed = [True] * form.vectors + [i.kind is Kind.HELD for i in form.inputs]
 
     def widened(arrays: Sequence[Any]) -> list[Array]:
@@ -221,7 +224,8 @@ def backward(loop: Loop, a: Cotangents, shapes: Gradients) -> Gradients:
 
         def of_wanted(products: Any, gates: Any, states: Any, chosen: Any) -> Any:
             merged = [x if c is None else c for x, c in zip(inputs, chosen, strict=True)]
-            return _step(loop, products, gates, states, merged)[:3]
+            new = _step(loop, products, gates, states, merged)
+            return (silent.applied(new) if silent else new)[:3]
 
         gates = _blocks(loop, saved.gates)
         chosen = [x if w else None for x, w in zip(inputs, wanted, strict=True)]

@@ -124,6 +124,14 @@ struct CommonMath {
   static __device__ __forceinline__ V max(V a, V b) {
     return (a > b) | (a != a) ? a : b;
   }
+  // The bits of `after_one` exceed those of 1 by the last bit that is kept.
+  template <class V>
+  static __device__ __forceinline__ V shorten(V x, V after_one) {
+    using Bits = std::conditional_t<sizeof(V) == 4, uint32_t, uint64_t>;
+    const Bits bits = bits_as<Bits>(x), last = bits_as<Bits>(after_one) - bits_as<Bits>(V{1});
+    const Bits rounded = (bits + last / 2 - ((bits & last) == 0)) & ~(last - 1);
+    return x == x ? bits_as<V>(rounded) : x;
+  }
 };
 
 // Joins two parts of a segment's reduction i.

@@ -1,4 +1,5 @@
-// Every operation that a program may hold. Python takes their numbers from this list.
+// Every operation that a program may hold. Python takes their numbers from this list, and exported
+// programs store them, so a new operation goes at the end.
 #pragma once
 
 // X(code, name, operands). Every value is a number of the type acc. A truth value is 1 or 0, and
@@ -73,11 +74,15 @@
   X(kFmod, fmod, 2)       \
   X(kCopysign, copysign, 2)
 
+// `a` with a shorter mantissa, rounded to the nearest even. `b` is the next such number after 1.
+#define JAXRNN_ROUNDING(X) X(kShorten, "shorten", 2)
+
 namespace jaxrnn {
 
 #define JAXRNN_OPERATIONS(X, FUNCTION) \
   JAXRNN_LEAVES(X)                     \
-  JAXRNN_REDUCTIONS(X) JAXRNN_PREDICATES(X) JAXRNN_ARITHMETIC(X) JAXRNN_LIBRARY(FUNCTION)
+  JAXRNN_REDUCTIONS(X)                 \
+  JAXRNN_PREDICATES(X) JAXRNN_ARITHMETIC(X) JAXRNN_LIBRARY(FUNCTION) JAXRNN_ROUNDING(X)
 
 #define JAXRNN_CODE(code, name, operands) code,
 enum class Code { JAXRNN_OPERATIONS(JAXRNN_CODE, JAXRNN_CODE) };
@@ -97,6 +102,6 @@ inline constexpr CodeInfo kCodes[] = {JAXRNN_OPERATIONS(JAXRNN_NAMED, JAXRNN_FUN
 constexpr const CodeInfo& info(Code code) { return kCodes[static_cast<int>(code)]; }
 constexpr bool is_reduction(Code code) { return code == Code::kSum || code == Code::kLargest; }
 constexpr bool is_predicate(Code code) { return code >= Code::kLess && code < Code::kAdd; }
-constexpr bool is_library(Code code) { return code >= Code::kLog; }
+constexpr bool is_library(Code code) { return code >= Code::kLog && code < Code::kShorten; }
 
 }  // namespace jaxrnn

@@ -7,6 +7,12 @@ namespace {
 
 using Numbers = std::vector<double>;
 
+double shortened(double a, double after_one) {
+  int exponent;
+  const double fraction = std::frexp(a, &exponent), spacing = (after_one - 1) / 2;
+  return std::ldexp(std::rint(fraction / spacing) * spacing, exponent);
+}
+
 double apply(Code code, double a, double b, double c) {
   // clang-format off
   switch (code) {
@@ -31,6 +37,7 @@ double apply(Code code, double a, double b, double c) {
     case Code::kTanhSlope: return std::pow(std::cosh(a), -2);
     case Code::kExp: return std::exp(a);
     case Code::kSqrt: return std::sqrt(a);
+    case Code::kShorten: return shortened(a, b);
 #define ARGUMENTS_1 (a)
 #define ARGUMENTS_2 (a, b)
 #define CALL(code, function, operands) case Code::code: return std::function ARGUMENTS_##operands;

@@ -73,7 +73,7 @@ def long_chain(x, n):
         (lambda x, n: x * (n + 1), "`add` on integers"),
         (lambda x, n: x.astype(jnp.int32) * x, "`astype` on integers"),
         (lambda x, n: (x * jnp.ones(3))[0], "not elementwise"),
-        (long_chain, "operations, where the limit is 4096"),
+        (long_chain, "more operations than the limit, 4096"),
     ],
 )
 def test_what_no_kernel_can_run_is_named(function, message):

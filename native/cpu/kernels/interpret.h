@@ -127,11 +127,21 @@ struct Loop {
     return loop.template map_lanes<count>(JAXRNN_CALL_##count(__builtin_##function##f), \
                                           JAXRNN_CALL_##count(__builtin_##function));
 
+// The bits of `after_one` exceed those of 1 by the last bit that is kept.
+template <class V>
+JAXRNN_INLINE V shortened(V value, V after_one) {
+  using Bits = decltype(bits_of(value));
+  const Bits bits = Bits(value), last = Bits(after_one) - Bits(V{} + 1), half = last >> 1;
+  const V rounded = V(((bits & last) == 0 ? bits + half - 1 : bits + half) & -last);
+  return value == value ? rounded : value;
+}
+
 // The functions that few cells use stay out of the main loop, and leave it the registers.
 template <class Acc>
 __attribute__((noinline)) void call_library(const Loop<Acc> loop) {
   using V = typename Acc::Vector;
   const Op op = loop.instruction.op;
+  if (op == Op::kShorten) JAXRNN_MAP(2, shortened(x[0], x[1]));
   if (op == Op::kExp) JAXRNN_MAP(1, Activations<Acc>::exp(x[0]));
   if (op == Op::kExpm1) JAXRNN_MAP(1, Activations<Acc>::expm1(x[0]));
   if (op == Op::kLog) JAXRNN_MAP(1, Logarithm<Acc>::log(x[0]));

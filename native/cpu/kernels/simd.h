@@ -31,6 +31,9 @@ using SignedWords = int32_t __attribute__((vector_size(kVectorBytes)));
 using LongWords = uint64_t __attribute__((vector_size(kVectorBytes)));
 using HalfWords = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 
+JAXRNN_INLINE Words bits_of(Floats value) { return Words(value); }
+JAXRNN_INLINE LongWords bits_of(Doubles value) { return LongWords(value); }
+
 template <class V, class T>
 JAXRNN_INLINE V splat(T value) {
   return value - V{};  // subtracting zero changes no value, so it compiles to nothing

@@ -1,0 +1,77 @@
+"""Casts to narrower float types in a loop's body, and the gradients that pass through them.
+
+Take `h @ r.astype(float16)`, with r in float32. The loop as written casts each step's gradient of r
+back, and sums those in float32. If the cast simply moved out of the loop, that sum would be taken
+in float16, and overflow. So `SimpleGraph` delays the cast: what does not vary is computed in the
+wide type, rounded, and cast only at the end. Whatever uses it at each step then takes the
+`wide_source`, and sums its gradient in that type.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+from jax.typing import DTypeLike
+
+from jaxrnn._cells.rounding import loses_range
+from jaxrnn._core import jaxprs
+from jaxrnn._fuse import layouts
+from jaxrnn._fuse.graph import Node, Value, wide_source
+from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
+from jaxrnn._recurrence.products import with_wide_gradient
+
+_PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
+# These compute the same function in any float type.
+_WIDENABLE = (ELEMENTWISE - {"nextafter"}) | REDUCTIONS | layouts.NAMES | _PRODUCTS
+_WIDENABLE |= {"cumsum", "dynamic_update_slice", "gather", "pad", "rev"}
+
+
+def can_widen(eqn: JaxprEqn) -> bool:
+    avals = [variable.aval for variable in (*eqn.invars, *eqn.outvars)]
+    real = all(jaxprs.is_float(aval) or not jaxprs.is_inexact(aval) for aval in avals)
+    return eqn.primitive.name in _WIDENABLE and real
+
+
+def in_wide_type(eqn: JaxprEqn, *operands: Array) -> list[Array]:
+    """The equation's results, computed in the widest float type among these operands."""
+    floats = [jax.typeof(x) for x in operands if jaxprs.is_float(jax.typeof(x))]
+    wide = max((aval.dtype for aval in floats), key=lambda dtype: dtype.itemsize)
+    if eqn.primitive.name in _PRODUCTS:
+        eqn = eqn.replace(params=eqn.params | {"preferred_element_type": wide})
+    return list(jaxprs.bind(eqn, [_as(x, wide) for x in operands]))
+
+
+def _as(x: Array, dtype: DTypeLike) -> Array:
+    return lax.convert_element_type(x, dtype) if jaxprs.is_float(jax.typeof(x)) else x
+
+
+def may_overflow(values: Sequence[Value]) -> bool:
+    """Whether one was cast from a type that holds larger numbers, and so larger sums."""
+    return any((wide := wide_source(v)) and loses_range(wide.dtype, v.dtype) for v in values)
+
+
+def with_wide_sums(node: Node, operands: Sequence[Array]) -> list[Array] | None:
+    """The results of a node that varies, given the `wide_source` of each input that has one.
+
+    None if the node is better given its inputs as they were. A product in bfloat16 is: it sums
+    in float32 anyway, and rounding that sum once loses nothing.
+    """
+    eqn, result = node.eqn, node.outputs[0]
+    if not can_widen(eqn) or (node.name in _PRODUCTS and not may_overflow(node.inputs)):
+        return None
+    if node.name != "dot_general" or any(v.dtype != result.dtype for v in node.inputs):
+        wide = in_wide_type(eqn, *operands)
+        return [_as(y, v.dtype) for y, v in zip(wide, node.outputs, strict=True)]
+    order = 1 if node.inputs[0].varying else -1  # from (x, weights) to the product's
+
+    def product(x: Array, weights: Array) -> Array:
+        return jnp.asarray(jaxprs.bind(eqn, [x, weights][::order])[0])
+
+    def wide_product(x: Array, weights: Array, precision: lax.PrecisionLike) -> Array:
+        asked = (precision, precision) if isinstance(precision, lax.Precision) else precision
+        changed = eqn.replace(params=eqn.params | {"precision": asked})
+        return in_wide_type(changed, *[x, weights][::order])[0]
+
+    return [with_wide_gradient(product, wide_product, *operands[::order])]
