@@ -13,6 +13,7 @@ from jaxrnn._core import extras as _extras
 from jaxrnn._flax import cells as _flax_cells
 from jaxrnn._flax import stack as _flax_stack
 from jaxrnn._flax import unroll as _flax_unroll
+from jaxrnn._fuse.functions import fuse_quietly as _fuse_quietly
 
 with _extras.needs("jaxrnn.linen", "flax"):
     from flax import linen as nn
@@ -244,7 +245,7 @@ def _lifted_fuse(fn: Any, implementation: Any) -> Any:
             scopes = enter(variables, streams)
             return fn(scopes, *arguments), leave(scopes)
 
-        return jaxrnn.fuse(pure, implementation=implementation)(*arguments)
+        return _fuse_quietly(pure, implementation)(*arguments)
 
     return lift.pack(packed, (True,), (True,), (True,))
 

@@ -12,6 +12,7 @@ from jaxrnn._core import extras as _extras
 from jaxrnn._flax import cells as _flax_cells
 from jaxrnn._flax import stack as _flax_stack
 from jaxrnn._flax import unroll as _flax_unroll
+from jaxrnn._fuse.functions import fuse_quietly as _fuse_quietly
 
 with _extras.needs("jaxrnn.nnx", "flax"):
     from flax import nnx
@@ -346,7 +347,7 @@ def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:
             unroll=rnn.unroll,
         )
         fresh_keys = nnx.split_rngs(splits=1, only=rnn.broadcast_rngs, squeeze=True)
-        fused = jaxrnn.fuse(fresh_keys(loop), implementation=implementation)
+        fused = _fuse_quietly(fresh_keys(loop), implementation)
         return fused(rnn.cell, carry, inputs)
 
     return _flax_unroll.Runner(

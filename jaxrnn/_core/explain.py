@@ -1,15 +1,17 @@
 """`explain`: which implementation each jaxrnn operation in a function would use."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jaxrnn._core.jaxprs import REPEAT, is_marked
 from jaxrnn._runtime import native as _native
 
 
@@ -71,9 +73,6 @@ class Report(list[Record]):
 # For each of our primitives: (equation, platform) -> its record, if it has one.
 DESCRIBERS: dict[Primitive, Callable[[JaxprEqn, str], Record | None]] = {}
 
-# A `jax.named_scope` around a later part of a loop, for which the first part's records stand.
-REPEAT = "jaxrnn_last_chunk"
-
 Note = Callable[[Any], Record] | None  # from the type of the tagged array
 _tag = Primitive("tag")
 
@@ -81,7 +80,8 @@ _tag = Primitive("tag")
 def tag(x: Any, note: Note, transposed: Note) -> Any:
     """`x`, with a note for `explain`; `transposed` becomes the note of its cotangent.
 
-    It compiles to nothing. `vmap` puts its axes first.
+    It is the identity for every type and value, passes tangents on as they are, symbolic zeros
+    included, and compiles to nothing. `vmap` puts its axes first.
     """
     return _tag.bind(x, note=note, transposed=transposed)
 
@@ -105,16 +105,21 @@ ad.primitive_transposes[_tag] = lambda cotangent, x, *, note, transposed: [
 DESCRIBERS[_tag] = _describe_tag
 
 
-def _records(jaxpr: Any, platform: str) -> Iterator[Record]:
-    for equation in jaxpr.eqns:
-        if REPEAT in str(equation.source_info.name_stack):
-            continue
-        if describe := DESCRIBERS.get(equation.primitive):
-            if record := describe(equation, platform):
-                yield record
-        else:
-            for inner in jaxprs_in_params(equation.params):
-                yield from _records(inner, platform)
+def _records(outermost: Jaxpr, platform: str) -> list[Record]:
+    @functools.cache  # a jitted function that is called many times is read once
+    def within(jaxpr: Jaxpr) -> list[Record]:
+        records = []
+        for equation in jaxpr.eqns:
+            if is_marked(equation, REPEAT):
+                continue
+            if describe := DESCRIBERS.get(equation.primitive):
+                records += [record] if (record := describe(equation, platform)) else []
+            else:
+                for inner in jaxprs_in_params(equation.params):
+                    records += within(inner)
+        return records
+
+    return within(outermost)
 
 
 def _is_array(value: Any) -> bool:

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import sys
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 Arrays = Sequence[Any]
 Bind = Callable[[JaxprEqn, Arrays], Arrays]
+# (equation, operands, which of its results are used) -> results
+Apply = Callable[[JaxprEqn, Arrays, Sequence[bool]], Arrays]
 # (reason, the scan's operands) -> all of its results. It runs a loop as written, with a record of
 # the reason for `explain`. It neither warns nor raises, so it may be called under any later trace.
 Stay = Callable[[str, Arrays], Arrays]
@@ -29,6 +33,26 @@ class Obstacle(Exception):
 
 class Slower(Obstacle):
     """The kernels could run the loop, but it would take more time or memory than as written."""
+
+
+class Marker(str):
+    """A name for `jax.named_scope` that tells `fuse` or `explain` something about the code within.
+
+    It is recognised by identity, so no scope of a user's can be taken for it, whatever its text.
+    """
+
+
+DECIDED = Marker("jaxrnn.fuse")  # a `fuse` has taken or left these loops, so an outer one passes
+PASSED_OVER = Marker("jaxrnn.loop")  # not for `fuse`: our own scan, or a noted training loop
+REPEAT = Marker("jaxrnn.repeat")  # another part or copy of a loop whose records `explain` has
+
+
+def is_marked(eqn: JaxprEqn, *markers: Marker) -> bool:
+    """Whether the equation was traced in the scope of any of the markers."""
+    names = [entry.name for entry in eqn.source_info.name_stack.stack]
+    if PASSED_OVER in markers and {"jaxrnn.reference", "jaxrnn.chunks"} & set(names):
+        return True
+    return any(name is marker for name in names for marker in markers)
 
 
 def replaced(values: Arrays, some: Mapping[int, Any]) -> list[Any]:
@@ -57,8 +81,14 @@ def has_effects(owner: Any) -> bool:
 
 
 def is_transposed(eqn: JaxprEqn) -> bool:
-    """Whether the equation belongs to a backward pass."""
-    return "transpose(" in str(eqn.source_info.name_stack)
+    """Whether the equation belongs to a backward pass: the transpose of a derivative.
+
+    A transpose alone is not one: `jnp.linalg.solve` traces that of its matrix. Only the entries
+    that JAX's transformations put on the name stack count, and not the text of a user's scope.
+    """
+    stack = eqn.source_info.name_stack.stack
+    names = [entry.name for entry in stack if type(entry).__name__ == "Transform"]
+    return "transpose" in names and "jvp" in names[names.index("transpose") :]
 
 
 def is_float(aval: Any) -> bool:
@@ -95,27 +125,35 @@ def bind(eqn: JaxprEqn, operands: Arrays) -> Arrays:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def evaluate(
-    closed: Any, operands: Arrays, apply: Callable[[JaxprEqn, Arrays, list[bool]], Arrays]
-) -> list[Any]:
-    """Runs what the results need, by `apply(equation, operands, which results are used)`."""
+def evaluate(closed: Any, operands: Arrays, apply: Apply, keep_dead: bool = False) -> list[Any]:
+    """Runs what the results need, by `apply(equation, operands, which results are used)`.
+
+    An equation is dead if it has no effect and the results do not need it, as in JAX's own
+    elimination, so dropping it changes no value and no derivative. It does hide the equation from
+    `checkify`; with `keep_dead` it is bound as it is, and `apply` must return unused results too.
+    """
     jaxpr, consts = opened(closed)
     live = {v for v in jaxpr.outvars if not isinstance(v, Literal)}
-    steps = []
+    read_later, steps = set(live), []
     for eqn in reversed(jaxpr.eqns):
         used = [v in live for v in eqn.outvars]
-        if any(used) or has_effects(eqn):
-            last_uses = {v for v in eqn.invars if not isinstance(v, Literal)} - live
-            live |= last_uses
-            steps.append((eqn, used, last_uses))
+        inputs = {v for v in eqn.invars if not isinstance(v, Literal)}
+        if is_live := any(used) or has_effects(eqn):
+            live |= inputs
+        if is_live or keep_dead:
+            steps.append((eqn, used if is_live else None, inputs - read_later))
+            read_later |= inputs
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
 
     def read(atoms: Arrays) -> list[Any]:
         return [a.val if isinstance(a, Literal) else known[a] for a in atoms]
 
-    for eqn, used, last_uses in reversed(steps):
+    for eqn, wanted, last_uses in reversed(steps):
         with context_of(eqn):
-            known.update(zip(eqn.outvars, apply(eqn, read(eqn.invars), used), strict=True))
+            given = read(eqn.invars)
+            results = bind(eqn, given) if wanted is None else apply(eqn, given, wanted)
+        known.update(zip(eqn.outvars, results, strict=True))
+        del given, results
         for variable in last_uses:  # outside `jit`, this frees the array
             del known[variable]
     return read(jaxpr.outvars)
@@ -169,3 +207,10 @@ def source(eqn: JaxprEqn) -> str | None:
 def caller() -> str | None:
     """The user's innermost line that led here."""
     return _users((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+
+
+def warn_the_caller(message: str) -> None:
+    """Issues a `UserWarning` that points at the user's innermost line."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    level = next((level for level, file in enumerate(files, 1) if _is_the_users(file)), 2)
+    warnings.warn(message, stacklevel=level)

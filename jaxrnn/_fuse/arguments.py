@@ -1,8 +1,9 @@
 """Traces a function as `jit` would, but passes in and out what is not an array as it is."""
 
-import inspect
+import collections
+import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,40 +13,76 @@ import numpy as np
 from jaxrnn._core.jaxprs import replaced
 from jaxrnn._fuse.containers import Runner
 
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array) or (
-        isinstance(value, np.ndarray) and value.dtype.kind not in "OSUTMm"
-    )
+Rebuild = Callable[[Iterator[object]], Any]  # a tree, from its leaves
 
 
-def _arrays(leaves: list[Any]) -> dict[int, Any]:
-    return {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
+def is_nnx_object(value: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-def call_traced(run: Runner, fn: Callable[..., Any], *arguments: Any) -> Any:
-    """`fn(*arguments)`, by `run` on its jaxpr."""
-    leaves, structure = jax.tree.flatten(arguments)
+def flatten(
+    tree: object, is_leaf: Callable[[object], bool] = lambda _: False
+) -> tuple[list[Any], Rebuild]:
+    """As `jax.tree.flatten`, but a dict keeps the order of its keys, where JAX would sort them.
+
+    Otherwise `fuse` would change the answer of `jnp.concatenate(list(features.values()))`.
+    """
+
+    def is_dict(node: object) -> bool:
+        return type(node) in (dict, collections.defaultdict)
+
+    nodes, structure = jax.tree.flatten(tree, lambda node: is_dict(node) or is_leaf(node))
+    leaves: list[Any] = []
+    parts: list[Rebuild] = []
+    for node in nodes:
+        some, part = _flatten_dict(node, is_leaf) if is_dict(node) else ([node], next)
+        leaves += some
+        parts.append(part)
+    return leaves, lambda given: jax.tree.unflatten(structure, [part(given) for part in parts])
+
+
+def _flatten_dict(
+    node: dict[object, object], is_leaf: Callable[[object], bool]
+) -> tuple[list[Any], Rebuild]:
+    leaves, values = flatten(list(node.values()), is_leaf)
+    keys, empty = list(node), copy.copy(node)
+    empty.clear()
+    return leaves, lambda given: empty | dict(zip(keys, values(given), strict=True))
+
+
+def _is_array(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "OSUTMm"
+    return isinstance(value, jax.Array)
+
+
+def call_traced(run: Runner, fn: Callable[..., Any], *arguments: object) -> Any:
+    """`fn(*arguments)`, by `run` on its jaxpr.
+
+    An array keeps its dtype and its weak type, and a NumPy array is converted as `jit` converts it.
+    Python's and NumPy's scalars are not traced, so they promote exactly as they do in `fn`.
+    """
+    leaves, rebuild = flatten(arguments)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
     returned: list[Any] = []
 
-    def traced(arrays: dict[int, Any]) -> dict[int, Any]:
-        results, tree = jax.tree.flatten(
-            fn(*jax.tree.unflatten(structure, replaced(leaves, arrays)))
-        )
+    def traced(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        results, tree = flatten(fn(*rebuild(iter(replaced(leaves, arrays)))))
         own = {i: r for i, r in enumerate(results) if isinstance(r, jax.Array)}
         returned[:] = [tree, replaced(results, dict.fromkeys(own)), list(own)]
         return own
 
     made = _haiku_parameters()
-    closed = jax.make_jaxpr(traced)(_arrays(leaves))
+    closed = jax.make_jaxpr(traced)(arrays)
     if _haiku_parameters() != made:
         raise ValueError(
             "fuse: fn made Haiku parameters, but must be pure. "
             "Wrap the transformed function's apply, not code inside hk.transform."
         )
     tree, others, positions = returned
-    results = map(jnp.asarray, run(closed, list(_arrays(leaves).values())))
-    return tree.unflatten(replaced(others, dict(zip(positions, results, strict=True))))
+    results = map(jnp.asarray, run(closed, list(arrays.values())))
+    return tree(iter(replaced(others, dict(zip(positions, results, strict=True)))))
 
 
 def _haiku_parameters() -> int:
@@ -56,25 +93,19 @@ def _haiku_parameters() -> int:
         return 0
 
 
-def call_with_objects(run: Runner, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`fn(*args, **kwargs)`, by `run`. NNX objects among them, `fn` too, keep their updates."""
-    nnx = sys.modules.get("flax.nnx")
-    stateful = (nnx.Pytree, nnx.Variable) if nnx else ()
-    method = inspect.ismethod(fn) and isinstance(fn.__self__, stateful)
-    if method:
-        fn, args = fn.__func__, (fn.__self__, *args)  # type: ignore[attr-defined]
-    elif isinstance(fn, stateful):
-        fn, args = type(fn).__call__, (fn, *args)
-    leaves, structure = jax.tree.flatten((args, kwargs), lambda x: isinstance(x, stateful))
-    objects = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, stateful)}
-    if nnx is None or not objects:
+def call_with_objects(run: Runner, fn: Callable[..., Any], args: object, kwargs: object) -> Any:
+    """`fn(*args, **kwargs)`, by `run`. NNX objects among the arguments keep their updates."""
+    leaves, rebuild = flatten((args, kwargs), is_nnx_object)
+    objects = {i: leaf for i, leaf in enumerate(leaves) if is_nnx_object(leaf)}
+    if not objects:
         return call_traced(run, lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
+    nnx = sys.modules["flax.nnx"]
     graph, state = nnx.split(objects)
 
     def pure(state: Any, others: list[Any]) -> tuple[Any, Any]:
         copies = nnx.merge(graph, state, copy=True)
         before = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(state)}
-        args, kwargs = jax.tree.unflatten(structure, replaced(others, copies))
+        args, kwargs = rebuild(iter(replaced(others, copies)))
         result = fn(*args, **kwargs)
         # Only what changed goes back: under `grad`, the rest may not be written to.
         changed = {

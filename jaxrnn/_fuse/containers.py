@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import ad
 
 from jaxrnn._core import jaxprs
@@ -15,7 +16,7 @@ from jaxrnn._core.jaxprs import Arrays
 Runner = Callable[[Any, Arrays], list[Any]]  # (jaxpr, operands) -> results
 
 # The parameters that hold the jaxprs of equations which take any with the same types.
-_BODIES = {
+BODIES = {
     "checkpoint": ("jaxpr",),
     "closed_call": ("call_jaxpr",),
     "cond": ("branches",),
@@ -25,7 +26,6 @@ _BODIES = {
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
 }
-KNOWN = frozenset({*_BODIES, "custom_jvp_call", "custom_vjp_call", "shard_map"})
 
 
 def retraced(body: Any, run: Runner) -> Any:
@@ -42,12 +42,13 @@ def retraced(body: Any, run: Runner) -> Any:
     return closed if type(closed) is type(body) else closed.jaxpr
 
 
-def with_bodies(eqn: JaxprEqn, operands: Arrays, replace: Callable[[Any], Any]) -> Arrays:
+def replace_bodies(eqn: JaxprEqn, replace: Callable[[ClosedJaxpr], ClosedJaxpr]) -> JaxprEqn:
+    """The equation with other jaxprs of the same types. All its other parameters stay."""
     params = dict(eqn.params)
-    for name in params.keys() & _BODIES[eqn.primitive.name]:
+    for name in params.keys() & BODIES[eqn.primitive.name]:
         old = params[name]
         params[name] = tuple(map(replace, old)) if isinstance(old, tuple) else replace(old)
-    return jaxprs.bind(eqn.replace(params=params), operands)
+    return eqn.replace(params=params)
 
 
 def shard_map(eqn: JaxprEqn, operands: Arrays, run: Runner) -> Arrays:
@@ -61,6 +62,23 @@ def shard_map(eqn: JaxprEqn, operands: Arrays, run: Runner) -> Arrays:
         check_vma=params["check_vma"],
     )
     return mapped(*operands)  # type: ignore[no-any-return]
+
+
+def derivative(eqn: JaxprEqn) -> ClosedJaxpr:
+    """The equation's results and the cotangents of its floats, with custom rules written out."""
+
+    def both(operands: list[Array], cotangents: list[Array]) -> object:
+        def floats(some: dict[int, Array]) -> list[Array]:
+            results = jaxprs.bind(eqn, jaxprs.replaced(operands, some))
+            return list(filter(jaxprs.is_inexact, results))
+
+        first = eqn.params.get("num_consts", 0)  # what a custom function closes over
+        moving = {i: x for i, x in enumerate(operands) if i >= first and jaxprs.is_inexact(x)}
+        results, pullback = jax.vjp(floats, moving)
+        return results, pullback(cotangents)
+
+    outputs = [v.aval for v in eqn.outvars if jaxprs.is_inexact(v.aval)]
+    return jax.make_jaxpr(both)([v.aval for v in eqn.invars], outputs)
 
 
 def _through(run: Runner, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -4,13 +4,12 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxrnn._core import jaxprs
-from jaxrnn._core.explain import DESCRIBERS
+from jaxrnn._fuse import contents
+from jaxrnn._fuse.contents import Holds
 from jaxrnn._fuse.graph import Graph, Node, Value, ancestors, constant
-
-_PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})
 
 
 def members(carries: int) -> Iterator[int]:
@@ -66,7 +65,14 @@ class Loop:
             self.needs = [n | through if n >> middle & 1 else n for n in self.needs]
 
     def simplified(self, graph: Graph) -> "Loop":
-        """The loop in another graph, with no carry that stands still or repeats another."""
+        """The loop in another graph, with no carry that stands still or repeats another.
+
+        Both are found by identity, never by value or by size, so they hold for NaN and for every
+        type. A carry stands still if the step returns that very value, with no operation between:
+        not `1 * h`, a cast, a `stop_gradient` or a custom function. Two carries are twins if they
+        start from one variable and the step returns one value for both. Their cotangents are then
+        added at that value, as in the scan, so a custom rule that made it sees the same sum.
+        """
         standing = [i for i, carry in enumerate(self.carries) if self.nexts[i] is carry]
         starts = self.eqn.invars[self.first :]
         twins: dict[int, int] = {}
@@ -108,23 +114,20 @@ class Loop:
         cycles = self.cycles(union(1 << i for i in self.recurrent))
         return [node for cycle in cycles for node in cycle.nodes]
 
-    def trains(self) -> bool:
-        """Whether a carry is updated by a gradient that passed through a product or a loop."""
-        return any(_is_backward(node.eqn, node.calls) for node in self.recurrence)
+    @functools.cached_property
+    def on_recurrence(self) -> Holds:
+        """What the `recurrent` carries pass through."""
+        nodes = self.recurrence
+        return functools.reduce(
+            Holds.__or__, (contents.holds(n.eqn, around=n.calls) for n in nodes), Holds(0)
+        )
 
-    def holds_a_loop(self) -> bool:
-        """Whether a recurrent carry passes through another scan, or through one of our layers."""
-        inner = (eqn for node in self.recurrence for eqn in jaxprs.nested(node.eqn))
-        return any(eqn.primitive.name == "scan" or _is_ours(eqn) for eqn in inner)
-
-
-def _is_backward(eqn: JaxprEqn, around: Sequence[JaxprEqn]) -> bool:
-    heavy = eqn.primitive.name in _PRODUCTS or eqn.primitive.name == "scan" or _is_ours(eqn)
-    if heavy and any(map(jaxprs.is_transposed, (eqn, *around))):
-        return True
-    inner = (e for body in jaxprs_in_params(eqn.params) for e in body.eqns)
-    return any(_is_backward(e, (eqn, *around)) for e in inner)
-
-
-def _is_ours(eqn: JaxprEqn) -> bool:
-    return eqn.primitive in DESCRIBERS and eqn.primitive.name != "tag"
+    def live_operands(self, used: Sequence[bool]) -> list[int]:
+        """The positions of the scan's operands on which its `used` results depend."""
+        results = [v for v, wanted in zip([*self.nexts, *self.ys], used, strict=True) if wanted]
+        finals = union(1 << i for i in range(len(self.carries)) if used[i])
+        carries = self.reach(finals | union(value.carries for value in results))
+        results += [self.nexts[i] for i in members(carries)]
+        read = {*results, *(v for node in ancestors(results) for v in node.inputs)}
+        read |= {self.carries[i] for i in members(carries)}
+        return [i for i, v in enumerate([*self.consts, *self.carries, *self.xs]) if v in read]

@@ -2,82 +2,38 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
-from jaxrnn._core.explain import Record, tag
-from jaxrnn._core.jaxprs import Arrays, Obstacle
-from jaxrnn._fuse import containers
+from jaxrnn._core.explain import tag
+from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
+from jaxrnn._fuse import blame, containers, contents, written
+from jaxrnn._fuse.contents import Holds
+from jaxrnn._fuse.findings import Cause, Findings, Left, NotFused
 from jaxrnn._fuse.graph import Graph
-from jaxrnn._fuse.loop import Loop
-from jaxrnn._fuse.replacement import replacement
+from jaxrnn._fuse.loop import Loop, union
+from jaxrnn._fuse.replacement import MOST_OPERATIONS, replacement
 
 DEEPEST = 32  # loops, calls and branches around a loop
-_DONE = "jaxrnn.fuse"  # the name of all that has been decided, for an outer `fuse` to pass over
 
-
-class NotFused(ValueError):
-    """implementation="native" cannot be met."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Left:
-    """The note on a loop that stays as written."""
-
-    reason: str
-    source: str | None
-
-    def __call__(self, _: Any) -> Record:
-        return Record("scan", "xla", "as written", self.reason, 0, 0, source=self.source)
-
-    def error(self) -> NotFused:
-        return NotFused(
-            f'fuse: implementation="native" cannot take the loop at {self.source}: {self.reason}. '
-            "implementation=None leaves such a loop as written."
-        )
-
-
-@dataclasses.dataclass
-class Findings:
-    """What one call of a fused function has met."""
-
-    warn: Callable[[str | None], None]  # of a differentiated loop that is left
-    decided: bool = False  # a loop was taken, or an inner `fuse` has seen to one
-    passed_over: _Left | None = None  # a loop that only holds others
-    bodies: dict[Any, Any] = dataclasses.field(default_factory=dict)
-
-    def require_a_loop(self) -> None:
-        if self.decided:
-            return
-        if self.passed_over:
-            raise self.passed_over.error()
-        raise NotFused(
-            'fuse: implementation="native" found no recurrent loop: a scan whose floating-point '
-            "carry depends on itself. A Python loop or a while_loop is not one."
-        )
-
-
-def _is_done(eqn: JaxprEqn) -> bool:
-    return _DONE in str(eqn.source_info.name_stack)
-
-
-def _is_ours(eqn: JaxprEqn) -> bool:
-    """Whether a `fuse` or one of our layers made it: each puts its loops in such a scope."""
-    return "jaxrnn." in str(eqn.source_info.name_stack)
-
-
-def _holds_a_scan(eqn: JaxprEqn) -> bool:
-    return any(inner.primitive.name == "scan" for inner in jaxprs.nested(eqn))
+_TRAINING = "it is a training loop: a gradient updates its carry"
+_NO_RECURRENCE = "no floating-point carry depends on its own earlier value"
+_OUTER = "the carry passes through another loop, which is fused or left on its own"
+_WHILE_LOOP = (
+    "it is a while_loop, or a fori_loop with traced bounds, and a kernel needs the number of "
+    "steps; use a scan or static bounds"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Rewriter:
-    implementation: str | None
+    """Walks into every equation that holds a loop. Each level has a copy, which knows its place."""
+
     findings: Findings
     source: str | None  # the user's nearest line
     chunk_size: int | None = None
@@ -85,120 +41,219 @@ class Rewriter:
     in_rule: bool = False  # of a custom_vjp, where the user cannot move `fuse`
     depth: int = 0
     veto: str | None = None  # why no loop here can be taken
-    lenient: bool = False  # a loop that is left is no error, even under "native"
+    # Whether to keep dead code for `checkify`. Inside a replacement, the outer loop's copy has it.
+    keeps_dead: bool = True
+    bodies: dict[object, ClosedJaxpr] = dataclasses.field(default_factory=dict)  # already rewritten
 
     replace = dataclasses.replace
 
-    def run(self, jaxpr: Any, operands: Arrays) -> list[Any]:
-        return jaxprs.evaluate(jaxpr, operands, self.apply)
+    @property
+    def implementation(self) -> str | None:
+        return self.findings.implementation
+
+    def run(self, jaxpr: ClosedJaxpr, operands: Arrays) -> list[Array]:
+        return jaxprs.evaluate(jaxpr, operands, self.apply, self.keeps_dead)
 
     def apply(self, eqn: JaxprEqn, operands: Arrays, used: Sequence[bool] | None = None) -> Arrays:
-        if self.implementation == "native" and not self.findings.decided:
-            self.findings.decided = any(map(_is_done, jaxprs.nested(eqn)))
-        if not _holds_a_scan(eqn) or _is_ours(eqn):
+        holds = contents.holds(eqn)
+        self.findings.decided |= Holds.DECIDED in holds
+        self.findings.fused |= Holds.KERNEL in holds
+        if not holds & Holds.OPEN_LOOP:
             return jaxprs.bind(eqn, operands)
         inner = self.replace(
             source=jaxprs.source(eqn) or self.source,
             backward=self.backward or jaxprs.is_transposed(eqn),
             depth=self.depth + 1,
         )
-        if eqn.primitive.name != "scan" or self.depth >= DEEPEST:
+        if self.depth >= DEEPEST:
+            reason = f"it is inside more than {DEEPEST} loops, calls and branches, the limit"
+            return inner._sealed(eqn, operands, reason)
+        if not (carries := contents.float_carries(eqn)):
             return inner._enter(eqn, operands)
-        return inner._loop(eqn, operands, used or [True] * len(eqn.outvars))
+        if eqn.primitive.name == "while":
+            return inner._leave(eqn, operands, carries, inner._while_note(eqn))
+        return inner._scan(eqn, operands, used or [True] * len(eqn.outvars))
+
+    # What is around a loop.
 
     def _enter(self, eqn: JaxprEqn, operands: Arrays) -> Arrays:
         """The equation as it is, but for the loops within it."""
         name = eqn.primitive.name
-        if self.depth > DEEPEST:
-            reason = f"it is inside more than {DEEPEST} loops, calls and branches, the limit"
-            return self._sealed(eqn, operands, reason)
-        if name not in containers.KNOWN:
-            return self._sealed(eqn, operands, f"it is inside `{name}`, which fuse does not open")
+        if name in containers.BODIES:
+            return jaxprs.bind(containers.replace_bodies(eqn, self._body), operands)
         if name == "shard_map":
             return containers.shard_map(eqn, operands, self.run)
-        if name == "custom_jvp_call":
-            in_rule = self.replace(veto="it is in the rule of a custom_jvp, which JAX transposes")
-            return containers.custom(eqn, operands, self.run, in_rule.run)
-        if name == "custom_vjp_call":
-            return containers.custom(eqn, operands, self.run, self.replace(in_rule=True).run)
-        return containers.with_bodies(eqn, operands, self._body)
+        # A custom function is not rebuilt for the sake of a while_loop, which only needs its note.
+        if Holds.OPEN_SCAN in contents.holds(eqn):
+            if name == "custom_jvp_call":
+                rule = self.replace(veto="it is in the rule of a custom_jvp, which JAX transposes")
+                return containers.custom(eqn, operands, self.run, rule.run)
+            if name == "custom_vjp_call":
+                return containers.custom(eqn, operands, self.run, self.replace(in_rule=True).run)
+        return self._sealed(eqn, operands, f"it is inside `{name}`, which fuse does not open")
 
-    def _body(self, body: Any) -> Any:
-        if not any(map(_holds_a_scan, body.eqns)):
+    def _body(self, body: ClosedJaxpr) -> ClosedJaxpr:
+        if not contents.within(body) & Holds.OPEN_LOOP:
             return body
-        key, known = (id(body), self.backward, self.in_rule, self.veto), self.findings.bodies
-        if key not in known:  # with the old one, so that its id is not used again
-            known[key] = (body, containers.retraced(body, self.run))
-        return known[key][1]
+        key = (body, self.backward, self.in_rule, self.veto, self.keeps_dead)
+        if key not in self.bodies:
+            self.bodies[key] = containers.retraced(body, self.run)
+        return self.bodies[key]
 
     def _sealed(self, eqn: JaxprEqn, operands: Arrays, reason: str) -> Arrays:
-        scans = [e for e in jaxprs.nested(eqn) if e.primitive.name == "scan" and not _is_ours(e)]
+        """The equation exactly as it is, with a note for each loop that it holds."""
+        notes = []
+        for loop in contents.open_loops(eqn):
+            inner = self.replace(source=jaxprs.source(loop) or self.source)
+            if loop.primitive.name == "while":
+                notes.append(inner._while_note(loop))
+            elif Holds.GRADIENT in contents.within(loop.params["jaxpr"]):
+                notes.append(inner._note(Cause.EXPECTED, _TRAINING))
+            else:
+                notes.append(inner._note(Cause.OBSTACLE, reason))
         floats = [i for i, v in enumerate(eqn.invars) if jaxprs.is_inexact(v.aval)]
-        if scans and floats:
-            operands = self._noted(
-                _Left(reason, jaxprs.source(scans[-1]) or self.source), operands, floats[-1]
-            )
-        with jax.named_scope(_DONE):
-            return jaxprs.bind(eqn, operands)
+        with jax.named_scope(jaxprs.DECIDED):
+            if floats:
+                return jaxprs.bind(eqn, self._noted(operands, floats[::-1], *notes))
+            results = jaxprs.bind(eqn, operands)
+            return self._noted(results, range(len(results)), *notes)
 
-    def _noted(self, left: _Left, operands: Arrays, at: int, excused: bool = False) -> list[Any]:
-        if self.implementation == "native" and not (excused or self.lenient):
-            raise left.error()
-        return [tag(x, left, None) if i == at else x for i, x in enumerate(operands)]
+    # A loop that stays as written.
 
-    def _loop(self, eqn: JaxprEqn, operands: Arrays, used: Sequence[bool]) -> Arrays:
-        try:
-            loop = Loop(eqn, Graph())
-        except Obstacle as obstacle:
-            return self._sealed(eqn, operands, str(obstacle))
-        if not loop.recurrent or loop.trains():
-            return self._enter(eqn, operands)
-        with jax.named_scope(_DONE):
-            try:
-                results = self._take(loop, operands, used)
-            except (Obstacle, UnsupportedCell) as obstacle:
-                return self._leave(loop, operands, str(obstacle))
-        self.findings.decided = True
-        return results
+    def _note(self, cause: Cause, reason: str, op: str = "scan") -> Left:
+        if self.implementation == "xla":
+            cause, reason = Cause.EXPECTED, 'implementation="xla"'
+        return Left(cause, reason, self.source, op)
 
-    def _leave(self, loop: Loop, operands: Arrays, reason: str) -> Arrays:
-        outer = loop.holds_a_loop()
-        if outer and self.implementation != "xla":
-            reason = "the carry passes through another loop, which is fused or left on its own"
-        elif self.backward and self.implementation != "xla" and not self.in_rule:
-            reason += "; JAX has already differentiated it, so put fuse inside grad"
-            if self.implementation is None:
-                self.findings.warn(self.source)
-        left = _Left(reason, self.source)
-        self.findings.passed_over = left if outer else self.findings.passed_over
-        self.findings.decided |= loop.length == 0
-        return self._as_written(loop, left, operands, outer or loop.length == 0)
+    def _while_note(self, eqn: JaxprEqn) -> Left:
+        if Holds.GRADIENT in contents.within(eqn.params["body_jaxpr"]):
+            return self._note(Cause.EXPECTED, _TRAINING, "while_loop")
+        # The user cannot change one that a library wrote, as in a solver or `random.poisson`.
+        is_own = jaxprs.source(eqn) and not contents.holds(eqn) & Holds.INNER_LOOP
+        return self._note(Cause.WHILE_LOOP if is_own else Cause.EXPECTED, _WHILE_LOOP, "while_loop")
 
-    def _as_written(self, loop: Loop, left: _Left, operands: Arrays, excused: bool) -> Arrays:
-        # On an input: under `grad`, nothing may need the loop's result as it was.
-        at = loop.first + max(loop.recurrent, key=lambda i: len(loop.cycle(1 << i).products))
-        return self._enter(loop.eqn, self._noted(left, operands, at, excused))
+    def _noted(self, values: Arrays, places: Sequence[int], *notes: Left) -> list[Array]:
+        """`values`, with the notes on the first of `places` that holds an array.
 
-    def _stay(self, loop: Loop, reason: str, operands: Arrays) -> Arrays:
+        A note goes on an operand if it can: under `grad`, nothing may need the loop's result.
+        """
+        values = list(values)
+        at = next((i for i in places if not isinstance(values[i], jax.Ref)), None)
+        for left in notes:
+            self.findings.add(left)
+            if at is not None:
+                values[at] = tag(values[at], left, None)
+        return values
+
+    def _leave(self, eqn: JaxprEqn, operands: Arrays, places: Sequence[int], left: Left) -> Arrays:
+        """The loop with its note, in chunks if it is recurrent, and with its inner loops fused."""
+        is_recurrent = left.cause is not Cause.EXPECTED and eqn.primitive.name == "scan"
+        length = eqn.params.get("length")
+        size = self.chunk_size if is_recurrent and not (self.backward or self.veto) else None
+        if size and not (isinstance(length, int) and size < length):
+            size = None
+        if size and not written.can_be_recomputed(eqn):
+            why = "; chunk_size does not apply, since its steps cannot be run twice"
+            size, left = None, dataclasses.replace(left, reason=left.reason + why)
+        # Either marker keeps an outer `fuse` out, but its "native" counts only a decision.
+        decided = is_recurrent or self.implementation == "xla" or length == 0
+        with jax.named_scope(jaxprs.DECIDED if decided else jaxprs.PASSED_OVER):
+            operands = self._noted(operands, places, left)
+            eqn = containers.replace_bodies(eqn, self._body)
+            return written.in_chunks(eqn, operands, size) if size else jaxprs.bind(eqn, operands)
+
+    def _stay(self, loop: Loop, used: Sequence[bool], reason: str, operands: Arrays) -> Arrays:
         """A `Stay`. The call of `fuse` may be over by now, so nothing is reported to it."""
-        detached = self.replace(findings=Findings(lambda source: None), lenient=True)
-        with jax.named_scope(_DONE):
-            return detached._as_written(loop, _Left(reason, self.source), operands, True)
+        detached = self.replace(
+            findings=Findings(self.implementation, warn=None), keeps_dead=False, bodies={}
+        )
+        left = self._note(Cause.SPEED, reason)
+        return detached._leave(loop.eqn, operands, _places(loop, used), left)
 
-    def _take(self, loop: Loop, operands: Arrays, used: Sequence[bool]) -> Arrays:
-        if self.implementation == "xla" or self.veto:
-            raise Obstacle(self.veto or 'implementation="xla"')
-        options = {"implementation": self.implementation, "source": self.source}
-        # Traced apart first, so that whatever goes wrong leaves nothing behind.
+    # The decision on a scan.
+
+    def _scan(self, eqn: JaxprEqn, operands: Arrays, used: Sequence[bool]) -> Arrays:
+        loop, places = None, contents.float_carries(eqn)
+        # Until the graph says what the carry passes through, all of the body counts.
+        passes = contents.within(eqn.params["jaxpr"])
         try:
-            stay = functools.partial(self._stay, loop)
-            closed = replacement(
-                loop, used, self.apply, self.backward, self.chunk_size, options, stay
-            )
-        except (Obstacle, UnsupportedCell, NotFused):
+            if (size := contents.operations(eqn)) > MOST_OPERATIONS:
+                raise Obstacle(
+                    f"its body has {size} operations, and the limit is {MOST_OPERATIONS}"
+                )
+            loop = Loop(eqn, Graph())
+            passes = loop.on_recurrence
+            if not loop.recurrent or Holds.GRADIENT in passes or self.implementation == "xla":
+                left = self._note(Cause.EXPECTED, _TRAINING if loop.recurrent else _NO_RECURRENCE)
+            else:
+                left, closed = None, self._replacement(loop, used)
+        except (Obstacle, UnsupportedCell) as obstacle:
+            left = self._obstacle_note(eqn, obstacle, passes)
+        except (NotFused, Warning):  # from an inner loop, or a warning that the user made an error
             raise
         except Exception as error:
-            what = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            raise Obstacle(f"JAX cannot run its parts outside the loop ({what})") from error
-        results = iter(jaxpr_as_fun(closed)(*operands))
-        return [next(results) if wanted else None for wanted in used]
+            if loop and (reason := blame.obstacle_behind(error, loop)):
+                left = self._obstacle_note(eqn, Obstacle(reason), passes)
+            elif self.findings.strict:
+                error.add_note(f"This is a bug in jaxrnn, met in the loop at {self.source}.")
+                raise
+            else:
+                left = self._note(Cause.BUG, f"a bug in jaxrnn ({blame.summary(error)})")
+        if left:
+            return self._leave(eqn, operands, _places(loop, used) if loop else places, left)
+        return self._take(eqn, closed, operands, used)
+
+    def _obstacle_note(self, eqn: JaxprEqn, obstacle: Exception, passes: Holds) -> Left:
+        reason = str(obstacle)
+        if Holds.GRADIENT in passes or (Holds.BACKWARD in passes and not self.backward):
+            return self._note(Cause.EXPECTED, _TRAINING)
+        if passes & Holds.INNER_LOOP:
+            return self._note(Cause.OUTER, _OUTER)
+        if eqn.params["length"] == 0:
+            self.findings.decided = True
+            return self._note(Cause.EXPECTED, reason)
+        if self.backward and not self.in_rule:
+            reason += "; JAX has already differentiated it, so put fuse inside grad"
+            return self._note(Cause.DIFFERENTIATED, reason)
+        return self._note(Cause.SPEED if isinstance(obstacle, Slower) else Cause.OBSTACLE, reason)
+
+    def _replacement(self, loop: Loop, used: Sequence[bool]) -> ClosedJaxpr:
+        """Traced apart from the operands, so that whatever goes wrong leaves nothing behind."""
+        if self.veto:
+            raise Obstacle(self.veto)
+        options = {"implementation": self.implementation, "source": self.source}
+        bind, stay = self.replace(keeps_dead=False).apply, functools.partial(self._stay, loop, used)
+        return replacement(loop, used, bind, self.backward, self.chunk_size, options, stay)
+
+    def _take(
+        self, eqn: JaxprEqn, closed: ClosedJaxpr, operands: Arrays, used: Sequence[bool]
+    ) -> Arrays:
+        """The results of the replacement, beside a dead copy of the scan.
+
+        `checkify` cannot look into a kernel, but it checks every equation, dead or not. So the copy
+        gives it exactly the errors of the loop as written. Anywhere else, JAX drops the copy.
+        """
+        self.findings.decided = self.findings.fused = True
+        unused: Arrays = [None] * len(used)
+        with jax.named_scope(jaxprs.DECIDED):
+            if self.keeps_dead:
+                with jax.named_scope(jaxprs.REPEAT):
+                    unused = written.without_gradient(eqn, operands)
+            results = iter(jaxpr_as_fun(closed)(*operands))
+        return [next(results) if wanted else x for wanted, x in zip(used, unused, strict=True)]
+
+
+def _places(loop: Loop, used: Sequence[bool]) -> list[int]:
+    """The operands that could bear the scan's note, best first.
+
+    `explain` drops dead code, so the note goes where it is most likely to outlive a later `grad`:
+    on a live, recurrent carry that a product reads.
+    """
+    live, carries = set(loop.live_operands(used)), contents.float_carries(loop.eqn)
+    products = (node for node in loop.recurrence if node.name == "dot_general")
+    read = union(node.outputs[0].carries for node in products)
+    recurrent = {loop.first + i: read >> i & 1 for i in loop.recurrent}
+    return sorted(
+        dict.fromkeys([*carries, *sorted(live)]),
+        key=lambda i: (i not in live, -recurrent.get(i, -1)),
+    )

@@ -50,7 +50,7 @@ def test_a_loop_is_found_inside_a_while_loop():
         again = lambda carry: (carry[0] + 1, elman(w, r, carry[1], x)[0])  # noqa: E731
         return lax.while_loop(lambda carry: carry[0] < 2, again, (0, h))
 
-    assert ran(native(fn), *problem()) == ["native"]
+    assert ran(native(fn), *problem()) == ["xla", "native"]
     assert_close(jax.jit(native(fn))(*problem()), jax.jit(fn)(*problem()), 2 * BOUND)
 
 
@@ -167,6 +167,7 @@ def test_a_closed_over_tracer_and_a_solve_before_the_loop():
     assert_close(actual, expected, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:fuse. no loop was fused")
 def test_a_loop_that_is_left_has_one_record_under_every_transformation():
     w, r, h, x = problem()
 
@@ -191,6 +192,7 @@ def program(fn, *args):
     return jax.jit(lambda *a: fn(*a)).lower(*args).as_text()
 
 
+@pytest.mark.filterwarnings("ignore:fuse. no loop was fused")
 def test_a_loop_that_is_left_is_the_same_program():
     assert program(jaxrnn.fuse(with_a_norm), *problem()) == program(with_a_norm, *problem())
     plain = jaxrnn.fuse(elman, implementation="xla")
@@ -232,8 +234,8 @@ def test_a_training_loop_is_not_split_and_the_loop_within_it_is_found():
         slope = jax.grad(lambda w, x: ((x @ w) ** 2).mean())
         return lax.scan(lambda w, x: (w - slope(w, x), None), w, x)[0]
 
-    assert ran(native(train), *problem()) == ["native", "native"]
-    assert ran(jaxrnn.fuse(regress), *problem()[::3]) == []
+    assert ran(native(train), *problem()) == ["xla", "native", "native"]
+    assert ran(jaxrnn.fuse(regress), *problem()[::3]) == ["xla"]
 
 
 def test_outside_grad_it_is_right_and_warns_once():

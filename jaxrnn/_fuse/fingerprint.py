@@ -1,0 +1,183 @@
+"""A key that is equal for two equations only if they compute, and differentiate, the same.
+
+Tracing a function twice gives two jaxprs, which JAX takes for different programs. The key holds
+what they are made of instead: primitives, parameters, types, wiring, and the bits of constants.
+A custom rule is Python that may close over anything, so it is traced, and its jaxpr is in the key.
+"""
+
+import hashlib
+import weakref
+from collections.abc import Hashable, Sequence
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from jaxrnn._core import jaxprs
+from jaxrnn._fuse import containers
+
+_SMALL_BYTES = 1024  # a constant up to this size is not worth a cache's care
+_MOST_ORDERS = 4  # of derivatives, within which a custom rule must come back to rules already seen
+# The parameters of a custom function that are not its Python rules.
+_BESIDE_RULES = ("call_jaxpr", "num_consts", "symbolic_zeros")
+
+
+class NoFingerprint(Exception):
+    """The equation holds something that cannot be compared, such as a tracer."""
+
+
+class Key:
+    """Parts, with their hash kept. JAX's caches give back the same jaxpr, and so the same `Key`."""
+
+    def __init__(self, *parts: Hashable) -> None:
+        try:
+            self._parts, self._hash = parts, hash(parts)
+        except TypeError:
+            raise NoFingerprint from None
+        self._equal: weakref.ref[Key] | None = None  # so that shared parts are compared once
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Key):
+            return NotImplemented
+        if self._equal and self._equal() is other:
+            return True
+        if self._hash != other._hash or self._parts != other._parts:
+            return False
+        self._equal = weakref.ref(other)
+        return True
+
+
+class _Same:
+    """Equal only for the very same array, which it keeps so that its `id` is not used again."""
+
+    def __init__(self, array: Array | jax.Ref) -> None:
+        self.array = array
+
+    def __hash__(self) -> int:
+        return id(self.array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.array is self.array
+
+
+# The keys of jaxprs that hold no Python rule and no data, so that nothing in them can change.
+_settled: weakref.WeakKeyDictionary[Jaxpr, Key] = weakref.WeakKeyDictionary()
+
+
+class Fingerprint:
+    """Reads one equation. Its operands count by their types, and by which of them are the same."""
+
+    def __init__(self, eqn: JaxprEqn) -> None:
+        self.has_rules = False
+        self.has_data = False  # a large constant or a callback, which a cache would keep alive
+        self._known: dict[tuple[Jaxpr, tuple[Key, ...] | None], Key] = {}
+        self._unsettled = 0  # how many rules and data were met
+        self.key = self._program(_variables(eqn.invars), [eqn], eqn.outvars, ())
+
+    # In what follows, `rules` are the keys of the custom rules that the jaxpr was traced from.
+    # None says to leave out the rules of its own custom functions.
+
+    def _program(
+        self,
+        inputs: Sequence[Var],
+        eqns: Sequence[JaxprEqn],
+        outputs: Sequence[Var | Literal],
+        rules: tuple[Key, ...] | None,
+    ) -> Key:
+        numbers = {v: i for i, v in enumerate([*inputs, *(v for e in eqns for v in e.outvars)])}
+
+        def atoms(some: Sequence[Var | Literal]) -> Hashable:
+            return tuple(
+                (a.aval, self._constant(a.val)) if isinstance(a, Literal) else numbers[a]
+                for a in some
+            )
+
+        steps = [
+            (e.primitive, e.ctx, atoms(e.invars), self._params(e, rules), _marks(e)) for e in eqns
+        ]
+        return Key(tuple(v.aval for v in numbers), *steps, atoms(outputs))
+
+    def _jaxpr(self, jaxpr: Jaxpr, rules: tuple[Key, ...] | None) -> Key:
+        if key := _settled.get(jaxpr):
+            return key
+        if key := self._known.get((jaxpr, rules)):
+            self._unsettled += 1
+            return key
+        before = self._unsettled
+        key = self._program([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars, rules)
+        self._known[jaxpr, rules] = key
+        if self._unsettled == before:
+            _settled[jaxpr] = key
+        return key
+
+    def _params(self, eqn: JaxprEqn, rules: tuple[Key, ...] | None) -> Hashable:
+        if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+            return self._value(eqn.params, rules)
+        self.has_rules = True
+        self._unsettled += 1
+        function = self._value([eqn.params[name] for name in _BESIDE_RULES], rules)
+        if rules is None:
+            return function
+        try:
+            derivative = containers.derivative(eqn)
+        except Exception as error:  # only a gradient would meet it, and then it compiles nothing
+            return function, type(error).__name__
+        # A rule mostly calls its own function, whose rule is then the one that is being read.
+        shallow = Key(self._value(derivative, None))
+        if shallow in rules:
+            return function, shallow
+        if len(rules) == _MOST_ORDERS:
+            raise NoFingerprint
+        return function, self._value(derivative, (*rules, shallow))
+
+    def _value(self, value: object, rules: tuple[Key, ...] | None) -> Hashable:
+        if isinstance(value, ClosedJaxpr | Jaxpr):
+            jaxpr, consts = jaxprs.opened(value)
+            return self._jaxpr(jaxpr, rules), *map(self._constant, consts)
+        if type(value) is dict:
+            return tuple((name, self._value(v, rules)) for name, v in sorted(value.items()))
+        if isinstance(value, tuple | list):
+            return type(value), *(self._value(v, rules) for v in value)
+        if isinstance(value, float | complex | np.generic | np.ndarray | Array):
+            return self._constant(value)
+        if callable(value) and not isinstance(value, type):
+            self._meet_data()
+        return type(value), value
+
+    def _constant(self, value: object) -> Hashable:
+        """By its bits, which tell -0.0 from 0.0 and make NaN equal to itself."""
+        if isinstance(value, jax.core.Tracer):
+            raise NoFingerprint
+        if isinstance(value, Array | jax.Ref):
+            if (
+                isinstance(value, jax.Ref)
+                or not value.is_fully_addressable
+                or value.nbytes > _SMALL_BYTES
+            ):
+                self._meet_data()
+                return _Same(value)
+            if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+                value = jax.random.key_data(value)
+        array = np.asarray(value)
+        if array.nbytes > _SMALL_BYTES:
+            self._meet_data()
+        self._unsettled += array.ndim > 0  # NumPy's arrays can be written to
+        return array.dtype, array.shape, hashlib.blake2b(array.tobytes()).digest()
+
+    def _meet_data(self) -> None:
+        self.has_data = True
+        self._unsettled += 1
+
+
+def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
+
+
+def _marks(eqn: JaxprEqn) -> Hashable:
+    """What `fuse` reads from the name stack."""
+    markers = (jaxprs.DECIDED, jaxprs.PASSED_OVER)
+    return jaxprs.is_transposed(eqn), *(jaxprs.is_marked(eqn, marker) for marker in markers)

@@ -1,0 +1,66 @@
+"""One call of a fused function: traces it, rewrites its loops, and reports."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeVar
+
+import jax
+
+from jaxrnn._core import jaxprs
+from jaxrnn._fuse import eager
+from jaxrnn._fuse.arguments import call_with_objects
+from jaxrnn._fuse.findings import Cause, Findings, Left
+from jaxrnn._fuse.rewrite import Rewriter
+
+R = TypeVar("R")
+Implementation = Literal["native", "xla"] | None
+
+# What the nearest `fuse` around us asked for. `jit` keys its caches by it.
+_asked = jax.make_user_context(None)
+_asked_size = jax.make_user_context(None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fuser:
+    """The options of a `fuse`, and the kinds of warning that it has given, each only once."""
+
+    implementation: Implementation
+    chunk_size: int | None
+    quiet: bool = False  # gives no warning for a call that fuses nothing
+    warned: set[Cause] = dataclasses.field(default_factory=set, compare=False, repr=False)
+
+    def _warn(self, left: Left) -> None:
+        if left.cause not in self.warned:
+            jaxprs.warn_the_caller(left.warning())
+            self.warned.add(left.cause)
+
+    def call(
+        self,
+        fn: Callable[..., R],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        owner: object,
+    ) -> R:
+        """`fn(*args, **kwargs)`. `owner` is the user's object, which may keep arrays alive."""
+        chosen, size = self.implementation or _asked.value, self.chunk_size or _asked_size.value
+        no_jit = jax.config.values["jax_disable_jit"]
+        if no_jit and chosen != "native":
+            return fn(*args, **kwargs)
+        findings = Findings(chosen, self._warn)
+        rewriter = Rewriter(findings, jaxprs.caller(), size)
+        with contextlib.ExitStack() as stack:
+            if no_jit:  # or no scan would be traced
+                stack.enter_context(jax.disable_jit(False))
+            stack.enter_context(_asked(chosen))
+            stack.enter_context(_asked_size(size))
+            is_eager = eager.is_eager()
+            stack.callback(eager.in_eager_call.reset, eager.in_eager_call.set(is_eager))
+            run = functools.partial(eager.run, rewriter, owner) if is_eager else rewriter.run
+            result: R = call_with_objects(run, fn, args, kwargs)
+        if self.implementation == "native":
+            findings.require_a_loop()
+        if not self.quiet:
+            findings.warn_if_nothing_was_fused()
+        return result
