@@ -1,5 +1,8 @@
 """Compares a function under `fuse` with itself in float64, and proves what ran."""
 
+import contextlib
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,16 +78,25 @@ def as_written(fn, *args):
     return jax.jit(with_gradients(fn))(*args)
 
 
+@contextlib.contextmanager
+def expecting_a_loop_to_be_left():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fuse: no loop was fused")
+        yield
+
+
 def reasons(fn, *args, implementation=None):
     """Of the loops that stay as written."""
-    report = jaxrnn.explain(jaxrnn.fuse(fn, implementation=implementation), *args)
+    with expecting_a_loop_to_be_left():
+        report = jaxrnn.explain(jaxrnn.fuse(fn, implementation=implementation), *args)
     return [record.reason for record in report if record.kernel == "as written"]
 
 
 def check_left(fn, *args, reason, expected=None):
     (given,) = reasons(fn, *args)
     assert reason in given
-    return check(fn, *args, loops=0, expected=expected, implementation=None)
+    with expecting_a_loop_to_be_left():
+        return check(fn, *args, loops=0, expected=expected, implementation=None)
 
 
 def looped(step):

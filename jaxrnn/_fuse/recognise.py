@@ -107,9 +107,12 @@ def recognise(
                 cycle.carries, nexts, cyclic, domain, widens, absorbs, rounds, in_16_bits
             )
             try:
-                return dataclasses.replace(_read(reading, seed, list(wanted)), cut_by=cut_by)
+                cell = _read(reading, seed, list(wanted))
+                if any(len(parts) > 1 for parts in reading.states.values()):
+                    cell.cut_by = cut_by or _first_cut(cycle)
+                return cell
             except TooManyParts as misfit:
-                raise cut_by or misfit from None
+                raise cut_by or _first_cut(cycle) or misfit from None
             except Misfit as misfit:
                 if len(reading.readers) > 1 and (misfit.axis or 0) >= domain.lead:
                     raise
@@ -125,6 +128,11 @@ def _misfit_of(value: Value) -> Misfit:
     misfit = Misfit()
     misfit.operation = value.node.operation if value.node else None
     return misfit
+
+
+def _first_cut(cycle: Cycle) -> Misfit | None:
+    cuts = (node for node in cycle.nodes if node.name in ("slice", "split", "unstack"))
+    return next((_misfit_of(node.outputs[0]) for node in cuts), None)
 
 
 def _read(reading: Reading, seed: Value, wanted: list[Value]) -> Recognised:

@@ -134,7 +134,7 @@ class Split:
         cyclic = {v for cycle in self.stages for node in cycle.nodes for v in node.outputs}
         self.wanted = {cycle.carries: self._used_outside(cycle, live) for cycle in self.stages}
         self.launches: dict[int, Launch] = {}
-        self.obstacle = Obstacle("nothing uses its state, or that only sums up other work")
+        self.obstacle: Obstacle = Slower("nothing uses its state, or that only sums up other work")
         light = not any(node.name in _HEAVY for node in self.nodes)
         for cycle in self.stages:
             wanted = self.wanted[cycle.carries]

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxrnn._cells.cell import Kind, Product, Stepped
 from jaxrnn._cells.derivation import derive, silent_results
+from jaxrnn._core import jaxprs
 from jaxrnn._recurrence.arrays import (
     Cotangents,
     Gradients,
@@ -51,7 +52,7 @@ def _scan(loop: Loop, step: Callable[..., Any], carry: Any, inputs: Any, *, undo
         long = isinstance(steps, int) and steps >= 8 * _UNROLL
         unroll = _UNROLL if long and loop.form.cell.products else 1
         # A Python loop cannot give the shapes when T = 0, and `fuse` passes over this scope.
-        with jax.disable_jit(False), jax.named_scope("jaxrnn.reference"):
+        with jax.disable_jit(False), jax.named_scope(jaxprs.PASSED_OVER):
             carry, outputs = lax.scan(
                 step, carry, inputs, reverse=loop.reverse != undo, unroll=unroll
             )

@@ -117,7 +117,7 @@ def test_a_clipped_gradient_is_never_clipped_in_parts():
         h = clipped(0.3, h)
         return h + jnp.tanh(h @ r + x @ w)
 
-    check_left(looped(shared), *problem(), reason="not linear")
+    check(looped(shared), *problem())
     of_weights = looped(lambda w, r, h, x: jnp.tanh(h @ clipped(0.1, r) + x @ w))
     check_left(of_weights, *problem(), reason="differ from step to step")
     check(looped(lambda w, r, h, x: jnp.tanh(h @ r + x @ w + clipped(0.1, w[0]))), *problem())

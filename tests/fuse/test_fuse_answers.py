@@ -1,0 +1,246 @@
+"""`fuse` gives the answer of the loop as written: its axes, clocks, rules and missing values."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from answers import as_compiled, loop, normal, obstacle, same_answer, with_rule, worst_error
+from fused import with_gradients
+from jax import lax
+
+import jaxrnn
+from jaxrnn._recurrence import passes
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+clip = with_rule(lambda _, g: jnp.clip(g, -0.1, 0.1))
+penalty = with_rule(lambda x, g: g + 0.1 * x)
+constant = with_rule(lambda x, g: jnp.full_like(g, 0.1))
+
+
+@pytest.mark.parametrize("reduce", [jnp.mean, jnp.max, lambda a: a @ jnp.ones(len(a))])
+@pytest.mark.parametrize(("rows", "hidden"), [(32, 32), (8, 8), (16, 8), (6, 8)])
+def test_a_reduction_over_rows_is_never_read_as_one_over_units(reduce, rows, hidden):
+    def step(h, x, r):
+        h = jnp.tanh(h @ r + x)
+        activity = (h * h).mean(1)
+        return h / (activity / reduce(activity))[:, None]
+
+    assert "runs over rows" in obstacle(*loop(step, rows=rows, hidden=hidden))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("implementation", [None, "native"])
+@pytest.mark.parametrize("tick", [lambda t: t + 0.1, lambda t: t - 0.013])
+def test_a_clock_has_the_bits_that_it_has_as_written(dtype, implementation, tick):
+    def fn(r, h):
+        def step(carry, _):
+            h, t = carry
+            return (jnp.tanh(h @ r + (jnp.abs(t) < 1.0)), tick(t)), (h, t)
+
+        return lax.scan(step, (h, jnp.zeros((), dtype)), length=100)[1]
+
+    args = loop(None)[1:3]
+    actual, expected = (
+        jax.jit(jaxrnn.fuse(fn, implementation=implementation))(*args),
+        as_compiled(fn, *args),
+    )
+    np.testing.assert_array_equal(actual[1], expected[1])
+    assert worst_error(actual, expected) < 1e-12
+
+
+def test_a_clock_of_sub_steps_keeps_its_bits():
+    def fn(r, h):
+        def step(carry, _):
+            t = lax.fori_loop(0, 5, lambda _, t: t + 0.1, carry[1])
+            return (jnp.tanh(carry[0] @ r + (t < 3.0)), t), t
+
+        return lax.scan(step, (h, 0.0), length=30)
+
+    args = loop(None)[1:3]
+    np.testing.assert_array_equal(jax.jit(jaxrnn.fuse(fn))(*args)[1], as_compiled(fn, *args)[1])
+
+
+def two_users(rule):
+    def step(h, x, r):
+        both = rule(jnp.concatenate([x, h], -1))
+        return jax.nn.sigmoid(both @ jnp.vstack([r, r.T])) * jnp.tanh(both @ jnp.vstack([r.T, r]))
+
+    return step
+
+
+def old_carry(rule):
+    return lambda h, x, r: (h := rule(h)) / 2 + jnp.tanh(h @ r + x)
+
+
+PLACES = {
+    "a concatenation with two users": two_users,
+    "the operand": lambda rule: lambda h, x, r: jnp.tanh(rule(h) @ r + x),
+    "the old carry, for the product and the step": old_carry,
+    "a product that is half used": lambda rule: (
+        lambda h, x, r: jnp.tanh(rule(h @ jnp.hstack([r, r.T]))[:, :32] + x)
+    ),
+    "two copies of one value": lambda rule: (
+        lambda h, x, r: jnp.multiply(*jnp.split(rule(jnp.tile(jnp.tanh(h @ r + x), 2)), 2, 1))
+    ),
+    "a product whose half only decides": lambda rule: (
+        lambda h, x, r: jnp.tanh(
+            (z := rule(h @ jnp.hstack([r, r.T])))[:, :32] + x * (z[:, 32:] > 0)
+        )
+    ),
+    "a bias": lambda rule: lambda h, x, r: jnp.tanh(h @ r + x + rule(r[0])),
+    "a branch": lambda rule: (
+        lambda h, x, r: lax.cond(x[0, 0] > 0, rule, jnp.sin, jnp.tanh(h @ r + x))
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", [clip, penalty, constant], ids=["clip", "penalty", "constant"])
+@pytest.mark.parametrize("place", PLACES)
+def test_each_use_of_a_rule_counts_once(place, rule):
+    same_answer(*loop(PLACES[place](rule)))
+
+
+def test_a_rule_on_a_value_that_units_share_is_left():
+    step = lambda h, x, r: jnp.tanh(h @ r + x + clip(h.mean(1, keepdims=True)))  # noqa: E731
+    assert "is not linear" in obstacle(*loop(step))
+
+
+def test_a_rule_that_jax_cannot_transpose_is_left():
+    bent = jax.custom_jvp(jnp.tanh)
+    bent.defjvps(lambda tangent, *_: jnp.clip(tangent, -0.1, 0.1))
+    assert "JAX cannot differentiate" in obstacle(*loop(lambda h, x, r: bent(h @ r + x)))
+
+
+def test_weights_with_a_clipped_gradient_are_shared_where_it_is_stopped():
+    same_answer(*loop(lambda h, x, r: jnp.tanh(h @ (r + lax.stop_gradient(clip(r))) + x)))
+
+
+def with_a_metric(update, *, feeds_back):
+    _, *args = loop(None)
+    labels = args[2].copy()
+    labels[5, 0, 0] = np.nan
+
+    def fn(r, h, xs):
+        def step(carry, inputs):
+            h = jnp.tanh(carry[0] @ r + inputs[0] + feeds_back * (carry[1] > 0.5))
+            return (h, update(carry[1], h, inputs[1])), h
+
+        def apart(carry, inputs):
+            h = jnp.tanh(carry[0] @ r + inputs[0])
+            return (h, update(carry[1], h, inputs[1])), h
+
+        (_, metric), ys = lax.scan(
+            step if feeds_back else apart, (h, jnp.zeros_like(h)), (xs, labels)
+        )
+        return ys, metric > 0.5
+
+    return fn, *args
+
+
+METRICS = {
+    "square": lambda m, h, label: 0.9 * m + 0.1 * jnp.square(h - label),
+    "product": lambda m, h, label: 0.9 * m + h * label,
+    "penalty": lambda m, h, label: penalty(0.9 * m + h),
+}
+
+
+@pytest.mark.parametrize("feeds_back", [False, True])
+@pytest.mark.parametrize("name", METRICS)
+def test_a_carry_with_no_cotangent_adds_nothing_to_the_gradient(name, feeds_back):
+    _, gradients = same_answer(*with_a_metric(METRICS[name], feeds_back=feeds_back))
+    assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
+
+
+def test_the_scan_behind_the_kernels_leaves_out_such_a_carry_too(monkeypatch):
+    monkeypatch.setattr(passes._Backward, "kernel", lambda self, s, _, *a: self.reference(s, *a))
+    same_answer(*with_a_metric(METRICS["square"], feeds_back=True))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_nan_in_the_last_state_stays_out_of_the_gradient(reverse):
+    def fn(r, h, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(h) @ r + x, h), h, xs, reverse=reverse)[1]
+
+    _, r, h, xs = loop(None)
+    xs[0 if reverse else -1] = np.nan
+    assert all(np.isfinite(a).all() for a in jax.tree.leaves(same_answer(fn, r, h, xs)))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda h, x, r, seen: h @ r + seen * (x - h @ r),
+        lambda h, x, r, seen: jnp.tanh(h @ r + (x * seen) @ r),
+        lambda h, x, r, seen: jnp.tanh(h @ r + (h > 5) * x),
+        lambda h, x, r, seen: jnp.tanh(h @ r + np.zeros(h.shape, bool) * x),
+    ],
+    ids=["in the step", "before it", "of the state", "fixed"],
+)
+def test_a_boolean_factor_selects(step):
+    _, r, h, xs = loop(None)
+    xs[3] = np.nan
+
+    def fn(r, h):
+        return lax.scan(lambda h, x: (step(h, x, r, ~jnp.isnan(x)), None), h, xs)[0]
+
+    actual = same_answer(fn, r, h)  # from jax 0.12.2 XLA no longer selects, and gives NaN
+    assert all(np.isfinite(a).all() for a in jax.tree.leaves(actual))
+
+
+@pytest.mark.parametrize(
+    ("large", "small"),
+    [
+        (lambda z: jnp.log(jnp.exp(z + 800)) - 800, lambda z: z),
+        (lambda z: jnp.exp(z + 800) / jnp.exp(800 - z), lambda z: jnp.exp(2 * z)),
+        (lambda z: jnp.exp(z + 800) * jnp.exp(z - 800), lambda z: jnp.exp(2 * z)),
+        (lambda z: jnp.sqrt((1e200 * z) ** 2) / 1e200, jnp.abs),
+    ],
+)
+def test_what_xla_cancels_does_not_overflow(large, small):
+    fn, *args = loop(lambda h, x, r: jnp.tanh(large(h @ r + x)))
+    expected = as_compiled(loop(lambda h, x, r: jnp.tanh(small(h @ r + x)))[0], *args)
+    assert worst_error(jax.jit(jaxrnn.fuse(fn, implementation="native"))(*args), expected) < 1e-9
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda h: (h > -9).sum(-1, keepdims=True, dtype="uint8"),
+        lambda h: (h > 0).sum(-1, keepdims=True, dtype="int8"),
+        lambda h: (h > 0).astype("uint8") - (h < 0.5).astype("uint8") * 3,
+        lambda h: ((h > 0).astype("int32") * 200).astype("int8"),
+        lambda h: (h > -0.5).sum(-1, keepdims=True, dtype="int32").astype("bfloat16"),
+    ],
+)
+def test_integers_wrap(count):
+    step = lambda h, x, r: jnp.tanh(h @ r + x + count(h).astype(h.dtype) / 100)  # noqa: E731
+    same_answer(*loop(step, hidden=600, steps=3))
+
+
+def test_a_filter_of_the_previous_input_beside_a_cell():
+    def fn(r, h, xs):
+        def step(carry, x):
+            h, smooth, previous = carry
+            smooth = 0.9 * smooth + previous
+            return (jnp.tanh(h @ r + smooth), smooth, x[0]), h
+
+        return lax.scan(step, (h, h[0], h[1]), xs)
+
+    args = loop(None)[1:]
+    same_answer(fn, *args)
+    assert "native" in [record.implementation for record in jaxrnn.explain(jaxrnn.fuse(fn), *args)]
+    actual = jax.jit(with_gradients(jaxrnn.fuse(fn)))(*args)
+    assert worst_error(actual, as_compiled(with_gradients(fn), *args)) < 1e-9
+
+
+def test_a_product_in_float64_of_float32_numbers_is_left():
+    def step(h, x, r):
+        return jnp.tanh(jnp.dot(h, r, precision="F64_F64_F64") + x)
+
+    assert "summed in float64" in obstacle(*loop(step, dtype="float32"))
+    params = jaxrnn.init_gru(jax.random.key(0), 3, 4)
+    (record,) = jaxrnn.explain(
+        jaxrnn.gru, params, normal(2, 5, 3, dtype="f4"), precision="F64_F64_F64"
+    )
+    assert record.implementation == "xla"

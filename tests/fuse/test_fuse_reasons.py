@@ -1,0 +1,62 @@
+"""A reason names the user's operation and its line, whatever the sizes are."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from answers import loop, obstacle
+
+import jaxrnn
+
+HERE = f"(at {__file__}:"
+
+
+@pytest.mark.parametrize("hidden", [20, 32, 100])
+def test_a_roll_is_not_counted_as_states(hidden):
+    step = lambda h, x, r: jnp.tanh(jnp.roll(h, 1, 1) @ r + x + jnp.roll(h, 1, 1))  # noqa: E731
+    reason = obstacle(*loop(step, hidden=hidden, dtype="float32"))
+    assert f"in `roll_static` {HERE}" in reason
+    assert "between units" in reason
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda h, x, r: (h * 1j + x).astype(h.dtype), f"complex numbers, in `mul` {HERE}"),
+        (lambda h, x, r: h @ r + x, f"complex numbers, in `dot_general` {HERE}"),
+    ],
+)
+def test_a_complex_carry(step, reason):
+    assert reason in obstacle(*loop(step, dtype="complex64"))
+
+
+def test_an_operation_that_no_kernel_has():
+    step = lambda h, x, r: jax.lax.lgamma(3 + jnp.tanh(h @ r + x))  # noqa: E731
+    assert f"`lgamma` {HERE}" in obstacle(*loop(step, dtype="float32"))
+
+
+def test_the_reason_for_ctc_does_not_change_with_the_size():
+    def reason(steps, rows, labels):
+        shapes = (rows, steps, 6), (rows, steps), (rows, labels), (rows, labels)
+        args = map(jax.ShapeDtypeStruct, shapes, ("f4", "f4", "i4", "f4"))
+        return obstacle(optax.ctc_loss, *args)
+
+    (only,) = {reason(70, 2, 32), reason(500, 32, 256), reason(40, 3, 20)}
+    assert "`concatenate` (at " in only
+
+
+def test_the_time_to_split_a_product_grows_in_step_with_the_operations_before_it():
+    def step(h, x, r):
+        v = jnp.hstack([x, h])
+        for _ in range(6):
+            v = jnp.where(v > 0, v, v * v)
+        return jnp.tanh(v @ jnp.vstack([r, r]))
+
+    fn, *args = loop(step, dtype="float32")
+    jaxrnn.explain(jaxrnn.fuse(loop(lambda h, x, r: jnp.tanh(h @ r + x))[0]), *args)  # warms JAX
+    start = time.process_time()
+    (record,) = jaxrnn.explain(jaxrnn.fuse(fn, implementation="native"), *args)
+    assert record.implementation == "native"
+    assert time.process_time() - start < 1.5
