@@ -5,15 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, JaxprEqn
-from jax.interpreters import ad
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays
 
 Runner = Callable[[Any, Arrays], list[Any]]  # (jaxpr, operands) -> results
+
+# A custom_vjp's linear map, as a pytree of its residuals, and which operands it has tangents of.
+_Linear = tuple[Callable[[dict[int, Array]], Arrays], dict[int, None]]
+_FILLS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary"})  # how JAX makes zeros
 
 # The parameters that hold the jaxprs of equations which take any with the same types.
 BODIES = {
@@ -52,6 +56,7 @@ def replace_bodies(eqn: JaxprEqn, replace: Callable[[ClosedJaxpr], ClosedJaxpr])
 
 
 def shard_map(eqn: JaxprEqn, operands: Arrays, run: Runner) -> Arrays:
+    """The same map of the same shards. A loop sees one shard, and keeps its varying axes."""
     params = eqn.params
     mapped = jax.shard_map(
         lambda *shards: tuple(run(params["jaxpr"], shards)),
@@ -81,40 +86,70 @@ def derivative(eqn: JaxprEqn) -> ClosedJaxpr:
     return jax.make_jaxpr(both)([v.aval for v in eqn.invars], outputs)
 
 
-def _through(run: Runner, function: Callable[..., Any], *arguments: Any) -> Any:
+def _through(run: Runner, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+    """`function(*arguments)` by `run`, and a like tree of which results are constant zeros."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    return jax.tree.unflatten(jax.tree.structure(shapes), run(closed, jax.tree.leaves(arguments)))
+    tree, results = jax.tree.structure(shapes), run(closed, jax.tree.leaves(arguments))
+    return jax.tree.unflatten(tree, results), jax.tree.unflatten(tree, _are_zeros(closed.jaxpr))
+
+
+def _are_zeros(jaxpr: Jaxpr) -> list[bool]:
+    fills = {e.outvars[0]: e.invars[0] for e in jaxpr.eqns if e.primitive.name in _FILLS}
+
+    def is_zero(atom: Var | Literal) -> bool:
+        while isinstance(atom, Var) and atom in fills:
+            atom = fills[atom]
+        return isinstance(atom, Literal) and jaxprs.is_inexact(atom.aval) and not np.any(atom.val)
+
+    return list(map(is_zero, jaxpr.outvars))
 
 
 def custom(eqn: JaxprEqn, operands: Arrays, run: Runner, run_rule: Runner) -> Arrays:
-    """A custom function. Its rules hold loops of their own, and those are what `grad` runs."""
+    """A custom function. Its rules hold loops of their own, and those are what `grad` runs.
 
-    def primal(*args: Any) -> list[Any]:
+    The user's rule is called once, on the same values and types. What JAX knows to be zero must
+    stay symbolic on its way in and out, such as the None that a backward rule returns: an array of
+    zeros would meet the infinite derivative of a `sqrt` at 0, and give NaN. A rule's own constant
+    zeros cannot be told from those, so they too become symbolic.
+    """
+
+    def primal(*args: Array) -> Arrays:
         return run(eqn.params["call_jaxpr"], args)
 
-    def original(args: Arrays, moved: dict[int, Any]) -> list[Any]:
+    def original(args: Arrays, moved: dict[int, Array]) -> list[Array]:
         return list(jaxprs.bind(eqn, jaxprs.replaced(args, moved)))
 
-    def push(args: Arrays, tangents: dict[int, Any]) -> Any:
+    def push(args: Arrays, tangents: dict[int, Array]) -> tuple[Arrays, Arrays]:
         moved = {i: args[i] for i in tangents}
         return jax.jvp(functools.partial(original, args), (moved,), (tangents,))
 
-    def jvp(args: Arrays, tangents: Arrays) -> Any:
-        return _through(run_rule, push, args, _nonzero(tangents))
+    def jvp(args: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        (results, pushed), (_, zeros) = _through(run_rule, push, args, _nonzero(tangents))
+        symbolic = {i: SymbolicZero(jax.typeof(t)) for i, t in enumerate(pushed) if zeros[i]}
+        return results, jaxprs.replaced(pushed, symbolic)
 
-    def linearize(args: Arrays, moving: dict[int, None]) -> Any:
-        return jax.vjp(functools.partial(original, args), {i: args[i] for i in moving})
+    def linearize(args: Arrays, moving: dict[int, None]) -> tuple[Arrays, _Linear]:
+        results, linear = jax.linearize(
+            functools.partial(original, args), {i: args[i] for i in moving}
+        )
+        return results, (linear, moving)
 
-    def forward(*args: Any) -> Any:
+    def forward(*args: CustomVJPPrimal) -> tuple[Arrays, _Linear]:
         moving = dict.fromkeys(i for i, arg in enumerate(args) if arg.perturbed)
-        return _through(run_rule, linearize, [arg.value for arg in args], moving)
+        return _through(run_rule, linearize, [arg.value for arg in args], moving)[0]
 
-    def backward(pullback: Any, cotangents: Arrays) -> tuple[Any, ...]:
-        def pull(pullback: Any, given: dict[int, Any]) -> Any:
-            return pullback(list(map(_instantiated, jaxprs.replaced(cotangents, given))))
+    def pull(residuals: _Linear, given: dict[int, Array]) -> dict[int, Array]:
+        linear, moving = residuals
 
-        (found,) = _through(run_rule, pull, pullback, _nonzero(cotangents))
-        return tuple(map(found.get, range(len(eqn.invars))))
+        def chosen(tangents: dict[int, Array]) -> dict[int, Array]:
+            return {i: t for i, t in enumerate(linear(tangents)) if i in given}
+
+        types = {i: eqn.invars[i].aval for i in moving}
+        return jax.linear_transpose(chosen, types)(given)[0]
+
+    def backward(residuals: _Linear, cotangents: Arrays) -> tuple[Array | None, ...]:
+        found, zeros = _through(run_rule, pull, residuals, _nonzero(cotangents))
+        return tuple(None if zeros.get(i, True) else found[i] for i in range(len(eqn.invars)))
 
     function: Any
     if eqn.primitive.name == "custom_jvp_call":
@@ -124,9 +159,9 @@ def custom(eqn: JaxprEqn, operands: Arrays, run: Runner, run_rule: Runner) -> Ar
     return function(*operands)  # type: ignore[no-any-return]
 
 
-def _nonzero(tangents: Arrays) -> dict[int, Any]:
-    return {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-
-def _instantiated(tangent: Any) -> Any:
-    return ad.zeros_like_aval(tangent.aval) if isinstance(tangent, SymbolicZero) else tangent
+def _nonzero(tangents: Arrays) -> dict[int, Array]:
+    return {
+        i: t
+        for i, t in enumerate(tangents)
+        if not isinstance(t, SymbolicZero) and jaxprs.is_inexact(t)
+    }

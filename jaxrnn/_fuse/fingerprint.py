@@ -6,6 +6,7 @@ A custom rule is Python that may close over anything, so it is traced, and its j
 """
 
 import hashlib
+import inspect
 import weakref
 from collections.abc import Hashable, Sequence
 
@@ -144,7 +145,7 @@ class Fingerprint:
             return type(value), *(self._value(v, rules) for v in value)
         if isinstance(value, float | complex | np.generic | np.ndarray | Array):
             return self._constant(value)
-        if callable(value) and not isinstance(value, type):
+        if _may_close_over_data(value):
             self._meet_data()
         return type(value), value
 
@@ -171,6 +172,12 @@ class Fingerprint:
     def _meet_data(self) -> None:
         self.has_data = True
         self._unsettled += 1
+
+
+def _may_close_over_data(value: object) -> bool:
+    if inspect.isfunction(value):
+        return bool(value.__closure__ or value.__defaults__)
+    return callable(value) and not isinstance(value, type | jax.sharding.Mesh)
 
 
 def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:

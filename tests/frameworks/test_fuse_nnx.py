@@ -1,14 +1,20 @@
 """`fuse` on NNX's modules."""
 
+import copy
 import functools
+import pickle
 
+import jax
 import jax.numpy as jnp
+import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from fused import H, I, as_written, check, elman, problem
 from helpers import assert_close
 
 import jaxrnn
+import jaxrnn.linen
+import jaxrnn.nnx
 
 native = functools.partial(jaxrnn.fuse, implementation="native")
 
@@ -45,3 +51,73 @@ def test_nnx_objects_keep_their_updates(given_as):
         return twice, nnx.state(model, (nnx.BatchStat, nnx.Intermediate))
 
     assert_close(history(native), history(lambda fn: fn), 1e-5)
+
+
+class Parent(nnx.Module):
+    def __init__(self, wrap, seed=0):
+        rngs = nnx.Rngs(seed)
+        self.rnn = wrap(nnx.RNN(nnx.SimpleCell(I, H, rngs=rngs), rngs=False))
+        self.head = nnx.Linear(H, 1, rngs=rngs)
+
+    def __call__(self, x):
+        start = jnp.zeros((len(x), H))
+        return (self.head(self.rnn(x, initial_carry=start)) ** 2).sum()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [lambda m: m, lambda m: m.__call__, lambda m: functools.partial(m, reverse=False)],
+    ids=["module", "method", "partial"],
+)
+def test_it_is_trained_as_a_submodule(form):
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: model(problem()[3]))(model))
+
+    def trained(model):
+        step(model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param))
+        return jax.tree.leaves(nnx.state(model, nnx.Param))
+
+    model = Parent(lambda rnn: native(form(rnn)))
+    assert [r.implementation for r in jaxrnn.explain(model, problem()[3])] == ["native"]
+    assert_close(trained(model), trained(Parent(lambda rnn: rnn)), 1e-5)
+
+
+def test_it_is_a_module_with_the_same_checkpoints():
+    plain, fused, x = Parent(lambda rnn: rnn, seed=1), Parent(native), problem()[3]
+    assert isinstance(fused.rnn, nnx.RNN)
+    assert jax.tree.structure(nnx.state(fused)) == jax.tree.structure(nnx.state(plain))
+    nnx.update(fused, nnx.state(plain))
+    assert nnx.graphdef(fused) == nnx.graphdef(Parent(native))
+    for twin in (nnx.merge(*nnx.split(fused)), copy.deepcopy(fused), jax.tree.map(jnp.copy, fused)):
+        assert type(twin.rnn) is type(fused.rnn)
+    assert_close(nnx.jit(lambda model: model(x))(twin), plain(x), 1e-5)
+    both = jax.tree.map(lambda a: jnp.stack([a, a]), fused)
+    assert_close(nnx.jit(nnx.vmap(lambda model: model(x)))(both)[1], plain(x), 1e-5)
+
+
+def test_the_original_and_the_fused_module_share_their_mode():
+    plain, x = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), jnp.ones(64)
+    fused = jaxrnn.fuse(plain)
+    assert type(plain) is nnx.Dropout
+    plain.eval()
+    assert fused(x).all()
+    fused.train()
+    assert not fused(x).all()
+    assert type(pickle.loads(pickle.dumps(fused))) is type(fused)
+
+
+def test_a_linen_module_is_refused_with_the_fix():
+    with pytest.raises(TypeError, match=r"Linen RNN.*fuse\(model.apply\)"):
+        jaxrnn.fuse(linen.RNN(linen.GRUCell(H)))
+
+
+def test_a_stand_in_gives_no_warning_for_a_cell_that_it_leaves():
+    x = problem()[3]
+    model = jaxrnn.nnx.RNN(
+        nnx.SimpleCell(I, H, activation_fn=jnp.sort, residual=True, rngs=nnx.Rngs(0))
+    )
+    assert [r.kernel for r in jaxrnn.explain(lambda model: model(x), model)] == ["as written"]
+    model = jaxrnn.linen.RNN(linen.SimpleCell(H, activation_fn=jnp.sort, residual=True))
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    assert [r.kernel for r in jaxrnn.explain(model.apply, variables, x)] == ["as written"]

@@ -10,6 +10,7 @@ import pytest
 from fused import B, H, I, T, check, draw, elman, looped, problem, reasons, with_gradients
 from helpers import assert_close, kernels_in, tolerance
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -251,3 +252,51 @@ def test_a_named_layer_is_left_to_itself():
     params, x = jaxrnn.init_gru(jax.random.key(0), I, H), problem()[3]
     layer = with_gradients(functools.partial(jaxrnn.gru, implementation="xla"))
     assert jaxrnn.explain(jaxrnn.fuse(layer), params, x) == jaxrnn.explain(layer, params, x)
+
+
+def test_a_dict_keeps_its_order():
+    def fn(parts, **more):
+        return {"z": jnp.concatenate([*parts.values(), *more.values()]), "a": 0}
+
+    parts = {"b": np.zeros(1), 3: np.ones(1)}
+    actual, expected = (f(parts, y=np.full(1, 2), x=np.full(1, 3)) for f in (jaxrnn.fuse(fn), fn))
+    assert list(actual) == ["z", "a"]
+    np.testing.assert_array_equal(actual["z"], expected["z"])
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+@pytest.mark.parametrize("kind", ["vjp", "jvp"])
+def test_a_rule_around_a_loop_keeps_its_symbolic_zeros(kind, shape):
+    """As arrays, they would meet the derivative of `sqrt` at 0 or a factor of infinity."""
+    w, r, h, x = problem()
+
+    def inner(h, root, count):
+        return elman(w, r, h, x)[0], root, count
+
+    def backward(_, cotangents):
+        assert isinstance(cotangents[1], SymbolicZero)
+        return cotangents[0], None, None
+
+    def push(primals, tangents):
+        results = custom(*primals)
+        return results, (
+            tangents[0],
+            *(SymbolicZero(jax.typeof(y).to_tangent_aval()) for y in results[1:]),
+        )
+
+    if kind == "vjp":
+        custom = jax.custom_vjp(inner)
+        forward = lambda *args: (inner(*(arg.value for arg in args)), None)  # noqa: E731
+        custom.defvjp(forward, backward, symbolic_zeros=True)
+    else:
+        custom = jax.custom_jvp(inner)
+        custom.defjvp(push, symbolic_zeros=True)
+
+    def fn(h, zero):
+        last, root, _ = custom(h, jnp.sqrt(zero), 3)
+        return last.sum() + (jnp.sqrt(root).sum() if kind == "jvp" else 0)
+
+    derivative = functools.partial(jax.grad if kind == "vjp" else jax.jacfwd, argnums=(0, 1))
+    actual, expected = (jax.jit(derivative(f))(h, jnp.zeros(shape)) for f in (jaxrnn.fuse(fn), fn))
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+    assert np.isfinite(actual[1]).all()
