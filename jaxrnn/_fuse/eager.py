@@ -66,7 +66,8 @@ def _apply(
     compiles_anew = Holds.CONTROL_FLOW in holds and eqn.primitive.name != "jit"
     if not (compiles_anew or holds & Holds.OPEN_LOOP):
         return rewriter.apply(eqn, operands, used)
-    program = _program(rewriter, owner, eqn, used)
+    is_transformed = any(isinstance(x, jax.core.Tracer) for x in operands)
+    program = _program(rewriter, owner, eqn, used, is_transformed)
     rewriter.findings.merge(program.findings)
     results = iter(jaxpr_as_fun(program.rewritten)(*operands))
     return [next(results) if wanted else None for wanted in used]
@@ -93,9 +94,11 @@ def _lines(rewriter: Rewriter, eqn: JaxprEqn, findings: Findings) -> Hashable:
     return rewriter.source, *map(jaxprs.source, jaxprs.nested(eqn))
 
 
-def _program(rewriter: Rewriter, owner: object, eqn: JaxprEqn, used: Sequence[bool]) -> _Program:
+def _program(
+    rewriter: Rewriter, owner: object, eqn: JaxprEqn, used: Sequence[bool], is_transformed: bool
+) -> _Program:
     try:
-        fingerprint = Fingerprint(eqn)
+        fingerprint = Fingerprint(eqn, is_transformed)
         settings = rewriter.implementation, rewriter.chunk_size, *jax.config.values.values()
         key = Key(fingerprint.key, tuple(used), *settings)
     except NoFingerprint:
@@ -104,7 +107,7 @@ def _program(rewriter: Rewriter, owner: object, eqn: JaxprEqn, used: Sequence[bo
         if program := _programs.pop(key, None):
             _programs[key] = program
     # JAX calls the rules of the equation that was met first, whose closures may have changed since.
-    if program and (not fingerprint.has_rules or _is_unchanged(program)):
+    if program and (not (is_transformed and fingerprint.has_rules) or _is_unchanged(program)):
         if program.lines != (lines := _lines(rewriter, eqn, program.findings)):
             program.findings, program.lines = _rewrite(rewriter, eqn, used)[1], lines
         return program
@@ -117,7 +120,7 @@ def _program(rewriter: Rewriter, owner: object, eqn: JaxprEqn, used: Sequence[bo
 
 def _is_unchanged(program: _Program) -> bool:
     try:
-        return Fingerprint(program.eqn).key == program.key
+        return Fingerprint(program.eqn, may_be_differentiated=True).key == program.key
     except NoFingerprint:
         return False
 

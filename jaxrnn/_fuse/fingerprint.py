@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -65,18 +66,27 @@ class _Same:
         return isinstance(other, _Same) and other.array is self.array
 
 
-# The keys of jaxprs that hold no Python rule and no data, so that nothing in them can change.
-_settled: weakref.WeakKeyDictionary[Jaxpr, Key] = weakref.WeakKeyDictionary()
+class _Read(NamedTuple):
+    key: Key
+    has_rules: bool
+    has_data: bool
+
+
+# As in JAX's own caches, a jaxpr's constants are taken not to change once it has been traced.
+_read: weakref.WeakKeyDictionary[Jaxpr | ClosedJaxpr, _Read] = weakref.WeakKeyDictionary()
 
 
 class Fingerprint:
-    """Reads one equation. Its operands count by their types, and by which of them are the same."""
+    """Reads one equation. Its operands count by their types, and by which of them are the same.
 
-    def __init__(self, eqn: JaxprEqn) -> None:
+    Unless it `may_be_differentiated`, no rule will run, so those of a known jaxpr are not traced.
+    """
+
+    def __init__(self, eqn: JaxprEqn, may_be_differentiated: bool) -> None:
         self.has_rules = False
         self.has_data = False  # a large constant or a callback, which a cache would keep alive
-        self._known: dict[tuple[Jaxpr, tuple[Key, ...] | None], Key] = {}
-        self._unsettled = 0  # how many rules and data were met
+        self._rereads_rules = may_be_differentiated
+        self._read_now: dict[tuple[Jaxpr | ClosedJaxpr, tuple[Key, ...] | None], _Read] = {}
         self.key = self._program(_variables(eqn.invars), [eqn], eqn.outvars, ())
 
     # In what follows, `rules` are the keys of the custom rules that the jaxpr was traced from.
@@ -102,24 +112,26 @@ class Fingerprint:
         ]
         return Key(tuple(v.aval for v in numbers), *steps, atoms(outputs))
 
-    def _jaxpr(self, jaxpr: Jaxpr, rules: tuple[Key, ...] | None) -> Key:
-        if key := _settled.get(jaxpr):
-            return key
-        if key := self._known.get((jaxpr, rules)):
-            self._unsettled += 1
-            return key
-        before = self._unsettled
-        key = self._program([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars, rules)
-        self._known[jaxpr, rules] = key
-        if self._unsettled == before:
-            _settled[jaxpr] = key
-        return key
+    def _jaxpr(self, closed: Jaxpr | ClosedJaxpr, rules: tuple[Key, ...] | None) -> Key:
+        had_rules, had_data = self.has_rules, self.has_data
+        read = _read.get(closed)
+        if not read or (read.has_rules and (self._rereads_rules or rules != ())):
+            read = self._read_now.get((closed, rules))
+        if not read:
+            self.has_rules = self.has_data = False
+            jaxpr, consts = jaxprs.opened(closed)
+            key = self._program([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars, rules)
+            key = Key(key, *map(self._constant, consts))
+            read = self._read_now[closed, rules] = _Read(key, self.has_rules, self.has_data)
+            if rules == () or not read.has_rules:
+                _read[closed] = read
+        self.has_rules, self.has_data = had_rules or read.has_rules, had_data or read.has_data
+        return read.key
 
     def _params(self, eqn: JaxprEqn, rules: tuple[Key, ...] | None) -> Hashable:
         if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
             return self._value(eqn.params, rules)
         self.has_rules = True
-        self._unsettled += 1
         function = self._value([eqn.params[name] for name in _BESIDE_RULES], rules)
         if rules is None:
             return function
@@ -137,8 +149,7 @@ class Fingerprint:
 
     def _value(self, value: object, rules: tuple[Key, ...] | None) -> Hashable:
         if isinstance(value, ClosedJaxpr | Jaxpr):
-            jaxpr, consts = jaxprs.opened(value)
-            return self._jaxpr(jaxpr, rules), *map(self._constant, consts)
+            return self._jaxpr(value, rules)
         if type(value) is dict:
             return tuple((name, self._value(v, rules)) for name, v in sorted(value.items()))
         if isinstance(value, tuple | list):
@@ -146,7 +157,7 @@ class Fingerprint:
         if isinstance(value, float | complex | np.generic | np.ndarray | Array):
             return self._constant(value)
         if _may_close_over_data(value):
-            self._meet_data()
+            self.has_data = True
         return type(value), value
 
     def _constant(self, value: object) -> Hashable:
@@ -159,19 +170,14 @@ class Fingerprint:
                 or not value.is_fully_addressable
                 or value.nbytes > _SMALL_BYTES
             ):
-                self._meet_data()
+                self.has_data = True
                 return _Same(value)
             if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
                 value = jax.random.key_data(value)
         array = np.asarray(value)
         if array.nbytes > _SMALL_BYTES:
-            self._meet_data()
-        self._unsettled += array.ndim > 0  # NumPy's arrays can be written to
+            self.has_data = True
         return array.dtype, array.shape, hashlib.blake2b(array.tobytes()).digest()
-
-    def _meet_data(self) -> None:
-        self.has_data = True
-        self._unsettled += 1
 
 
 def _may_close_over_data(value: object) -> bool:

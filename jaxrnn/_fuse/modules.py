@@ -41,9 +41,10 @@ def refuse_hidden_weights(fn: Function) -> None:
             f"fuse: fn is a Keras {name}, whose weights would be neither trained nor saved, but "
             "must be pure. Wrap its pure form: fuse(layer.stateless_call)."
         )
-    if _is_instance(fn, "flax.linen", "Module") and getattr(fn, "scope", None) is None:
+    # A Linen module can only be called while it is bound, and is pure only if nothing is mutable.
+    if _is_instance(fn, "flax.linen", "Module") and getattr(vars(fn).get("scope"), "mutable", True):
         raise TypeError(
-            f"fuse: fn is a Linen {name}, which holds no weights, but must be a function of them. "
+            f"fuse: fn is a Linen {name}, whose variables would be lost, but must be pure. "
             "Wrap the outermost module's apply: fuse(model.apply)."
         )
 

@@ -111,6 +111,14 @@ def test_a_linen_module_is_refused_with_the_fix():
     with pytest.raises(TypeError, match=r"Linen RNN.*fuse\(model.apply\)"):
         jaxrnn.fuse(linen.RNN(linen.GRUCell(H)))
 
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return jaxrnn.fuse(linen.RNN(linen.GRUCell(H)))(x)
+
+    with pytest.raises(TypeError, match="Linen RNN"):
+        Model().init(jax.random.key(0), problem()[3])
+
 
 def test_a_stand_in_gives_no_warning_for_a_cell_that_it_leaves():
     x = problem()[3]

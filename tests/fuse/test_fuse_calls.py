@@ -264,6 +264,7 @@ def test_a_dict_keeps_its_order():
     np.testing.assert_array_equal(actual["z"], expected["z"])
 
 
+@pytest.mark.filterwarnings("ignore:fuse. no loop was fused.*rule of a custom_jvp")
 @pytest.mark.parametrize("shape", [(), (2,)])
 @pytest.mark.parametrize("kind", ["vjp", "jvp"])
 def test_a_rule_around_a_loop_keeps_its_symbolic_zeros(kind, shape):

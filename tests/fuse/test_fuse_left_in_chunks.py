@@ -98,3 +98,12 @@ def test_a_training_loop_is_not_chunked():
         for f in (jaxrnn.fuse(train, chunk_size=2), train)
     )
     assert actual == expected
+
+
+def test_a_collective_in_the_step_still_finds_its_vmap():
+    fn = looped(lambda w, r, h, x: jnp.tanh(h @ r + x @ w) - lax.pmean(h, "rows"))
+    actual, expected = (
+        jax.jit(with_gradients(jax.vmap(f, (None, None, 0, 1), axis_name="rows")))(*problem())
+        for f in (jaxrnn.fuse(fn, chunk_size=3), fn)
+    )
+    assert_close(actual, expected, 1e-6)
