@@ -137,7 +137,9 @@ class Fingerprint:
             return function
         try:
             derivative = containers.derivative(eqn)
-        except Exception as error:  # only a gradient would meet it, and then it compiles nothing
+        except Exception as error:
+            if self._rereads_rules:  # forward mode may still run the rule, which was not read
+                raise NoFingerprint from error
             return function, type(error).__name__
         # A rule mostly calls its own function, whose rule is then the one that is being read.
         shallow = Key(self._value(derivative, None))
