@@ -4,8 +4,8 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxrnn._core.explain import explain
+from jaxrnn._fuse.findings import NotFused
 from jaxrnn._fuse.functions import fuse, scan
-from jaxrnn._fuse.rewrite import NotFused
 from jaxrnn._layers.functions import gru, lstm, rnn
 from jaxrnn._layers.layer import Layer
 from jaxrnn._layers.params import LSTMState, Weights, init_gru, init_lstm, init_rnn

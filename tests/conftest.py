@@ -11,7 +11,7 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
-pytest.register_assert_rewrite("helpers", "released.promises")
+pytest.register_assert_rewrite("helpers", "random_loops.verdicts", "released.promises")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,17 +22,26 @@ def quickly_compiled():
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=42, help="random problems in test_properties.py")
-    parser.addoption("--loops", type=int, default=12, help="random loops in tests/fuse")
+    parser.addoption("--loops", type=int, default=10, help="random loops in tests/fuse")
+    parser.addoption("--first-loop", type=int, default=0, help="the seed of the first of them")
 
 
 def pytest_generate_tests(metafunc):
-    if "loop_seed" in metafunc.fixturenames:
-        metafunc.parametrize("loop_seed", range(metafunc.config.getoption("loops")))
+    first, loops = map(metafunc.config.getoption, ("first_loop", "loops"))
+    for name, count in (("loop_seed", loops), ("mixed_loop_seed", (loops + 4) // 5)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, range(first, first + count))
     if "draw_seed" in metafunc.fixturenames:
         draws = metafunc.config.getoption("draws")
         counts = {"native": draws, "xla": (draws + 1) // 2}  # a scan is far slower to compile
         cases = [(name, seed) for name, count in counts.items() for seed in range(count)]
         metafunc.parametrize(("draw_on", "draw_seed"), cases)
+
+
+def pytest_terminal_summary(terminalreporter):
+    properties = [dict(report.user_properties) for report in terminalreporter.getreports("passed")]
+    if fused := [own["fused"] for own in properties if "fused" in own]:
+        terminalreporter.write_line(f"Of {len(fused)} right random loops, {sum(fused)} were fused.")
 
 
 def pytest_runtest_setup(item):

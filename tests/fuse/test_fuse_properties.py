@@ -1,29 +1,26 @@
-"""Random loops against themselves unfused, in float64. `--loops` sets how many."""
+"""Random loops against themselves without `fuse`. random_loops/ says how they are drawn.
+
+    pytest tests/fuse/test_fuse_properties.py --first-loop 1000 --loops 500
+
+runs the seeds from 1000 to 1499, and a fifth as many loops in mixed precision.
+"""
 
 import jax
-import numpy as np
-from bodies import draw_body
-from fused import with_gradients
-from helpers import BACKWARD, FORWARD, kernels
-
-import jaxrnn
+from random_loops import verdicts
+from random_loops.mixed_precision import draw_loop
+from random_loops.recipes import draw_recipe
 
 
-def test_a_random_loop_is_right_and_fused_if_in_scope(loop_seed, x64):
-    body = draw_body(loop_seed)
-    print(body.description)
-    try:
-        fused = jax.jit(with_gradients(jaxrnn.fuse(body.function, implementation="native")))
-        program = fused.lower(*body.arguments).compile()
-        assert set(kernels(program)) == {FORWARD, BACKWARD}
-    except ValueError as error:
-        if body.in_scope or "cannot take the loop" not in str(error):
-            raise
-        program = jax.jit(with_gradients(jaxrnn.fuse(body.function)))
-    actual = program(*body.arguments)
-    with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.jit(with_gradients(body.function))(*body.arguments)
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert jax.typeof(a) == jax.typeof(e)
-        np.testing.assert_allclose(a, e, rtol=1e-11, atol=1e-12)
+def test_a_random_loop_is_right_and_fused_if_in_scope(loop_seed, request):
+    if loop_seed % 50 == 49:
+        jax.clear_caches()  # or a long run would keep every program that it has compiled
+    recipe = draw_recipe(loop_seed)
+    print(recipe)
+    reason = verdicts.check(recipe)
+    request.node.user_properties.append(("fused", reason is None))
+
+
+def test_a_random_loop_with_a_16_bit_product_keeps_the_rest_in_float32(mixed_loop_seed):
+    loop = draw_loop(mixed_loop_seed)
+    print(loop)
+    verdicts.check_mixed(loop)
