@@ -65,3 +65,21 @@ def _ties_share(parts: Any, tangents: Any) -> tuple[Array, Array]:
     largest = unit_max(*parts)
     ties = [(part == largest).astype(part.dtype) for part in parts]
     return largest, unit_sum(*map(lax.mul, tangents, ties)) / unit_sum(*ties)
+
+
+# A number that a row's units share has a copy in each, and its cotangent is the sum of theirs.
+# `gather_gradient(f(share_gradient(x, H)))` is `f(x)`, but gives the gradient of f that whole sum.
+
+
+@jax.custom_jvp
+def gather_gradient(x: Array) -> Array:
+    return x
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def share_gradient(x: Array, units: int) -> Array:
+    return x
+
+
+gather_gradient.defjvps(lambda dx, *_: unit_sum(dx))
+share_gradient.defjvp(lambda units, x, dx: (x[0], dx[0] / units))

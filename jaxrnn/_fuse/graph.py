@@ -1,9 +1,10 @@
 """A jaxpr as a flat graph: calls are opened, and equal equations are one node."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -51,7 +52,7 @@ class Value:
 class Node:
     eqn: JaxprEqn
     inputs: Sequence[Value]
-    calls: tuple[JaxprEqn, ...]  # that were opened around it, innermost first
+    calls: tuple[JaxprEqn, ...]  # that were opened or rewritten into it, innermost first
     outputs: Sequence[Value] = ()
     serial: int = dataclasses.field(default_factory=_serial)  # a node comes after its inputs
 
@@ -74,9 +75,11 @@ class Node:
         """For a reason: its name, the function of JAX that the user called, and the line."""
         bodies = (body for call in self.calls[::-1] for body in jaxprs_in_params(call.params))
         names = (body.debug_info.func_name for body in bodies if is_defined_by_jax(body))
-        called = next(names, self.name).strip("_")
-        within = "" if called == self.name else f" in `{called}`"
-        return f"`{self.name}`{within}{self.where}"
+        rewritten = (call for call in self.calls if not any(jaxprs_in_params(call.params)))
+        name = next(rewritten, self.eqn).primitive.name
+        called = next(names, name).strip("_")
+        within = "" if called == name else f" in `{called}`"
+        return f"`{name}`{within}{self.where}"
 
 
 def constant(array: Any, aval: Any) -> Value:
@@ -178,14 +181,18 @@ class Graph:
     def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
         if is_plain_call(eqn) or (any(v.carries for v in inputs) and _has_an_ordinary_rule(eqn)):
             self.recomputes |= "prevent_cse" in eqn.params
-            self._calls = (eqn, *self._calls)
-            body = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
-            outputs = self.inline(body, inputs)
-            self._calls = self._calls[1:]
-            return outputs
+            with self._inside(eqn):
+                return self.inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
         if round_trip := self._round_trip(eqn, inputs):
             return round_trip
         return self._node(eqn, inputs)
+
+    @contextlib.contextmanager
+    def _inside(self, eqn: JaxprEqn) -> Iterator[None]:
+        """The nodes that are made within stand for this equation of the user's."""
+        self._calls = (eqn, *self._calls)
+        yield
+        self._calls = self._calls[1:]
 
     def _round_trip(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value] | None:
         """`x.astype(narrow).astype(wide)` as one operation, which rounds x and its cotangent."""

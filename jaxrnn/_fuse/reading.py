@@ -87,14 +87,15 @@ class CellReader(CallReader):
 
     def together(self, node: Node, place: Place) -> list[View]:
         """A rule that is not linear sees all of its argument, even the parts that are not used."""
-        return [] if has_linear_gradient(node) else self._tiles_once(node, place)
+        if has_linear_gradient(node):
+            return []
+        return self._once(node, views.tiles(place.view, self.domain, place.value.shape))
 
-    def _tiles_once(self, node: Node, place: Place) -> list[View]:
+    def _once(self, node: Node, tiles: list[View]) -> list[View]:
         """The tiles of a node's result, each element of which only one unit may read.
 
         Two readers would each give its rule a part of that element's cotangent.
         """
-        tiles = views.tiles(place.view, self.domain, place.value.shape)
         known = self.reading.tilings.setdefault(node, (self.layout, tiles))
         if not 0 < len(tiles) <= _MOST_PIECES or known != (self.layout, tiles):
             what = "a rounding" if rounds_its_gradient(node.eqn) else "a custom_vjp"
@@ -120,7 +121,11 @@ class CellReader(CallReader):
                 total = self._reduction(node, place.view)
                 return total if value.dtype == bool else self._within(total)
             if node and rounds_its_gradient(node.eqn) and not self.reading.in_16_bits:
-                self._tiles_once(node, place)
+                self._once(node, self.layout.tiles(place.view, value.shape))
+                if self.layout.units and self.layout.is_shared(place.view):
+                    return self._shared_rounding(
+                        node, place.view, (yield Place(node.inputs[0], place.view))
+                    )
             return (yield from super().visit(place))
         value, view = place = earliest(place, self.domain, cyclic)
         if value.number is not None:
@@ -138,6 +143,11 @@ class CellReader(CallReader):
             raise Obstacle(f"the carry is combined with values of type {value.dtype}")
         leaf = self.leaf("input", place, value.dtype, self.layout)
         return self._within(leaf) if is_float(value.aval) and self.layout.is_shared(view) else leaf
+
+    def _shared_rounding(self, node: Node, view: View, x: Term) -> Term:
+        """A rounding of one number a row, which rounds the sum of the units' cotangents."""
+        x = self.term("share_gradient", self._within(x), data=(self.layout.hidden,))
+        return self._within(self.term("gather_gradient", self._apply(node, [x], view)))
 
     def _absorbs(self, value: Value, view: View) -> bool:
         node, reading = value.node, self.reading
@@ -194,8 +204,14 @@ class CellReader(CallReader):
         return total
 
     def _reduction(self, node: Node, view: View) -> Term:
-        source, tiles = self._reduced(node, view)
-        parts = [source.read_float(Place(node.inputs[0], tile)) for tile in tiles]
+        known = self._reduced(node, view)
+        try:
+            source, tiles = known or self._as_units(node, view)
+            parts = [source.read_float(Place(node.inputs[0], tile)) for tile in tiles]
+        except Misfit as misfit:
+            # The reduced elements are no layer's units, wherever upstream that came to light.
+            misfit.operation = misfit.operation if known else node.operation
+            raise
         dtype = node.outputs[0].dtype
         is_integer = jnp.issubdtype(dtype, jnp.integer)
         ends = [end for part in parts for end in part.span or () if is_integer]
@@ -210,39 +226,47 @@ class CellReader(CallReader):
         found = self.term("neg", found, span=span) if node.name == "reduce_min" else found
         return self.truth(found) if dtype == np.bool_ else found
 
-    def _reduced(self, node: Node, view: View) -> tuple["CellReader", list[View]]:
-        """The reader and the tiles of the elements that a reduction joins for each row."""
+    def _reduced(self, node: Node, view: View) -> tuple["CellReader", list[View]] | None:
+        """The reader and the tiles of what a reduction joins for each row, if they are known."""
         shape, axes, lead = node.inputs[0].shape, node.params["axes"], self.layout.lead
-        sizes = tuple(shape[axis] for axis in axes)
-        count = math.prod(sizes)
+        count = math.prod(shape[axis] for axis in axes)
         if not self.layout.is_shared(view) or not count:
             raise Obstacle(
                 f"a reduction{node.where} runs over rows or over some of the units, "
                 "and a cell can hold only one over all the units of a row"
             )
-        kept = views.coordinates(view, self.domain, node.outputs[0].shape)
+        if not (found := self.reading.template(node.inputs[0])):
+            return None
+        source = found[0]
 
-        def in_layer(source: CellReader) -> list[View]:
-            return [View(i.offset, i.strides[:lead] + (0,) * source.layout.units) for i in kept]
-
-        def belongs(source: CellReader, tile: View) -> bool:
+        def belongs(tile: View) -> bool:
             """Whether the summed axes run along the tile's units, and no row has a part in them."""
             indices = views.coordinates(tile, source.domain, shape)
             others = [i for axis, i in enumerate(indices) if axis not in axes]
             over_rows = any(any(indices[axis].strides[:lead]) for axis in axes)
-            return others == in_layer(source) and all(tile.strides[lead:]) and not over_rows
+            own_row = others == self._kept(node, view, source)
+            return own_row and all(tile.strides[lead:]) and not over_rows
 
-        if found := self.reading.template(node.inputs[0]):
-            source, tiles = found[0], [tile for tile in found[1] if belongs(found[0], tile)]
-            if len(tiles) * source.layout.hidden == count:
-                return source, tiles
-        widths = [self.layout.hidden, *self.reading.readers]
+        tiles = list(filter(belongs, found[1]))
+        return (source, tiles) if len(tiles) * source.layout.hidden == count else None
+
+    def _as_units(self, node: Node, view: View) -> tuple["CellReader", list[View]]:
+        """As `_reduced`, taking those elements for a layer's units. Reading them shows if so."""
+        shape, axes, lead = node.inputs[0].shape, node.params["axes"], self.layout.lead
+        sizes = tuple(shape[axis] for axis in axes)
+        count, widths = math.prod(sizes), [self.layout.hidden, *self.reading.readers]
         fitting = [w for w in widths if count % w == 0 and count <= _MOST_PIECES * w]
         source = self.reading.reader(count if count in widths or not fitting else fitting[0])
         units, tiles = source.domain[lead:], []
         for start in range(0, count, source.layout.hidden):
             along = View(start, (0,) * lead + views.row_major(units))
-            own, others = views.coordinates(along, source.domain, sizes), iter(in_layer(source))
+            own = views.coordinates(along, source.domain, sizes)
+            others = iter(self._kept(node, view, source))
             indices = [own[axes.index(a)] if a in axes else next(others) for a in range(len(shape))]
             tiles.append(views.flatten(indices, source.domain, shape))
         return source, tiles
+
+    def _kept(self, node: Node, view: View, source: "CellReader") -> list[View]:
+        """The indices along the axes that a reduction keeps, over the domain of its operand."""
+        kept, lead = views.coordinates(view, self.domain, node.outputs[0].shape), self.layout.lead
+        return [View(i.offset, i.strides[:lead] + (0,) * source.layout.units) for i in kept]

@@ -72,7 +72,8 @@ class SimpleGraph(Graph):
             return self.call(found[0], *found[1])
         if any(carried) and (found := idiom(eqn, inputs, self.unrolls)):
             self.unrolled |= name in REDUCTIONS
-            return self.call(found[0], *found[1])
+            with self._inside(eqn):
+                return self.call(found[0], *found[1])
         return None
 
     def _invariant(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._cells.maths import sigmoid, tanh, unit_max, unit_sum
+from jaxrnn._cells.maths import gather_gradient, share_gradient, sigmoid, tanh, unit_max, unit_sum
 from jaxrnn._cells.rounding import narrows, rounded
 from jaxrnn._cells.tracing import PRIMITIVES
 from jaxrnn._core.jaxprs import Obstacle, is_float
@@ -22,7 +22,7 @@ from jaxrnn._fuse import layouts
 from jaxrnn._fuse.domain import Domain
 from jaxrnn._fuse.graph import Node, rounds_its_gradient
 from jaxrnn._fuse.layouts import Place
-from jaxrnn._fuse.views import Misfit, Shape, View
+from jaxrnn._fuse.views import InOperation, Misfit, Shape, View
 
 _NAMED_IN_LAX = """
     abs acos acosh add asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp cos cosh
@@ -46,13 +46,13 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 ELEMENTWISE = frozenset({*_OPERATIONS, "convert_element_type"})
 REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_sum"})
 _OPERATIONS |= {"copy": jnp.copy, "largest": unit_max, "same": lambda x: x, "sum": unit_sum}
+_OPERATIONS |= {"gather_gradient": gather_gradient, "share_gradient": share_gradient}
 _PARAMETERS = ("y", "rounding_method", "exponent_bits", "mantissa_bits", "dtype", "gradient_too")
 # Their results are among their arguments, but for the sign, and so need no rounding.
 _SELECTING = frozenset({"abs", "clamp", "max", "min", "neg", "select_n", "sign", "stop_gradient"})
 REALS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 _EXACT = 2**24  # float32 holds every integer up to here
-_LARGE_INTEGERS = f"the carry passes through integers that may not be within ±{_EXACT}"
 
 
 class Use(NamedTuple):
@@ -148,6 +148,12 @@ def refusal(node: Node) -> Obstacle:
     return Obstacle(f"the carry passes through {what}")
 
 
+def _can_move(node: Node) -> bool:
+    """Whether an element of its result can come from another position."""
+    stays = ELEMENTWISE | layouts.HINTS | {"copy", "custom_jvp_call", "custom_vjp_call", "pvary"}
+    return node.name not in stays
+
+
 class Reader:
     """Turns places into terms. A subclass says, in `visit`, where the leaves are."""
 
@@ -167,7 +173,7 @@ class Reader:
         use: Use | None = None,
     ) -> Term:
         if span and not -_EXACT <= span[0] <= span[1] <= _EXACT:
-            raise Obstacle(_LARGE_INTEGERS)
+            raise InOperation(f"has integers that may not be within ±{_EXACT}; cast them to floats")
         key = (
             op,
             args,
@@ -214,9 +220,10 @@ class Reader:
                 wanted = stack[-1][1].send(answer)
             except StopIteration as stop:
                 answer = self.seen[stack.pop()[0]] = stop.value
-            except Misfit as misfit:
-                nodes = (own.value.node for own, _ in reversed(stack))
-                misfit.operation = misfit.operation or next((n.operation for n in nodes if n), None)
+            except InOperation as error:
+                nodes = (own.value.node for own, _ in reversed(stack) if own.value.node)
+                suspects = (n for n in nodes if _can_move(n) or not isinstance(error, Misfit))
+                error.operation = error.operation or next((n.operation for n in suspects), None)
                 raise
             else:
                 if (answer := self.seen.get(wanted)) is None:
@@ -251,8 +258,8 @@ class Reader:
             args = [self.term("float", arg, span=(0, 1)) for arg in args]
         if jnp.issubdtype(result.dtype, jnp.integer):
             from_float = name == "convert_element_type" and is_float(node.inputs[0].aval)
-            if from_float or (span := _span(name, args)) is None or max(map(abs, span)) > _EXACT:
-                raise Obstacle(f"{_LARGE_INTEGERS}, in {node.operation}")
+            if from_float or (span := _span(name, args)) is None:
+                raise InOperation("gives integers in a way that no kernel does; keep them floats")
         elif result.dtype != bool and result.dtype not in REALS:
             raise Obstacle(f"the carry passes through numbers of type {result.dtype}{node.where}")
         if name == "convert_element_type":

@@ -29,17 +29,22 @@ class View(NamedTuple):
         return self.offset + sum(s * (n - 1) for s, n in zip(self.strides, domain, strict=True))
 
 
-class Misfit(Obstacle):
+class InOperation(Obstacle):
+    """An obstacle that is found where the user's operation is not known. A reader adds that."""
+
+    operation: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.operation or 'it'} {self.args[0]}"
+
+
+class Misfit(InOperation):
     """No view describes the elements. One might, if an axis of the domain were cut in parts."""
 
     def __init__(self, axis: int | None = None, part: int = 0, *, apart: bool = False) -> None:
-        super().__init__()
-        self.operation: str | None = None  # the user's, once it is known
+        super().__init__("moves the carry's values between units or rows")
         self.axis, self.part = axis, part
         self.apart = apart  # each part is a state of its own, and not a position on a new axis
-
-    def __str__(self) -> str:
-        return f"{self.operation or 'it'} moves the carry's values between units or rows"
 
 
 class TooManyParts(Misfit):

@@ -66,6 +66,10 @@ STEPS = {
     "twice": lambda h, x, r, q: q(v := jnp.tanh(h @ r + x)) / 3 + jnp.sin(q(v)),
     "for the product and the step": quantised_state,
     "a concatenation": lambda h, x, r, q: jnp.tanh(q(jnp.hstack([x, h])) @ jnp.vstack([r, r.T])),
+    "a row's mean": lambda h, x, r, q: jnp.tanh(h @ r + x * q(h.mean(1, keepdims=True))),
+    "the mean of a narrow layer": lambda h, x, r, q: jnp.tanh(
+        ((v := h @ r[:, :5]) - q(v.mean(1, keepdims=True) * x[:, :1])) @ r[:5] + x
+    ),
     "an input and a bias": lambda h, x, r, q: jnp.tanh(h @ r + q(x) + q(r[0])),
     "weights, straight through": lambda h, x, r, q: jnp.tanh(
         h @ (r + lax.stop_gradient(q(r) - r)) + x

@@ -254,6 +254,7 @@ def test_products_in_16_bits_with_a_float32_carry():
     check(looped(step), w, r, h.astype(np.float32), x)
 
 
+@pytest.mark.filterwarnings("ignore:fuse. no loop was fused")
 def test_an_ordered_callback_keeps_its_order():
     calls = []
 
@@ -273,6 +274,7 @@ def test_an_ordered_callback_keeps_its_order():
         assert calls == [0, 1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:fuse. no loop was fused")
 def test_a_ref_in_the_body_gets_its_writes():
     def fn(w, r, h, x):
         total = jax.new_ref(jnp.zeros_like(h))

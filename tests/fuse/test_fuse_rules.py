@@ -152,6 +152,7 @@ def test_a_loop_within_a_custom_vjp_is_fused_in_its_rules_too():
     assert [record.implementation for record in report] == ["native"]
 
 
+@pytest.mark.filterwarnings("ignore:fuse. no loop was fused")
 def test_a_loop_within_a_custom_jvp_keeps_its_rule():
     inner = looped(lambda w, r, h, x: jnp.tanh(h @ r + x @ w))
     fn = jax.custom_jvp(lambda *args: inner(*args))
