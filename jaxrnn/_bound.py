@@ -84,6 +84,16 @@ class Join:
     name: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Undecided:
+    """A `time_major` that the user has yet to give, because the source was not batch first.
+
+    Shapes cannot tell [T, B, I] from [B, T, I], so a wrong guess would give wrong numbers.
+    """
+
+    source: str  # what is known of it, such as "a PyTorch module with batch_first=False"
+
+
 # The functions of `jax.nn` that have a formula.
 JAX_FUNCTIONS = {
     **{

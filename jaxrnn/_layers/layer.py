@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jaxrnn._bound import Undecided
+from jaxrnn._core import checks as _checks
 from jaxrnn._layers import halves as _halves
 from jaxrnn._layers import option_codec as _codec
 from jaxrnn._layers.functions import gru, lstm, rnn
@@ -20,6 +22,9 @@ class _Static(tuple[Any, ...]):
     """`(function, options)`, with a name that the tuple's equality and hash ignore."""
 
     name: str | None
+
+    def __getnewargs__(self) -> tuple[tuple[Any, ...]]:
+        return (_codec.picklable(tuple(self)),)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -70,9 +75,21 @@ class Layer:
         """Runs the layer on `x` and returns `(y, state)`, as its function does."""
         state = self.state if state is None else state
         options = self._options | options
+        if isinstance(layout := options.get("time_major"), Undecided):
+            _refuse_a_batch(self._function.__name__, x, layout)
+            options["time_major"] = False
         if _halves.special(options):
             return _halves.run(self._function, self.params, x, state, options)
         return self._function(self.params, x, state, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_options": _codec.picklable(self._options)}
+
+    def __copy__(self) -> Layer:
+        """`copy.copy` would otherwise keep the placeholders that `__getstate__` gives."""
+        layer = object.__new__(type(self))
+        vars(layer).update(vars(self))
+        return layer
 
     def __repr__(self) -> str:
         count = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self))
@@ -94,6 +111,18 @@ class Layer:
         layer._function, layer._options = static[0], dict(static[1])
         layer.name = getattr(static, "name", None)
         return layer
+
+
+def _refuse_a_batch(name: str, x: Any, layout: Undecided) -> None:
+    """One sequence, [time, features], has only one layout. A batch has two."""
+    shape = _checks.array(name, "x", x).shape
+    if len(shape) == 3:
+        raise ValueError(
+            f"{name}: x has shape {shape}, but time_major is not given, and this layer was "
+            f"converted from {layout.source}. Pass time_major=True if x is [time, batch, "
+            "features], or time_major=False if it is [batch, time, features], to the converter "
+            "or to this call."
+        )
 
 
 def _static(function: Callable[..., Any], options: dict[str, Any], name: str | None) -> _Static:

@@ -1,8 +1,8 @@
 """Trained recurrent layers from Flax, PyTorch, Paddle, Keras and ONNX as `Layer`s, and back.
 
-Inputs are batch first, unless a Flax module has `time_major`. What cannot be reproduced exactly
-is refused by name. Importing this module imports none of those frameworks, and nothing here
-unpickles a file.
+Inputs are batch first, unless a Flax module has `time_major`. A time-major PyTorch module or Keras
+layer takes no batch until `time_major` is given. What cannot be reproduced exactly is refused by
+name. Importing this module imports none of those frameworks, and nothing here unpickles a file.
 """
 
 from jaxrnn.convert._flax import from_flax, to_flax

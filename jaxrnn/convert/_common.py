@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
-from jaxrnn._bound import JAX_FUNCTIONS, Formula, PerDirection
+from jaxrnn._bound import JAX_FUNCTIONS, Formula, PerDirection, Undecided
 from jaxrnn._core import checks as _checks
 from jaxrnn._flax.cells import activation_name
 
@@ -79,6 +79,8 @@ def build_layer(
     x = jax.ShapeDtypeStruct((1, 1, kernel.shape[0]), layer.params[0][0].input.dtype)
     static = {key: value for key, value in options.items() if key != "state"}
     static |= {"dropout": 0.0, "lengths": None}
+    if isinstance(static.get("time_major"), Undecided):
+        static["time_major"] = False
     trial = jaxrnn.Layer(function, layer.params, **static)
     try:
         jax.eval_shape(lambda trial, x: trial(x), trial, x)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
-from jaxrnn._bound import JAX_FUNCTIONS, Formula, Join
+from jaxrnn._bound import JAX_FUNCTIONS, Formula, Join, Undecided
 from jaxrnn._core import checks as _checks
 from jaxrnn.convert._common import activation_options, build_layer, check_float, reorder_gates, warn
 
@@ -56,7 +56,7 @@ class _Direction(NamedTuple):
     activations: tuple[Formula, Formula | None]
 
 
-def from_keras(layer: Any) -> jaxrnn.Layer:
+def from_keras(layer: Any, *, time_major: bool | None = None) -> jaxrnn.Layer:
     """Converts a built Keras LSTM, GRU or SimpleRNN, or a Bidirectional of one.
 
     It may come from Keras 3 or `tf_keras`, or be a subclass that computes the same.
@@ -65,10 +65,16 @@ def from_keras(layer: Any) -> jaxrnn.Layer:
     step and the final state whatever `return_sequences` and `return_state` were.
     `go_backwards` becomes `reverse=True`, whose y stays aligned with x: Keras's is
     `y[:, ::-1]`. With `merge_mode=None`, Keras's two outputs are the halves of y.
+
+    Args:
+        layer: The Keras layer.
+        time_major: Bound to the `Layer`, which is batch first by default. From a time-major layer
+            of Keras 2, it refuses a batched x until this is given, here or to the call.
     """
+    layout = {} if time_major is None else {"time_major": time_major}
     if _kind(layer) != "Bidirectional":
         function, options, weights, activations = _read(layer)
-        options |= activation_options(function, [activations])
+        options |= activation_options(function, [activations]) | layout
         if layer.go_backwards:
             options["reverse"] = True
         return build_layer(_what(layer), function, [[weights]], name=layer.name, **options)
@@ -94,7 +100,7 @@ def from_keras(layer: Any) -> jaxrnn.Layer:
         name=layer.name,
         merge=_MERGES[layer.merge_mode],
         **activation_options(forward.function, [forward.activations, backward.activations]),
-        **forward.options,
+        **(forward.options | layout),
     )
 
 
@@ -120,6 +126,8 @@ def _read(layer: Any) -> _Direction:
     gate = None if function is jaxrnn.rnn else _activation(what, cell, "recurrent_activation")
     activations = _activation(what, cell, "activation"), gate
     options: dict[str, Any] = {}
+    if getattr(layer, "time_major", False):
+        options["time_major"] = Undecided("a Keras layer with time_major=True")
     for part in (layer, cell):
         if part.compute_dtype != part.variable_dtype:
             options["dtype"] = jnp.dtype(part.compute_dtype)

@@ -23,6 +23,7 @@ class Stack(NamedTuple):
     merge: Any
     lengths: Any  # the default, or None
     states: list[np.ndarray]  # the default h and perhaps c, [L*D, 1 or B, H]
+    time_major: bool  # of the model's x and y
 
 
 class _Graph:
@@ -59,8 +60,9 @@ def model(stack: Stack) -> onnx.ModelProto:
     count, _, hidden = stack.states[0].shape
     parts = "hc"[: len(stack.states)]
 
-    x = g.input("x", ["B", "T", features])
-    rows, steps = g("Shape", x, end=1), g("Shape", x, start=1, end=2)
+    plane = ["T", "B"] if stack.time_major else ["B", "T"]
+    x = g.input("x", [*plane, features])
+    rows, steps = (g("Shape", x, start=axis, end=axis + 1) for axis in map(plane.index, "BT"))
     # No default can be T or have B rows, so lengths are clamped and states are broadcast.
     default = np.array([2**31 - 1] if stack.lengths is None else stack.lengths, np.int32)
     lengths = g.input("lengths", ["lengths_rows"], default)
@@ -72,7 +74,8 @@ def model(stack: Stack) -> onnx.ModelProto:
         for part, state in zip(parts, stack.states, strict=True)
     ]
 
-    x = g("Transpose", x, perm=[1, 0, 2])  # onnxruntime has no layout=1
+    if not stack.time_major:
+        x = g("Transpose", x, perm=[1, 0, 2])  # onnxruntime has no layout=1
     ends = []
     for index, arrays in enumerate(stack.layers):
         name = f"{stack.name}/layer_{index}"
@@ -88,9 +91,12 @@ def model(stack: Stack) -> onnx.ModelProto:
         ends.append(finals)
         x = _merge(g, y, directions, hidden, stack.merge)
 
-    g("Transpose", x, perm=[1, 0, 2], result="y")
+    if stack.time_major:
+        g("Identity", x, result="y")
+    else:
+        g("Transpose", x, perm=[1, 0, 2], result="y")
     width = hidden * (directions if stack.merge == "concat" else 1)
-    g.proto.output.append(_declare("y", ["B", "T", width]))
+    g.proto.output.append(_declare("y", [*plane, width]))
     # A row of length 0 keeps its initial state, where onnxruntime gives zeros.
     ran = g("Unsqueeze", g("Greater", lengths, np.int32(0)), [1])
     for part, start, layers in zip(parts, starts, zip(*ends, strict=True), strict=True):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrnn
+from jaxrnn._bound import Undecided
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import extras as _extras
 from jaxrnn._layers import arguments as _arguments
@@ -18,18 +19,23 @@ from jaxrnn.convert._onnx_operators import OPERATORS, Operator
 
 _EXPRESSED = (
     *("activation", "gate_activation", "reset_after"),
-    *("dtype", "lengths", "merge", "reverse"),
+    *("dtype", "lengths", "merge", "reverse", "time_major"),
 )
-# These change nothing of a batch-first result at inference.
-_IGNORED = ("chunk_size", "dropout", "implementation", "key", "precision", "time_major")
+# These change nothing of the result at inference.
+_IGNORED = ("chunk_size", "dropout", "implementation", "key", "precision")
 
 
-def to_onnx(layer: jaxrnn.Layer) -> Any:
+def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> Any:
     """An `onnx.ModelProto` that computes the layer at inference, with one standard node per layer.
 
-    The model is batch first and in float32, with free B and T. Its inputs are `x`, `lengths`
-    (int32), `initial_h` and, for an LSTM, `initial_c`. All but `x` may be left out, and default
-    to the layer's own. Its outputs are `y`, `h` and, for an LSTM, `c`.
+    The model is in float32, with free B and T. Its inputs are `x`, `lengths` (int32),
+    `initial_h` and, for an LSTM, `initial_c`. All but `x` may be left out, and default to the
+    layer's own. Its outputs are `y`, `h` and, for an LSTM, `c`.
+
+    Args:
+        layer: What the model computes.
+        time_major: Whether time comes before the batch in the model's `x` and `y`. It may be left
+            out for a batch-first layer, whose model is then batch first too.
     """
     if not isinstance(layer, jaxrnn.Layer):
         raise TypeError(
@@ -40,6 +46,15 @@ def to_onnx(layer: jaxrnn.Layer) -> Any:
         from jaxrnn.convert import _onnx_writer
 
     options, name = layer._options, layer._function.__name__
+    if time_major is not None:
+        _checks.flags("to_onnx", time_major=time_major)
+    elif layout := options.get("time_major"):
+        came = f"comes from {layout.source}" if isinstance(layout, Undecided) else "is time major"
+        raise ValueError(
+            f"to_onnx: the layer {came}, but time_major is not given for the model. Pass "
+            "to_onnx(layer, time_major=True) for an x of [time, batch, features], or "
+            "time_major=False for [batch, time, features]."
+        )
     for option, value in options.items():
         if option not in _EXPRESSED + _IGNORED and value is not None and value is not False:
             raise ValueError(
@@ -76,6 +91,7 @@ def to_onnx(layer: jaxrnn.Layer) -> Any:
             merge=options.get("merge", "concat"),
             lengths=options.get("lengths"),
             states=states,
+            time_major=bool(time_major),
         )
     )
 

@@ -28,9 +28,12 @@ _FIXED_OPTIONS = {
 def from_torch(source: Any, prefix: str = "", **options: Any) -> jaxrnn.Layer:
     """Converts a `torch.nn` LSTM, GRU or RNN, one of their cells, or a state dict.
 
-    The `Layer` is batch first, whatever `batch_first` was. A module also gives its
-    `nonlinearity`, and its `dropout` if it is in training mode. It may be scripted or
-    traced. Its weights are those that it would use in evaluation mode, after any
+    The `Layer` is batch first. From a module with `batch_first=False`, PyTorch's default, it
+    refuses a batched x until `time_major` is given, here or to the call: True keeps PyTorch's
+    layout, and False is batch first.
+
+    A module also gives its `nonlinearity`, and its `dropout` if it is in training mode. It may be
+    scripted or traced. Its weights are those that it would use in evaluation mode, after any
     pruning, normalisation or parametrization. The `Layer`'s `name` is the prefix.
 
     Args:

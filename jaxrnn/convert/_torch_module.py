@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from jaxrnn._bound import Undecided
+
 _MODULES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 _METHODS = ("forward", "__call__", "_call_impl", "permute_hidden")
 _CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -36,6 +38,8 @@ _TRACED = {
     "RNNCell": Counter(linear=2, add=1, tanh=1),
 }
 _OTHERWISE = "If it computes the same as a plain one, pass its state_dict()."
+_TIME_MAJOR = Undecided("a PyTorch module with batch_first=False")
+_NOT_TRACED = Undecided("a PyTorch trace that does not record batch_first")
 
 
 def read(torch: Any, root: Any, prefix: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
@@ -110,7 +114,9 @@ def _is_plain(torch: Any, module: Any) -> bool:
 
 
 def _options(module: Any) -> dict[str, Any]:
-    options = {}
+    options: dict[str, Any] = {}
+    if not getattr(module, "batch_first", True):  # A cell has no time axis, and no such option.
+        options["time_major"] = _TIME_MAJOR
     if hasattr(module, "nonlinearity"):  # A stack computes by its mode.
         options["activation"] = getattr(module, "mode", module.nonlinearity)[-4:].lower()
     if module.training and getattr(module, "dropout", 0) and module.num_layers > 1:
@@ -138,11 +144,16 @@ def _scripted_options(what: str, module: Any) -> dict[str, Any]:
     for kind, node in zip(kinds, nodes, strict=True):
         if kind not in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
             continue
-        # Its constant arguments are has_biases, num_layers, dropout, train and so on.
+        # Its constant arguments are has_biases, num_layers, dropout, train, bidirectional and,
+        # unless it ran on a PackedSequence, batch_first.
         given = [i.toIValue() for i in node.inputs() if i.node().kind() == "prim::Constant"]
         layers, dropout, training = given[1:4]
         if training and dropout and layers > 1:
             options["dropout"] = dropout
+        if "batch_first" not in node.schema():
+            options["time_major"] = _NOT_TRACED
+        elif not given[-1]:
+            options["time_major"] = _TIME_MAJOR
     return options
 
 

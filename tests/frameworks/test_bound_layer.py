@@ -1,6 +1,7 @@
 """`jaxrnn.Layer`."""
 
 import copy
+import functools
 import pickle
 
 import jax
@@ -11,7 +12,7 @@ from agreement import assert_agree
 from helpers import assert_close, assert_same_bits, make_problem
 
 import jaxrnn
-from jaxrnn._bound import Formula, Join, PerDirection
+from jaxrnn._bound import Formula, Join, PerDirection, Undecided
 
 PROBLEM = make_problem("rnn", hidden=4)
 PARAMS, X, STATE = PROBLEM.params, PROBLEM.x, PROBLEM.state
@@ -58,6 +59,53 @@ def test_a_pickle_names_only_public_paths():
     saved = pickle.dumps(jaxrnn.Layer(jaxrnn.rnn, ()), protocol=0)
     assert b"jaxrnn\nLayer" in saved
     assert b"jaxrnn._" not in saved
+
+
+@jax.jit
+def own_activation(x):
+    return jnp.sin(x) / 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(jax.nn.relu, jax.nn.hard_sigmoid, jnp.sin, jax.scipy.special.expit, own_activation),
+        functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
+        jax.tree_util.Partial(jnp.maximum, 0.1),
+    ],
+)
+def test_a_pickle_keeps_an_activation_that_jax_has_wrapped(function):
+    layer = jaxrnn.Layer(jaxrnn.rnn, PARAMS, activation=function, implementation="xla")
+    saved = pickle.dumps(layer)
+    assert b"jax._src.n" not in saved  # Neither its nn nor its numpy.
+    expected = layer(X)
+    for again in (pickle.loads(saved), copy.copy(layer), copy.deepcopy(layer)):
+        assert_same_bits(jax.tree.leaves(again(X)), jax.tree.leaves(expected))
+
+
+def test_every_function_of_jax_nn_is_pickled_by_name_wherever_it_stands():
+    functions = tuple(f for name, f in vars(jax.nn).items() if callable(f) and name[0] != "_")
+    options = {"activation": PerDirection(functions, jnp.sin), "gate_activation": functions}
+    layer = jaxrnn.Layer(jaxrnn.lstm, X, **options)
+    structure = jax.tree.structure(layer)
+    assert jax.tree.structure(pickle.loads(pickle.dumps(layer))) == structure
+    assert pickle.loads(pickle.dumps(structure)) == structure
+
+
+def test_an_undecided_layout_is_refused_wherever_the_layer_has_been():
+    options = {"time_major": Undecided("a source"), "implementation": "xla"}
+    layer = jaxrnn.Layer(jaxrnn.rnn, PARAMS, **options)
+    expected = jaxrnn.rnn(PARAMS, X, time_major=True)
+    for again in (
+        pickle.loads(pickle.dumps(layer)),
+        jax.jit(lambda layer: layer)(layer),
+        exported(lambda layer: layer, layer).call(layer),
+    ):
+        for call in (again, jax.jit(lambda x, again=again: again(x))):
+            with pytest.raises(ValueError, match=r"time_major is not given.*from a source"):
+                call(X)
+        assert_agree(again(X, time_major=True), expected)
+        assert_agree(again(X[:, 0])[0], expected[0][:, 0])  # One sequence has one layout.
 
 
 def test_a_pickle_from_before_names():
@@ -129,6 +177,7 @@ def test_it_is_an_argument_and_a_result_of_an_exported_program():
         {"dtype": np.dtype("float16"), "precision": ("high", jax.lax.Precision.DEFAULT)},
         {"dtype": float, "precision": jax.lax.DotAlgorithmPreset.F32_F32_F32},
         {"precision": jax.lax.DotAlgorithm(*[np.float32] * 3), "dropout": np.float32(0.1)},
+        {"activation": (jnp.sin, jax.lax.erf), "gate_activation": jax.scipy.special.expit},
         BOUND,
     ],
 )

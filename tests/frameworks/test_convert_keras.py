@@ -161,6 +161,20 @@ def test_a_front_padded_model_with_hard_sigmoids():
     assert_agree(from_keras(second)(between, **given, return_all_states=True)[1].h[0], expected)
 
 
+@pytest.mark.parametrize("case", ["GRU", "concat"])
+def test_a_time_major_layer_takes_no_batch_until_the_layout_is_given(case):
+    original = built(CASES[case]())
+    y = np.asarray(original(X)[0])
+    for name in ("forward_layer", "backward_layer"):
+        getattr(original, name, original).time_major = True  # as Keras 2 stores it
+    layer, steps_first = from_keras(original), X.swapaxes(0, 1)
+    with pytest.raises(ValueError, match="a Keras layer with time_major=True"):
+        layer(steps_first)
+    assert_agree(layer(steps_first, time_major=True)[0], y.swapaxes(0, 1))
+    assert_agree(from_keras(original, time_major=True)(steps_first)[0], y.swapaxes(0, 1))
+    assert_agree(from_keras(original, time_major=False)(X)[0], y)
+
+
 def test_a_layer_of_tf_keras(monkeypatch):
     """Keras 2 has the same attributes in classes of another package, which needs TensorFlow."""
     layer = built(make(layers.LSTM))

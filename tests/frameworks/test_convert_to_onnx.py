@@ -11,7 +11,7 @@ from helpers import assert_close, make_problem, tolerance
 from onnx_models import X, model, onnx, recurrent, run
 
 import jaxrnn
-from jaxrnn._bound import Join
+from jaxrnn._bound import Join, Undecided
 from jaxrnn.convert import from_onnx, to_onnx
 
 LENGTHS = np.array([5, 0, 2, 1], np.int32)
@@ -91,7 +91,25 @@ def test_the_interface():
 def test_bound_options(options):
     layer = jaxrnn.Layer(jaxrnn.gru, GRU.params, **options)
     expected = layer(X, time_major=False, dropout=0)
-    assert_close(run(to_onnx(layer), {"x": X}), expected, tolerance(options.get("dtype", X.dtype)))
+    actual = run(to_onnx(layer, time_major=False), {"x": X})
+    assert_close(actual, expected, tolerance(options.get("dtype", X.dtype)))
+
+
+@pytest.mark.parametrize("bound", [False, True, Undecided("a time-major source")], ids=str)
+def test_either_layout_is_written_and_a_time_major_layer_must_choose(bound):
+    layer = jaxrnn.Layer(jaxrnn.gru, GRU.params, time_major=bound)
+    if bound:
+        with pytest.raises(ValueError, match=r"to_onnx: the layer .*time.major.* is not given"):
+            to_onnx(layer)
+    for time_major in (False, True):
+        x, lengths = X.swapaxes(0, int(time_major)), LENGTHS[:3]
+        exported = to_onnx(layer, time_major=time_major)
+        onnx.checker.check_model(exported, full_check=True)
+        for given in ({}, {"lengths": lengths}):
+            expected = layer(x, time_major=time_major, **given)
+            assert_close(run(exported, {"x": x} | given), expected, 1e-5)
+    with pytest.raises((TypeError, ValueError), match="to_onnx: time_major"):
+        to_onnx(layer, time_major="yes")
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,27 @@ def test_a_module_there_and_back(make):
     module = make()
     layer = from_torch(module)
     torch.testing.assert_close(to_torch(layer), dict(module.state_dict()), rtol=0, atol=0)
-    assert_agree(layer(X), run(module))
+    assert_agree(layer(X, time_major=False), run(module))
+
+
+def test_a_time_major_module_takes_no_batch_until_the_layout_is_given():
+    module, steps_first = nn.LSTM(7, 4), X.swapaxes(0, 1)
+    layer = from_torch(module)
+    with pytest.raises(ValueError, match=r"\(5, 3, 7\).*batch_first=False.*time_major=True"):
+        layer(steps_first)
+    assert to_torch(layer).keys() == module.state_dict().keys()
+
+    bound = {flag: from_torch(module, time_major=flag) for flag in (False, True)}
+    from_weights, (y, state) = from_torch(module.state_dict()), run(module)
+    for result in (layer(steps_first, time_major=True), bound[True](steps_first)):
+        assert_agree(result, (y.swapaxes(0, 1), state))
+    for result in (bound[False](X), from_weights(X), jax.vmap(layer, out_axes=(0, 1))(X)):
+        assert_agree(result, (y, state))
+
+
+def test_a_batch_first_module_needs_no_layout():
+    module = nn.GRU(7, 4, batch_first=True)
+    assert_agree(from_torch(module)(X), run(module))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
@@ -95,7 +115,7 @@ def test_the_layer_does_not_share_the_modules_memory():
 
 def test_dropout_is_kept_in_training_mode():
     with pytest.raises(ValueError, match=r"dropout is 0\.25, but key is None"):
-        from_torch(nn.GRU(7, 4, 2, dropout=0.25))(X)
+        from_torch(nn.GRU(7, 4, 2, dropout=0.25, batch_first=True))(X)
 
 
 def test_our_parameters_load_into_a_model():

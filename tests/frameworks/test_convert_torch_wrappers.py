@@ -141,6 +141,14 @@ def test_torchscript_keeps_weights_and_options(compile_):
     check(from_torch(compile_(model.rnn.eval())), model.rnn)
 
 
+@pytest.mark.parametrize("compile_", [torch.jit.script, trace], ids=["script", "trace"])
+def test_torchscript_keeps_batch_first(compile_):
+    with pytest.raises(ValueError, match="batch_first=False"):
+        from_torch(compile_(nn.GRU(2, 3)))(X.numpy())
+    module = nn.GRU(2, 3, batch_first=True)
+    assert_agree(from_torch(compile_(module))(X.numpy())[0], module(X)[0].detach().numpy())
+
+
 def test_a_trace_of_packed_sequences_and_weight_norm():
     class Packed(nn.Module):
         def __init__(self):
@@ -152,7 +160,9 @@ def test_a_trace_of_packed_sequences_and_weight_norm():
             return self.gru(utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))[1]
 
     model = Packed()
-    check(from_torch(trace(model), "gru"), model.gru)
+    check(layer := from_torch(trace(model), "gru"), model.gru)
+    with pytest.raises(ValueError, match="does not record batch_first"):
+        layer(X.numpy())
 
 
 def test_wrappers_may_be_left_out_and_the_name_is_the_prefix():
