@@ -1,4 +1,9 @@
-"""Padded sequences in Flax's layout, with any number of batch and feature axes."""
+"""Padded sequences in Flax's layout, with any number of batch and feature axes.
+
+Flax's `RNN` runs every step, padding included. `seq_lengths` decides only two things: the order of
+a reversed run, and the step whose carry is returned. Both are index arithmetic that accepts any
+integer, and a trained model may depend on the result, so this module repeats that arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrnn._core import checks as _checks
 
@@ -15,7 +19,7 @@ class Batch(NamedTuple):
     """`x` is `[*shape, T, *features]`, or `[T, *shape, *features]` if time major."""
 
     x: jax.Array
-    lengths: Any  # [*shape] from 0 to T, or None
+    lengths: Any  # [*shape] of any integers, or None
     resets: Any  # x without its feature axes, or None
     shape: tuple[int, ...]
     time_major: bool
@@ -32,18 +36,17 @@ class Batch(NamedTuple):
     def step_shape(self) -> tuple[int, ...]:
         return self.x.shape[: self.time_axis] + self.x.shape[self.time_axis + 1 :]
 
-    def valid(self) -> jax.Array | None:
-        """Which positions lie within their row's length; None if all do."""
-        return None if self.lengths is None else self._time() < self._ends()
-
     def flip(self, array: jax.Array) -> jax.Array:
-        """Reverses each row's own steps, and leaves the padding where it is."""
-        if self.lengths is None or self.steps == 0:
+        """Reverses each row's own steps, and then its padding. Two flips undo each other.
+
+        With length 3, the steps 0 1 2 3 4 become 2 1 0 4 3. A length counts modulo T.
+        """
+        if self.lengths is None:
             return jnp.flip(array, self.time_axis)
-        time, ends = self._time(), self._ends()
-        source = time + jnp.where(time < ends, ends - 1 - 2 * time, 0)
+        lengths = jnp.expand_dims(self.lengths.astype(int), self.time_axis)
+        source = (self.steps - 1 - self._time() + lengths) % self.steps
         source = jnp.expand_dims(source, tuple(range(source.ndim, array.ndim)))
-        return jnp.take_along_axis(array, source, self.time_axis)
+        return jnp.take_along_axis(array, source, self.time_axis, mode="promise_in_bounds")
 
     def flipped(self) -> Batch:
         """The batch whose forward run is this one's backward run."""
@@ -53,14 +56,25 @@ class Batch(NamedTuple):
             resets = jnp.roll(self.flip(resets), 1, self.time_axis) & (self._time() > 0)
         return self._replace(x=self.flip(self.x), resets=resets)
 
+    def at_last_step(self, history: jax.Array, time_axis: int) -> jax.Array:
+        """Each row's value at the index `length - 1`, from an array with the batch axes and time.
+
+        So a row of length 0 gets the value after all the padding. As in any JAX indexing, an
+        index that is out of range reads the nearest step, and passes no gradient back.
+        """
+
+        def pick(row: jax.Array, length: jax.Array) -> jax.Array:
+            return row[length[None] - 1][0]  # An array of indices, which is a gather as in Flax.
+
+        for _ in self.shape:
+            pick = jax.vmap(pick, (0 if time_axis else 1, 0))
+        return pick(history, self.lengths)
+
     def _time(self) -> jax.Array:
         shape = (*self.shape, self.steps)
         if self.time_major:
             shape = (self.steps, *self.shape)
-        return jax.lax.broadcasted_iota(jnp.int32, shape, self.time_axis)
-
-    def _ends(self) -> jax.Array:
-        return jnp.expand_dims(self.lengths, self.time_axis)
+        return jax.lax.broadcasted_iota(int, shape, self.time_axis)
 
 
 def checked_batch(
@@ -88,19 +102,19 @@ def checked_batch(
     return batch._replace(resets=resets)
 
 
-def _checked_lengths(lengths: Any, batch: Batch) -> jax.Array:
-    lengths = _checks.array("RNN", "seq_lengths", lengths)
-    if not jnp.issubdtype(lengths.dtype, jnp.integer) or lengths.shape != batch.shape:
+def _checked_lengths(lengths: Any, batch: Batch) -> jax.Array | None:
+    """One length for each row, or None if there is no step to choose."""
+    lengths = jnp.asarray(_checks.array("RNN", "seq_lengths", lengths))
+    if lengths.dtype == bool:
+        lengths = lengths.astype(int)
+    if lengths.size == 1:
+        lengths = lengths.reshape([1] * len(batch.shape))
+    sizes = zip(lengths.shape, batch.shape, strict=False)
+    fits = lengths.ndim == len(batch.shape) and all(size in (1, rows) for size, rows in sizes)
+    if not jnp.issubdtype(lengths.dtype, jnp.integer) or not fits:
         raise ValueError(
             f"RNN: seq_lengths is {_checks.describe(lengths)}, but must be integers of shape "
             f"{batch.shape}, the batch axes of inputs {batch.x.shape} with "
             f"time_major={batch.time_major}."
         )
-    known = _checks.known_values(lengths).astype(np.int64)
-    bad = known[(known < 0) | (known > batch.steps)] if isinstance(batch.steps, int) else ()
-    if len(bad):
-        raise ValueError(
-            f"RNN: seq_lengths holds {bad[0]}, but inputs has {batch.steps} steps, so each "
-            f"must be from 0 to {batch.steps}."
-        )
-    return jnp.clip(jnp.asarray(lengths).astype(int), 0, batch.steps).astype(jnp.int32)
+    return None if batch.steps == 0 else jnp.broadcast_to(lengths, batch.shape)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -63,12 +65,14 @@ def run(
     """`RNN.__call__`."""
     time_major = setting(module, "time_major", time_major)
     reverse = setting(module, "reverse", reverse)
+    keep_order = setting(module, "keep_order", keep_order)
+    return_carry = setting(module, "return_carry", return_carry)
+    if not (reverse or return_carry):
+        seq_lengths = None  # Flax does not read them then.
     batch = checked_batch(inputs, seq_lengths, resets, runner.feature_axes, time_major)
-    direction = _prepare(runner, batch, initial_carry)
-    carry, outputs = _run_direction(direction, batch, reverse)
-    if reverse and not setting(module, "keep_order", keep_order):
-        outputs = jax.tree.map(batch.flip, outputs)
-    return (carry, outputs) if setting(module, "return_carry", return_carry) else outputs
+    direction = _prepare(runner, batch, initial_carry, return_carry)
+    carry, outputs = _run_direction(direction, batch, reverse, keep_order)
+    return (carry, outputs) if return_carry else outputs
 
 
 def run_both_ways(
@@ -85,6 +89,7 @@ def run_both_ways(
 ) -> Any:
     """`Bidirectional.__call__`; `randoms` seeds each direction's default carry."""
     time_major = setting(module, "time_major", time_major)
+    return_carry = setting(module, "return_carry", return_carry)
     carries = (None, None) if initial_carry is None else initial_carry
     if len(carries) != 2:
         raise ValueError(
@@ -96,7 +101,10 @@ def run_both_ways(
         runners = list(map(api.runner, rnns, randoms))
         feature_axes = runners[0].feature_axes
         batch = checked_batch(inputs, seq_lengths, resets, feature_axes, time_major)
-        forward, backward = map(_prepare, runners, (batch, batch), carries)
+        forward, backward = (
+            _prepare(runner, batch, carry, return_carry)
+            for runner, carry in zip(runners, carries, strict=True)
+        )
         carries, outputs = _run_pair(forward, backward, batch, module.merge_fn, api)
     else:
         # Other modules follow only the protocol of Flax's RNN, which has no resets.
@@ -110,20 +118,23 @@ def run_both_ways(
 
         carries, halves = zip(*map(call, rnns, carries, randoms, orders), strict=True)
         outputs = jax.tree.map(module.merge_fn, *halves)
-    return (carries, outputs) if setting(module, "return_carry", return_carry) else outputs
+    return (carries, outputs) if return_carry else outputs
 
 
 class _Direction(NamedTuple):
     runner: Runner
     carry: Carry
     cell: FusedCell | None  # None: no named layer computes it
+    # Whether to return the carry at each row's own last step, which takes keeping every step's.
+    picks_carry: bool
 
 
-def _prepare(runner: Runner, batch: Batch, carry: Carry) -> _Direction:
+def _prepare(runner: Runner, batch: Batch, carry: Carry, return_carry: bool) -> _Direction:
     _checks.implementation("RNN", runner.implementation)
     if carry is None:
         carry = runner.initial_carry(batch.step_shape)
     carry = jax.tree.map(_read_carry, carry)
+    scanned = _Direction(runner, carry, None, return_carry and batch.lengths is not None)
     try:
         cell = runner.fused_cell()
         h = _states(cell, carry, batch)[0]
@@ -131,14 +142,14 @@ def _prepare(runner: Runner, batch: Batch, carry: Carry) -> _Direction:
         if dtype is None:
             dtype = jnp.result_type(batch.x, h, *jax.tree.leaves(cell.weights))
         if not {jnp.dtype(dtype), h.dtype} <= set(_checks.FLOAT_TYPES):
-            return _Direction(runner, carry, None)
+            return scanned
     except NotFusableError:
-        return _Direction(runner, carry, None)
+        return scanned
     options = cell.options | {
         "dtype": jax.dtypes.canonicalize_dtype(dtype),
         "implementation": runner.implementation,
     }
-    return _Direction(runner, carry, cell._replace(options=options))
+    return scanned._replace(cell=cell._replace(options=options))
 
 
 def _read_carry(leaf: Any) -> Any:
@@ -174,34 +185,73 @@ def _signature(direction: _Direction) -> Any:
 def _run_pair(
     forward: _Direction, backward: _Direction, batch: Batch, merge_fn: Any, api: Api
 ) -> tuple[tuple[Carry, ...], Any]:
-    if forward.cell is not None and _signature(forward) == _signature(backward):
+    carries: tuple[Carry, ...]
+    halves: Sequence[Any]
+    if forward.cell is None or _signature(forward) != _signature(backward):
+        carries, halves = zip(
+            _run_direction(forward, batch, reverse=False, keep_order=True),
+            _run_direction(backward, batch, reverse=True, keep_order=True),
+            strict=True,
+        )
+    elif batch.lengths is not None:
+        carries, halves = _run_side_by_side(forward, backward, batch)
+    else:
         carries, outputs = _run_fused((forward, backward), batch, reverse=False)
-        if merge_fn is not api.concatenate:
-            outputs = merge_fn(*jnp.split(outputs, 2, axis=-1))
-        return carries, outputs
-    carries, halves = zip(
-        _run_direction(forward, batch, reverse=False),
-        _run_direction(backward, batch, reverse=True),
-        strict=True,
-    )
+        if merge_fn is api.concatenate:
+            return carries, outputs
+        halves = jnp.split(outputs, 2, axis=-1)
     return carries, jax.tree.map(merge_fn, *halves)
 
 
-def _run_direction(direction: _Direction, batch: Batch, reverse: bool) -> tuple[Carry, Any]:
-    """Returns the final carry, and the outputs aligned with the inputs."""
-    if direction.cell is not None:
-        (carry,), outputs = _run_fused((direction,), batch, reverse)
-        return carry, outputs
-    if not reverse:
-        return _scan(direction, batch)
-    # Flipping, as Flax does, gives each step the same random keys and variables.
-    carry, outputs = _scan(direction, batch.flipped())
-    return carry, jax.tree.map(batch.flip, outputs)
+def _run_side_by_side(
+    forward: _Direction, backward: _Direction, batch: Batch
+) -> tuple[tuple[Carry, ...], tuple[jax.Array, ...]]:
+    """Both directions in one launch, where each row has its own order of steps going backwards.
+
+    The backward direction becomes a forward run over the flipped batch. A `vmap` over the two sets
+    of weights then gives the kernel the same two groups of rows that two directions would.
+    """
+    cell, other = forward.cell, backward.cell
+    assert cell is not None
+    assert other is not None
+
+    def run_one(weights: jaxrnn.Weights, carry: Carry, x: jax.Array, resets: Any) -> Any:
+        direction = forward._replace(cell=cell._replace(weights=weights), carry=carry)
+        return _run_fused((direction,), batch._replace(x=x, resets=resets), reverse=False)
+
+    flipped = batch.flipped()
+    both = jax.tree.map(
+        lambda *pair: jnp.stack(pair),
+        (cell.weights, forward.carry, batch.x, batch.resets),
+        (other.weights, backward.carry, flipped.x, flipped.resets),
+    )
+    (carry,), outputs = jax.vmap(run_one)(*both)
+    carries = tuple(jax.tree.map(operator.itemgetter(index), carry) for index in range(2))
+    ahead, behind = jnp.unstack(outputs)
+    return carries, (ahead, batch.flip(behind))
+
+
+def _run_direction(
+    direction: _Direction, batch: Batch, reverse: bool, keep_order: bool
+) -> tuple[Carry, Any]:
+    """The carry and the outputs of one `RNN`."""
+    # A named layer can run backwards in place, if all rows take the same order. Otherwise we flip
+    # the inputs as Flax does, which also gives each step the same random keys and variables.
+    in_place = direction.cell is not None and batch.lengths is None
+    ordered = batch.flipped() if reverse and not in_place else batch
+    if direction.cell is None:
+        carry, outputs = _scan(direction, ordered)
+    else:
+        (carry,), outputs = _run_fused((direction,), ordered, reverse and in_place)
+    if reverse and bool(keep_order) != in_place:
+        outputs = jax.tree.map(batch.flip, outputs)
+    return carry, outputs
 
 
 def _run_fused(
     directions: Sequence[_Direction], batch: Batch, reverse: bool
 ) -> tuple[tuple[Carry, ...], jax.Array]:
+    """One call of a named layer over all steps: each direction's carry, and the joined outputs."""
     cells = [direction.cell for direction in directions if direction.cell]
     function, weights, options = cells[0]
     rows, hidden = math.prod(batch.shape), weights.recurrent.shape[0]
@@ -212,25 +262,33 @@ def _run_fused(
     )
     is_lstm = function is jaxrnn.lstm
     flat = (batch.steps, rows) if batch.time_major else (rows, batch.steps)
+    picks_carry = directions[0].picks_carry
+    y_is_h = options["dtype"] == stacked[0].dtype  # Otherwise y is rounded.
     y, state = function(
         (tuple(cell.weights for cell in cells),),
         batch.x.reshape(*flat, batch.x.shape[-1]).astype(options["dtype"]),
         stacked if is_lstm else stacked[0],
-        lengths=None if batch.lengths is None else batch.lengths.reshape(rows),
         resets=None if batch.resets is None else batch.resets.reshape(flat),
         time_major=bool(batch.time_major),
-        reverse=reverse,
+        reverse=bool(reverse),
+        return_all_states=picks_carry and (is_lstm or not y_is_h),
         **options,
     )
     if function is not jaxrnn.rnn:
         # Flax's gated cells mix the carry into their output, which promotes it.
         y = y.astype(jnp.promote_types(y.dtype, stacked[-1].dtype))
+    parts = list(state) if is_lstm else [state]
+    if picks_carry and y_is_h:
+        parts[0] = y[None].astype(stacked[0].dtype)  # The kernel need not write h a second time.
+
+    def final(part: jax.Array) -> jax.Array:
+        if not picks_carry:
+            return part.reshape(*batch.shape, hidden)
+        return batch.at_last_step(part.reshape(*batch.x.shape[:-1], hidden), batch.time_axis)
 
     def carry(index: int) -> Carry:
-        def unstack(part: jax.Array) -> jax.Array:
-            return part[index].reshape(*batch.shape, hidden)
-
-        return (unstack(state[1]), unstack(state[0])) if is_lstm else unstack(state)
+        h, *c = (final(part[index]) for part in parts)
+        return (*c, h) if is_lstm else h
 
     carries = tuple(carry(index) for index in range(len(directions)))
     return carries, y.reshape(*batch.x.shape[:-1], y.shape[-1])
@@ -247,25 +305,22 @@ def _scan(direction: _Direction, batch: Batch) -> tuple[Carry, Any]:
         )
 
     def step(cell: Any, carry: Carry, inputs: Any) -> tuple[Carry, Any]:
-        x, valid, reset = inputs
+        x, reset = inputs
+        if reset is not None:
+            carry = jax.tree.map(functools.partial(_zeroed, reset), carry)
+        carry, y = cell(carry, x)
+        return carry, (y, carry if direction.picks_carry else None)
 
-        def hold(new: Any, old: Any) -> Any:
-            return _select(valid, new, old) if per_row(new) else new
+    def picked(final: Any, history: jax.Array) -> Any:
+        return batch.at_last_step(history, 0) if per_row(final) else final
 
-        seen = carry if reset is None else _keep(~reset, carry)
-        if valid is None:
-            return cell(seen, x)
-        new_carry, y = cell(seen, _keep(valid, x))
-        return jax.tree.map(hold, new_carry, carry), _keep(valid, y)
-
-    inputs = (batch.x, batch.valid(), batch.resets)
-    return direction.runner.scan(step, direction.carry, inputs, batch.time_axis)
-
-
-def _select(rows: jax.Array, chosen: Any, other: Any) -> jax.Array:
-    trailing = range(rows.ndim, jnp.ndim(chosen))
-    return jnp.where(jnp.expand_dims(rows, tuple(trailing)), chosen, other)
+    inputs = jax.tree.map(lambda a: jnp.moveaxis(a, batch.time_axis, 0), (batch.x, batch.resets))
+    carry, (outputs, history) = direction.runner.scan(step, direction.carry, inputs, 0)
+    if direction.picks_carry:
+        carry = jax.tree.map(picked, carry, history)
+    return carry, jax.tree.map(lambda a: jnp.moveaxis(a, 0, batch.time_axis), outputs)
 
 
-def _keep(rows: jax.Array, tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: _select(rows, leaf, jnp.zeros_like(leaf)), tree)
+def _zeroed(rows: jax.Array, leaf: Any) -> jax.Array:
+    trailing = range(rows.ndim, jnp.ndim(leaf))
+    return jnp.where(jnp.expand_dims(rows, tuple(trailing)), jnp.zeros_like(leaf), leaf)

@@ -109,7 +109,7 @@ def picklable(value: Any) -> Any:
         return _bound.PerDirection(picklable(value.forward), picklable(value.backward))
     if type(value) in (functools.partial, jax.tree_util.Partial):
         function, arguments, keywords = picklable((value.func, value.args, value.keywords))
-        return _Recipe(functools.partial(type(value), **keywords), function, *arguments)
+        return _Recipe(functools.partial(value.__class__, **keywords), function, *arguments)
     if callable(value) and (path := _public_path(value) or _path_of_wrapper(value)):
         return _Recipe(pkgutil.resolve_name, ":".join(path))
     return value

@@ -32,27 +32,6 @@ def carries(*batch):
 
 @each_api
 @each_path
-def test_padding_is_zero_and_unread_and_an_empty_row_keeps_its_carry(api, fused):
-    model, lengths, start = both_ways(api, fused), np.array([3, 0, 5]), carries(3)
-    valid = np.arange(5) < lengths[:, None]
-
-    @jax.jit
-    def run(x, lengths):
-        def loss(params):
-            carry, y = model.apply(params, x, initial_carry=start, seq_lengths=lengths)
-            return y.sum(), (carry, y)
-
-        return jax.grad(loss, has_aux=True)(model.params)
-
-    _, (carry, y) = clean = run(X, lengths)
-    assert not np.asarray(y)[~valid].any()
-    assert_agree(*jax.tree.map(lambda a: a[1], (carry, start)), 0)
-    assert_agree(run(np.where(valid[..., None], X, np.nan), lengths), clean, 0)
-    assert_agree(run(X, np.array([3, -1, 6])), clean, 0)  # Traced lengths are clamped.
-
-
-@each_api
-@each_path
 @pytest.mark.parametrize("time_major", [False, True])
 def test_any_number_of_batch_axes(api, fused, time_major):
     model = api.model(rnn(api, fused, reverse=True, return_carry=True), X)
@@ -74,7 +53,7 @@ def test_any_number_of_batch_axes(api, fused, time_major):
 @each_path
 def test_resets_run_each_sequence_as_flax_runs_it_alone(api, fused):
     ours, theirs = both_ways(api, fused), both_ways(api, fused, api.flax)
-    # Two sequences of two steps, then a step of padding whose reset must not count.
+    # Two sequences of two steps, then a step of padding whose reset changes no step before it.
     resets = np.tile([True, False, True, False, True], (3, 1))
     (forward, backward), zeros = carries(3), jax.tree.map(np.zeros_like, carries(3)[0])
     carry, y = jax.jit(ours.apply)(
@@ -103,8 +82,6 @@ def test_no_steps(api, fused):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"seq_lengths": [6, 2, 1]}, "seq_lengths holds 6, but inputs has 5 steps"),
-        ({"seq_lengths": jnp.array([-1, 2, 1])}, "seq_lengths holds -1"),
         ({"seq_lengths": np.ones(5, int)}, r"seq_lengths .* of shape \(3,\)"),
         ({"seq_lengths": np.ones(3)}, "seq_lengths .* must be integers"),
         ({"resets": np.ones((3, 5))}, "resets .* must be booleans"),
@@ -112,7 +89,7 @@ def test_no_steps(api, fused):
     ],
 )
 def test_bad_arguments(api, fused, arguments, message):
-    model = api.model(rnn(api, fused), X)
+    model = api.model(rnn(api, fused, return_carry=True), X)
     with pytest.raises(ValueError, match=message):
         model.apply(model.params, X, **arguments)
 
@@ -170,7 +147,16 @@ def test_an_explicit_mesh_shards_the_default_carry_as_the_batch(api):
     if jax.device_count() < 3:
         pytest.skip("needs three devices")
     model, lengths = api.model(rnn(api, reverse=True, return_carry=True), X), np.array([3, 0, 5])
-    run = jax.jit(lambda x, lengths: model.apply(model.params, x, seq_lengths=lengths))
+    both = both_ways(api, True)
+
+    @jax.jit
+    def run(x, lengths):
+        def apply(x):
+            return [m.apply(m.params, x, seq_lengths=lengths) for m in (model, both)]
+
+        results, pull_back = jax.vjp(apply, x)
+        return results, pull_back(results)
+
     with jax.set_mesh(jax.make_mesh((3,), ("rows",), (jax.sharding.AxisType.Explicit,))):
         sharded = run(*jax.device_put((X, lengths), jax.P("rows")))
     assert {leaf.sharding.spec[0] for leaf in jax.tree.leaves(sharded)} == {"rows"}

@@ -3,6 +3,7 @@
 import shutil
 
 import jax
+import numpy as np
 import pytest
 from released import programs
 from released.programs import FIXTURES
@@ -28,4 +29,8 @@ def test_an_orbax_checkpoint_opens_and_gives_the_same_results(api, tmp_path):
     shutil.unpack_archive(FIXTURES / "orbax.zip", tmp_path)
     with orbax.StandardCheckpointer() as checkpointer:
         saved = checkpointer.restore(tmp_path / api, target)
-    assert_as_released(api, programs.run_flax(models, saved))
+    results = programs.run_flax(models, saved)
+    # Version 1 gave zeros past the lengths, where the stand-ins now give Flax's values.
+    within = np.arange(programs.T) < programs.LENGTHS[:, None]
+    results["stand_ins"] = np.where(within[..., None], results["stand_ins"], np.float32(0))
+    assert_as_released(api, results)

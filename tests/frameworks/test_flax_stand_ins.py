@@ -12,24 +12,16 @@ from flax_apis import HIDDEN, INPUTS, Linen, Nnx, each_api, linen, nnx, random_l
 import jaxrnn
 
 X = normal(3, 5, INPUTS)
-LENGTHS = np.array([5, 2, 1])
+LENGTHS = np.array([5, 2, 0])
 
 
 def cell(api, name, *sizes, **options):
     return api.module(getattr(api.flax, name), *sizes, **options)
 
 
-def valid_steps(lengths, steps, time_major):
-    valid = np.arange(steps) < lengths[:, None]
-    return (valid.T if time_major else valid)[..., None]
-
-
-def results_and_gradients(model, params, x, carry, arguments, mask=None):
-    """`mask` hides the outputs past each length, which Flax leaves at arbitrary values."""
-
+def results_and_gradients(model, params, x, carry, arguments):
     def forward(params, x, carry):
-        carry, y = model.apply(params, x, initial_carry=carry, return_carry=True, **arguments)
-        return carry, y if mask is None else jnp.where(mask, y, 0)
+        return model.apply(params, x, initial_carry=carry, return_carry=True, **arguments)
 
     @jax.jit
     def both(*primals):
@@ -51,15 +43,11 @@ def check_against_flax(api, build, *, calls, left=False, x=X, random_carry=False
     assert {record.implementation for record in records} == {"xla" if left else "native"}, records
     assert sum(record.source is None for record in records) == calls
 
-    carry = mask = None
+    carry = None
     if random_carry:
         shapes = jax.eval_shape(lambda: theirs.apply(params, x, return_carry=True, **arguments))
         carry = random_like(shapes[0], seed=2)
-    if "seq_lengths" in arguments:
-        time_major = arguments.get("time_major", False)
-        mask = valid_steps(arguments["seq_lengths"], x.shape[not time_major], time_major)
-        mask = mask.reshape(*mask.shape[:2], *[1] * (x.ndim - 2))
-    expected = results_and_gradients(theirs, params, x, carry, arguments, mask)
+    expected = results_and_gradients(theirs, params, x, carry, arguments)
     assert_agree(results_and_gradients(ours, params, x, carry, arguments), expected)
 
 
