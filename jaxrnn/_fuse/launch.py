@@ -18,6 +18,7 @@ from jaxrnn._fuse.domain import Domain
 from jaxrnn._fuse.frame import Frame
 from jaxrnn._fuse.gates import Gate, find_gates, in_turn
 from jaxrnn._fuse.graph import Node, Value
+from jaxrnn._fuse.magnitudes import magnifies_small_sums
 from jaxrnn._fuse.recognise import Recognised
 from jaxrnn._fuse.terms import REALS, Term
 from jaxrnn._fuse.timeline import Timeline
@@ -104,6 +105,9 @@ class Launch:
         self.products = [list(some.values()) for some in products_in_turn]
         self.operands = [gates[0].source[0] for gates in self.products]
         self.roots = [*roots, *self.operands[1:]]
+        bare = {term for term, gate in self.gates.items() if not (gate.sequence and gate.added)}
+        if self.real == jnp.float32 and magnifies_small_sums(self.roots, bare):
+            self.options["precision"] = lax.Precision.HIGHEST
         self.shared = _shared_with_operand(self.operands[:1], self.roots)
         self.stored = {g.sequence: k for k, g in enumerate(self.gates.values()) if g.sequence}
         in_step = [t for t in terms.in_order(self.roots, self.shared) if t not in self.stored]
