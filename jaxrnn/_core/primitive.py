@@ -209,7 +209,7 @@ class Operation(abc.ABC, Generic[S]):
 
     # The rules.
 
-    def _choose(self, call: _Call, platform: str, flat: Arrays) -> Plan:
+    def choose(self, call: _Call, platform: str, flat: Arrays) -> Plan:
         """The plan that runs; its kernel is None for the reference."""
         wanted = call.settings.implementation
         if wanted == "xla":
@@ -227,7 +227,7 @@ class Operation(abc.ABC, Generic[S]):
 
     def _describe(self, equation: JaxprEqn, platform: str) -> Record:
         call, flat = equation.params["call"], [v.aval for v in equation.invars]
-        plan = self._choose(call, platform, flat)
+        plan = self.choose(call, platform, flat)
         return Record(
             op=self.label(call.settings),
             implementation="xla" if plan.kernel is None else "native",
@@ -267,7 +267,7 @@ class Operation(abc.ABC, Generic[S]):
             call = dataclasses.replace(call, settings=self.for_export(call.settings))
 
         def local(*flat: Any) -> Arrays:
-            if self._choose(call, name, flat).kernel is None:
+            if self.choose(call, name, flat).kernel is None:
                 return call.flatten(self.reference)(*flat)
             return _present(self.kernel(call.settings, name, *call.operands(flat)))
 

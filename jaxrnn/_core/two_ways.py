@@ -9,6 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -28,6 +31,13 @@ def two_ways(ways: Ways, *arguments: Any) -> Any:
 
     values = _bind(flat, leaves)
     return jax.tree.unflatten(results[0], values)
+
+
+def zeros(aval: ShapedArray) -> Array:
+    """With the type's sharding, and varying along the same mesh axes."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return jnp.zeros(aval.shape, aval.dtype)
+    return ad.instantiate_zeros(ad.Zero(aval))
 
 
 def _bind(ways: Ways, flat: Sequence[Any]) -> Any:

@@ -1,73 +1,27 @@
-"""Bounds the memory that moving work out of a loop takes, by running it in chunks of time."""
+"""How much scratch memory a fused loop may take, and how long its chunks of time may then be."""
 
-import collections
-import math
-from collections.abc import Iterable
-from typing import Any
-
-import jax
-from jax.extend.core import Literal
-
-from jaxrnn._core import jaxprs
-from jaxrnn._core.jaxprs import Arrays, Obstacle
-
-ALWAYS_ALLOWED = 256 * 10**6  # bytes; above this, `TIMES_ITS_OWN` the loop's operands and results
-TIMES_ITS_OWN = 4
-
-# XLA gives these no array of their own: it reads their operand where it needs them.
-_FREE = frozenset({"broadcast_in_dim", "copy", "iota", "pvary", "reshape", "squeeze", "tag"})
-_DRAW_COPIES = 4  # of its result that a random draw takes
+ALWAYS_ALLOWED = 256 * 10**6  # bytes
+# A `vmap` around a jitted gradient multiplies the memory after the choice is final. So a gradient
+# is held to the other two bounds, which grow with it, unless it takes next to nothing.
+ALWAYS_ALLOWED_IN_A_GRADIENT = 32 * 10**6
+TIMES_ITS_OWN = 4  # the loop's operands and results
+TIMES_AS_WRITTEN = 2  # the scratch memory of the scan
+DOUBT = 1.2  # XLA may take so many times what was estimated
 
 
-def count_bytes(avals: Iterable[Any]) -> Any:
-    arrays = (aval for aval in avals if hasattr(aval, "dtype"))
-    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in arrays)
+def allowed(own: int, as_written: int, differentiated: bool) -> int:
+    """The most bytes that the estimate of a fused loop may come to."""
+    always = ALWAYS_ALLOWED_IN_A_GRADIENT if differentiated else ALWAYS_ALLOWED
+    return int(max(always, TIMES_ITS_OWN * own, TIMES_AS_WRITTEN * as_written) / DOUBT)
 
 
-def peak(closed: Any) -> int:
-    """An estimate of the most bytes that a jaxpr holds at once, besides operands and results."""
-    jaxpr, _ = jaxprs.opened(closed)
-    owner: dict[Any, Any] = {}  # the variable whose array a variable is
-    for eqn in jaxpr.eqns:
-        free = eqn.primitive.name in _FREE or _only_moves_ones(eqn)
-        source = next((v for v in eqn.invars if not isinstance(v, Literal)), None)
-        owner |= {v: owner.get(source) if free else v for v in eqn.outvars}
+def steps_at_once(length: int, needed: int, limit: int) -> int:
+    """How long a chunk may be, if `length` steps at once need so many bytes. 0 if none fits.
 
-    def owners(atoms: Arrays) -> list[Any]:
-        return [owner[v] for v in atoms if not isinstance(v, Literal) and owner.get(v)]
-
-    results = set(owners(jaxpr.outvars))
-    last = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in owners([*eqn.invars, *eqn.outvars])}
-    freed: dict[int, list[Any]] = collections.defaultdict(list)
-    for variable, position in last.items():
-        freed[position] += [] if variable in results else [variable.aval]
-    held = most = 0
-    for position, eqn in enumerate(jaxpr.eqns):
-        held += count_bytes(v.aval for v in eqn.outvars if owner[v] is v and v not in results)
-        inside = max(map(peak, jax.extend.core.jaxprs_in_params(eqn.params)), default=0)
-        if eqn.primitive.name == "random_bits":
-            inside = _DRAW_COPIES * count_bytes(v.aval for v in eqn.outvars)
-        most = max(most, held + inside)
-        held -= count_bytes(freed[position])
-    return most
-
-
-def _only_moves_ones(eqn: Any) -> bool:
-    if eqn.primitive.name != "transpose":
-        return False
-    order = [a for a in eqn.params["permutation"] if eqn.invars[0].aval.shape[a] != 1]
-    return order == sorted(order)
-
-
-def steps_at_once(length: int, needed: int, own: int) -> int:
-    """How long a chunk may be, if all the steps at once would need this many bytes."""
-    allowed = max(ALWAYS_ALLOWED, TIMES_ITS_OWN * own)
-    if needed <= allowed:
+    A chunk aims at half of the limit, since some of the memory does not shrink with it. Its length
+    divides the loop's if one that does is near, so that there is no shorter chunk to compile.
+    """
+    if needed <= limit:
         return length
-    most = length * allowed // (2 * needed)  # half, since `needed` is an estimate
-    if most < 2:
-        raise Obstacle(
-            f"the work around its cell takes {needed // length // 10**6} MB a step, and the limit "
-            f"for moving it out of the loop is {allowed // 10**6} MB"
-        )
+    most = length * limit // (2 * needed)
     return next((steps for steps in range(most, most // 2, -1) if length % steps == 0), most)

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.interpreters import ad
 
 from jaxrnn._cells.cell import accumulator
-from jaxrnn._core.explain import REPEAT
-from jaxrnn._core.two_ways import two_ways
+from jaxrnn._core.jaxprs import PASSED_OVER, REPEAT
+from jaxrnn._core.two_ways import two_ways, zeros
 from jaxrnn._recurrence import wavefront
 
 # Without `chunk_size`, a chunk takes `_BYTES`, but has enough steps to pay for starting its kernels
@@ -136,12 +135,12 @@ class Chunks:
         def start(aval: Any, given: Any) -> Any:
             if given is not None and jax.typeof(given) == aval:
                 return given
-            return _zeros(aval) if given is None else _zeros(aval) + given
+            return zeros(aval) if given is None else zeros(aval) + given
 
         def whole(aval: Any) -> Any:
             shape = list(aval.shape)
             shape[self.axis] = self.steps
-            return _zeros(aval.update(shape=tuple(shape)))
+            return zeros(aval.update(shape=tuple(shape)))
 
         return jax.tree.map(start, states, carry), jax.tree.map(whole, outputs)
 
@@ -205,7 +204,7 @@ class Chunks:
         return carry, jax.tree.map(joined, *outputs)
 
     def _scan(self, body: Callable[..., Any], carry: Any, chunks: Any) -> Any:
-        with jax.named_scope("jaxrnn.chunks"):  # `fuse` passes over it
+        with jax.named_scope(PASSED_OVER):
             return lax.scan(body, carry, chunks, reverse=self.reverse)
 
     def _in_order(self, carry: Any, most: Callable[[Any], Any], last: Any) -> tuple[Any, ...]:
@@ -216,13 +215,6 @@ class Chunks:
             carry, output = part(carry)
             outputs.append(output)
         return carry, *outputs[::order]
-
-
-def _zeros(aval: Any) -> Any:
-    """With the type's sharding, and varying along the same mesh axes."""
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        return jnp.zeros(aval.shape, aval.dtype)
-    return ad.instantiate_zeros(ad.Zero(aval))
 
 
 def _cast(a: Array, dtype: Any) -> Array:

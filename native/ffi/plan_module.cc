@@ -94,6 +94,35 @@ nb::dict estimates(const nb::dict& problem, const nb::dict& device, const nb::di
   return found;
 }
 
+// What a pass has to do, from which jaxrnn/_cost/kernels.py estimates its time. A GPU's `device`
+// adds the planner's own estimate, for the kernels that have one. All sizes must be positive.
+nb::dict work(const nb::dict& problem, const std::optional<nb::dict>& limits) {
+  const Problem p = to_problem(problem);
+  std::vector<std::string> operations;
+  for (const Operation& operation : p.program->operations) {
+    if (info(operation.code).operands) operations.push_back(info(operation.code).name);
+  }
+  std::vector<std::vector<int64_t>> matrices;
+  for (const ProductShape& shape : p.program->products)
+    matrices.push_back({shape.rows(p.hidden), shape.columns(p.hidden)});
+  nb::dict dict;
+  dict["operations"] = operations;
+  dict["matrices"] = matrices;
+  dict["reductions"] = p.cell.reductions;
+  dict["sequences"] = p.cell.slots + p.cell.stores;
+  dict["cpu_nanoseconds"] = cpu_nanoseconds(p);
+  if (!limits) return dict;
+  const Device device = to_device(*limits);
+  const GpuPlan plan = plan_gpu(p, device);
+  if (const auto* tensor = std::get_if<TensorPlan>(&plan)) {
+    dict["tensor_microseconds"] = tensor->microseconds;
+  } else if (const auto& other = std::get<PortablePlan>(plan);
+             other.kind == PortableKind::kResident) {
+    dict["resident_clocks"] = p.steps * resident_step_clocks(other, p, device);
+  }
+  return dict;
+}
+
 }  // namespace
 
 NB_MODULE(_plan, m) {
@@ -114,6 +143,7 @@ NB_MODULE(_plan, m) {
     return gains_by_features(to_problem(problem), to_device(device));
   });
   m.def("sources", &sources, nb::arg("problem"), nb::arg("device"));
+  m.def("work", &work, nb::arg("problem"), nb::arg("device").none());
   m.def("workspace", &workspace, nb::arg("problem"), nb::arg("platform"));
   m.def("plan", &plan, nb::arg("problem"), nb::arg("platform"),
         nb::arg("device").none() = nb::none());

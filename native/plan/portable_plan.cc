@@ -159,6 +159,10 @@ PortablePlan plan_portable(const Problem& problem, const Device& device) {
   return best;
 }
 
+double resident_step_clocks(const PortablePlan& plan, const Problem& p, const Device& device) {
+  return scan_clocks(p, device) / plan.speedup;
+}
+
 Workspace portable_workspace(const Problem& p) {
   if (is_pointwise(p)) return {};
   const int64_t per_row = general_lines(p.cell) * p.hidden * size_of_acc(p.dtype);

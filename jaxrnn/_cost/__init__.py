@@ -1,0 +1,1 @@
+"""Estimates the time and the scratch memory of a jaxpr, without compiling it."""

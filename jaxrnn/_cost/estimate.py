@@ -1,0 +1,133 @@
+"""Adds up a jaxpr's kernels, with its loops and branches, to a time and a peak of memory."""
+
+import collections
+import functools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.interpreters import partial_eval
+
+from jaxrnn._core import jaxprs
+from jaxrnn._cost import fusion, launches, rates, time_loops
+from jaxrnn._cost.flat import Buffer, Op, flatten, local_bytes, type_of
+from jaxrnn._cost.fusion import Cost, Kernel
+from jaxrnn._cost.rates import Machine, Work
+
+_MAPPED_BYTES = 2**25  # malloc takes so large a block straight from the system
+_SMALL_LOOP_BYTES = 1024  # XLA on a CPU compiles a loop whole if a step touches fewer
+_COUNTER_BYTES = 40  # of those, for the loop's counter and its condition
+_IN_ORDER_KERNELS, _IN_ORDER_BYTES = 4, 512  # a CPU schedules more kernels, if one array is larger
+_HOST_WORK = ("step", "step_copy", "branch", "launch", "library_launch", "key")
+
+
+class Estimate(NamedTuple):
+    nanoseconds: float
+    bytes: int  # of scratch, apart from the operands and the results
+    work: Work
+
+
+def estimate(closed: ClosedJaxpr, machine: Machine) -> Estimate:
+    """For one device's shard. All shapes must be known."""
+    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
+    cost = _of_jaxpr(jaxpr, machine)
+    blocks = cost.peak, *map(local_bytes, closed.out_avals)
+    cost.work["fresh_byte"] += sum(block for block in blocks if block > _MAPPED_BYTES)
+    return Estimate(machine.nanoseconds(cost.work), cost.peak, cost.work)
+
+
+def _kernels(ops: Sequence[Op], results: Sequence[Buffer], machine: Machine) -> list[Kernel]:
+    kernels = fusion.kernels_of(ops, results, functools.partial(_describe, machine))
+    for kernel in kernels:  # a CPU's library for reductions may want its operand as an array
+        if machine.is_cpu and kernel.fused and kernel.root.name.startswith(fusion.REDUCTIONS):
+            kernel.own.peak = kernel.root.inputs[0].bytes
+    return kernels
+
+
+def _describe(machine: Machine, kernel: Kernel) -> list[Buffer]:
+    """Fills in a kernel that is no fusion, and returns the buffers that it reads."""
+    op, eqn = kernel.root, kernel.root.eqn
+    assert eqn is not None
+    if eqn.primitive in time_loops.PRIMITIVES:
+        if (scan := time_loops.reference(eqn, machine)) is None:
+            return time_loops.describe(kernel, eqn, machine)
+        kernel.own = _of_jaxpr(scan.jaxpr, machine)
+    elif op.name == "scan":
+        kernel.own, kernel.in_place = _of_scan(eqn, machine), jaxprs.scan_counts(eqn)[1]
+    elif op.name in ("cond", "custom_linear_solve", "while"):
+        # Which branch runs is not known, nor how often a while_loop does. Both ways count the
+        # least, so that work which the loop as written may skip is never taken for a saving.
+        costs = [_of_jaxpr(jaxpr, machine) for jaxpr in jaxprs_in_params(eqn.params)]
+        choose = min if op.name == "cond" else max
+        work = choose((cost.work for cost in costs), key=machine.nanoseconds)
+        work["branch"] += not eqn.params.get("branches_platforms")
+        kernel.own = Cost(work, max(cost.peak for cost in costs))
+    else:
+        kernel.own = launches.library_cost(eqn, machine)
+        return op.inputs
+    kernel.is_control_flow = True
+    return op.inputs
+
+
+def _of_jaxpr(jaxpr: Jaxpr, machine: Machine) -> Cost:
+    ops: list[Op] = []
+    results = flatten(jaxpr, [Buffer(local_bytes(type_of(v))) for v in jaxpr.invars], ops)
+    kernels = _kernels(ops, results, machine)
+    cost = Cost(peak=fusion.peak(kernels, results))
+    for kernel in kernels:
+        rates.add(cost.work, launches.work_of(kernel, machine))
+    return cost
+
+
+def _of_scan(eqn: JaxprEqn, machine: Machine) -> Cost:
+    body, length = jaxprs.opened(eqn.params["jaxpr"])[0], eqn.params["length"]
+    first, count = jaxprs.scan_counts(eqn)
+    inputs = [Buffer(local_bytes(v.aval), varies=i >= first) for i, v in enumerate(body.invars)]
+    xs = inputs[first + count :]
+    ops = [Op("read_step", [Buffer(x.bytes, whole=length * x.bytes)], [x]) for x in xs]
+    results = flatten(body, inputs, ops)
+    ys = [Buffer(y.bytes, whole=length * y.bytes) for y in results[count:]]
+    ops += [Op("write_step", [a], [y]) for a, y in zip(results[count:], ys, strict=True)]
+    kernels = _kernels(ops, [*results[:count], *ys], machine)
+
+    cost, step = Cost(peak=fusion.peak(kernels, ys)), rates.no_work()
+    in_step = {kernel for kernel in kernels if any(b.varies for b in kernel.root.outputs)}
+    for kernel in kernels:  # XLA moves the others out of the loop
+        rates.add(step if kernel in in_step else cost.work, launches.work_of(kernel, machine))
+    unroll = min(eqn.params["unroll"] or length, length) or 1
+    (_step_on_cpu if machine.is_cpu else _step_on_gpu)(step, in_step, unroll, machine)
+    rates.add(cost.work, step, length)
+    # The sequences start as zeros. On a GPU, those of one size are copies of one more array.
+    for size, alike in collections.Counter(y.whole for y in ys).items():
+        cost.work[machine.byte(size)] += size * alike
+        cost.peak += size * (alike > 1 and not machine.is_cpu)
+    return cost
+
+
+def _add_loop_overhead(step: Work, unroll: int) -> None:
+    step["step"] += 1 / unroll
+    # The elementwise work of unrolled steps fuses, up to the next product.
+    step["launch"] /= min(unroll, 2) if step["library_launch"] else unroll
+
+
+def _step_on_cpu(step: Work, kernels: Collection[Kernel], unroll: int, machine: Machine) -> None:
+    """Turns the work of a loop's kernels into that of one step."""
+    arrays = [n for k in kernels for n in (*k.reads.values(), *(b.bytes for b in k.root.outputs))]
+    if _COUNTER_BYTES + unroll * sum(arrays) < _SMALL_LOOP_BYTES and not step["call"]:
+        step["inlined_launch"] += sum(step.pop(name, 0) for name in _HOST_WORK)
+        return
+    _add_loop_overhead(step, unroll)
+    if len(kernels) > _IN_ORDER_KERNELS and max(arrays) > _IN_ORDER_BYTES:
+        step["scheduled_launch"] += len(kernels)
+
+
+def _step_on_gpu(step: Work, kernels: Collection[Kernel], unroll: int, machine: Machine) -> None:
+    """Likewise. The host launches the next kernels while the device runs, so the slower counts."""
+    _add_loop_overhead(step, unroll)
+    step["step_copy"] += any(k.root.eqn is None and not k.fused for k in kernels) / unroll
+    if not step["call"]:
+        host = {name: step.pop(name, 0) for name in _HOST_WORK}
+        step["kernel_start"] += len(kernels) / unroll
+        if machine.nanoseconds(host) > machine.nanoseconds(step):
+            step.clear()
+            step.update(host)

@@ -1,0 +1,108 @@
+"""A jaxpr as one list of operations on buffers, with its calls written out."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import cast
+
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+from jaxrnn._core import jaxprs
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These compile to nothing: their results are their last operands.
+_IDENTITIES = names(
+    "copy device_put mesh_cast name optimization_barrier pvary random_unwrap random_wrap "
+    "reconsider reshard sharding_constraint stop_gradient tag"
+)
+# So do these, if the result has as many elements as the operand.
+_RESHAPES = names(
+    "broadcast_in_dim concatenate dynamic_slice pad reduce_sum reshape slice split squeeze stack "
+    "unstack"
+)
+_CALLS = names(
+    "checkpoint closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat2 shard_map "
+    "two_ways"
+)
+
+
+def type_of(atom: Var | Literal) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
+def local_shape(aval: ShapedArray) -> tuple[int, ...]:
+    """The shape of one device's shard, where the type has a sharding."""
+    shape, sharding = getattr(aval, "shape", ()), getattr(aval, "sharding", None)
+    if sharding is None or not any(sharding.spec):
+        return shape
+    return sharding.shard_shape(shape)
+
+
+def local_size(aval: ShapedArray) -> int:
+    return math.prod(local_shape(aval))
+
+
+def local_bytes(aval: ShapedArray) -> int:
+    return local_size(aval) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """A value, which XLA may or may not come to store."""
+
+    bytes: int
+    varies: bool = True  # from step to step, in the body of a loop
+    whole: int = 0  # the bytes of the sequence that it is one step of
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    """An equation; or, with none, a loop's reading or writing of one step of a sequence."""
+
+    name: str
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    eqn: JaxprEqn | None = None
+
+
+def _only_reshapes(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if len(eqn.outvars) > 1 or name not in (*_RESHAPES, "convert_element_type", "transpose"):
+        return False
+    operand, result = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
+    if name == "transpose":
+        order = [axis for axis in eqn.params["permutation"] if operand.shape[axis] != 1]
+        return order == sorted(order) or len(order) == 2  # a product takes a matrix either way
+    return (operand.size, operand.dtype) == (result.size, result.dtype)
+
+
+def flatten(closed: Jaxpr, inputs: Sequence[Buffer], ops: list[Op]) -> list[Buffer]:
+    """Appends the jaxpr's operations to `ops`, and returns its results."""
+    jaxpr, _ = jaxprs.opened(closed)
+    known = {v: Buffer(local_bytes(v.aval), varies=False) for v in jaxpr.constvars}
+    known.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atoms: jaxprs.Arrays) -> list[Buffer]:
+        return [Buffer(0, varies=False) if isinstance(a, Literal) else known[a] for a in atoms]
+
+    for eqn in jaxpr.eqns:
+        name, given = eqn.primitive.name, read(eqn.invars)
+        if not eqn.outvars:
+            continue
+        if name in _IDENTITIES:
+            results = given[-len(eqn.outvars) :]
+        elif _only_reshapes(eqn):
+            results = given[:1]
+        elif name in _CALLS:
+            results = flatten(next(iter(jaxprs_in_params(eqn.params))), given, ops)
+        else:
+            varies = any(buffer.varies for buffer in given)
+            results = [Buffer(local_bytes(v.aval), varies) for v in eqn.outvars]
+            ops.append(Op(name, given, results, eqn))
+        known.update(zip(eqn.outvars, results, strict=True))
+    return read(jaxpr.outvars)

@@ -1,0 +1,141 @@
+"""Groups operations into kernels, roughly as XLA's fusion does.
+
+An elementwise, sliced or broadcast value has no array of its own: each kernel that needs it
+computes it again. It is stored if a product, a loop or one of jaxrnn's kernels reads it, if it is a
+result, or if it is expensive and several kernels need it. Example: `tanh(x @ w + b)` is two
+kernels, the product and one fusion, and the broadcast `b` is never stored. Given to a time loop for
+all steps at once, that same broadcast would take as much memory as the loop's outputs.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from jax.extend.core import JaxprEqn
+
+from jaxrnn._cost import rates
+from jaxrnn._cost.flat import Buffer, Op, local_shape, local_size, names, type_of
+from jaxrnn._cost.rates import Work
+
+MOVES = names("broadcast_in_dim iota read_step rev slice split tile unstack")
+SHUFFLES = names("gather transpose")
+_READS_A_PART = names("dynamic_slice gather slice")
+_ARITHMETIC = names(
+    "abs add add_any and bitcast_convert_type ceil clamp clz complex concatenate conj "
+    "convert_element_type dynamic_slice eq floor ge gt imag integer_pow is_finite le lt max min "
+    "mul ne neg nextafter not one_minus_square or pad population_count real reduce_precision round "
+    "rounded select_n shift_left shift_right_arithmetic shift_right_logical sign square stack sub "
+    "xor"
+)
+# How the names begin of those that end a kernel, but can compute their own operands.
+REDUCTIONS = ("argm", "cum", "reduce")
+UPDATES = ("dynamic_update_slice", "scatter", "write_step")
+_MOST_REPEATS = 4  # kernels that each compute one cheap value again
+
+
+@dataclasses.dataclass
+class Cost:
+    work: Work = dataclasses.field(default_factory=rates.no_work)
+    peak: int = 0  # bytes of scratch
+
+
+@dataclasses.dataclass(eq=False)
+class Kernel:
+    """An operation whose results are stored, and the operations that are fused into it."""
+
+    root: Op
+    fused: list[Op] = dataclasses.field(default_factory=list)
+    reads: dict[Buffer, int] = dataclasses.field(default_factory=dict)  # with how many bytes
+    own: Cost = dataclasses.field(default_factory=Cost)  # of a root that is no fusion
+    in_place: int = 0  # how many of its results can take the place of an operand
+    threads: int | None = None  # None: as many as its size is worth
+    is_control_flow: bool = False  # then `own` is all of its cost
+
+
+def product_sizes(eqn: JaxprEqn) -> tuple[int, int, int, int]:
+    """The matrices, rows, depth and columns of a `dot_general`."""
+    a, b = (local_shape(type_of(v)) for v in eqn.invars)
+    (summed, _), (batched, _) = eqn.params["dimension_numbers"]
+    matrices, depth = (math.prod(a[i] for i in axes) for axes in (batched, summed))
+    shared = max(matrices * depth, 1)
+    return matrices, math.prod(a) // shared, depth, math.prod(b) // shared
+
+
+def _is_fusible(op: Op) -> bool:
+    if op.eqn and op.name == "dot_general":  # XLA writes an outer product as a multiplication
+        return product_sizes(op.eqn)[2] == 1
+    moves = op.name in MOVES or op.name in SHUFFLES
+    return moves or op.name in _ARITHMETIC or rates.kind_of(op.name) != "cheap"
+
+
+def is_fusion(root: Op) -> bool:
+    return _is_fusible(root) or root.name.startswith((*REDUCTIONS, *UPDATES))
+
+
+def elements(op: Op) -> int:
+    """How many times a kernel runs the operation."""
+    if op.eqn is None:
+        return op.outputs[0].bytes // 4
+    if op.name.startswith(UPDATES):
+        return local_size(type_of(op.eqn.invars[1 if op.name == "dynamic_update_slice" else 2]))
+    variables = op.eqn.invars if op.name.startswith(REDUCTIONS) else op.eqn.outvars
+    return local_size(type_of(variables[0]))
+
+
+def _joins(op: Op, users: Iterable[Kernel]) -> bool:
+    """Whether XLA computes a fusible operation inside each of the kernels that use it."""
+    roots = [kernel.root for kernel in users]
+    if rates.kind_of(op.name) == "cheap":
+        return op.name in MOVES or len(roots) <= _MOST_REPEATS
+    # It does not compute an expensive value again for each place that it is broadcast to.
+    return len(roots) == 1 and elements(roots[0]) <= 2 * elements(op)
+
+
+def kernels_of(
+    ops: Sequence[Op], results: Sequence[Buffer], describe: Callable[[Kernel], list[Buffer]]
+) -> list[Kernel]:
+    """The live operations as kernels, in order. It works backward from the results.
+
+    `describe` fills in a kernel that is no fusion, and returns the buffers that it reads.
+    """
+    stored, found = set(results), []
+    readers: dict[Buffer, dict[Kernel, None]] = {}
+    for op in reversed(ops):
+        users = {kernel: None for output in op.outputs for kernel in readers.get(output, ())}
+        inputs, is_stored = op.inputs, not stored.isdisjoint(op.outputs)
+        if not users and not is_stored:
+            continue
+        if _is_fusible(op) and not is_stored and _joins(op, users):
+            for kernel in users:
+                kernel.fused.append(op)
+                for output in op.outputs:
+                    kernel.reads.pop(output, None)
+        else:
+            found.append(kernel := Kernel(op, in_place=int(is_fusion(op))))
+            users = {kernel: None}
+            if not is_fusion(op):
+                stored.update(inputs := describe(kernel))
+        for k, buffer in enumerate(inputs):
+            amount = op.outputs[0].bytes if op.name in _READS_A_PART else buffer.bytes
+            if op.name.startswith(UPDATES) and op.eqn and k == 0:  # which is written in place
+                amount = 0
+                stored.add(buffer)
+            readers.setdefault(buffer, {}).update(users)
+            for kernel in users:
+                kernel.reads[buffer] = min(buffer.bytes, kernel.reads.get(buffer, 0) + amount)
+    return found[::-1]
+
+
+def peak(kernels: Sequence[Kernel], results: Iterable[Buffer]) -> int:
+    """The most bytes that are held at once, in buffers that are neither operands nor results."""
+    last = {b: kernel for kernel in kernels for b in (*kernel.root.outputs, *kernel.reads)}
+    scratch = {b for kernel in kernels for b in kernel.root.outputs}.difference(results)
+    held = most = 0
+    for kernel in kernels:
+        written = [b for b in kernel.root.outputs if b in scratch]
+        dying = [b.bytes for b in kernel.reads if b in scratch and last[b] is kernel]
+        reusable = sorted({b.bytes for b in written}.intersection(dying), reverse=True)
+        held += sum(b.bytes for b in written)
+        most = max(most, held - sum(reusable[: kernel.in_place]) + kernel.own.peak)
+        held -= sum(dying) + sum(b.bytes for b in written if last[b] is kernel)
+    return most

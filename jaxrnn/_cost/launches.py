@@ -1,0 +1,111 @@
+"""The work of one launch: of a fusion, of a product, or of a call to some library."""
+
+import math
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxrnn._cost import fusion, rates
+from jaxrnn._cost.flat import Op, local_bytes, local_shape, local_size, type_of
+from jaxrnn._cost.fusion import REDUCTIONS, UPDATES, Cost, Kernel
+from jaxrnn._cost.rates import Machine, Work
+
+_DRAWS = ("random_", "threefry")
+_DRAW_COPIES = 4  # of its result that a random draw takes
+_LIBRARY_REDUCTION = 4096  # elements, from which a CPU calls a library for it
+_TINY_SIDE = 16  # of a product that a CPU compiles as a loop
+_SHORT_ROW = 8
+
+
+def library_cost(eqn: JaxprEqn, machine: Machine) -> Cost:
+    """Of an equation that is no fusion and holds no other, besides its reading and writing."""
+    name, cost = eqn.primitive.name, Cost()
+    operands, result = list(map(type_of, eqn.invars)), type_of(eqn.outvars[0])
+    if name == "dot_general":
+        return _product(eqn, machine)
+    if name.endswith("_matmul"):  # one of jaxrnn's
+        sizes = eqn.params["call"].settings.letters.sizes(*operands)
+        rate = "own_multiply_add" if machine.is_cpu else "multiply_add"
+        cost.work[rate] = math.prod(sizes.values()) * _multiply_add(eqn, machine)
+        cost.peak = sum(map(local_bytes, operands)) // 2 if name == "half_matmul" else 0
+    elif name == "conv_general_dilated":
+        weights = local_shape(operands[1])
+        depth = math.prod(weights) / max(weights[eqn.params["dimension_numbers"].rhs_spec[0]], 1)
+        cost.work["multiply_add"] = local_size(result) * depth * _multiply_add(eqn, machine)
+    elif name.startswith(_DRAWS):
+        cost.work["random"] = local_bytes(result) / 4
+        cost.peak = _DRAW_COPIES * local_bytes(result)
+    return cost
+
+
+def _multiply_add(eqn: JaxprEqn, machine: Machine) -> float:
+    """What one costs in the equation's type, beside one in float32 at the default precision."""
+    dtype = type_of(eqn.invars[0]).dtype
+    parts = 2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1
+    if machine.is_cpu:
+        return parts * max(dtype.itemsize, 4) / 4
+    asked = eqn.params["call"].settings.precision if "call" in eqn.params else eqn.params["precision"]
+    exact = lax.Precision.HIGHEST in (asked if isinstance(asked, tuple) else [asked])
+    return parts * (6 if dtype.itemsize > (2 if exact else 4) else dtype.itemsize / 4)
+
+
+def _product(eqn: JaxprEqn, machine: Machine) -> Cost:
+    cost, operands = Cost(), list(map(type_of, eqn.invars))
+    matrices, rows, depth, columns = fusion.product_sizes(eqn)
+    count = matrices * rows * depth * columns * _multiply_add(eqn, machine)
+    if min(rows, columns) == 1 or (machine.is_cpu and max(rows, depth, columns) <= _TINY_SIDE):
+        cost.work["vector_multiply_add"] = count  # XLA compiles a loop for it
+    else:
+        cost.work["multiply_add"], cost.work["matrix"] = count, matrices
+        cost.work["factor_byte"] = sum(map(local_bytes, operands))
+    # An operand is copied unless its axes lie as [batch, free, summed] or [batch, summed, free].
+    # A CPU takes the second only with one summed axis.
+    for aval, summed, batched in zip(operands, *eqn.params["dimension_numbers"], strict=True):
+        roles = [(i not in batched) + (i in summed) for i, n in enumerate(aval.shape) if n != 1]
+        turned = roles == sorted(roles, key=(0, 2, 1).index)
+        if roles != sorted(roles) and not (turned and (not machine.is_cpu or roles.count(2) < 2)):
+            cost.work["shuffled"] += local_size(aval)
+            cost.peak += local_bytes(aval)
+    return cost
+
+
+def _add_arithmetic(work: Work, op: Op, pieced: bool) -> None:
+    if op.name in fusion.MOVES or op.eqn is None:
+        return
+    count, result = fusion.elements(op), type_of(op.eqn.outvars[0])
+    if op.name.startswith(REDUCTIONS):
+        work["reduced"] += count
+        work["small_reduced"] += count * (count < _LIBRARY_REDUCTION)
+        work["reduced_row"] += local_size(result)
+    elif op.name == "transpose" and op.eqn.params["permutation"][-1] == result.ndim - 1:
+        work["cheap"] += count  # whole rows move
+    elif op.name in fusion.SHUFFLES or op.name.startswith("scatter"):
+        work["shuffled"] += count
+    else:
+        work[rates.kind_of(op.name)] += count * max(result.dtype.itemsize, 4) / 4
+        work["pieced"] += count * pieced
+        work["narrow"] += count * (result.ndim > 0 and 1 < result.shape[-1] < _SHORT_ROW)
+
+
+def work_of(kernel: Kernel, machine: Machine) -> Work:
+    op, work = kernel.root, kernel.own.work.copy()
+    if kernel.is_control_flow:
+        return work
+    parts = [op, *kernel.fused] if fusion.is_fusion(op) else []
+    pieced = any(part.name in ("concatenate", "pad", "stack") for part in parts)
+    for part in parts:
+        _add_arithmetic(work, part, pieced)
+    for buffer, amount in kernel.reads.items():
+        work[machine.byte(buffer.whole or buffer.bytes)] += amount
+    for buffer in op.outputs:
+        amount = 4 * fusion.elements(op) if op.name.startswith(UPDATES) else buffer.bytes
+        work[machine.byte(buffer.whole or buffer.bytes)] += amount
+    work = rates.shared(work, kernel.threads or machine.threads(machine.nanoseconds(work)))
+    if kernel.threads or op.name == "cpu_matmul":
+        work["call"] += 1
+    elif op.name.startswith(_DRAWS):
+        work["key"] += 1
+    else:
+        work["launch" if parts or "vector_multiply_add" in work else "library_launch"] += 1
+    return work

@@ -1,0 +1,146 @@
+"""Chooses among running a loop on the kernels whole, in chunks of time, and as written.
+
+Both ways are traced as the program uses them, mapped and differentiated, and estimated by
+`jaxrnn._cost`. The kernels get the loop if they are clearly faster, within the memory that
+`memory.allowed` gives. `jaxrnn._core.reconsider` asks again whenever a `vmap` or a `grad` arrives.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays, Stay
+from jaxrnn._core.reconsider import Use, best_way
+from jaxrnn._cost.estimate import Estimate, estimate
+from jaxrnn._cost.flat import local_bytes
+from jaxrnn._cost.rates import Machine
+from jaxrnn._fuse import memory
+from jaxrnn._fuse.fused_loop import FusedLoop
+
+# On a CPU and on a GPU: by what factor the estimate of the kernels' time may fall short, beside
+# that of the scan's, and the nanoseconds that a loop may lose. 
+# The promise is a tenth and 20 µs.
+_DOUBT = 1.1, 1.25
+_HARMLESS_NANOSECONDS = 10e3, 5e3
+_MOST_TRIES = 3  # at a length of chunk that fits
+
+
+def is_faster(plain: float, fused: float, machine: Machine, repeated: bool) -> bool:
+    """Of two estimates in nanoseconds. A loop that is `repeated` would lose at every turn."""
+    which = not machine.is_cpu
+    return _DOUBT[which] * fused <= plain + (0 if repeated else _HARMLESS_NANOSECONDS[which])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Way:
+    choice: "Choice"
+    longest: int = 0  # the steps of a chunk; 0 for the loop as written
+    recomputed: bool = False
+    # Why the loop stays. One that stays for a new reason is not traced again.
+    reason: str = dataclasses.field(default="", compare=False)
+
+    def __call__(self, *operands: Array) -> Arrays:
+        fused = self.choice.fused
+        if not self.longest:
+            return list(itertools.compress(self.choice.stay(self.reason, operands), fused.used))
+        with jax.named_scope(jaxprs.DECIDED):
+            return fused(self.longest, self.recomputed, *operands)
+
+
+@dataclasses.dataclass(eq=False)
+class Choice:
+    """The ways to run one loop. It remembers the answer for each use."""
+
+    fused: FusedLoop
+    stay: Stay
+    forced: bool  # the user has asked for the kernels, or for their chunks, whatever the time
+    repeated: bool  # the loop is in the body of another
+    machine: Machine = dataclasses.field(default_factory=Machine.default)
+    _answers: dict[Hashable, _Way] = dataclasses.field(default_factory=dict)
+
+    def traced(self) -> ClosedJaxpr:
+        return jax.make_jaxpr(functools.partial(best_way, self))(*self.fused.operands)
+
+    @functools.cached_property
+    def plain(self) -> ClosedJaxpr:
+        def scan(*operands: Array) -> Arrays:
+            results = jaxprs.bind(self.fused.loop.eqn, operands)
+            return list(itertools.compress(results, self.fused.used))
+
+        return jax.make_jaxpr(scan)(*self.fused.operands)
+
+    def choose(self, use: Use) -> _Way:
+        use = use.without_derivative() if self.forced else use
+        if use.key not in self._answers:
+            self._answers[use.key] = (self._bounded if self.forced else self._better)(use)
+        return self._answers[use.key]
+
+    def _bounded(self, use: Use) -> _Way:
+        """The kernels, in chunks as long as the memory allows."""
+        length, step_bytes = self.fused.loop.length, self.fused.step_bytes
+        limit = memory.allowed(_own_bytes(use, self.plain), 0, differentiated=False)
+        needed = use.copies * length * step_bytes
+        if needed > limit:  # no chunk saves what even one step needs, such as copies of weights
+            needed -= use.copies * self.fused.scratch_bytes(1)
+        return _Way(self, max(memory.steps_at_once(length, needed, limit), 1))
+
+    def _better(self, use: Use) -> _Way:
+        try:
+            plain = estimate(use.trace(jaxpr_as_fun(self.plain)), self.machine)
+        except (NotImplementedError, TypeError, ValueError):
+            if use.moving is None:
+                raise
+            return self.choose(use.without_derivative())  # only forward mode can be meant
+        differentiated, length = use.moving is not None, self.fused.loop.length
+        limit = memory.allowed(_own_bytes(use, self.plain), plain.bytes, differentiated)
+        way = _Way(self, length)
+        fused = self._estimate(use, way)
+        needed = fused.bytes if differentiated else use.copies * length * self.fused.step_bytes
+        for _ in range(_MOST_TRIES):
+            if fused.bytes <= limit:
+                break
+            steps = memory.steps_at_once(length, max(needed, limit + 1), limit)
+            if steps < 2:
+                break
+            way = _Way(self, steps, recomputed=differentiated)
+            fused = self._estimate(use, way)
+            needed = fused.bytes * length // steps
+
+        what = "for both passes of the gradient, " if differentiated else ""
+        if fused.bytes > limit:
+            reason = (
+                f"{what}the kernels would take an estimated {_megabytes(fused.bytes)} of scratch "
+                f"memory, and the loop as written {_megabytes(plain.bytes)}"
+            )
+        elif not is_faster(plain.nanoseconds, fused.nanoseconds, self.machine, self.repeated):
+            reason = (
+                f"the kernels would not be clearly faster: {what}an estimated {_time(fused)}, "
+                f"against {_time(plain)} as written"
+            )
+        else:
+            return way
+        return _Way(self, reason=reason)
+
+    def _estimate(self, use: Use, way: _Way) -> Estimate:
+        return estimate(use.trace(way), self.machine)
+
+
+def _own_bytes(use: Use, plain: ClosedJaxpr) -> int:
+    """Of the loop's operands and results, under every `vmap`."""
+    results = sum(local_bytes(plain.out_avals[i]) for i in use.results)
+    return sum(map(local_bytes, use.known_avals)) + use.copies * results
+
+
+def _megabytes(count: float) -> str:
+    return f"{count / 1e6:,.0f} MB"
+
+
+def _time(estimated: Estimate) -> str:
+    microseconds = estimated.nanoseconds / 1e3
+    return f"{microseconds:.0f} µs" if microseconds < 1e4 else f"{microseconds / 1e3:,.0f} ms"

@@ -1,0 +1,76 @@
+"""A loop on the kernels, for all steps at once or in chunks of time."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays, Bind
+from jaxrnn._cost.estimate import estimate
+from jaxrnn._cost.rates import Machine
+from jaxrnn._fuse.split import Split
+from jaxrnn._recurrence.chunks import Chunks
+
+
+class FusedLoop:
+    """Runs a `Split` in the place of its scan. Each length of chunk is traced once."""
+
+    def __init__(
+        self, split: Split, used: Sequence[bool], bind: Bind, chunk_size: int | None
+    ) -> None:
+        self.split, self.used, self.bind, self.chunk_size = split, used, bind, chunk_size
+        self.loop = loop = split.loop
+        self.operands = [v.aval for v in loop.eqn.invars]
+        self.results = [v.aval for v in itertools.compress(loop.eqn.outvars, used)]
+        self._chunks: dict[int, ClosedJaxpr] = {}
+        self._chunk(loop.length)  # which meets any obstacle that is left
+
+    def _apart(self, operands: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+        """The constants, the carries and the sequences."""
+        first, end = self.loop.first, self.loop.first + len(self.loop.carries)
+        return operands[:first], operands[first:end], operands[end:]
+
+    def _chunk(self, steps: int) -> ClosedJaxpr:
+        """So many steps, with the carries in `Split.carry_types`."""
+        if steps not in self._chunks:
+            consts, _, xs = self._apart(self.operands)
+
+            def chunk(consts: Arrays, carries: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
+                run = functools.partial(self.split, self.bind, consts, length=steps)
+                return (jax.checkpoint(run) if self.loop.graph.recomputes else run)(carries, xs)
+
+            xs = [aval.update(shape=(steps, *aval.shape[1:])) for aval in xs]
+            self._chunks[steps] = jax.make_jaxpr(chunk)(consts, self.split.carry_types, xs)
+        return self._chunks[steps]
+
+    def _run(
+        self, consts: Arrays, carries: Arrays, xs: Arrays, _: Array, steps: int
+    ) -> tuple[Arrays, Arrays]:
+        results = jaxpr_as_fun(self._chunk(steps))(*consts, *carries, *xs)
+        return results[: len(carries)], results[len(carries) :]
+
+    def scratch_bytes(self, steps: int) -> int:
+        """An estimate for the forward pass of so many steps at once."""
+        return estimate(self._chunk(steps), Machine.default()).bytes
+
+    @functools.cached_property
+    def step_bytes(self) -> int:
+        return self.scratch_bytes(self.loop.length) // self.loop.length
+
+    def __call__(self, longest: int, recomputed: bool, *operands: Array) -> Arrays:
+        """The used results, from chunks of at most `longest` steps.
+
+        If they are `recomputed`, a gradient keeps only each chunk's first carry.
+        """
+        loop, (consts, carries, xs) = self.loop, self._apart(operands)
+        size = longest if recomputed else self.chunk_size
+        launches = len(self.split.launches)
+        chunks = Chunks(loop.length, 0, loop.reverse, size, self.step_bytes, longest, launches)
+        carries = list(map(jaxprs.conform, carries, self.split.carry_types))
+        finals, ys = chunks.run(self._run, consts, carries, xs)
+        results = [*itertools.compress(finals, self.used), *ys]
+        return list(map(jaxprs.conform, results, self.results))
