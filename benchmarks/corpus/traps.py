@@ -51,7 +51,7 @@ def million_steps(size: Size, d: Draw) -> Problem:
 
 
 @TABLE.forward_only
-def shared_input(size: Size, d: Draw) -> Problem:
+def shared_input_rows(size: Size, d: Draw) -> Problem:
     """Many rows that all read one input sequence, and give only their last state."""
     T, B, H = pick(size, (100, 64, 32), (20_000, 4096, 128))
 

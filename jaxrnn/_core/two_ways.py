@@ -63,13 +63,13 @@ def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, wa
 
 
 def _batch(axis: Any, flat: Any, dims: Any, *, jaxpr: ClosedJaxpr, ways: Ways) -> Any:
-    if all(dim is None for dim in dims):
+    if all(dim is None for dim in dims) and not jaxpr.effects:  # as using the axis's name is
         return _two_ways.bind(*flat, jaxpr=jaxpr, ways=ways), [None] * len(jaxpr.out_avals)
     size = max(axis.size, 1) if isinstance(axis.size, int) else 1
 
     def mapped(copies: int | None, *flat: Any) -> Any:
         way = functools.partial(ways, copies and copies * size)
-        return jax.vmap(way, tuple(dims), spmd_axis_name=axis.spmd_name)(*flat)
+        return jax.vmap(way, tuple(dims), 0, axis.name, axis.size, axis.spmd_name)(*flat)
 
     return _bind(mapped, flat), [0] * len(jaxpr.out_avals)
 

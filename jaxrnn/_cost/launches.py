@@ -45,7 +45,9 @@ def _multiply_add(eqn: JaxprEqn, machine: Machine) -> float:
     parts = 2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1
     if machine.is_cpu:
         return parts * max(dtype.itemsize, 4) / 4
-    asked = eqn.params["call"].settings.precision if "call" in eqn.params else eqn.params["precision"]
+    asked = (
+        eqn.params["call"].settings.precision if "call" in eqn.params else eqn.params["precision"]
+    )
     exact = lax.Precision.HIGHEST in (asked if isinstance(asked, tuple) else [asked])
     return parts * (6 if dtype.itemsize > (2 if exact else 4) else dtype.itemsize / 4)
 

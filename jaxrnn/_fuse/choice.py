@@ -24,7 +24,7 @@ from jaxrnn._fuse import memory
 from jaxrnn._fuse.fused_loop import FusedLoop
 
 # On a CPU and on a GPU: by what factor the estimate of the kernels' time may fall short, beside
-# that of the scan's, and the nanoseconds that a loop may lose. 
+# that of the scan's, and the nanoseconds that a loop may lose.
 # The promise is a tenth and 20 µs.
 _DOUBT = 1.1, 1.25
 _HARMLESS_NANOSECONDS = 10e3, 5e3

@@ -96,3 +96,57 @@ def test_a_locked_dropout_mask_under_vmap_copies_no_weights():
     arguments = random_like(small, np.random.default_rng(0), 0.5)
     actual = run_with([FORWARD, BACKWARD], fused, *arguments)
     assert_close(actual, in_float64(gradient(last), *arguments), tolerance("float32"))
+
+
+def leaky(r, xs):
+    """Its state changes by less than bfloat16 can tell in one step."""
+
+    def step(h, x):
+        return h + (jnp.tanh(h @ r + x) - h) / 512, None
+
+    return lax.scan(step, jnp.ones(xs.shape[1:], xs.dtype), xs)[0]
+
+
+def in_bfloat16(steps):
+    sizes = [jax.ShapeDtypeStruct(size, jnp.float32) for size in [(8, 8), (steps, 2, 8)]]
+    return [a.astype(jnp.bfloat16) for a in random_like(sizes, np.random.default_rng(0), 0.3)]
+
+
+def test_a_16_bit_carry_is_not_rounded_between_chunks():
+    arguments = in_bfloat16(200)
+    chunked = jaxrnn.fuse(leaky, implementation="native", chunk_size=1)
+    actual = run_with([FORWARD], chunked, *arguments)
+    assert actual.dtype == jnp.bfloat16
+    assert_close(actual, in_float64(leaky, *arguments), 4e-3)
+
+
+def test_a_16_bit_weight_sums_its_gradient_over_chunks_in_float32():
+    def total(r, xs):
+        ys = lax.scan(lambda h, x: (jnp.tanh(h @ r + x + 1),) * 2, xs[0], xs)[1]
+        return ys.sum(dtype=jnp.promote_types(ys.dtype, jnp.float32))
+
+    arguments = in_bfloat16(1000)  # a sum in bfloat16 stops growing after 256 like terms
+    chunked = jax.grad(jaxrnn.fuse(total, implementation="native", chunk_size=1))
+    actual = run_with([FORWARD] * 2 + [BACKWARD], chunked, *arguments)
+    assert_close(actual, in_float64(jax.grad(total), *arguments), tolerance("bfloat16"))
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_metric_that_is_nan_leaves_the_gradient_of_chunks_alone(stopped):
+    def loss(r, xs):
+        def step(carry, x):
+            h = jnp.tanh(carry[0] @ r + x)
+            seen = lax.stop_gradient(h) if stopped else h
+            return (h, 0.9 * carry[1] + seen * jnp.nan), None
+
+        h, metric = lax.scan(step, (xs[0], xs[0]), xs)[0]
+        return h.sum(), metric if stopped else None
+
+    def python_loop(r, xs):
+        return functools.reduce(lambda h, x: jnp.tanh(h @ r + x), xs, xs[0]).sum()
+
+    arguments = [a.astype(np.float32) for a in in_bfloat16(7)]
+    chunked = jaxrnn.fuse(loss, implementation="native", chunk_size=3)
+    assert "native" in {r.implementation for r in jaxrnn.explain(chunked, *arguments)}
+    actual, _ = jax.jit(jax.grad(chunked, has_aux=True))(*arguments)
+    assert_close(actual, in_float64(jax.grad(python_loop), *arguments), tolerance("float32"))

@@ -1,6 +1,7 @@
 """Memory, and loops far larger than real ones."""
 
 import functools
+import re
 import time
 
 import jax
@@ -61,7 +62,7 @@ def test_a_training_loop_around_it_takes_no_more():
 
 def test_one_step_that_is_too_large_leaves_the_loop():
     (reason,) = reasons(language_model, *shapes((H, H), (H, 32_000), (4096, H), (T, 4096, H)))
-    assert "the limit for moving it out of the loop is 256 MB" in reason
+    assert re.search(r"estimated [\d,]+ MB of scratch memory, and the loop as written", reason)
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -110,6 +111,7 @@ def nested(depth):
         (nested(40), "more than 32 loops"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:fuse. no loop was fused")
 def test_a_huge_loop_is_fused_or_left_with_its_limit_in_seconds(fn, reason):
     start = time.process_time()
     report = jaxrnn.explain(native(fn) if reason is None else jaxrnn.fuse(fn), *problem())

@@ -1,0 +1,198 @@
+"""By default a loop is taken only where that costs neither time nor memory."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from cards import CARDS
+from fused import check, draw, elman, in_float64, looped, problem, with_gradients
+from helpers import FORWARD, assert_close, kernels, tolerance
+from jax import lax
+
+import jaxrnn
+from benchmarks.corpus.measure import Job
+from jaxrnn._cost.estimate import estimate
+from jaxrnn._cost.rates import Machine
+from jaxrnn._fuse import choice, memory
+from jaxrnn._runtime import native
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a CPU's decisions")
+
+
+def shapes(*sizes):
+    return [jax.ShapeDtypeStruct(size, jnp.float32) for size in sizes]
+
+
+def scratch(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def taken(fn, *args):
+    """Whether the loops run on the kernels. All of their records must agree."""
+    (kind,) = {r.implementation for r in jaxrnn.explain(fn, *args) if r.op != "matmul"}
+    return kind == "native"
+
+
+def corpus_takes(table, loop, size, training):
+    _, fused, arguments, _ = Job(table, loop, size, 0, training, None).programs()
+    return taken(fused, *arguments)
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    monkeypatch.setattr(native, "platform_of", lambda _: "cuda")
+    monkeypatch.setattr(native, "device", {"cuda": CARDS["h100"]}.get)
+    monkeypatch.setattr(native, "why_unavailable", lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("table", "loop", "training", "expected"),
+    [
+        ("others", "attention_decoder", False, False),
+        ("others", "attention_decoder", True, False),
+        ("traps", "delta_rule_by_broadcast", False, False),
+        ("traps", "delta_rule_many_rows", True, False),
+        ("rows", "tiny_hmm_filter", True, True),
+        ("matrices", "selective_scan", True, True),
+        ("matrices", "matrix_memory", True, True),
+    ],
+)
+def test_the_decisions_for_a_gpu(h100, table, loop, training, expected):
+    assert corpus_takes(table, loop, "real", training) == expected
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("table", "loop"),
+    [("matrices", "matrix_memory"), ("rows", "tiny_hmm_filter"), ("traps", "rare_branch")],
+)
+def test_a_loop_that_a_cpu_runs_faster_stays_the_same_program(table, loop):
+    plain, fused, arguments, _ = Job(table, loop, "tiny", 0, False, None).programs()
+    assert jax.jit(fused).lower(*arguments).as_text() == jax.jit(plain).lower(*arguments).as_text()
+    (record,) = jaxrnn.explain(fused, *arguments)
+    assert re.search(r"an estimated [\d,]+ .s, against [\d,]+ .s as written", record.reason)
+
+
+@pytest.mark.parametrize("steps", [10, 500])
+def test_an_ordinary_small_cell_is_taken(steps):
+    arguments = problem(steps=steps, rows=4, hidden=32)
+    assert taken(jaxrnn.fuse(elman), *arguments)
+    assert taken(with_gradients(jaxrnn.fuse(elman)), *arguments)
+
+
+def test_a_broadcast_costs_an_array_only_where_a_loop_reads_it():
+    def bytes_of(use):
+        jaxpr = jax.make_jaxpr(lambda x: use(jnp.broadcast_to(x, (1000, 1000))))(*shapes([1000]))
+        return estimate(jaxpr, Machine("cuda")).bytes
+
+    assert bytes_of(lambda wide: wide * 2) == 0
+    assert (
+        4e6 <= bytes_of(lambda wide: lax.scan(lambda c, x: (c * x, None), wide[0], wide)[0]) < 5e6
+    )
+
+
+@pytest.mark.parametrize("implementation", [None, "native"])
+@pytest.mark.parametrize("loop", ["million_steps", "shared_input_rows", "mapped_read_out"])
+def test_what_fusing_would_write_is_bounded(loop, implementation):
+    _, fused, arguments, own = Job("traps", loop, "real", 0, False, implementation).programs()
+    assert scratch(fused, *arguments) <= max(memory.ALWAYS_ALLOWED, 4 * own)
+
+
+def from_one_input(r, h, xs):
+    """As written, its gradient saves one state a step, and fusing saves the four gates too."""
+
+    @jax.checkpoint
+    def step(h, x):
+        a, b, c, d = jnp.split(jnp.tanh(h @ r + x), 4, -1)
+        return a * b + c * d, None
+
+    return lax.scan(step, h, xs)[0].sum()
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, over: jax.grad(lambda *a: over(f)(*a).sum()),
+        lambda f, over: over(jax.grad(f)),
+        lambda f, over: over(jax.jit(jax.grad(f))),
+    ],
+    ids=["grad of vmap", "vmap of grad", "vmap of a jitted grad"],
+)
+def test_a_gradient_under_vmap_is_bounded(transform):
+    over = functools.partial(jax.vmap, in_axes=(None, 0, None))
+    arguments = shapes((64, 256), (16, 32, 64), (4000, 256))
+    plain, fused = (transform(f, over) for f in (from_one_input, jaxrnn.fuse(from_one_input)))
+    assert scratch(fused, *arguments) <= 2 * scratch(plain, *arguments)
+
+
+def decide(monkeypatch, rule):
+    """Replaces the estimate by `rule(use)`: the steps of a chunk, or 0 to stay."""
+    monkeypatch.setattr(
+        choice.Choice,
+        "_better",
+        lambda self, use: choice._Way(self, rule(use), use.moving is not None, "a test"),
+    )
+
+
+def counting(w, r, h, x):
+    def step(carry, x):
+        h = jnp.tanh(carry[0] @ r + x @ w)
+        return (h, carry[1] + 1), h
+
+    return lax.scan(step, (h, 0), x)
+
+
+@pytest.mark.parametrize(("first", "then"), [(6, 0), (0, 6), (6, 4)])
+def test_vmap_may_change_the_choice(monkeypatch, first, then):
+    decide(monkeypatch, lambda use: then if len(use.maps) == 2 else first)
+
+    def mapped(fn):
+        # The counter is not mapped, whichever way it is computed.
+        inner = jax.vmap(fn, (None, None, 1, None), ((0, None), 2))
+        return jax.vmap(inner, (None, None, None, 0), ((0, None), 0))
+
+    w, r, _, _ = problem()
+    arguments = w, r, *draw((3, 2, 8), (4, 6, 3, 5))
+    program = jax.jit(mapped(jaxrnn.fuse(counting))).lower(*arguments).compile()
+    assert (FORWARD in kernels(program)) == taken(mapped(jaxrnn.fuse(counting)), *arguments)
+    assert (FORWARD in kernels(program)) == bool(then)
+    expected, _ = in_float64(mapped(counting), *arguments)
+    assert_close(program(*arguments), expected, tolerance("float32"))
+
+
+@pytest.mark.parametrize(("forward", "gradient"), [(6, 0), (0, 6)])
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint])
+def test_grad_may_change_the_choice(monkeypatch, forward, gradient, around):
+    decide(monkeypatch, lambda use: forward if use.moving is None else gradient)
+    both = with_gradients(around(jaxrnn.fuse(counting)))
+    program = jax.jit(both).lower(*problem()).compile()
+    assert bool(kernels(program)) == taken(both, *problem()) == bool(gradient)
+    assert_close(program(*problem()), in_float64(counting, *problem()), tolerance("float32"))
+
+
+def test_a_gradient_sees_the_vmap_around_it(monkeypatch):
+    decide(monkeypatch, lambda use: 0 if use.copies == 5 else 6)
+    gradient = jax.grad(lambda *a: jaxrnn.fuse(elman)(*a)[0].sum())
+    w, r, h, x = problem()
+    assert taken(gradient, w, r, h, x)
+    assert not taken(jax.vmap(gradient, (None, None, 0, None)), w, r, jnp.stack([h] * 5), x)
+
+
+def test_a_loop_that_stays_keeps_no_operand_that_it_does_not_need(monkeypatch):
+    decide(monkeypatch, lambda use: 0)
+
+    def fn(w, r, h, x):
+        step = looped(lambda w, r, h, x: jnp.tanh(h @ r + x[0] @ w))
+        return step(w, r, h, (x, jnp.sin(x)))[0]
+
+    plain, fused = (jax.jit(f).lower(*problem()).as_text() for f in (fn, jaxrnn.fuse(fn)))
+    assert fused == plain
+
+
+def test_native_and_chunk_size_take_a_loop_whatever_its_time(monkeypatch):
+    monkeypatch.setattr(choice, "is_faster", lambda *_: False)
+    assert not taken(jaxrnn.fuse(elman), *problem())
+    assert taken(jaxrnn.fuse(elman, chunk_size=2), *problem())
+    check(elman, *problem())
