@@ -257,6 +257,7 @@ class Operation(abc.ABC, Generic[S]):
             for result, labels in zip(_present(call.results(flat)), result_axes, strict=True)
         ]
 
+    @_sharding.mixing_freely
     def _lower(
         self, platform: str | None, context: Any, *values: Any, call: _Call, **_: Any
     ) -> Any:
@@ -285,8 +286,13 @@ class Operation(abc.ABC, Generic[S]):
             run = _sharding.split_explicitly(local, *axes)
         elif opaque and several and not mesh.manual_axes:
             run = _sharding.split_automatically(local, *axes)
-        return mlir.lower_fun(run, multiple_results=True)(context, *values)
+        kept_alive = context.module_context.keepalives
+        before = len(kept_alive)
+        results = mlir.lower_fun(run, multiple_results=True)(context, *values)
+        kept_alive[before:] = map(_sharding.UntilCompiled, kept_alive[before:])
+        return results
 
+    @_sharding.mixing_freely
     def _batch(self, axis: Any, flat: Arrays, dims: Arrays, *, call: _Call, marker: Any) -> Any:
         if all(dim is None for dim in dims):
             values = self.primitive.bind(*flat, call=call, marker=marker)
@@ -315,6 +321,7 @@ class Operation(abc.ABC, Generic[S]):
         )
         return _present(results), [labels.index(label) for labels in _present(result_axes, results)]
 
+    @_sharding.mixing_freely
     def _jvp(self, flat: Arrays, tangents: Arrays, *, call: _Call, marker: Any) -> Any:
         flat = list(flat)
         if self.linear:
@@ -351,6 +358,7 @@ class Operation(abc.ABC, Generic[S]):
 
         return jvp(of_moving, [flat[i] for i in moving], list(moving.values()))
 
+    @_sharding.mixing_freely
     def _transpose(self, cotangents: Arrays, *flat: Any, call: _Call, marker: Any) -> Arrays:
         shapes = [a.aval if ad.is_undefined_primal(a) else a for a in flat]
         given = _spread(
@@ -379,7 +387,7 @@ def _is_local(module: Any) -> bool:
 
 
 def _is_split(avals: Arrays) -> bool:
-    return any(entry is not None for a in avals for entry in a.sharding.spec)
+    return any(entry is not None for a in avals for entry in a.sharding.spec.partitions)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,9 @@ An array's `Axes` has one entry per axis: a label if the work splits along that 
 every device needs the axis whole. Axes that share a label are split alike.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -13,6 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 Axes = tuple[str | None, ...]
 Function = Callable[..., Sequence[jax.Array]]
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
@@ -42,6 +45,26 @@ def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
+def _varying_where_reduced(array: jax.Array) -> jax.Array:
+    reduced = jax.typeof(array).mat.reduced
+    return jax.lax.pcast(array, tuple(sorted(reduced)), to="varying") if reduced else array
+
+
+def mixing_freely(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Inside `shard_map`, lets `function` mix varying arrays with others, such as its constants.
+
+    `jax_auto_pcast=False` asks for every such cast to be written out. That is a check of the
+    user's own code, and our results have the same types either way.
+    """
+
+    @functools.wraps(function)
+    def run(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        with jax.auto_pcast(True):
+            return function(*arguments, **options)
+
+    return run
+
+
 def mesh_of(shardings: Sequence[Any]) -> Any:
     """The mesh that some of the shardings name; the empty mesh if none does."""
     return next((s.mesh for s in shardings if not s.mesh.empty), shardings[0].mesh)
@@ -52,7 +75,7 @@ def split_of(shardings: Sequence[Any], axes: Sequence[Axes]) -> dict[str | None,
     split: dict[str | None, Any] = {}
     taken: set[str] = set()
     for sharding, labels in zip(shardings, axes, strict=True):
-        for label, entry in zip(labels, sharding.spec, strict=False):
+        for label, entry in zip(labels, sharding.spec.partitions, strict=False):
             names = set(entry) if isinstance(entry, tuple) else {entry}
             if label is not None and entry and label not in split and not names & taken:
                 split[label] = entry
@@ -65,7 +88,13 @@ def spec_of(split: dict[str | None, Any], labels: Axes) -> PartitionSpec:
 
 
 def align(arrays: Sequence[jax.Array], axes: Sequence[Axes]) -> list[jax.Array]:
-    """In an Explicit mesh, reshards the arrays so that they are split by their labels alone."""
+    """In an Explicit mesh, reshards the arrays so that they are split by their labels alone.
+
+    A *reduced* array is replicated, and has an unreduced gradient: a partial sum on each device.
+    JAX lets it meet few other arrays, so here it becomes an ordinary one. JAX transposes that step,
+    which gives the gradient its type again.
+    """
+    arrays = list(map(_varying_where_reduced, arrays))
     shardings = [jax.typeof(a).sharding for a in arrays]
     mesh = mesh_of(shardings)
     if not mesh.explicit_axes:
@@ -116,6 +145,21 @@ def leave_to_xla(
         return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=placed)
 
     return _by_types(wrap, function, operand_axes, result_axes)
+
+
+class UntilCompiled:
+    """Keeps a custom partitioner alive, and is an empty tuple in a pickle.
+
+    JAX attaches the partitioner to the executable, so that it outlives the compiler's calls to it.
+    `serialize_executable` would then try to pickle it, together with the MLIR context that it
+    holds. An executable that is loaded again is already partitioned, and does not need it.
+    """
+
+    def __init__(self, partitioner: object) -> None:
+        self._partitioner = partitioner
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return tuple, ()
 
 
 def split_automatically(

@@ -1,12 +1,14 @@
 """A sharded batch stays sharded: each device runs the kernels on its own rows."""
 
 import contextlib
+import gc
 import re
 
 import jax
 import numpy as np
 import pytest
 from helpers import assert_close, compile_with, launches, make_problem, share_state
+from jax.experimental import serialize_executable
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -207,3 +209,69 @@ def test_masks_states_and_chunks_split_by_rows(kind, gradient):
         program = compile_with(kernels, function, *arguments)
         assert_close(program(*arguments), expected if gradient else expected[0], problem.bound)
     check_split(program, "native", (1, 2))
+
+
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
+def test_reduced_weights_get_unreduced_gradients(manual, implementation):
+    problem = make_problem("lstm", batch=4, directions=2, peephole=True, state=False)
+    mesh, reduced = make_mesh(AxisType.Explicit, data=2), P(reduced={"data"})
+
+    def layer(params, x):
+        return jaxrnn.lstm(params, x, implementation=implementation, precision="highest")[0]
+
+    def gradient(layer):
+        return jax.grad(lambda params, x: jax.numpy.sin(layer(params, x)).sum())
+
+    expected = jax.jit(gradient(layer))(problem.params, problem.x)
+    if manual:
+        layer = jax.shard_map(layer, in_specs=(reduced, P("data")), out_specs=P("data"))
+    arguments = place(mesh, (problem.params, problem.x), (reduced, P("data")))
+    with jax.set_mesh(mesh):
+        program = compile_with(launches(implementation), gradient(layer), *arguments)
+        actual = program(*arguments)
+        assert {a.sharding.spec.unreduced for a in jax.tree.leaves(actual)} == {reduced.reduced}
+        assert_close(jax.reshard(actual, P()), expected, 1e-5)
+    check_split(program, implementation, (1, 2))
+
+
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
+def test_a_fused_loop_takes_reduced_weights(manual):
+    rng, mesh = np.random.default_rng(0), make_mesh(AxisType.Explicit, data=2)
+    weights, h, xs = (rng.normal(0, 0.3, s).astype("f4") for s in ((2, 8, 8), (4, 8), (5, 4, 8)))
+    specs = P(reduced={"data"}), P("data"), P(None, "data")
+
+    def loop(weights, h, xs):
+        def step(h, x):
+            return (jax.numpy.tanh(x @ weights[0] + h @ weights[1]),) * 2
+
+        with jax.default_matmul_precision("highest"):
+            return jax.lax.scan(step, h, xs)[1]
+
+    def gradient(loop):
+        return jax.grad(lambda *arguments: jax.numpy.sin(loop(*arguments)).sum())
+
+    weights = tuple(weights)
+    expected, fused = jax.jit(gradient(loop))(weights, h, xs), jaxrnn.fuse(loop)
+    if manual:
+        fused = jax.shard_map(fused, in_specs=specs, out_specs=specs[-1])
+    arguments = place(mesh, (weights, h, xs), specs)
+    with jax.set_mesh(mesh):
+        whole = jaxrnn.fuse(fused, implementation="native")
+        actual = compile_with(launches("native"), gradient(whole), *arguments)(*arguments)
+        assert actual[0].sharding.spec.unreduced == {"data"}
+        assert_close(jax.reshard(actual, P()), expected, 1e-5)
+
+
+def test_an_executable_for_an_auto_mesh_is_serialized_and_loaded_again():
+    problem = make_problem("gru", batch=4, lengths=[5, 4, 2, 1], resets=True)
+    mesh, (inputs, outputs) = make_mesh(AxisType.Auto, data=2), by_rows(problem)
+    arguments = place(mesh, (*problem.arguments, problem.cotangents), (*inputs, outputs))
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(problem.with_gradients("native")).lower(*arguments)
+        gc.collect()  # The partitioner must last until the compiler has called it.
+        program = lowered.compile()
+        check_split(program, "native", (1, 2))
+        stored = serialize_executable.serialize(program)
+        devices = list(mesh.devices.flat)
+        loaded = serialize_executable.deserialize_and_load(*stored, devices[0].client, devices)
+        assert_close(loaded(*arguments), problem.expected(), problem.bound)
