@@ -50,8 +50,6 @@ REPEAT = Marker("jaxrnn.repeat")  # another part or copy of a loop whose records
 def is_marked(eqn: JaxprEqn, *markers: Marker) -> bool:
     """Whether the equation was traced in the scope of any of the markers."""
     names = [entry.name for entry in eqn.source_info.name_stack.stack]
-    if PASSED_OVER in markers and {"jaxrnn.reference", "jaxrnn.chunks"} & set(names):
-        return True
     return any(name is marker for name in names for marker in markers)
 
 

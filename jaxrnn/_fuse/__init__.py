@@ -1,7 +1,11 @@
 """`fuse`: finds the recurrent loops of a function, splits them and recognises their cells.
 
-functions   the public names; `arguments` sorts what they are given
-rewrite     walks a jaxpr, and takes or leaves each loop
+functions   the public names; `modules` keeps a module a module
+fuser       one call of a fused function; `arguments` sorts what it is given
+eager       outside `jit`, a cache of rewritten loops, by their `fingerprint`
+rewrite     walks a jaxpr to the loops that its `contents` show, and takes or leaves each
+findings    records, warnings and errors; `blame` tells our bugs from obstacles
+written     a scan that is left, in chunks of time
 containers  rebuilds what is around a loop: `jit`, `cond`, `shard_map`, custom rules
 loop        a scan's body as a `graph`, and the cycles among its carries
 simplify    that graph with products split and `idioms` rewritten

@@ -73,7 +73,7 @@ def fused_with_weights(fn: Function, fuser: Fuser) -> Function | None:
 def _fused_module(module: Any, fuser: Fuser) -> Function:
     base: Any = type(module)
     cls, shared = _fused_class(base, fuser.implementation, fuser.chunk_size)
-    shared.warned.clear()
+    shared.warned.clear()  # the class is shared, but each `fuse` may warn once
     fused: Function = object.__new__(cls)
     # The very same dict, so that `module.eval()` reaches the fused module, and what a call stores
     # on the fused module is found on the original.

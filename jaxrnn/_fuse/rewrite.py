@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import jax
 from jax import Array
@@ -39,6 +40,7 @@ class Rewriter:
     chunk_size: int | None = None
     backward: bool = False  # within a backward pass that JAX has made
     in_rule: bool = False  # of a custom_vjp, where the user cannot move `fuse`
+    repeated: bool = False  # within the body of a scan or a while_loop
     depth: int = 0
     veto: str | None = None  # why no loop here can be taken
     # Whether to keep dead code for `checkify`. Inside a replacement, the outer loop's copy has it.
@@ -80,7 +82,7 @@ class Rewriter:
         """The equation as it is, but for the loops within it."""
         name = eqn.primitive.name
         if name in containers.BODIES:
-            return jaxprs.bind(containers.replace_bodies(eqn, self._body), operands)
+            return jaxprs.bind(self._with_inner_loops(eqn), operands)
         if name == "shard_map":
             return containers.shard_map(eqn, operands, self.run)
         # A custom function is not rebuilt for the sake of a while_loop, which only needs its note.
@@ -92,10 +94,14 @@ class Rewriter:
                 return containers.custom(eqn, operands, self.run, self.replace(in_rule=True).run)
         return self._sealed(eqn, operands, f"it is inside `{name}`, which fuse does not open")
 
+    def _with_inner_loops(self, eqn: JaxprEqn) -> JaxprEqn:
+        repeated = self.repeated or eqn.primitive.name in ("scan", "while")
+        return containers.replace_bodies(eqn, self.replace(repeated=repeated)._body)
+
     def _body(self, body: ClosedJaxpr) -> ClosedJaxpr:
         if not contents.within(body) & Holds.OPEN_LOOP:
             return body
-        key = (body, self.backward, self.in_rule, self.veto, self.keeps_dead)
+        key = (body, self.backward, self.in_rule, self.repeated, self.veto, self.keeps_dead)
         if key not in self.bodies:
             self.bodies[key] = containers.retraced(body, self.run)
         return self.bodies[key]
@@ -112,7 +118,7 @@ class Rewriter:
             else:
                 notes.append(inner._note(Cause.OBSTACLE, reason))
         floats = [i for i, v in enumerate(eqn.invars) if jaxprs.is_inexact(v.aval)]
-        with jax.named_scope(jaxprs.DECIDED):
+        with self._marker(any(left.cause is Cause.OBSTACLE for left in notes)):
             if floats:
                 return jaxprs.bind(eqn, self._noted(operands, floats[::-1], *notes))
             results = jaxprs.bind(eqn, operands)
@@ -124,6 +130,11 @@ class Rewriter:
         if self.implementation == "xla":
             cause, reason = Cause.EXPECTED, 'implementation="xla"'
         return Left(cause, reason, self.source, op)
+
+    def _marker(self, is_recurrent: bool) -> AbstractContextManager[None]:
+        """Either scope keeps an outer `fuse` out, but its "native" counts only a decision."""
+        decided = is_recurrent or self.implementation == "xla"
+        return jax.named_scope(jaxprs.DECIDED if decided else jaxprs.PASSED_OVER)
 
     def _while_note(self, eqn: JaxprEqn) -> Left:
         if Holds.GRADIENT in contents.within(eqn.params["body_jaxpr"]):
@@ -155,11 +166,9 @@ class Rewriter:
         if size and not written.can_be_recomputed(eqn):
             why = "; chunk_size does not apply, since its steps cannot be run twice"
             size, left = None, dataclasses.replace(left, reason=left.reason + why)
-        # Either marker keeps an outer `fuse` out, but its "native" counts only a decision.
-        decided = is_recurrent or self.implementation == "xla" or length == 0
-        with jax.named_scope(jaxprs.DECIDED if decided else jaxprs.PASSED_OVER):
+        with self._marker(is_recurrent or length == 0):
             operands = self._noted(operands, places, left)
-            eqn = containers.replace_bodies(eqn, self._body)
+            eqn = self._with_inner_loops(eqn)
             return written.in_chunks(eqn, operands, size) if size else jaxprs.bind(eqn, operands)
 
     def _stay(self, loop: Loop, used: Sequence[bool], reason: str, operands: Arrays) -> Arrays:
@@ -223,7 +232,9 @@ class Rewriter:
             raise Obstacle(self.veto)
         options = {"implementation": self.implementation, "source": self.source}
         bind, stay = self.replace(keeps_dead=False).apply, functools.partial(self._stay, loop, used)
-        return replacement(loop, used, bind, self.backward, self.chunk_size, options, stay)
+        return replacement(
+            loop, used, bind, self.backward, self.chunk_size, options, stay, self.repeated
+        )
 
     def _take(
         self, eqn: JaxprEqn, closed: ClosedJaxpr, operands: Arrays, used: Sequence[bool]

@@ -116,7 +116,15 @@ def test_a_transpose_is_not_training(step):
 
 
 @pytest.mark.parametrize(
-    "name", ["my_jaxrnn.model", "jaxrnn.fuse", "jaxrnn.loop", "jaxrnn.repeat", "transpose"]
+    "name",
+    [
+        "my_jaxrnn.model",
+        "jaxrnn.fuse",
+        "jaxrnn.loop",
+        "jaxrnn.chunks",
+        "jaxrnn.repeat",
+        "transpose",
+    ],
 )
 def test_no_scope_of_the_users_hides_a_loop(name):
     (record,) = records(jax.named_scope(name)(elman), implementation="native")
@@ -245,3 +253,10 @@ def test_without_checkify_no_trace_of_the_scan_is_lowered(around):
     assert (
         "stablehlo.while" not in jax.jit(AROUND[around](native(elman))).lower(*problem()).as_text()
     )
+
+
+def test_xla_drops_the_copy_of_the_scan_that_jax_keeps_in_a_while_loop():
+    def fn(w, r, h, x):
+        return lax.while_loop(lambda h: h.sum() > 0, lambda h: elman(w, r, h, x)[0], h)
+
+    assert jax.jit(native(fn)).lower(*problem()).compile().as_text().count(" while(") == 1
