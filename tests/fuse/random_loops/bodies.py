@@ -6,7 +6,9 @@ import numpy as np
 from jax import lax, nn
 
 from random_loops import parts
-from random_loops.recipes import Dice
+from random_loops.recipes import TWISTED_EXTRAS, Dice
+
+SKIPPED = -0.4  # a recipe that `skips` passes over each step whose first "row" input is no larger
 
 
 def _order(recipe, index):
@@ -44,8 +46,7 @@ def draw_arguments(recipe, member=0):
         "down": uniform(hidden, 5, scale=hidden**-0.5),
         "up": uniform(hidden, 11, scale=0.5),
     }
-    states = _stored(recipe, [uniform(*rows, hidden) for _ in range(recipe.states)])
-    carry = {"states": jax.tree.map(np.asarray, states), "held": uniform(*rows, hidden)}
+    states, held = [uniform(*rows, hidden) for _ in range(recipe.states)], uniform(*rows, hidden)
     xs = {
         "x": uniform(steps, *rows, recipe.width),
         "row": uniform(steps, *rows),
@@ -60,12 +61,19 @@ def draw_arguments(recipe, member=0):
     if recipe.clock:
         dtype, tick, _ = recipe.clock
         xs["due"] = (tick * np.arange(steps)).astype(dtype)[:: -1 if recipe.reverse else 1]
+    if recipe.unread and recipe.skips:
+        skipped = xs["row"].reshape(steps, -1)[:, 0] <= SKIPPED
+        xs["x"][skipped] = xs["sequence"][skipped] = float(recipe.unread)
+    elif recipe.unread and "reset" in recipe.inputs:
+        for h in states:
+            h[xs["done"][-1 if recipe.reverse else 0]] = float(recipe.unread)
+    carry = {"states": jax.tree.map(np.asarray, _stored(recipe, states)), "held": held}
     return {"w": w, "carry": carry, "xs": xs}
 
 
 def first_extras(recipe, carry, xs):
     """The first value of each carry beside the states."""
-    held, x = carry["held"], xs["x"][0]
+    held, x = carry["held"], jnp.nan_to_num(xs["x"][0], posinf=1)
     starts = {
         "counter": lambda: jnp.int32(1),
         "small counter": lambda: jnp.int8(100),
@@ -175,6 +183,7 @@ def step(recipe, w, carry, xs):
 
     hs = [at("old", h) for h in hs]
     x, given = _advance_extras(recipe, extras, at("input", xs["x"]), xs, shape)
+    given = [at("given", value) for value in (*given, *_given(recipe, w, carry, xs))]
     if "reset" in recipe.inputs:
         hs = [jnp.where(xs["done"][..., None], w["unit"], h) for h in hs]
     operand = at("operand", hs[0] if recipe.before is None else parts.UNARY[recipe.before](hs[0]))
@@ -187,7 +196,7 @@ def step(recipe, w, carry, xs):
 
     values = [turn(value) for value in (*hs, *z)]
     total = at("turned", turn(z[0] + at("bias", w["unit"])))
-    for other in [*z[1:], *given, *_given(recipe, w, carry, xs), *hs[1:]]:
+    for other in [*z[1:], *given, *hs[1:]]:
         unary, binary, _ = next(functions)
         values.append(total := binary(unary(total), turn(other)))
     total = turn(at("total", turn_back(total)))
@@ -203,5 +212,6 @@ def step(recipe, w, carry, xs):
     shown = [values[i % len(values)] for i in recipe.shown]
     shown += [extras["copy"]] if "copy" in extras else []
     _follow_states(extras, new, w, xs)
+    extras |= {name: at("extra", extras[name]) for name in extras if name in TWISTED_EXTRAS}
     carry = {**carry, "states": _stored(recipe, new), "extras": extras}
     return carry, {"output": at("output", new[0]), "shown": shown}

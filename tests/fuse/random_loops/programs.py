@@ -24,7 +24,7 @@ def _zeros_like_results(function, *arguments):
 
 def _skipping(step, carry, xs):
     _, zeros = _zeros_like_results(lambda *a: (None, step(*a)[1]), carry, xs)
-    return lax.cond(xs["row"].ravel()[0] > -0.4, step, lambda c, _: (c, zeros), carry, xs)
+    return lax.cond(xs["row"].ravel()[0] > bodies.SKIPPED, step, lambda c, _: (c, zeros), carry, xs)
 
 
 def _loop(recipe, scan, arguments):

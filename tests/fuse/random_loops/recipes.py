@@ -5,19 +5,21 @@ import dataclasses
 import numpy as np
 
 from random_loops import parts, twists
-from random_loops.twists import Branch, Move, Observe, Reduce, Round, Rule, Wrap
+from random_loops.twists import Branch, Move, Observe, PairRule, Reduce, Round, Rule, Wrap
 
 # The values of a step that a twist may change. Those of the first group have a state's shape.
 STATE_SITES = ("old", "operand", "gate", "total", "new", "output")
-SITES = (*STATE_SITES, "input", "weights", "input weights", "bias", "product", "tiled", "turned")
-INPUTS = ("unit", "row", "held", "row constant", "sequence", "step", "scalar", "reset", "zoneout")
-EXTRAS = (
-    *("counter", "small counter", "key", "loss", "copy", "trace", "filter", "late filter"),
-    *("metric", "idle", "frozen"),
+SITES = (
+    *STATE_SITES,
+    *("turned", "product", "tiled", "input", "weights", "input weights", "bias", "given", "extra"),
 )
+INPUTS = ("unit", "row", "held", "row constant", "sequence", "step", "scalar", "reset", "zoneout")
+TWISTED_EXTRAS = ("loss", "copy", "trace", "filter", "frozen")  # those at the site "extra"
+EXTRAS = (*TWISTED_EXTRAS, "counter", "small counter", "key", "late filter", "metric", "idle")
 WRAPPERS = ("jit", "jit of the body", "checkpoint", "checkpoint of the body", "cond", "scan")
 # Which arguments have a value for each member of a `vmap`: whole groups, or single arrays.
 MAPPED = (("carry", "xs"), ("w", "carry", "xs"), ("w",), ("xs",), ("carry",), ("unit",), ("x",))
+KINDS = (*[Rule] * 8, *[Round] * 5, *[Reduce] * 3, *[Wrap, Branch] * 2, PairRule, Move)
 FATES = ("no cotangent", "stop_gradient", "dropped")  # of a result
 
 
@@ -41,6 +43,7 @@ class Recipe:
     clock: tuple[str, float, str] | None = None  # its type, its tick, and how the step reads it
     gaps: tuple[tuple[int, str, str], ...] = ()  # in the observations: (step, extent, value)
     skips: bool = False  # a `cond` around the whole step
+    unread: str | None = None  # "nan" or "inf", in what a skipped step or a first reset passes over
     orders: tuple[tuple[int, ...], ...] = ()  # of the axes: in the arithmetic, then in each state
     packed: int | None = None  # the axis on which one array stacks the states
     shown: tuple[int, ...] = ()  # which of the step's values are outputs too
@@ -63,7 +66,7 @@ class Recipe:
         branches = self.skips or any(isinstance(twist, Branch) for _, twist in self.twists)
         if branches and self.vmap and self.vmap[0] == "inside fuse":
             return False  # `vmap` may turn the `cond` into selects, and the weights with it
-        if self.mixers and self.product == "heads":
+        if (self.mixers and self.product == "heads") or (self.skips and "key" in self.extras):
             return False
         return all(self._is_taken(*placed) for placed in self.twists)
 
@@ -101,13 +104,20 @@ def _draw_reduction(dice):
     axes = [dice.pick(anywhere) for _ in range(dice.pick([1, 2, 2, 2, 3]))]
     axes[0] = (-1,) if dice.chance(0.7) else axes[0]
     stages = tuple((dice.pick(twists.REDUCTIONS), own) for own in axes)
+    inner = _draw_twist(dice, [Rule, Rule, Round, Wrap]) if dice.chance(0.3) else None
     return Reduce(
-        stages, keepdims=dice.chance(0.3), realigned=dice.chance(0.75), bent=dice.chance(0.3)
+        stages,
+        keepdims=dice.chance(0.3),
+        realigned=dice.chance(0.75),
+        bent=dice.chance(0.3),
+        inner=inner,
     )
 
 
-def _draw_twist(dice):
-    kind = dice.pick([*[Rule] * 8, *[Round] * 5, *[Reduce] * 4, *[Wrap] * 2, Move, Branch, Branch])
+def _draw_twist(dice, kinds=KINDS):
+    kind = dice.pick(kinds)
+    if kind is PairRule:
+        return PairRule(dice.pick(twists.RULES))
     if kind is Rule:
         return Rule(dice.pick([*twists.RULES, "clip", "penalty", "penalty"]), dice.chance(0.8))
     if kind is Round:
@@ -116,7 +126,9 @@ def _draw_twist(dice):
         return Wrap(dice.pick(twists.COUNTS), dice.pick(["uint8", "int8", "int16", "uint16"]))
     if kind is Move:
         return Move(dice.pick(twists.MOVES))
-    return _draw_reduction(dice) if kind is Reduce else Branch(_draw_twist(dice))
+    if kind is Reduce:
+        return _draw_reduction(dice)
+    return Branch(_draw_twist(dice), by_value=dice.chance(0.25))
 
 
 def _draw_sizes(dice):
@@ -167,7 +179,14 @@ def draw_recipe(seed):
         if dice.chance(0.3):
             extras = tuple(sorted({*extras, "metric"}))
         else:
-            placed.append((dice.pick([*STATE_SITES, "operand"]), Observe(dice.pick(twists.GUARDS))))
+            twist = Observe(dice.pick(twists.GUARDS))
+            twist = Branch(twist) if dice.chance(0.15) else twist
+            placed.append((dice.pick([*STATE_SITES, "operand"]), twist))
+    inputs = dice.some(INPUTS, 0.2)
+    if any(site == "given" for site, _ in placed):
+        inputs = tuple(sorted({*inputs, dice.pick(INPUTS[:-2])}))
+    if any(site == "extra" for site, _ in placed):
+        extras = tuple(sorted({*extras, dice.pick(TWISTED_EXTRAS)}))
     if dice.chance(0.12):
         reading = dice.pick(["deadline", "schedule", "period"])
         clock = dice.pick(["float64", "float32"]), dice.pick([0.1, 0.3, 0.01, -0.7]), reading
@@ -187,11 +206,12 @@ def draw_recipe(seed):
             (site, dice.pick(parts.MIXERS)) for site in dice.some(["operand", "total"], 0.2)
         ),
         twists=tuple(placed),
-        inputs=dice.some(INPUTS, 0.2),
+        inputs=inputs,
         extras=extras,
         clock=clock,
         gaps=gaps,
-        skips=dice.chance(0.1),
+        skips=dice.chance(0.15),
+        unread=dice.maybe(["nan", "inf"], 0.5),
         orders=tuple(orders) if dice.chance(0.5) else (),
         packed=dice.maybe(range(rank + 1), 0.15),
         shown=tuple(dice.below(1000) for _ in range(dice.pick([0, 1, 2]))),

@@ -47,6 +47,23 @@ class Rule:
         return function(v)
 
 
+@twist
+class PairRule:
+    """A `custom_vjp` of the value and a number of the step, with a second result that is unused."""
+
+    name: str
+
+    def __call__(self, v, xs):
+        def backward(saved, cotangents):
+            (x, number), (first, second) = saved, cotangents
+            gradient = RULES[self.name](x, first + second)
+            return gradient, (gradient * number).sum()
+
+        function = jax.custom_vjp(lambda x, number: (x + number / 4, jnp.cos(x)))
+        function.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
+        return function(v, xs["step"])[0]
+
+
 ROUNDINGS = {
     "plain": lambda v, low: low,
     "straight through": lambda v, low: v + lax.stop_gradient(low - v),
@@ -83,6 +100,7 @@ class Reduce:
     keepdims: bool = True
     realigned: bool = True  # else NumPy's broadcasting places the result, where the sizes allow it
     bent: bool = False  # whether a function comes between the reductions
+    inner: object = None  # a twist of each reduced value, which many elements then share
 
     def __call__(self, v, xs):
         reduced, left, factor = v * v + v, list(range(v.ndim)), 1.0
@@ -93,6 +111,7 @@ class Reduce:
             reduced = REDUCTIONS[name](
                 jnp.sin(reduced) if self.bent else reduced, axes, self.keepdims
             )
+            reduced = self.inner(reduced, xs) if self.inner else reduced
             if not self.keepdims:
                 left = [axis for i, axis in enumerate(left) if i not in axes]
             placed = reduced
@@ -104,7 +123,7 @@ class Reduce:
 
 # Each gives integers that pass the range of 8 bits, and some that of 16.
 COUNTS = {
-    "sum": lambda v, t: ((v > -0.3).astype(t) * 101).sum(-1, keepdims=True, dtype=t),
+    "sum": lambda v, t: ((v > -0.3).astype(t) * 101).sum(range(v.ndim)[-1:], t, keepdims=True),
     "product": lambda v, t: ((v > 0.1).astype(t) + 6) * 125 * 77,
     "difference": lambda v, t: (v > 0.2).astype(t) - (v > -0.2).astype(t),
     "narrowed": lambda v, t: jnp.where(v > 0.1, 70_000, -200).astype(t),
@@ -141,7 +160,7 @@ class Move:
     name: str
 
     def __call__(self, v, xs):
-        return MOVES[self.name](v)
+        return MOVES[self.name](v) if v.ndim else v
 
 
 @twist
@@ -149,9 +168,11 @@ class Branch:
     """Another twist, in a `cond` that takes it at some of the steps."""
 
     inner: object
+    by_value: bool = False  # whether the value decides, and not the step's input
 
     def __call__(self, v, xs):
-        return lax.cond(xs["step"] > -0.2, lambda v: self.inner(v, xs), lambda v: v / 2, v)
+        taken = (v.max() if self.by_value else xs["step"]) > 0.1
+        return lax.cond(taken, lambda v: self.inner(v, xs), lambda v: v / 2, v)
 
 
 def _in_a_cond(v, seen, known):

@@ -1,6 +1,8 @@
 """Holds a fused random loop to the same loop without `fuse`."""
 
+import copy
 import functools
+import itertools
 import re
 import warnings
 
@@ -10,13 +12,13 @@ from helpers import BACKWARD, FORWARD, assert_close, kernels
 
 import jaxrnn
 from random_loops import programs
-from random_loops.twists import WIDE_FORMATS, Round
+from random_loops.twists import WIDE_FORMATS, Reduce, Round
 
-
-def _compile(function, *arguments):
-    # For a GPU, XLA would drop the casts that stay outside the kernels, with or without `fuse`.
-    options = {} if jax.default_backend() == "cpu" else {"xla_allow_excess_precision": False}
-    return jax.jit(function).lower(*arguments).compile(options)
+# By default XLA may drop a cast and its cast back: on a GPU always, on a CPU in large arrays.
+KEEP_CASTS = {"xla_allow_excess_precision": False}
+# conftest.py turns these off to save time. XLA's own code may then compute a value both with and
+# without a fused multiply-add, so that the gradient of `max` finds no element equal to it.
+OPTIMISE = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 
 
 def _on_the_cpu(function, *arguments):
@@ -25,13 +27,14 @@ def _on_the_cpu(function, *arguments):
         return function(*arguments)
 
 
-def _compile_fused(build, chunk_size, implementation):
-    """Compiles `build(fuse)`, which is a function and its argument."""
+def _lower_fused(build, chunk_size, implementation):
+    """Lowers `build(fuse)`, which is a function and its argument."""
     fuse = functools.partial(jaxrnn.fuse, implementation=implementation, chunk_size=chunk_size)
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # the default warns of an internal error
         warnings.filterwarnings("ignore", "fuse: no loop was fused")
-        return _compile(*build(fuse))
+        function, argument = build(fuse)
+        return jax.jit(function).lower(argument)
 
 
 def _rounded_weights(recipe):
@@ -39,11 +42,17 @@ def _rounded_weights(recipe):
 
     JAX rounds each step's share of such a gradient too, and the kernels may keep it wide.
     """
+
+    def rounds(twist):
+        if isinstance(twist, Round):
+            return twist.to in WIDE_FORMATS
+        return isinstance(twist, Reduce) and rounds(twist.inner)
+
     names = {"weights": "r", "input weights": "u"}
     return {
         f"['gradients']['w']['{names[site]}']"
         for site, twist in recipe.twists
-        if site in names and isinstance(twist, Round) and twist.to in WIDE_FORMATS
+        if site in names and rounds(twist)
     }
 
 
@@ -61,38 +70,51 @@ def _differences(recipe, actual, expected):
     return lines
 
 
-def _assert_right(recipe, fused_programs):
+def _right_answers(recipe):
+    """The compiled scan's answer, and then, for when it is not met, the others that will do."""
     function, arguments = programs.build(recipe)
     scanned = _on_the_cpu(jax.jit(function), arguments)
-    for implementation, program in fused_programs.items():
-        actual = program(arguments)
+    yield scanned
+    # `lax.scan` fills some missing cotangents with zeros, which a rule that is not zero at zero can
+    # tell from a Python loop's.
+    looped, _ = programs.build(recipe, scan=programs.python_loop)
+    for other in (jax.jit(function, compiler_options=KEEP_CASTS | OPTIMISE), looped):
+        answer = _on_the_cpu(other, arguments)
+        yield jax.tree.map(lambda a, b: np.where(np.isfinite(a), a, b), answer, scanned)
+
+
+def _assert_right(recipe, lowered, answers):
+    """Runs a fused program, and returns the kernels that it calls. `answers()` iterates afresh."""
+    _, arguments = programs.build(recipe)
+    for options in ({}, OPTIMISE) if jax.default_backend() == "cpu" else (KEEP_CASTS,):
+        program = lowered.compile(options)
+        actual, scanned = program(arguments), next(answers())
         assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, scanned)
-        if differences := _differences(recipe, actual, scanned):
-            # `lax.scan` fills some missing cotangents with zeros, which a rule that is not zero at
-            # zero can tell from a Python loop's. Either answer will do.
-            looped = _on_the_cpu(*programs.build(recipe, scan=programs.python_loop))
-            looped = jax.tree.map(lambda a, b: np.where(np.isfinite(a), a, b), looped, scanned)
-            if _differences(recipe, actual, looped):
-                raise AssertionError("\n".join([f"With {implementation=}:", *differences]))
+        if any(not _differences(recipe, actual, answer) for answer in answers()):
+            return kernels(program)
+    raise AssertionError("\n".join(_differences(recipe, actual, scanned)))
 
 
 def check(recipe):
     """Asserts that `fuse` keeps the loop's answer. Returns the reason if "native" left the loop."""
     build = functools.partial(programs.build, recipe)
-    compiled, reason = {}, None
+    (remembered,), reason = itertools.tee(_right_answers(recipe), 1), None
+
+    def run(implementation):
+        lowered = _lower_fused(build, recipe.chunk_size, implementation)
+        return _assert_right(recipe, lowered, lambda: copy.copy(remembered))
+
     with jax.enable_x64(True):
         try:
-            compiled["native"] = _compile_fused(build, recipe.chunk_size, "native")
+            called = run("native")
         except jaxrnn.NotFused as refusal:
             reason = str(refusal)
         if reason or recipe.default_too:
-            compiled[None] = _compile_fused(build, recipe.chunk_size, None)
-        _assert_right(recipe, compiled)
+            run(None)
     if reason:
         assert not re.search(r"[a-z]Error\b|Exception", reason), f"internal: {reason}"
         assert not recipe.in_scope, f"in scope: {reason}"
     else:
-        called = kernels(compiled["native"])
         assert FORWARD in called
         assert BACKWARD in called or not (recipe.gradient and recipe.in_scope)
     return reason
@@ -109,7 +131,7 @@ def check_mixed(loop):
     def build(fuse):
         return functools.partial(with_gradients, fuse(loop)), arguments
 
-    program = _compile_fused(build, loop.chunk_size, "native")
+    program = _lower_fused(build, loop.chunk_size, "native").compile()
     assert set(kernels(program)) == {FORWARD, BACKWARD}
     expected = _on_the_cpu(jax.jit(functools.partial(with_gradients, loop)), arguments)
     finite = jax.tree.map(np.isfinite, expected)
