@@ -67,7 +67,7 @@ class Timeline:
         return self[value] if value.varying else lax.broadcast(self[value], [self.length])
 
     def write(self, value: Value, steps: Any) -> None:
-        spec = jax.sharding.PartitionSpec(None, *value.aval.sharding.spec)
+        spec = jax.sharding.PartitionSpec(None, *value.aval.sharding.spec.partitions)
         sharding = value.aval.sharding.update(spec=spec)
         stacked = value.aval.update(shape=(self.length, *value.shape), sharding=sharding)
         self.arrays[value] = jaxprs.conform(steps, stacked)

@@ -11,6 +11,7 @@ from jaxrnn._cells import activations as _activations
 from jaxrnn._cells import named as _cells
 from jaxrnn._cells.activations import SIGMOID, TANH, Function
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.sharding import mixing_freely
 from jaxrnn._layers import arguments as _arguments
 from jaxrnn._layers.level import Options
 from jaxrnn._layers.params import LSTMState
@@ -19,6 +20,7 @@ from jaxrnn._layers.stack import Rows, run_stack
 Implementation = Literal["native", "xla"] | None
 
 
+@mixing_freely
 def _apply(
     named: _cells.Named,
     params: Any,

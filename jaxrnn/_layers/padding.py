@@ -12,9 +12,10 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxrnn._core.sharding import vary_alike
+from jaxrnn._core.sharding import mixing_freely, vary_alike
 
 
+@mixing_freely
 def cleared(x: Array, taken: Array) -> Array:
     """x [*, I] where `taken` [*], and zeros elsewhere."""
     return jnp.where(taken[..., None], x, 0)
