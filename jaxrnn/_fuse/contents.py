@@ -26,6 +26,7 @@ class Holds(enum.Flag):
     DECIDED = enum.auto()  # a loop that an inner `fuse` has taken or left
     KERNEL = enum.auto()  # one of jaxrnn's operations: a named layer, or a loop that was taken
     CONTROL_FLOW = enum.auto()  # any scan, while_loop or cond, whatever it carries
+    COND = enum.auto()
     HEAVY = enum.auto()  # a product, a scan or a kernel
     BACKWARD = enum.auto()  # any operation of a backward pass
     GRADIENT = enum.auto()  # a heavy operation of a backward pass
@@ -110,6 +111,8 @@ def _of_equation(eqn: JaxprEqn) -> _Contents:
         found |= Holds.HEAVY
     if name in ("cond", "scan", "while"):
         found |= Holds.CONTROL_FLOW
+    if name == "cond":
+        found |= Holds.COND
     if float_carries(eqn):
         found |= Holds.SCAN | Holds.OPEN_SCAN if name == "scan" else Holds.OPEN_WHILE
     if jaxprs.is_marked(eqn, jaxprs.DECIDED):

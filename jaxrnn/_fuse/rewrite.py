@@ -13,6 +13,7 @@ from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
 from jaxrnn._core.explain import tag
 from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
+from jaxrnn._core.two_ways import two_ways
 from jaxrnn._fuse import blame, containers, contents, written
 from jaxrnn._fuse.contents import Holds
 from jaxrnn._fuse.findings import Cause, Findings, Left, NotFused
@@ -250,7 +251,13 @@ class Rewriter:
             if self.keeps_dead:
                 with jax.named_scope(jaxprs.REPEAT):
                     unused = written.without_gradient(eqn, operands)
-            results = iter(jaxpr_as_fun(closed)(*operands))
+            run = jaxpr_as_fun(closed)
+            if Holds.COND in contents.holds(eqn):
+                # The replacement computes both branches, and a NaN in the one that is not taken
+                # is no error. `checkify` does not look into this primitive.
+                results = iter(two_ways(lambda _, *arrays: run(*arrays), *operands))
+            else:
+                results = iter(run(*operands))
         return [next(results) if wanted else x for wanted, x in zip(used, unused, strict=True)]
 
 

@@ -227,6 +227,11 @@ FAULTS = {
     "division": looped(lambda w, r, h, x: jnp.tanh(h @ r + 1 / jnp.floor(x @ w) ** 2)),
     "index": looped(lambda w, r, h, x: jnp.tanh(h @ r + w[(9 * x[:, 0] + 9).astype(int)])),
     "none": elman,
+    "none in the branch taken": looped(
+        lambda w, r, h, x: lax.cond(
+            x[0, 0] > 0, lambda: jnp.tanh(h @ r) + jnp.log(x[0, 0]), lambda: h
+        )
+    ),
 }
 AROUND = {
     "alone": lambda f: f,
@@ -244,7 +249,7 @@ def test_checkify_finds_the_errors_of_the_loop(fault, around):
         jax.jit(checkify.checkify(AROUND[around](f), checkify.all_checks))(*problem())[0].get()
         for f in (native(FAULTS[fault]), FAULTS[fault])
     )
-    assert (expected is None) == (fault == "none")
+    assert (expected is None) == fault.startswith("none")
     assert actual == expected
 
 
