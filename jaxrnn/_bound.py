@@ -86,9 +86,11 @@ class Join:
 
 @dataclasses.dataclass(frozen=True)
 class Undecided:
-    """A `time_major` that the user has yet to give, because the source was not batch first.
+    """Stands in a `Layer`'s options for an argument that the user has yet to give.
 
-    Shapes cannot tell [T, B, I] from [B, T, I], so a wrong guess would give wrong numbers.
+    A converter binds it where the default would give other numbers than the source, and no error:
+    as the `time_major` of a source that was not batch first, and as the `lengths` or the "state"
+    that the source computes outside the layer.
     """
 
     source: str  # what is known of it, such as "a PyTorch module with batch_first=False"

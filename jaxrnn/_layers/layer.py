@@ -73,11 +73,8 @@ class Layer:
 
     def __call__(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
         """Runs the layer on `x` and returns `(y, state)`, as its function does."""
+        options = _decided(self._function.__name__, self._options | options, x, state)
         state = self.state if state is None else state
-        options = self._options | options
-        if isinstance(layout := options.get("time_major"), Undecided):
-            _refuse_a_batch(self._function.__name__, x, layout)
-            options["time_major"] = False
         if _halves.special(options):
             return _halves.run(self._function, self.params, x, state, options)
         return self._function(self.params, x, state, **options)
@@ -113,16 +110,29 @@ class Layer:
         return layer
 
 
-def _refuse_a_batch(name: str, x: Any, layout: Undecided) -> None:
-    """One sequence, [time, features], has only one layout. A batch has two."""
-    shape = _checks.array(name, "x", x).shape
-    if len(shape) == 3:
+_HOW_TO_DECIDE = {
+    "time_major": (
+        "Pass time_major=True if x is [time, batch, features], or time_major=False if it is "
+        "[batch, time, features], to the converter or to this call."
+    ),
+    "lengths": "Compute them and pass them as lengths, or pass lengths=None to run every step.",
+    "state": "Compute it and pass it as state. jaxrnn.zero_state(layer, batch_size) gives zeros.",
+}
+
+
+def _decided(name: str, options: dict[str, Any], x: Any, state: Any) -> dict[str, Any]:
+    """The options without `Undecided` ones. Raises if this call depends on one of those."""
+    undecided = {key: value for key, value in options.items() if isinstance(value, Undecided)}
+    for key, value in undecided.items():
+        if key == "state" and state is not None:
+            continue
+        if key == "time_major" and _checks.array(name, "x", x).ndim != 3:
+            continue  # One sequence, [time, features], has only one layout.
         raise ValueError(
-            f"{name}: x has shape {shape}, but time_major is not given, and this layer was "
-            f"converted from {layout.source}. Pass time_major=True if x is [time, batch, "
-            "features], or time_major=False if it is [batch, time, features], to the converter "
-            "or to this call."
+            f"{name}: {key} is not given, but this layer was converted from {value.source}. "
+            + _HOW_TO_DECIDE[key]
         )
+    return {key: value for key, value in options.items() if key not in undecided}
 
 
 def _static(function: Callable[..., Any], options: dict[str, Any], name: str | None) -> _Static:

@@ -70,9 +70,13 @@ def build_layer(
     what: str,
     function: Callable[..., Any],
     layers: Sequence[Sequence[jaxrnn.Weights]],
+    open_state: Undecided | None = None,
     **options: Any,
 ) -> jaxrnn.Layer:
-    """A `Layer` that owns copies of the arrays and is known to be callable."""
+    """A `Layer` that owns copies of the arrays and is known to be callable.
+
+    With `open_state`, it refuses a call that passes no state.
+    """
     params = tuple(tuple(directions) for directions in layers)
     layer = jax.tree.map(jnp.array, jaxrnn.Layer(function, params, **options))
     kernel = params[0][0].input
@@ -86,4 +90,6 @@ def build_layer(
         jax.eval_shape(lambda trial, x: trial(x), trial, x)
     except ValueError as error:
         raise ValueError(f"{what}: {error}") from None
+    if open_state:
+        layer._options["state"] = open_state
     return layer

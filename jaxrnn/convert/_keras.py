@@ -14,7 +14,7 @@ import numpy as np
 import jaxrnn
 from jaxrnn._bound import JAX_FUNCTIONS, Formula, Join, Undecided
 from jaxrnn._core import checks as _checks
-from jaxrnn.convert._common import activation_options, build_layer, check_float, reorder_gates, warn
+from jaxrnn.convert._common import activation_options, build_layer, check_float, reorder_gates
 
 _LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -54,6 +54,7 @@ class _Direction(NamedTuple):
     options: dict[str, Any]
     weights: jaxrnn.Weights
     activations: tuple[Formula, Formula | None]
+    held: list[Any]  # the h and perhaps c of a stateful layer, each [B, H]
 
 
 def from_keras(layer: Any, *, time_major: bool | None = None) -> jaxrnn.Layer:
@@ -64,16 +65,18 @@ def from_keras(layer: Any, *, time_major: bool | None = None) -> jaxrnn.Layer:
     The `Layer` has its name, computes what Keras does at inference, and returns every
     step and the final state whatever `return_sequences` and `return_state` were.
     `go_backwards` becomes `reverse=True`, whose y stays aligned with x: Keras's is
-    `y[:, ::-1]`. With `merge_mode=None`, Keras's two outputs are the halves of y.
+    `y[:, ::-1]`. With `merge_mode=None`, Keras's two outputs are the halves of y. The state
+    that a stateful layer holds now becomes `.state`, unless it is all zeros.
 
     Args:
         layer: The Keras layer.
         time_major: Bound to the `Layer`, which is batch first by default. From a time-major layer
             of Keras 2, it refuses a batched x until this is given, here or to the call.
     """
-    layout = {} if time_major is None else {"time_major": time_major}
+    layout: dict[str, Any] = {} if time_major is None else {"time_major": time_major}
     if _kind(layer) != "Bidirectional":
-        function, options, weights, activations = _read(layer)
+        function, options, weights, activations, held = _read(layer)
+        options["state"] = _state([held])
         options |= activation_options(function, [activations]) | layout
         if layer.go_backwards:
             options["reverse"] = True
@@ -98,6 +101,7 @@ def from_keras(layer: Any, *, time_major: bool | None = None) -> jaxrnn.Layer:
         forward.function,
         [[forward.weights, backward.weights]],
         name=layer.name,
+        state=_state([forward.held, backward.held]),
         merge=_MERGES[layer.merge_mode],
         **activation_options(forward.function, [forward.activations, backward.activations]),
         **(forward.options | layout),
@@ -131,12 +135,8 @@ def _read(layer: Any) -> _Direction:
     for part in (layer, cell):
         if part.compute_dtype != part.variable_dtype:
             options["dtype"] = jnp.dtype(part.compute_dtype)
-    states = [state for state in layer.states or () if state is not None] if layer.stateful else []
-    if any(_checks.known_values(_array(state)).any() for state in states):
-        warn(
-            f"{what} is stateful, and holds a state that is not zero. The converted layer starts "
-            "from zeros: pass the state to carry on, or reset it in Keras first."
-        )
+    states = layer.states if layer.stateful else None
+    held = [_array(state) for state in states or () if state is not None]
 
     names = ("kernel", "recurrent_kernel", "bias")[: 3 if cell.use_bias else 2]
     arrays: list[Any] = [check_float(what, _array(getattr(cell, name))) for name in names]
@@ -145,7 +145,17 @@ def _read(layer: Any) -> _Direction:
         arrays = [reorder_gates(array, "zrn", "rzn") for array in arrays]
         if cell.use_bias and cell.reset_after:
             arrays[2:] = arrays[2]  # [2, 3H]: the input's bias, then the recurrent one
-    return _Direction(function, options, jaxrnn.Weights(*arrays), activations)
+    return _Direction(function, options, jaxrnn.Weights(*arrays), activations, held)
+
+
+def _state(directions: list[list[Any]]) -> Any:
+    """What Keras's next call would start from. Zeros are None, which fits any batch size."""
+    arrays = jax.tree.leaves(directions)
+    if not any(isinstance(a, jax.core.Tracer) or _checks.known_values(a).any() for a in arrays):
+        return None
+    zeros = [jnp.zeros_like(part) for part in max(directions, key=len)]
+    parts = list(map(jnp.stack, zip(*(held or zeros for held in directions), strict=True)))
+    return jaxrnn.LSTMState(*parts) if len(parts) == 2 else parts[0]
 
 
 def _array(weight: Any) -> Any:

@@ -34,6 +34,7 @@ def from_onnx(model_or_path: Any) -> list[jaxrnn.Layer]:
     Its `name` is the node's. An initial state or `sequence_lens` that is a constant of the
     model is bound as the default, and a learned state that the model widens to the batch
     is bound as `[D, 1, H]`. One that depends on the model's inputs is for the caller to pass.
+    If the model's own numbers or sizes go into it too, a call without it is refused.
 
     Args:
         model_or_path: An `onnx.ModelProto`, or the path of an ONNX file.

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 import jaxrnn
+from jaxrnn._bound import Undecided
 from jaxrnn.convert import _onnx_values
-from jaxrnn.convert._common import check_float, warn
+from jaxrnn.convert._common import check_float
 from jaxrnn.convert._onnx_graph import Node
 
 _ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -49,25 +50,29 @@ class Inputs:
         raise ValueError(message.replace("None,", "any,").replace("None)", "any)"))
 
     def bound(self, directions: int, features: int, hidden: int) -> dict[str, Any]:
-        """The `lengths` and `state` that the model itself fixes."""
+        """The `lengths` and `state` that the model itself fixes, as `build_layer` takes them."""
         if "X" not in self.values:
             raise ValueError(f"{self._node} has no input X.")
         self.check_shape("X", self.values["X"].shape, (None, None, features), hidden)
         bound: dict[str, Any] = {}
         parts: dict[str, np.ndarray] = {}
-        open_roles = []
+        open_roles = []  # for the caller to pass
         for role in ("initial_h", "initial_c"):
             if role in self.values:
                 with self._reading(role):
                     part = self._state(role, directions, hidden)
-                if part is None:
+                if isinstance(part, Undecided):
+                    bound["open_state"] = part
+                if part is None or isinstance(part, Undecided):
                     open_roles.append(role)
                 # Exporters write zeros for the traced batch size, which must not tie the layer.
                 elif part.any():
                     parts[role] = check_float(f"{self._node}: its {role}", part)
         rows = {role: part.shape[1] for role, part in parts.items() if part.shape[1] != 1}
         if "sequence_lens" in self.values and (lengths := self._lengths()) is not None:
-            bound["lengths"], rows["sequence_lens"] = lengths, len(lengths)
+            bound["lengths"] = lengths
+            if not isinstance(lengths, Undecided):
+                rows["sequence_lens"] = len(lengths)
         if len(set(rows.values())) > 1:
             raise ValueError(f"{self._node}: its inputs differ in their batch size: {rows}.")
         if not parts:
@@ -77,15 +82,21 @@ class Inputs:
         h: Any = zeros + parts.get("initial_h", zeros)
         c: Any = zeros + parts.get("initial_c", zeros)
         for role in open_roles:
-            pair = "(layer.state.h, c)" if role == "initial_c" else "(h, layer.state.c)"
-            warn(
-                f"{self._node}: the model fixes only half of the initial state. Its {role}, "
-                f"{self.values[role].name!r}, is zeros in layer.state: pass state={pair}."
+            fixed = "h" if role == "initial_c" else "c"
+            bound["open_state"] = self._undecided(
+                role, f"is left open, while the model fixes the other half as layer.state.{fixed}"
             )
         return bound | {"state": jaxrnn.LSTMState(h, c) if self._node.op_type == "LSTM" else h}
 
-    def _state(self, role: str, directions: int, hidden: int) -> np.ndarray | None:
-        """`[D, B or 1, H]`, or None if it is for the caller to pass."""
+    def _undecided(self, role: str, why: str) -> Undecided:
+        node = f"the ONNX {self._node.op_type} node {self._node.proto.name!r}"
+        return Undecided(f"{node}, whose {role}, {self.values[role].name!r}, {why}")
+
+    def _state(self, role: str, directions: int, hidden: int) -> np.ndarray | Undecided | None:
+        """`[D, B or 1, H]`, or None if it comes from the model's inputs alone.
+
+        If the model's own numbers go into it too, a start from zeros would lose them.
+        """
         value = self.values[role]
         needed = (None, directions, hidden) if self._layout else (directions, None, hidden)
         batch_axis = 1 - self._layout
@@ -110,14 +121,10 @@ class Inputs:
         if probes is not None and _onnx_values.only_zeros(ingredients):
             return np.zeros((directions, 1, hidden), np.float32)
         if probes is not None or _onnx_values.holds_learned(ingredients):
-            warn(
-                f"{self._node}: its {role}, {value.name!r}, is computed from the model's own "
-                "numbers and its inputs, outside the node. It starts from zeros unless "
-                "you compute it and pass it as state."
-            )
+            return self._undecided(role, "is computed from the model's own numbers and its inputs")
         return None
 
-    def _lengths(self) -> tuple[int, ...] | None:
+    def _lengths(self) -> tuple[int, ...] | Undecided | None:
         role = "sequence_lens"
         lengths = self.constant(role)
         if lengths is not None:
@@ -132,10 +139,7 @@ class Inputs:
             return None
         steps = [_onnx_values.stand_in(self.values["X"], n).shape[self._layout] for n in _PROBES]
         if not probes or any((a != full).any() for a, full in zip(probes, steps, strict=True)):
-            warn(
-                f"{self._node}: its {role}, {self.values[role].name!r}, is computed from the "
-                "model's shapes. The layer runs every step unless you pass it as lengths."
-            )
+            return self._undecided(role, "is computed from the model's shapes")
         return None
 
     def _probes(self, role: str) -> list[np.ndarray] | None:

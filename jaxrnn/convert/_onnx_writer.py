@@ -23,6 +23,7 @@ class Stack(NamedTuple):
     merge: Any
     lengths: Any  # the default, or None
     states: list[np.ndarray]  # the default h and perhaps c, [L*D, 1 or B, H]
+    required: list[str]  # "lengths" and "state", if they are to have no default
     time_major: bool  # of the model's x and y
 
 
@@ -65,13 +66,14 @@ def model(stack: Stack) -> onnx.ModelProto:
     rows, steps = (g("Shape", x, start=axis, end=axis + 1) for axis in map(plane.index, "BT"))
     # No default can be T or have B rows, so lengths are clamped and states are broadcast.
     default = np.array([2**31 - 1] if stack.lengths is None else stack.lengths, np.int32)
-    lengths = g.input("lengths", ["lengths_rows"], default)
+    lengths = g.input("lengths", ["lengths_rows"], None if "lengths" in stack.required else default)
     lengths = g("Min", lengths, g("Cast", steps, to=onnx.TensorProto.INT32))
     lengths = g("Expand", lengths, rows)
     shape = g("Concat", [count], rows, [hidden], axis=0)
+    defaults = [None if "state" in stack.required else state for state in stack.states]
     starts = [
         g("Expand", g.input(f"initial_{part}", [count, f"{part}_rows", hidden], state), shape)
-        for part, state in zip(parts, stack.states, strict=True)
+        for part, state in zip(parts, defaults, strict=True)
     ]
 
     if not stack.time_major:

@@ -30,7 +30,8 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> Any:
 
     The model is in float32, with free B and T. Its inputs are `x`, `lengths` (int32),
     `initial_h` and, for an LSTM, `initial_c`. All but `x` may be left out, and default to the
-    layer's own. Its outputs are `y`, `h` and, for an LSTM, `c`.
+    layer's own, unless the layer too refuses a call without them. Its outputs are `y`, `h` and,
+    for an LSTM, `c`.
 
     Args:
         layer: What the model computes.
@@ -45,7 +46,9 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> Any:
     with _extras.needs("to_onnx", "onnx"):
         from jaxrnn.convert import _onnx_writer
 
-    options, name = layer._options, layer._function.__name__
+    name, bound = layer._function.__name__, layer._options
+    required = [key for key in ("lengths", "state") if isinstance(bound.get(key), Undecided)]
+    options = {key: value for key, value in bound.items() if key not in required}
     if time_major is not None:
         _checks.flags("to_onnx", time_major=time_major)
     elif layout := options.get("time_major"):
@@ -64,7 +67,7 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> Any:
     stack = _arguments.read_params("to_onnx", layer.params, name)
     if stack.params[0][0].projection is not None:
         raise ValueError("to_onnx: the weights have a projection, which ONNX's LSTM does not have.")
-    states = _states(layer, stack)
+    states = _states(layer, stack, options.get("lengths"))
 
     operator = OPERATORS[name.upper()]
     attributes = _onnx_activations.write(operator, options, stack.directions)
@@ -91,21 +94,22 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> Any:
             merge=options.get("merge", "concat"),
             lengths=options.get("lengths"),
             states=states,
+            required=required,
             time_major=bool(time_major),
         )
     )
 
 
-def _states(layer: jaxrnn.Layer, stack: _arguments.Stack) -> list[np.ndarray]:
+def _states(layer: jaxrnn.Layer, stack: _arguments.Stack, bound: Any) -> list[np.ndarray]:
     """The default h and c, `[L*D, 1 or B, H]`, once a trial call has checked the whole layer."""
     state = jaxrnn.zero_state(stack.params, 1) if layer.state is None else layer.state
     parts = [np.asarray(part, np.float32) for part in jax.tree.leaves(state)]
     parts = [part[:, None] if part.ndim == 2 else part for part in parts]  # for an x with no batch
-    lengths = np.ravel(layer._options.get("lengths") or ())
+    lengths = np.ravel(bound or ())
     rows = max([*(part.shape[1] for part in parts if part.ndim == 3), len(lengths), 1])
     shape = (rows, int(lengths.max(initial=1)), stack.params[0][0].input.shape[0])
     given = parts if stack.layer == "lstm" else parts[0] if len(parts) == 1 else state
-    trial = {"dropout": 0.0, "time_major": False, "implementation": "xla"}
+    trial = {"dropout": 0.0, "time_major": False, "implementation": "xla", "lengths": bound}
     try:
         jax.eval_shape(lambda x: layer(x, given, **trial), jax.ShapeDtypeStruct(shape, np.float32))
     except ValueError as error:

@@ -184,12 +184,20 @@ def test_a_layer_of_tf_keras(monkeypatch):
     assert_same_bits(from_keras(layer), expected)
 
 
-def test_a_held_state_is_not_dropped_quietly():
-    layer = built(make(layers.SimpleRNN, stateful=True))
-    assert from_keras(layer).state is None
-    layer.states[0].assign(np.ones((3, 4)))
-    with pytest.warns(UserWarning, match="is stateful, and holds a state"):
-        from_keras(layer)
+@pytest.mark.parametrize(
+    "make_layer",
+    [
+        lambda: make(layers.SimpleRNN, stateful=True),
+        lambda: layers.Bidirectional(make(layers.LSTM, stateful=True)),
+    ],
+    ids=["SimpleRNN", "Bidirectional"],
+)
+def test_a_stateful_layer_carries_on_from_the_state_that_it_holds(make_layer):
+    original = built(make_layer())
+    assert from_keras(original).state is None
+    original(X)
+    layer = from_keras(original)
+    assert_agree(layer(X)[0], original(X)[0])
 
 
 def test_a_mixed_precision_policy_is_kept():

@@ -1,6 +1,7 @@
 """What surrounds an ONNX node: states and lengths that are stored, widened, sliced or computed."""
 
 import io
+import pickle
 import warnings
 
 import jax
@@ -13,6 +14,7 @@ from onnx_models import (
     HIDDEN,
     INPUTS,
     STEPS,
+    X,
     from_array,
     graph,
     helper,
@@ -23,7 +25,8 @@ from onnx_models import (
     run,
 )
 
-from jaxrnn.convert import from_onnx
+import jaxrnn
+from jaxrnn.convert import from_onnx, to_onnx
 
 WIDENED = ("expanded", "tiled", "added", "gathered", "filled", "zeros")
 STATES = ("absent", "constant", "input", "computed", *WIDENED)
@@ -111,14 +114,11 @@ def draw(seed, layout):
 def test_drawn_models_match_onnxruntime(seed):
     # onnxruntime has only layout 0, so it runs that twin of a model in layout 1.
     twin, directions, made = draw(seed, 0)
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        (layer,) = from_onnx(draw(seed, seed // 3 % 2)[0])
+    (layer,) = from_onnx(draw(seed, seed // 3 % 2)[0])
     states = {role: how for role, how in made.items() if role != "sequence_lens"}
     passed = {role for role, how in states.items() if how in ("input", "computed")}
     learned = set(states.values()) - {"input", "computed", "zeros"}
     assert (layer.state is not None) == bool(learned)
-    warned = {role for role in made if any(f"ts {role}" in str(w.message) for w in seen)}
-    assert warned == {role for role in passed if learned or states[role] == "computed"}
 
     batch = BATCH if "constant" in made.values() else 7
     x, lengths = normal(batch, STEPS, INPUTS), np.arange(batch, dtype=np.int32) % STEPS + 1
@@ -135,6 +135,11 @@ def test_drawn_models_match_onnxruntime(seed):
         state = [results.pop(role, part) for role, part in zip(roles, bound, strict=False)]
         state = state if len(state) == 2 else state[0]
     options = {"lengths": lengths} if made.get("sequence_lens") == "input" else {}
+    if passed and (learned or "computed" in states.values()):
+        with pytest.raises(ValueError, match="state is not given"):
+            layer(x, **options)
+    else:
+        jax.eval_shape(lambda: layer(x, **options))
     assert_agree(in_onnx_layout(*layer(x, state, **options)), list(results.values()))
 
 
@@ -198,25 +203,40 @@ def test_a_sparse_state():
     ],
     ids=["a_row_each", "sizes", "Where", "table", "Dropout", "unknown_operation", "If"],
 )
-def test_a_state_that_cannot_be_bound_is_named(make):
-    with pytest.warns(UserWarning, match="RNN node 'it': its initial_h.* starts from zeros"):
-        assert from_onnx(with_state(make, {"X": None, "lengths": ("B",)}))[0].state is None
+def test_a_state_that_cannot_be_bound_must_be_passed(make):
+    (layer,) = from_onnx(with_state(make, {"X": None, "lengths": ("B",)}))
+    assert layer.state is None
+    with pytest.raises(ValueError, match=r"state is not given.*RNN node 'it', whose initial_h"):
+        layer(X)
 
 
-def test_a_learned_start_of_a_loop_is_named():
+def test_a_learned_start_of_a_loop_must_be_passed():
     node, arrays = recurrent("RNN", "initial_h")
     arrays["start"] = arrays.pop("initial_h")
     body = graph([node], inputs=("step", "go", "initial_h"))
-    with pytest.warns(UserWarning, match="its initial_h"):
-        from_onnx(model([helper.make_node("Loop", ["X", "", "start"], ["Z"], body=body)], arrays))
+    loop = helper.make_node("Loop", ["X", "", "start"], ["Z"], body=body)
+    (layer,) = from_onnx(model([loop], arrays))
+    with pytest.raises(ValueError, match=r"state is not given.*whose initial_h"):
+        pickle.loads(pickle.dumps(jax.jit(lambda layer: layer)(layer)))(X)
+    start, exported = arrays["start"], to_onnx(layer)
+    assert_agree(layer(X, start), jaxrnn.rnn(layer.params, X, start))
+    assert_agree(run(exported, {"x": X, "initial_h": start}), list(layer(X, start)))
+    with pytest.raises(ValueError, match="initial_h"):
+        run(exported, {"x": X})
 
 
-def test_lengths_that_follow_the_shapes_are_named():
+def test_lengths_that_follow_the_shapes_must_be_passed():
     op = Builder()
     lengths = op("Expand", np.int32([2]), op.size(1))
     whole = op.around(*recurrent("RNN", "sequence_lens"), FREE, sequence_lens=lengths)
-    with pytest.warns(UserWarning, match="its sequence_lens.* pass it as lengths"):
-        from_onnx(whole)
+    (layer,) = from_onnx(whole)
+    with pytest.raises(ValueError, match=r"lengths is not given.*whose sequence_lens"):
+        layer(X)
+    assert_agree(layer(X, lengths=None), jaxrnn.rnn(layer.params, X))
+    given, exported = {"lengths": np.full(len(X), 2, np.int32)}, to_onnx(layer)
+    assert_agree(run(exported, {"x": X} | given), list(layer(X, **given)))
+    with pytest.raises(ValueError, match="lengths"):
+        run(exported, {"x": X})
 
 
 def exported(module, dynamo):

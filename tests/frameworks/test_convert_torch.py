@@ -56,7 +56,7 @@ def test_a_module_there_and_back(make):
 def test_a_time_major_module_takes_no_batch_until_the_layout_is_given():
     module, steps_first = nn.LSTM(7, 4), X.swapaxes(0, 1)
     layer = from_torch(module)
-    with pytest.raises(ValueError, match=r"\(5, 3, 7\).*batch_first=False.*time_major=True"):
+    with pytest.raises(ValueError, match=r"not given.*batch_first=False.*time_major=True"):
         layer(steps_first)
     assert to_torch(layer).keys() == module.state_dict().keys()
 
