@@ -1,7 +1,5 @@
 # jaxrnn._cuda and jaxrnn._rocm, which differ in their driver and in the handlers that only CUDA
-# has. Their kernels compile at run time, so JAXRNN_GPU and JAXRNN_GPU_ARCHS, which scripts may
-# still pass, change nothing.
-set(unused "${JAXRNN_GPU}${JAXRNN_GPU_ARCHS}")
+# has. Their kernels compile at run time, so one build serves every card.
 
 include("${CMAKE_CURRENT_LIST_DIR}/gpu_runtime.cmake")
 

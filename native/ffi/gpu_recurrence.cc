@@ -4,6 +4,7 @@
 #include "ffi/gpu_stages.h"
 #include "ffi/recurrence.h"
 #include "ffi/targets.h"
+#include "gpu/alignment.h"
 #include "gpu/compile/memo.h"
 #include "gpu/device_query.h"
 #include "gpu/recurrence.h"
@@ -18,16 +19,21 @@ struct Prepared {
 };
 
 // All that a plan and its source text depend on. `restrict_devices` can change the device.
-auto key_of(const Problem& p, int ordinal, const Device& d) {
+auto key_of(const Problem& p, int ordinal, const Device& d, gpu::Misaligned misaligned) {
   return std::tuple(p.program, p.steps, p.batch, p.hidden, p.groups, p.dtype, p.exact, p.directions,
                     p.time_major, p.reverse, p.inference, p.ragged, p.features, ordinal,
                     d.multiprocessors, d.shared_bytes, d.tensor_cores, d.cooperative, d.warpgroups,
-                    d.roles_apart, d.clusters, d.only, d.barred);
+                    d.roles_apart, d.clusters, d.only, d.barred, misaligned.sequences,
+                    misaligned.weights);
 }
 
-Failure prepare(const Problem& p, int ordinal, const Device& device, const Prepared*& prepared) {
-  static auto& known = *new gpu::Memo<decltype(key_of(p, ordinal, device)), Prepared>;
-  return known.get(key_of(p, ordinal, device), prepared, [&](Prepared& made) {
+Failure prepare(const Problem& p, int ordinal, const Device& device, gpu::Misaligned misaligned,
+                const Prepared*& prepared) {
+  static auto& known = *new gpu::Memo<decltype(key_of(p, ordinal, device, misaligned)), Prepared>;
+  const auto load = [&](const GpuPlan& plan, const gpu::Module*& module) {
+    return gpu::load_module(ordinal, gpu::variant_source(p, plan, device, misaligned), module);
+  };
+  return known.get(key_of(p, ordinal, device, misaligned), prepared, [&](Prepared& made) {
     made.plan = plan_gpu(p, device);
     if (p.features && !std::holds_alternative<TensorPlan>(made.plan))
       return Failure(
@@ -35,15 +41,14 @@ Failure prepare(const Problem& p, int ordinal, const Device& device, const Prepa
           "default device.");
     if (const auto plan = plan_spare(p, device, made.plan)) {
       made.spare = {*plan, nullptr};
-      if (Failure failure =
-              gpu::load_module(ordinal, kernel_source(p, *plan, device), made.spare->module))
-        return failure;
+      if (Failure failure = load(*plan, made.spare->module)) return failure;
     }
-    return gpu::load_module(ordinal, kernel_source(p, made.plan, device), made.module);
+    return load(made.plan, made.module);
   });
 }
 
-// This stage knows no device. If the guess is wrong, or anything fails, a later stage sees to it.
+// This stage knows no device and no addresses. If its guess is wrong, or anything fails, a later
+// stage sees to it.
 ffi::Error instantiate(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attrs) {
   const std::optional<Problem> p = problem_from_attributes(attrs);
   const std::optional<int> ordinal = gpu::driver::device_in_use();
@@ -68,7 +73,8 @@ ffi::Error handle(int32_t ordinal, gpu::Stream stream, ffi::RemainingArgs args,
     Device device;
     const Prepared* prepared = nullptr;
     if (Failure failure = gpu::describe_device(ordinal, device)) return failure;
-    if (Failure failure = prepare(p, ordinal, device, prepared); failure || !kLaunch)
+    const gpu::Misaligned misaligned = gpu::find_misaligned(p, call->arrays);
+    if (Failure failure = prepare(p, ordinal, device, misaligned, prepared); failure || !kLaunch)
       return failure;
     p.ragged &= pays_for_ordering(prepared->plan);
     return gpu::launch_recurrence(*prepared->module, p, prepared->plan, device, call->arrays,

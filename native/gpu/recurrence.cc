@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "gpu/alignment.h"
+
 namespace jaxrnn::gpu {
 namespace {
 
@@ -100,6 +102,9 @@ Failure launch_recurrence(const Module& module, const Problem& p, const GpuPlan&
                           const Device& device, const Arrays& arrays, Stream stream,
                           const std::optional<Spare>& spare) {
   const auto* tensor = std::get_if<TensorPlan>(&plan);
+  if (tensor || std::get<PortablePlan>(plan).kind != PortableKind::kPointwise) {
+    if (Failure failure = check_workspace(arrays.workspace)) return failure;
+  }
   if (!tensor) return launch_portable(module, {p, std::get<PortablePlan>(plan), arrays}, stream);
   const TensorLaunch call{p, *tensor, arrays.workspace, nullptr, 0, 0, arrays};
   if (arrays.lengths && orders_rows(p, *tensor, spare.has_value()))

@@ -13,7 +13,7 @@ struct Spare {
   const Module* module;
 };
 
-// `module` is that of `kernel_source(p, plan, device)`.
+// `module` is that of `variant_source` for this plan and these arrays.
 Failure launch_recurrence(const Module& module, const Problem& p, const GpuPlan& plan,
                           const Device& device, const Arrays& arrays, Stream stream,
                           const std::optional<Spare>& spare = {});

@@ -32,6 +32,7 @@ class Array {
   void* data() { return bytes_.empty() ? nullptr : bytes_.data(); }
   int64_t size() const { return bytes_.size() / item_; }
   size_t bytes() const { return bytes_.size(); }
+  size_t item_bytes() const { return item_; }
   bool same_bits(const Array& other) const { return bytes_ == other.bytes_; }
 
   void poison(int64_t first, int64_t count, int byte = 0xff) {

@@ -18,6 +18,9 @@ constexpr Sizes kSizes[] = {
     {2, 1, 8, 30, 5, 63},    {1, 1, 2, 0, 2, 5},       {1, 1, 0, 4, 2, 0},
 };
 
+// Rows that aligned arrays would move 16 bytes at a time, with two levels of sums.
+constexpr Sizes kWholeVectors = {2, 2, 5, 19, 8, 900};
+
 std::mt19937 random_bits;
 
 int draw(int least, int most) { return std::uniform_int_distribution(least, most)(random_bits); }
@@ -79,10 +82,10 @@ void check(Dtype dtype, const Sizes& s, Memory& memory, const Expander& run,
                 s.total,
                 s.width * size_of(dtype),
                 dtype,
-                {place(repeats), false},
-                {s.sequences ? place(offsets) : nullptr, false},
-                memory.place(input.data(), input.bytes()),
-                memory.place(output.data(), output.bytes()),
+                {memory.place_array(repeats), false},
+                {s.sequences ? memory.place_array(offsets) : nullptr, false},
+                memory.place_array(input),
+                memory.place_array(output),
                 place(starts),
                 nullptr};
     std::vector<uint8_t> scratch(gpu_scratch_bytes(e, gradient), 0xff);
@@ -102,6 +105,8 @@ std::vector<std::string> check_expansions(Dtype dtype, Memory& memory, const Exp
   random_bits.seed(static_cast<int>(dtype));
   std::vector<std::string> faults;
   for (const Sizes& sizes : kSizes) check(dtype, sizes, memory, run, faults);
+  SlicedMemory sliced(memory);
+  check(dtype, kWholeVectors, sliced, run, faults);
   return faults;
 }
 

@@ -108,14 +108,13 @@ Results run_pass(const Backend& backend, const Problem& p, Operands in, bool in_
   std::copy_n(in.inputs.begin(), shared, out.outputs.begin());
   fill_padding(p, in, p.program->outputs, out.outputs, shared, 0);
 
-  const auto place = [&](Array& a) { return backend.memory.place(a.data(), a.bytes()); };
+  const auto place = [&](Array& a) { return backend.memory.place_array(a); };
   const auto place_all = [&](std::vector<Array>& arrays, auto* pointers) {
     std::transform(arrays.begin(), arrays.end(), pointers, place);
   };
   Arrays a{};
   place_all(in.recurrent, a.recurrent), a.vectors = place(in.vectors), a.totals = place(out.totals);
-  a.lengths = static_cast<int32_t*>(
-      backend.memory.place(in.lengths.data(), in.lengths.size() * sizeof(int32_t)));
+  a.lengths = backend.memory.place_array(in.lengths);
   place_all(in.initial, a.initial), place_all(in.inputs, a.inputs);
   place_all(out.final, a.final), place_all(out.outputs, a.outputs);
   std::copy_n(a.outputs, shared, a.inputs);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gpu/alignment.h"
 #include "gpu/expand/calls.h"
 
 namespace jaxrnn::gpu {
@@ -22,6 +23,8 @@ int widest_access(const Expansion& e) {
 
 // Fills `e.starts` and the notes.
 Failure launch_find_starts(const Module& module, const Expansion& e, Stream stream) {
+  if (Failure failure = check_workspace(e.starts)) return failure;
+  if (Failure failure = check_workspace(e.scratch)) return failure;
   const int64_t sequences = std::max<int64_t>(e.sequences, 1);
   const int64_t size = round_up(ceil_div(sequences, kScanChunks), kScanPiece);
   const ScanCall call{e, {ceil_div(sequences, size), size}};

@@ -1,6 +1,7 @@
 // A cell thread's loads and stores in the sequences.
 #pragma once
 
+#include "gpu/tensor/alignment.cuh"
 #include "gpu/tensor/team.cuh"
 
 namespace jaxrnn::gpu {
@@ -34,7 +35,7 @@ JAXRNN_DEVICE void store_run(void* pointer, Value value) {
 template <class T>
 class Sequences {
   using Cell = typename T::Cell;
-  static constexpr int kWidth = T::kWidth, kRun = kRunOf<T>;
+  static constexpr int kWidth = T::kWidth, kRun = kAlignedSequences ? kRunOf<T> : 1;
   // Eight lanes or more share a sector of each input, so each of eight prefetches a different one.
   static constexpr int kPrefetches = ceil_div(Cell::kSlots, 8);
 

@@ -9,10 +9,12 @@
 
 namespace jaxrnn {
 
-// It cuts a pass up for `threads`, misaligns the workspace, and runs the tasks in reverse.
+// It cuts a pass up for `threads`, misaligns the workspace, and runs the tasks in reverse. With
+// several threads, the arrays are slices.
 inline Backend cpu_backend(const cpu::InstructionSet& set, int threads) {
   static Memory host;
-  return {host, [&set, threads](const Problem& p, Arrays arrays) {
+  static SlicedMemory sliced(host);
+  return {threads > 1 ? sliced : host, [&set, threads](const Problem& p, Arrays arrays) {
             std::vector<uint8_t> workspace(cpu_workspace(p).bytes(p) + 1, 0xff);
             arrays.workspace = workspace.data() + 1;
             const cpu::Recurrence recurrence(p, arrays, set.kernels(p.dtype), threads);

@@ -5,6 +5,7 @@
 #include "checks.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/matmul.h"
+#include "placement.h"
 
 namespace jaxrnn {
 namespace {
@@ -39,26 +40,30 @@ int check(const cpu::MatmulShape& s) {
   Array a(s.dtype, groups * s.rows * s.depth, 1, random);
   Array b(s.dtype, groups * s.depth * s.columns, 1, random);
   const Array expected = expected_product(s, a, b);
+  Memory host;
+  SlicedMemory sliced(host);
   int failures = 0;
   for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
     if (!set.supported) continue;
-    const auto run = [&](int threads) {
+    const auto run = [&](int threads, Memory& memory) {
       Array out(s.dtype, expected.size());
       const cpu::Matmul matmul(s, set.kernels(s.dtype), threads);
-      for (int64_t task = matmul.tasks(); task-- > 0;)
-        matmul.run(a.data(), b.data(), out.data(), task);
+      void *left = memory.place_array(a), *right = memory.place_array(b),
+           *product = memory.place_array(out);
+      for (int64_t task = matmul.tasks(); task-- > 0;) matmul.run(left, right, product, task);
+      memory.fetch();
       return out;
     };
-    const Array out = run(1);
+    const Array out = run(1, host);
     const double error = relative_error(out, expected);
-    const bool repeats = out.same_bits(run(7));
+    const bool repeats = out.same_bits(run(7, sliced));
     if (error <= tolerance_of(s.dtype) && repeats) continue;
     ++failures;
     std::printf(
         "%s, dtype %d, %d by %d by %d, transposed %d and %d: the product has error %.2g%s\n",
         set.name, static_cast<int>(s.dtype), static_cast<int>(s.rows), static_cast<int>(s.depth),
         static_cast<int>(s.columns), s.transposed_a, s.transposed_b, error,
-        repeats ? "" : ", and other bits on seven threads");
+        repeats ? "" : ", and other bits from slices on seven threads");
   }
   return failures;
 }

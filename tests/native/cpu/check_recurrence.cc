@@ -36,7 +36,8 @@ int check_features(const TestCell& cell, const Call& call, int features) {
     const auto run = [&](int threads) {
       const Backend backend = cpu_backend(set, threads);
       const auto with_factors = [&](const Problem&, Arrays arrays) {
-        arrays.inputs[0] = f.x.data(), arrays.input_weights = f.weights.data();
+        arrays.inputs[0] = backend.memory.place_array(f.x);
+        arrays.input_weights = backend.memory.place_array(f.weights);
         backend.run(p, arrays);
       };
       return run_pass({backend.memory, with_factors}, p, in, false);

@@ -8,7 +8,8 @@ add_library(machine OBJECT machine.cc async.cc tensor_cores.cc)
 target_compile_options(machine PRIVATE -O2 -fno-strict-aliasing)
 target_link_libraries(machine PRIVATE warnings)
 
-add_executable(check_gpu ${gpu_checks} card.cc "${NATIVE}/gpu/recurrence.cc"
+add_executable(check_gpu ${gpu_checks} card.cc "${NATIVE}/gpu/alignment.cc"
+                         "${NATIVE}/gpu/recurrence.cc"
                          "${NATIVE}/gpu/expand/expand.cc" "${NATIVE}/gpu/to_half/to_half.cc")
 target_compile_definitions(check_gpu PRIVATE COMPILER="${CMAKE_CXX_COMPILER}"
                                              BUILD_FOLDER="${PROJECT_BINARY_DIR}")
@@ -37,5 +38,6 @@ endfunction()
 
 add_kernel_kind(portable -fsanitize=undefined)
 # All of UBSan would double the time to compile these.
-add_kernel_kind(tensor -fsanitize=bounds,shift,signed-integer-overflow,integer-divide-by-zero
+add_kernel_kind(tensor
+                -fsanitize=alignment,bounds,shift,signed-integer-overflow,integer-divide-by-zero
                 --param=asan-instrumentation-with-call-threshold=0)

@@ -13,4 +13,9 @@ Device open_card();
 // the kernels, reports their errors, and frees what was placed.
 Memory& card_memory();
 
+inline Memory& sliced_card_memory() {
+  static SlicedMemory sliced(card_memory());
+  return sliced;
+}
+
 }  // namespace jaxrnn

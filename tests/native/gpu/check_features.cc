@@ -11,15 +11,18 @@ Faults check(const Problem& p, const TensorPlan& plan, const Device& device, boo
   Factors f = draw_factors(p, in, random);
   const Results expected = evaluate(p, in);
   std::vector<uint8_t> workspace;
-  const auto run = [&](const Problem&, Arrays arrays) {
-    arrays.inputs[0] = card_memory().place(f.x.data(), f.x.bytes());
-    arrays.input_weights = card_memory().place(f.weights.data(), f.weights.bytes());
-    launch_on_card(p, plan, device, arrays, workspace);
+  const auto run_in = [&](Memory& memory) {
+    const auto run = [&](const Problem&, Arrays arrays) {
+      arrays.inputs[0] = memory.place_array(f.x);
+      arrays.input_weights = memory.place_array(f.weights);
+      launch_on_card(p, plan, device, arrays, workspace);
+    };
+    return run_pass({memory, run}, p, in, false);
   };
   Faults faults;
-  const Results results = run_pass({card_memory(), run}, p, in, false);
+  const Results results = run_in(card_memory());
   find_errors(p, results, expected, false, faults);
-  find_changes(p, results, run_pass({card_memory(), run}, p, in, false), faults);
+  find_changes(p, results, run_in(sliced_card_memory()), faults);
   return faults;
 }
 

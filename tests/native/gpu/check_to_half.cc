@@ -17,7 +17,7 @@ double value_of_half(uint16_t bits) {
 }
 
 // Rows of every magnitude, one of zeros, and some with numbers that are not finite.
-bool is_right(int sets, int rows, int width, bool with_factors) {
+bool is_right(int sets, int rows, int width, bool with_factors, Memory& memory) {
   std::mt19937 random(width);
   std::normal_distribution<float> normal;
   std::vector<float> input(sets * rows * width), factors(sets * width, 1), scales(sets * rows);
@@ -31,10 +31,7 @@ bool is_right(int sets, int rows, int width, bool with_factors) {
     for (float& factor : factors) factor = std::ldexp(1, random() % 16);
   }
 
-  Memory& memory = card_memory();
-  const auto placed = [&](auto& v) {
-    return static_cast<decltype(v.data())>(memory.place(v.data(), v.size() * sizeof v[0]));
-  };
+  const auto placed = [&](auto& v) { return memory.place_array(v); };
   const gpu::Module* module = nullptr;
   require(gpu::load_module(0, gpu::kToHalfSource, module));
   const float* by = with_factors ? placed(factors) : nullptr;
@@ -64,10 +61,12 @@ void add_to_half_jobs(Jobs& jobs) {
   jobs.push_back({"to_half", "rows of up to three pieces", [] {
                     Faults faults;
                     for (int width : {1, 4, 63, 260, 650, 1024, 2052, 4099, 8200, 17000}) {
-                      if (!is_right(1, width < 1000 ? 19 : 5, width, false) ||
-                          !is_right(2, 3, width, true))
+                      if (!is_right(1, width < 1000 ? 19 : 5, width, false, card_memory()) ||
+                          !is_right(2, 3, width, true, card_memory()))
                         faults.push_back("width " + std::to_string(width));
                     }
+                    if (!is_right(2, 3, 260, true, sliced_card_memory()))
+                      faults.push_back("slices");
                     return faults;
                   }});
 }

@@ -28,6 +28,7 @@ int main(int count, char** arguments) try {
   add_tensor_jobs(cells, device, stride, seed, jobs);
   add_feature_jobs(cells, device, stride, seed, jobs);
   add_ragged_jobs(cells, device, jobs);
+  add_sliced_jobs(cells, device, jobs);
   add_portable_jobs(cells, jobs);
   add_expand_jobs(jobs);
   add_to_half_jobs(jobs);

@@ -3,6 +3,7 @@
 // A column with no unit and a line with no row are left as they are, and spoil only their own sums.
 #pragma once
 
+#include "gpu/tensor/alignment.cuh"
 #include "gpu/tensor/streamed/link.cuh"
 
 namespace jaxrnn::gpu {
@@ -47,6 +48,7 @@ template <class T>
 class WeightCopies : Copiers<T> {
   using Copiers<T>::kCount, Copiers<T>::kStride, Copiers<T>::index;
   static constexpr bool kPacked = T::layout().packs();
+  static constexpr bool kAligned = kPacked || kAlignedWeights;
   static constexpr int kEach = T::layout().weight_stage_packets() / kCount;
   static constexpr uint32_t kStageStride = kPacked ? Slab<T>::kPackedStride : Slab<T>::kLyingStride;
   // Whether a thread's pieces lie as far apart as any other's.
@@ -79,8 +81,9 @@ class WeightCopies : Copiers<T> {
     const uint32_t target = target_ + slot * kBytes;
     const char* source = advanced(source_, stage, 2 * kStageStride);
     for_each<kEach>([&](int n) {
-      copy_async_if(stage < stages_ && columns_ >> n & 1, target + n * kStride,
-                    source + 2 * static_cast<int64_t>(distances_[n]));
+      copy_elements_if<typename T::Operand, kPacketBytes, kAligned>(
+          stage < stages_ && columns_ >> n & 1, target + n * kStride,
+          source + 2 * static_cast<int64_t>(distances_[n]));
     });
     // Past the depth, the operand is zeros too.
     if (stage >= stages_ && stage < Slab<T>::kStages)

@@ -1,6 +1,7 @@
 // Rewrites the weights that a streamed shape cannot read as they lie. One block packs one slab.
 #pragma once
 
+#include "gpu/tensor/alignment.cuh"
 #include "gpu/tensor/streamed/slab.cuh"
 
 namespace jaxrnn::gpu {
@@ -12,6 +13,7 @@ class SlabPacker {
   static constexpr int kEach = T::layout().weight_stage_packets() / kThreads,
                        kStagesAtOnce = StreamedLayout::kPackerThreads / kThreads;
   static constexpr int kTurns = ceil_div(Slab<T>::kStages, kStagesAtOnce);
+  static constexpr bool kReadsPackets = T::layout().regular() && kAlignedWeights;
 
  public:
   JAXRNN_DEVICE explicit SlabPacker(const TensorLaunch& call) : call_(call) {}
@@ -61,10 +63,7 @@ class SlabPacker {
   // several in flight at once.
   template <class Visit>
   JAXRNN_DEVICE void for_pieces(int turn, Visit visit) const {
-    constexpr int kAtOnce = !T::layout().regular() ? 1
-                            : kEach % 4 == 0       ? 4
-                            : kEach % 2 == 0       ? 2
-                                                   : kEach;
+    constexpr int kAtOnce = !kReadsPackets ? 1 : kEach % 4 == 0 ? 4 : kEach % 2 == 0 ? 2 : kEach;
     const uint32_t stage = turn * kStagesAtOnce + threadIdx.x / kThreads;
     const auto piece = [](int n) {
       return Piece<T>::template of<false, kThreads>(threadIdx.x % kThreads, n);
@@ -79,7 +78,7 @@ class SlabPacker {
 
   JAXRNN_DEVICE void load(Piece<T> piece, uint32_t stage, Values& values) const {
     const bool wanted = slab_.template has<false>(piece, stage);
-    if constexpr (T::layout().regular()) {
+    if constexpr (kReadsPackets) {
       constexpr int kInPacket = kPacketBytes / sizeof(Real), kInWord = kInPacket / 4;
       const Packet* first = reinterpret_cast<const Packet*>(
           Slab<T>::lying(call_.arrays, group_) +

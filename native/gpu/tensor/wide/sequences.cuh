@@ -4,6 +4,7 @@
 // each thread also *carries* pieces of one row between there and the areas.
 #pragma once
 
+#include "gpu/tensor/alignment.cuh"
 #include "gpu/tensor/wide/block.cuh"
 
 namespace jaxrnn::gpu {
@@ -117,8 +118,10 @@ class Carrier {
     Round::for_outputs(block_, round, [&](auto port, auto area) {
       char* to = area.global(arrays().outputs[port.array], position(round));
       for_pieces(port, area, [&](bool exists, int offset, uint32_t address) {
-        if (exists)
-          store_global_if(runs(round), to + offset, load_shared<Piece<decltype(area)>>(address));
+        using A = decltype(area);
+        if (!exists) return;
+        store_elements_if<typename A::Number>(runs(round), to + offset,
+                                              load_shared<Piece<A>>(address));
       });
     });
   }
@@ -132,7 +135,8 @@ class Carrier {
       Round::for_outputs(block_, 0, [&](auto port, auto area) {
         char* to = area.global(arrays().outputs[port.array], row.position(t));
         for_pieces(port, area, [&](bool exists, int offset, uint32_t) {
-          store_global_if(exists, to + offset, Piece<decltype(area)>{});
+          using A = decltype(area);
+          store_elements_if<typename A::Number>(exists, to + offset, Piece<A>{});
         });
       });
     }
@@ -162,7 +166,9 @@ class Carrier {
   JAXRNN_DEVICE void copy_in(uint32_t round) const {
     const auto copy = [&](auto port, auto area, const char* from) {
       for_pieces(port, area, [&](bool exists, int offset, uint32_t address) {
-        copy_async_if<decltype(area)::kPiece>(runs(round) && exists, address, from + offset);
+        using A = decltype(area);
+        copy_elements_if<typename A::Number, A::kPiece, kAlignedSequences>(runs(round) && exists,
+                                                                           address, from + offset);
       });
     };
     Round::for_inputs(block_, round, [&](auto port, auto area) {
