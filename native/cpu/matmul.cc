@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/flush_subnormals.h"
 #include "cpu/memory.h"
 #include "plan/cpu_plan.h"
 
@@ -56,7 +55,6 @@ Matmul::Matmul(const MatmulShape& s, const Kernels& kernels, int64_t threads)
 }
 
 void Matmul::run(const void* a, const void* b, void* out, int64_t task) const {
-  const FlushSubnormals flush;
   const int64_t size = size_of(s_.dtype), line = kCacheLine / size;
   const int64_t group = task / (row_blocks_ * column_blocks_);
   const Span rows = part_of(s_.rows, 1, row_blocks_, task / column_blocks_ % row_blocks_);

@@ -5,7 +5,6 @@
 #include <deque>
 #include <vector>
 
-#include "cpu/flush_subnormals.h"
 #include "cpu/interpreter.h"
 #include "cpu/memory.h"
 #include "program/program.h"
@@ -273,7 +272,6 @@ void Recurrence::run_steps(Tile& tile) const {
 }
 
 void Recurrence::run(int64_t task) const {
-  const FlushSubnormals flush;
   weights_.pack(task % tiles() / tasks_per_group_);
   if (task >= tiles()) return helpers_[task - tiles()].serve();
   Tile tile(*this, task);

@@ -32,6 +32,8 @@ inline int64_t useful_threads(const ffi::ThreadPool& pool, double nanoseconds) {
 // Calls `task(i)` for each i below `count`, on at most `threads` threads, the caller's included.
 // Nothing waits for the pool, which may be full of other callers, as it is under shard_map: the
 // caller takes tasks until none is left. `task` can outlive the handler, so it captures by value.
+// XLA runs the handler and each task in the program's floating-point mode, which flushes subnormal
+// numbers to zero unless `jax_cpu_flush_subnormals` is off. The kernels leave that mode as it is.
 template <class Task>
 ffi::Future run_tasks(ffi::ThreadPool& pool, int64_t threads, int64_t count, Task task) {
   threads = std::min(threads, count);

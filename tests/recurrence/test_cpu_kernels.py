@@ -186,12 +186,45 @@ def test_16_bit_values_convert_exactly_and_round_to_nearest_even(instruction_set
     np.testing.assert_array_equal(np.asarray(y[:, 0]).astype(np.float32), expected)
 
 
-def test_subnormal_states_are_flushed(instruction_set):
-    weights = jaxrnn.Weights(np.zeros((1, 1), np.float32), np.full((1, 1), 0.5, np.float32))
-    x, h0 = np.zeros((140, 1), np.float32), np.ones((1, 1), np.float32)
+@pytest.fixture(params=[True, False], ids=["flushed", "kept"])
+def flushes(request):
+    """Whether JAX is set to flush subnormal numbers to zero."""
+    option = "jax_cpu_flush_subnormals"
+    if request.param:
+        yield True
+    elif option not in jax.config.values:
+        pytest.skip(f"this JAX has no {option}")
+    else:
+        jax.config.update(option, False)
+        yield False
+        jax.config.update(option, True)
+
+
+def test_subnormal_states_follow_jax(instruction_set, flushes):
+    """There are enough rows for several threads."""
+    weights = jaxrnn.Weights(np.zeros((1, 16), np.float32), np.eye(16, dtype=np.float32) / 2)
+    x, h0 = np.zeros((200, 140, 1), np.float32), np.ones((1, 200, 16), np.float32)
     y, _ = jaxrnn.rnn(weights, x, h0, activation="relu", implementation="native")
     halves = 0.5 ** np.arange(1, 141)
-    np.testing.assert_array_equal(y[:, 0], np.where(halves < 2.0**-126, 0, halves))
+    expected = np.where(flushes & (halves < 2.0**-126), 0, halves)
+    np.testing.assert_array_equal(y, np.broadcast_to(expected[:, None], y.shape))
+
+
+def test_subnormal_products_follow_jax(instruction_set, flushes):
+    sizes = {"sets": 1, "directions": 1, "rows": 4000, "columns": 64, "depth": 64}
+    attributes = {name: np.int64(size) for name, size in sizes.items()}
+    call = jax.ffi.ffi_call("jaxrnn_matmul", jax.ShapeDtypeStruct((4000, 64), np.float32))
+    a, b = np.full((4000, 64), 2**-70, np.float32), np.eye(64, dtype=np.float32) * 2**-70
+    product = call(a, b, transposed_a=False, transposed_b=False, **attributes)
+    np.testing.assert_array_equal(product, 0 if flushes else 2.0**-140)
+
+
+def test_a_closed_gate_lets_nothing_through(instruction_set, flushes):
+    bias = np.array([-200, -200, 0, 0], np.float32)
+    weights = jaxrnn.Weights(np.zeros((1, 4), np.float32), np.zeros((1, 4), np.float32), bias)
+    state = jaxrnn.LSTMState(np.zeros((1, 1), np.float32), np.full((1, 1), 1e30, np.float32))
+    _, (_, c) = jaxrnn.lstm(weights, np.zeros((1, 1), np.float32), state, implementation="native")
+    assert c == 0
 
 
 DIGEST = """

@@ -16,7 +16,7 @@ struct Sloped {
 template <class T>
 struct ExpLimits;
 
-// exp(kLargest) is finite, and its reciprocal is subnormal, which the time loops flush to zero.
+// exp(kLargest) is finite, and its reciprocal is subnormal.
 template <>
 struct ExpLimits<float> {
   using Bits = Words;
@@ -38,7 +38,10 @@ class Activations {
   using Limits = ExpLimits<T>;
 
  public:
-  static JAXRNN_INLINE V sigmoid(V x) { return 1 / exp_plus(-x, 1); }
+  // A closed gate is exactly zero, also where subnormal numbers are not flushed.
+  static JAXRNN_INLINE V sigmoid(V x) {
+    return (x < -Limits::kLargest ? V{} : splat<V>(T(1))) / exp_plus(-x, 1);
+  }
 
   static JAXRNN_INLINE V tanh(V x) {
     const V e = exp_plus(x + x, -1, Limits::kLargest / 2);
