@@ -16,6 +16,10 @@ from helpers import *
 problem = make_problem(hidden=520, real="bfloat16")  # a cooperative launch
 arguments = (*problem.arguments, problem.cotangents)
 """
+IN_GRAPHS = (
+    "--xla_gpu_enable_command_buffer=+WHILE,+CONDITIONAL --xla_gpu_graph_min_graph_size=1 "
+    "--xla_gpu_autotune_level=0"
+)
 
 
 @pytest.fixture
@@ -25,10 +29,9 @@ def run(tmp_path):
     return lambda script, **more: python("-c", PREAMBLE + script, **usual | more).stdout
 
 
-def test_in_a_captured_loop_and_after_a_collective(run, tmp_path):
+def test_in_a_captured_loop(run, tmp_path):
     script = """
 from jax import lax
-from jax.sharding import PartitionSpec as P
 both = problem.with_gradients()
 def looped(turns, *arguments):
     nothing = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(both, *arguments))
@@ -40,6 +43,20 @@ graph = compile_with([FORWARD, BACKWARD], looped, 3, *arguments)
 first = jax.block_until_ready(graph(3, *arguments))
 assert_close(first, problem.expected(), problem.bound)
 
+for batch, hidden in [(2, 520), (150, 520), (3, 24), (40, 200)]:
+    make_problem(batch=batch, hidden=hidden, real="bfloat16").infer()
+assert_same_bits(graph(3, *arguments), first)
+"""
+    run(script, XLA_FLAGS=IN_GRAPHS)
+    assert {entry.suffix for entry in (tmp_path / "cache").iterdir()} == {".kernel"}
+
+
+def test_after_a_collective(run, tmp_path):
+    if jax.device_count() < 2:
+        pytest.skip("needs two GPUs: on one, a psum is no collective")
+    script = """
+from jax import lax
+from jax.sharding import PartitionSpec as P
 small = make_problem("gru", hidden=200)
 def after_a_sum(x):
     x = lax.psum(x[0], "devices")
@@ -49,13 +66,8 @@ shares[-1] = small.x
 mesh = jax.make_mesh(shares.shape[:1], ("devices",), (jax.sharding.AxisType.Auto,))
 sharded = jax.shard_map(after_a_sum, mesh=mesh, in_specs=P("devices"), out_specs=P())
 assert_close(run_with([FORWARD], sharded, shares), small.expected()[0], small.bound)
-
-for batch, hidden in [(2, 520), (150, 520), (3, 24), (40, 200)]:
-    make_problem(batch=batch, hidden=hidden, real="bfloat16").infer()
-assert_same_bits(graph(3, *arguments), first)
 """
-    flags = "--xla_gpu_enable_command_buffer=+WHILE,+CONDITIONAL --xla_gpu_graph_min_graph_size=1"
-    run(script, XLA_FLAGS=f"{flags} --xla_gpu_autotune_level=0")
+    run(script, XLA_FLAGS=IN_GRAPHS)
     assert {entry.suffix for entry in (tmp_path / "cache").iterdir()} == {".kernel"}
 
 
