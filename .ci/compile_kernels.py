@@ -1,6 +1,7 @@
 """Compiles the kernels of cells, and the small fixed ones, for many cards and with none at hand.
 
-On NVIDIA it is an error if a named cell spills, or if a packet does not move in one access.
+On NVIDIA it is an error if a packet does not move in one access, or if a named cell spills with
+NVRTC 13, for which the kernels are tuned.
 Every shape and pass is compiled for every card by every compiler, with the cells, types and hidden
 sizes taking turns. The streamed shapes, which differ only in their sizes, take turns too.
 """
@@ -25,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import jax
 from cards import CARDS, card
 from cells import NAMED, problem_of
-from kernel_shapes import DIRECT_SHAPES
+from kernel_shapes import BULK_SHAPE, DIRECT_SHAPES, STREAMED_SHAPES, WIDE_SHAPE
 
 from jaxrnn._runtime import native, toolchain
 
@@ -46,6 +47,8 @@ DTYPES = ("bfloat16", "float32", "float16", "float64")
 HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
 FEATURES = (8, 64, 24)
 STREAMED = "gpu/tensor/streamed/"
+# What NVRTC 12.1, the oldest that JAX accepts, and NVRTC 13 do not know.
+UNKNOWN_CARDS = {"libnvrtc.so.12": ("sm_100", "sm_120"), "libnvrtc.so.13": ("sm_60",)}
 
 
 class Job(NamedTuple):
@@ -111,11 +114,29 @@ def past_a_panel(device: dict[str, Any]) -> dict[str, str]:
     return sources
 
 
+def misaligned(device: dict[str, Any]) -> dict[str, str]:
+    """The variants for misaligned arrays, as native/gpu/alignment.cc writes them."""
+    macros = "#define JAXRNN_MISALIGNED_SEQUENCES\n#define JAXRNN_MISALIGNED_WEIGHTS\n"
+    cases = [
+        (WIDE_SHAPE, "bfloat16", 64, False),
+        (WIDE_SHAPE, "float32", 64, True),
+        (BULK_SHAPE, "float32", 256, True),
+        (STREAMED_SHAPES[2], "bfloat16", 256, True),
+        (DIRECT_SHAPES[0], "float16", 64, False),
+    ]
+    sources = {}
+    for shape, dtype, hidden, backward in cases if device["warpgroups"] else ():
+        problem = problem_of("gru", dtype, backward=backward, hidden=hidden, batch=256)
+        source = native.modules["plan"].sources(problem, device)[f"shape {shape}"]
+        sources[f"misaligned shape {shape} gru {dtype}"] = macros + source
+    return sources
+
+
 def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterator[Job]:
     expansions = list(native.modules["cuda"].expand_sources().items())
     for i, (architecture, library) in enumerate(itertools.product(architectures, libraries)):
-        if architecture == "sm_60" and library.endswith(".13"):
-            continue  # CUDA 13 begins at sm_75
+        if architecture in UNKNOWN_CARDS.get(Path(library).name, ()):
+            continue
         turn = random.Random(f"{architecture} {Path(library).name}")
         sources = recurrences(DEVICES[architecture], turn, every)
         sources |= past_a_panel(DEVICES[architecture])
@@ -123,8 +144,10 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
         sources |= expansions if all_types else [expansions[0], expansions[1 + i % 4]]
         if not architecture.startswith("gfx") and DEVICES[architecture]["tensor_cores"]:
             sources["to_half"] = native.modules["cuda"].to_half_source
-        yield from (Job(architecture, library, *entry) for entry in sources.items())
-        for entry in general(DEVICES[architecture], turn).items():
+        is_old = library.endswith("libnvrtc.so.12")
+        yield from (Job(architecture, library, *entry, is_old) for entry in sources.items())
+        spilling = general(DEVICES[architecture], turn) | misaligned(DEVICES[architecture])
+        for entry in spilling.items():
             yield Job(architecture, library, *entry, may_spill=True)
 
 

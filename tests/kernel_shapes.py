@@ -6,7 +6,8 @@ import pytest
 from jaxrnn._runtime import native as _native
 
 # As native/plan/tensor_shapes.h numbers them.
-WIDE_SHAPE, STREAMED_SHAPES, DIRECT_SHAPES = 13, [*range(14, 19)], [*range(19, 25)]
+BULK_SHAPE, WIDE_SHAPE = 12, 13
+STREAMED_SHAPES, DIRECT_SHAPES = [*range(14, 19)], [*range(19, 25)]
 NO_CLUSTERS = {"clusters": [0] * 17, "barred": STREAMED_SHAPES + DIRECT_SHAPES}
 NO_BULK = {**NO_CLUSTERS, "warpgroups": False}
 ONE_SMALL_TEAM = {**NO_BULK, "multiprocessors": 20}

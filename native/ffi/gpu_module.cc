@@ -62,7 +62,12 @@ nb::tuple compile(const nb::tuple& fields, const std::string& source,
   const gpu::Toolchain toolchain = to_toolchain(fields);
   gpu::Compiled compiled;
   bool hit = false;
-  run([&] { return gpu::build_image(toolchain, source, architecture, headers, compiled, hit); });
+  // This serves work on the kernels, so unlike a handler's error, its own ends with the whole log.
+  run([&] {
+    const Failure failure =
+        gpu::build_image(toolchain, source, architecture, headers, compiled, hit);
+    return failure && !compiled.log.empty() ? *failure + "\n" + compiled.log : failure;
+  });
   return nb::make_tuple(nb::bytes(compiled.image.data(), compiled.image.size()), compiled.log, hit);
 }
 

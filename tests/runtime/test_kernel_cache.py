@@ -1,6 +1,8 @@
 """The compiler and its cache on disk, which need no card."""
 
+import locale
 import os
+import re
 import shutil
 import stat
 import sys
@@ -208,11 +210,25 @@ def test_the_compiler_is_that_of_the_plugin(monkeypatch, major):
     assert toolchain.libraries.__wrapped__("cuda") == expected
 
 
-def test_an_error_in_the_source_shows_the_log_and_is_not_kept(build, tmp_path):
-    with pytest.raises(RuntimeError, match=r'(?s)cannot compile for sm_80 .*"nonsense"') as caught:
-        build("int x = nonsense;")
-    assert "pip install" not in str(caught.value)
+def test_an_error_in_the_source_is_short_has_the_fix_and_is_not_kept(build, tmp_path):
+    """A handler gives the first line alone. `compile_source` adds the whole log."""
+    with pytest.raises(RuntimeError) as caught:
+        build(f"#warning first\nint x = nonsense{'_' * 2000};\nint y = more;")
+    message, log = str(caught.value).split("\n", 1)
+    assert re.search(r'for sm_80 .*"nonsense.*pip install --upgrade.*implementation="xla"', message)
+    assert len(message) < 1000
+    assert '"more"' in log
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("major", [12, 13])
+def test_compiling_keeps_the_encoding_of_text_files(build, major):
+    """NVRTC 12.1 changes the locale of the thread that calls it."""
+    library, before = toolchain.nvrtc_libraries(major)[0], locale.getencoding()
+    if not os.path.isabs(library):
+        pytest.skip(f"needs pip's NVRTC {major}")
+    build(library=library)
+    assert locale.getencoding() == before
 
 
 def test_a_spill_shows_in_the_log(build):

@@ -1,5 +1,7 @@
 #include "gpu/compile/compiler.h"
 
+#include <locale.h>
+
 #include <filesystem>
 #include <mutex>
 
@@ -10,6 +12,23 @@
 namespace jaxrnn::gpu {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+constexpr char kIfItPersists[] =
+    ". If the newest compiler fails too, this is a bug in jaxrnn: pass implementation=\"xla\", and "
+    "report it";
+
+// The first line of a log that reports an error. The rest can be pages of template arguments.
+std::string first_error(const std::string& log) {
+  constexpr size_t kLongest = 240;
+  const size_t word = log.find("error");
+  const size_t start = word == log.npos ? 0 : log.rfind('\n', word) + 1;
+  const std::string line = log.substr(start, log.find('\n', start) - start);
+  return line.size() > kLongest ? line.substr(0, kLongest) + "..." : line;
+}
+
+}  // namespace
 
 Failure Compiler::find(const std::vector<std::string>& libraries, const std::string& advice,
                        const Compiler*& compiler) {
@@ -78,6 +97,8 @@ Failure Compiler::compile(const std::string& source, const std::string& architec
   std::unique_lock lock(one_at_a_time, std::defer_lock);
   if (!driver::dialect().concurrent) lock.lock();
 
+  // NVRTC 12.1 leaves this thread in the "C" locale, in which Python opens text files as ASCII.
+  const locale_t locale = uselocale(nullptr);
   void* program = nullptr;
   const auto fetch = [&](auto get_size, auto get, std::string& text) {
     size_t size = 0;
@@ -94,10 +115,11 @@ Failure Compiler::compile(const std::string& source, const std::string& architec
     if (!status) status = fetch(GetCodeSize, GetCode, compiled.image);
     DestroyProgram(&program);
   }
+  uselocale(locale);
   if (!status) return {};
   return title + " cannot compile for " + architecture + " (" +
-         (compiled.log.empty() ? GetErrorString(status) : compiled.log) + ")" +
-         (status == kErrorInSource ? "" : ". " + advice_);
+         (compiled.log.empty() ? GetErrorString(status) : first_error(compiled.log)) + "). " +
+         advice_ + (status == kErrorInSource ? kIfItPersists : "");
 }
 
 }  // namespace jaxrnn::gpu

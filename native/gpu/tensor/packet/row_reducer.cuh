@@ -16,6 +16,8 @@ struct RowReducer {
   static JAXRNN_DEVICE void open(const T&) {}
   template <int kPhase>
   static JAXRNN_DEVICE void stand_by(const T&) {}
+  template <int kSegment>
+  JAXRNN_DEVICE void reduce(const Sequences<T>&, Work<typename T::Cell> (&)[T::kWidth]) {}
 };
 
 template <class T>
@@ -161,10 +163,7 @@ JAXRNN_DEVICE void run_phase(RowReducer<T>& reducer, const Sequences<T>& units,
                                                                  works[i]);
         });
       },
-      [&](auto segment) {
-        if constexpr (T::Cell::sizes().reductions > 0)
-          reducer.template reduce<decltype(segment)::value>(units, works);
-      });
+      [&](auto segment) { reducer.template reduce<decltype(segment)::value>(units, works); });
 }
 
 }  // namespace jaxrnn::gpu
