@@ -56,10 +56,11 @@ def _bottleneck(products, gates, states, inputs):
 
 
 def _filter(products, gates, states, inputs):
-    """No product."""
+    """No product. It rounds only an input, so that a kernel and float64 break every tie alike."""
     (u, v), (rate, x, done, locked) = states, inputs
     v = jnp.where(done, locked, v) + sigmoid(rate) * (tanh(x) - v)
-    return [0.5 * u + v * x, v], [u]
+    rounded = jax.lax.stop_gradient(jax.lax.reduce_precision(x, exponent_bits=11, mantissa_bits=2))
+    return [0.5 * u + v * x + 0.5 * rounded, v], [u]
 
 
 def _balanced(products, gates, states, inputs):
