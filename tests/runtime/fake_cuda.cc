@@ -4,6 +4,7 @@
 //   FAKE_SM     the cards' architecture
 //   FAKE_MPS    1: they are shared by MPS
 //   FAKE_BUSY   how many counts of clusters fail before they succeed
+//   FAKE_SLICE  1: a call executes with its first operand 2 bytes further on; 2: its workspace
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -162,7 +163,13 @@ static XLA_FFI_Error* drive(int target, XLA_FFI_CallFrame* given) {
   if (XLA_FFI_Error* error = handlers[target][0](&frame)) return error;
   dprintf(1, "initialized\n");
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  const int slice = setting("FAKE_SLICE");
+  void* const moved = slice == 2 ? frame.rets.rets[frame.rets.size - 1] : frame.args.args[0];
+  void*& address = static_cast<XLA_FFI_Buffer*>(moved)->data;
+  void* const usual = address;
+  if (slice) address = static_cast<char*>(usual) + 2;
   XLA_FFI_Error* error = handlers[target][1](&frame);
+  address = usual;
   dprintf(1, contexts.empty() && capture_mode == 0 ? "executed\n" : "left the thread changed\n");
   return error;
 }

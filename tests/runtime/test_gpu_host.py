@@ -140,6 +140,26 @@ except (ValueError, RuntimeError) as error:
     assert "compiled for another kind of GPU" in output
 
 
+def test_a_misaligned_operand_loads_a_variant_once_and_keeps_the_launches(on_fake):
+    output = on_fake("""
+params, x = jaxrnn.init_rnn(jax.random.key(0), 8, 32), np.ones((4096, 2, 8), "f4")
+program = jax.jit(lambda x: jaxrnn.rnn(params, x, implementation="native")).lower(x).compile()
+for moved in "01102":
+    print("call")
+    os.environ["FAKE_SLICE"] = moved
+    try:
+        jax.block_until_ready(program(x))
+    except (ValueError, RuntimeError) as error:
+        print(error)
+""")
+    _, *calls, refused = output.split("call\n")
+    assert [call.count("load\n") for call in calls] == [1, 1, 0, 0]
+    (launches,) = {tuple(re.findall("launch .*", call)) for call in calls}
+    assert launches[-1].startswith("launch tensor_forward")
+    assert "the workspace's address is not a multiple of 16 bytes" in refused
+    assert "launch" not in refused
+
+
 @pytest.mark.parametrize("shared", [0, 1])
 def test_under_mps_the_recurrence_stays_out_of_graphs(on_fake, shared):
     traits = dict(re.findall(r"traits (\d) (\d)", on_fake("jax.devices()", FAKE_MPS=shared)))
