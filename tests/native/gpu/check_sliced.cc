@@ -17,6 +17,7 @@ struct Trial {
 // check_features.cc has the wide kernel that forms x·W itself.
 constexpr Trial kTrials[] = {
     {"gru", Dtype::kBfloat16, /*wide*/ 13, 1, {1, 2, 19, 6, 40, true, false, true, true}},
+    {"tanh", Dtype::kFloat32, /*wide*/ 13, 1, {2, 1, 5, 6, 72, false, true, true, true}},
     {"gru", Dtype::kFloat32, /*bulk*/ 12, 1, {1, 1, 5, 3, 136, false, false, true, true}},
     {"tanh", Dtype::kFloat16, /*streamed*/ 16, 1, {1, 2, 5, 3, 264, false, false, true, true}},
     {"tanh", Dtype::kBfloat16, /*direct*/ 19, 1, {1, 1, 3, 5, 48, false, true, true, true}},
