@@ -144,19 +144,25 @@ def _problem(cell: Cell, sizes: tuple[int, ...], dtype: str, _: Size, d: Draw) -
     return fn, ((weights, d.normal(T, *shape(cell.x))), starts)
 
 
-def _is_quick(cell: Cell, size: Size, T: int, B: int, H: int) -> bool:
-    width = H if "bhh" in cell.states else 16 if "w" in cell.weights else 1
-    numbers = B * H * max(T * width, H * ("bhh" in cell.weights))
-    products = T * max(B, 4) * H * H * width * bool(cell.weights)
-    return numbers <= pick(size, 3e6, 6e7) and products <= pick(size, 3e8, 2e11)
+def _fitting(cell: Cell, numbers: range, products: float) -> list[tuple[int, ...]]:
+    """The sizes at which the largest array has so many numbers, and the multiplications are few."""
+
+    def fits(T: int, B: int, H: int) -> bool:
+        width = H if "bhh" in cell.states else 16 if "w" in cell.weights else 1
+        largest = B * H * max(T * width, H * ("bhh" in cell.weights))
+        return largest in numbers and T * max(B, 4) * H * H * width * bool(cell.weights) <= products
+
+    return [sizes for sizes in itertools.product(_STEPS, _ROWS, _UNITS) if fits(*sizes)]
 
 
 def table(size: Size, seed: int = 0) -> Table:
-    """Each cell at a few sizes. One case in seven is in float64."""
-    found, rng = Table(), random.Random(seed)
+    """Each cell at a few sizes, of which the first is in float64 and the last is large."""
+    found, rng, rng_of_large = Table(), random.Random(seed), random.Random(seed)
+    most, products = pick(size, (3 * 10**6, 3e8), (6 * 10**7, 2e11))
     for name, cell in CELLS.items():
-        quick = [s for s in itertools.product(_STEPS, _ROWS, _UNITS) if _is_quick(cell, size, *s)]
-        for k, sizes in enumerate(rng.sample(quick, SIZES_PER_CELL)):
+        usual = rng.sample(_fitting(cell, range(most + 1), products), SIZES_PER_CELL)
+        large = rng_of_large.choice(_fitting(cell, range(most + 1, 6 * most), 5 * products))
+        for k, sizes in enumerate([*usual, large]):
             dtype = "float32" if k else "float64"
             make = functools.partial(_problem, cell, sizes, dtype)
             found[f"{name}:{'x'.join(map(str, sizes))}:{dtype}"] = Case(make, float64=not k)

@@ -77,7 +77,7 @@ def _only_reshapes(eqn: JaxprEqn) -> bool:
     operand, result = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
     if name == "transpose":
         order = [axis for axis in eqn.params["permutation"] if operand.shape[axis] != 1]
-        return order == sorted(order) or len(order) == 2  # a product takes a matrix either way
+        return order == sorted(order) or operand.ndim == 2  # a product takes a matrix either way
     return (operand.size, operand.dtype) == (result.size, result.dtype)
 
 

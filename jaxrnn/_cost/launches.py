@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jaxrnn._cost import fusion, rates
@@ -16,6 +17,7 @@ _DRAW_COPIES = 4  # of its result that a random draw takes
 _LIBRARY_REDUCTION = 4096  # elements, from which a CPU calls a library for it
 _TINY_SIDE = 16  # of a product that a CPU compiles as a loop
 _SHORT_ROW = 8
+_CACHED_SHUFFLE = 2**20  # bytes
 
 
 def library_cost(eqn: JaxprEqn, machine: Machine) -> Cost:
@@ -52,6 +54,10 @@ def _multiply_add(eqn: JaxprEqn, machine: Machine) -> float:
     return parts * (6 if dtype.itemsize > (2 if exact else 4) else dtype.itemsize / 4)
 
 
+def _shuffle(aval: ShapedArray) -> str:
+    return "shuffled" if local_bytes(aval) <= _CACHED_SHUFFLE else "far_shuffled"
+
+
 def _product(eqn: JaxprEqn, machine: Machine) -> Cost:
     cost, operands = Cost(), list(map(type_of, eqn.invars))
     matrices, rows, depth, columns = fusion.product_sizes(eqn)
@@ -66,10 +72,16 @@ def _product(eqn: JaxprEqn, machine: Machine) -> Cost:
     for aval, summed, batched in zip(operands, *eqn.params["dimension_numbers"], strict=True):
         roles = [(i not in batched) + (i in summed) for i, n in enumerate(aval.shape) if n != 1]
         turned = roles == sorted(roles, key=(0, 2, 1).index)
-        if roles != sorted(roles) and not (turned and (not machine.is_cpu or roles.count(2) < 2)):
-            cost.work["shuffled"] += local_size(aval)
+        if roles != sorted(roles) and not (turned and (not machine.is_cpu or len(summed) < 2)):
+            cost.work[_shuffle(aval)] += local_size(aval)
             cost.peak += local_bytes(aval)
     return cost
+
+
+def _keeps_last_axis(reduction: JaxprEqn) -> bool:
+    shape = type_of(reduction.invars[0]).shape
+    last = max((axis for axis, size in enumerate(shape) if size != 1), default=0)
+    return last not in reduction.params.get("axes", [last])
 
 
 def _add_arithmetic(work: Work, op: Op, pieced: bool) -> None:
@@ -80,10 +92,11 @@ def _add_arithmetic(work: Work, op: Op, pieced: bool) -> None:
         work["reduced"] += count
         work["small_reduced"] += count * (count < _LIBRARY_REDUCTION)
         work["reduced_row"] += local_size(result)
+        work["reduced_across"] += count * _keeps_last_axis(op.eqn)
     elif op.name == "transpose" and op.eqn.params["permutation"][-1] == result.ndim - 1:
         work["cheap"] += count  # whole rows move
     elif op.name in fusion.SHUFFLES or op.name.startswith("scatter"):
-        work["shuffled"] += count
+        work[_shuffle(result)] += count
     else:
         work[rates.kind_of(op.name)] += count * max(result.dtype.itemsize, 4) / 4
         work["pieced"] += count * pieced

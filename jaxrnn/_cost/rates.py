@@ -14,7 +14,7 @@ Work = collections.defaultdict[str, float]  # a name in `RATES` -> how many of t
 # only their ratios matter. `python -m benchmarks.fit_rates` fits them anew.
 RATES: dict[str, tuple[float, float]] = {
     # XLA's control flow and launches
-    "step": (3.6, 10000),  # of a loop
+    "step": (40, 10000),  # of a loop
     "step_copy": (0, 1100),  # in addition, if a step's input or output is copied by itself
     "branch": (38, 14000),  # a GPU waits for the host to read the predicate
     "launch": (51, 220),  # of a fusion
@@ -22,13 +22,14 @@ RATES: dict[str, tuple[float, float]] = {
     "inlined_launch": (9.8, 0),  # in a loop so small that XLA compiles it whole on a CPU
     "library_launch": (240, 1200),  # of a product, or of anything else that does not fuse
     "kernel_start": (0, 850),  # on the device, in a loop that does not wait for the host
-    "wake": (46000, 0),  # of the other threads
+    "wake": (20000, 0),  # of the other threads
     # Memory. "Near" arrays fit a core's cache, and "far" ones do not fit the shared cache.
     "near_byte": (0.0087, 0.001),
     "byte": (0.011, 0.00056),
-    "far_byte": (0.27, 0.00029),
+    "far_byte": (0.04, 0.00029),
     "fresh_byte": (0.32, 0),  # of scratch so large that each call maps new pages for it
-    "shuffled": (0.0096, 0.0017),  # an element of a transpose or a gather
+    "shuffled": (0.3, 0.0017),  # an element of a transpose or a gather
+    "far_shuffled": (2, 0.0017),  # in an array that is not near
     # XLA's arithmetic, for each element
     "cheap": (0.056, 0.000049),  # an addition
     "pieced": (0.035, 0),  # any operation, in addition, in a fusion that concatenates or pads
@@ -38,6 +39,7 @@ RATES: dict[str, tuple[float, float]] = {
     "narrow": (0.25, 0),  # any operation, in addition, on rows shorter than a vector
     "reduced": (0.11, 0.00027),
     "small_reduced": (0.41, 0),  # in addition, in an array too small for a CPU's library
+    "reduced_across": (0.1, 0),  # in addition, if the last axis is kept
     "reduced_row": (2.9, 0.0047),
     "random": (3.6, 0.005),
     "key": (770, 4100),  # a split or a draw, whatever its size
@@ -54,6 +56,7 @@ RATES: dict[str, tuple[float, float]] = {
     "own_row": (2.2, 0),  # for each array that a row reads or writes in a step
     "own_short_row": (0.29, 0),  # in addition, if the row is copied because it is short
     "own_byte": (0.022, 0),  # in addition to the memory's rate
+    "own_jump": (30, 0),  # to the next step of a sequence, past the rows of other tasks
     "own_reduction": (12, 0),  # for each row
     "own_cheap": (0.032, 0.000038),
     "own_quotient": (0.56, 0.0002),

@@ -91,6 +91,7 @@ def _work(problem: Problem, machine: Machine) -> tuple[Work, int]:
     work["own_row"] = rows * steps * (plan["sequences"] + 2 * rounds)
     work["own_short_row"] = work["own_row"] * (hidden < 4 * lanes and batch > 1)
     work["own_byte"] = rows * steps * plan["sequences"] * hidden * item
+    work["own_jump"] = tasks * steps * plan["sequences"] * (tasks > 1)
     work["own_reduction"] = rows * steps * plan["reductions"]
     work["own_multiply_add"] = rows * steps * weights / 4
     rate = machine.byte(weights)
