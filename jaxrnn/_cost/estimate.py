@@ -32,16 +32,27 @@ def estimate(closed: ClosedJaxpr, machine: Machine) -> Estimate:
     jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
     cost = _of_jaxpr(jaxpr, machine)
     blocks = cost.peak, *map(local_bytes, closed.out_avals)
-    cost.work["fresh_byte"] += sum(block for block in blocks if block > _MAPPED_BYTES)
+    cost.work["fresh_byte"] += sum(max(block - _MAPPED_BYTES, 0) for block in blocks)
     return Estimate(machine.nanoseconds(cost.work), cost.peak, cost.work)
 
 
 def _kernels(ops: Sequence[Op], results: Sequence[Buffer], machine: Machine) -> list[Kernel]:
-    kernels = fusion.kernels_of(ops, results, functools.partial(_describe, machine))
-    for kernel in kernels:  # a CPU's library for reductions may want its operand as an array
+    return fusion.kernels_of(ops, results, functools.partial(_describe, machine))
+
+
+def _peak(kernels: Sequence[Kernel], results: Sequence[Buffer], machine: Machine) -> int:
+    """A CPU's library for reductions may want its operand as an array.
+
+    If that is a multiplication by a broadcast, XLA writes out the broadcast, and does so early.
+    """
+    early = 0
+    for kernel in kernels:
         if machine.is_cpu and kernel.fused and kernel.root.name.startswith(fusion.REDUCTIONS):
-            kernel.own.peak = kernel.root.inputs[0].bytes
-    return kernels
+            if {"broadcast_in_dim", "mul"} <= {op.name for op in kernel.fused}:
+                early += kernel.root.inputs[0].bytes
+            else:
+                kernel.own.peak = kernel.root.inputs[0].bytes
+    return early + fusion.peak(kernels, results)
 
 
 def _describe(machine: Machine, kernel: Kernel) -> list[Buffer]:
@@ -73,7 +84,7 @@ def _of_jaxpr(jaxpr: Jaxpr, machine: Machine) -> Cost:
     ops: list[Op] = []
     results = flatten(jaxpr, [Buffer(local_bytes(type_of(v))) for v in jaxpr.invars], ops)
     kernels = _kernels(ops, results, machine)
-    cost = Cost(peak=fusion.peak(kernels, results))
+    cost = Cost(peak=_peak(kernels, results, machine))
     for kernel in kernels:
         rates.add(cost.work, launches.work_of(kernel, machine))
     return cost
@@ -90,7 +101,7 @@ def _of_scan(eqn: JaxprEqn, machine: Machine) -> Cost:
     ops += [Op("write_step", [a], [y]) for a, y in zip(results[count:], ys, strict=True)]
     kernels = _kernels(ops, [*results[:count], *ys], machine)
 
-    cost, step = Cost(peak=fusion.peak(kernels, ys)), rates.no_work()
+    cost, step = Cost(peak=_peak(kernels, ys, machine)), rates.no_work()
     in_step = {kernel for kernel in kernels if any(b.varies for b in kernel.root.outputs)}
     for kernel in kernels:  # XLA moves the others out of the loop
         rates.add(step if kernel in in_step else cost.work, launches.work_of(kernel, machine))

@@ -68,11 +68,13 @@ def _product(eqn: JaxprEqn, machine: Machine) -> Cost:
         cost.work["multiply_add"], cost.work["matrix"] = count, matrices
         cost.work["factor_byte"] = sum(map(local_bytes, operands))
     # An operand is copied unless its axes lie as [batch, free, summed] or [batch, summed, free].
-    # A CPU takes the second only with one summed axis.
-    for aval, summed, batched in zip(operands, *eqn.params["dimension_numbers"], strict=True):
+    # With several summed axes, a CPU takes only the first on the left and the second on the right.
+    orders = (0, 1, 2), (0, 2, 1)
+    for side, aval in enumerate(operands):
+        summed, batched = (axes[side] for axes in eqn.params["dimension_numbers"])
         roles = [(i not in batched) + (i in summed) for i, n in enumerate(aval.shape) if n != 1]
-        turned = roles == sorted(roles, key=(0, 2, 1).index)
-        if roles != sorted(roles) and not (turned and (not machine.is_cpu or len(summed) < 2)):
+        taken = [orders[side]] if machine.is_cpu and len(summed) > 1 else orders
+        if not any(roles == sorted(roles, key=order.index) for order in taken):
             cost.work[_shuffle(aval)] += local_size(aval)
             cost.peak += local_bytes(aval)
     return cost
@@ -91,8 +93,10 @@ def _add_arithmetic(work: Work, op: Op, pieced: bool) -> None:
     if op.name.startswith(REDUCTIONS):
         work["reduced"] += count
         work["small_reduced"] += count * (count < _LIBRARY_REDUCTION)
-        work["reduced_row"] += local_size(result)
-        work["reduced_across"] += count * _keeps_last_axis(op.eqn)
+        if _keeps_last_axis(op.eqn):
+            work["reduced_across"] += count
+        else:
+            work["reduced_row"] += local_size(result)
     elif op.name == "transpose" and op.eqn.params["permutation"][-1] == result.ndim - 1:
         work["cheap"] += count  # whole rows move
     elif op.name in fusion.SHUFFLES or op.name.startswith("scatter"):

@@ -14,57 +14,57 @@ Work = collections.defaultdict[str, float]  # a name in `RATES` -> how many of t
 # only their ratios matter. `python -m benchmarks.fit_rates` fits them anew.
 RATES: dict[str, tuple[float, float]] = {
     # XLA's control flow and launches
-    "step": (40, 10000),  # of a loop
+    "step": (3.5, 10000),  # of a loop
     "step_copy": (0, 1100),  # in addition, if a step's input or output is copied by itself
-    "branch": (38, 14000),  # a GPU waits for the host to read the predicate
-    "launch": (51, 220),  # of a fusion
-    "scheduled_launch": (8.5, 0),  # in addition, in a body that a CPU does not simply run in order
-    "inlined_launch": (9.8, 0),  # in a loop so small that XLA compiles it whole on a CPU
-    "library_launch": (240, 1200),  # of a product, or of anything else that does not fuse
+    "branch": (31, 14000),  # a GPU waits for the host to read the predicate
+    "launch": (56, 220),  # of a fusion
+    "scheduled_launch": (11, 0),  # in addition, in a body that a CPU does not simply run in order
+    "inlined_launch": (7, 0),  # in a loop so small that XLA compiles it whole on a CPU
+    "library_launch": (250, 1200),  # of a product, or of anything else that does not fuse
     "kernel_start": (0, 850),  # on the device, in a loop that does not wait for the host
-    "wake": (20000, 0),  # of the other threads
+    "wake": (41000, 0),  # of the other threads
     # Memory. "Near" arrays fit a core's cache, and "far" ones do not fit the shared cache.
-    "near_byte": (0.0087, 0.001),
-    "byte": (0.011, 0.00056),
-    "far_byte": (0.04, 0.00029),
-    "fresh_byte": (0.32, 0),  # of scratch so large that each call maps new pages for it
-    "shuffled": (0.3, 0.0017),  # an element of a transpose or a gather
-    "far_shuffled": (2, 0.0017),  # in an array that is not near
+    "near_byte": (0.0086, 0.001),
+    "byte": (0.017, 0.00056),
+    "far_byte": (0.018, 0.00029),
+    "fresh_byte": (0.83, 0),  # of scratch so large that each call maps new pages for it
+    "shuffled": (0.024, 0.0017),  # an element of a transpose or a gather
+    "far_shuffled": (0.072, 0.0017),  # in an array that is not near
     # XLA's arithmetic, for each element
-    "cheap": (0.056, 0.000049),  # an addition
-    "pieced": (0.035, 0),  # any operation, in addition, in a fusion that concatenates or pads
-    "quotient": (0.055, 0.0002),  # or a square root
-    "curve": (0.37, 0.0004),  # tanh or exp, as a polynomial on vectors
-    "libm": (6.5, 0.002),  # sin or pow, one number at a time
-    "narrow": (0.25, 0),  # any operation, in addition, on rows shorter than a vector
-    "reduced": (0.11, 0.00027),
-    "small_reduced": (0.41, 0),  # in addition, in an array too small for a CPU's library
-    "reduced_across": (0.1, 0),  # in addition, if the last axis is kept
-    "reduced_row": (2.9, 0.0047),
-    "random": (3.6, 0.005),
-    "key": (770, 4100),  # a split or a draw, whatever its size
+    "cheap": (0.068, 0.000049),  # an addition
+    "pieced": (0.43, 0),  # any operation, in addition, in a fusion that concatenates or pads
+    "quotient": (0.023, 0.0002),  # or a square root
+    "curve": (0.39, 0.0004),  # tanh or exp, as a polynomial on vectors
+    "libm": (7.6, 0.002),  # sin or pow, one number at a time
+    "narrow": (0.44, 0),  # any operation, in addition, on rows shorter than a vector
+    "reduced": (0.072, 0.00027),
+    "small_reduced": (0.52, 0),  # in addition, in an array too small for a CPU's library
+    "reduced_across": (0.16, 0),  # in addition, if the last axis is kept
+    "reduced_row": (7.1, 0.0047),
+    "random": (11, 0.005),
+    "key": (740, 4100),  # a split or a draw, whatever its size
     # XLA's products
-    "multiply_add": (0.018, 0.0000042),
-    "vector_multiply_add": (0.0067, 0.00001),  # where one side is a vector, or all is tiny
+    "multiply_add": (0.019, 0.0000042),
+    "vector_multiply_add": (0.012, 0.00001),  # where one side is a vector, or all is tiny
     "matrix": (10, 1),  # each of a batch
-    "factor_byte": (0.0029, 0.0014),  # which a library packs, at every call
+    "factor_byte": (0.0014, 0.0014),  # which a library packs, at every call
     # jaxrnn's kernels
-    "call": (1700, 25000),
-    "group": (210, 0),  # rows with weights of their own
-    "own_step": (81, 77),  # for each round of products or reductions
-    "own_dispatch": (5.2, 6.7),  # of one operation in one step
-    "own_row": (2.2, 0),  # for each array that a row reads or writes in a step
-    "own_short_row": (0.29, 0),  # in addition, if the row is copied because it is short
-    "own_byte": (0.022, 0),  # in addition to the memory's rate
-    "own_jump": (30, 0),  # to the next step of a sequence, past the rows of other tasks
-    "own_reduction": (12, 0),  # for each row
-    "own_cheap": (0.032, 0.000038),
-    "own_quotient": (0.56, 0.0002),
-    "own_curve": (0.22, 0.00044),
-    "own_libm": (3.6, 0.0013),
+    "call": (2500, 25000),
+    "group": (64, 0),  # rows with weights of their own
+    "own_step": (38, 77),  # for each round of products or reductions
+    "own_dispatch": (5, 6.7),  # of one operation in one step
+    "own_row": (3.2, 0),  # for each array that a row reads or writes in a step
+    "own_short_row": (0.28, 0),  # in addition, if the row is copied because it is short
+    "own_byte": (0.024, 0),  # in addition to the memory's rate
+    "own_jump": (24, 0),  # to the next step of a sequence, past the rows of other tasks
+    "own_reduction": (14, 0),  # for each row
+    "own_cheap": (0.051, 0.000038),
+    "own_quotient": (0.47, 0.0002),
+    "own_curve": (0.2, 0.00044),
+    "own_libm": (4.4, 0.0013),
     "own_multiply_add": (0.019, 0),
-    "own_weight_byte": (0.0057, 0),  # read at every step
-    "own_packed_byte": (0.013, 0),
+    "own_weight_byte": (0.0074, 0),  # read at every step
+    "own_packed_byte": (0.017, 0),
     "tensor_microsecond": (0, 1900),  # of the planner's estimate for the tensor-core kernels
     "resident_clock": (0, 1),  # and of that for the portable kernel with its weights on chip
     "general_step": (0, 1600),  # of the portable kernel that gives a block to each row
