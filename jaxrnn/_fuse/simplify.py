@@ -44,7 +44,7 @@ class SimpleGraph(Graph):
         self._joins = Joins(self)
         # For a value that varies only on account of its gradient: the same numbers, computed once.
         self._once: dict[Value, Value] = {}
-        # Those of them whose gradient is only rounded to 16 bits or more, which may be left out.
+        # Those of them whose gradient is only rounded to 16 bits, which may be left out.
         self._nearly_linear: set[Value] = set()
 
     def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -89,7 +89,7 @@ class SimpleGraph(Graph):
             return self._node(eqn, fixed)
         nearly_linear = self._nearly_linear.issuperset(stepwise)
         once: Sequence[Value]
-        if _rounds_finely(eqn):
+        if _rounds_to_16_bits(eqn):
             with jaxprs.context_of(eqn):
                 once = self._node(_straight_through(eqn, fixed[0]), fixed)
         else:
@@ -211,13 +211,11 @@ def _needs_each_step(node: Node) -> bool:
     )
 
 
-def _rounds_finely(eqn: JaxprEqn) -> bool:
-    """Whether it rounds its gradient, but to no fewer digits than a 16-bit type has."""
-    if not rounds_its_gradient(eqn):
-        return False
+def _rounds_to_16_bits(eqn: JaxprEqn) -> bool:
+    """Whether it rounds its gradient to a 16-bit type, which may be kept in a wider one."""
     if eqn.primitive.name == "reduce_precision":
-        return bool(eqn.params["mantissa_bits"] >= 7 and eqn.params["exponent_bits"] >= 5)
-    return bool(eqn.params["dtype"].itemsize > 1)
+        return (eqn.params["exponent_bits"], eqn.params["mantissa_bits"]) in ((5, 10), (8, 7))
+    return rounds_its_gradient(eqn) and eqn.params["dtype"].itemsize == 2
 
 
 def _straight_through(eqn: JaxprEqn, x: Value) -> JaxprEqn:
