@@ -13,8 +13,8 @@ from jax import lax
 twist = dataclasses.dataclass(frozen=True)
 
 # A type to cast to and back, or the exponent and mantissa bits of `reduce_precision`.
-WIDE_FORMATS = ("bfloat16", "float16", "float32", (8, 7))
-FORMATS = (*WIDE_FORMATS, "float8_e4m3fn", "float8_e5m2", (5, 2), (3, 9))
+IN_16_BITS = ("bfloat16", "float16", (8, 7))
+FORMATS = (*IN_16_BITS, "float32", "float8_e4m3fn", "float8_e5m2", (5, 2), (3, 9))
 
 
 def rounded(v, to):

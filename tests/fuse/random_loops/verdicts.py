@@ -12,7 +12,7 @@ from helpers import BACKWARD, FORWARD, assert_close, kernels
 
 import jaxrnn
 from random_loops import programs
-from random_loops.twists import WIDE_FORMATS, Reduce, Round
+from random_loops.twists import IN_16_BITS, Reduce, Round
 
 # By default XLA may drop a cast and its cast back: on a GPU always, on a CPU in large arrays.
 KEEP_CASTS = {"xla_allow_excess_precision": False}
@@ -38,14 +38,14 @@ def _lower_fused(build, chunk_size, implementation):
 
 
 def _rounded_weights(recipe):
-    """The paths of the gradients of weights that the step rounds to 16 bits or more.
+    """The paths of the gradients of weights that the step rounds to 16 bits.
 
     JAX rounds each step's share of such a gradient too, and the kernels may keep it wide.
     """
 
     def rounds(twist):
         if isinstance(twist, Round):
-            return twist.to in WIDE_FORMATS
+            return twist.to in IN_16_BITS
         return isinstance(twist, Reduce) and rounds(twist.inner)
 
     names = {"weights": "r", "input weights": "u"}
