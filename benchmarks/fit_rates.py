@@ -77,9 +77,11 @@ def judge(samples: list[Sample], machine: Machine) -> str:
     """How far the estimates are from the measurements, and which decisions are wrong."""
     errors, wrong, taken = [], [], 0
     for sample in samples:
-        plain, fused = (estimate(program, machine).nanoseconds for program in sample.programs)
+        as_written, on_kernels = (estimate(program, machine) for program in sample.programs)
+        plain, fused = choice.cautious_times(as_written, on_kernels, machine)
         measured, takes = sample.nanoseconds, choice.is_faster(plain, fused, machine, False)
-        errors.append((np.array([plain, fused]) + _CALL_NANOSECONDS[not machine.is_cpu]) / measured)
+        estimates = np.array([as_written.nanoseconds, on_kernels.nanoseconds])
+        errors.append((estimates + _CALL_NANOSECONDS[not machine.is_cpu]) / measured)
         taken += takes
         if "slower" in sample.record["status"] if takes else 1.5 * measured[1] < measured[0]:
             wrong.append(

@@ -38,7 +38,7 @@ def type_of(atom: Var | Literal) -> ShapedArray:
 def local_shape(aval: ShapedArray) -> tuple[int, ...]:
     """The shape of one device's shard, where the type has a sharding."""
     shape, sharding = getattr(aval, "shape", ()), getattr(aval, "sharding", None)
-    if sharding is None or not any(sharding.spec):
+    if sharding is None or not sharding.mesh.explicit_axes:
         return shape
     return sharding.shard_shape(shape)
 

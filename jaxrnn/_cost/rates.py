@@ -24,8 +24,8 @@ RATES: dict[str, tuple[float, float]] = {
     "kernel_start": (0, 850),  # on the device, in a loop that does not wait for the host
     "wake": (41000, 0),  # of the other threads
     # Memory. "Near" arrays fit a core's cache, and "far" ones do not fit the shared cache.
-    "near_byte": (0.0086, 0.001),
-    "byte": (0.017, 0.00056),
+    "near_byte": (0.0086, 0.0008),
+    "byte": (0.017, 0.0003),
     "far_byte": (0.018, 0.00029),
     "fresh_byte": (0.83, 0),  # of scratch so large that each call maps new pages for it
     "shuffled": (0.024, 0.0017),  # an element of a transpose or a gather

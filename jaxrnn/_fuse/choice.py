@@ -31,6 +31,20 @@ _HARMLESS_NANOSECONDS = 10e3, 5e3
 _MOST_TRIES = 3  # at a length of chunk that fits
 
 
+def cautious_times(plain: Estimate, fused: Estimate, machine: Machine) -> tuple[float, float]:
+    """The nanoseconds of both ways. What differs most between systems counts against the kernels.
+
+    Mapping new pages may cost next to nothing, so saving them is no gain. A step of a loop that
+    remains beside the kernels, such as one that splits a key, takes a GPU 7 to 20 µs.
+    """
+    fresh = min(plain.work["fresh_byte"], fused.work["fresh_byte"])
+    steps = fused.work["step"] * (1 if machine.is_cpu else 2)
+    return (
+        machine.nanoseconds({**plain.work, "fresh_byte": fresh}),
+        machine.nanoseconds({**fused.work, "step": steps}),
+    )
+
+
 def is_faster(plain: float, fused: float, machine: Machine, repeated: bool) -> bool:
     """Of two estimates in nanoseconds. A loop that is `repeated` would lose at every turn."""
     which = not machine.is_cpu
@@ -112,16 +126,17 @@ class Choice:
             fused = self._estimate(use, way)
             needed = fused.bytes * length // steps
 
-        what = "for both passes of the gradient, " if differentiated else ""
+        what = "for the gradient" if differentiated else "for the forward pass"
+        times = cautious_times(plain, fused, self.machine)
         if fused.bytes > limit:
             reason = (
-                f"{what}the kernels would take an estimated {_megabytes(fused.bytes)} of scratch "
+                f"{what} the kernels would take an estimated {_megabytes(fused.bytes)} of scratch "
                 f"memory, and the loop as written {_megabytes(plain.bytes)}"
             )
-        elif not is_faster(plain.nanoseconds, fused.nanoseconds, self.machine, self.repeated):
+        elif not is_faster(*times, self.machine, self.repeated):
             reason = (
-                f"the kernels would not be clearly faster: {what}an estimated {_time(fused)}, "
-                f"against {_time(plain)} as written"
+                f"the kernels would not be clearly faster: {what} an estimated {_time(times[1])}, "
+                f"against {_time(times[0])} as written"
             )
         else:
             return way
@@ -141,6 +156,6 @@ def _megabytes(count: float) -> str:
     return f"{count / 1e6:,.0f} MB"
 
 
-def _time(estimated: Estimate) -> str:
-    microseconds = estimated.nanoseconds / 1e3
+def _time(nanoseconds: float) -> str:
+    microseconds = nanoseconds / 1e3
     return f"{microseconds:.0f} µs" if microseconds < 1e4 else f"{microseconds / 1e3:,.0f} ms"
