@@ -26,7 +26,7 @@ RATES: dict[str, tuple[float, float]] = {
     # Memory. "Near" arrays fit a core's cache, and "far" ones do not fit the shared cache.
     "near_byte": (0.0086, 0.0008),
     "byte": (0.017, 0.0003),
-    "far_byte": (0.018, 0.00029),
+    "far_byte": (0.03, 0.00029),
     "fresh_byte": (0.83, 0),  # of scratch so large that each call maps new pages for it
     "shuffled": (0.024, 0.0017),  # an element of a transpose or a gather
     "far_shuffled": (0.072, 0.0017),  # in an array that is not near

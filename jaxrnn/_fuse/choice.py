@@ -34,14 +34,14 @@ _MOST_TRIES = 3  # at a length of chunk that fits
 def cautious_times(plain: Estimate, fused: Estimate, machine: Machine) -> tuple[float, float]:
     """The nanoseconds of both ways. What differs most between systems counts against the kernels.
 
-    Mapping new pages may cost next to nothing, so saving them is no gain. A step of a loop that
-    remains beside the kernels, such as one that splits a key, takes a GPU 7 to 20 µs.
+    Mapping new pages may cost next to nothing, so only those that the kernels add are counted. A
+    step of a loop that remains beside them, such as one that splits a key, takes a GPU 7 to 20 µs.
     """
-    fresh = min(plain.work["fresh_byte"], fused.work["fresh_byte"])
+    fresh = max(fused.work["fresh_byte"] - plain.work["fresh_byte"], 0)
     steps = fused.work["step"] * (1 if machine.is_cpu else 2)
     return (
-        machine.nanoseconds({**plain.work, "fresh_byte": fresh}),
-        machine.nanoseconds({**fused.work, "step": steps}),
+        machine.nanoseconds({**plain.work, "fresh_byte": 0}),
+        machine.nanoseconds({**fused.work, "fresh_byte": fresh, "step": steps}),
     )
 
 
