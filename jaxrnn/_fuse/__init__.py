@@ -8,9 +8,11 @@ findings    records, warnings and errors; `blame` tells our bugs from obstacles
 written     a scan that is left, in chunks of time
 containers  rebuilds what is around a loop: `jit`, `cond`, `shard_map`, custom rules
 loop        a scan's body as a `graph`, and the cycles among its carries
-simplify    that graph with products split and `idioms` rewritten
-replacement the jaxpr that stands for a loop, within a bound on `memory`
+simplify    that graph with `joins` split, `idioms` rewritten and `casts` delayed
+replacement the jaxpr that stands for a loop: a `fused_loop`, or the scan
+choice      between those, by estimates of their time and `memory`
 split       one stage a cycle, with all else moved out, onto a `timeline`
 recognise   a cycle as a cell: `terms` over `views`, with `custom` rules and `gates`
-launch      a recognised cell as a call of the kernels, in their layout (`frame`)
+launch      a recognised cell as a call of the kernels, in their layout (`frame`); `magnitudes`
+            says where float32 needs its whole range
 """

@@ -7,10 +7,10 @@ wide type, rounded, and cast only at the end. Whatever uses it at each step then
 `wide_source`, and sums its gradient in that type.
 """
 
+import string
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
@@ -20,7 +20,7 @@ from jaxrnn._core import jaxprs
 from jaxrnn._fuse import layouts
 from jaxrnn._fuse.graph import Node, Value, wide_source
 from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
-from jaxrnn._recurrence.products import with_wide_gradient
+from jaxrnn._recurrence.products import contract
 
 _PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
 # These compute the same function in any float type.
@@ -64,14 +64,20 @@ def with_wide_sums(node: Node, operands: Sequence[Array]) -> list[Array] | None:
     if node.name != "dot_general" or any(v.dtype != result.dtype for v in node.inputs):
         wide = in_wide_type(eqn, *operands)
         return [_as(y, v.dtype) for y, v in zip(wide, node.outputs, strict=True)]
-    order = 1 if node.inputs[0].varying else -1  # from (x, weights) to the product's
+    order = 1 if node.inputs[0].varying else -1  # so that the weights come second
+    *letters, of_result = _letters(node)
+    (x, weights), sharding = operands[::order], result.aval.sharding
+    spec = f"{','.join(letters[::order])}->{of_result}"
+    placed = sharding if sharding.mesh.explicit_axes else None
+    return [contract(spec, x, weights, eqn.params["precision"], placed)]
 
-    def product(x: Array, weights: Array) -> Array:
-        return jnp.asarray(jaxprs.bind(eqn, [x, weights][::order])[0])
 
-    def wide_product(x: Array, weights: Array, precision: lax.PrecisionLike) -> Array:
-        asked = (precision, precision) if isinstance(precision, lax.Precision) else precision
-        changed = eqn.replace(params=eqn.params | {"precision": asked})
-        return in_wide_type(changed, *[x, weights][::order])[0]
-
-    return [with_wide_gradient(product, wide_product, *operands[::order])]
+def _letters(node: Node) -> tuple[str, str, str]:
+    """Those of a `dot_general`'s two inputs and its result, as `einsum` takes them."""
+    summed, batch = node.params["dimension_numbers"]
+    rank, other_rank = (len(value.shape) for value in node.inputs)
+    left = string.ascii_letters[:rank]
+    paired = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
+    right = "".join(string.ascii_letters[paired.get(a, rank + a)] for a in range(other_rank))
+    free = [c for c in left + right if (c in left) != (c in right)]
+    return left, right, "".join([*(left[axis] for axis in batch[0]), *free])

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from jaxrnn._recurrence import cpu_matmul, cuda_matmul, half_matmul
-from jaxrnn._recurrence.matmul import Letters
+from jaxrnn._recurrence import cpu_matmul, cuda_matmul, half_matmul, wide_matmul
+from jaxrnn._recurrence.matmul import Letters, is_plain
 
 
 def asks_for_float64(precision: lax.PrecisionLike) -> bool:
@@ -21,25 +21,21 @@ def asks_for_float64(precision: lax.PrecisionLike) -> bool:
     return precision.accumulation_type == jnp.float64
 
 
-def with_wide_gradient(
-    product: Callable[[Array, Array], Array], wide_product: Callable[..., Array], x: Array, w: Array
+def _with_wide_gradient(
+    spec: str, x: Array, w: Array, out_sharding: Any, product: Callable[[Array, Array], Array]
 ) -> Array:
     """`product(x, w.astype(x.dtype))`, but the gradient of w never passes through x's type.
 
-    That gradient is a sum over all steps and rows. It can overflow float16 where no step's own
-    does. `wide_product(x, w, precision=...)` is the same product in the type of w.
+    That gradient is a sum over all steps and rows. It can overflow float16 where no step's does.
     """
 
     def along_w(x: Array, dw: Array) -> Array:
-        def in_wide(precision: lax.PrecisionLike, x: Array, dw: Array) -> Array:
-            return wide_product(x.astype(dw.dtype), dw, precision=precision)
-
-        exact = functools.partial(in_wide, lax.Precision.HIGHEST)
-        if (x.dtype, dw.dtype) != (jnp.float16, jnp.float32):
-            return exact(x, dw)
-        # Transposed, this multiplies float16 by float16, at the full rate of the tensor cores.
-        fast = functools.partial(in_wide, lax.DotAlgorithmPreset.F16_F16_F32)
-        return lax.platform_dependent(x, dw, cuda=fast, default=exact)
+        is_half = (x.dtype, dw.dtype) == (jnp.float16, jnp.float32)
+        if is_half and is_plain(x, dw):
+            return wide_matmul.matmul(spec, x.astype(dw.dtype), dw)
+        precision = wide_matmul.PRECISION if is_half else lax.Precision.HIGHEST
+        options = {"precision": precision, "out_sharding": out_sharding}
+        return Letters.parse(spec).einsum(x.astype(dw.dtype), dw, **options)
 
     def jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
         (x, w), (dx, dw), y = primals, tangents, narrowed(*primals)
@@ -68,12 +64,12 @@ def contract(
     `b` may be wider, and then only its gradient is. `dtype` asks for a wider result. `native`
     allows our own ways, for x·W and for the gradient of R.
     """
-    einsum = functools.partial(Letters.parse(spec).einsum, out_sharding=out_sharding)
+    options = {"precision": precision, "out_sharding": out_sharding}
     if dtype is not None and dtype != a.dtype:
-        return einsum(a, b, precision=precision, preferred_element_type=dtype)
+        return Letters.parse(spec).einsum(a, b, preferred_element_type=dtype, **options)
     if b.dtype != a.dtype:
-        options = {"precision": precision, "out_sharding": out_sharding, "native": native}
-        return with_wide_gradient(functools.partial(contract, spec, **options), einsum, a, b)
+        narrow = functools.partial(contract, spec, native=native, **options)
+        return _with_wide_gradient(spec, a, b, out_sharding, narrow)
     native &= not asks_for_float64(precision)
     if native and cpu_matmul.applies(spec, a, b):
         return cpu_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
@@ -81,7 +77,7 @@ def contract(
         return half_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
     if native and cuda_matmul.applies(spec, a, b):
         return cuda_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
-    return Letters.parse(spec).summed_wide(a, b, precision=precision, out_sharding=out_sharding)
+    return Letters.parse(spec).summed_wide(a, b, **options)
 
 
 def resized(array: Array, blocks: int, units: Any) -> Array:

@@ -144,6 +144,12 @@ USES = {
     "recurrent weights": lambda h, x, w: h @ w + x,
     "input weights": lambda h, x, w: h @ lax.stop_gradient(w) + (x + 1) @ w,
     "weights before a norm": lambda h, x, w: h @ lax.stop_gradient(w) + jnp.sin((x + 1) @ w),
+    "weights first, by heads": lambda h, x, w: (
+        h @ lax.stop_gradient(w)
+        + jnp.sin(
+            jnp.einsum("nko,bnk->bon", w[:16].reshape(2, 16, 16), x.reshape(4, 2, 16) + 1)
+        ).reshape(4, 32)
+    ),
     "scaled and transposed weights": lambda h, x, w: h @ (w / 2).T + x,
     "a bias": lambda h, x, w: h @ lax.stop_gradient(w) + x + w[0],
     "a gain of the inputs": lambda h, x, w: h @ lax.stop_gradient(w) + jnp.sin((x + 1) * w[0]),
@@ -193,3 +199,11 @@ def test_a_float16_layer_sums_the_gradients_of_float32_weights_in_float32(option
         expected = gradient(implementation="xla")
         assert max(np.abs(g).max() for g in jax.tree.leaves(expected)) > 65504
         assert worst_error(gradient(dtype=jnp.float16, **options), expected) < 5e-3
+
+
+def test_such_a_layer_exports_for_a_cpu_and_a_gpu_at_once():
+    params, x = jaxrnn.init_gru(jax.random.key(0), 3, 4, dtype="f4"), normal(2, 5, 3, dtype="f4")
+    options = {"dtype": jnp.float16, "implementation": "xla"}
+    gradient = jax.jit(jax.grad(lambda p: jaxrnn.gru(p, x, **options)[0].astype("f4").sum()))
+    exported = jax.export.export(gradient, platforms=("cpu", "cuda"))(params)
+    assert worst_error(exported.call(params), gradient(params)) < 2e-3
