@@ -1,12 +1,13 @@
 """Shows each loop's time and scratch memory with and without `fuse`, forward and in training.
 
     python -m benchmarks.corpus
-    python -m benchmarks.corpus --size real --memory-only
+    python -m benchmarks.corpus --size real --memory-only --changed-only
     python -m benchmarks.corpus --loops matrices attention_decoder --json results.json
 
 `fuse` promises at most 1.1 times the time plus 20 µs, and at most the largest of 256 MB, twice the
 scratch memory, and four times the loop's arguments and results. The exit status is 1 if a row
 breaks that promise. Where `fuse` leaves the very same program, that is compiled and timed once.
+For a CPU, XLA takes minutes to compile the gradient of `python_unrolled_lstm` at its real size.
 """
 
 import argparse
@@ -36,13 +37,13 @@ def status(record: Record) -> str:
     return ", ".join(broken) or "ok"
 
 
-def build_all(jobs: list[Job], processes: int) -> Iterable[Built]:
+def build_all(jobs: list[Job], processes: int, changed_only: bool) -> Iterable[Built]:
     """Tracing holds the interpreter's lock, so it takes processes to build in parallel."""
     if processes == 1:
-        return map(measure.build, jobs)
+        return (measure.build(job, changed_only) for job in jobs)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        return list(pool.map(measure.build_and_serialise, jobs))
+        return list(pool.map(measure.build_and_serialise, jobs, [changed_only] * len(jobs)))
 
 
 def finish(built: Built, args: argparse.Namespace) -> Record:
@@ -88,6 +89,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
     add("--loops", nargs="+", default=TABLES[:-1], help=f"loops, or tables: {', '.join(TABLES)}")
     add("--size", choices=["tiny", "real"], help="default: real on a GPU, tiny on a CPU")
     add("--memory-only", action="store_true", help="compile from shapes, and run nothing")
+    add("--changed-only", action="store_true", help="compile no program that fuse leaves alone")
     add("--native", action="store_true", help='pass implementation="native" to fuse')
     add("--seed", type=int, default=0, help="of the sweep's sizes")
     add("--budget", type=float, default=0.1, help="seconds of timing for each row")
@@ -114,7 +116,7 @@ def main(argv: list[str]) -> int:
     (args, jobs), start = parse(argv), time.perf_counter()
     saved: Record = {"size": args.size, "machine": timing.machine(), "device_limits": None}
     saved["results"] = []
-    for built in build_all(jobs, args.processes):
+    for built in build_all(jobs, args.processes, args.changed_only):
         saved["results"].append(record := finish(built, args))
         seconds = time.perf_counter() - start
         print(f"{seconds:.0f} s: {record['loop']}: {record['status']}", file=sys.stderr)

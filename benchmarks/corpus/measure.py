@@ -111,26 +111,28 @@ def _text(lowered: jax.stages.Lowered) -> str:
     return re.sub(r"(@\w+?)_\d+\b", r"\1", lowered.as_text())
 
 
-def build(job: Job) -> Built:
+def build(job: Job, changed_only: bool = False) -> Built:
     """Compiles from shapes alone, and reads the scratch memory."""
     try:
-        return _build(job)
+        return _build(job, changed_only)
     except Exception as error:
         return Built(job, failure(error))
 
 
-def build_and_serialise(job: Job) -> Built:
-    built = build(job)
+def build_and_serialise(job: Job, changed_only: bool = False) -> Built:
+    built = build(job, changed_only)
     built.programs = list(map(serialize_executable.serialize, built.programs))
     return built
 
 
-def _build(job: Job) -> Built:
+def _build(job: Job, changed_only: bool) -> Built:
     with job.settings():
         plain, fused, shapes, own = job.programs()
         lowered = [jax.jit(program).lower(*shapes) for program in (plain, fused)]
         records = [r for r in jaxrnn.explain(fused, *shapes) if r.op != "matmul"]
         same = _text(lowered[0]) == _text(lowered[1])
+        if same and changed_only:
+            return Built(job, {"same": True, "status": "ok"})
         programs: list[Any] = [program.compile() for program in lowered[: 1 if same else 2]]
     scratch = [program.memory_analysis().temp_size_in_bytes for program in programs]
     record = {
