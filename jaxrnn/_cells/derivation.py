@@ -43,6 +43,13 @@ class Silent(NamedTuple):
     states: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
 
+    @classmethod
+    def of(cls, states: Sequence[bool], outputs: Sequence[bool]) -> "Silent":
+        """From whether each has a cotangent."""
+        return cls(
+            *(tuple(i for i, has in enumerate(side) if not has) for side in (states, outputs))
+        )
+
     def applied(self, new: Stepped) -> Stepped:
         states, outputs = (
             [lax.stop_gradient(v) if i in silent else v for i, v in enumerate(values)]
@@ -187,6 +194,10 @@ def derive(form: Form, moving: tuple[bool, ...] | None, silent: Silent | None = 
     return Step(arguments, results, sums, tuple(joined), cotangents, gradients, kept)
 
 
+def any_gradient(gradients: Iterable[Node | None]) -> bool:
+    return any(gradient is not None and not gradient.equals(0) for gradient in gradients)
+
+
 @functools.lru_cache(maxsize=256)
 def silent_results(form: Form, moving: tuple[bool, ...] | None, absent: Silent) -> Silent | None:
     """The results that no cotangent ever reaches, if the `absent` ones get none from the caller.
@@ -198,8 +209,8 @@ def silent_results(form: Form, moving: tuple[bool, ...] | None, absent: Silent) 
     while silent.states:
         gradients = derive(form, moving, silent).gradients
         assert gradients is not None
-        reached = {s for s, gradient in enumerate(gradients.states) if not gradient.equals(0)}
-        if not all(gradient.equals(0) for gradient in gradients.products):
+        reached = {s for s, gradient in enumerate(gradients.states) if any_gradient([gradient])}
+        if any_gradient(gradients.products):
             reached.add(0)  # the operand
         if reached.isdisjoint(silent.states):
             break

@@ -5,17 +5,20 @@ The tangents come from one linear primitive. Reverse mode transposes it, which c
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxrnn._core.explain import DESCRIBERS, Record
 
 Arrays = Sequence[Any]
+# From which results have a cotangent, to which arguments then get one.
+Reach = Callable[[Sequence[bool]], Sequence[bool]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -27,17 +30,19 @@ class _Linear:
     count: int
     types: Sequence[Any]  # of the results
     record: Record
+    reach: Reach
 
     def __repr__(self) -> str:
         return self.record.op
 
 
 def jvp(
-    function: Callable[..., Arrays], primals: Arrays, tangents: Arrays, record: Record
+    function: Callable[..., Arrays], primals: Arrays, tangents: Arrays, record: Record, reach: Reach
 ) -> tuple[Arrays, Arrays]:
     """`jax.jvp`, of a function whose backward rule JAX can differentiate.
 
-    `explain` gives `record` where the tangents are evaluated, not transposed.
+    `explain` gives `record` where the tangents are evaluated, not transposed. An argument that
+    is out of `reach` gets no cotangent at all: zeros would become NaN at an infinite slope.
     """
     results, linear = jax.linearize(function, *primals)
     residuals, structure = jax.tree.flatten(linear)
@@ -60,7 +65,7 @@ def jvp(
 
     count = len(residuals)
     return results, _tangent.bind(
-        *residuals, *tangents, by=_Linear(push, pull, count, types, record)
+        *residuals, *tangents, by=_Linear(push, pull, count, types, record, reach)
     )
 
 
@@ -72,8 +77,37 @@ def _transpose(cotangents: Arrays, *operands: Any, by: _Linear) -> Arrays:
     given = [None if type(c) is ad.Zero else c for c in cotangents]
     if all(c is None for c in given):
         return [None] * len(operands)
-    found = [*[None] * by.count, *by.pull(operands[: by.count], given)]
+    pairs = zip(
+        by.pull(operands[: by.count], given), by.reach([c is not None for c in given]), strict=True
+    )
+    found = [*[None] * by.count, *(c if reached else None for c, reached in pairs)]
     return [c if ad.is_undefined_primal(a) else None for a, c in zip(operands, found, strict=True)]
+
+
+def _drop_unused(used: Sequence[bool], *rest: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Drops the tangents that no used result needs, so that a scan around it drops them too."""
+    equation = rest[-1]
+    if not any(used):
+        return [False] * len(equation.invars), None
+    by: _Linear = equation.params["by"]
+    reached = by.reach(list(map(bool, used)))
+    kept, avals = [True] * by.count + list(reached), [v.aval for v in equation.invars]
+    if all(kept):
+        return kept, equation
+
+    def push(*operands: Any) -> Arrays:
+        given = iter(operands)
+        pairs = zip(kept, avals, strict=True)
+        return by.push(*(next(given) if k else ad.instantiate_zeros(ad.Zero(a)) for k, a in pairs))
+
+    fewer = dataclasses.replace(
+        by,
+        push=push,
+        pull=lambda *arguments: list(itertools.compress(by.pull(*arguments), reached)),
+        reach=lambda used: list(itertools.compress(by.reach(used), reached)),
+    )
+    invars = list(itertools.compress(equation.invars, kept))
+    return kept, equation.replace(invars=invars, params={"by": fewer})
 
 
 def _jvp(operands: Arrays, tangents: Arrays, *, by: _Linear) -> Any:
@@ -110,4 +144,5 @@ mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate, multiple_results=True
 ad.primitive_transposes[_tangent] = _transpose
 ad.primitive_jvps[_tangent] = _jvp
 batching.primitive_batchers[_tangent] = _batch
+partial_eval.dce_rules[_tangent] = _drop_unused
 DESCRIBERS[_tangent] = lambda equation, platform: equation.params["by"].record

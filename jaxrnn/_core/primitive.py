@@ -176,6 +176,10 @@ class Operation(abc.ABC, Generic[S]):
         """A `custom_vjp` of `(settings, *operands)` to differentiate in the reference's place."""
         return None
 
+    def reached(self, settings: S, given: Sequence[bool]) -> Sequence[bool]:
+        """For `differentiable`: which operands get a cotangent, if the `given` results have one."""
+        return [True] * len(self.axes(settings)[0])
+
     def transpose(self, settings: S, cotangents: Arrays, *operands: Any) -> Arrays | None:
         """For a linear operation, each operand's cotangent. Zeros are None, both ways.
 
@@ -342,7 +346,13 @@ class Operation(abc.ABC, Generic[S]):
             function = call.flatten(custom)
             label, source = f"jvp({self.label(call.settings)})", self.source(call.settings)
             record = Record(label, "xla", "reference", _NO_FORWARD_MODE, 0, 0, source=source)
-            jvp = functools.partial(forward_mode.jvp, record=record)
+            results, places = call.results(flat), list(moving)
+
+            def reach(given: Sequence[bool]) -> list[bool]:
+                reached = self.reached(call.settings, list(map(bool, _spread(given, results))))
+                return [_present(reached, call.slots)[i] for i in places]
+
+            jvp = functools.partial(forward_mode.jvp, record=record, reach=reach)
         else:
             reference = call.flatten(self.reference)
             function, jvp = _sharding.leave_to_xla(reference, *call.axes(flat)), jax.jvp

@@ -11,6 +11,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxrnn._cells.rounding import loses_range
 from jaxrnn._fuse import views
@@ -30,6 +31,9 @@ class Frame:
     group_axes: Sequence[int]
     real: Any
     timeline: Timeline
+    # What the cell only compares, or reads behind `stop_gradient`. Joined with other arrays it
+    # would get zeros for a cotangent, which an infinite slope or a penalty before it would spoil.
+    stopped: Container[Value]
 
     @functools.cached_property
     def parts(self) -> list[Sequence[int]]:
@@ -74,9 +78,10 @@ class Frame:
         if len(found) < len(pairs) or len({(x, depth) for x, _, depth in found}) > 1:
             return None
         x, _, depth = found[0]
-        taken = self._take(x, depth, [self.parts[1], [len(self.domain.shape)]]).astype(self.real)
+        live = dataclasses.replace(self, stopped=())  # even if the cell also compares x or W itself
+        taken = live._take(x, depth, [self.parts[1], [len(self.domain.shape)]]).astype(self.real)
         taken = _filled(taken, (self.timeline.length, self.sizes[1], *depth))
-        return [taken, self.matrix([[w] for _, w, _ in found], depth)]
+        return [taken, live.matrix([[w] for _, w, _ in found], depth)]
 
     def restore(self, pieces: Mapping[View, Any], value: Value, lead: int) -> Any:
         """A value from its tiles, each of which is `lead` axes and then [groups, B, H]."""
@@ -89,7 +94,7 @@ class Frame:
 
     def _factors(self, place: Place, cyclic: Container[Value]) -> tuple[Place, Place, Shape] | None:
         value, node = place.value, place.value.node
-        if node is None or node.name != "dot_general" or value in cyclic:
+        if node is None or node.name != "dot_general" or value in cyclic or value in self.stopped:
             return None
         varying, depth = [v.varying for v in node.inputs], (depth_of(node),)
         if all(varying) or depth < (2,) or any(v.dtype != self.real for v in (value, *node.inputs)):
@@ -110,6 +115,7 @@ class Frame:
     def _take(self, place: Place, more: Shape, parts: Sequence[Sequence[int]]) -> Any:
         """[groups, T, *parts], or 1 for any of them. `more` are axes after the domain's."""
         array, lead = self.timeline[place.value], int(place.value.varying)
+        array = lax.stop_gradient(array) if place.value in self.stopped else array
         wide = self.domain.shape + more
         array = views.take(array, place.view, wide, [self.group_axes, *parts], lead)
         return jnp.swapaxes(array, 0, 1) if lead else array[:, None]

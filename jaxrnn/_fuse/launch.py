@@ -64,6 +64,16 @@ def _real(cell: Recognised, products: Sequence[Term]) -> Any:
     return real
 
 
+def _arrays_of(leaves: Iterable[Term]) -> set[Value]:
+    """The inputs and the weights among the terms."""
+    places = (
+        t.data.weights if t.op == "product" else t.data
+        for t in leaves
+        if t.op in ("input", "product")
+    )
+    return {place.value for place in places}
+
+
 def _shared_with_operand(operand: Sequence[Term], step: Sequence[Term]) -> list[Term]:
     """The terms that the step must take from the first operand, and not compute again.
 
@@ -96,6 +106,7 @@ class Launch:
             "output_dtypes": [self.acc if term in wide else self.real for term in self.outputs],
             "precision": _precision(term.data.node for term in products),
         }
+        self.stopped = _arrays_of(terms.in_order(roots)) - _arrays_of(terms.with_a_slope(roots))
         strides = [term.data.weights.view.strides for term in products]
         lead = cell.reading.first.lead
         self.group_axes = [a for a in range(lead) if any(s[a] for s in strides)]
@@ -119,7 +130,10 @@ class Launch:
 
     def __call__(self, timeline: Timeline, starts: dict[Value, Any]) -> dict[Value, Any]:
         """Adds the cell's exports to the timeline, and returns the final carries."""
-        frames = {d: Frame(d, self.group_axes, self.real, timeline) for d in self.cell.domains}
+        frames = {
+            d: Frame(d, self.group_axes, self.real, timeline, self.stopped)
+            for d in self.cell.domains
+        }
         arrays = (
             [self._recurrent(frames, gates) for gates in self.products],
             [self._sequences(frames, gates) for gates in self.products],

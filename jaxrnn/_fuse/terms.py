@@ -52,6 +52,7 @@ _PARAMETERS = ("y", "rounding_method", "exponent_bits", "mantissa_bits", "dtype"
 _SELECTING = frozenset({"abs", "clamp", "max", "min", "neg", "select_n", "sign", "stop_gradient"})
 REALS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
+_NO_SLOPE = _COMPARISONS | {"ceil", "floor", "is_finite", "round", "sign", "stop_gradient"}
 _EXACT = 2**24  # float32 holds every integer up to here
 
 
@@ -95,6 +96,12 @@ def in_order(roots: Iterable[Term], leaves: Container[Term] = ()) -> list[Term]:
         else:
             done[pending.pop()] = None
     return list(done)
+
+
+def with_a_slope(roots: Sequence[Term]) -> list[Term]:
+    """The terms that a cotangent of the roots can reach."""
+    flat = {term for term in in_order(roots) if term.op in _NO_SLOPE}
+    return in_order(roots, flat)
 
 
 def evaluate(roots: Sequence[Term], leaves: Mapping[Term, Any], like: Any) -> list[Any]:

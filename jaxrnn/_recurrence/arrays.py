@@ -76,8 +76,7 @@ class Cotangents(NamedTuple, Generic[T]):
 
     def absent(self) -> Silent:
         """The results that the caller gives no cotangent."""
-        sides = self.states, self.outputs
-        return Silent(*(tuple(i for i, c in enumerate(side) if c is None) for side in sides))
+        return Silent.of(*([c is not None for c in side] for side in (self.states, self.outputs)))
 
 
 class Gradients(NamedTuple, Generic[T]):

@@ -20,8 +20,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxrnn._cells import program
 from jaxrnn._cells.cell import Form, Input, Kind, Product
-from jaxrnn._cells.derivation import derive
+from jaxrnn._cells.derivation import Silent, any_gradient, derive, silent_results
 from jaxrnn._cells.graph import UnsupportedCell
+from jaxrnn._core import jaxprs
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
 from jaxrnn._recurrence import arrays, calls, cpu_matmul, half_matmul, reference
@@ -254,6 +255,21 @@ class _Forward(_Pass):
         # axis. Batched itself, it would form a weight gradient per example, and then sum them.
         plain = settings.implementation == "xla" or settings.form.cell.refusal
         return None if plain or settings.differentiated else _differentiable
+
+    def reached(self, settings: Settings, given: Sequence[bool]) -> Sequence[bool]:
+        form, (operands, results) = settings.form, self.layouts(settings.form)
+        outputs, states, _ = arrays.named(results, given)
+        moving = tuple(jaxprs.is_float(i) for i in form.inputs)
+        silent = silent_results(form, moving, Silent.of(states, outputs))
+        d = (derive(form, moving, silent) if silent else derive(form, moving)).gradients
+        assert d is not None
+        products, gates = (list(map(any_gradient, form.cell.by_product(n))) for n in d[:2])
+        # A row that takes no step passes its states' cotangents on as they are.
+        starts = [has or any_gradient([node]) for has, node in zip(states, d.states, strict=True)]
+        starts[0] |= any(products[:1])  # the operand
+        inputs = [any_gradient([node]) for node in d.inputs[form.vectors :]]
+        found = {"gates": gates, "recurrent": products, "states": starts, "inputs": inputs}
+        return arrays.flat(jax.tree.map(lambda _: True, operands)._replace(**found))
 
     def for_vmap(self, settings: Settings, mapped: Sequence[bool]) -> Callable[..., Arrays] | None:
         """Vectors that are mapped without R become held inputs, so that R is not copied."""

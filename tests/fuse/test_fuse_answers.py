@@ -1,5 +1,7 @@
 """`fuse` gives the answer of the loop as written: its axes, clocks, rules and missing values."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -149,6 +151,30 @@ METRICS = {
 @pytest.mark.parametrize("name", METRICS)
 def test_a_carry_with_no_cotangent_adds_nothing_to_the_gradient(name, feeds_back):
     _, gradients = same_answer(*with_a_metric(METRICS[name], feeds_back=feeds_back))
+    assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_nor_does_it_in_chunks_of_time(name):
+    same_answer(*with_a_metric(METRICS[name], feeds_back=True), chunk_size=4)
+
+
+NO_SLOPE = {
+    "a threshold for each step": lambda h, x, r, f: jnp.tanh(h @ r + (h > f(x))),
+    "a threshold for each unit": lambda h, x, r, f: jnp.tanh(h @ r + x + r[1] + (h > f(r[0]))),
+    "a gate": lambda h, x, r, f: jnp.tanh(h @ r + x) * jnp.sign(h @ r.T + f(x)),
+    "weights": lambda h, x, r, f: jnp.tanh(h @ r + x + (h @ f(r) > 0)),
+    "a threshold that is multiplied too": lambda h, x, r, f: jnp.tanh(h @ r + x @ r.T + (h > x)),
+    "a limit of a rule": lambda h, x, r, f: jnp.tanh(limited(h @ r + x, f(x))),
+}
+limited = jax.custom_vjp(lambda x, limit: x)
+limited.defvjp(lambda x, limit: (x, limit), lambda limit, g: (jnp.minimum(g, limit), None))
+
+
+@pytest.mark.parametrize("name", NO_SLOPE)
+def test_an_input_that_gets_no_cotangent_is_not_given_zeros(name):
+    infinite_slope = lambda x: jnp.sqrt(jnp.maximum(x, 0) * jnp.abs(x))  # noqa: E731
+    _, gradients = same_answer(*loop(functools.partial(NO_SLOPE[name], f=infinite_slope)))
     assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
 
 
