@@ -10,7 +10,7 @@ from jaxrnn._cost import rates
 from jaxrnn._cost.flat import Buffer, local_shape, type_of
 from jaxrnn._cost.fusion import Cost, Kernel
 from jaxrnn._cost.rates import Machine, Work
-from jaxrnn._recurrence import arrays, passes
+from jaxrnn._recurrence import arrays, calls, passes
 from jaxrnn._recurrence.calls import Problem
 from jaxrnn._runtime import native
 
@@ -41,8 +41,7 @@ def describe(kernel: Kernel, eqn: JaxprEqn, machine: Machine) -> list[Buffer]:
     problem, workspace = operation.problem(settings, machine.platform, call.operands(shards))
     work, kernel.threads = _work(problem, machine) if min(problem.sizes) else (rates.no_work(), 1)
     kernel.own = Cost(work, workspace)
-    if settings.moving is not None and not problem.features:  # as `calls._call` aliases them
-        kernel.in_place = len(settings.form.cell.products)
+    kernel.in_place = calls.written_in_place(settings, problem, operation.is_backward)
     if operation.is_backward:
         return kernel.root.inputs
     a = arrays.named(operation.layouts(settings.form)[0], call.operands(range(len(shards))))

@@ -63,6 +63,18 @@ def _split_inputs(form: Form, inputs: Sequence[Any]) -> tuple[list[Any], list[An
     return sequences, held
 
 
+def written_in_place(loop: Loop, problem: Problem, backward: bool) -> int:
+    """For how many products x·W, the saved gates and their gradient take turns in one buffer.
+
+    Forward, only for the first. Two products may be given the same array, such as zeros. Where XLA
+    on a GPU fuses a slice into the call, it would then give both their results that one buffer.
+    """
+    if loop.moving is None or problem.features:
+        return 0
+    products = len(loop.form.cell.products)
+    return products if backward else min(products, 1)
+
+
 def _call(
     target: str,
     loop: Loop,
@@ -77,8 +89,7 @@ def _call(
     held = sum(i.kind is Kind.HELD for i in loop.form.inputs)
     sequences, scratch = _present(outputs), jax.ShapeDtypeStruct((workspace,), jnp.uint8)
     fields = (_DTYPES.index(problem.dtype), problem.exact, *problem.sizes)
-    # x·W, the saved gates and their gradient take turns in one buffer.
-    shared = 0 if loop.moving is None or problem.features else len(loop.form.cell.products)
+    shared = written_in_place(loop, problem, backward=target == "jaxrnn_backward")
     values = iter(
         call_kernel(
             target,

@@ -75,6 +75,16 @@ def test_at_the_default_precision(step, dtype, hidden):
         check(looped(step), *problem(2, hidden=hidden, dtype=dtype))
 
 
+def test_two_products_with_the_same_sequence_beside_them_save_their_sums_apart():
+    """Both have zeros, and the start is a slice, which XLA on a GPU fuses into the call."""
+
+    def fn(r, starts):
+        step = lambda h, _: (jnp.sin(jnp.tanh(h @ r) @ r.T + h),) * 2  # noqa: E731
+        return lax.scan(step, starts[1], length=T)
+
+    check(fn, *draw((H, H), (3, 4, H)))
+
+
 def test_a_norm_over_four_units():
     check(looped(lambda w, r, h, x: jnp.tanh(standardize(x @ w + h @ r))), *problem(hidden=4))
 
