@@ -195,7 +195,8 @@ class _Pass(Operation[Settings]):
         problem = self.problem(settings, platform, operands)
 
         def call(settings: Settings, a: Operands | Cotangents, shapes: Results | Gradients) -> Any:
-            narrow = [weights.astype(settings.form.real) for weights in a.recurrent]
+            real = settings.form.real
+            narrow = [w if w.dtype == real else w.astype(real) for w in a.recurrent]
             return self.by_kernel(settings, *problem, a._replace(recurrent=narrow), shapes)
 
         return self._merged(settings, operands, call)

@@ -206,7 +206,7 @@ def test_the_inputs_of_all_gates_are_one_product_and_nothing_is_joined_after_it(
     fn, *args = LIBRARY_MODELS[name][0]()
     fused = jaxrnn.fuse(fn, implementation="native")
     equations = jax.make_jaxpr(fused)(*args).eqns
-    results = [(e.primitive.name, e.outvars[0].aval) for e in equations]
+    results = [(e.primitive.name, v.aval) for e in equations for v in e.outvars[:1]]
     names = [name for name, aval in results if T in aval.shape and aval.size >= T * B * H]
     assert names.count("dot_general") == 1
     assert not {"concatenate", "add"} & set(names)
