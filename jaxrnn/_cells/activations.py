@@ -13,6 +13,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxrnn._cells import maths
 from jaxrnn._cells.graph import Graph, UnsupportedCell, ordered
 from jaxrnn._cells.tracing import PRIMITIVES, trace
+from jaxrnn._core import hijax
 from jaxrnn._core.checks import describe
 
 Function = Callable[[Array], Array]
@@ -111,7 +112,7 @@ def _check_shape(subject: str, function: Function, shape: tuple[int, ...]) -> An
 
 
 def _primitives(jaxpr: Any) -> Iterator[str]:
-    for equation in jaxpr.eqns:
+    for equation in hijax.equations(jaxpr):
         inner = list(jaxprs_in_params(equation.params))
         if not inner or equation.primitive.name == "scan":
             yield equation.primitive.name

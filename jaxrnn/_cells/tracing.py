@@ -14,7 +14,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxrnn._cells import rounding
 from jaxrnn._cells.graph import Graph, Node, UnsupportedCell
-from jaxrnn._core import jaxprs
+from jaxrnn._core import hijax, jaxprs
 
 _Rule = Callable[..., Node]  # (graph, the equation's parameters, *operands)
 
@@ -229,7 +229,7 @@ def _walk(g: Graph, closed: Any, arguments: Sequence[_Value]) -> list[_Value]:
     jaxpr = getattr(closed, "jaxpr", closed)
     known = dict(zip(jaxpr.constvars, map(constant, getattr(closed, "consts", ())), strict=True))
     known.update(zip(jaxpr.invars, arguments, strict=True))
-    for equation in jaxpr.eqns:
+    for equation in hijax.equations(jaxpr):
         if equation.effects:
             raise UnsupportedCell(f"`{equation.primitive.name}`, which has an effect")
         results = _apply(g, equation, list(map(read, equation.invars))) if equation.outvars else []

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jaxrnn._core import hijax
 from jaxrnn._core.jaxprs import REPEAT, is_marked
 from jaxrnn._runtime import native as _native
 
@@ -109,7 +110,7 @@ def _records(outermost: Jaxpr, platform: str) -> list[Record]:
     @functools.cache  # a jitted function that is called many times is read once
     def within(jaxpr: Jaxpr) -> list[Record]:
         records = []
-        for equation in jaxpr.eqns:
+        for equation in hijax.equations(jaxpr):
             if is_marked(equation, REPEAT):
                 continue
             if describe := DESCRIBERS.get(equation.primitive):

@@ -16,6 +16,8 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from jaxrnn._core import hijax
+
 Arrays = Sequence[Any]
 Bind = Callable[[JaxprEqn, Arrays], Arrays]
 # (equation, operands, which of its results are used) -> results
@@ -70,7 +72,7 @@ def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
         for inner in jaxprs_in_params(eqn.params):
             if id(inner) not in seen:
                 seen.add(id(inner))
-                pending += inner.eqns
+                pending += hijax.equations(inner)
 
 
 def has_effects(owner: Any) -> bool:
@@ -133,7 +135,7 @@ def evaluate(closed: Any, operands: Arrays, apply: Apply, keep_dead: bool = Fals
     jaxpr, consts = opened(closed)
     live = {v for v in jaxpr.outvars if not isinstance(v, Literal)}
     read_later, steps = set(live), []
-    for eqn in reversed(jaxpr.eqns):
+    for eqn in reversed(hijax.equations(jaxpr)):
         used = [v in live for v in eqn.outvars]
         inputs = {v for v in eqn.invars if not isinstance(v, Literal)}
         if is_live := any(used) or has_effects(eqn):

@@ -8,7 +8,7 @@ from typing import cast
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import hijax, jaxprs
 
 
 def names(text: str) -> frozenset[str]:
@@ -90,7 +90,7 @@ def flatten(closed: Jaxpr, inputs: Sequence[Buffer], ops: list[Op]) -> list[Buff
     def read(atoms: jaxprs.Arrays) -> list[Buffer]:
         return [Buffer(0, varies=False) if isinstance(a, Literal) else known[a] for a in atoms]
 
-    for eqn in jaxpr.eqns:
+    for eqn in hijax.equations(jaxpr):
         name, given = eqn.primitive.name, read(eqn.invars)
         if not eqn.outvars:
             continue
@@ -102,7 +102,7 @@ def flatten(closed: Jaxpr, inputs: Sequence[Buffer], ops: list[Op]) -> list[Buff
             results = flatten(next(iter(jaxprs_in_params(eqn.params))), given, ops)
         else:
             varies = any(buffer.varies for buffer in given)
-            results = [Buffer(local_bytes(v.aval), varies) for v in eqn.outvars]
+            results = [Buffer(local_bytes(v.aval), varies) for v in eqn.outvars]  # type: ignore[arg-type]
             ops.append(Op(name, given, results, eqn))
         known.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)

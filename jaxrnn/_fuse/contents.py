@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import hijax, jaxprs
 from jaxrnn._core.explain import DESCRIBERS
 
 _PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})
@@ -67,7 +67,7 @@ def open_loops(outermost: JaxprEqn) -> Iterator[JaxprEqn]:
             if float_carries(eqn):
                 yield eqn
             for inner in jaxprs_in_params(eqn.params):
-                pending += [] if inner in seen else inner.eqns[::-1]
+                pending += [] if inner in seen else hijax.equations(inner)[::-1]
                 seen.add(inner)
 
 
@@ -98,7 +98,7 @@ def _together(parts: Sequence[_Contents]) -> _Contents:
 
 def _of_jaxpr(jaxpr: Jaxpr) -> _Contents:
     if jaxpr not in _known:
-        _known[jaxpr] = _together([_of_equation(eqn) for eqn in jaxpr.eqns])
+        _known[jaxpr] = _together([_of_equation(eqn) for eqn in hijax.equations(jaxpr)])
     return _known[jaxpr]
 
 

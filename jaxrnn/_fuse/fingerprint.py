@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import hijax, jaxprs
 from jaxrnn._fuse import containers
 
 _SMALL_BYTES = 1024  # a constant up to this size is not worth a cache's care
@@ -120,7 +120,9 @@ class Fingerprint:
         if not read:
             self.has_rules = self.has_data = False
             jaxpr, consts = jaxprs.opened(closed)
-            key = self._program([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars, rules)
+            key = self._program(
+                [*jaxpr.constvars, *jaxpr.invars], hijax.equations(jaxpr), jaxpr.outvars, rules
+            )
             key = Key(key, *map(self._constant, consts))
             read = self._read_now[closed, rules] = _Read(key, self.has_rules, self.has_data)
             if rules == () or not read.has_rules:

@@ -8,7 +8,7 @@ import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import hijax, jaxprs
 from jaxrnn._core.jaxprs import Arrays, Bind
 from jaxrnn._cost.estimate import estimate
 from jaxrnn._cost.rates import Machine
@@ -41,7 +41,7 @@ class FusedLoop:
 
             def chunk(consts: Arrays, carries: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
                 run = functools.partial(self.split, self.bind, consts, length=steps)
-                return (jax.checkpoint(run) if self.loop.graph.recomputes else run)(carries, xs)
+                return (hijax.checkpoint(run) if self.loop.graph.recomputes else run)(carries, xs)
 
             xs = [aval.update(shape=(steps, *aval.shape[1:])) for aval in xs]
             self._chunks[steps] = jax.make_jaxpr(chunk)(consts, self.split.carry_types, xs)

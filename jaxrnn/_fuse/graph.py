@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxrnn._cells.rounding import ROUNDABLE, narrows, rounded
 from jaxrnn._cells.tracing import is_defined_by_jax
-from jaxrnn._core import jaxprs
+from jaxrnn._core import hijax, jaxprs
 
 _CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"})
 _KEEP_A_NUMBER = frozenset(
@@ -171,7 +171,7 @@ class Graph:
         def read(atoms: Sequence[Any]) -> list[Value]:
             return [self._literal(a) if isinstance(a, Literal) else values[a] for a in atoms]
 
-        for eqn in jaxpr.eqns:
+        for eqn in hijax.equations(jaxpr):
             values.update(zip(eqn.outvars, self.add(eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrnn._cells.cell import accumulator
+from jaxrnn._core import hijax
 from jaxrnn._core.jaxprs import PASSED_OVER, REPEAT
 from jaxrnn._core.two_ways import two_ways, zeros
 from jaxrnn._recurrence import wavefront
@@ -177,7 +178,7 @@ class Chunks:
 
         def recomputed(size: int, **options: Any) -> Any:
             plain = functools.partial(chunk, size)
-            return jax.checkpoint(plain, **options) if self.size else plain
+            return hijax.checkpoint(plain, **options) if self.size else plain
 
         def stacked(a: Array) -> Array:
             a = lax.slice_in_dim(a, 0, count * size, axis=axis)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxrnn._cells.cell import Cell, Stepped, Values
 from jaxrnn._cells.graph import Graph, ordered
 from jaxrnn._cells.tracing import trace
-from jaxrnn._core import jaxprs
+from jaxrnn._core import hijax, jaxprs
 
 # With finite numbers for slopes, whatever their arguments are.
 _PIECEWISE_LINEAR = "add subtract negate abs min max select sum less less_equal equal not and or"
@@ -44,7 +44,8 @@ def _moved_to_front(cell: Cell, states: Values, inputs: Values, first: int) -> A
 def _keeps_a_zero_cotangent(operand: Callable[..., Values], types: tuple[list[Any], ...]) -> bool:
     """Whether a cotangent of zero gives gradients of zero, even where the arguments are NaN."""
     scalars = jax.tree.map(lambda dtype: jax.ShapeDtypeStruct((), dtype), types)
-    equations = (e for top in jax.make_jaxpr(operand)(*scalars).eqns for e in jaxprs.nested(top))
+    outermost = hijax.equations(jax.make_jaxpr(operand)(*scalars).jaxpr)
+    equations = (e for top in outermost for e in jaxprs.nested(top))
     if any(e.primitive.name in ("custom_jvp_call", "custom_vjp_call") for e in equations):
         return False
     g = Graph(types[0][0])

@@ -256,6 +256,7 @@ def test_a_fused_loop_takes_reduced_weights(manual):
         fused = jax.shard_map(fused, in_specs=specs, out_specs=specs[-1])
     arguments = place(mesh, (weights, h, xs), specs)
     with jax.set_mesh(mesh):
+        assert jaxrnn.explain(gradient(fused), *arguments)  # The estimate reads these types too.
         whole = jaxrnn.fuse(fused, implementation="native")
         actual = compile_with(launches("native"), gradient(whole), *arguments)(*arguments)
         assert actual[0].sharding.spec.unreduced == {"data"}
