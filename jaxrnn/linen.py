@@ -142,7 +142,7 @@ class SimpleRNN(_Stack):
 class RNN(nn.RNN):
     """`nn.RNN`, with its arguments, carry and parameters, on jaxrnn's kernels.
 
-    It fuses the same cells as `jaxrnn.nnx.RNN`, and differs from Flax in the same ways.
+    It fuses the same cells as `jaxrnn.nnx.RNN`, and goes beyond Flax in the same ways.
     """
 
     _: dataclasses.KW_ONLY
@@ -257,11 +257,9 @@ def _runner(rnn: nn.RNN, init_key: Any) -> _flax_unroll.Runner:
         key = jax.random.key(0) if init_key is None else init_key
         return rnn.cell.initialize_carry(key, shape)
 
-    def scan(step: _flax_unroll.Step, carry: Any, inputs: Any, axis: int) -> Any:
+    def scan(step: _flax_unroll.Step, carry: Any, inputs: Any) -> Any:
         loop = nn.scan(
             step,
-            in_axes=axis,
-            out_axes=axis,
             unroll=rnn.unroll,
             variable_axes=rnn.variable_axes,
             variable_broadcast=rnn.variable_broadcast,

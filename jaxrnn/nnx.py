@@ -13,6 +13,8 @@ from jaxrnn._flax import cells as _flax_cells
 from jaxrnn._flax import stack as _flax_stack
 from jaxrnn._flax import unroll as _flax_unroll
 from jaxrnn._fuse.functions import fuse_quietly as _fuse_quietly
+from jaxrnn._layers.option_codec import picklable as _picklable
+from jaxrnn._layers.option_codec import shallow_copy as _shallow_copy
 
 with _extras.needs("jaxrnn.nnx", "flax"):
     from flax import nnx
@@ -123,6 +125,12 @@ class _Stack(nnx.Module):
         )
         return y, _tabulate.printable(self, final)
 
+    def __getstate__(self) -> dict[str, Any]:
+        names = {"activation", "gate_activation"} & vars(self).keys()
+        return vars(self) | {name: _picklable(getattr(self, name)) for name in names}
+
+    __copy__ = _shallow_copy
+
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets `nnx.view` switch dropout.
 
@@ -215,9 +223,8 @@ class RNN(nnx.RNN):
     Flax's own LSTM, GRU and simple cells run as our named layers. Any other cell runs as
     Flax's scan under `jaxrnn.fuse`, which takes `implementation`.
 
-    Unlike Flax: outputs past `seq_lengths` are 0, an empty row returns its initial
-    carry, bad concrete lengths raise (traced ones are clamped), any number of batch
-    axes works, and `resets` zeroes the carry where a new sequence starts.
+    The values are Flax's, also past `seq_lengths`. Beyond Flax, the final carry works with any
+    number of batch axes, and `resets` zeroes the carry where a new sequence starts.
     """
 
     def __init__(
@@ -337,13 +344,13 @@ def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:
         stream = stream.carry.fork()
     implementation = getattr(rnn, "implementation", None)
 
-    def scan(step: _flax_unroll.Step, carry: Any, inputs: Any, axis: int) -> Any:
+    def scan(step: _flax_unroll.Step, carry: Any, inputs: Any) -> Any:
         broadcast: dict[Any, Any] = {nnx.All(nnx.RngState, rnn.broadcast_rngs): None}
         state_axes = nnx.StateAxes(broadcast | dict(rnn.state_axes))
         loop = nnx.compat.scan(
             step,
-            in_axes=(state_axes, nnx.Carry, axis),
-            out_axes=(nnx.Carry, axis),
+            in_axes=(state_axes, nnx.Carry, 0),
+            out_axes=(nnx.Carry, 0),
             unroll=rnn.unroll,
         )
         fresh_keys = nnx.split_rngs(splits=1, only=rnn.broadcast_rngs, squeeze=True)

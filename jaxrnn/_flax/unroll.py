@@ -29,8 +29,8 @@ class Runner(NamedTuple):
     initial_carry: Callable[[tuple[int, ...]], Carry]
     # Raises `NotFusableError` for a cell that we do not know in full.
     fused_cell: Callable[[], FusedCell]
-    # (step, carry, inputs, time axis) -> (carry, outputs), by Flax's own scan under `fuse`.
-    scan: Callable[[Step, Carry, Any, int], tuple[Carry, Any]]
+    # (step, carry, inputs) -> (carry, outputs), time major, by Flax's own scan under `fuse`.
+    scan: Callable[[Step, Carry, Any], tuple[Carry, Any]]
 
 
 class Api(NamedTuple):
@@ -315,7 +315,7 @@ def _scan(direction: _Direction, batch: Batch) -> tuple[Carry, Any]:
         return batch.at_last_step(history, 0) if per_row(final) else final
 
     inputs = jax.tree.map(lambda a: jnp.moveaxis(a, batch.time_axis, 0), (batch.x, batch.resets))
-    carry, (outputs, history) = direction.runner.scan(step, direction.carry, inputs, 0)
+    carry, (outputs, history) = direction.runner.scan(step, direction.carry, inputs)
     if direction.picks_carry:
         carry = jax.tree.map(picked, carry, history)
     return carry, jax.tree.map(lambda a: jnp.moveaxis(a, 0, batch.time_axis), outputs)

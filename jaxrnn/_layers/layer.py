@@ -82,11 +82,7 @@ class Layer:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_options": _codec.picklable(self._options)}
 
-    def __copy__(self) -> Layer:
-        """`copy.copy` would otherwise keep the placeholders that `__getstate__` gives."""
-        layer = object.__new__(type(self))
-        vars(layer).update(vars(self))
-        return layer
+    __copy__ = _codec.shallow_copy
 
     def __repr__(self) -> str:
         count = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self))

@@ -9,7 +9,7 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from jax import lax, nn
 from jax.scipy import special
 
 from jaxrnn import _bound
+
+T = TypeVar("T")
 
 _ENUMS = {"Precision": lax.Precision, "DotAlgorithmPreset": lax.DotAlgorithmPreset}
 _BOUND = {
@@ -113,6 +115,13 @@ def picklable(value: Any) -> Any:
     if callable(value) and (path := _public_path(value) or _path_of_wrapper(value)):
         return _Recipe(pkgutil.resolve_name, ":".join(path))
     return value
+
+
+def shallow_copy(owner: T) -> T:
+    """The `__copy__` of a class whose `__getstate__` has placeholders, which a copy would keep."""
+    other = object.__new__(type(owner))
+    vars(other).update(vars(owner))
+    return other
 
 
 def _path_of_wrapper(function: object) -> tuple[str, str] | None:

@@ -1,5 +1,8 @@
 """`LSTM`, `GRU` and `SimpleRNN` against the functions that they wrap."""
 
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -159,3 +162,11 @@ def test_bad_options(api):
         api.model(api.module(api.ours.LSTM, HIDDEN, 0), X)
     with pytest.raises(TypeError, match="cell_clip"):
         api.module(api.ours.GRU, cell_clip=1.0)
+
+
+def test_an_nnx_stack_pickles_with_activations_that_jax_has_wrapped():
+    options = {"activation": (jax.nn.relu, jnp.sin), "gate_activation": jax.nn.hard_sigmoid}
+    stack = Nnx.module(jaxrnn.nnx.LSTM, **options)
+    for again in (pickle.loads(pickle.dumps(stack)), copy.copy(stack)):
+        assert {name: getattr(again, name) for name in options} == options
+        assert_agree(nnx.state(again), nnx.state(stack), 0)
