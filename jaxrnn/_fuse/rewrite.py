@@ -13,6 +13,7 @@ from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
 from jaxrnn._core.explain import tag
 from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
+from jaxrnn._core.sharding import mixing_freely
 from jaxrnn._core.two_ways import two_ways
 from jaxrnn._fuse import blame, containers, contents, written
 from jaxrnn._fuse.contents import Holds
@@ -227,6 +228,7 @@ class Rewriter:
             return self._note(Cause.DIFFERENTIATED, reason)
         return self._note(Cause.SPEED if isinstance(obstacle, Slower) else Cause.OBSTACLE, reason)
 
+    @mixing_freely
     def _replacement(self, loop: Loop, used: Sequence[bool]) -> ClosedJaxpr:
         """Traced apart from the operands, so that whatever goes wrong leaves nothing behind."""
         if self.veto:

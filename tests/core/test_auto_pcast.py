@@ -35,9 +35,10 @@ def test_a_layer(options):
     check_on_shards(layer, (P(), *[P("data")] * 3), *arguments)
 
 
-def test_a_fused_loop():
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_a_fused_loop(chunk_size):
     rng = np.random.default_rng(0)
-    r, bias, h, xs = (rng.normal(0, 0.3, s).astype("f4") for s in ((8, 8), 8, (4, 8), (5, 4, 8)))
+    r, bias, h, xs = (rng.normal(0, 0.3, s).astype("f4") for s in ((8, 8), 8, (4, 8), (6, 4, 8)))
 
     def loop(r, bias, h, xs):
         if axes := tuple(jax.typeof(h).mat.varying):
@@ -52,4 +53,5 @@ def test_a_fused_loop():
         return jax.lax.scan(step, (h, -h), xs)[0][0]
 
     specs = P(), P(), P("data"), P(None, "data")
-    check_on_shards(jaxrnn.fuse(loop, implementation="native"), specs, r, bias, h, xs)
+    fused = jaxrnn.fuse(loop, implementation="native", chunk_size=chunk_size)
+    check_on_shards(fused, specs, r, bias, h, xs)
