@@ -11,7 +11,7 @@ loop        a scan's body as a `graph`, and the cycles among its carries
 simplify    that graph with `joins` split, `idioms` rewritten and `casts` delayed
 replacement the jaxpr that stands for a loop: a `fused_loop`, or the scan
 choice      between those, by estimates of their time and `memory`
-split       one stage a cycle, with all else moved out, onto a `timeline`
+split       one stage a cycle, with all else moved out, onto a `timeline`; `clocks` keep their bits
 recognise   a cycle as a cell: `terms` over `views`, with `custom` rules and `gates`
 launch      a recognised cell as a call of the kernels, in their layout (`frame`); `magnitudes`
             says where float32 needs its whole range

@@ -4,16 +4,14 @@ import contextlib
 import dataclasses
 from collections.abc import Container, Iterable, Sequence
 
-import jax.numpy as jnp
-
 from jaxrnn._core.jaxprs import Obstacle, is_float, is_inexact
-from jaxrnn._fuse import layouts, terms
+from jaxrnn._fuse import clocks, layouts, terms
 from jaxrnn._fuse.custom import CUSTOM, has_linear_gradient
 from jaxrnn._fuse.domain import Domain, depth_of
 from jaxrnn._fuse.graph import Value
 from jaxrnn._fuse.layouts import Place
 from jaxrnn._fuse.loop import Cycle, Loop, members
-from jaxrnn._fuse.reading import Reading, carried_side
+from jaxrnn._fuse.reading import POINTWISE_WORK, Reading, carried_side
 from jaxrnn._fuse.terms import ELEMENTWISE, REALS, REDUCTIONS, Term
 from jaxrnn._fuse.views import Misfit, TooManyParts, View
 
@@ -65,12 +63,6 @@ def _check(cycle: Cycle) -> None:
             raise terms.refusal(node)
 
 
-def is_clock(cycle: Cycle) -> bool:
-    """Whether its carries only add up, as in `t += dt`."""
-    plain = ("add", "convert_element_type", "sub")
-    return all(node.name in plain or layouts.is_layout(node) for node in cycle.nodes)
-
-
 def _seed(loop: Loop, cycle: Cycle, widens: bool) -> tuple[Value, Sequence[int] | None]:
     """A value that has a whole layer's units, and their axes; None if any will do."""
     if cycle.products:
@@ -91,11 +83,16 @@ def recognise(
     nexts = {loop.carries[i]: loop.nexts[i] for i in members(cycle.carries)}
 
     dtypes = {v.dtype for node in cycle.nodes for v in (*node.inputs, *node.outputs)}
-    # The step compares a clock with thresholds, so it needs the bits that it has as written.
-    # Otherwise only 16-bit arithmetic may be done in a wider type.
-    clock = is_clock(cycle)
-    rounds = frozenset(REALS if clock else [jnp.dtype("float32")] * (REALS[-1] in dtypes))
-    absorbs, in_16_bits = not (cycle.products or clock), not dtypes.isdisjoint(REALS[:2])
+    clock = clocks.is_clock(cycle)
+    if clock and clocks.depends_on_xla(cycle):
+        raise Obstacle(
+            f"a sum{cycle.nodes[0].where} has constants that XLA may regroup; add one number"
+        )
+    # A clock keeps its bits. Otherwise only 16-bit arithmetic may be done in a wider type.
+    *halves, single, double = REALS
+    rounds = frozenset([*(halves if clock else ()), *([single] if double in dtypes else ())])
+    absorbs = frozenset(() if cycle.products else ["mul"] if clock else POINTWISE_WORK)
+    in_16_bits = not dtypes.isdisjoint(halves)
 
     def attempt(widens: bool) -> Recognised:
         seed, axes = _seed(loop, cycle, widens)
@@ -108,6 +105,8 @@ def recognise(
             )
             try:
                 cell = _read(reading, seed, list(wanted))
+                if clock:
+                    clocks.fuse_multiplications(cell.states)
                 if any(len(parts) > 1 for parts in reading.states.values()):
                     cell.cut_by = cut_by or _first_cut(cycle)
                 return cell

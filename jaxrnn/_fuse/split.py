@@ -17,10 +17,11 @@ from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Bind, Obstacle, Slower
 from jaxrnn._fuse import layouts
+from jaxrnn._fuse.clocks import is_clock, last_factors
 from jaxrnn._fuse.graph import Node, Value, ancestors
 from jaxrnn._fuse.launch import Launch
 from jaxrnn._fuse.loop import Cycle, Loop, members, union
-from jaxrnn._fuse.recognise import is_clock, recognise
+from jaxrnn._fuse.recognise import recognise
 from jaxrnn._fuse.terms import ELEMENTWISE
 from jaxrnn._fuse.timeline import Timeline, outside_inputs
 
@@ -235,16 +236,15 @@ class Split:
         loop, wanted = self.loop, self.wanted[cycle.carries]
         carries = [loop.carries[i] for i in members(cycle.carries)]
         nexts = [loop.nexts[i] for i in members(cycle.carries)]
+        nodes = [*(last_factors(cycle) if is_clock(cycle) else ()), *cycle.nodes]
         copied = [v for v in nexts if v.node not in cycle.nodes]  # as a delayed input is
-        inputs = [
-            v for v in dict.fromkeys([*outside_inputs(cycle.nodes), *copied]) if v not in carries
-        ]
+        inputs = [v for v in dict.fromkeys([*outside_inputs(nodes), *copied]) if v not in carries]
         timeline.compute(inputs)
         moving = [v for v in inputs if v.varying]
 
         def step(arrays: Arrays, xs: Arrays) -> tuple[list[Any], list[Any]]:
             known = dict(zip([*carries, *moving], [*arrays, *xs], strict=True))
-            timeline.run(cycle.nodes, known)
+            timeline.run(nodes, known)
             return [known[v] if v in known else timeline[v] for v in nexts], [
                 known[v] for v in wanted
             ]

@@ -9,6 +9,7 @@ import pytest
 from answers import as_compiled, loop, normal, obstacle, same_answer, with_rule, worst_error
 from fused import with_gradients
 from jax import lax
+from random_loops.verdicts import OPTIMISE
 
 import jaxrnn
 from jaxrnn._recurrence import passes
@@ -49,6 +50,24 @@ def test_a_clock_has_the_bits_that_it_has_as_written(dtype, implementation, tick
     )
     np.testing.assert_array_equal(actual[1], expected[1])
     assert worst_error(actual, expected) < 1e-12
+
+
+@pytest.mark.parametrize("implementation", [None, "native"])
+@pytest.mark.parametrize(
+    "tick", [lambda t, x: t + 0.1 * x, lambda t, x: t + x / 3, lambda t, x: t + 0.1 + 0.03]
+)
+def test_a_clock_keeps_the_bits_that_xla_gives_it(implementation, tick):
+    def fn(r, h, xs):
+        def step(carry, x):
+            return (jnp.tanh(carry[0] @ r + (carry[1] < 1.0)), tick(carry[1], x[0, 0])), carry
+
+        return lax.scan(step, (h, 0.0), xs)[1]
+
+    args = loop(None, steps=100)[1:]
+    # With the suite's quick compiles, XLA on a CPU fuses no multiplication into an addition.
+    compiled = functools.partial(jax.jit, compiler_options=OPTIMISE)
+    actual = compiled(jaxrnn.fuse(fn, implementation=implementation))(*args)
+    np.testing.assert_array_equal(actual[1], compiled(fn)(*args)[1])
 
 
 def test_a_clock_of_sub_steps_keeps_its_bits():
