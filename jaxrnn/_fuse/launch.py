@@ -117,7 +117,8 @@ class Launch:
         self.operands = [gates[0].source[0] for gates in self.products]
         self.roots = [*roots, *self.operands[1:]]
         bare = {term for term, gate in self.gates.items() if not (gate.sequence and gate.added)}
-        if self.real == jnp.float32 and magnifies_small_sums(self.roots, bare):
+        results = [*self.roots, *self.operands[:1]]
+        if self.real == jnp.float32 and magnifies_small_sums(cell.states, results, bare):
             self.options["precision"] = lax.Precision.HIGHEST
         self.shared = _shared_with_operand(self.operands[:1], self.roots)
         self.stored = {g.sequence: k for k, g in enumerate(self.gates.values()) if g.sequence}

@@ -6,7 +6,7 @@ ordinary size is added first. In a hidden Markov model's `(p @ A) * likelihood`,
 with a probability of 1e-20 may be the only one that explains a later observation.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxrnn._fuse import terms
 from jaxrnn._fuse.terms import Term
@@ -19,12 +19,22 @@ _MAGNIFY = frozenset({"cbrt", "log", "log2", "pow", "rsqrt", "sqrt"})
 _NEGLIGIBLE = 1e-4  # a constant that only keeps a logarithm or a quotient finite
 
 
-def magnifies_small_sums(roots: Sequence[Term], bare: Container[Term]) -> bool:
+def magnifies_small_sums(
+    states: Mapping[Term, Term], roots: Sequence[Term], bare: Iterable[Term]
+) -> bool:
     """Whether a small result of a product can become large again before anything is added to it.
 
-    `bare` are the gates to which no x·W is added. The `roots` are the step's results.
+    `bare` are the gates to which no x·W is added. The `roots` are the step's results and operands.
     """
-    small: set[Term] = set()  # as small as a product's result may be
+    small = set(bare)
+    if _magnifies(roots, small):
+        return True
+    small |= {state for state, following in states.items() if following in small}
+    return _magnifies(roots, small)  # in the next step
+
+
+def _magnifies(roots: Sequence[Term], small: set[Term]) -> bool:
+    """Adds to `small` each term that may be as small as those are."""
     magnified: set[Term] = set()  # those of them that have been multiplied by something large
     for term in terms.in_order(roots):
         own = [arg for arg in term.args if arg in small]
@@ -33,7 +43,7 @@ def magnifies_small_sums(roots: Sequence[Term], bare: Container[Term]) -> bool:
             return True
         scales = term.op in ("div", "mul")
         is_sum = term.op in ("add", "sub") and all(map(_is_negligible, others))
-        if term in bare or (own and (is_sum or scales or term.op in _KEEP_THE_SIZE)):
+        if own and (is_sum or scales or term.op in _KEEP_THE_SIZE):
             small.add(term)
             if not magnified.isdisjoint(own) or (scales and not _are_moderate(others)):
                 magnified.add(term)

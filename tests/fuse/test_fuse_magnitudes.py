@@ -33,6 +33,8 @@ def normalised(v):
     ("step", "needs_the_range"),
     [
         (lambda h, x, r: normalised((h @ r) * jnp.exp(x)), True),
+        (lambda h, x, r: normalised(h * jnp.exp(x)) @ r, True),
+        (lambda h, x, r: jnp.tanh(h + x) @ r, False),
         (lambda h, x, r: (h @ r + h @ r.T / 2) * x, True),
         (lambda h, x, r: jnp.log(jnp.exp(h) @ r + 1e-30) + x, True),
         (lambda h, x, r: jnp.tanh(h @ r + x), False),
