@@ -46,9 +46,9 @@ def by_arithmetic(x: Array, dtype: np.dtype, gradient_too: bool = False) -> Arra
     """The value of `rounded`."""
     if x.dtype.itemsize < 4:
         return by_arithmetic(x.astype(jnp.float32), dtype).astype(x.dtype)
-    if x.dtype.itemsize == 8 and dtype.itemsize == 2:  # by way of float32, as XLA on most CPUs
-        x = by_arithmetic(x, jnp.dtype(jnp.float32))
     own, target = jnp.finfo(x.dtype), jnp.finfo(dtype)
+    if x.dtype.itemsize == 8 and dtype.itemsize == 2:  # by way of float32, as XLA on most CPUs
+        x = lax.reduce_precision(x, own.nexp, jnp.finfo(jnp.float32).nmant)
     y = lax.reduce_precision(x, own.nexp, target.nmant)
     if not loses_range(x.dtype, dtype):
         return y
