@@ -165,16 +165,17 @@ class SimpleGraph(Graph):
 
     def _guarded(self, eqn: JaxprEqn, inputs: Sequence[Value], taken: Value) -> Sequence[Value]:
         """Within a branch. Weights are guarded as late as can be, so that they stay the same."""
-        self._taken, varying = None, [value.varying for value in inputs]
+        # One that varies only on account of its gradient has passed no guard yet.
+        self._taken, varying = None, [v.varying and v not in self._once for v in inputs]
+        pairs = list(zip(inputs, varying, strict=True))
         if eqn.primitive.name == "dot_general" and sum(varying) == 1:
-            zeroed = [self.call(_or_zeros, taken, v)[0] if v.varying else v for v in inputs]
+            zeroed = [self.call(_or_zeros, taken, v)[0] if varies else v for v, varies in pairs]
             outputs = [self._guard(taken, value) for value in self.add(eqn, zeroed)]
         elif eqn.primitive.name in _LINEAR and not any(varying):
             outputs = list(self.add(eqn, inputs))
         else:
-            outputs = list(
-                self.add(eqn, [v if v.varying else self._guard(taken, v) for v in inputs])
-            )
+            guarded = [v if varies else self._guard(taken, v) for v, varies in pairs]
+            outputs = list(self.add(eqn, guarded))
         self._taken = taken
         return outputs
 

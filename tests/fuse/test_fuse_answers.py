@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from answers import as_compiled, loop, normal, obstacle, same_answer, with_rule, worst_error
+from answers import (
+    as_compiled,
+    loop,
+    normal,
+    obstacle,
+    round_trip,
+    same_answer,
+    with_rule,
+    worst_error,
+)
 from fused import with_gradients
 from jax import lax
 from random_loops.verdicts import OPTIMISE
@@ -120,6 +129,18 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 def test_each_use_of_a_rule_counts_once(place, rule):
     same_answer(*loop(PLACES[place](rule)))
+
+
+@pytest.mark.parametrize("rounds_weights", [False, True])
+def test_a_branch_that_is_not_taken_gives_nothing_to_what_it_rounds(rounds_weights):
+    def step(h, x, r):
+        def branch(h):
+            weights = round_trip(r) if rounds_weights else r
+            return jnp.tanh(penalty(h @ weights + round_trip(r[0])) + x)
+
+        return lax.cond(x[0, 0] > 0, branch, jnp.sin, h)
+
+    same_answer(*loop(step), bound=1e-2 if rounds_weights else 1e-9)
 
 
 def test_a_rule_on_a_value_that_units_share_is_left():

@@ -83,13 +83,20 @@ def _right_answers(recipe):
         yield jax.tree.map(lambda a, b: np.where(np.isfinite(a), a, b), answer, scanned)
 
 
+def _types(recipe, answer):
+    """Where `vmap` turns a `cond` into selects, JAX makes the loop's weak types strong."""
+    if recipe.skips and recipe.vmap and recipe.vmap[0] != "inside fuse":
+        return jax.tree.map(lambda a: (a.shape, a.dtype), answer)
+    return jax.tree.map(jax.typeof, answer)
+
+
 def _assert_right(recipe, lowered, answers):
     """Runs a fused program, and returns the kernels that it calls. `answers()` iterates afresh."""
     _, arguments = programs.build(recipe)
     for options in ({}, OPTIMISE) if jax.default_backend() == "cpu" else (KEEP_CASTS,):
         program = lowered.compile(options)
         actual, scanned = program(arguments), next(answers())
-        assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, scanned)
+        assert _types(recipe, actual) == _types(recipe, scanned)
         if any(not _differences(recipe, actual, answer) for answer in answers()):
             return kernels(program)
     raise AssertionError("\n".join(_differences(recipe, actual, scanned)))
