@@ -17,8 +17,8 @@ def names(text: str) -> frozenset[str]:
 
 # These compile to nothing: their results are their last operands.
 _IDENTITIES = names(
-    "copy device_put mesh_cast name optimization_barrier pvary random_unwrap random_wrap "
-    "reconsider reshard sharding_constraint stop_gradient tag"
+    "copy device_put mapped_with mesh_cast name optimization_barrier pvary random_unwrap "
+    "random_wrap reconsider reshard sharding_constraint stop_gradient tag"
 )
 # So do these, if the result has as many elements as the operand.
 _RESHAPES = names(

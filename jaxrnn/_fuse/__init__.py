@@ -15,4 +15,5 @@ split       one stage a cycle, with all else moved out, onto a `timeline`; `cloc
 recognise   a cycle as a cell: `terms` over `views`, with `custom` rules and `gates`
 launch      a recognised cell as a call of the kernels, in their layout (`frame`); `magnitudes`
             says where float32 needs its whole range
+mapped      gives what a rule sees before the first step the axes that `vmap` gives it in a scan
 """

@@ -1,16 +1,21 @@
 """Carries that only add up, as in `t += dt`.
 
-A step compares such a clock with thresholds, so a last bit can move an event by a whole step. It
-must have the bits that XLA gives it. XLA does more than add: it fuses a multiplication into the
-addition, and in some versions folds `(t + a) + b` and turns `x / 3` into `x * (1 / 3)`.
+Where a step compares such a clock with a threshold, a last bit can move an event by a whole step,
+so the clock must have the bits that XLA gives it. XLA does more than add: on some devices it fuses
+a multiplication into the addition, and in some versions it folds `(t + a) + b` and turns `x / 3`
+into `x * (1 / 3)`. A clock of those kinds stays in a small scan of XLA's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
-from jaxrnn._fuse import layouts, terms
+from jaxrnn._core.jaxprs import is_inexact
+from jaxrnn._fuse import layouts
 from jaxrnn._fuse.graph import Node
 from jaxrnn._fuse.loop import Cycle
-from jaxrnn._fuse.terms import Term
+from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
+
+_JUMPS = {"ceil", "floor", "reduce_precision", "rem", "round", "sign"}
+_CONTINUOUS = {*ELEMENTWISE, *REDUCTIONS, *layouts.NAMES, "dot_general"} - _JUMPS
 
 
 def is_clock(cycle: Cycle) -> bool:
@@ -25,8 +30,17 @@ def last_factors(cycle: Cycle) -> list[Node]:
     return list(dict.fromkeys(makers))
 
 
-def depends_on_xla(cycle: Cycle) -> bool:
-    """Whether XLA may rewrite its constants, so that only a scan of XLA's has the same bits."""
+def _times_events(cycle: Cycle, step: Iterable[Node]) -> bool:
+    """Whether it reaches an operation that may jump. A running loss does not."""
+    return any(
+        node.name not in _CONTINUOUS or not is_inexact(node.outputs[0].aval)
+        for node in step
+        if any(v.carries & cycle.carries for v in node.inputs)
+    )
+
+
+def needs_xla(cycle: Cycle, step: Iterable[Node]) -> bool:
+    """Whether it is a clock whose bits matter to the `step`, and only a scan of XLA's has them."""
 
     def adds_a_number(node: Node | None) -> bool:
         is_sum = node and node.name in ("add", "sub") and node in cycle.nodes
@@ -35,20 +49,4 @@ def depends_on_xla(cycle: Cycle) -> bool:
     folds = any(
         adds_a_number(n) and any(adds_a_number(v.node) for v in n.inputs) for n in cycle.nodes
     )
-    return folds or any(
-        n.name == "div" and n.inputs[1].number is not None for n in last_factors(cycle)
-    )
-
-
-def fuse_multiplications(states: Mapping[Term, Term]) -> None:
-    """Rewrites each `t + a * b` in the states' next values so that every kernel rounds it once.
-
-    A GPU's kernel would form `a * b` ahead of the step, since no state is in it. So b becomes
-    `where(isnan(t), t, b)`, which has the same sum.
-    """
-    for total in terms.in_order(states.values()):
-        for k, term in enumerate(total.args if total.op in ("add", "sub") else ()):
-            if term.op == "mul":
-                (a, b), t = term.args, total.args[1 - k]
-                late = Term("mul", (a, Term("select_n", (Term("ne", (t, t)), b, t))))
-                total.args = (t, late) if k else (late, t)
+    return is_clock(cycle) and bool(folds or last_factors(cycle)) and _times_events(cycle, step)

@@ -19,6 +19,7 @@ from jaxrnn._fuse.frame import Frame
 from jaxrnn._fuse.gates import Gate, find_gates, in_turn
 from jaxrnn._fuse.graph import Node, Value
 from jaxrnn._fuse.magnitudes import magnifies_small_sums
+from jaxrnn._fuse.mapped import mapped_with
 from jaxrnn._fuse.recognise import Recognised
 from jaxrnn._fuse.terms import REALS, Term
 from jaxrnn._fuse.timeline import Timeline
@@ -141,6 +142,11 @@ class Launch:
             [self._state(frames[state.layer], state, starts) for state in self.cell.states],
             [self._input(frames[term.layer], term) for term in self.inputs],
         )
+        ruled = set(terms.in_order(t for t in terms.in_order(self.operands[:1]) if t.use))
+        others = jax.tree.leaves(arrays)
+        for leaves, some in zip((self.cell.states, self.inputs), arrays[2:], strict=True):
+            pairs = zip(leaves, some, strict=True)
+            some[:] = [mapped_with(others, a) if leaf in ruled else a for leaf, a in pairs]
         shared = jax.tree.map(lambda a: a[0] if len(a) == 1 else a, arrays)
         run: Any = functools.partial(self._one_group, timeline.length)
         if self.group_axes:

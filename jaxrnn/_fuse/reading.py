@@ -22,7 +22,7 @@ from jaxrnn._fuse.terms import REALS, REDUCTIONS, Term, Visit
 from jaxrnn._fuse.views import Misfit, TooManyParts, View
 
 _MOST_PIECES = 32  # states that one carry holds, or terms that make one value
-POINTWISE_WORK = frozenset(
+_ABSORBED = frozenset(
     {"abs", "add", "convert_element_type", "div", "exp", "expm1", "integer_pow", "log", "log1p"}
     | {"logistic", "max", "min", "mul", "neg", "rsqrt", "select_n", "sqrt", "square", "sub", "tanh"}
 )
@@ -49,7 +49,7 @@ class Reading:
     cyclic: Container[Value]
     first: Domain
     widens: bool  # whether an operand of another width is a layer, and not so many pieces
-    absorbs: frozenset[str]  # the operations on its inputs to take in, which saves a pass
+    absorbs: bool  # whether to take in the pointwise work on its inputs, which saves a pass
     rounds: frozenset[np.dtype]  # the types in which every result is rounded
     in_16_bits: bool  # whether the step computes in them, so that its cotangents are rounded anyway
     readers: dict[int, "CellReader"] = dataclasses.field(default_factory=dict)  # by width
@@ -151,11 +151,11 @@ class CellReader(CallReader):
 
     def _absorbs(self, value: Value, view: View) -> bool:
         node, reading = value.node, self.reading
-        if not (node and value.varying and all(view.strides)):
+        if not (reading.absorbs and node and value.varying and all(view.strides)):
             return False
         plain = all(v.dtype == bool or v.dtype in REALS for v in (*node.inputs, value))
         same = {v.dtype for v in node.inputs if v.dtype != bool} <= {value.dtype}
-        return node.name in reading.absorbs and plain and same and value not in reading.cyclic
+        return node.name in _ABSORBED and plain and same and value not in reading.cyclic
 
     def state(self, place: Place) -> Term:
         carry, known = place.value, self.reading.states

@@ -11,7 +11,7 @@ from jaxrnn._fuse.domain import Domain, depth_of
 from jaxrnn._fuse.graph import Value
 from jaxrnn._fuse.layouts import Place
 from jaxrnn._fuse.loop import Cycle, Loop, members
-from jaxrnn._fuse.reading import POINTWISE_WORK, Reading, carried_side
+from jaxrnn._fuse.reading import Reading, carried_side
 from jaxrnn._fuse.terms import ELEMENTWISE, REALS, REDUCTIONS, Term
 from jaxrnn._fuse.views import Misfit, TooManyParts, View
 
@@ -84,14 +84,10 @@ def recognise(
 
     dtypes = {v.dtype for node in cycle.nodes for v in (*node.inputs, *node.outputs)}
     clock = clocks.is_clock(cycle)
-    if clock and clocks.depends_on_xla(cycle):
-        raise Obstacle(
-            f"a sum{cycle.nodes[0].where} has constants that XLA may regroup; add one number"
-        )
     # A clock keeps its bits. Otherwise only 16-bit arithmetic may be done in a wider type.
     *halves, single, double = REALS
     rounds = frozenset([*(halves if clock else ()), *([single] if double in dtypes else ())])
-    absorbs = frozenset(() if cycle.products else ["mul"] if clock else POINTWISE_WORK)
+    absorbs = not (cycle.products or clock)
     in_16_bits = not dtypes.isdisjoint(halves)
 
     def attempt(widens: bool) -> Recognised:
@@ -105,8 +101,6 @@ def recognise(
             )
             try:
                 cell = _read(reading, seed, list(wanted))
-                if clock:
-                    clocks.fuse_multiplications(cell.states)
                 if any(len(parts) > 1 for parts in reading.states.values()):
                     cell.cut_by = cut_by or _first_cut(cycle)
                 return cell

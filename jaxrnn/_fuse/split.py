@@ -17,7 +17,7 @@ from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Bind, Obstacle, Slower
 from jaxrnn._fuse import layouts
-from jaxrnn._fuse.clocks import is_clock, last_factors
+from jaxrnn._fuse.clocks import is_clock, last_factors, needs_xla
 from jaxrnn._fuse.graph import Node, Value, ancestors
 from jaxrnn._fuse.launch import Launch
 from jaxrnn._fuse.loop import Cycle, Loop, members, union
@@ -142,6 +142,11 @@ class Split:
             is_total = _summand(loop, cycle) and not wanted and not (light and len(cycles) == 1)
             if _has_floats(loop, cycle) and cycle.nodes and not is_total:
                 with self._optional(cycle):
+                    if needs_xla(cycle, self.nodes):
+                        raise Obstacle(
+                            f"a sum{cycle.nodes[0].where} times an event, and XLA may round it in "
+                            "its own way; compute what each step adds before the loop"
+                        )
                     cell = recognise(loop, cycle, wanted, cyclic)
                     self.launches[cycle.carries] = Launch(
                         cell, cyclic, reverse=loop.reverse, **options

@@ -16,7 +16,7 @@ from answers import (
     with_rule,
     worst_error,
 )
-from fused import with_gradients
+from fused import check, with_gradients
 from jax import lax
 from random_loops.verdicts import OPTIMISE
 
@@ -79,6 +79,17 @@ def test_a_clock_keeps_the_bits_that_xla_gives_it(implementation, tick):
     np.testing.assert_array_equal(actual[1], compiled(fn)(*args)[1])
 
 
+def test_a_sum_of_products_that_times_no_event_runs_on_a_kernel():
+    def fn(r, h, xs):
+        def step(carry, x):
+            h, position = carry
+            return (jnp.tanh(h @ r + x), position + 0.1 * h), jnp.sin(position)
+
+        return lax.scan(step, (h, h), xs)[1]
+
+    check(fn, *loop(None)[1:], loops=2)
+
+
 def test_a_clock_of_sub_steps_keeps_its_bits():
     def fn(r, h):
         def step(carry, _):
@@ -129,6 +140,18 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 def test_each_use_of_a_rule_counts_once(place, rule):
     same_answer(*loop(PLACES[place](rule)))
+
+
+@pytest.mark.parametrize("mapped", [0, 2], ids=["weights", "inputs"])
+@pytest.mark.parametrize("rule", [clip, constant], ids=["clip", "constant"])
+@pytest.mark.parametrize("place", ["the operand", "a concatenation with two users"])
+def test_a_rule_sees_each_copy_of_a_first_state_that_vmap_shares(place, rule, mapped):
+    fn, *args = loop(PLACES[place](rule))
+    args[mapped] = np.stack([args[mapped], -args[mapped] / 2, args[mapped] / 4])
+    axes = tuple(0 if i == mapped else None for i in range(3))
+    fused = jax.vmap(jaxrnn.fuse(fn, implementation="native"), axes)
+    expected = as_compiled(with_gradients(jax.vmap(fn, axes)), *args)
+    assert worst_error(jax.jit(with_gradients(fused))(*args), expected) < 1e-9
 
 
 @pytest.mark.parametrize("rounds_weights", [False, True])

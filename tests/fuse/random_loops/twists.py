@@ -192,12 +192,32 @@ GUARDS = {
     "saturation": lambda v, seen, known: jnp.tanh(v + seen),  # NaN passes, and spoils its row
 }
 
+# The boolean factors among them as selections, which is how `fuse` is documented to read them.
+_SELECTIONS = {
+    "factor": lambda v, seen, known: v + jnp.where(known, seen - v, 0) / 2,
+    "factor of a row": lambda v, seen, known: (
+        v + jnp.where(known.all(-1, keepdims=True), seen - v, 0) / 2
+    ),
+    "factor of a product": lambda v, seen, known: v / 2 + jnp.where(known, seen * v, 0),
+}
+_SELECTIONS["factor last"] = _SELECTIONS["factor"]
+
 
 @twist
 class Observe:
     """Mixes in the observations that have gaps. The value must have the shape of a state."""
 
     guard: str
+    selects: bool = False
 
     def __call__(self, v, xs):
-        return GUARDS[self.guard](v, xs["seen"], jnp.isfinite(xs["seen"]))
+        guards = GUARDS | _SELECTIONS if self.selects else GUARDS
+        return guards[self.guard](v, xs["seen"], jnp.isfinite(xs["seen"]))
+
+
+def selecting(given):
+    """The twist with each boolean factor written as a `where`."""
+    if isinstance(given, Observe):
+        return dataclasses.replace(given, selects=given.guard in _SELECTIONS)
+    inner = getattr(given, "inner", None)
+    return dataclasses.replace(given, inner=selecting(inner)) if inner else given

@@ -1,6 +1,7 @@
 """Holds a fused random loop to the same loop without `fuse`."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import re
@@ -12,7 +13,7 @@ from helpers import BACKWARD, FORWARD, assert_close, kernels
 
 import jaxrnn
 from random_loops import programs
-from random_loops.twists import IN_16_BITS, Reduce, Round
+from random_loops.twists import IN_16_BITS, Reduce, Round, selecting
 
 # By default XLA may drop a cast and its cast back: on a GPU always, on a CPU in large arrays.
 KEEP_CASTS = {"xla_allow_excess_precision": False}
@@ -81,6 +82,12 @@ def _right_answers(recipe):
     for other in (jax.jit(function, compiler_options=KEEP_CASTS | OPTIMISE), looped):
         answer = _on_the_cpu(other, arguments)
         yield jax.tree.map(lambda a, b: np.where(np.isfinite(a), a, b), answer, scanned)
+    # XLA does not select if a boolean factor is broadcast, as by `vmap`. The scan's state is then
+    # NaN, and a comparison may turn that into a finite result.
+    twists = tuple((site, selecting(twist)) for site, twist in recipe.twists)
+    if twists != recipe.twists and not all(np.isfinite(a).all() for a in jax.tree.leaves(scanned)):
+        selected, _ = programs.build(dataclasses.replace(recipe, twists=twists))
+        yield _on_the_cpu(jax.jit(selected), arguments)
 
 
 def _types(recipe, answer):
