@@ -2,7 +2,8 @@
 
 `concatenate([x, h]) @ W` becomes `x @ W[:n] + h @ W[n:]`, which only reorders the product's sum.
 Elementwise operations between the two, such as dropout, are applied to each piece. That repeats
-them if the whole concatenation is used too, so a custom rule must be linear to be passed.
+them if the whole concatenation is used too, and `vmap` may share a piece where it maps the whole.
+So a custom rule must be linear to be passed, and a rounding must keep 16 bits.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Obstacle
 from jaxrnn._fuse.custom import CUSTOM, Function, has_linear_gradient
-from jaxrnn._fuse.graph import Graph, Node, Value
+from jaxrnn._fuse.graph import Graph, Node, Value, rounds_its_gradient
 from jaxrnn._fuse.terms import ELEMENTWISE
 from jaxrnn._fuse.views import whole
 
@@ -84,7 +85,7 @@ class Joins:
     def _find_cuts(self, value: Value, axis: int, reach: int) -> frozenset[int]:
         """Where along an axis the pieces of a concatenation meet, if a carry reaches either."""
         node = value.node
-        if node is None or not value.carries or not reach:
+        if node is None or not value.carries or not reach or _rounds_coarsely(node):
             return frozenset()
         cuts: set[int] = set()
         if node.name == "concatenate" and node.params["dimension"] == axis:
@@ -116,6 +117,13 @@ def _unary(node: Node) -> Callable[[Array], list[Array]] | None:
     if not has_linear_gradient(node):
         return None
     return lambda x: function([x] * len(node.inputs), x)  # it has its numbers within it
+
+
+def _rounds_coarsely(node: Node) -> bool:
+    """Whether it rounds to fewer bits than a 16-bit type has, and so its cotangent too."""
+    if node.name == "reduce_precision":
+        return bool(node.params["exponent_bits"] < 5 or node.params["mantissa_bits"] < 7)
+    return rounds_its_gradient(node.eqn) and node.params["dtype"].itemsize == 1
 
 
 def _spanning(value: Value, axis: int) -> tuple[int, list[Value]]:

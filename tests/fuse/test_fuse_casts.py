@@ -70,7 +70,6 @@ STEPS = {
     "the error, fed back": lambda h, x, r, q: (v := h @ r + x) - q(v),
     "twice": lambda h, x, r, q: q(v := jnp.tanh(h @ r + x)) / 3 + jnp.sin(q(v)),
     "for the product and the step": quantised_state,
-    "a concatenation": lambda h, x, r, q: jnp.tanh(q(jnp.hstack([x, h])) @ jnp.vstack([r, r.T])),
     "a row's mean": lambda h, x, r, q: jnp.tanh(h @ r + x * q(h.mean(1, keepdims=True))),
     "the mean of a narrow layer": lambda h, x, r, q: jnp.tanh(
         ((v := h @ r[:, :5]) - q(v.mean(1, keepdims=True) * x[:, :1])) @ r[:5] + x
@@ -91,6 +90,19 @@ ROUNDINGS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_a_rounding_rounds_the_value_and_its_cotangent(name, rounding):
     same_answer(*loop(functools.partial(STEPS[name], q=ROUNDINGS[rounding])))
+
+
+def quantised_concatenation(q):
+    return loop(lambda h, x, r: jnp.tanh(q(jnp.hstack([x, h])) @ jnp.vstack([r, r.T])))
+
+
+def test_a_concatenation_that_is_rounded_to_16_bits_is_split():
+    same_answer(*quantised_concatenation(round_trip))
+
+
+@pytest.mark.parametrize("rounding", ["float8", "reduce_precision"])
+def test_one_that_is_rounded_to_fewer_is_left_since_vmap_would_round_a_sum_of_cotangents(rounding):
+    assert "between units" in obstacle(*quantised_concatenation(ROUNDINGS[rounding]))
 
 
 def test_a_rounding_within_a_custom_function_and_its_rule():
