@@ -1,6 +1,7 @@
 """Casts to narrower types: they round, and no sum or state is kept narrower than it is written."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,10 @@ def edges(dtype):
     return np.concatenate([sizes, -sizes, [0, np.inf, -np.inf, np.nan]]).astype(dtype)
 
 
+@pytest.mark.skipif(
+    "--xla_cpu_use_fusion_emitters=false" in os.environ.get("XLA_FLAGS", ""),
+    reason="XLA's older code generator rounds -0 and NaN otherwise than its default one",
+)
 @pytest.mark.parametrize("wide", ["float32", "float64"])
 def test_the_kernels_round_every_number_as_a_cast_does(wide):
     types = sorted((t for t in ROUNDABLE if narrows(wide, t)), key=str)
