@@ -84,7 +84,7 @@ def _transpose(cotangents: Arrays, *operands: Any, by: _Linear) -> Arrays:
     return [c if ad.is_undefined_primal(a) else None for a, c in zip(operands, found, strict=True)]
 
 
-def _drop_unused(used: Sequence[bool], *rest: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Drops the tangents that no used result needs, so that a scan around it drops them too."""
     equation = rest[-1]
     if not any(used):

@@ -219,7 +219,7 @@ def _transpose(cotangents: Arrays, *flat: object, choice: _Choice) -> Arrays:
     return [None] * count + [c if ad.is_undefined_primal(a) else None for a, c in pairs]
 
 
-def _drop_unused(used: Sequence[bool], *rest: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Keeps only the operands that the used results need, as the way's own equations would."""
     eqn, used = rest[-1], list(map(bool, used))
     if not any(used):
