@@ -24,7 +24,7 @@ from scipy import optimize
 from benchmarks import timing
 from jaxrnn._cells import named
 from jaxrnn._cells.cell import Form
-from jaxrnn._recurrence import arrays, passes
+from jaxrnn._dense import arrays, passes
 from jaxrnn._runtime import native
 
 planner = native.modules["plan"]

@@ -67,7 +67,7 @@ class Cell(NamedTuple):
 
 
 class Kind(enum.Enum):
-    """What an input varies with. The values are layouts, as in `_recurrence.arrays`."""
+    """What an input varies with. The values are layouts, as in `_dense.arrays`."""
 
     SEQUENCE = "v*dh"  # step, row and unit
     ROW = "v*d"  # step and row

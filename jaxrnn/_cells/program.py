@@ -1,6 +1,6 @@
 """A cell's two passes as programs, in the words that native/program/program.cc reads.
 
-The order of a program's sequences is that of `_recurrence.calls`, which passes the arrays.
+The order of a program's sequences is that of `_dense.calls`, which passes the arrays.
 """
 
 import functools

@@ -10,8 +10,8 @@ from jaxrnn._cost import rates
 from jaxrnn._cost.flat import Buffer, local_shape, type_of
 from jaxrnn._cost.fusion import Cost, Kernel
 from jaxrnn._cost.rates import Machine, Work
-from jaxrnn._recurrence import arrays, calls, passes
-from jaxrnn._recurrence.calls import Problem
+from jaxrnn._dense import arrays, calls, passes
+from jaxrnn._dense.calls import Problem
 from jaxrnn._runtime import native
 
 PRIMITIVES = (passes.forward.primitive, passes.backward.primitive)

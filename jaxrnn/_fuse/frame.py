@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._cells.rounding import loses_range
+from jaxrnn._dense.products import asks_for_float64
 from jaxrnn._fuse import views
 from jaxrnn._fuse.domain import Domain, depth_of, factors
 from jaxrnn._fuse.graph import Value
 from jaxrnn._fuse.layouts import Place, earliest
 from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._fuse.views import Misfit, Shape, View
-from jaxrnn._recurrence.products import asks_for_float64
 
 Blocks = Sequence[Sequence[Place]]  # each is a sum, and may be empty
 

@@ -12,8 +12,8 @@ from jaxrnn._core import hijax, jaxprs
 from jaxrnn._core.jaxprs import Arrays, Bind
 from jaxrnn._cost.estimate import estimate
 from jaxrnn._cost.rates import Machine
+from jaxrnn._dense.chunks import Chunks
 from jaxrnn._fuse.split import Split
-from jaxrnn._recurrence.chunks import Chunks
 
 
 class FusedLoop:

@@ -13,6 +13,9 @@ from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._cells.rounding import narrows
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
+from jaxrnn._dense.general import check_cell, run_cell
+from jaxrnn._dense.passes import TF32_CLASS
+from jaxrnn._dense.products import asks_for_float64, contract, resized
 from jaxrnn._fuse import terms
 from jaxrnn._fuse.domain import Domain
 from jaxrnn._fuse.frame import Frame
@@ -25,9 +28,6 @@ from jaxrnn._fuse.terms import REALS, Term
 from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._fuse.views import View
 from jaxrnn._fuse.widths import confine
-from jaxrnn._recurrence.general import check_cell, run_cell
-from jaxrnn._recurrence.passes import TF32_CLASS
-from jaxrnn._recurrence.products import asks_for_float64, contract, resized
 
 _MOST_SAVED_SUMS = 12  # each is a sequence, and the backward pass forms any others again
 

@@ -10,8 +10,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays
+from jaxrnn._dense.chunks import Chunks
 from jaxrnn._fuse import containers
-from jaxrnn._recurrence.chunks import Chunks
 
 
 def without_gradient(eqn: JaxprEqn, operands: Arrays) -> Arrays:

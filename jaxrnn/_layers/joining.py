@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 
-from jaxrnn._recurrence import arrays, passes
-from jaxrnn._recurrence.arrays import Operands
+from jaxrnn._dense import arrays, passes
+from jaxrnn._dense.arrays import Operands
 from jaxrnn._runtime import native
 
 Call = tuple[passes.Settings, Operands]

@@ -8,13 +8,13 @@ from jax import Array, lax
 
 from jaxrnn._cells import named as _cells
 from jaxrnn._cells.cell import Cell, Form, Input, Kind, accumulator
+from jaxrnn._dense import factors
+from jaxrnn._dense.arrays import Operands
+from jaxrnn._dense.passes import Settings, recur
+from jaxrnn._dense.products import contract
 from jaxrnn._layers.params import Weights
 from jaxrnn._layers.projected import recur_projected
 from jaxrnn._layers.schedule import Schedule
-from jaxrnn._recurrence import factors
-from jaxrnn._recurrence.arrays import Operands
-from jaxrnn._recurrence.passes import Settings, recur
-from jaxrnn._recurrence.products import contract
 
 
 class Options(NamedTuple):

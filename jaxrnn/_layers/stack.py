@@ -12,11 +12,11 @@ from jaxrnn._cells.cell import accumulator
 from jaxrnn._cells.rounding import rounded
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import sharding as _sharding
+from jaxrnn._dense.chunks import Chunks
 from jaxrnn._layers.level import Options, run_level
 from jaxrnn._layers.padding import cleared, cleared_for_a_loop
 from jaxrnn._layers.params import Params
 from jaxrnn._layers.schedule import Schedule, schedule_of
-from jaxrnn._recurrence.chunks import Chunks
 
 States = list[list[Any]]  # for each layer, each part: [D, B, P or H], or None for zeros
 

@@ -21,7 +21,7 @@ from jax import lax
 from random_loops.verdicts import OPTIMISE
 
 import jaxrnn
-from jaxrnn._recurrence import passes
+from jaxrnn._dense import passes
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxrnn
 from jaxrnn._core import jaxprs
-from jaxrnn._recurrence import passes
+from jaxrnn._dense import passes
 
 
 @pytest.fixture(autouse=True)

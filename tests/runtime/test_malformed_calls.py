@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import make_problem
 
-from jaxrnn._recurrence import calls
+from jaxrnn._dense import calls
 
 
 def with_word(words, index, value):

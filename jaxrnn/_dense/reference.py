@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxrnn._cells.cell import Kind, Product, Stepped
 from jaxrnn._cells.derivation import derive, silent_results
 from jaxrnn._core import jaxprs
-from jaxrnn._recurrence.arrays import (
+from jaxrnn._dense.arrays import (
     Cotangents,
     Gradients,
     Loop,
@@ -22,7 +22,7 @@ from jaxrnn._recurrence.arrays import (
     Residuals,
     Results,
 )
-from jaxrnn._recurrence.products import resized
+from jaxrnn._dense.products import resized
 
 _UNROLL = 4
 

@@ -7,8 +7,8 @@ drops it.
 
 from jax import Array, lax
 
-from jaxrnn._recurrence import arrays, cpu_matmul, half_matmul, passes
-from jaxrnn._recurrence.arrays import Operands
+from jaxrnn._dense import arrays, cpu_matmul, half_matmul, passes
+from jaxrnn._dense.arrays import Operands
 from jaxrnn._runtime import native
 
 _FEWEST_ROWS = 64  # with fewer, no GPU's loop gains by forming x·W

@@ -20,8 +20,8 @@ from helpers import (
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxrnn
-from jaxrnn._recurrence import cpu_matmul, half_matmul, passes, to_half, wavefront
-from jaxrnn._recurrence.products import contract
+from jaxrnn._dense import cpu_matmul, half_matmul, passes, to_half, wavefront
+from jaxrnn._dense.products import contract
 from jaxrnn._runtime import native
 
 BOUND = 1e-3

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxrnn._core.primitive import Arrays, Plan, call_kernel
-from jaxrnn._recurrence.calls import Problem
-from jaxrnn._recurrence.matmul import Letters, Matmul, Settings, is_plain
+from jaxrnn._dense.calls import Problem
+from jaxrnn._dense.matmul import Letters, Matmul, Settings, is_plain
 from jaxrnn._runtime import native as _native
 
 _FEWEST_ROWS = 16  # of each matrix, and columns too: below it, packing is most of the work

@@ -12,9 +12,9 @@ from jax import Array, lax
 
 from jaxrnn._core.explain import DESCRIBERS
 from jaxrnn._core.primitive import Arrays, Plan
-from jaxrnn._recurrence import cuda_matmul
-from jaxrnn._recurrence.matmul import Letters, Matmul, Settings, is_plain
-from jaxrnn._recurrence.to_half import to_half
+from jaxrnn._dense import cuda_matmul
+from jaxrnn._dense.matmul import Letters, Matmul, Settings, is_plain
+from jaxrnn._dense.to_half import to_half
 from jaxrnn._runtime import native
 
 # Below these, the passes that convert cost more than the product gains.

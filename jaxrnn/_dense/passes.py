@@ -25,9 +25,9 @@ from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
-from jaxrnn._recurrence import arrays, calls, cpu_matmul, half_matmul, reference
-from jaxrnn._recurrence.arrays import Cotangents, Gradients, Operands, Residuals, Results
-from jaxrnn._recurrence.products import asks_for_float64, contract, resized
+from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, reference
+from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Residuals, Results
+from jaxrnn._dense.products import asks_for_float64, contract, resized
 from jaxrnn._runtime import native
 
 _MOST_STATES = 16  # with held inputs, which take registers as states do

@@ -11,8 +11,8 @@ import numpy as np
 from jaxrnn._cells import program
 from jaxrnn._cells.cell import Form, Kind
 from jaxrnn._core.primitive import call_kernel
-from jaxrnn._recurrence import half_matmul
-from jaxrnn._recurrence.arrays import Cotangents, Gradients, Loop, Operands, Results, flat
+from jaxrnn._dense import half_matmul
+from jaxrnn._dense.arrays import Cotangents, Gradients, Loop, Operands, Results, flat
 from jaxrnn._runtime import native
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")  # as in native/plan/problem.h

@@ -9,7 +9,7 @@ import pytest
 from helpers import FORWARD, assert_close, make_problem, run_with
 
 import jaxrnn
-from jaxrnn._recurrence import chunks
+from jaxrnn._dense import chunks
 
 MB = 10**6
 

@@ -8,7 +8,7 @@ from cards import CARDS
 from helpers import FORWARD, assert_close, make_problem, tolerance
 
 import jaxrnn
-from jaxrnn._recurrence import chunks, wavefront
+from jaxrnn._dense import chunks, wavefront
 
 
 @pytest.fixture(autouse=True)

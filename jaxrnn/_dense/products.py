@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from jaxrnn._recurrence import cpu_matmul, cuda_matmul, half_matmul, wide_matmul
-from jaxrnn._recurrence.matmul import Letters, is_plain
+from jaxrnn._dense import cpu_matmul, cuda_matmul, half_matmul, wide_matmul
+from jaxrnn._dense.matmul import Letters, is_plain
 
 
 def asks_for_float64(precision: lax.PrecisionLike) -> bool:

@@ -11,9 +11,9 @@ from jaxrnn._cells import program
 from jaxrnn._cells.cell import Cell, Form, Input, Kind, Values, accumulator
 from jaxrnn._core import checks
 from jaxrnn._core.jaxprs import is_float
-from jaxrnn._recurrence import arrays, factors, passes
-from jaxrnn._recurrence.arrays import Operands
-from jaxrnn._recurrence.operand import operand_first, varies
+from jaxrnn._dense import arrays, factors, passes
+from jaxrnn._dense.arrays import Operands
+from jaxrnn._dense.operand import operand_first, varies
 from jaxrnn._runtime import native
 
 

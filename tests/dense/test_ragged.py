@@ -10,8 +10,8 @@ from helpers import assert_close, assert_same_bits, make_problem, restricted
 from kernel_shapes import DIRECT_SHAPES
 
 import jaxrnn
+from jaxrnn._dense import passes
 from jaxrnn._layers import joining
-from jaxrnn._recurrence import passes
 from jaxrnn._runtime import native
 
 SPARE = "for short rows, clusters"

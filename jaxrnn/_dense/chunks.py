@@ -13,7 +13,7 @@ from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import hijax
 from jaxrnn._core.jaxprs import PASSED_OVER, REPEAT
 from jaxrnn._core.two_ways import two_ways, zeros
-from jaxrnn._recurrence import wavefront
+from jaxrnn._dense import wavefront
 
 # Without `chunk_size`, a chunk takes `_BYTES`, but has enough steps to pay for starting its kernels
 # and loading their weights, and no more than that needs.

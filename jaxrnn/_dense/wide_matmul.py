@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxrnn._core.explain import DESCRIBERS
 from jaxrnn._core.primitive import Arrays, Plan
-from jaxrnn._recurrence.matmul import Letters, Matmul, Settings
+from jaxrnn._dense.matmul import Letters, Matmul, Settings
 
 PRECISION = lax.Precision.HIGH  # TF32 holds every float16 exactly
 

@@ -16,9 +16,9 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxrnn._cells import program
 from jaxrnn._core import jaxprs
 from jaxrnn._core.primitive import count_bytes
-from jaxrnn._recurrence import arrays, calls, passes
-from jaxrnn._recurrence.arrays import Operands
-from jaxrnn._recurrence.matmul import is_plain
+from jaxrnn._dense import arrays, calls, passes
+from jaxrnn._dense.arrays import Operands
+from jaxrnn._dense.matmul import is_plain
 from jaxrnn._runtime import native
 
 FEWEST_STEPS = 128  # no shorter loop gains enough to pay for its launches

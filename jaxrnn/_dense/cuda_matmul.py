@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxrnn._core.explain import DESCRIBERS
 from jaxrnn._core.primitive import Arrays, Plan
-from jaxrnn._recurrence.matmul import Matmul, Settings, is_plain
+from jaxrnn._dense.matmul import Matmul, Settings, is_plain
 from jaxrnn._runtime import native
 
 _ROW_BYTES = 16

@@ -10,7 +10,7 @@ from kernel_shapes import DIRECT, EVERY_SHAPE, SHAPES, require
 
 import jaxrnn
 from jaxrnn._cells.cell import Cell, Kind
-from jaxrnn._recurrence.general import run_cell
+from jaxrnn._dense.general import run_cell
 
 SETS, STEPS = 2, 6
 

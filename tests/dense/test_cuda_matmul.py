@@ -9,8 +9,8 @@ import pytest
 from helpers import assert_close, make_problem, tolerance
 
 import jaxrnn
-from jaxrnn._recurrence import cpu_matmul, cuda_matmul
-from jaxrnn._recurrence.products import contract
+from jaxrnn._dense import cpu_matmul, cuda_matmul
+from jaxrnn._dense.products import contract
 
 
 @pytest.fixture(autouse=True)
