@@ -15,7 +15,7 @@ from jaxrnn._dense import half_matmul
 from jaxrnn._dense.arrays import Cotangents, Gradients, Loop, Operands, Results, flat
 from jaxrnn._runtime import native
 
-_DTYPES = ("float16", "bfloat16", "float32", "float64")  # as in native/plan/problem.h
+_DTYPES = ("float16", "bfloat16", "float32", "float64")  # as in native/program/sizes.h
 
 
 class Problem(NamedTuple):

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
-#include "plan/failure.h"
+#include "program/failure.h"
 
 namespace jaxrnn::cpu {
 

@@ -31,10 +31,12 @@ std::string variant_source(const Problem& p, const GpuPlan& plan, const Device& 
                            Misaligned misaligned) {
   std::string macros;
   if (const auto* tensor = std::get_if<TensorPlan>(&plan)) {
-    const Tiling tiling = tiling_of(p, tensor->shape);
-    const bool in_vectors = tiling.bulk() || tiling.direct || tiling.wide() || tiling.streamed();
-    if (misaligned.sequences && in_vectors) macros += "#define JAXRNN_MISALIGNED_SEQUENCES\n";
-    if (misaligned.weights && tiling.streamed()) macros += "#define JAXRNN_MISALIGNED_WEIGHTS\n";
+    with_layout(p, tensor->shape, [&](const auto& layout) {
+      if (misaligned.sequences && layout.kVectorSequences)
+        macros += "#define JAXRNN_MISALIGNED_SEQUENCES\n";
+      if (misaligned.weights && layout.kVectorWeights)
+        macros += "#define JAXRNN_MISALIGNED_WEIGHTS\n";
+    });
   }
   return macros + kernel_source(p, plan, device);
 }

@@ -8,8 +8,8 @@
 
 #include <string>
 
-#include "plan/failure.h"
 #include "plan/gpu_plan.h"
+#include "program/failure.h"
 
 namespace jaxrnn::gpu {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "plan/device.h"
-#include "plan/failure.h"
+#include "program/failure.h"
 
 namespace jaxrnn::gpu {
 

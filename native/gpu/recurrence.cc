@@ -40,15 +40,12 @@ Failure launch_waves(const Module& module, TensorLaunch call, const Layout& layo
   call.ring = static_cast<char*>(call.weights) + weights * kPacketBytes;
   const int total = static_cast<int>(call.problem.groups) * plan.shares;
   const char* name = call.problem.backward ? "tensor_backward" : "tensor_forward";
-  const int threads = layout.wide()                              ? 32 * layout.units / kWarpUnits
-                      : layout.direct                            ? kMoverThreads + kThreads
-                      : device.roles_apart && !layout.streamed() ? 2 * kThreads
-                                                                 : kThreads;
+  const int threads = layout.block_threads(device.roles_apart);
   for (; call.first_item < total; call.first_item += plan.teams) {
     call.items = std::min(plan.teams, total - call.first_item);
     if (Failure failure = prepare_wave(module, call, layout, stream)) return failure;
     const Geometry geometry{int64_t{call.items} * plan.blocks, threads, plan.shared_bytes,
-                            layout.exchange == Exchange::kCluster ? plan.blocks : 1, layout.grid()};
+                            layout.cluster() ? plan.blocks : 1, layout.grid()};
     if (Failure failure = launch_kernel(module, name, geometry, stream, &call)) return failure;
   }
   return {};

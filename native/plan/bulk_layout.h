@@ -11,7 +11,13 @@
 namespace jaxrnn {
 
 struct BulkLayout : Tiling {
-  using Tiling::Tiling;
+  constexpr BulkLayout(const Shape& shape, const CellSizes& cell, Dtype dtype, bool backward)
+      : Tiling(shape, cell, dtype, backward) {
+    unit_step_ = 1, rows_ = 32, most_tiles_ = 4;
+  }
+
+  static constexpr bool kNeedsWarpgroups = true, kNeedsRolesApart = true, kVectorSequences = true;
+  constexpr int start_microseconds() const { return 7; }
 
   static constexpr int kProductWarps = 4, kMostPanels = 4;
   static constexpr int kFewestStages = 2, kMostStages = 16;

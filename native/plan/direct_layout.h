@@ -10,7 +10,6 @@ constexpr int kMoverThreads = 128, kMoverWidth = 4;  // a mover takes that many 
 constexpr int kPartUnits = 16;  // a *part* of the operand has that many, and at most one scale
 // A direct team takes a multiple of this many steps. Each then knows its mailbox and its parity.
 constexpr int kUnrolled = 4;
-constexpr unsigned kMostDirectOperations = 256;  // of a program, which is compiled in many copies
 
 struct DirectLayout : PacketLayout {
   int hidden, vectors, slots, prepared, stores;
@@ -22,7 +21,16 @@ struct DirectLayout : PacketLayout {
         vectors(cell.vectors),
         slots(cell.slots),
         prepared(cell.prepared),
-        stores(cell.stores) {}
+        stores(cell.stores) {
+    if (cluster() && !backward) rows_ = 4 * width;
+  }
+
+  static constexpr bool kNeedsRolesApart = true, kVectorSequences = true;
+  static constexpr int kMostOperations = 256;  // the program is compiled in many copies
+  static constexpr const char* kNote = ", direct";
+  constexpr bool suits(int64_t /*hidden*/) const { return true; }
+  constexpr bool takes_many_rows() const { return tiles > 1; }
+  constexpr int block_threads(bool /*roles_apart*/) const { return kMoverThreads + kThreads; }
 
   constexpr bool lone() const { return exchange == Exchange::kBlock; }
   // A cluster's backward pass sends partial sums, as a packet kernel does. Otherwise every warp

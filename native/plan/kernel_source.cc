@@ -1,5 +1,7 @@
 #include "plan/kernel_source.h"
 
+#include <type_traits>
+
 #include "plan/ragged_plan.h"
 #include "program/print.h"
 
@@ -20,20 +22,16 @@ Loop loop_of(const Problem&, const PortablePlan& plan, const Device&) {
 }
 
 Loop loop_of(const Problem& p, const TensorPlan& plan, const Device& device) {
-  const std::string sizes =
-      constant("int", "kShape", plan.shape) + constant("int", "kHidden", p.hidden);
-  if (tiling_of(p, plan.shape).streamed()) {
-    const StreamedLayout layout{kShapes[plan.shape], p.cell, p.dtype, p.backward, p.hidden};
-    return {sizes + constant("int", "kSlots", layout.slots(plan.shared_bytes)), "tensor/streamed"};
-  }
-  if (!tiling_of(p, plan.shape).wide())
-    return {sizes + constant("bool", "kRolesApart", device.roles_apart), "tensor"};
-  const Areas areas = areas_of(p);
-  return {sizes + constant("int", "kInputBytes", areas.input_bytes) +
-              constant("int", "kOutputBytes", areas.output_bytes) +
-              constant("int", "kFeatures", areas.features) +
-              constant("int", "kNumbers", areas.numbers),
-          "tensor/wide"};
+  return with_layout(p, plan.shape, [&](const auto& layout) {
+    std::string text;
+    const auto define = [&](const char* name, auto value) {
+      text += constant(std::is_same_v<decltype(value), bool> ? "bool" : "int", name, value);
+    };
+    define("kShape", plan.shape);
+    define("kHidden", p.hidden);
+    layout.constants(define, plan.shared_bytes, device.roles_apart);
+    return Loop{text, layout.kFolder};
+  });
 }
 
 }  // namespace

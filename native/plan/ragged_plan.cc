@@ -7,8 +7,7 @@ namespace jaxrnn {
 std::optional<TensorPlan> plan_spare(const Problem& p, const Device& device, const GpuPlan& first) {
   const auto* tensor = std::get_if<TensorPlan>(&first);
   if (!p.ragged || !tensor) return {};
-  const Tiling tiling = tiling_of(p, tensor->shape);
-  if (!tiling.grid() && !(tiling.direct && tiling.tiles > 1)) return {};
+  if (!with_layout(p, tensor->shape, [](const auto& l) { return l.takes_many_rows(); })) return {};
   Problem typical = p;
   typical.steps = kTypicalSteps;
   const auto a_third_full = [&](TensorPlan plan) {

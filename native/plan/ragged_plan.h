@@ -10,7 +10,8 @@ std::optional<TensorPlan> plan_spare(const Problem& p, const Device& device, con
 
 // Whether a plan's kernels can take the rows in order. Other kernels have no code for it.
 inline bool orders_rows(const Problem& p, const TensorPlan& plan, bool has_spare) {
-  return p.ragged && !tiling_of(p, plan.shape).wide() && (plan.waves > 1 || has_spare);
+  const bool can = with_layout(p, plan.shape, [](const auto& l) { return l.kOrdersRows; });
+  return p.ragged && can && (plan.waves > 1 || has_spare);
 }
 
 // Whether the call is long enough that the launches which order its rows cost it little.

@@ -17,7 +17,25 @@ struct StreamedLayout : Tiling {
                            int64_t hidden)
       : Tiling(shape, cell, dtype, backward),
         hidden(static_cast<int>(std::min<int64_t>(hidden, largest_hidden()))),
-        narrow(cell.products > 0 && (cell.shapes[0].depth || cell.shapes[0].width)) {}
+        narrow(cell.products > 0 && (cell.shapes[0].depth || cell.shapes[0].width)) {
+    // Rows do not straddle warps, so a row may end in threads with no unit.
+    row_threads_ = round_up(units / width, 8);
+    unit_step_ = 1, rows_ = std::min(32, kThreads / row_threads_);
+  }
+
+  // A shape with more tiles than the batch fills may be the only one that fits.
+  static constexpr bool kNeedsFullTiles = false, kVectorSequences = true, kVectorWeights = true;
+  // Where some device could hold the weights, a streamed shape gets no room of its own.
+  constexpr bool borrows_room(int64_t of_hidden) const { return of_hidden <= kLargestHeld; }
+  constexpr int block_threads(bool /*roles_apart*/) const { return kThreads; }
+
+  static constexpr const char* kFolder = "tensor/streamed";
+  template <class Define>
+  constexpr void constants(Define define, int bytes, bool /*roles_apart*/) const {
+    define("kSlots", slots(bytes));
+  }
+  static constexpr const char* kReason =
+      "the chip keeps what it can of the recurrent weights, and streams the rest";
 
   static constexpr int kMostGates = 8, kFewestSlots = 2, kMostSlots = 16;
   static constexpr int kStageDepth = 64, kLinePackets = kStageDepth / 8;

@@ -82,9 +82,9 @@ Step products_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts&
 
 Step step_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts& c) {
   const Step products = products_of(l, plan, c);
-  const double reduction = l.grid()                           ? c.grid_reduction
-                           : l.exchange == Exchange::kCluster ? c.cluster_reduction
-                                                              : c.block_reduction;
+  const double reduction = l.grid()      ? c.grid_reduction
+                           : l.cluster() ? c.cluster_reduction
+                                         : c.block_reduction;
   const double spills = c.spill * std::max(l.crowding() - kRoomyCells, 0) *
                         ceil_div(plan.rows * l.row_threads() * plan.tiles, 32) / kWarps;
   // Where the same warps play both roles, one tile's cells do not overlap another's product.
@@ -168,18 +168,16 @@ double weights_of(const Problem& p) {
 }  // namespace
 
 double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepCosts& costs) {
-  const Tiling l = tiling_of(p, plan.shape);
-  const Step step =
-      with_layout(p, plan.shape, [&](const auto& layout) { return step_of(layout, plan, costs); });
-  const double weights = weights_of(p);
-  const bool packs = with_layout(
-      p, plan.shape, [&](const auto& layout) { return weight_packets(layout, plan.blocks) > 0; });
-  const double packing = 3 + packs * weights * (size_of(p.dtype) + 2) / 1.8e6;
-  const double panels = static_cast<double>(plan.blocks) * l.units * l.units / kPanelWeights;
-  const double start = 3 + 2 * panels + (l.grid() ? 3 : 0) + (l.bulk() ? 4 : 0);
-  const double work = plan.waves * std::max(step.latency, plan.tiles * step.turn);
-  const double paced = smooth_max(work, costs.megabyte * megabytes(p));
-  return packing + plan.waves * start + p.steps * paced;
+  return with_layout(p, plan.shape, [&](const auto& l) {
+    const Step step = step_of(l, plan, costs);
+    const bool packs = weight_packets(l, plan.blocks) > 0;
+    const double packing = 3 + packs * weights_of(p) * (size_of(p.dtype) + 2) / 1.8e6;
+    const double panels = static_cast<double>(plan.blocks) * l.units * l.units / kPanelWeights;
+    const double start = 3 + 2 * panels + l.start_microseconds();
+    const double work = plan.waves * std::max(step.latency, plan.tiles * step.turn);
+    const double paced = smooth_max(work, costs.megabyte * megabytes(p));
+    return packing + plan.waves * start + p.steps * paced;
+  });
 }
 
 double gates_microseconds(const Problem& p, const StepCosts& costs) {

@@ -2,7 +2,6 @@
 
 #include <limits>
 #include <string>
-#include <type_traits>
 
 #include "plan/tensor_cost.h"
 #include "program/program.h"
@@ -15,44 +14,26 @@ template <class Layout>
 int team_blocks(const Problem& p, const Layout& layout) {
   if (p.dtype == Dtype::kFloat64 || (layout.scaled && p.exact)) return 0;
   if (!layout.exists() || p.hidden > layout.largest_hidden()) return 0;
-  if (p.features && !(layout.wide() && p.program->reads(0) && p.directions <= 2)) return 0;
-  if (layout.wide() && p.hidden % layout.width) return 0;
-  if (layout.direct && p.program->operations.size() > kMostDirectOperations) return 0;
-  // What fits one block never gains from a trip through L2.
-  if (layout.grid() && p.hidden <= kLargestBlock) return 0;
-  // Nor does a block gain from twice the units that it needs.
-  const bool largest = layout.exchange == Exchange::kBlock && layout.units == kLargestBlock;
-  if (largest && !layout.direct && 2 * p.hidden <= kLargestBlock) return 0;
+  if (!layout.suits(p.hidden) || p.program->operations.size() > Layout::kMostOperations) return 0;
+  if (p.features && !(Layout::kFormsGates && p.program->reads(0) && p.directions <= 2)) return 0;
   return layout.team_blocks(static_cast<int>(p.hidden));
 }
 
-// More tiles than the batch fills never help, but a streamed shape may be the only one that fits.
-bool takes_tiles(const Problem& p, const Tiling& layout, int tiles) {
+template <class Layout>
+bool takes_tiles(const Problem& p, const Layout& layout, int tiles) {
   const bool useful =
-      layout.streamed() || p.batch == kUnknown || tiles <= ceil_div(p.batch, layout.rows());
+      !Layout::kNeedsFullTiles || p.batch == kUnknown || tiles <= ceil_div(p.batch, layout.rows());
   return useful && (layout.tiles ? tiles == layout.tiles : tiles <= layout.most_tiles());
 }
 
-int resident_teams(const Device& device, Exchange exchange, int blocks) {
-  switch (exchange) {
-    case Exchange::kBlock:
-    case Exchange::kWide:
-      return device.multiprocessors;
-    case Exchange::kCluster:
-      return device.clusters[blocks];
-    case Exchange::kBulk:
-      if (!device.warpgroups || !device.roles_apart) return 0;
-      [[fallthrough]];
-    case Exchange::kGrid:
-    case Exchange::kStreamed:
-      return device.cooperative ? std::min(device.multiprocessors, kLargestGrid) / blocks : 0;
-  }
-  return 0;
-}
-
-// Where some device could hold the weights, a streamed shape gets no room of its own.
-bool borrows_room(const Problem& p, const Tiling& layout) {
-  return layout.streamed() && p.hidden <= kLargestHeld;
+// How many teams of that many blocks run at once: 0 if the device lacks what the family needs.
+template <class Layout>
+int resident_teams(const Device& device, const Layout& layout, int blocks) {
+  if (Layout::kNeedsWarpgroups && !device.warpgroups) return 0;
+  if (Layout::kNeedsRolesApart && !device.roles_apart) return 0;
+  if (layout.cluster()) return device.clusters[blocks];
+  if (!layout.grid()) return device.multiprocessors;
+  return device.cooperative ? std::min(device.multiprocessors, kLargestGrid) / blocks : 0;
 }
 
 template <class Layout>
@@ -66,7 +47,7 @@ int64_t teams_with_room(Problem p, const Layout& layout, int blocks, int tiles) 
 template <class Layout>
 std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, const Layout& layout,
                                      int shape, int tiles) {
-  if (device.barred.count(shape) || (layout.direct && !device.roles_apart)) return {};
+  if (device.barred.count(shape)) return {};
   const int blocks = team_blocks(p, layout);
   if (!device.tensor_cores || blocks == 0 || p.steps == 0 || !takes_tiles(p, layout, tiles))
     return {};
@@ -79,8 +60,8 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
       kLargest) {
     return {};
   }
-  int64_t resident = resident_teams(device, layout.exchange, blocks);
-  if (borrows_room(p, layout))
+  int64_t resident = resident_teams(device, layout, blocks);
+  if (layout.borrows_room(p.hidden))
     resident = std::min(resident, teams_with_room(p, layout, blocks, tiles));
   if (resident <= 0) return {};
 
@@ -98,8 +79,7 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
                   shared_bytes,
                   0,
                   device.roles_apart};
-  if constexpr (std::is_same_v<Layout, WideLayout>)
-    plan.together = std::min(plan.waves, layout.blocks_together(device.shared_bytes));
+  plan.together = std::min(plan.waves, layout.blocks_together(device.shared_bytes));
   plan.microseconds = tensor_microseconds(p, plan);
   return plan;
 }
@@ -107,7 +87,7 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
 template <class Layout>
 void make_room(Workspace& workspace, const Problem& p, const Layout& layout) {
   const int blocks = team_blocks(p, layout);
-  if (blocks == 0 || borrows_room(p, layout)) return;
+  if (blocks == 0 || layout.borrows_room(p.hidden)) return;
   for (int tiles = 1; tiles <= layout.most_tiles(); ++tiles) {
     if (!takes_tiles(p, layout, tiles)) continue;
     int64_t teams = kLargestGrid / blocks;
@@ -193,21 +173,20 @@ Workspace tensor_workspace(const Problem& p) {
 
 Choice describe(const TensorPlan& plan, const Problem& p) {
   const Tiling layout = tiling_of(p, plan.shape);
-  const char* names[] = {"block", "cluster", "grid", "grid", "block", "grid"};
   const auto count = [](int n, const char* noun) {
     return std::to_string(n) + " " + noun + (n == 1 ? "" : "s");
   };
   const bool preferred = plan.microseconds <= scan_microseconds(p);
-  const char* reason =
-      layout.streamed()
-          ? "the chip keeps what it can of the recurrent weights, and streams the rest"
-          : "the recurrent weights stay on the tensor cores for all steps";
+  const auto [reason, note] = with_layout(
+      p, plan.shape, [](const auto& family) { return std::pair(family.kReason, family.kNote); });
   return {
-      names[static_cast<int>(layout.exchange)],
+      layout.grid()      ? "grid"
+      : layout.cluster() ? "cluster"
+                         : "block",
       count(plan.teams, "team") + " of " + count(plan.blocks, "block") + " of " +
           count(layout.units, "unit") + ", " + count(plan.tiles, "tile") + " of " +
           count(plan.rows, "row") + ", " + count(plan.waves, "wave") +
-          (p.features ? ", x·W inside" : "") + (layout.direct ? ", direct" : ""),
+          (p.features ? ", x·W inside" : "") + note,
       preferred,
       preferred ? reason : "one matrix product a step is faster for so few steps or so many rows",
       {{"teams", plan.teams},

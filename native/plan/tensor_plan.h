@@ -16,7 +16,8 @@ constexpr int kTypicalSteps = 128;
 // Of the wide shape.
 Areas areas_of(const Problem& p);
 
-// Returns `visit(layout)`.
+// Returns `visit(layout)` for the layout of the shape's family. No other host code tells the
+// families apart.
 template <class Visitor>
 auto with_layout(const Problem& p, int shape, Visitor visit) {
   const Shape& s = kShapes[shape];
@@ -29,6 +30,7 @@ auto with_layout(const Problem& p, int shape, Visitor visit) {
   return visit(PacketLayout{s, p.cell, p.dtype, p.backward});
 }
 
+// The sizes that every family has. For a family's own answers, use `with_layout`.
 inline Tiling tiling_of(const Problem& p, int shape) {
   return with_layout(p, shape, [](const Tiling& tiling) { return tiling; });
 }

@@ -12,7 +12,7 @@
 
 namespace jaxrnn {
 
-// How a team's blocks pass data.
+// How a team's blocks pass data. With `Shape::direct`, it names the shape's family of kernels.
 enum class Exchange {
   kBlock,     // not at all
   kCluster,   // through distributed shared memory
@@ -76,7 +76,13 @@ constexpr int kShapeCount = std::size(kShapes);
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kPacketBytes = 16;  // the unit of every exchange: what one thread moves at once
 
-// A shape in one pass of one cell and type.
+// A shape in one pass of one cell and type: the base of every family's *layout*.
+//
+// All that differs between the families of kernels is in those structs: PacketLayout (block,
+// cluster and grid), DirectLayout (block and cluster), BulkLayout, WideLayout and StreamedLayout.
+// `with_layout` in tensor_plan.h picks one, and the planner, the printer and the launcher then ask
+// it, never which family it is. This struct gives the usual answers, and a family hides those that
+// it answers otherwise.
 struct Tiling : Shape {
   int gates, states, totals, burden, phases, reductions;
   bool backward;
@@ -95,33 +101,72 @@ struct Tiling : Shape {
         reductions(cell.reductions),
         backward(backward),
         scaled(dtype == Dtype::kFloat32),
-        self_scaled(scaled && !backward && !cell.bounded) {}
+        self_scaled(scaled && !backward && !cell.bounded),
+        row_threads_(units / width),
+        unit_step_(row_threads_),
+        rows_(std::min(8, kThreads / row_threads_)),
+        most_tiles_(tiles ? tiles : 8) {}
+
+  // What the family needs of a device and of a problem.
+  static constexpr bool kNeedsWarpgroups = false, kNeedsRolesApart = false;
+  static constexpr int kMostOperations = INT32_MAX;  // of the program
+  static constexpr bool kFormsGates = false;         // whether it can form x·W from `features`
+  static constexpr bool kNeedsFullTiles = true;      // whether the batch must reach every tile
+  // What fits one block never gains from a trip through L2, nor a block from twice the units that
+  // it needs.
+  constexpr bool suits(int64_t hidden) const {
+    if (grid()) return hidden > kLargestBlock;
+    return exchange != Exchange::kBlock || units < kLargestBlock || 2 * hidden > kLargestBlock;
+  }
+  // Whether it must make do with the workspace that the other shapes ask for.
+  constexpr bool borrows_room(int64_t /*hidden*/) const { return false; }
+
+  // How it runs.
+  static constexpr bool kOrdersRows = true;  // whether it has the code to follow a RowOrder
+  // Whether it moves the caller's sequences, and its weights, in vectors that must be aligned.
+  static constexpr bool kVectorSequences = false, kVectorWeights = false;
+  // Whether a team takes so many rows at once that ordering them by length gains little.
+  constexpr bool takes_many_rows() const { return grid(); }
+  constexpr int block_threads(bool roles_apart) const { return (1 + roles_apart) * kThreads; }
+  // How many blocks share a multiprocessor that has `available` bytes of shared memory.
+  constexpr int blocks_together(int /*available*/) const { return 1; }
+  constexpr int start_microseconds() const { return grid() ? 3 : 0; }  // beyond any launch's
+
+  // Its source is gpu/<kFolder>/kernels.cuh, after the constants given to `define(name, value)`.
+  static constexpr const char* kFolder = "tensor";
+  template <class Define>
+  constexpr void constants(Define define, int /*shared_bytes*/, bool roles_apart) const {
+    define("kRolesApart", roles_apart);
+  }
+
+  // What `jaxrnn.explain` says of it.
+  static constexpr const char* kReason =
+      "the recurrent weights stay on the tensor cores for all steps";
+  static constexpr const char* kNote = "";
 
   // Whether a step has several segments. Its numbers then stay in registers, so a crew has one
   // tile.
   constexpr bool segmented() const { return phases > 1 || reductions > 0; }
   constexpr bool bulk() const { return exchange == Exchange::kBulk; }
   constexpr bool wide() const { return exchange == Exchange::kWide; }
-  constexpr bool streamed() const { return exchange == Exchange::kStreamed; }
-  constexpr bool grid() const { return exchange == Exchange::kGrid || bulk() || streamed(); }
+  // Whether a team's blocks meet through L2, which takes a cooperative launch, or as a cluster.
+  constexpr bool grid() const {
+    return exchange == Exchange::kGrid || exchange == Exchange::kBulk ||
+           exchange == Exchange::kStreamed;
+  }
+  constexpr bool cluster() const { return exchange == Exchange::kCluster; }
 
   // A tile has a cell thread for every unit, and no more rows than the MMA has columns. Where that
   // leaves threads over, they form a second *crew*, which takes every other tile.
-  // Rows do not straddle warps, so a streamed shape's may end in threads with no unit.
-  constexpr int row_threads() const {
-    return streamed() ? round_up(units / width, 8) : units / width;
-  }
+  constexpr int row_threads() const { return row_threads_; }
   // From one of a thread's units to the next. Neighbouring lanes must fill whole sectors.
-  constexpr int unit_step() const { return bulk() || streamed() ? 1 : row_threads(); }
-  constexpr int rows() const {
-    if (direct && exchange == Exchange::kCluster && !backward) return 4 * width;
-    return wide() ? kWideRows : std::min(bulk() || streamed() ? 32 : 8, kThreads / row_threads());
-  }
+  constexpr int unit_step() const { return unit_step_; }
+  constexpr int rows() const { return rows_; }
   constexpr int crew_threads() const { return rows() * row_threads(); }
   constexpr int crews() const { return kThreads / crew_threads(); }
   // Whether each crew meets the product on its own, or all attend every meeting.
-  constexpr bool crews_apart() const { return backward || exchange == Exchange::kCluster; }
-  constexpr int most_tiles() const { return tiles ? tiles : bulk() ? 4 : 8; }
+  constexpr bool crews_apart() const { return backward || cluster(); }
+  constexpr int most_tiles() const { return most_tiles_; }
 
   // A cell thread's *record* of a tile, which it keeps between turns: its cursor, states and
   // totals.
@@ -131,6 +176,9 @@ struct Tiling : Shape {
   constexpr int records_packets(int live_tiles) const {
     return live_tiles * record_packets() * crew_threads();
   }
+
+ protected:
+  int row_threads_, unit_step_, rows_, most_tiles_;  // a family's constructor may change them
 };
 
 }  // namespace jaxrnn

@@ -43,6 +43,20 @@ struct WideLayout : Tiling {
         ragged(hidden % kWarpUnits != 0),
         areas(areas) {
     units = kWarpUnits * warps_for(hidden);
+    unit_step_ = row_threads_ = units / width, rows_ = kWideRows;
+  }
+
+  static constexpr bool kFormsGates = true, kOrdersRows = false, kVectorSequences = true;
+  constexpr bool suits(int64_t hidden) const { return hidden % width == 0; }
+  constexpr int block_threads(bool /*roles_apart*/) const { return 32 * warps(); }
+
+  static constexpr const char* kFolder = "tensor/wide";
+  template <class Define>
+  constexpr void constants(Define define, int /*shared_bytes*/, bool /*roles_apart*/) const {
+    define("kInputBytes", areas.input_bytes);
+    define("kOutputBytes", areas.output_bytes);
+    define("kFeatures", areas.features);
+    define("kNumbers", areas.numbers);
   }
 
   static constexpr int kProductWarps = kWarps, kMostGates = 8;

@@ -18,9 +18,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "plan/failure.h"
-#include "plan/problem.h"
+#include "program/failure.h"
 #include "program/operations.h"
+#include "program/sizes.h"
 
 namespace jaxrnn {
 

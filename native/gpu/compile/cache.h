@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "plan/failure.h"
+#include "program/failure.h"
 
 namespace jaxrnn::gpu {
 

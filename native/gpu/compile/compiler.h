@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/failure.h"
+#include "program/failure.h"
 
 // Each name follows the vendor's prefix. Those that fetch the machine code are like the log's.
 #define JAXRNN_COMPILER_FUNCTIONS(F)                                                              \

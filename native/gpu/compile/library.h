@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "plan/failure.h"
+#include "program/failure.h"
 
 namespace jaxrnn::gpu {
 

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <utility>
 
-#include "plan/failure.h"
+#include "program/failure.h"
 
 namespace jaxrnn::gpu {
 

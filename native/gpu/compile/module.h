@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-#include "plan/failure.h"
+#include "program/failure.h"
 
 namespace jaxrnn::gpu {
 

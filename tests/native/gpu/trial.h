@@ -58,7 +58,8 @@ class TrialSource {
     const int tiles = tiling.tiles ? tiling.tiles : between(1, tiling.most_tiles());
     const auto coin = [&] { return between(0, 1) == 1; };
     // Only such weights are streamed as they lie.
-    if (tiling.streamed() && coin()) hidden = round_up(hidden, 8);
+    const bool streamed = tiling.exchange == Exchange::kStreamed;
+    if (streamed && coin()) hidden = round_up(hidden, 8);
     const int sets = large ? 1 : between(1, 4) / 4 + 1, directions = large ? 1 : between(1, 2);
     const int batch = between(1, tiling.rows() * tiles * between(2, 3) / 2);
     // After five steps, each box has been used under both of its tags, and again.
@@ -80,7 +81,7 @@ class TrialSource {
     for (int& clusters : device.clusters) clusters = std::min(clusters, teams);
     if (coin()) device.shared_bytes = between(48 << 10, device.shared_bytes);
 
-    if (tiling.streamed()) {  // a ring that is shorter than the slab
+    if (streamed) {  // a ring that is shorter than the slab
       const auto bytes = [&](const Program& program) {
         return StreamedLayout{tiling, program.cell, cell_.dtype, program.backward, hidden}
             .bytes_with(between(2, 3));
