@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, nn
 
-from jaxrnn._cells.maths import sigmoid, tanh
+from jaxrnn._step.maths import sigmoid, tanh
 
 # Each takes x and then the `parameters` of its `Formula`.
 _FORMULAS: dict[str, Callable[..., Array]] = {

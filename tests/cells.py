@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxrnn._cells import named, program
 from jaxrnn._cells.cell import Cell, Form, Input, Kind, Product
-from jaxrnn._cells.maths import sigmoid, tanh, unit_max, unit_sum
+from jaxrnn._step.maths import sigmoid, tanh, unit_max, unit_sum
 
 
 def _adaptive(products, gates, states, inputs):

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxprs_in_params
 
-from jaxrnn._cells import maths
 from jaxrnn._cells.graph import Graph, UnsupportedCell, ordered
 from jaxrnn._cells.tracing import PRIMITIVES, trace
 from jaxrnn._core import hijax
 from jaxrnn._core.checks import describe
+from jaxrnn._step import maths
 
 Function = Callable[[Array], Array]
 

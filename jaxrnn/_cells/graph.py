@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxrnn._step.step import UnsupportedStep
 
-class UnsupportedCell(ValueError):
-    """No kernel can run this cell. The message says why."""
+UnsupportedCell = UnsupportedStep
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

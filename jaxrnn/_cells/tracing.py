@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +11,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxrnn._cells import rounding
 from jaxrnn._cells.graph import Graph, Node, UnsupportedCell
 from jaxrnn._core import hijax, jaxprs
+from jaxrnn._step import rounding
 
 _Rule = Callable[..., Node]  # (graph, the equation's parameters, *operands)
 
@@ -94,7 +93,7 @@ _RENAMED = {
     "logistic": "sigmoid",
     "rem": "fmod",
     "unit_sum": "sum",
-    "unit_max": "largest",
+    "largest": "largest",
 }
 _RULES: dict[str, _Rule] = {
     **{name: _as(name) for name in _SAME_NAME.split()},
@@ -175,15 +174,9 @@ def _convert(g: Graph, x: _Value, source: Any, target: Any) -> _Value:
     return x
 
 
-def is_defined_by_jax(body: Any, *names: str) -> bool:
-    """Whether a jaxpr was traced from a function of JAX's own, and of one of any `names` given."""
-    name, _, file = jaxprs.opened(body)[0].debug_info.func_src_info.partition(" at ")
-    return bool(file.startswith(f"{jax.__path__[0]}{os.sep}")) and (not names or name in names)
-
-
 def _is_slope_of_erf(body: Any) -> bool:
     """From jax 0.12 its exp(−x²) takes x's bits apart, for the last digit, which no program can."""
-    return is_defined_by_jax(body, "exp_neg_sq", "_exp_neg_sq")
+    return jaxprs.is_defined_by_jax(body, "exp_neg_sq", "_exp_neg_sq")
 
 
 def _apply(g: Graph, equation: Any, operands: list[_Value]) -> list[_Value]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import sysconfig
 import traceback
@@ -12,9 +13,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from jaxrnn._core import hijax
 
@@ -26,6 +27,8 @@ Apply = Callable[[JaxprEqn, Arrays, Sequence[bool]], Arrays]
 # the reason for `explain`. It neither warns nor raises, so it may be called under any later trace.
 Stay = Callable[[str, Arrays], Arrays]
 
+# The primitives that only run the jaxpr that they hold.
+CALLS = frozenset({"call", "checkpoint", "closed_call", "core_call", "eval_jaxpr", "jit", "remat2"})
 _LIBRARIES = frozenset({"jax", "jaxlib", "jaxrnn", "flax", "haiku", "equinox", "keras"})
 
 
@@ -73,6 +76,12 @@ def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
             if id(inner) not in seen:
                 seen.add(id(inner))
                 pending += hijax.equations(inner)
+
+
+def is_defined_by_jax(body: Any, *names: str) -> bool:
+    """Whether a jaxpr was traced from a function of JAX's own, and of one of any `names` given."""
+    name, _, file = opened(body)[0].debug_info.func_src_info.partition(" at ")
+    return bool(file.startswith(f"{jax.__path__[0]}{os.sep}")) and (not names or name in names)
 
 
 def has_effects(owner: Any) -> bool:
@@ -123,6 +132,23 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
 def bind(eqn: JaxprEqn, operands: Arrays) -> Arrays:
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
+
+
+def derivative(eqn: JaxprEqn) -> ClosedJaxpr:
+    """The equation's results and the cotangents of its floats, with custom rules written out."""
+
+    def both(operands: list[Array], cotangents: list[Array]) -> object:
+        def floats(some: dict[int, Array]) -> list[Array]:
+            results = bind(eqn, replaced(operands, some))
+            return list(filter(is_inexact, results))
+
+        first = eqn.params.get("num_consts", 0)  # what a custom function closes over
+        moving = {i: x for i, x in enumerate(operands) if i >= first and is_inexact(x)}
+        results, pullback = jax.vjp(floats, moving)
+        return results, pullback(cotangents)
+
+    outputs = [v.aval for v in eqn.outvars if is_inexact(v.aval)]
+    return jax.make_jaxpr(both)([v.aval for v in eqn.invars], outputs)
 
 
 def evaluate(closed: Any, operands: Arrays, apply: Apply, keep_dead: bool = False) -> list[Any]:

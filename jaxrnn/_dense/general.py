@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrnn._cells import program
-from jaxrnn._cells.cell import Cell, Form, Input, Kind, Values, accumulator
+from jaxrnn._cells.cell import Cell, Form, Input, Kind, Stepped, Values, accumulator
 from jaxrnn._core import checks
 from jaxrnn._core.jaxprs import is_float
 from jaxrnn._dense import arrays, factors, passes
 from jaxrnn._dense.arrays import Operands
 from jaxrnn._dense.operand import operand_first, varies
 from jaxrnn._runtime import native
+from jaxrnn._step.evaluation import evaluate
+from jaxrnn._step.step import Step, depth_first, port, rewritten
 
 
 def _kind(x: Any) -> Kind | None:
@@ -25,8 +27,42 @@ def _kind(x: Any) -> Kind | None:
     return Kind.HELD if by_row or not is_float(x) else None
 
 
+def _as_functions(cell: Any) -> Cell:
+    if isinstance(cell, Cell):
+        return cell
+    inputs, outputs = cell.step.inputs, cell.step.outputs
+    first, rest = outputs["operands"][:1], {**outputs, "operands": outputs["operands"][1:]}
+    roots = [v for name in Stepped._fields for v in rest[name]]
+    once = {v for v in depth_first(first) if v.once}
+    once |= {v for v in depth_first(roots) if v.op == "result" and v.args[0] in once}
+    shared = [v for v in depth_first(roots, once) if v in once]
+
+    def run(some: Any, known: Any, like: Any) -> list[Any]:
+        ports = [port(v.dtype) for v in known]
+        new = rewritten(depth_first(some, known), dict(zip(known, ports, strict=True)))
+        step = Step({"x": ports}, {"y": [new[v] for v in some]})
+        return evaluate(step, {"x": list(known.values())}, like)["y"]
+
+    def operand(states: Values, given: Values) -> Any:
+        known = zip([*inputs["states"], *inputs["inputs"]], [*states, *given], strict=True)
+        return run([*first, *shared], dict(known), states[0])
+
+    def step(products: Values, gates: Values, states: Values, given: Values) -> Stepped:
+        count = len(inputs["states"])
+        known = cell.step.bound(
+            {"products": products, "gates": gates, "states": states[:count], "inputs": given}
+        )
+        known |= {v: x.astype(v.dtype) for v, x in zip(shared, states[count:], strict=False)}
+        results = iter(run(roots, known, states[0]))
+        return Stepped(*([next(results) for _ in rest[name]] for name in Stepped._fields))
+
+    gates, sums = len(inputs["gates"]), len(outputs["sums"])
+    own = operand if first else None
+    return Cell(cell.name, gates, step, own, cell.products, sums, apart=cell.apart)
+
+
 def _prepare(
-    cell: Cell,
+    cell: Any,
     recurrent: Values,
     gates: Values,
     states: Values,
@@ -41,7 +77,9 @@ def _prepare(
     source: str | None = None,
 ) -> tuple[passes.Settings, Operands, list[int]]:
     real, acc, (rows, hidden) = jnp.dtype(real), accumulator(real), states[0].shape
-    inner, states, inputs, places = operand_first(cell, states, inputs, steps, reverse)
+    inner, states, inputs, places = operand_first(
+        _as_functions(cell), states, inputs, steps, reverse
+    )
     kinds = list(map(_kind, inputs))
     order = sorted(range(len(inputs)), key=lambda i: kinds[i] is not None)  # the vectors first
 
@@ -82,7 +120,7 @@ def _prepare(
 
 
 def run_cell(
-    cell: Cell, *arguments: Any, gate_factors: Values = (), **options: Any
+    cell: Any, *arguments: Any, gate_factors: Values = (), **options: Any
 ) -> tuple[list[Array], list[Array]]:
     """The final states `[B, H]` and the outputs `[T, B, H]` of at least one step.
 
@@ -105,7 +143,7 @@ def run_cell(
     return [states[p][0] for p in places], [y[:, :, 0] for y in outputs]
 
 
-def check_cell(cell: Cell, *arguments: Any, **options: Any) -> str | None:
+def check_cell(cell: Any, *arguments: Any, **options: Any) -> str | None:
     """Why `run_cell` would be no faster than a plain scan on the default device; None if it would.
 
     Arrays may be `ShapeDtypeStruct`s. Raises `UnsupportedCell` if no kernel can run both passes.

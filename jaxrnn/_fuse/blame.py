@@ -7,7 +7,6 @@ import jax
 from jax import Array, lax
 
 from jaxrnn._core import jaxprs
-from jaxrnn._fuse import containers
 from jaxrnn._fuse.graph import Node, ancestors
 from jaxrnn._fuse.loop import Loop
 
@@ -30,7 +29,7 @@ def obstacle_behind(error: Exception, loop: Loop) -> str | None:
 
     trials: dict[str, Callable[[Node], object]] = {
         "vmap": _map_over_steps,
-        "differentiate": lambda node: containers.derivative(node.eqn),
+        "differentiate": lambda node: jaxprs.derivative(node.eqn),
     }
     for node in ancestors([*loop.nexts, *loop.ys]):
         for verb, trial in trials.items():

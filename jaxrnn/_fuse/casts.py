@@ -15,12 +15,12 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
-from jaxrnn._cells.rounding import loses_range
 from jaxrnn._core import jaxprs
 from jaxrnn._dense.products import contract
 from jaxrnn._fuse import layouts
 from jaxrnn._fuse.graph import Node, Value, wide_source
 from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
+from jaxrnn._step.rounding import loses_range
 
 _PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
 # These compute the same function in any float type.

@@ -69,23 +69,6 @@ def shard_map(eqn: JaxprEqn, operands: Arrays, run: Runner) -> Arrays:
     return mapped(*operands)  # type: ignore[no-any-return]
 
 
-def derivative(eqn: JaxprEqn) -> ClosedJaxpr:
-    """The equation's results and the cotangents of its floats, with custom rules written out."""
-
-    def both(operands: list[Array], cotangents: list[Array]) -> object:
-        def floats(some: dict[int, Array]) -> list[Array]:
-            results = jaxprs.bind(eqn, jaxprs.replaced(operands, some))
-            return list(filter(jaxprs.is_inexact, results))
-
-        first = eqn.params.get("num_consts", 0)  # what a custom function closes over
-        moving = {i: x for i, x in enumerate(operands) if i >= first and jaxprs.is_inexact(x)}
-        results, pullback = jax.vjp(floats, moving)
-        return results, pullback(cotangents)
-
-    outputs = [v.aval for v in eqn.outvars if jaxprs.is_inexact(v.aval)]
-    return jax.make_jaxpr(both)([v.aval for v in eqn.invars], outputs)
-
-
 def _through(run: Runner, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
     """`function(*arguments)` by `run`, and a like tree of which results are constant zeros."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)

@@ -21,11 +21,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.explain import tag
+from jaxrnn._core.fingerprint import Fingerprint, Key, NoFingerprint
 from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._fuse import contents
 from jaxrnn._fuse.contents import Holds
 from jaxrnn._fuse.findings import Cause, Findings
-from jaxrnn._fuse.fingerprint import Fingerprint, Key, NoFingerprint
 from jaxrnn._fuse.rewrite import Rewriter
 
 MOST_PROGRAMS = 128  # past it, the one that was used longest ago goes

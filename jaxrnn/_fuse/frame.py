@@ -13,7 +13,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._cells.rounding import loses_range
 from jaxrnn._dense.products import asks_for_float64
 from jaxrnn._fuse import views
 from jaxrnn._fuse.domain import Domain, depth_of, factors
@@ -21,6 +20,7 @@ from jaxrnn._fuse.graph import Value
 from jaxrnn._fuse.layouts import Place, earliest
 from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._fuse.views import Misfit, Shape, View
+from jaxrnn._step.rounding import loses_range
 
 Blocks = Sequence[Sequence[Place]]  # each is a sum, and may be empty
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from jaxrnn._cells.rounding import ROUNDABLE, narrows, rounded
-from jaxrnn._cells.tracing import is_defined_by_jax
 from jaxrnn._core import hijax, jaxprs
+from jaxrnn._core.jaxprs import is_defined_by_jax
+from jaxrnn._step.rounding import ROUNDABLE, narrows, rounded
 
 _CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"})
 _KEEP_A_NUMBER = frozenset(

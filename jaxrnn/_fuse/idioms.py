@@ -12,13 +12,13 @@ from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._cells.cell import accumulator
-from jaxrnn._cells.rounding import narrows
 from jaxrnn._core import jaxprs
 from jaxrnn._dense.products import asks_for_float64
 from jaxrnn._fuse import layouts
 from jaxrnn._fuse.custom import CUSTOM
 from jaxrnn._fuse.graph import Node, Value
 from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
+from jaxrnn._step.rounding import narrows
 
 Idiom = tuple[Callable[..., Any], Sequence[Value]]  # a function, and its arguments
 

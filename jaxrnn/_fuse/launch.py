@@ -10,7 +10,6 @@ from jax import lax
 
 from jaxrnn._cells.cell import Cell, Product, Stepped, accumulator
 from jaxrnn._cells.graph import UnsupportedCell
-from jaxrnn._cells.rounding import narrows
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
 from jaxrnn._dense.general import check_cell, run_cell
@@ -28,6 +27,7 @@ from jaxrnn._fuse.terms import REALS, Term
 from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._fuse.views import View
 from jaxrnn._fuse.widths import confine
+from jaxrnn._step.rounding import narrows
 
 _MOST_SAVED_SUMS = 12  # each is a sequence, and the backward pass forms any others again
 

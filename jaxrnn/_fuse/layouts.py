@@ -5,11 +5,11 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
-from jaxrnn._cells.rounding import narrows
 from jaxrnn._core.jaxprs import is_float
 from jaxrnn._fuse import views
 from jaxrnn._fuse.graph import Node, Value, wide_source
 from jaxrnn._fuse.views import Misfit, Shape, View
+from jaxrnn._step.rounding import narrows
 
 # They tell the compiler or a transformation something about a value, and do not change it.
 HINTS = frozenset({"name", "optimization_barrier", "reshard", "sharding_constraint", "tag"})

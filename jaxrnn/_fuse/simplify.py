@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxrnn._cells.rounding import ROUNDABLE, narrows, rounded
 from jaxrnn._core import jaxprs
 from jaxrnn._fuse import casts, layouts
 from jaxrnn._fuse.custom import has_linear_gradient
@@ -25,6 +24,7 @@ from jaxrnn._fuse.graph import (
 from jaxrnn._fuse.idioms import POINTWISE, boolean_factor, idiom
 from jaxrnn._fuse.joins import Joins
 from jaxrnn._fuse.terms import REDUCTIONS
+from jaxrnn._step.rounding import ROUNDABLE, narrows, rounded
 
 _LINEAR = layouts.NAMES | {"add", "convert_element_type"}
 

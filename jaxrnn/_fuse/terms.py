@@ -14,8 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._cells.maths import gather_gradient, share_gradient, sigmoid, tanh, unit_max, unit_sum
-from jaxrnn._cells.rounding import narrows, rounded
 from jaxrnn._cells.tracing import PRIMITIVES
 from jaxrnn._core.jaxprs import Obstacle, is_float
 from jaxrnn._fuse import layouts
@@ -23,6 +21,8 @@ from jaxrnn._fuse.domain import Domain
 from jaxrnn._fuse.graph import Node, rounds_its_gradient
 from jaxrnn._fuse.layouts import Place
 from jaxrnn._fuse.views import InOperation, Misfit, Shape, View
+from jaxrnn._step.maths import gather_gradient, share_gradient, sigmoid, tanh, unit_max, unit_sum
+from jaxrnn._step.rounding import narrows, rounded
 
 _NAMED_IN_LAX = """
     abs acos acosh add asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp cos cosh

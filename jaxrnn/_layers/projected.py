@@ -14,12 +14,12 @@ from jax import Array, lax
 
 from jaxrnn._cells.cell import Cell
 from jaxrnn._cells.named import with_projection
-from jaxrnn._cells.rounding import rounded
 from jaxrnn._dense import passes
 from jaxrnn._dense.arrays import Operands
 from jaxrnn._dense.products import contract, resized
 from jaxrnn._layers import joining
 from jaxrnn._layers.schedule import Schedule
+from jaxrnn._step.rounding import rounded
 
 
 def recur_projected(

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxrnn._cells.cell import accumulator
-from jaxrnn._cells.rounding import rounded
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import sharding as _sharding
 from jaxrnn._dense.chunks import Chunks
@@ -17,6 +16,7 @@ from jaxrnn._layers.level import Options, run_level
 from jaxrnn._layers.padding import cleared, cleared_for_a_loop
 from jaxrnn._layers.params import Params
 from jaxrnn._layers.schedule import Schedule, schedule_of
+from jaxrnn._step.rounding import rounded
 
 States = list[list[Any]]  # for each layer, each part: [D, B, P or H], or None for zeros
 

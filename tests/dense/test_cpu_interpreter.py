@@ -12,8 +12,8 @@ from test_cpu_kernels import instruction_set, on_cpu  # noqa: F401
 
 import jaxrnn
 from jaxrnn._cells.cell import Cell
-from jaxrnn._cells.maths import sigmoid, tanh
 from jaxrnn._dense.general import run_cell
+from jaxrnn._step.maths import sigmoid, tanh
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 

@@ -12,7 +12,7 @@ from helpers import FORWARD, compile_with
 from jax import lax
 
 import jaxrnn
-from jaxrnn._cells.rounding import ROUNDABLE, narrows, rounded
+from jaxrnn._step.rounding import ROUNDABLE, narrows, rounded
 
 pytestmark = pytest.mark.usefixtures("x64")
 native = functools.partial(jaxrnn.fuse, implementation="native")

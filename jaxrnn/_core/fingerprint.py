@@ -17,7 +17,6 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxrnn._core import hijax, jaxprs
-from jaxrnn._fuse import containers
 
 _SMALL_BYTES = 1024  # a constant up to this size is not worth a cache's care
 _MOST_ORDERS = 4  # of derivatives, within which a custom rule must come back to rules already seen
@@ -138,7 +137,7 @@ class Fingerprint:
         if rules is None:
             return function
         try:
-            derivative = containers.derivative(eqn)
+            derivative = jaxprs.derivative(eqn)
         except Exception as error:
             if self._rereads_rules:  # forward mode may still run the rule, which was not read
                 raise NoFingerprint from error

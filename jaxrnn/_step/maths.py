@@ -24,12 +24,17 @@ def tanh(x: Array) -> Array:
     return lax.tanh(x)
 
 
-def _sigmoid_slope(x: Array) -> Array:
+def _sigmoid_derivative(x: Array) -> Array:
     return sigmoid(x) * sigmoid(-x)
 
 
-sigmoid.defjvps(lambda dx, _, x: dx * _sigmoid_slope(x))
-tanh.defjvps(lambda dx, _, x: dx * (4 * _sigmoid_slope(x + x)))  # `Graph` knows this form
+def tanh_derivative(x: Array) -> Array:
+    """`Simplifier` knows this form, and makes one operation of it."""
+    return 4 * _sigmoid_derivative(x + x)
+
+
+sigmoid.defjvps(lambda dx, _, x: dx * _sigmoid_derivative(x))
+tanh.defjvps(lambda dx, _, x: dx * tanh_derivative(x))
 
 
 def _reduction(name: str, reduce: Any) -> Primitive:
@@ -47,7 +52,7 @@ def _reduction(name: str, reduce: Any) -> Primitive:
     return primitive
 
 
-_sum, _largest = _reduction("unit_sum", jnp.sum), _reduction("unit_max", jnp.max)
+_sum, _largest = _reduction("unit_sum", jnp.sum), _reduction("largest", jnp.max)
 ad.deflinear2(_sum, lambda cotangent, _: [_sum.bind(cotangent)])
 
 
