@@ -1,12 +1,14 @@
 """Runs the suite on JAX's default back end, with four CPU devices for the tests of sharding."""
 
 import os
+from pathlib import Path
 
 # Parallel workers share one card, and tuning a product for each of many small shapes is slow.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if "xla_gpu_autotune_level" not in os.environ.setdefault("XLA_FLAGS", ""):
     os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ['XLA_FLAGS']}".strip()
 
+import gpu_suite
 import jax
 import pytest
 
@@ -15,17 +17,40 @@ pytest.register_assert_rewrite("helpers", "random_loops.verdicts", "released.pro
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quickly_compiled():
+def quickly_compiled(pytestconfig):
+    if pytestconfig.getoption("gpu") and jax.default_backend() != "gpu":
+        pytest.fail("--gpu was given, but JAX finds no GPU", pytrace=False)
     # Compiling is most of the suite's time. On a GPU this would also change XLA's choices.
     jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="only the tests that gpu_suite.py selects")
     parser.addoption("--draws", type=int, default=42, help="random problems in test_properties.py")
     parser.addoption("--loops", type=int, default=10, help="random loops in tests/fuse")
     parser.addoption("--first-loop", type=int, default=0, help="the seed of the first of them")
     parser.addoption("--rewrite-hashes", action="store_true", help="those of tests/replay")
     parser.addoption("--keep-sources", metavar="FOLDER", help="for tests/replay's kernel sources")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu") and not hasattr(config, "workerinput"):  # workers inherit these
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        # cuBLAS's products need no compiling.
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {os.environ['XLA_FLAGS']}"
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("gpu") and collection_path.name.startswith("test_"):
+        return gpu_suite.skips_file(str(collection_path.relative_to(Path(__file__).parent))) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("gpu"):
+        selected = gpu_suite.select(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(selected)))
+        items[:] = selected
 
 
 def pytest_generate_tests(metafunc):

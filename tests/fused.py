@@ -6,7 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import BACKWARD, FORWARD, assert_close, kernels, tolerance
+from helpers import BACKWARD, FORWARD, assert_close, kernels, run_on_the_cpu, tolerance
 
 import jaxrnn
 
@@ -49,9 +49,9 @@ def types(tree):
 
 def in_float64(fn, *args):
     # On the CPU: on a GPU, XLA in jax 0.11.2 gets one of these plain loops wrong in float64.
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+    with jax.enable_x64(True):
         wide = jax.tree.map(lambda a: np.asarray(a, np.float64) if is_float(a) else a, args)
-        return jax.device_get(jax.jit(with_gradients(fn))(*wide))
+        return jax.device_get(run_on_the_cpu(with_gradients(fn), *wide))
 
 
 def check(fn, *args, loops=1, expected=None, bound=None, implementation="native"):

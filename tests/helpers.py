@@ -71,6 +71,12 @@ def run_with(expected, fn, *args):
     return compile_with(expected, fn, *args)(*args)
 
 
+def run_on_the_cpu(fn, *args):
+    """For a reference: compiled quickly, and on the CPU even where the default device is a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(*args)
+
+
 def launches(implementation, layers=1, *, gradient=True):
     """The kernels of one call: a launch per layer and pass, whatever the directions."""
     return ([FORWARD, BACKWARD] if gradient else [FORWARD]) * layers * (implementation != "xla")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cells import form_of
-from helpers import BACKWARD, FORWARD, assert_close, restricted, run_with, tolerance
+from helpers import BACKWARD, FORWARD, assert_close, restricted, run_on_the_cpu, run_with, tolerance
 from kernel_shapes import DIRECT, EVERY_SHAPE, SHAPES, require
 
 import jaxrnn
@@ -95,9 +95,9 @@ def check(cell, states, shapes, outputs, real, batch, hidden, *, reverse=False, 
     with jax.enable_x64(real == "float64"):
         records = jaxrnn.explain(ours, floats, cotangents)
         actual = run_with([FORWARD, BACKWARD], ours, floats, cotangents)
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+    with jax.enable_x64(True):
         wide = jax.tree.map(lambda a: a.astype(np.float64), (floats, cotangents))
-        expected = jax.jit(with_gradients(lambda *a: plain_scan(*a, reverse)))(*wide)
+        expected = run_on_the_cpu(with_gradients(lambda *a: plain_scan(*a, reverse)), *wide)
     assert_close(actual, expected, tolerance(real, options.get("precision")))
     return records
 
