@@ -58,6 +58,8 @@ class Op:
         vectors, or a call of "libm" for each number.
       selects: Its result is one of its operands, but for the sign, and so needs no rounding.
       magnifies: It can make a tiny operand into a result of ordinary size.
+      jumps: A change in an operand's last bit can change the result by far more.
+      any_type: It is the same function in every float type.
       on_integers: Floats that hold integers give the same result as the integers would.
       commutes: Its operands may change places.
       fold: Runs it on NumPy scalars, with the same bits as a kernel gives.
@@ -75,6 +77,8 @@ class Op:
     cost: Literal["cheap", "quotient", "curve", "libm"] = "cheap"
     selects: bool = False
     magnifies: bool = False
+    jumps: bool = False
+    any_type: bool = True
     on_integers: bool = False
     commutes: bool = False
     fold: Callable[..., Any] | None = None
@@ -160,6 +164,10 @@ def _on_truths(bitwise: Callable[..., Array], on_floats: Callable[..., Array]) -
     return lambda *xs: (on_floats if jnp.issubdtype(xs[0].dtype, jnp.floating) else bitwise)(*xs)
 
 
+def _not_alone(*_: object) -> Array:
+    raise TypeError("This operation needs more than a step holds, such as a product's weights.")
+
+
 # What the entries of each family have in common.
 _exact = functools.partial(Op, derivative="finite", on_integers=True)
 _selecting = functools.partial(_exact, selects=True)
@@ -168,12 +176,12 @@ _identity = functools.partial(
 )
 _truth = functools.partial(Op, range=_within(0, 1), derivative="zero")
 _comparison = functools.partial(_truth, type_rule=_boolean)
-_stepwise = functools.partial(Op, derivative="zero")
+_stepwise = functools.partial(Op, derivative="zero", jumps=True)
 _curve, _libm = functools.partial(Op, cost="curve"), functools.partial(Op, cost="libm")
 _UNIT, _SIGNED, _TWO = _within(0, 1), _within(-1, 1), _within(-2, 2)
 
 # fmt: off
-OPERATIONS: dict[str, Op] = {
+_PRIMITIVES: dict[str, Op] = {
     # Arithmetic
     "add": _exact(lax.add, "add", range=lambda a, b: hull(a[0] + b[0], a[1] + b[1]), linear="all",
                   commutes=True, fold=operator.add),
@@ -190,7 +198,7 @@ OPERATIONS: dict[str, Op] = {
     "max": _selecting(lax.max, "max", range=_corners(max)),
     "clamp": _selecting(lax.clamp, expand=lambda s, low, x, high: s("min", s("max", x, low), high),
                         range=lambda low, x, high: _corners(min)(_corners(max)(x, low), high)),
-    "sign": _selecting(lax.sign, expand=_sign, range=_SIGNED, derivative="zero"),
+    "sign": _selecting(lax.sign, expand=_sign, range=_SIGNED, derivative="zero", jumps=True),
     "select_n": _selecting(lax.select_n, expand=_select_n, linear="cases",
                            type_rule=lambda dtypes: _alike(dtypes[1:]),
                            range=lambda _, *cases: hull(*(end for c in cases for end in c))),
@@ -220,13 +228,13 @@ OPERATIONS: dict[str, Op] = {
                                    range=lambda x: x),
     "rounded": Op(lambda x, dtype, both: rounding.rounded(x, dtype, gradient_too=both),
                   expand=_rounded, parameters=("dtype", "gradient_too")),
-    "reduce_precision": Op(lax.reduce_precision, expand=_reduce_precision,
+    "reduce_precision": Op(lax.reduce_precision, expand=_reduce_precision, jumps=True,
                            parameters=("exponent_bits", "mantissa_bits")),
     "round": _stepwise(lax.round, parameters=("rounding_method",), expand=lambda s, x, method: s(
         "rint" if method == lax.RoundingMethod.TO_NEAREST_EVEN else "round_away", x)),
     "floor": _stepwise(lax.floor, "floor"),
     "ceil": _stepwise(lax.ceil, "ceil"),
-    "rem": _libm(lax.rem, "fmod"),
+    "rem": _libm(lax.rem, "fmod", jumps=True),
 
     # Roots, exponentials and logarithms
     "sqrt": Op(lax.sqrt, "sqrt", cost="quotient", magnifies=True),
@@ -253,14 +261,21 @@ OPERATIONS: dict[str, Op] = {
        for name in ("tan", "acos", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh")},
 
     # Elementwise, but no kernel computes them
-    "nextafter": Op(lax.nextafter),
+    "nextafter": Op(lax.nextafter, any_type=False),
     **{name: _libm(getattr(lax, name))
        for name in ("bessel_i0e", "bessel_i1e", "digamma", "erf_inv", "lgamma", "polygamma")},
 
-    # The operand, unchanged. No sum is regrouped across "same". A "copy" is saved on its own.
+    # The operand, unchanged. A "copy" is saved on its own.
     "stop_gradient": _identity(lax.stop_gradient, derivative="zero", linear=None),
-    "same": _identity(lambda x: x),
     "copy": _identity(jnp.copy),
+}
+# These are no primitives of JAX's, so another library's primitive of such a name is not one.
+OPERATIONS = _PRIMITIVES | {
+    "same": _identity(lambda x: x),  # no sum is regrouped across it
+
+    # Only while `fuse` reads a step: see `_fuse.step_passes`, which replaces them
+    "product": Op(_not_alone, linear="all", across_units=True),
+    "within": Op(_not_alone, across_units=True),
 
     # Over the units of a row: see `maths`
     "unit_sum": Op(maths.unit_sum, "sum", linear="all", derivative="finite", across_units=True),
@@ -291,4 +306,4 @@ ALIASES = {"add_any": "add", "fmuladd": "fma"}
 
 def of_primitive(name: str) -> Op | None:
     """The table's entry for one of JAX's primitives."""
-    return OPERATIONS.get(ALIASES.get(name, name))
+    return _PRIMITIVES.get(ALIASES.get(name, name))
