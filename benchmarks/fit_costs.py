@@ -22,9 +22,8 @@ import numpy as np
 from scipy import optimize
 
 from benchmarks import timing
-from jaxrnn._cells import named
-from jaxrnn._cells.cell import Form
 from jaxrnn._dense import arrays, passes
+from jaxrnn._layers.cells import LSTM
 from jaxrnn._runtime import native
 
 planner = native.modules["plan"]
@@ -46,13 +45,13 @@ class Case(NamedTuple):
 
 
 def case(backward: bool, dtype: str, steps: int, batch: int, hidden: int) -> Case:
-    real, lstm = jnp.dtype(dtype), named.lstm()
-    settings = passes.Settings(
-        form=Form(lstm.cell, real, lstm.states, 4, (), (real,)),
+    real = jnp.dtype(dtype)
+    settings = arrays.Recurrence(
+        cell=LSTM().cell(real, vectors=4),
         time_major=True,
         reverse=False,
         precision=jax.lax.Precision.DEFAULT,
-        moving=(),
+        needs_gradient=(),
         implementation="native",
         set_axes=1,  # as the kernel takes its arrays, which leaves XLA nothing to reshape
         differentiated=True,
@@ -63,7 +62,7 @@ def case(backward: bool, dtype: str, steps: int, batch: int, hidden: int) -> Cas
     shapes = arrays.flat(arrays.Operands([gates], [recurrent], vectors, None, [None] * 2, []))
     if backward:
         results = passes.forward.results(settings, *shapes)
-        y, _, saved = arrays.named(passes.forward.layouts(settings.form)[1], results)
+        y, _, saved = arrays.named(passes.forward.layouts(settings.cell)[1], results)
         shapes = arrays.flat(
             arrays.Cotangents(saved, [recurrent], vectors, None, [], y, [None] * 2)
         )

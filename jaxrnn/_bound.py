@@ -13,8 +13,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, nn
 
-from jaxrnn._step.maths import sigmoid, tanh
-
 # Each takes x and then the `parameters` of its `Formula`.
 _FORMULAS: dict[str, Callable[..., Array]] = {
     "affine": lambda x, slope, offset: slope * x + offset,
@@ -32,17 +30,17 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "mish": nn.mish,
     "relu": nn.relu,
     "relu6": nn.relu6,
-    "scaled_tanh": lambda x, outer, inner: outer * tanh(inner * x),
+    "scaled_tanh": lambda x, outer, inner: outer * jnp.tanh(inner * x),
     "selu": nn.selu,
-    "sigmoid": sigmoid,
+    "sigmoid": nn.sigmoid,
     "silu": nn.silu,
     "soft_shrink": lambda x, edge: x - jnp.clip(x, -edge, edge),
     "soft_sign": nn.soft_sign,
     "softplus": nn.softplus,
     "sparse_plus": nn.sparse_plus,
     "squareplus": nn.squareplus,
-    "tanh": tanh,
-    "tanh_shrink": lambda x: x - tanh(x),
+    "tanh": jnp.tanh,
+    "tanh_shrink": lambda x: x - jnp.tanh(x),
     "thresholded_relu": lambda x, edge: jnp.where(x > edge, x, 0),
 }
 

@@ -4,10 +4,45 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.lax import logistic as sigmoid
+from jax.lax import tanh
 
-from jaxrnn._cells import named, program
-from jaxrnn._cells.cell import Cell, Form, Input, Kind, Product
-from jaxrnn._step.maths import sigmoid, tanh, unit_max, unit_sum
+from jaxrnn._dense import program
+from jaxrnn._dense.cell import Cell, Input, Kind, Product, Silent, TypedCell, accumulator
+from jaxrnn._layers import cells as named
+from jaxrnn._step.maths import unit_max, unit_sum
+from jaxrnn._step.step import Step, port
+from jaxrnn._step.tracing import trace
+
+
+def traced_cell(function, products, states, inputs=(), acc="float32", operand=None):
+    """The cell of `function(products, gates, states, inputs)`, with inputs of these types.
+
+    The function gives its states, its outputs, and perhaps its later operands and its sums.
+    `products` may be a number of gates. `operand(states, inputs)` gives the first operand.
+    """
+    products = (Product(products),) if isinstance(products, int) else products
+
+    def step(products, gates, states, inputs):
+        new, outputs, later, sums = [*function(products, gates, states, inputs), [], []][:4]
+        first = [operand(states, inputs) if operand else states[0]] * bool(gates)
+        return {"states": new, "outputs": outputs, "operands": [*first, *later], "sums": sums}
+
+    gates = [acc] * sum(product.gates for product in products)
+    inputs = [acc if jnp.issubdtype(t, jnp.floating) else t for t in inputs]
+    types = {"products": gates, "gates": gates, "states": [acc] * states, "inputs": inputs}
+    ports = {name: list(map(port, some)) for name, some in types.items()}
+    return Cell(function.__name__.strip("_"), trace(step, **ports), products)
+
+
+def typed_cell(function, products, states, real, vectors=0, inputs=(), outputs=1):
+    """As `traced_cell`, for a time loop. The function's first inputs are the vectors."""
+    real, acc = jnp.dtype(real), accumulator(real)
+    cell = traced_cell(function, products, states, [acc] * vectors + [i.dtype for i in inputs], acc)
+    own = cell.step.inputs["inputs"]
+    ports = {**cell.step.inputs, "vectors": own[:vectors], "inputs": own[vectors:]}
+    types = {"real": real, "inputs": inputs, "outputs": (real, acc)[:outputs]}
+    return TypedCell(cell.name, Step(ports, cell.step.outputs), cell.products, **types)
 
 
 def _adaptive(products, gates, states, inputs):
@@ -81,35 +116,52 @@ _NARROW = Product(2, width=5), Product(1, depth=5, width=11), Product(1, depth=1
 _FLAG = Input(Kind.ROW, jnp.dtype(bool))
 
 
-def _named(cell, vectors, resets):
-    if resets:
-        return named.with_resets(cell.cell), cell.states, vectors, (_FLAG,), 1
-    return cell.cell, cell.states, vectors, (), 1
+def _linear(products, gates, states, inputs):
+    """Like ReLU it works alike at any scale, and it has enough gates for the bulk shapes."""
+    a, b, c = (p + x for p, x in zip(products, gates, strict=True))
+    v = 0.5 * states[1] + a
+    u = 0.25 * (states[0] + v) + 0.5 * (b - jax.nn.relu(c))
+    return [u, v], [u]
+
+
+_NAMED = {  # with their numbers of vectors
+    "lstm": (named.LSTM(), 4),
+    "peephole": (named.LSTM(3.0), 7),
+    "low_clip": (named.LSTM(0.6), 7),  # low enough for a few steps to reach it
+    "gru": (named.GRU(), 4),
+    "tanh": (named.RNN["tanh"], 1),
+    "relu": (named.RNN["relu"], 1),
+    "early_gru": (named.GRU(reset_after=False), 3),
+}
+
+
+def general(name, real):
+    """The arguments of `typed_cell`, but for `real`."""
+    every_kind = (Input(Kind.SEQUENCE, real), _FLAG, Input(Kind.HELD, accumulator(real)))
+    return {
+        "adaptive": (_adaptive, 3, 3, 1, every_kind, 2),
+        "minimal": (_minimal, 2, 1, 1),
+        "six_gates": (_six_gates, 6, 2),
+        "divided": (_divided, 1, 1, 1),
+        "normed": (_normed, 3, 2, 1),
+        "bottleneck": (_bottleneck, _NARROW, 1),
+        "filter": (_filter, (), 2, 1, every_kind),
+        "balanced": (_balanced, (), 1, 0, every_kind[:1]),
+    }[name]
 
 
 @functools.cache
-def form_of(name, dtype, resets=True):
+def cell_of(name, dtype, resets=True):
+    """Only the named cells and "linear" have `resets`."""
     real = jnp.dtype(dtype)
-    acc = jnp.promote_types(real, "float32")
-    every_kind = (Input(Kind.SEQUENCE, real), _FLAG, Input(Kind.HELD, acc))
-    cell, states, vectors, inputs, outputs = {
-        "lstm": _named(named.lstm(), 4, resets),
-        "peephole": _named(named.lstm(3.0), 7, resets),
-        "gru": _named(named.GRU, 4, resets),
-        "tanh": _named(named.RNN["tanh"], 1, resets),
-        "relu": _named(named.RNN["relu"], 1, resets),
-        "adaptive": (Cell("adaptive", 3, _adaptive), 3, 1, every_kind, 2),
-        "minimal": (Cell("minimal", 2, _minimal), 1, 1, (), 1),
-        "six_gates": (Cell("six_gates", 6, _six_gates), 2, 0, (), 1),
-        "divided": (Cell("divided", 1, _divided), 1, 1, (), 1),
-        "early_gru": _named(named.gru(reset_after=False), 3, resets),
-        "normed": (Cell("normed", 3, _normed, sums=1), 2, 1, (), 1),
-        "bottleneck": (Cell("bottleneck", 4, _bottleneck, shapes=_NARROW, sums=1), 1, 0, (), 1),
-        "projected": (named.with_projection(named.lstm().cell, 11), 2, 4, (), 1),
-        "filter": (Cell("filter", 0, _filter, shapes=()), 2, 1, every_kind, 1),
-        "balanced": (Cell("balanced", 0, _balanced, shapes=()), 1, 0, every_kind[:1], 1),
-    }[name]
-    return Form(cell, real, states, vectors, inputs, (real, acc)[:outputs])
+    if name == "projected":
+        return named.with_projection(cell_of("lstm", dtype, False), 11)
+    if name in _NAMED or name == "linear":
+        kind, vectors = _NAMED.get(name, (None, 0))
+        cell = kind.cell(real, vectors) if kind else typed_cell(_linear, 3, 2, real)
+        return named.with_resets(cell) if resets else cell
+    function, products, states, *rest = general(name, real)
+    return typed_cell(function, products, states, real, *rest)
 
 
 NAMED = ("lstm", "peephole", "gru", "tanh", "relu", "early_gru")
@@ -127,10 +179,10 @@ GENERAL = (
 
 
 def program_of(name, dtype, *, backward=False, inference=False, resets=True):
-    form = form_of(name, dtype, resets)
-    moving = None if inference else tuple(i.dtype != bool for i in form.inputs)
-    build = program.backward if backward else program.forward
-    return build(form, moving, (True,) * len(form.outputs))
+    cell = cell_of(name, dtype, resets)
+    if backward:
+        return program.backward(cell, cell.floats, Silent())
+    return program.forward(cell, None if inference else cell.floats, (True,) * len(cell.outputs))
 
 
 def problem_of(

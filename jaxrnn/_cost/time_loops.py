@@ -44,7 +44,7 @@ def describe(kernel: Kernel, eqn: JaxprEqn, machine: Machine) -> list[Buffer]:
     kernel.in_place = calls.written_in_place(settings, problem, operation.is_backward)
     if operation.is_backward:
         return kernel.root.inputs
-    a = arrays.named(operation.layouts(settings.form)[0], call.operands(range(len(shards))))
+    a = arrays.named(operation.layouts(settings.cell)[0], call.operands(range(len(shards))))
     if problem.scaled:  # XLA forms x·W, from copies in float16
         x, w = shards[a.x], shards[a.w]
         work["multiply_add"] += x.size * math.prod(w.shape[-2:]) / 2

@@ -11,32 +11,71 @@ from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
-from jaxrnn._cells.cell import Form, Kind
-from jaxrnn._cells.derivation import Silent
+from jaxrnn._core.sharding import Axes
+from jaxrnn._dense.cell import Kind, Silent, TypedCell
 
 T = TypeVar("T")  # an array, its type or its layout
+Flags = tuple[bool, ...]
+Size = Any  # of an axis: an int, or a symbol of `jax.export`
+TF32_CLASS = (
+    lax.Precision.DEFAULT,
+    lax.Precision.HIGH,
+    lax.DotAlgorithmPreset.DEFAULT,
+    lax.DotAlgorithmPreset.TF32_TF32_F32,
+    lax.DotAlgorithmPreset.BF16_BF16_F32,
+    lax.DotAlgorithmPreset.F16_F16_F32,
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """What a recurrence needs to know beside its arrays."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """All that a time loop needs to know beside its arrays."""
 
-    form: Form
+    cell: TypedCell
     time_major: bool
     reverse: bool  # direction d runs backwards in time if d == 1 or `reverse`
-    precision: Any
-    # Which of `form.inputs` get a gradient. None in a forward pass that saves no residuals.
-    moving: tuple[bool, ...] | None = None
+    precision: lax.PrecisionLike
+    implementation: str | None
+    # Which of the cell's inputs do. None in a forward pass that saves no residuals.
+    needs_gradient: Flags | None = None
+    source: str | None = None  # the user's file and line, for a fused loop
+    set_axes: int = 0  # how many axes V is
+    row_axes: int = 1  # how many axes B is
+    unused: tuple[int, ...] = ()  # outputs that nothing reads
+    differentiated: bool = False  # whether this call is already part of a gradient
+    any_device: bool = False  # whether the program may run on another kind of GPU than ours
 
     @property
     def totals(self) -> int:
-        """The gradients that are summed over time: the vectors', and the moving held inputs'."""
-        inputs = zip(self.form.inputs, self.moving or (), strict=False)
-        return self.form.vectors + sum(moves and i.kind is Kind.HELD for i, moves in inputs)
+        """How many gradients are accumulated over time: the vectors', then the held inputs'."""
+        inputs = zip(self.cell.inputs, self.needs_gradient or (), strict=False)
+        return self.cell.vectors + sum(needs and i.kind is Kind.HELD for i, needs in inputs)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the products need true float32."""
+        parts = self.precision if isinstance(self.precision, tuple) else (self.precision,)
+        return bool(self.cell.real == jnp.float32) and any(p not in TF32_CLASS for p in parts)
+
+    def letters(self, layout: str) -> str:
+        """A layout with its `*` spelled out."""
+        return layout.replace("*", "tb" if self.time_major else "bt")
+
+    def labels(self, layout: str) -> Axes:
+        """The names by which sharding knows a layout's axes."""
+        spelled = {
+            "v": tuple(f"set{i}" for i in range(self.set_axes)),
+            "b": tuple(f"row{i}" for i in range(self.row_axes)),
+        }
+        return tuple(label for c in self.letters(layout) for label in spelled.get(c, (None,)))
 
 
 class Operands(NamedTuple, Generic[T]):
+    """What the forward pass takes."""
+
     gates: Sequence[T]  # for each product, in real: x·W, with no bias. Zeros past `lengths`.
     recurrent: Sequence[T]  # for each product, in real, or wider if its gradient is to be
     vectors: T | None  # acc
@@ -48,7 +87,10 @@ class Operands(NamedTuple, Generic[T]):
 
 
 class Residuals(NamedTuple, Generic[T]):
-    """What the backward pass needs of each step. `Step.kept` says which are there."""
+    """What the forward pass saves of each step, in the order of a program's sequences.
+
+    `derive` says which are there, and in which types.
+    """
 
     gates: Sequence[T | None]  # real: x·W, plus each product that is joined to it
     products: Sequence[T | None]  # for each gate, in acc
@@ -56,9 +98,13 @@ class Residuals(NamedTuple, Generic[T]):
     operands: Sequence[T | None]  # of the later products, in real
     sums: Sequence[T | None]  # acc
 
+    def read_by_loop(self) -> "Residuals[T]":
+        """Those that the backward loop reads. Only the gradient of R needs the later operands."""
+        return self._replace(operands=[])
+
 
 class Results(NamedTuple, Generic[T]):
-    """Past a row's length, sequences are zeros."""
+    """What the forward pass gives. Past a row's length, sequences are zeros."""
 
     outputs: Sequence[T | None]
     states: Sequence[T]
@@ -66,6 +112,8 @@ class Results(NamedTuple, Generic[T]):
 
 
 class Cotangents(NamedTuple, Generic[T]):
+    """What the backward pass takes. `outputs` and `states` are the cotangents of those."""
+
     residuals: Residuals[T]
     recurrent: Sequence[T]
     vectors: T | None
@@ -80,7 +128,7 @@ class Cotangents(NamedTuple, Generic[T]):
 
 
 class Gradients(NamedTuple, Generic[T]):
-    """That of `recurrent` is operandᵀ · products: one large product, which is the caller's."""
+    """What the backward pass gives. Its caller forms the gradient of R, as operandᵀ · products."""
 
     gates: Sequence[T]
     products: Sequence[T | None]  # None if it is that of the gates
@@ -104,21 +152,25 @@ def letters_of(product: int) -> tuple[str, ...]:
     return tuple(chr(ord("A") + 3 * product + i) for i in range(3))
 
 
-def forward_layouts(form: Form) -> tuple[Operands[str], Results[str]]:
-    states, inputs = ["vdbh"] * form.states, [i.kind.value for i in form.inputs]
-    letters = list(map(letters_of, range(len(form.cell.products))))
+def forward_layouts(cell: TypedCell) -> tuple[Operands[str], Results[str]]:
+    states, inputs = ["vdbh"] * cell.states, [i.kind.value for i in cell.inputs]
+    letters = list(map(letters_of, range(len(cell.products))))
     gates, recurrent = [f"v*d{w}" for w, _, _ in letters], [f"vd{r}{c}" for _, r, c in letters]
-    counts = form.cell.gates, form.states, len(letters[1:])
-    products, found, operands = (["v*dh"] * count for count in counts)
-    residuals = Residuals(gates, products, found, operands, ["v*d"] * form.cell.sums)
+    residuals = Residuals(
+        gates=gates,
+        products=["v*dh"] * cell.gates,
+        states=["v*dh"] * cell.states,
+        operands=["v*dh"] * len(letters[1:]),
+        sums=["v*d"] * len(cell.step.outputs["sums"]),
+    )
     return (
-        Operands(gates, recurrent, "vdkh", "vb", states, inputs, "v*i", "vidA"),
-        Results(["v*dh"] * len(form.outputs), states, residuals),
+        Operands(gates, recurrent, "vdkh", "vb", states, inputs, x="v*i", w="vidA"),
+        Results(["v*dh"] * len(cell.outputs), states, residuals),
     )
 
 
-def backward_layouts(form: Form) -> tuple[Cotangents[str], Gradients[str]]:
-    a, (outputs, states, residuals) = forward_layouts(form)
+def backward_layouts(cell: TypedCell) -> tuple[Cotangents[str], Gradients[str]]:
+    a, (outputs, states, residuals) = forward_layouts(cell)
     return (
         Cotangents(residuals, a.recurrent, a.vectors, a.lengths, a.inputs, outputs, states),
         Gradients(a.gates, a.gates, "vdbnh", ["v*dh"] * len(a.inputs), states),

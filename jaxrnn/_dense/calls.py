@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._cells import program
-from jaxrnn._cells.cell import Form, Kind
 from jaxrnn._core.primitive import call_kernel
-from jaxrnn._dense import half_matmul
-from jaxrnn._dense.arrays import Cotangents, Gradients, Loop, Operands, Results, flat
+from jaxrnn._dense import half_matmul, program
+from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, flat
+from jaxrnn._dense.cell import Kind, TypedCell
 from jaxrnn._runtime import native
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")  # as in native/program/sizes.h
@@ -52,32 +51,32 @@ def _padded(array: Any, axis: int, size: int) -> Any:
     return jnp.pad(array, [(0, (size - n) * (i == axis)) for i, n in enumerate(array.shape)])
 
 
-def _split_inputs(form: Form, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _split_inputs(cell: TypedCell, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The sequences, and the held inputs, which cross as states. Integers cross as floats."""
     sequences, held = [], []
-    for array, (kind, dtype) in zip(inputs, form.inputs, strict=True):
+    for array, (kind, dtype) in zip(inputs, cell.inputs, strict=True):
         if kind is Kind.HELD:
-            held.append(array.astype(form.acc))
+            held.append(array.astype(cell.acc))
         else:
-            sequences.append(array if dtype in (form.real, np.bool_) else array.astype(form.acc))
+            sequences.append(array if dtype in (cell.real, np.bool_) else array.astype(cell.acc))
     return sequences, held
 
 
-def written_in_place(loop: Loop, problem: Problem, backward: bool) -> int:
+def written_in_place(loop: Recurrence, problem: Problem, backward: bool) -> int:
     """For how many products x·W, the saved gates and their gradient take turns in one buffer.
 
     Forward, only for the first. Two products may be given the same array, such as zeros. Where XLA
     on a GPU fuses a slice into the call, it would then give both their results that one buffer.
     """
-    if loop.moving is None or problem.features:
+    if loop.needs_gradient is None or problem.features:
         return 0
-    products = len(loop.form.cell.products)
+    products = len(loop.cell.products)
     return products if backward else min(products, 1)
 
 
 def _call(
     target: str,
-    loop: Loop,
+    loop: Recurrence,
     problem: Problem,
     workspace: Any,
     operands: Sequence[Any],
@@ -86,7 +85,7 @@ def _call(
     totals: Any,
 ) -> tuple[Any, list[Any], Any]:
     """The outputs in their own structure, the cell's final states, and the totals."""
-    held = sum(i.kind is Kind.HELD for i in loop.form.inputs)
+    held = sum(i.kind is Kind.HELD for i in loop.cell.inputs)
     sequences, scratch = _present(outputs), jax.ShapeDtypeStruct((workspace,), jnp.uint8)
     fields = (_DTYPES.index(problem.dtype), problem.exact, *problem.sizes)
     shared = written_in_place(loop, problem, backward=target == "jaxrnn_backward")
@@ -107,8 +106,10 @@ def _call(
     return outputs, final[: len(states)], totals
 
 
-def forward(loop: Loop, problem: Problem, workspace: Any, a: Operands, shapes: Results) -> Results:
-    sequences, held = _split_inputs(loop.form, a.inputs)
+def forward(
+    loop: Recurrence, problem: Problem, workspace: Any, a: Operands, shapes: Results
+) -> Results:
+    sequences, held = _split_inputs(loop.cell, a.inputs)
     if problem.scaled:
         product, scales = half_matmul.unscaled(a.x, a.w)
         a, sequences = a._replace(gates=[product]), [*sequences, scales]
@@ -124,10 +125,10 @@ def forward(loop: Loop, problem: Problem, workspace: Any, a: Operands, shapes: R
 
 
 def backward(
-    loop: Loop, problem: Problem, workspace: Any, a: Cotangents, shapes: Gradients
+    loop: Recurrence, problem: Problem, workspace: Any, a: Cotangents, shapes: Gradients
 ) -> Gradients:
-    sequences, held = _split_inputs(loop.form, a.inputs)
-    read = _present(a.residuals._replace(operands=[]), sequences, a.outputs)
+    sequences, held = _split_inputs(loop.cell, a.inputs)
+    read = _present(a.residuals.read_by_loop(), sequences, a.outputs)
     operands = [*read, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
     written = (shapes.gates, shapes.products, shapes.inputs)
     (gates, products, inputs), states, totals = _call(

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import hijax
 from jaxrnn._core.jaxprs import PASSED_OVER, REPEAT
 from jaxrnn._core.two_ways import two_ways, zeros
 from jaxrnn._dense import wavefront
+from jaxrnn._dense.cell import accumulator
 
 # Without `chunk_size`, a chunk takes `_BYTES`, but has enough steps to pay for starting its kernels
 # and loading their weights, and no more than that needs.

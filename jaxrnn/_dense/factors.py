@@ -8,24 +8,24 @@ drops it.
 from jax import Array, lax
 
 from jaxrnn._dense import arrays, cpu_matmul, half_matmul, passes
-from jaxrnn._dense.arrays import Operands
+from jaxrnn._dense.arrays import Operands, Recurrence
 from jaxrnn._runtime import native
 
 _FEWEST_ROWS = 64  # with fewer, no GPU's loop gains by forming x·W
 
 
-def offered(settings: passes.Settings, a: Operands, x: Array, w: Array) -> Operands:
+def offered(settings: Recurrence, a: Operands, x: Array, w: Array) -> Operands:
     """`a`, whose first gates are x [*, I] times w [I, D, G*H], with those two if they would help.
 
     The lowering asks again, for each device's own shard.
     """
-    form, rows = settings.form, x.shape[settings.time_major]
+    cell, rows = settings.cell, x.shape[settings.time_major]
     known = all(isinstance(n, int) for n in (*x.shape, *w.shape))
     whole = len(a.gates) == 1 and w.shape[-1] == a.gates[0].shape[-1]
-    if not (known and whole and x.dtype == form.real):
+    if not (known and whole and x.dtype == cell.real):
         return a
-    w = w.astype(form.real)
-    if settings.implementation == "xla" or form.cell.refusal:
+    w = w.astype(cell.real)
+    if settings.implementation == "xla" or cell.refusal:
         return a
 
     def taken_on(platform: str) -> bool:

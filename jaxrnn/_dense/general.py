@@ -1,25 +1,25 @@
 """The time loop of any cell: one with an operand of its own, and inputs of any kind."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxrnn._cells import program
-from jaxrnn._cells.cell import Cell, Form, Input, Kind, Stepped, Values, accumulator
 from jaxrnn._core import checks
 from jaxrnn._core.jaxprs import is_float
-from jaxrnn._dense import arrays, factors, passes
-from jaxrnn._dense.arrays import Operands
+from jaxrnn._dense import arrays, factors, passes, program
+from jaxrnn._dense.arrays import Operands, Recurrence, Size
+from jaxrnn._dense.cell import Cell, Input, Kind, TypedCell, accumulator
 from jaxrnn._dense.operand import operand_first, varies
 from jaxrnn._runtime import native
-from jaxrnn._step.evaluation import evaluate
-from jaxrnn._step.step import Step, depth_first, port, rewritten
+from jaxrnn._step.step import Step, port
 
 
-def _kind(x: Any) -> Kind | None:
+def _kind(x: Array) -> Kind | None:
     """None for a vector."""
     by_step, by_row, by_unit = map(varies, x.shape)
     if by_step or (by_row and not by_unit):
@@ -27,100 +27,72 @@ def _kind(x: Any) -> Kind | None:
     return Kind.HELD if by_row or not is_float(x) else None
 
 
-def _as_functions(cell: Any) -> Cell:
-    if isinstance(cell, Cell):
-        return cell
-    inputs, outputs = cell.step.inputs, cell.step.outputs
-    first, rest = outputs["operands"][:1], {**outputs, "operands": outputs["operands"][1:]}
-    roots = [v for name in Stepped._fields for v in rest[name]]
-    once = {v for v in depth_first(first) if v.once}
-    once |= {v for v in depth_first(roots) if v.op == "result" and v.args[0] in once}
-    shared = [v for v in depth_first(roots, once) if v in once]
-
-    def run(some: Any, known: Any, like: Any) -> list[Any]:
-        ports = [port(v.dtype) for v in known]
-        new = rewritten(depth_first(some, known), dict(zip(known, ports, strict=True)))
-        step = Step({"x": ports}, {"y": [new[v] for v in some]})
-        return evaluate(step, {"x": list(known.values())}, like)["y"]
-
-    def operand(states: Values, given: Values) -> Any:
-        known = zip([*inputs["states"], *inputs["inputs"]], [*states, *given], strict=True)
-        return run([*first, *shared], dict(known), states[0])
-
-    def step(products: Values, gates: Values, states: Values, given: Values) -> Stepped:
-        count = len(inputs["states"])
-        known = cell.step.bound(
-            {"products": products, "gates": gates, "states": states[:count], "inputs": given}
-        )
-        known |= {v: x.astype(v.dtype) for v, x in zip(shared, states[count:], strict=False)}
-        results = iter(run(roots, known, states[0]))
-        return Stepped(*([next(results) for _ in rest[name]] for name in Stepped._fields))
-
-    gates, sums = len(inputs["gates"]), len(outputs["sums"])
-    own = operand if first else None
-    return Cell(cell.name, gates, step, own, cell.products, sums, apart=cell.apart)
-
-
 def _prepare(
-    cell: Any,
-    recurrent: Values,
-    gates: Values,
-    states: Values,
-    inputs: Values,
+    cell: Cell,
+    recurrent: Sequence[Array],
+    gates: Sequence[Array],
+    states: Sequence[Array],
+    inputs: Sequence[Array],
     *,
-    steps: Any,
-    real: Any,
-    output_dtypes: Sequence[Any],
+    steps: Size,
+    real: DTypeLike,
+    output_dtypes: Sequence[DTypeLike],
     reverse: bool = False,
-    precision: Any = None,
+    precision: lax.PrecisionLike = None,
     implementation: str | None = None,
     source: str | None = None,
-) -> tuple[passes.Settings, Operands, list[int]]:
+) -> tuple[Recurrence, Operands, list[int]]:
+    """The primitive's arguments, and the places of the cell's states among the loop's."""
     real, acc, (rows, hidden) = jnp.dtype(real), accumulator(real), states[0].shape
-    inner, states, inputs, places = operand_first(
-        _as_functions(cell), states, inputs, steps, reverse
-    )
-    kinds = list(map(_kind, inputs))
-    order = sorted(range(len(inputs)), key=lambda i: kinds[i] is not None)  # the vectors first
-
-    def step(products: Values, gates: Values, states: Values, given: Values) -> tuple:
-        return inner.step(
-            products, gates, states, [given[order.index(i)] for i in range(len(order))]
-        )
-
-    vectors, others, described = [], [], []
-    for x, kind in zip(inputs, kinds, strict=True):
+    step, states, inputs, places = operand_first(cell.step, states, inputs, steps, reverse)
+    shapes = {
+        None: (1, 1, hidden),
+        Kind.SEQUENCE: (steps, rows, hidden),
+        Kind.ROW: (steps, rows, 1),
+        Kind.HELD: (1, rows, hidden),
+    }
+    vectors, others, described = {}, {}, []
+    for value, x in zip(step.inputs["inputs"], inputs, strict=True):
+        kind = _kind(x)
         # Widened first, so that the sum over what is broadcast is taken in `acc`.
-        narrow = x.dtype == real and kind is Kind.SEQUENCE and x.shape == (steps, rows, hidden)
-        x = x.astype(acc) if is_float(x) and not narrow else x
+        narrow = x.dtype == real and kind is Kind.SEQUENCE and x.shape == shapes[kind]
+        x = jnp.broadcast_to(x.astype(acc) if is_float(x) and not narrow else x, shapes[kind])
         if kind is None:
-            vectors.append(jnp.broadcast_to(x, (1, 1, hidden)))
-            continue
-        shapes = {
-            Kind.SEQUENCE: (steps, rows, hidden),
-            Kind.ROW: (steps, rows, 1),
-            Kind.HELD: (1, rows, hidden),
-        }
-        x = jnp.broadcast_to(x, shapes[kind])
-        others.append(x[:, :, None] if kind is Kind.SEQUENCE else x)
-        described.append(Input(kind, x.dtype))
+            vectors[value] = x
+        else:
+            others[value] = x[:, :, None] if kind is Kind.SEQUENCE else x
+            described.append(Input(kind, x.dtype))
     if not gates and all(kind is Kind.HELD for kind, _ in described):  # nothing would give T
-        others.append(jnp.zeros((steps, rows, 1), bool))
-        described.append(Input(Kind.ROW, others[-1].dtype))
-    outputs = tuple(real if dtype == real else acc for dtype in output_dtypes)
-    form = Form(inner._replace(step=step), real, len(states), len(vectors), (*described,), outputs)
-    precision = checks.precision(cell.name, precision)
-    settings = passes.Settings(
-        form, True, reverse, precision, implementation=implementation, source=source
+        others[port(bool)] = jnp.zeros((steps, rows, 1), bool)
+        described.append(Input(Kind.ROW, jnp.dtype(bool)))
+    step = Step({**step.inputs, "vectors": [*vectors], "inputs": [*others]}, step.outputs)
+    typed = TypedCell(
+        **vars(dataclasses.replace(cell, step=step)),
+        real=real,
+        inputs=tuple(described),
+        outputs=tuple(real if dtype == real else acc for dtype in output_dtypes),
     )
-    packed = jnp.concatenate(vectors, 1) if vectors else None
-    recurrent, starts = ([array[None] for array in arrays] for arrays in (recurrent, states))
-    operands = Operands([x[:, :, None] for x in gates], recurrent, packed, None, starts, others)
+    settings = Recurrence(
+        cell=typed,
+        time_major=True,
+        reverse=reverse,
+        precision=checks.precision(cell.name, precision),
+        implementation=implementation,
+        source=source,
+    )
+    operands = Operands(
+        gates=[x[:, :, None] for x in gates],
+        recurrent=[matrix[None] for matrix in recurrent],
+        vectors=jnp.concatenate([*vectors.values()], 1) if vectors else None,
+        lengths=None,
+        states=[state[None] for state in states],
+        inputs=[*others.values()],
+    )
     return settings, operands, places
 
 
 def run_cell(
-    cell: Any, *arguments: Any, gate_factors: Values = (), **options: Any
+    cell: Cell, *arguments: Any, gate_factors: Sequence[Array] = (), **options: Any
 ) -> tuple[list[Array], list[Array]]:
     """The final states `[B, H]` and the outputs `[T, B, H]` of at least one step.
 
@@ -143,10 +115,10 @@ def run_cell(
     return [states[p][0] for p in places], [y[:, :, 0] for y in outputs]
 
 
-def check_cell(cell: Any, *arguments: Any, **options: Any) -> str | None:
+def check_cell(cell: Cell, *arguments: Any, **options: Any) -> str | None:
     """Why `run_cell` would be no faster than a plain scan on the default device; None if it would.
 
-    Arrays may be `ShapeDtypeStruct`s. Raises `UnsupportedCell` if no kernel can run both passes.
+    Arrays may be `ShapeDtypeStruct`s. Raises `UnsupportedStep` if no kernel can run both passes.
     """
     platform = native.platform_of(native.default_device())
     if why := native.why_unavailable(platform):
@@ -155,7 +127,7 @@ def check_cell(cell: Any, *arguments: Any, **options: Any) -> str | None:
 
     def plan(*arguments: Any) -> None:
         settings, operands, _ = _prepare(cell, *arguments, **options)
-        program.fullest(settings.form)
+        program.check(settings.cell)
         plans.append(passes.forward.plan(settings, platform, *arrays.flat(operands)))
 
     jax.eval_shape(plan, *arguments)

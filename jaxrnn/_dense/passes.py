@@ -15,93 +15,53 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxrnn._cells import program
-from jaxrnn._cells.cell import Form, Input, Kind, Product
-from jaxrnn._cells.derivation import Silent, any_gradient, derive, silent_results
-from jaxrnn._cells.graph import UnsupportedCell
-from jaxrnn._core import jaxprs
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
-from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, reference
-from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Residuals, Results
+from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference
+from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results
+from jaxrnn._dense.cell import Input, Kind, Product, Silent, TypedCell
+from jaxrnn._dense.derivation import any_gradient, derive, silent_results
 from jaxrnn._dense.products import asks_for_float64, contract, resized
 from jaxrnn._runtime import native
+from jaxrnn._step.step import Step, UnsupportedStep
 
 _MOST_STATES = 16  # with held inputs, which take registers as states do
 _HARMLESS = 1.02  # of a loop's time
-TF32_CLASS = (
-    lax.Precision.DEFAULT,
-    lax.Precision.HIGH,
-    lax.DotAlgorithmPreset.DEFAULT,
-    lax.DotAlgorithmPreset.TF32_TF32_F32,
-    lax.DotAlgorithmPreset.BF16_BF16_F32,
-    lax.DotAlgorithmPreset.F16_F16_F32,
-)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(arrays.Loop):
-    implementation: str | None
-    source: str | None = None  # the user's file and line, for a fused loop
-    set_axes: int = 0
-    row_axes: int = 1
-    unused: tuple[int, ...] = ()  # outputs that nothing reads
-    differentiated: bool = False  # whether this call is already part of a gradient
-    any_device: bool = False  # whether the program may run on another kind of GPU than ours
-
-    @property
-    def exact(self) -> bool:
-        """Whether the products need true float32."""
-        parts = self.precision if isinstance(self.precision, tuple) else (self.precision,)
-        return bool(self.form.real == jnp.float32) and any(p not in TF32_CLASS for p in parts)
-
-    def letters(self, layout: str) -> str:
-        """A layout with its `*` spelled out."""
-        return layout.replace("*", "tb" if self.time_major else "bt")
-
-    def labels(self, layout: str) -> Axes:
-        spelled = {
-            "v": tuple(f"set{i}" for i in range(self.set_axes)),
-            "b": tuple(f"row{i}" for i in range(self.row_axes)),
-        }
-        return tuple(label for c in self.letters(layout) for label in spelled.get(c, (None,)))
-
 
 Sizes = dict[str, tuple[Any, ...]]  # a letter of a layout -> the sizes of its axes
 
 
-class _Pass(Operation[Settings]):
+class _Pass(Operation[Recurrence]):
     """What the forward and the backward pass share."""
 
     is_backward: bool
-    layouts: Callable[[Form], tuple[Any, Any]]  # of the operands, and of the results
+    layouts: Callable[[TypedCell], tuple[Any, Any]]  # of the operands, and of the results
     by_scan: Callable[..., Any]
     by_kernel: Callable[..., Any]
 
     @abc.abstractmethod
-    def dtypes(self, settings: Settings) -> Any:
+    def dtypes(self, settings: Recurrence) -> Any:
         """Those of the results; None where one is absent."""
 
     @abc.abstractmethod
-    def program(self, settings: Settings, operands: Any) -> program.Words: ...
+    def program(self, settings: Recurrence, operands: Any) -> program.Words: ...
 
     def fastest(
-        self, settings: Settings, platform: str, operands: Any, problem: calls.Problem
+        self, settings: Recurrence, platform: str, operands: Any, problem: calls.Problem
     ) -> calls.Problem:
         """The problem, or one with the same results that suits the default device better."""
         return problem
 
-    def apply(self, settings: Settings, operands: Any) -> Any:
+    def apply(self, settings: Recurrence, operands: Any) -> Any:
         """The operation, on named arrays."""
-        return arrays.named(self.layouts(settings.form)[1], self(settings, *arrays.flat(operands)))
+        return arrays.named(self.layouts(settings.cell)[1], self(settings, *arrays.flat(operands)))
 
-    def _letters(self, settings: Settings, side: int) -> list[str]:
-        return list(map(settings.letters, arrays.flat(self.layouts(settings.form)[side])))
+    def _letters(self, settings: Recurrence, side: int) -> list[str]:
+        return list(map(settings.letters, arrays.flat(self.layouts(settings.cell)[side])))
 
-    def _sizes(self, settings: Settings, operands: Arrays) -> Sizes:
+    def _sizes(self, settings: Recurrence, operands: Arrays) -> Sizes:
         counts = {"v": settings.set_axes, "b": settings.row_axes}
         sizes: Sizes = {"n": (settings.totals,)}
         for letters, array in zip(self._letters(settings, 0), operands, strict=True):
@@ -109,11 +69,11 @@ class _Pass(Operation[Settings]):
                 remaining = iter(array.shape)
                 for c in letters:
                     sizes[c] = tuple(next(remaining) for _ in range(counts.get(c, 1)))
-        for first in settings.form.cell.products[:1]:
+        for first in settings.cell.products[:1]:
             sizes["h"] = (sizes[arrays.letters_of(0)[0]][0] // first.gates,)
         return sizes
 
-    def results(self, settings: Settings, /, *operands: Any) -> Shapes:
+    def results(self, settings: Recurrence, /, *operands: Any) -> Shapes:
         sizes, dtypes = self._sizes(settings, operands), arrays.flat(self.dtypes(settings))
         return [
             None
@@ -122,7 +82,7 @@ class _Pass(Operation[Settings]):
             for letters, dtype in zip(self._letters(settings, 1), dtypes, strict=True)
         ]
 
-    def _merged(self, settings: Settings, operands: Arrays, run: Callable[..., Any]) -> Arrays:
+    def _merged(self, settings: Recurrence, operands: Arrays, run: Callable[..., Any]) -> Arrays:
         """`run(settings, operands, the results' shapes)`, named, with V and B as one axis each."""
         sizes = self._sizes(settings, operands)
         merged = [
@@ -131,26 +91,26 @@ class _Pass(Operation[Settings]):
         ]
         plain = dataclasses.replace(settings, set_axes=1, row_axes=1)
         sides = map(
-            arrays.named, self.layouts(settings.form), (merged, self.results(plain, *merged))
+            arrays.named, self.layouts(settings.cell), (merged, self.results(plain, *merged))
         )
         results = zip(
             arrays.flat(run(plain, *sides)), self.results(settings, *operands), strict=True
         )
         return [None if result is None else a.reshape(result.shape) for a, result in results]
 
-    def problem(self, settings: Settings, platform: str, operands: Arrays) -> tuple[Any, Any]:
+    def problem(self, settings: Recurrence, platform: str, operands: Arrays) -> tuple[Any, Any]:
         """The problem, and the bytes of workspace, which may be symbolic."""
         size = {c: math.prod(axes) for c, axes in self._sizes(settings, operands).items()}
         if not isinstance(size["h"], int):
             raise ValueError(f"{self.label(settings)}: the hidden size {size['h']} is symbolic.")
         groups = size["v"] * size["d"]
         sizes: Any = {"groups": groups, "batch": size["b"], "steps": size["t"], "hidden": size["h"]}
-        named = arrays.named(self.layouts(settings.form)[0], operands)
+        named = arrays.named(self.layouts(settings.cell)[0], operands)
         problem = calls.Problem(
             self.program(settings, named),
-            settings.form.real.name,
+            settings.cell.real.name,
             settings.exact,
-            settings.moving is None,
+            settings.needs_gradient is None,
             named.lengths is not None,
             **jax.tree.map(lambda n: n if isinstance(n, int) else -1, sizes),
         )
@@ -158,44 +118,48 @@ class _Pass(Operation[Settings]):
         fixed, per_group, per_row = native.modules["plan"].workspace(problem._asdict(), platform)
         return problem, fixed + groups * (per_group + size["b"] * per_row)
 
-    def label(self, settings: Settings, transposed: bool = False) -> str:
+    def label(self, settings: Recurrence, transposed: bool = False) -> str:
         side = "backward" if self.is_backward != transposed else "forward"
-        return f"{settings.form.cell.name}_{side}"
+        return f"{settings.cell.name}_{side}"
 
-    def source(self, settings: Settings) -> str | None:
+    def source(self, settings: Recurrence) -> str | None:
         return settings.source
 
-    def axes(self, settings: Settings) -> tuple[Sequence[Axes], Sequence[Axes]]:
-        operands, results = map(arrays.flat, self.layouts(settings.form))
+    def axes(self, settings: Recurrence) -> tuple[Sequence[Axes], Sequence[Axes]]:
+        operands, results = map(arrays.flat, self.layouts(settings.cell))
         return list(map(settings.labels, operands)), list(map(settings.labels, results))
 
-    def with_mapped_axis(self, settings: Settings, mapped: Sequence[bool]) -> tuple[Settings, str]:
+    def with_mapped_axis(
+        self, settings: Recurrence, mapped: Sequence[bool]
+    ) -> tuple[Recurrence, str]:
         layouts = zip(mapped, self._letters(settings, 0), strict=True)
         if any(is_mapped and "b" not in layout for is_mapped, layout in layouts):
             return dataclasses.replace(settings, set_axes=settings.set_axes + 1), "set0"
         return dataclasses.replace(settings, row_axes=settings.row_axes + 1), "row0"
 
-    def why_no_derivative(self, settings: Settings) -> str:
-        return settings.form.cell.refusal or super().why_no_derivative(settings)
+    def why_no_derivative(self, settings: Recurrence) -> str:
+        return settings.cell.refusal or super().why_no_derivative(settings)
 
-    def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
+    def reference(self, settings: Recurrence, /, *operands: Any) -> Arrays:
         return self._merged(settings, operands, self.by_scan)
 
-    def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
-        if refusal := settings.form.cell.refusal:
+    def plan(self, settings: Recurrence, platform: str, /, *operands: Any) -> Plan:
+        if refusal := settings.cell.refusal:
             return Plan(None, refusal)
-        if settings.form.real != jnp.float64 and asks_for_float64(settings.precision):
+        if settings.cell.real != jnp.float64 and asks_for_float64(settings.precision):
             return Plan(None, f"precision={settings.precision} asks for products in float64")
         problem, workspace = self.problem(settings, platform, operands)
         plan = native.modules["plan"].plan(problem._asdict(), platform, native.device(platform))
         reason = "; ".join(filter(None, (plan["reason"], plan["detail"])))
         return Plan(plan["kernel"], reason, plan["preferred"], workspace, plan["figures"])
 
-    def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:
+    def kernel(self, settings: Recurrence, platform: str, /, *operands: Any) -> Arrays:
         problem = self.problem(settings, platform, operands)
 
-        def call(settings: Settings, a: Operands | Cotangents, shapes: Results | Gradients) -> Any:
-            real = settings.form.real
+        def call(
+            settings: Recurrence, a: Operands | Cotangents, shapes: Results | Gradients
+        ) -> Any:
+            real = settings.cell.real
             narrow = [w if w.dtype == real else w.astype(real) for w in a.recurrent]
             return self.by_kernel(settings, *problem, a._replace(recurrent=narrow), shapes)
 
@@ -208,27 +172,22 @@ class _Forward(_Pass):
     by_scan = staticmethod(reference.forward)
     by_kernel = staticmethod(calls.forward)
 
-    def dtypes(self, settings: Settings) -> Results:
-        form = settings.form
-        outputs = [None if i in settings.unused else t for i, t in enumerate(form.outputs)]
-        saved = jax.tree.map(lambda _: None, self.layouts(form)[1].residuals)
-        if settings.moving is not None:
-            products, states, sums = (
-                [form.acc if k else None for k in kept]
-                for kept in derive(form, settings.moving).kept
-            )
-            reals = [form.real] * len(form.cell.products)
-            saved = Residuals(reals, products, reals[:1] + states[bool(reals) :], reals[1:], sums)
-        return Results(outputs, [form.acc] * form.states, saved)
+    def dtypes(self, settings: Recurrence) -> Results:
+        cell = settings.cell
+        outputs = [None if i in settings.unused else t for i, t in enumerate(cell.outputs)]
+        saved = jax.tree.map(lambda _: None, self.layouts(cell)[1].residuals)
+        if settings.needs_gradient is not None:
+            saved = jax.tree.map(lambda s: s.dtype, derive(cell, settings.needs_gradient).residuals)
+        return Results(outputs, [cell.acc] * cell.states, saved)
 
     def program(
-        self, settings: Settings, operands: Operands, scaled: bool = False
+        self, settings: Recurrence, operands: Operands, scaled: bool = False
     ) -> program.Words:
         used = tuple(dtype is not None for dtype in self.dtypes(settings).outputs)
-        return program.forward(settings.form, settings.moving, used, scaled)
+        return program.forward(settings.cell, settings.needs_gradient, used, scaled)
 
     def fastest(
-        self, settings: Settings, platform: str, a: Operands, problem: calls.Problem
+        self, settings: Recurrence, platform: str, a: Operands, problem: calls.Problem
     ) -> calls.Problem:
         """Given the gates' factors, the loop may form x·W itself, or take it from float16."""
         if a.x is None or settings.any_device or min(*problem.sizes, a.x.shape[-1]) < 1:
@@ -245,43 +204,46 @@ class _Forward(_Pass):
             return problem
         try:
             scaled = problem._replace(program=self.program(settings, a, True), scaled=True)
-        except UnsupportedCell:  # it was at a limit already
+        except UnsupportedStep:  # it was at a limit already
             return problem
         # One more input may cost a large cell its best shape.
         slower = scaled.microseconds(device) > _HARMLESS * problem.microseconds(device)
         return problem if slower else scaled
 
-    def differentiable(self, settings: Settings) -> Callable[..., Arrays] | None:
+    def differentiable(self, settings: Recurrence) -> Callable[..., Arrays] | None:
         # The `custom_vjp` comes in only now, after every `vmap` inside the gradient has added its
         # axis. Batched itself, it would form a weight gradient per example, and then sum them.
-        plain = settings.implementation == "xla" or settings.form.cell.refusal
+        plain = settings.implementation == "xla" or settings.cell.refusal
         return None if plain or settings.differentiated else _differentiable
 
-    def reached(self, settings: Settings, given: Sequence[bool]) -> Sequence[bool]:
-        form, (operands, results) = settings.form, self.layouts(settings.form)
+    def reached(self, settings: Recurrence, given: Sequence[bool]) -> Sequence[bool]:
+        cell, (operands, results) = settings.cell, self.layouts(settings.cell)
         outputs, states, _ = arrays.named(results, given)
-        moving = tuple(jaxprs.is_float(i) for i in form.inputs)
-        silent = silent_results(form, moving, Silent.of(states, outputs))
-        d = (derive(form, moving, silent) if silent else derive(form, moving)).gradients
-        assert d is not None
-        products, gates = (list(map(any_gradient, form.cell.by_product(n))) for n in d[:2])
+        silent = silent_results(cell, cell.floats, Silent.of(states, outputs))
+        d = derive(cell, cell.floats, silent).step.outputs
+        products, gates = (
+            list(map(any_gradient, cell.by_product(d[name]))) for name in ("d_products", "d_gates")
+        )
         # A row that takes no step passes its states' cotangents on as they are.
-        starts = [has or any_gradient([node]) for has, node in zip(states, d.states, strict=True)]
+        starts = [has or any_gradient([v]) for has, v in zip(states, d["d_states"], strict=True)]
         starts[0] |= any(products[:1])  # the operand
-        inputs = [any_gradient([node]) for node in d.inputs[form.vectors :]]
+        d_inputs = iter(d["d_inputs"])
+        inputs = [is_float and any_gradient([next(d_inputs)]) for is_float in cell.floats]
         found = {"gates": gates, "recurrent": products, "states": starts, "inputs": inputs}
         return arrays.flat(jax.tree.map(lambda _: True, operands)._replace(**found))
 
-    def for_vmap(self, settings: Settings, mapped: Sequence[bool]) -> Callable[..., Arrays] | None:
+    def for_vmap(
+        self, settings: Recurrence, mapped: Sequence[bool]
+    ) -> Callable[..., Arrays] | None:
         """Vectors that are mapped without R become held inputs, so that R is not copied."""
-        form, layouts = settings.form, self.layouts(settings.form)[0]
+        cell, layouts = settings.cell, self.layouts(settings.cell)[0]
         is_mapped = arrays.named(layouts, mapped)
-        held = form.vectors + sum(i.kind is Kind.HELD for i in form.inputs)
-        fits = settings.moving is None and form.states + held <= _MOST_STATES
+        held = cell.vectors + sum(i.kind is Kind.HELD for i in cell.inputs)
+        fits = settings.needs_gradient is None and cell.states + held <= _MOST_STATES
         if any(is_mapped.recurrent) or not is_mapped.vectors or not fits:
             return None
 
-        def by_rows(settings: Settings, *operands: Any) -> Arrays:
+        def by_rows(settings: Recurrence, *operands: Any) -> Arrays:
             a, size = arrays.named(layouts, operands), self._sizes(settings, operands)
             lead = *size["v"], *size["d"]
             inputs = [
@@ -291,25 +253,28 @@ class _Forward(_Pass):
                 )
                 for v in jnp.unstack(a.vectors, axis=-2)
             ]
-            described = (Input(Kind.HELD, form.acc),) * form.vectors + form.inputs
-            wider = dataclasses.replace(settings, form=form._replace(vectors=0, inputs=described))
+            described = (Input(Kind.HELD, cell.acc),) * cell.vectors + cell.inputs
+            own = cell.step.inputs
+            ports = {**own, "vectors": (), "inputs": own["vectors"] + own["inputs"]}
+            held = dataclasses.replace(cell, step=Step(ports, cell.step.outputs), inputs=described)
+            wider = dataclasses.replace(settings, cell=held)
             return self(wider, *arrays.flat(a._replace(vectors=None, inputs=[*inputs, *a.inputs])))
 
         return by_rows
 
-    def for_export(self, settings: Settings) -> Settings:
+    def for_export(self, settings: Recurrence) -> Recurrence:
         return dataclasses.replace(settings, any_device=True)
 
-    def without_unused(self, settings: Settings, used: Sequence[bool]) -> Settings:
-        outputs, _, residuals = arrays.named(self.layouts(settings.form)[1], used)
+    def without_unused(self, settings: Recurrence, used: Sequence[bool]) -> Recurrence:
+        outputs, _, residuals = arrays.named(self.layouts(settings.cell)[1], used)
         return dataclasses.replace(
             settings,
             unused=tuple(i for i, is_used in enumerate(outputs) if not is_used),
-            moving=settings.moving if any(arrays.flat(residuals)) else None,
+            needs_gradient=settings.needs_gradient if any(arrays.flat(residuals)) else None,
         )
 
-    def reserve_bytes(self, settings: Settings, *operands: Any) -> int:
-        results = arrays.named(self.layouts(settings.form)[1], self.results(settings, *operands))
+    def reserve_bytes(self, settings: Recurrence, *operands: Any) -> int:
+        results = arrays.named(self.layouts(settings.cell)[1], self.results(settings, *operands))
         return count_bytes(arrays.flat(results.residuals))
 
 
@@ -319,59 +284,67 @@ class _Backward(_Pass):
     by_scan = staticmethod(reference.backward)
     by_kernel = staticmethod(calls.backward)
 
-    def dtypes(self, settings: Settings) -> Gradients:
-        form = settings.form
-        joined = form.cell.by_product(derive(form, settings.moving).joined)
+    def dtypes(self, settings: Recurrence) -> Gradients:
+        cell = settings.cell
+        joined = cell.by_product(derive(cell, settings.needs_gradient).joined)
         return Gradients(
-            [form.real] * len(joined),
-            [None if all(some) else form.real for some in joined],
-            form.acc if settings.totals else None,
+            [cell.real] * len(joined),
+            [None if all(some) else cell.real for some in joined],
+            cell.acc if settings.totals else None,
             [
-                {Kind.SEQUENCE: dtype, Kind.ROW: form.acc}.get(kind) if moves else None
-                for (kind, dtype), moves in zip(form.inputs, settings.moving or (), strict=True)
+                {Kind.SEQUENCE: dtype, Kind.ROW: cell.acc}.get(kind) if needs else None
+                for (kind, dtype), needs in zip(
+                    cell.inputs, settings.needs_gradient or (), strict=True
+                )
             ],
-            [form.acc] * form.states,
+            [cell.acc] * cell.states,
         )
 
-    def program(self, settings: Settings, operands: Cotangents) -> program.Words:
-        given = tuple(d is not None for d in operands.outputs)
-        return program.backward(settings.form, settings.moving, given, operands.absent().states)
+    def program(self, settings: Recurrence, operands: Cotangents) -> program.Words:
+        return program.backward(settings.cell, settings.needs_gradient, operands.absent())
 
 
 forward = _Forward("recurrence_forward")
 backward = _Backward("recurrence_backward")
 
 
-def recur(settings: Settings, operands: Operands) -> tuple[list[Any], list[Any]]:
+def recur(settings: Recurrence, operands: Operands) -> tuple[list[Any], list[Any]]:
     """The outputs and the final states."""
     outputs, states, _ = forward.apply(settings, operands)
     return outputs, states
 
 
-def _differentiable(settings: Settings, *operands: Any) -> Arrays:
+def _differentiable(settings: Recurrence, *operands: Any) -> Arrays:
     settings = dataclasses.replace(settings, differentiated=True)
-    layouts, results = forward.layouts(settings.form)
+    layouts, results = forward.layouts(settings.cell)
     outputs, states = _with_gradient(settings, arrays.named(layouts, operands))
     return [*outputs, *states, *(None for _ in arrays.flat(results.residuals))]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_gradient(settings: Settings, operands: Operands) -> Any:
+def _with_gradient(settings: Recurrence, operands: Operands) -> Any:
     return forward.apply(settings, operands)[:2]
 
 
-def _save(settings: Settings, primals: Operands) -> tuple[Any, Any]:
+def _save(settings: Recurrence, primals: Operands) -> tuple[Any, Any]:
     a = custom_vjp_primal_tree_values(primals)
-    floats = (jnp.issubdtype(i.dtype, jnp.floating) for i in settings.form.inputs)
-    moving = tuple(bool(x.perturbed and f) for x, f in zip(primals.inputs, floats, strict=True))
-    outputs, states, residuals = forward.apply(dataclasses.replace(settings, moving=moving), a)
+    floats = settings.cell.floats
+    needs_gradient = tuple(
+        bool(x.perturbed and f) for x, f in zip(primals.inputs, floats, strict=True)
+    )
+    outputs, states, residuals = forward.apply(
+        dataclasses.replace(settings, needs_gradient=needs_gradient), a
+    )
     # Which states and inputs get a gradient, as structure with no arrays.
-    wanted = jax.tree.map(lambda _: (), a.states), [() if moves else None for moves in moving]
+    wanted = (
+        jax.tree.map(lambda _: (), a.states),
+        [() if needs else None for needs in needs_gradient],
+    )
     return (outputs, states), ((residuals, a.recurrent, a.vectors, a.lengths, a.inputs), wanted)
 
 
 def _weight_gradient(
-    settings: Settings, weights: Any, shape: Product, operand: Any, d_products: Any
+    settings: Recurrence, weights: Any, shape: Product, operand: Any, d_products: Any
 ) -> Any:
     sets, rows = settings.set_axes, settings.row_axes
     v, summed = ascii_uppercase[:sets], ascii_uppercase[sets : sets + rows + 1]
@@ -387,25 +360,25 @@ def _weight_gradient(
     )
 
 
-def _gradient(settings: Settings, saved: Any, cotangents: Any) -> tuple[Operands]:
+def _gradient(settings: Recurrence, saved: Any, cotangents: Any) -> tuple[Operands]:
     kept, (states, inputs) = saved
-    settings = dataclasses.replace(settings, moving=tuple(i is not None for i in inputs))
+    settings = dataclasses.replace(settings, needs_gradient=tuple(i is not None for i in inputs))
     given = ([None if isinstance(c, SymbolicZero) else c for c in side] for side in cotangents)
     a: Any = Cotangents(*kept, *given)
     d = backward.apply(settings, a)
 
-    form, sets, rows = settings.form, settings.set_axes, settings.row_axes
+    cell, sets, rows = settings.cell, settings.set_axes, settings.row_axes
     operands = [a.residuals.states[0], *a.residuals.operands]
     d_recurrent = [
         _weight_gradient(settings, weights, shape, operand, gates if own is None else own)
         for weights, shape, operand, gates, own in zip(
-            a.recurrent, form.cell.products, operands, d.gates, d.products, strict=False
+            a.recurrent, cell.products, operands, d.gates, d.products, strict=False
         )
     ]
-    d_vectors, d_inputs, held = None, list(d.inputs), iter(range(form.vectors, settings.totals))
-    if form.vectors:
-        d_vectors = d.totals[..., : form.vectors, :].sum(tuple(range(sets + 1, sets + 1 + rows)))
-    for i, (kind, dtype) in enumerate(form.inputs):
+    d_vectors, d_inputs, held = None, list(d.inputs), iter(range(cell.vectors, settings.totals))
+    if cell.vectors:
+        d_vectors = d.totals[..., : cell.vectors, :].sum(tuple(range(sets + 1, sets + 1 + rows)))
+    for i, (kind, dtype) in enumerate(cell.inputs):
         if inputs[i] is not None and kind is not Kind.SEQUENCE:
             total = d.totals[..., next(held), :] if kind is Kind.HELD else d_inputs[i].sum(-1)
             d_inputs[i] = total.astype(dtype)

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrnn._cells import program
 from jaxrnn._core import jaxprs
 from jaxrnn._core.primitive import count_bytes
 from jaxrnn._dense import arrays, calls, passes
@@ -54,7 +53,7 @@ def _is_loop(eqn: JaxprEqn) -> bool:
 
 def _named(eqn: JaxprEqn, values: Iterable[Any], factors: bool) -> Operands:
     call = eqn.params["call"]
-    a: Operands = arrays.named(passes.forward.layouts(call.settings.form)[0], call.operands(values))
+    a: Operands = arrays.named(passes.forward.layouts(call.settings.cell)[0], call.operands(values))
     return a if factors else a._replace(x=None, w=None)
 
 
@@ -70,11 +69,8 @@ def _operands(eqn: JaxprEqn) -> Operands:
 
 def _kind(eqn: JaxprEqn) -> Hashable:
     """Equal for loops that compute the same function, and have the same derivative."""
-    settings = eqn.params["call"].settings
-    form = settings.form
-    rest = dataclasses.replace(settings, form=form._replace(cell=None))
     shapes = [a and (a.shape, a.dtype) for a in arrays.flat(_operands(eqn))]
-    return program.fullest(form), rest, *shapes
+    return eqn.params["call"].settings, *shapes
 
 
 def _rounds(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, JaxprEqn]]:
@@ -178,5 +174,5 @@ class Stack:
 
 def _runs(eqn: JaxprEqn) -> bool:
     settings = eqn.params["call"].settings
-    on_kernels = settings.implementation != "xla" and not settings.form.cell.refusal
+    on_kernels = settings.implementation != "xla" and not settings.cell.refusal
     return on_kernels and is_plain(*(v.aval for v in eqn.invars))

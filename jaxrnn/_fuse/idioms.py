@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import jaxprs
+from jaxrnn._dense.cell import accumulator
 from jaxrnn._dense.products import asks_for_float64
 from jaxrnn._fuse import layouts
 from jaxrnn._fuse.custom import CUSTOM

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._cells.cell import Cell, Product, Stepped, accumulator
-from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
+from jaxrnn._dense.arrays import TF32_CLASS
+from jaxrnn._dense.cell import Cell, Product, accumulator
 from jaxrnn._dense.general import check_cell, run_cell
-from jaxrnn._dense.passes import TF32_CLASS
 from jaxrnn._dense.products import asks_for_float64, contract, resized
 from jaxrnn._fuse import terms
 from jaxrnn._fuse.domain import Domain
@@ -27,7 +26,9 @@ from jaxrnn._fuse.terms import REALS, Term
 from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._fuse.views import View
 from jaxrnn._fuse.widths import confine
+from jaxrnn._step import step
 from jaxrnn._step.rounding import narrows
+from jaxrnn._step.step import UnsupportedStep
 
 _MOST_SAVED_SUMS = 12  # each is a sequence, and the backward pass forms any others again
 
@@ -75,18 +76,6 @@ def _arrays_of(leaves: Iterable[Term]) -> set[Value]:
     return {place.value for place in places}
 
 
-def _shared_with_operand(operand: Sequence[Term], step: Sequence[Term]) -> list[Term]:
-    """The terms that the step must take from the first operand, and not compute again.
-
-    The operand is computed a step ahead. In `h = clip_gradient(h); h = h + tanh(h @ R)`, two calls
-    of `clip_gradient` would each clip a part of the cotangent, so its result becomes a state.
-    """
-    ahead = {term for term in terms.in_order(operand) if term.use}
-    results = {t for t in terms.in_order(step) if t.op == "result" and t.args[0] in ahead}
-    once = results | {term for term in ahead if term.op != "call"}
-    return [term for term in terms.in_order(step, once) if term in once]
-
-
 class Launch:
     def __init__(self, cell: Recognised, cyclic: Container[Value], **options: Any) -> None:
         self.cell, self.cyclic, self.is_checked = cell, cyclic, False
@@ -121,13 +110,13 @@ class Launch:
         results = [*self.roots, *self.operands[:1]]
         if self.real == jnp.float32 and magnifies_small_sums(cell.states, results, bare):
             self.options["precision"] = lax.Precision.HIGHEST
-        self.shared = _shared_with_operand(self.operands[:1], self.roots)
+        ahead = {t for t in terms.in_order(self.operands[:1]) if t.use}
         self.stored = {g.sequence: k for k, g in enumerate(self.gates.values()) if g.sequence}
-        in_step = [t for t in terms.in_order(self.roots, self.shared) if t not in self.stored]
+        in_step = [t for t in terms.in_order(self.roots, ahead) if t not in self.stored]
         if products and self._is_too_wide_to_save(first := self.operands[0]) and first in in_step:
             self.operands[0] = Term("copy", (first,))
         self.sums = [term for term in in_step if term.op == "sum"][:_MOST_SAVED_SUMS]
-        needed = dict.fromkeys([*in_step, *terms.in_order([*self.operands[:1], *self.shared])])
+        needed = dict.fromkeys([*in_step, *terms.in_order(self.operands[:1])])
         self.inputs = [term for term in needed if term.op == "input"]
 
     def __call__(self, timeline: Timeline, starts: dict[Value, Any]) -> dict[Value, Any]:
@@ -217,24 +206,15 @@ class Launch:
             Product(len(some), *(d.hidden % self.hidden for d in some[0].source[1:]))
             for some in self.products
         )
-        operand = self._operand if shapes else None
         apart = (
             k for k, g in enumerate(self.gates.values()) if not g.added and self.real != self.acc
         )
-        cell = Cell(
-            "scan",
-            len(self.gates),
-            self._step,
-            operand,
-            shapes,
-            len(self.sums),
-            apart=frozenset(apart),
-        )
+        cell = Cell("scan", self._step([*inputs, *units]), shapes, frozenset(apart))
         arrays, options = (recurrent, gates, states, [*inputs, *units]), self.options
         if not self.is_checked:  # once, for the whole loop: a short chunk must not overturn it
             try:
                 slower = check_cell(cell, *arrays, steps=steps, **options)
-            except UnsupportedCell as error:
+            except UnsupportedStep as error:
                 raise self.cell.cut_by or error from None
             if slower and options["implementation"] is None:
                 raise Slower(slower)
@@ -245,23 +225,45 @@ class Launch:
             cell, *arrays, steps=steps, gate_factors=sequences[0] if alike else (), **options
         )
 
-    def _leaves(self, states: Arrays, inputs: Arrays) -> dict[Any, Any]:
+    def _step(self, arrays: Arrays) -> step.Step:
+        acc, real = self.acc, jaxprs.is_float
+        counts: Any = {"products": self.gates, "gates": self.gates, "states": self.cell.states}
+        ports = {name: [step.port(acc) for _ in some] for name, some in counts.items()}
+        ports["inputs"] = [step.port(acc if real(x) else x.dtype) for x in arrays]
         leaves = [*self.cell.states, *self.inputs, self.unit]
-        return dict(zip(leaves, [*states, *inputs], strict=False))
-
-    def _operand(self, states: Arrays, inputs: Arrays) -> Arrays:
-        roots = [self.operands[0], *self.shared]
-        return terms.evaluate(roots, self._leaves(states, inputs), states[0])
-
-    def _step(self, products: Arrays, beside: Arrays, states: Arrays, inputs: Arrays) -> Stepped:
-        states, shared = states[: len(self.cell.states)], states[len(self.cell.states) :]
-        leaves = self._leaves(states, inputs) | {term: beside[k] for term, k in self.stored.items()}
-        for term, value in zip(self.shared, shared, strict=True):
-            result = term.op == "result" and term.args[0].data.node.outputs
-            is_boolean = result and result[term.data % len(result)].dtype == bool
-            leaves[term] = value != 0 if is_boolean else value
+        new: dict[Any, Any] = dict(zip(leaves, ports["states"] + ports["inputs"], strict=False))
+        new |= {term: ports["gates"][k] for term, k in self.stored.items() if term not in new}
         for k, (term, gate) in enumerate(self.gates.items()):
-            leaves[term] = products[k] + beside[k] if gate.added else products[k]
-        results = iter(terms.evaluate([*self.roots, *self.sums], leaves, states[0]))
-        groups = states, self.outputs, self.operands[1:], self.sums
-        return Stepped(*([next(results) for _ in group] for group in groups))
+            product = ports["products"][k]
+            new[term] = product + ports["gates"][k] if gate.added else product
+        for t in terms.in_order([*self.roots, *self.operands], set(new)):
+            args = [new.get(a) for a in t.args]
+            if t in new:
+                continue
+            new[t] = _value(t, args, acc)
+        groups: Any = self.cell.states.values(), self.outputs, self.operands, self.sums
+        names = "states", "outputs", "operands", "sums"
+        return step.Step(
+            ports, {n: [new[t] for t in g] for n, g in zip(names, groups, strict=True)}
+        )
+
+
+def _value(t: Term, args: list[Any], acc: Any) -> Any:
+    if t.op == "number":
+        return step.constant(t.data, bool if isinstance(t.data, bool) else acc)
+    if t.op == "float":
+        return step.cast(args[0], acc)
+    if t.op == "call":
+        node = t.data.node
+
+        def run(args: Arrays, like: Any) -> Any:
+            return t.data(args, jnp.zeros((), acc) if like is None else like)
+
+        types = [(bool if v.dtype == bool else acc, ()) for v in node.outputs]
+        return step.call(node.name, run, args, types * (len(args) // len(node.inputs)), bool(t.use))
+    if t.op == "result":
+        return args[0][t.data]
+    if t.op == "sum":
+        return step.apply("unit_sum", functools.reduce(step.Value.__add__, args))
+    op = {"largest": "unit_max", "fmuladd": "fma"}.get(t.op, t.op)
+    return step.apply(op, *args, params=t.data or (), once=bool(t.use))

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Bind, Obstacle, Slower, Stay
 from jaxrnn._fuse.choice import Choice
@@ -15,6 +14,7 @@ from jaxrnn._fuse.fused_loop import FusedLoop
 from jaxrnn._fuse.loop import Loop
 from jaxrnn._fuse.simplify import SimpleGraph
 from jaxrnn._fuse.split import Split
+from jaxrnn._step.step import UnsupportedStep
 
 MOST_OPERATIONS = 5000  # in a loop's body
 
@@ -63,8 +63,8 @@ def replacement(
     unrolled = loop.simplified(graph := SimpleGraph(unrolls=True))
     try:
         return attempt(unrolled, join=True)
-    except (Obstacle, UnsupportedCell):
+    except (Obstacle, UnsupportedStep):
         if graph.unrolled:
-            with contextlib.suppress(Obstacle, UnsupportedCell):
+            with contextlib.suppress(Obstacle, UnsupportedStep):
                 return attempt(loop.simplified(SimpleGraph(unrolls=False)), join=True)
         return attempt(unrolled, join=False)

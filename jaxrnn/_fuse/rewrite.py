@@ -9,7 +9,6 @@ import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
-from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
 from jaxrnn._core.explain import tag
 from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
@@ -21,6 +20,7 @@ from jaxrnn._fuse.findings import Cause, Findings, Left, NotFused
 from jaxrnn._fuse.graph import Graph
 from jaxrnn._fuse.loop import Loop, union
 from jaxrnn._fuse.replacement import MOST_OPERATIONS, replacement
+from jaxrnn._step.step import UnsupportedStep
 
 DEEPEST = 32  # loops, calls and branches around a loop
 
@@ -198,7 +198,7 @@ class Rewriter:
                 left = self._note(Cause.EXPECTED, _TRAINING if loop.recurrent else _NO_RECURRENCE)
             else:
                 left, closed = None, self._replacement(loop, used)
-        except (Obstacle, UnsupportedCell) as obstacle:
+        except (Obstacle, UnsupportedStep) as obstacle:
             left = self._obstacle_note(eqn, obstacle, passes)
         except (NotFused, Warning):  # from an inner loop, or a warning that the user made an error
             raise

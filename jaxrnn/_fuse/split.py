@@ -12,10 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 
-from jaxrnn._cells.cell import accumulator
-from jaxrnn._cells.graph import UnsupportedCell
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Bind, Obstacle, Slower
+from jaxrnn._dense.cell import accumulator
 from jaxrnn._fuse import layouts
 from jaxrnn._fuse.clocks import is_clock, last_factors, needs_xla
 from jaxrnn._fuse.graph import Node, Value, ancestors
@@ -24,6 +23,7 @@ from jaxrnn._fuse.loop import Cycle, Loop, members, union
 from jaxrnn._fuse.recognise import recognise
 from jaxrnn._fuse.terms import ELEMENTWISE
 from jaxrnn._fuse.timeline import Timeline, outside_inputs
+from jaxrnn._step.step import UnsupportedStep
 
 # Their slopes are finite whatever their arguments hold, as is that of a multiplication by a number.
 _PIECEWISE_LINEAR = layouts.NAMES | {
@@ -168,7 +168,7 @@ class Split:
         """Leaves a cycle to a small scan if it meets an obstacle, and has no product."""
         try:
             yield
-        except (Obstacle, UnsupportedCell) as obstacle:
+        except (Obstacle, UnsupportedStep) as obstacle:
             if cycle.products:
                 raise
             self.launches.pop(cycle.carries, None)

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._cells.tracing import PRIMITIVES
 from jaxrnn._core.jaxprs import Obstacle, is_float
 from jaxrnn._fuse import layouts
 from jaxrnn._fuse.domain import Domain
@@ -22,6 +21,7 @@ from jaxrnn._fuse.graph import Node, rounds_its_gradient
 from jaxrnn._fuse.layouts import Place
 from jaxrnn._fuse.views import InOperation, Misfit, Shape, View
 from jaxrnn._step.maths import gather_gradient, share_gradient, sigmoid, tanh, unit_max, unit_sum
+from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.rounding import narrows, rounded
 
 _NAMED_IN_LAX = """
@@ -251,7 +251,9 @@ class Reader:
             x = yield Place(signed, place.view)
             zero, inverse = self.number(0.0), self.term("div", self.number(1.0), x)
             return self.term("or", self.term("lt", x, zero), self.term("lt", inverse, zero))
-        if node.name not in ELEMENTWISE or node.name not in PRIMITIVES:
+        if node.name not in ELEMENTWISE or not (
+            (op := of_primitive(node.name)) and op.runs_on_kernels
+        ):
             raise refusal(node)
         args = []
         for operand in node.inputs:

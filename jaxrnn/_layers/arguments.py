@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import checks as _checks
 from jaxrnn._core.checks import describe
+from jaxrnn._dense.cell import accumulator
 from jaxrnn._layers.params import GATES, Params, Weights
 
 _LAYOUT = "x is [batch, time, features] unless time_major=True."

@@ -7,12 +7,12 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxrnn._cells import activations as _activations
-from jaxrnn._cells import named as _cells
-from jaxrnn._cells.activations import SIGMOID, TANH, Function
 from jaxrnn._core import checks as _checks
 from jaxrnn._core.sharding import mixing_freely
+from jaxrnn._layers import activations as _activations
 from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers import cells as _cells
+from jaxrnn._layers.activations import SIGMOID, TANH, Function
 from jaxrnn._layers.level import Options
 from jaxrnn._layers.params import LSTMState
 from jaxrnn._layers.stack import Rows, run_stack
@@ -36,14 +36,14 @@ def _apply(
     precision: Any,
     implementation: Implementation,
 ) -> tuple[Array, tuple[Array, ...]]:
-    name = named.cell.name
+    name = named.name
     _checks.flags(name, time_major=time_major, reverse=reverse, return_all_states=return_all_states)
     chunk_size = _checks.chunk_size(name, chunk_size)
     _checks.choice(name, "merge", merge, ("concat", "sum"))
     _checks.implementation(name, implementation)
-    if named.cell.refusal and implementation == "native":
+    if named.refusal and implementation == "native":
         raise ValueError(
-            f'{name}: implementation="native" has no kernel here: {named.cell.refusal}. '
+            f'{name}: implementation="native" has no kernel here: {named.refusal}. '
             "implementation=None runs it as plain JAX operations."
         )
     dtype = None if dtype is None else _checks.float_type(name, dtype)
@@ -179,7 +179,7 @@ def lstm(
         raise ValueError(
             f"lstm: cell_clip is {cell_clip}, but must be positive. None turns it off."
         )
-    cell = _cells.lstm(
+    cell = _cells.LSTM(
         clip,
         _activations.read_each("lstm", "activation", activation, TANH, ("g", "c")),
         _activations.read_each("lstm", "gate_activation", gate_activation, SIGMOID, (*"ifo",)),
@@ -230,7 +230,7 @@ def gru(
       y and the final h.
     """
     _checks.flags("gru", reset_after=reset_after)
-    cell = _cells.gru(
+    cell = _cells.GRU(
         bool(reset_after),
         TANH if activation is None else _activations.read("gru", "activation", activation),
         SIGMOID
@@ -277,7 +277,7 @@ def rnn(
       y and the final h.
     """
     if callable(activation):
-        cell = _cells.rnn(_activations.read("rnn", "activation", activation))
+        cell = _cells.Elman(_activations.read("rnn", "activation", activation))
     elif isinstance(activation, str) and activation in _cells.RNN:
         cell = _cells.RNN[activation]
     else:

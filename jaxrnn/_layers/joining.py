@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 
 from jaxrnn._dense import arrays, passes
-from jaxrnn._dense.arrays import Operands
+from jaxrnn._dense.arrays import Operands, Recurrence
 from jaxrnn._runtime import native
 
-Call = tuple[passes.Settings, Operands]
+Call = tuple[Recurrence, Operands]
 
 
 class _Loop(NamedTuple):
@@ -47,9 +47,9 @@ def joins(plain: Call, apart: Call) -> bool:
     rows = rows if isinstance(rows, int) else 1
     steps = steps if isinstance(steps, int) else _TYPICAL_STEPS
     platform = native.platform_of(native.default_device())
-    costs, real = _CPU if platform == "cpu" else _GPU, settings.form.real
+    costs, real = _CPU if platform == "cpu" else _GPU, settings.cell.real
 
-    def loop(settings: passes.Settings, a: Operands, *weights: int) -> float:
+    def loop(settings: Recurrence, a: Operands, *weights: int) -> float:
         """The portable kernel counts as a scan, which it is known to beat."""
         operands, scan = arrays.flat(a), steps * costs.scan.step(rows, columns, *weights)
         if settings.implementation == "xla" or native.why_unavailable(platform):

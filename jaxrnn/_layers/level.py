@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._cells import named as _cells
-from jaxrnn._cells.cell import Cell, Form, Input, Kind, accumulator
 from jaxrnn._dense import factors
-from jaxrnn._dense.arrays import Operands
-from jaxrnn._dense.passes import Settings, recur
+from jaxrnn._dense.arrays import Operands, Recurrence
+from jaxrnn._dense.cell import TypedCell, accumulator
+from jaxrnn._dense.passes import recur
 from jaxrnn._dense.products import contract
+from jaxrnn._layers import cells
 from jaxrnn._layers.params import Weights
 from jaxrnn._layers.projected import recur_projected
 from jaxrnn._layers.schedule import Schedule
@@ -20,7 +20,7 @@ from jaxrnn._layers.schedule import Schedule
 class Options(NamedTuple):
     """The static arguments of a call, checked."""
 
-    named: _cells.Named
+    named: cells.Named
     time_major: bool
     reverse: bool
     merge: str
@@ -44,13 +44,14 @@ def run_level(
 
     x is [*, I]. States are [D, B, P or H], or None for zeros.
     """
-    cell, native = options.named.cell, options.implementation != "xla"
-    inputs = _by_product(cell, jnp.stack([w.input for w in layer], axis=1))
+    named, native = options.named, options.implementation != "xla"
+    inputs = _by_product(named, jnp.stack([w.input for w in layer], axis=1))
     gates = [contract("ijk,kdw->ijdw", x, w, options.precision, native=native) for w in inputs]
-    recurrent = _by_product(cell, jnp.stack([w.recurrent for w in layer]))
-    vectors = _vectors(options.named, layer, accumulator(x.dtype))
-    operands = Operands(gates, recurrent, vectors, schedule.lengths, states, [])
-    configure = functools.partial(_configured, options, schedule, gates[0].dtype, vectors.shape[1])
+    recurrent = _by_product(named, jnp.stack([w.recurrent for w in layer]))
+    vectors = _vectors(named, layer, accumulator(x.dtype))
+    operands = Operands(gates, recurrent, vectors, schedule.lengths, states, inputs=[])
+    cell = named.cell(gates[0].dtype, vectors.shape[1])
+    configure = functools.partial(_configured, options, schedule)
     if projections := [w.projection for w in layer if w.projection is not None]:
         (y, *every), final = recur_projected(
             configure, cell, schedule, operands, jnp.stack(projections), reset_states
@@ -64,16 +65,16 @@ def run_level(
     return y, final, every
 
 
-def _by_product(cell: Cell, weights: Array) -> list[Array]:
+def _by_product(named: cells.Named, weights: Array) -> list[Array]:
     """Their columns for each of the cell's products."""
-    hidden = weights.shape[-1] // cell.gates
-    sizes = [product.gates * hidden for product in cell.products]
+    hidden = weights.shape[-1] // named.gates
+    sizes = [product.gates * hidden for product in named.products]
     return list(lax.split(weights, sizes, weights.ndim - 1)) if len(sizes) > 1 else [weights]
 
 
-def _vectors(named: _cells.Named, layer: tuple[Weights, ...], acc: Any) -> Array:
+def _vectors(named: cells.Named, layer: tuple[Weights, ...], acc: Any) -> Array:
     """[D, K, H]"""
-    gates = named.cell.gates
+    gates = named.gates
     hidden = layer[0].recurrent.shape[1] // gates
 
     def rows(a: Array | None, count: int) -> Array:
@@ -90,34 +91,27 @@ def _vectors(named: _cells.Named, layer: tuple[Weights, ...], acc: Any) -> Array
 
 
 def _configured(
-    options: Options,
-    schedule: Schedule,
-    real: Any,
-    vectors: int,
-    cell: Cell,
-    reset_states: list[Any],
-) -> tuple[Settings, list[Array]]:
+    options: Options, schedule: Schedule, cell: TypedCell, reset_states: list[Array | None]
+) -> tuple[Recurrence, list[Array]]:
     """The loop's settings, and the inputs that the options add to its cell."""
-    states, outputs, inputs = options.named.states, [real], []
+    inputs = []
     if schedule.mask is not None:
-        cell = _cells.with_mask(cell)
-        inputs += [(Kind.ROW, jnp.stack([schedule.mask] * len(schedule.backwards), axis=-1))]
+        cell = cells.with_mask(cell)
+        inputs += [jnp.stack([schedule.mask] * len(schedule.backwards), axis=-1)]
     if options.all_states:
-        cell = _cells.with_states(cell)
-        outputs += [accumulator(real)] * states
+        cell = cells.with_states(cell)
     if schedule.restarts is not None:
-        held = [(Kind.HELD, state) for state in reset_states if state is not None]
-        cell = _cells.with_resets(cell, len(held))
-        inputs += [*held, (Kind.ROW, schedule.restarts)]
-    described = tuple(Input(kind, array.dtype) for kind, array in inputs)
-    settings = Settings(
-        Form(cell, real, states, vectors, described, tuple(outputs)),
-        options.time_major,
-        schedule.backwards[0],
-        options.precision,
+        held = [state for state in reset_states if state is not None]
+        cell = cells.with_resets(cell, len(held))
+        inputs += [*held, schedule.restarts]
+    settings = Recurrence(
+        cell=cell,
+        time_major=options.time_major,
+        reverse=schedule.backwards[0],
+        precision=options.precision,
         implementation=options.implementation,
     )
-    return settings, [array for _, array in inputs]
+    return settings, inputs
 
 
 def _filled(schedule: Schedule, every: Array, start: Any, final: Array) -> Array:

@@ -12,19 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrnn._cells.cell import Cell
-from jaxrnn._cells.named import with_projection
 from jaxrnn._dense import passes
-from jaxrnn._dense.arrays import Operands
+from jaxrnn._dense.arrays import Operands, Recurrence
+from jaxrnn._dense.cell import TypedCell
 from jaxrnn._dense.products import contract, resized
 from jaxrnn._layers import joining
+from jaxrnn._layers.cells import with_projection
 from jaxrnn._layers.schedule import Schedule
 from jaxrnn._step.rounding import rounded
 
 
 def recur_projected(
-    configure: Callable[[Cell, list[Any]], tuple[passes.Settings, list[Array]]],
-    cell: Cell,
+    configure: Callable[[TypedCell, list[Any]], tuple[Recurrence, list[Array]]],
+    cell: TypedCell,
     schedule: Schedule,
     a: Operands,
     projection: Array,
@@ -36,7 +36,7 @@ def recur_projected(
     """
     (reset_h, reset_c), (_, hidden, narrow) = reset_states, projection.shape
 
-    def in_turn() -> tuple[passes.Settings, Operands]:
+    def in_turn() -> tuple[Recurrence, Operands]:
         h0, wide_reset = jax.tree.map(lambda h: resized(h, 1, hidden), (a.states[0], reset_h))
         settings, inputs = configure(with_projection(cell, narrow), [wide_reset, reset_c])
         (gates,), (recurrent,) = a.gates, a.recurrent
@@ -57,7 +57,7 @@ def recur_projected(
 
 
 def _by_joining(
-    settings: passes.Settings, schedule: Schedule, a: Operands, projection: Array, reset_h: Any
+    settings: Recurrence, schedule: Schedule, a: Operands, projection: Array, reset_h: Any
 ) -> tuple[list[Array], list[Array]]:
     """Recurs on the output before its projection, as an LSTM without one does.
 
@@ -65,7 +65,7 @@ def _by_joining(
     h0 or to `reset_h`, so the loop has zeros there, and h·R joins the gates of the next step.
     """
     (gates,), (recurrent,), (h0, c0) = a.gates, a.recurrent, a.states
-    real, acc, time = settings.form.real, settings.form.acc, schedule.time_axis
+    real, acc, time = settings.cell.real, settings.cell.acc, schedule.time_axis
     product = functools.partial(jnp.einsum, precision=settings.precision)
     positions = schedule.positions()[..., None]
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import sharding as _sharding
+from jaxrnn._dense.cell import accumulator
 from jaxrnn._dense.chunks import Chunks
 from jaxrnn._layers.level import Options, run_level
 from jaxrnn._layers.padding import cleared, cleared_for_a_loop
@@ -79,7 +79,7 @@ def _run(
         final, (y, every) = run(shared, states, sequences, 0, schedule.steps)
     else:
         inputs, columns = params[0][0].input.shape
-        width = inputs + columns + min(len(params), 2) * columns // options.named.cell.gates
+        width = inputs + columns + min(len(params), 2) * columns // options.named.gates
         step_bytes = x.shape[1 - time] * width * real.itemsize
         chunks = Chunks(
             schedule.steps, time, backwards[0], options.chunk_size, step_bytes, loops=len(params)
@@ -159,7 +159,7 @@ def run_stack(
     options: Options, params: Params, a: Rows, key: Any
 ) -> tuple[Array, tuple[Array, ...]]:
     """y and the parts of the second result, from checked arguments."""
-    name, batched = options.named.cell.name, a.x.ndim == 3
+    name, batched = options.named.name, a.x.ndim == 3
     options = options._replace(precision=_checks.precision(name, options.precision))
     if not batched:
         options = options._replace(time_major=False)

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._cells.cell import accumulator
 from jaxrnn._core import checks as _checks
+from jaxrnn._dense.cell import accumulator
 from jaxrnn._layers import arguments as _arguments
 from jaxrnn._layers import holders as _holders
 from jaxrnn._layers.params import LSTMState

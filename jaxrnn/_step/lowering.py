@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxrnn._core import jaxprs
 from jaxrnn._step import rounding, tracing
-from jaxrnn._step.functions import CUSTOM
+from jaxrnn._step.functions import CUSTOM, Custom, Equation
 from jaxrnn._step.operations import BOOL, OPERATIONS
 from jaxrnn._step.ranges import Ranges
 from jaxrnn._step.step import Step, UnsupportedStep, Value, constant, ordered, port
@@ -80,9 +80,15 @@ class Simplifier:
                 results[value] = self._call(value, [new[a] for a in value.args])
         return [new[root] for root in roots]
 
-    def traced(self, function: Callable[[Array], Array], x: Value) -> Value:
-        """A JAX function of one of this simplifier's values."""
-        return self.lowered([tracing.traced(function, own := port(x.dtype))], {own: x})[0]
+    def rewritten(self, step: Step, replaced: Mapping[Value, Value]) -> Step:
+        """The step with its outputs `lowered`, and the inputs that it had."""
+        new = dict(zip(step.roots, self.lowered(step.roots, replaced), strict=True))
+        return Step(step.inputs, step.read(new))
+
+    def traced(self, function: Callable[..., Array], *args: Value) -> Value:
+        """A JAX function of this simplifier's values."""
+        own = {port(self.dtype): arg for arg in args}
+        return self.lowered([tracing.traced(function, *own)], own)[0]
 
     def _operation(self, value: Value, args: list[Value]) -> Value:
         if value.op == "convert_element_type" and value.args[0].dtype == BOOL:
@@ -93,14 +99,20 @@ class Simplifier:
         return self(of_truths.get(value.op, value.op), *args)
 
     def _call(self, value: Value, args: list[Value]) -> list[Value]:
-        eqn = getattr(value.params[0], "eqn", None)
-        if eqn and any(math.prod(v.aval.shape) != 1 for v in eqn.outvars):
+        function = value.params[0]
+        if isinstance(function, Custom):
+            body = function.part("primal")
+        elif not isinstance(function, Equation):
+            ports = [port(a.dtype, a.shape) for a in value.args]
+            body = Step({"arguments": ports}, {"results": tracing.traced(function, ports, None)})
+        elif any(math.prod(v.aval.shape) != 1 for v in function.eqn.outvars):  # type: ignore[attr-defined]
             raise UnsupportedStep(f"`{value.op}`, which is not elementwise")
-        if value.op in _PASSING:
+        elif value.op in CUSTOM:
+            body = tracing.from_jaxpr(function.eqn.params["call_jaxpr"])
+        elif value.op in _PASSING:
             return args
-        if value.op not in CUSTOM or not eqn:
+        else:
             raise UnsupportedStep(f"`{value.op}`, which no kernel computes")
-        body = tracing.from_jaxpr(eqn.params["call_jaxpr"])
         return self.lowered(body.outputs["results"], body.bound({"arguments": args}))
 
     def _simplified(self, op: str, *args: Value) -> Value | None:
@@ -147,9 +159,7 @@ class Simplifier:
 def lower(step: Step, simplifier: Simplifier) -> Step:
     """The step in the simplifier's values. Each port has its name and its position for a label."""
     inputs = {n: [simplifier.port(n, i) for i in range(len(v))] for n, v in step.inputs.items()}
-    roots = [value for some in step.outputs.values() for value in some]
-    new = simplifier.lowered(roots, step.bound(inputs))
-    return Step(inputs, step.read(dict(zip(roots, new, strict=True))))
+    return Step(inputs, simplifier.rewritten(step, step.bound(inputs)).outputs)
 
 
 def _check(value: Value, ranges: Ranges) -> None:

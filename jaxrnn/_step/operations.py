@@ -111,13 +111,12 @@ def _differ(s: Simplifier, a: Value, b: Value | float) -> Value:
 
 
 def _convert(s: Simplifier, x: Value, dtype: np.dtype) -> Value:
-    if dtype == BOOL:
-        return _differ(s, x, 0)
-    return _rounded(s, x, dtype) if rounding.narrows(s.dtype, dtype) else x
+    return _differ(s, x, 0) if dtype == BOOL else _rounded(s, x, dtype)
 
 
 def _rounded(s: Simplifier, x: Value, dtype: np.dtype, gradient_too: bool = False) -> Value:
-    return s.traced(functools.partial(rounding.by_arithmetic, dtype=dtype), x)
+    by_arithmetic = functools.partial(rounding.by_arithmetic, dtype=dtype)
+    return s.traced(by_arithmetic, x) if rounding.narrows(s.dtype, dtype) else x
 
 
 def _select_n(s: Simplifier, which: Value, chosen: Value, *others: Value) -> Value:

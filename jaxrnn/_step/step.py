@@ -59,6 +59,12 @@ class Value:
     # Greater than that of any argument. A step runs its values in this order.
     serial: int = dataclasses.field(default_factory=itertools.count().__next__, init=False)
 
+    def __add__(self, other: "Value") -> "Value":
+        return apply("add", self, other)
+
+    def __mul__(self, other: "Value") -> "Value":
+        return apply("mul", self, other)
+
     @property
     def number(self) -> Any:
         """A constant's; None for any other value."""
@@ -104,6 +110,10 @@ def apply(
     dtype = [a for a in operands if isinstance(a, Value)][-1].dtype
     args = tuple(a if isinstance(a, Value) else constant(a, dtype) for a in operands)
     return Value(op, args, params, *_typed(op, args, params), once)
+
+
+def cast(value: Value, dtype: np.dtype) -> Value:
+    return value if value.dtype == dtype else apply("convert_element_type", value, params=(dtype,))
 
 
 def call(
@@ -168,10 +178,19 @@ class Step:
     def replace(self, **outputs: Sequence[Value]) -> "Step":
         return Step(self.inputs, {**self.outputs, **outputs})
 
+    def with_inputs(self, **more: Sequence[Value]) -> "Step":
+        """The step with more values at the ends of some input ports."""
+        return Step({n: [*own, *more.get(n, ())] for n, own in self.inputs.items()}, self.outputs)
+
+    @property
+    def roots(self) -> list[Value]:
+        """The values of all the output ports."""
+        return list(itertools.chain(*self.outputs.values()))
+
     @functools.cached_property
     def values(self) -> tuple[Value, ...]:
         """All that the outputs need, in the order in which they run."""
-        return tuple(ordered(itertools.chain(*self.outputs.values())))
+        return tuple(ordered(self.roots))
 
     def bound(self, arguments: Mapping[str, Sequence[Any]]) -> dict[Value, Any]:
         """Each input port's value, with its entry among the arguments."""
@@ -182,9 +201,12 @@ class Step:
         """For each output port, the entries of its values."""
         return {name: [known[v] for v in some] for name, some in self.outputs.items()}
 
-    def __call__(self, **arguments: Sequence[Value]) -> dict[str, list[Value]]:
-        """The outputs of a copy that has other values for its inputs."""
-        return self.read(rewritten(self.values, self.bound(arguments)))
+    def copy(self, replaced: Mapping[Value, Value]) -> dict[str, list[Value]]:
+        """The outputs of a copy in which some values, such as its inputs, are `replaced`.
+
+        The copy runs depth first from the outputs, so it shows no trace of how the step was made.
+        """
+        return self.read(rewritten(depth_first(self.roots, replaced), replaced))
 
     def verify(self) -> None:
         """Raises `TypeError` if it reads what is no input, or if a type breaks its rule."""

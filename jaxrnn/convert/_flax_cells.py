@@ -11,9 +11,9 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._bound import Join
-from jaxrnn._cells.graph import Graph, UnsupportedCell
-from jaxrnn._cells.tracing import trace
 from jaxrnn._flax import cells as _cells
+from jaxrnn._step.lowering import Simplifier
+from jaxrnn._step.step import UnsupportedStep
 from jaxrnn.convert._common import activation_options, by_value
 
 _MERGES: list[tuple[Any, Callable[..., Any]]] = [
@@ -119,16 +119,15 @@ def _merge(what: str, merge_fn: Any, hidden: int) -> Any:
     )
     if str(theirs) == str(concat):
         return "concat"
-    graph = Graph(np.float32)
-    leaves = [graph.leaf("gate", index) for index in range(2)]
+    s = Simplifier(np.float32)
     try:
         target, *known = (
-            trace(graph, function, leaves, [np.dtype(np.float32)] * 2)
+            s.traced(function, s.port("a"), s.port("b"))
             for function in (merge_fn, *(function for _, function in _MERGES))
         )
         if target in known and theirs.out_avals[0].shape == halves[0].shape:
             return _MERGES[known.index(target)][0]
-    except (UnsupportedCell, TypeError, ValueError, IndexError):
+    except (UnsupportedStep, TypeError, ValueError, IndexError):
         pass  # It needs axes, so it is none of those.
     raise ValueError(
         f"{what} has merge_fn={getattr(merge_fn, '__name__', merge_fn)}, but only concatenation, "

@@ -12,8 +12,8 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._bound import JAX_FUNCTIONS, Formula, for_direction
-from jaxrnn._cells.graph import Graph, Node, UnsupportedCell, ordered
-from jaxrnn._cells.tracing import trace
+from jaxrnn._step.lowering import Simplifier
+from jaxrnn._step.step import UnsupportedStep, Value, ordered
 from jaxrnn.convert._common import activation_options
 from jaxrnn.convert._onnx_operators import ACTIVATIONS, Operator
 
@@ -129,25 +129,19 @@ def _formula(option: str, activation: Any) -> Formula:
 
 def _recognise(function: Any) -> Formula | None:
     """One of ONNX's formulas that has the same operations as `function`."""
-    graph = Graph(np.float32)
-    x = graph.leaf("gate", 0)
-
-    def traced(function: Any) -> Node:
-        node: Node = trace(graph, function, (x,), (np.dtype(np.float32),))
-        return node
-
+    s = Simplifier(np.float32)
     try:
-        target = traced(function)
-    except UnsupportedCell:
+        target = s.traced(function, x := s.port("x"))
+    except UnsupportedStep:
         return None
-    return next((f for f, spelling in _candidates(target) if traced(spelling) is target), None)
+    return next((f for f, spelling in _candidates(target) if s.traced(spelling, x) is target), None)
 
 
-def _candidates(target: Node) -> Iterator[tuple[Formula, Any]]:
+def _candidates(target: Value) -> Iterator[tuple[Formula, Any]]:
     for name, formula in JAX_FUNCTIONS.items():
         if formula.name in _ONNX_NAMES:
             yield formula, getattr(jax.nn, name)
-    constants = {node.data for node in ordered([target]) if node.op == "constant"}
+    constants = {value.number for value in ordered([target]) if value.op == "constant"}
     if len(constants) <= _MOST_CONSTANTS:
         for name, defaults in ACTIVATIONS.values():
             for numbers in itertools.product(sorted({*constants, 0.0, 1.0}), repeat=len(defaults)):

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cells import traced_cell
 from helpers import FORWARD, assert_same_bits, compile_with, make_problem
 from test_cpu_kernels import instruction_set, on_cpu  # noqa: F401
 
 import jaxrnn
-from jaxrnn._cells.cell import Cell
 from jaxrnn._dense.general import run_cell
 from jaxrnn._step.maths import sigmoid, tanh
 
@@ -44,7 +44,7 @@ def evaluator(real):
     def run(x):
         zeros, types = jnp.zeros_like(x), [x.dtype] * len(FUNCTIONS)
         arguments = ([jnp.zeros((5, 5), real)], [zeros], [zeros[0]], [x])
-        cell = Cell("functions", 1, step)
+        cell = traced_cell(step, 1, 1, [real], real)
         options = {"steps": len(x), "real": real, "implementation": "native"}
         return run_cell(cell, *arguments, output_dtypes=types, **options)[1]
 
@@ -73,7 +73,7 @@ def rotate(steps, states):
     rows, hidden = states[0].shape
     arguments = ([jnp.zeros((hidden, hidden))], [jnp.zeros((steps, rows, hidden))], states, [])
     options = {"output_dtypes": [jnp.dtype("float32")], "implementation": "native"}
-    return run_cell(Cell("rotate", 1, step), *arguments, steps=steps, real="float32", **options)
+    return run_cell(traced_cell(step, 1, 3), *arguments, steps=steps, real="float32", **options)
 
 
 def test_states_may_trade_places():

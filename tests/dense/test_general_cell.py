@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cells import form_of
+from cells import cell_of, general, traced_cell
 from helpers import BACKWARD, FORWARD, assert_close, restricted, run_on_the_cpu, run_with, tolerance
 from kernel_shapes import DIRECT, EVERY_SHAPE, SHAPES, require
 
 import jaxrnn
-from jaxrnn._cells.cell import Cell, Kind
+from jaxrnn._dense.cell import Kind
 from jaxrnn._dense.general import run_cell
 
 SETS, STEPS = 2, 6
@@ -40,28 +40,31 @@ def draw(cell, states, shapes, real, batch, hidden):
     return (recurrent, gates, starts, floats), inputs
 
 
-def plain_scan(cell, recurrent, gates, states, inputs, reverse):
+def plain_scan(function, first_operand, cell, recurrent, gates, states, inputs, reverse):
     shape = (STEPS, *states[0].shape)
 
     def step(states, xs):
-        operand = cell.operand(states, xs[1]) if cell.operand else states[0]
+        operand = first_operand(states, xs[1]) if first_operand else states[0]
         added = [block for x in xs[0] for block in jnp.split(x, x.shape[1] // shape[2], -1)]
         products = []
         for k, (weights, (count, _, _)) in enumerate(zip(recurrent, cell.products, strict=True)):
             if k:
-                operand = cell.run(products + added[len(products) :], added, states, xs[1])[2][
-                    k - 1
-                ]
+                so_far = products + added[len(products) :]
+                operand = function(so_far, added, states, xs[1])[2][k - 1]
             for block in jnp.split(operand[:, : len(weights)] @ weights, count, -1):
                 products.append(jnp.pad(block, [(0, 0), (0, shape[2] - block.shape[1])]))
-        return tuple(map(list, cell.run(products, added, states, xs[1])[:2]))
+        return tuple(map(list, function(products, added, states, xs[1])[:2]))
 
     inputs = [jnp.broadcast_to(x, shape) for x in inputs]
     return jax.lax.scan(step, states, (gates, inputs), reverse=reverse)
 
 
-def check(cell, states, shapes, outputs, real, batch, hidden, *, reverse=False, **options):
+def check(function, products, states, shapes, outputs, real, batch, hidden, **options):
     """Holds values and gradients to the table, and gives the records of both passes."""
+    reverse, operand = options.pop("reverse", False), options.pop("operand", None)
+    acc, kinds = np.promote_types(jnp.dtype(real), np.float32), [s.split()[1] for s in shapes]
+    types = [acc if kind in ("real", "acc") else kind for kind in kinds]
+    cell = traced_cell(function, products, states, types, acc, operand)
     floats, inputs = draw(cell, states, shapes, real, batch, hidden)
     dtypes = (jnp.dtype(real), floats[2][0].dtype)[:outputs]
 
@@ -97,25 +100,19 @@ def check(cell, states, shapes, outputs, real, batch, hidden, *, reverse=False, 
         actual = run_with([FORWARD, BACKWARD], ours, floats, cotangents)
     with jax.enable_x64(True):
         wide = jax.tree.map(lambda a: a.astype(np.float64), (floats, cotangents))
-        expected = run_on_the_cpu(with_gradients(lambda *a: plain_scan(*a, reverse)), *wide)
+        expected = run_on_the_cpu(
+            with_gradients(lambda *a: plain_scan(function, operand, *a, reverse)), *wide
+        )
     assert_close(actual, expected, tolerance(real, options.get("precision")))
     return records
 
 
 def check_named(name, real, batch, hidden, **options):
-    form = form_of(name, real)
+    cell, (function, *_) = cell_of(name, real), general(name, jnp.dtype(real))
     kinds = {Kind.SEQUENCE: "tbh real", Kind.ROW: "tb1 bool", Kind.HELD: "1bh acc"}
-    shapes = ["11h acc"] * form.vectors + [kinds[i.kind] for i in form.inputs]
-    return check(
-        form.cell,
-        form.states,
-        shapes,
-        len(form.outputs),
-        real,
-        batch,
-        hidden,
-        **options,
-    )
+    shapes = ["11h acc"] * cell.vectors + [kinds[i.kind] for i in cell.inputs]
+    sizes = cell.products, cell.states, shapes, len(cell.outputs)
+    return check(function, *sizes, real, batch, hidden, **options)
 
 
 @pytest.mark.parametrize(
@@ -196,10 +193,8 @@ OPERANDS = {
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("operand", OPERANDS)
 def test_an_operand_of_its_own(operand, reverse):
-    cell = Cell("leaky", 1, leaky, OPERANDS[operand])
-    check(
-        cell, 2, ["tb1 bool", "tbh real"], 1, "float32", 4, 19, reverse=reverse, precision="highest"
-    )
+    options = {"operand": OPERANDS[operand], "reverse": reverse, "precision": "highest"}
+    check(leaky, 1, 2, ["tb1 bool", "tbh real"], 1, "float32", 4, 19, **options)
 
 
 def test_inputs_of_every_kind_get_their_gradients():
@@ -213,13 +208,13 @@ def test_inputs_of_every_kind_get_their_gradients():
         "11h bool",
         "1bh int32",
     ]
-    check(Cell("leaky", 1, leaky), 2, shapes, 1, "float32", 4, 19, precision="highest")
+    check(leaky, 1, 2, shapes, 1, "float32", 4, 19, precision="highest")
 
 
 def test_the_operand_after_the_last_step_spoils_no_gradient():
     """It is the root of 0, whose slope is infinite. The loop as written never takes it."""
-    cell = Cell(
-        "root", 1, lambda p, x, s, i: ([(p[0] + 1) * x[0]], [p[0]]), lambda s, i: jnp.sqrt(s[0])
+    cell = traced_cell(
+        lambda p, x, s, i: ([(p[0] + 1) * x[0]], [p[0]]), 1, 1, operand=lambda s, i: jnp.sqrt(s[0])
     )
     gates = jnp.array([[[4.0]], [[0.0]]])
 

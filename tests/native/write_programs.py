@@ -13,41 +13,21 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 import cells
 
-from jaxrnn._cells import named, program
-from jaxrnn._cells.cell import Cell, Kind
+from jaxrnn._dense import program
+from jaxrnn._dense.cell import Kind, Silent
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")  # in the order of Dtype
 
 
-def _linear(products, gates, states, inputs):
-    """Like ReLU it works alike at any scale, and it has enough gates for the bulk shapes."""
-    a, b, c = (p + x for p, x in zip(products, gates, strict=True))
-    v = 0.5 * states[1] + a
-    u = 0.25 * (states[0] + v) + 0.5 * (b - jax.nn.relu(c))
-    return [u, v], [u]
-
-
-def form_of(name, dtype, resets):
-    # The clip is low enough for a few steps to reach it.
-    own = {"peephole": named.lstm(0.6).cell, "linear": Cell("linear", 3, _linear)}
-    form = cells.form_of("lstm" if name == "linear" else name, dtype, resets)
-    if name not in own:
-        return form
-    cell = named.with_resets(own[name]) if resets else own[name]
-    return form._replace(cell=cell, vectors=0 if name == "linear" else form.vectors)
-
-
 def lines_of(name, dtype, resets):
-    form = form_of(name, dtype, resets)
-    moving = tuple(i.dtype != bool for i in form.inputs)
-    every, none = (True,) * len(form.outputs), (False,) * len(form.outputs)
-    held = sum(i.kind is Kind.HELD for i in form.inputs)
+    cell = cells.cell_of("low_clip" if name == "peephole" else name, dtype, resets)
+    every, held = (True,) * len(cell.outputs), sum(i.kind is Kind.HELD for i in cell.inputs)
     yield name, DTYPES.index(dtype), int(resets), held, int(name in ("relu", "linear"))
     for words in (
-        program.forward(form, moving, every),
-        program.forward(form, None, every),
-        program.backward(form, moving, every),
-        program.backward(form, moving, none),
+        program.forward(cell, cell.floats, every),
+        program.forward(cell, None, every),
+        program.backward(cell, cell.floats, Silent()),
+        program.backward(cell, cell.floats, Silent(outputs=tuple(range(len(every))))),
     ):
         yield len(words), *words
 

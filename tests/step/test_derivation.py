@@ -3,14 +3,15 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from cells import form_of
+from cells import cell_of, typed_cell
 
-from jaxrnn._cells import program
-from jaxrnn._cells.bounds import operand_bound
-from jaxrnn._cells.cell import Cell, Form, Input, Kind
-from jaxrnn._cells.derivation import derive
-from jaxrnn._cells.graph import Graph, UnsupportedCell
-from jaxrnn._cells.tracing import trace
+from jaxrnn._dense import program
+from jaxrnn._dense.bounds import operand_bound
+from jaxrnn._dense.cell import Input, Kind
+from jaxrnn._dense.derivation import derive
+from jaxrnn._step.lowering import Simplifier
+from jaxrnn._step.step import UnsupportedStep, port
+from jaxrnn._step.tracing import traced
 
 FLOAT = jnp.dtype("float32")
 
@@ -24,8 +25,10 @@ FLOAT = jnp.dtype("float32")
     ],
 )
 def test_only_what_the_backward_pass_needs_is_saved(name, joined, products, states):
-    step = derive(form_of(name, "float32"), (False,))
-    assert (step.joined, step.kept) == (joined, (products, states, ()))
+    derived = derive(cell_of(name, "float32"), (False,))
+    assert derived.joined == joined
+    assert tuple(map(bool, derived.residuals.products)) == products
+    assert tuple(map(bool, derived.residuals.states)) == states
 
 
 def blend(z, a, b):
@@ -50,13 +53,13 @@ def blend(z, a, b):
     ],
 )
 def test_the_bound_on_the_operand(new, limit, restart):
-    g = Graph(FLOAT)
-    leaves = (g.leaf("state", 0), g.leaf("product", 0), g.leaf("input", (1, 0)))
-    node = trace(g, new, leaves, (FLOAT, FLOAT, jnp.dtype(bool)))
-    bound = operand_bound(g, [node], leaves[2:], leaves[2:])
+    s, ports = Simplifier(FLOAT), [port(FLOAT), port(FLOAT), port(bool)]
+    leaves = s.port("states", 0), s.port("products", 0), s.port("inputs", 1, 0)
+    states = s.lowered([traced(new, *ports)], dict(zip(ports, leaves, strict=True)))
+    bound = operand_bound(s, states, leaves[2:], leaves[2:])
     assert bound.states == (() if limit is None else (0,))
     if limit is not None:
-        expected = {"always": g.constant(1), "never": g.constant(0), "done": leaves[2]}[restart]
+        expected = {"always": s.constant(1), "never": s.constant(0), "done": leaves[2]}[restart]
         assert (bound.limit, bound.restart) == (limit, expected)
 
 
@@ -77,7 +80,9 @@ def long_chain(x, n):
     ],
 )
 def test_what_no_kernel_can_run_is_named(function, message):
-    cell = Cell("odd", 1, lambda p, x, s, i: ([function(p[0] + x[0], i[0])], []))
-    form = Form(cell, FLOAT, 1, 0, (Input(Kind.ROW, jnp.dtype("int32")),), ())
-    with pytest.raises(UnsupportedCell, match=message):
-        program.forward(form, None, ())
+    def step(products, gates, states, inputs):
+        return [function(products[0] + gates[0], inputs[0])], []
+
+    cell = typed_cell(step, 1, 1, FLOAT, inputs=(Input(Kind.ROW, jnp.dtype("int32")),), outputs=0)
+    with pytest.raises(UnsupportedStep, match=message):
+        program.forward(cell, None, ())

@@ -1,24 +1,27 @@
 """A user's activation function, checked, as a part of a cell."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jaxrnn._cells.graph import Graph, UnsupportedCell, ordered
-from jaxrnn._cells.tracing import PRIMITIVES, trace
 from jaxrnn._core import hijax
 from jaxrnn._core.checks import describe
-from jaxrnn._step import maths
+from jaxrnn._step.derivative import differentiate
+from jaxrnn._step.functions import Elementwise
+from jaxrnn._step.lowering import Simplifier, lower
+from jaxrnn._step.operations import of_primitive
+from jaxrnn._step.step import Step, UnsupportedStep, Value, call, port
+from jaxrnn._step.tracing import traced
 
 Function = Callable[[Array], Array]
 
-_MOST_OPERATIONS = 512  # with its slope. An LSTM's five then fit a program.
+_MOST_OPERATIONS = 512  # with its derivative. An LSTM's five then fit a program.
 _PROBE = np.sin(np.arange(1, 25, dtype=np.float32) ** 2).reshape(2, 3, 4) * np.float32(3)
 _HOLDS_ARRAYS = (
     "holds traced or learned arrays, but must be fixed. Use Python numbers in it, or write the "
@@ -26,15 +29,20 @@ _HOLDS_ARRAYS = (
 )
 
 
-class Activation(NamedTuple):
-    apply: Function
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    function: Function
     refusal: str | None = None  # why no kernel can run it
 
-    def __call__(self, x: Array) -> Array:
-        return self.apply(x)
+    def __call__(self, x: Value) -> Value:
+        """The function's operations on a step's value; or one call, if no step may hold them."""
+        whole = Elementwise(self.function)
+        if self.refusal:
+            return call("activation", whole, [x], [(x.dtype, ())])[0]
+        return traced(whole, [x], None)[0]  # type: ignore[no-any-return]
 
 
-TANH, SIGMOID, RELU = Activation(maths.tanh), Activation(maths.sigmoid), Activation(jax.nn.relu)
+TANH, SIGMOID, RELU = Activation(lax.tanh), Activation(lax.logistic), Activation(jax.nn.relu)
 _KNOWN = (
     *((spelling, TANH) for spelling in (jnp.tanh, lax.tanh)),
     *((spelling, SIGMOID) for spelling in (jax.nn.sigmoid, lax.logistic)),
@@ -42,8 +50,8 @@ _KNOWN = (
 )
 
 
-def read(name: str, argument: str, function: Any) -> Activation:
-    """Equal functions give equal results, so that nothing is compiled again."""
+def read(name: str, argument: str, function: object) -> Activation:
+    """Checks the `argument` of the layer `name`. Equal functions give equal activations."""
     if not callable(function):
         raise TypeError(
             f"{name}: {argument} is {describe(function)}, but must be an elementwise function, "
@@ -63,9 +71,9 @@ def read(name: str, argument: str, function: Any) -> Activation:
 
 
 def read_each(
-    name: str, argument: str, value: Any, default: Activation, places: tuple[str, ...]
+    name: str, argument: str, value: object, default: Activation, places: tuple[str, ...]
 ) -> tuple[Activation, ...]:
-    """One for each of the `places`, from None, from one function or from a tuple of them."""
+    """An activation for each of the `places`, from None, one function or a tuple of them."""
     if value is None:
         return (default,) * len(places)
     if callable(value) or not isinstance(value, tuple | list):
@@ -83,20 +91,16 @@ def _checked(subject: str, argument: str, function: Function) -> Activation:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         _check_shape(subject, function, ())
         jaxpr = _check_shape(subject, function, _PROBE.shape)
-        if not set(_primitives(jaxpr)) <= {*PRIMITIVES, "broadcast_in_dim"}:
+        if not all(of_primitive(name) or name == "broadcast_in_dim" for name in _primitives(jaxpr)):
             _check_values(subject, function)
-
-    def apply(x: Array) -> Array:
-        return jnp.asarray(function(x)).astype(x.dtype)
-
     try:
-        _check_program(apply)
-    except UnsupportedCell as error:
-        return Activation(apply, f"{argument} holds {error}")
-    return Activation(apply)
+        _check_program(Activation(function))
+    except UnsupportedStep as error:
+        return Activation(function, f"{argument} holds {error}")
+    return Activation(function)
 
 
-def _check_shape(subject: str, function: Function, shape: tuple[int, ...]) -> Any:
+def _check_shape(subject: str, function: Function, shape: tuple[int, ...]) -> Jaxpr:
     """The function's jaxpr for an array of that shape."""
     needed = "but must be an elementwise JAX function, from one array of any shape to another"
     try:
@@ -111,7 +115,7 @@ def _check_shape(subject: str, function: Function, shape: tuple[int, ...]) -> An
     return closed.jaxpr
 
 
-def _primitives(jaxpr: Any) -> Iterator[str]:
+def _primitives(jaxpr: Jaxpr) -> Iterator[str]:
     for equation in hijax.equations(jaxpr):
         inner = list(jaxprs_in_params(equation.params))
         if not inner or equation.primitive.name == "scan":
@@ -123,7 +127,7 @@ def _primitives(jaxpr: Any) -> Iterator[str]:
 def _check_values(subject: str, function: Function) -> None:
     """A look-up and a mean may use the same operations, so only a trial tells them apart."""
 
-    def both(x: Array) -> Any:
+    def both(x: Array) -> tuple[Array, Array]:
         return function(x).ravel(), jax.vmap(function)(x.ravel())
 
     with jax.core.eval_context():
@@ -135,13 +139,10 @@ def _check_values(subject: str, function: Function) -> None:
         )
 
 
-def _check_program(function: Function) -> None:
-    def with_slope(x: Array, dy: Array) -> Any:
-        y, pull = jax.vjp(function, x)
-        return y, *pull(dy)
-
-    g, real = Graph(np.float32), np.dtype(np.float32)
-    x, dy = g.leaf("gate", 0), g.leaf("d_output", 0)
-    trace(g, function, [x], [real])  # first, since what no kernel runs may have no slope
-    if (count := len(ordered(trace(g, with_slope, [x, dy], [real, real])))) > _MOST_OPERATIONS:
-        raise UnsupportedCell(f"{count} operations, where the limit is {_MOST_OPERATIONS}")
+def _check_program(activation: Activation) -> None:
+    """Raises `UnsupportedStep` unless a kernel can run the function and its derivative."""
+    step = Step({"x": [x := port(np.float32)]}, {"y": [activation(x)]})
+    lower(step, Simplifier(x.dtype))  # first, since what no kernel runs may have no derivative
+    both = lower(differentiate(step, {"x": [True]}, ["y"]), Simplifier(x.dtype))
+    if (count := len(both.values)) > _MOST_OPERATIONS:
+        raise UnsupportedStep(f"{count} operations, where the limit is {_MOST_OPERATIONS}")

@@ -1,1 +1,0 @@
-"""What a cell is, the named cells, and the program that the kernels run."""

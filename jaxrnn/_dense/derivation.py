@@ -1,0 +1,146 @@
+"""A cell's step and its derivative, lowered, and what the forward pass saves for the backward."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrnn._dense.arrays import Flags, Residuals
+from jaxrnn._dense.cell import Silent, TypedCell
+from jaxrnn._step.derivative import Wanted, differentiate, factored
+from jaxrnn._step.lowering import Simplifier, lower
+from jaxrnn._step.step import Step, Value, depth_first
+
+# The output ports that have cotangents. The first operand is a state, and gets its own as that.
+WITH_COTANGENTS = ("states", "outputs", "operands")
+_INPUTS = "vectors", "inputs", "products", "gates", "states"
+_GRADIENTS = "d_products", "d_gates", "d_states", "d_vectors", "d_inputs"
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """An array that a pass reads or writes at each step: a block of H units for each value."""
+
+    values: Sequence[Value]
+    dtype: np.dtype
+    shared: bool = False  # by the units of a row, so that it is one number, and no block
+
+
+class Derived(NamedTuple):
+    """`step` has the cell's ports, of which "operands" lacks the first, and their `d_` ports.
+
+    A product is `joined` to its gate if the step reads only their sum. The gate's port then stands
+    for that sum, so that one number is saved in the place of two.
+    """
+
+    step: Step
+    joined: Flags
+    residuals: Residuals[Stream]
+
+
+def to_differentiate(cell: TypedCell, needs_gradient: Flags, silent: Silent) -> tuple[Step, Wanted]:
+    """The step whose `vjp` is the backward pass, and which of its inputs get a gradient."""
+    step = silent.stopped(cell.step).replace(operands=cell.step.outputs["operands"][1:])
+    wanted = {name: (True,) * len(some) for name, some in step.inputs.items()}
+    return step, wanted | {"inputs": needs_gradient}
+
+
+@functools.lru_cache(maxsize=256)
+def derive(cell: TypedCell, needs_gradient: Flags | None, silent: Silent = Silent()) -> Derived:  # noqa: B008
+    """`needs_gradient` says which of the inputs do. With None, there is no derivative at all.
+
+    The forward pass saves its residuals before it is known which results are `silent`, so those
+    change only the gradients.
+    """
+    step, wanted = to_differentiate(cell, needs_gradient or (), silent)
+    if needs_gradient is not None:
+        step = differentiate(step, wanted, WITH_COTANGENTS)
+    # The order of the ports decides that of a program's operations.
+    cotangents = [f"d_{name}" for name in WITH_COTANGENTS]
+    inputs = {name: step.inputs.get(name, ()) for name in (*_INPUTS, *cotangents)}
+    outputs = {name: step.outputs.get(name, ()) for name in (*WITH_COTANGENTS, "sums", *_GRADIENTS)}
+    step = lower(Step(inputs, outputs), s := Simplifier(cell.acc))
+
+    whole = derive(cell, needs_gradient) if any(silent) else None
+    joined = whole.joined if whole else _joined(cell, step)
+    step = s.rewritten(
+        step, dict.fromkeys(itertools.compress(step.inputs["products"], joined), s.nothing)
+    )
+    step = factored(step, [v for name in cotangents for v in step.inputs[name]], s)
+    return Derived(step, joined, _residuals(cell, step, whole.step if whole else step))
+
+
+def _joined(cell: TypedCell, step: Step) -> Flags:
+    """For each product, whether the outputs depend on it and on its gate only through their sum."""
+    users: dict[Value, list[Value | None]] = collections.defaultdict(list)
+    for output in set(step.roots):
+        users[output].append(None)
+    for value in step.values:
+        for argument in value.args:
+            users[argument].append(value)
+
+    def sums(value: Value) -> set[Value]:
+        """The chain of sums to which the value, and then each of them, is only added."""
+        found = set()
+        while len(users[value]) == 1 and (user := users[value][0]):
+            if not (user.op == "add" or (user.op == "sub" and user.args[0] is value)):
+                break
+            found.add(value := user)
+        return found
+
+    pairs = zip(step.inputs["products"], step.inputs["gates"], strict=True)
+    joined = [bool(sums(product) & sums(gate)) for product, gate in pairs]
+    for k, (a, b) in enumerate(
+        zip(step.outputs["d_products"], step.outputs["d_gates"], strict=True)
+    ):
+        joined[k] &= a is b and k not in cell.apart
+    return tuple(joined)
+
+
+def _residuals(cell: TypedCell, step: Step, whole: Step) -> Residuals[Stream]:
+    """The values of `step` whose counterparts the gradients of the `whole` derivative read."""
+    needed = set(depth_first(v for name in _GRADIENTS for v in whole.outputs[name]))
+
+    def if_needed(
+        values: Sequence[Value], own: Sequence[Value], shared: bool = False
+    ) -> list[Stream | None]:
+        pairs = zip(values, own, strict=True)
+        return [Stream([v], cell.acc, shared) if w in needed else None for v, w in pairs]
+
+    states = if_needed(step.inputs["states"], whole.inputs["states"])
+    if cell.products:  # the gradient of R reads every operand
+        states[0] = Stream(step.inputs["states"][:1], cell.real)
+    return Residuals(
+        gates=[Stream(some, cell.real) for some in cell.by_product(step.inputs["gates"])],
+        products=if_needed(step.inputs["products"], whole.inputs["products"]),
+        states=states,
+        operands=[Stream([operand], cell.real) for operand in step.outputs["operands"]],
+        sums=if_needed(step.outputs["sums"], whole.outputs["sums"], shared=True),
+    )
+
+
+def any_gradient(gradients: Iterable[Value]) -> bool:
+    return any(gradient.number != 0 for gradient in gradients)
+
+
+@functools.lru_cache(maxsize=256)
+def silent_results(cell: TypedCell, needs_gradient: Flags, absent: Silent) -> Silent:
+    """The results that no cotangent ever reaches, if the `absent` ones get none from the caller.
+
+    Example: in `h = tanh(p + (m > 0))` and `m = m + log(h)`, the gradient of h never passes through
+    m. So m is silent, unless its final value has a cotangent.
+    """
+    silent = absent
+    while silent.states:
+        outputs = derive(cell, needs_gradient, silent).step.outputs
+        reached = {s for s, gradient in enumerate(outputs["d_states"]) if any_gradient([gradient])}
+        if any_gradient(outputs["d_products"]):
+            reached.add(0)  # the operand
+        if reached.isdisjoint(silent.states):
+            break
+        silent = silent._replace(states=tuple(s for s in silent.states if s not in reached))
+    return silent

@@ -1,0 +1,174 @@
+"""A cell's two passes as programs, in the words that native/program/program.cc reads.
+
+The order of a program's sequences is that of `calls`, which passes the arrays.
+"""
+
+import functools
+import itertools
+import struct
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jaxrnn._dense.arrays import Flags, flat
+from jaxrnn._dense.bounds import operand_bound
+from jaxrnn._dense.cell import Kind, Silent, TypedCell
+from jaxrnn._dense.derivation import Stream, derive, silent_results
+from jaxrnn._runtime import native
+from jaxrnn._step.lowering import Simplifier
+from jaxrnn._step.operations import OPERATIONS
+from jaxrnn._step.step import Step, UnsupportedStep, Value, ordered
+
+Words = tuple[int, ...]
+
+
+def _bits(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
+class _Writer:
+    """Collects one pass's sequences and states, and says what each port of the step stands for.
+
+    A program's own ports have the labels ("inputs", sequence, block), ("vectors", i), ("states", i)
+    and ("products", i). A port of the step with no entry in `meaning` is the one with its label.
+    """
+
+    def __init__(self, cell: TypedCell, step: Step) -> None:
+        self.cell, self.step, self.s = cell, step, Simplifier(cell.acc)
+        self.inputs: list[Stream] = []
+        self.outputs: list[Stream] = []
+        self.stored: list[Value] = []
+        self.meaning: dict[Value, Value] = {}
+        self.flags: list[Value] = []  # the inputs that are 0 or 1
+        self.rows: list[Value] = []  # those that a whole row shares
+        self.held: list[Value] = []  # states after the cell's own, which never change
+
+    def read(self, streams: Iterable[Stream | None]) -> None:
+        for stream in filter(None, streams):
+            for block, value in enumerate(stream.values):
+                self.meaning[value] = self.s.port("inputs", len(self.inputs), block)
+            self.inputs.append(stream)
+
+    def read_inputs(self) -> None:
+        for value, (kind, dtype) in zip(self.step.inputs["inputs"], self.cell.inputs, strict=True):
+            if kind is Kind.HELD:
+                self.meaning[value] = self.s.port("states", self.cell.states + len(self.held))
+                self.held.append(self.meaning[value])
+            else:
+                self.read([Stream([value], dtype, shared=kind is Kind.ROW)])
+                self.flags += [self.meaning[value]] * (dtype == np.bool_)
+                self.rows += [self.meaning[value]] * (kind is Kind.ROW)
+
+    def values(self, of_step: Sequence[Value]) -> list[Value]:
+        return self.s.lowered(of_step, self.meaning)
+
+    def write(self, streams: Iterable[Stream | None]) -> None:
+        for stream in filter(None, streams):
+            self.outputs.append(stream)
+            self.stored += self.values(stream.values)
+
+    def words(self, states: list[Value], tail: Sequence[Value | int], totals: int | None) -> Words:
+        """`tail` is what follows the outputs' values. `totals` is None in the forward pass."""
+        planner, cell = native.modules["plan"], self.cell
+        results = [*states, *self.held, *self.stored, *tail]
+        values = ordered(result for result in results if isinstance(result, Value))
+        counts = {
+            "products": len(cell.products),
+            "gates": cell.gates,
+            "states": len(states) + len(self.held),
+            "vectors": cell.vectors,
+            "sequences": max(len(self.inputs), len(self.outputs)),
+            "operations": len(values),
+        }
+        for what, most in planner.limits.items():
+            if counts[what] > most:
+                raise UnsupportedStep(
+                    f"a kernel for it would hold more {what} than the limit, {most}"
+                )
+        words = [planner.format, totals is not None, counts["products"]]
+        words += [*itertools.chain(*cell.products), counts["states"], cell.vectors, totals or 0]
+        for streams in (self.inputs, self.outputs):
+            words.append(len(streams))
+            for stream in streams:
+                storage = 0 if stream.dtype == cell.real else 2 if stream.dtype == np.bool_ else 1
+                words += [storage, 0 if stream.shared else len(stream.values)]
+        slots = {value: slot for slot, value in enumerate(values)}
+        words.append(len(values))
+        for value in values:
+            if value.op == "port":
+                words += [planner.operations[value.label[0].removesuffix("s")], *value.label[1:]]
+            elif value.op == "constant":
+                words += [planner.operations["constant"], _bits(value.number)]
+            else:
+                words += [
+                    planner.operations[OPERATIONS[value.op].spelling],
+                    *map(slots.get, value.args),
+                ]
+        words += [slots[result] if isinstance(result, Value) else result for result in results]
+        return tuple(map(int, words))
+
+
+def _each(values: Sequence[Value], dtypes: Sequence[np.dtype], present: Flags) -> list[Stream]:
+    return [
+        Stream([v], dtype) for v, dtype, has in zip(values, dtypes, present, strict=True) if has
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def forward(
+    cell: TypedCell, needs_gradient: Flags | None, used: Flags, scaled: bool = False
+) -> Words:
+    """The pass that gives the `used` outputs and, unless `needs_gradient` is None, the residuals.
+
+    If `scaled`, x·W is the gates times one more input, which a row shares.
+    """
+    step, joined, residuals = derive(cell, needs_gradient)
+    w, gates = _Writer(cell, step), step.inputs["gates"]
+    w.read(residuals.gates)
+    w.read_inputs()
+    if scaled:
+        w.read([Stream([scale := w.s.port("scale")], cell.acc, shared=True)])
+        w.meaning |= {gate: w.s("mul", *w.values([gate, scale])) for gate in gates}
+    for product, gate in itertools.compress(
+        zip(step.inputs["products"], gates, strict=True), joined
+    ):
+        w.meaning[gate] = w.s("add", *w.values([gate, product]))
+    if needs_gradient is not None:
+        w.write(flat(residuals))
+    w.write(_each(step.outputs["outputs"], cell.outputs, used))
+    states = w.values(step.outputs["states"])
+    bound = operand_bound(w.s, states + w.held, w.flags, w.rows)
+    tail: list[Value | int] = [sum(1 << s for s in bound.states), _bits(bound.limit), bound.restart]
+    return w.words(states, [*w.values(step.outputs["operands"]), *tail], None)
+
+
+@functools.lru_cache(maxsize=256)
+def backward(cell: TypedCell, needs_gradient: Flags, absent: Silent) -> Words:
+    """The pass that takes the cotangents of all the results but the `absent` ones."""
+    step, joined, residuals = derive(
+        cell, needs_gradient, silent_results(cell, needs_gradient, absent)
+    )
+    w, d = _Writer(cell, step), step.outputs
+    w.read(flat(residuals.read_by_loop()))
+    w.read_inputs()
+    given = tuple(i not in absent.outputs for i in range(len(cell.outputs)))
+    w.read(_each(step.inputs["d_outputs"], cell.outputs, given))
+    w.meaning |= {v: w.s.port("states", i) for i, v in enumerate(step.inputs["d_states"])}
+    w.meaning |= {v: w.s.port("products", k) for k, v in enumerate(step.inputs["d_operands"], 1)}
+
+    w.write(Stream(some, cell.real) for some in cell.by_product(d["d_gates"]))
+    pairs = zip(cell.by_product(d["d_products"]), cell.by_product(joined), strict=True)
+    w.write(Stream(some, cell.real) for some, own in pairs if not all(own))
+    totals, inputs = list(d["d_vectors"]), itertools.compress(cell.inputs, needs_gradient)
+    for gradient, (kind, dtype) in zip(d["d_inputs"], inputs, strict=True):
+        if kind is Kind.HELD:
+            totals.append(gradient)
+        else:
+            w.write([Stream([gradient], dtype if kind is Kind.SEQUENCE else cell.acc)])
+    return w.words(w.values(d["d_states"]), w.values([*d["d_products"], *totals]), len(totals))
+
+
+def check(cell: TypedCell) -> None:
+    """Raises `UnsupportedStep` unless both passes fit a program, with every possible gradient."""
+    forward(cell, cell.floats, (True,) * len(cell.outputs))
+    backward(cell, cell.floats, Silent())
