@@ -71,8 +71,8 @@ class Formula:
 class PerDirection:
     """An option that differs between the two directions of one layer."""
 
-    forward: Any
-    backward: Any
+    forward: object
+    backward: object
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,12 +8,13 @@ import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 import jaxrnn
+from jaxrnn._core.types import PyTree
 from jaxrnn._runtime import native as _native
 from jaxrnn._runtime import toolchain as _toolchain
 
@@ -23,18 +24,18 @@ _BOUNDS = {"float64": 1e-12, "float32": 1e-5, "tf32": 1e-3, "float16": 1.5e-3, "
 
 class _Check(NamedTuple):
     name: str
-    function: Callable[..., Any]  # of the arguments, and `implementation`
-    arguments: tuple[Any, ...]
+    function: Callable[..., PyTree]  # of the arguments, and `implementation`
+    arguments: tuple[PyTree, ...]
     bound: float
 
 
-def _random(shapes: Any, scale: float = 1.0) -> Any:
+def _random(shapes: PyTree, scale: float = 1.0) -> PyTree:
     rng = np.random.default_rng(0)
     return jax.tree.map(lambda s: rng.uniform(-scale, scale, s.shape).astype(s.dtype), shapes)
 
 
 def _layer_check(
-    layer: str, kind: str, hidden: int, peephole: bool = False, batch: int = 5, **options: Any
+    layer: str, kind: str, hidden: int, peephole: bool = False, batch: int = 5, **options: str
 ) -> _Check:
     dtype = "float32" if kind == "tf32" else kind
     init = functools.partial(getattr(jaxrnn, f"init_{layer}"), bidirectional=True, dtype=dtype)
@@ -77,12 +78,12 @@ def _checks(on_gpu: bool) -> Iterator[_Check]:
 def _measure(check: _Check) -> tuple[str, float]:
     """The kernels, and their worst relative error in any result or gradient against float64."""
 
-    def with_gradients(implementation: str, arguments: Any, cotangents: Any) -> Any:
+    def with_gradients(implementation: str, arguments: PyTree, cotangents: PyTree) -> PyTree:
         function = functools.partial(check.function, implementation=implementation)
         results, pull = jax.vjp(function, *arguments)
         return results, pull(cotangents)
 
-    def widen(tree: Any) -> Any:
+    def widen(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda a: np.asarray(a).astype(np.float64), tree)
 
     native, reference = (functools.partial(with_gradients, name) for name in ("native", "xla"))
@@ -124,7 +125,7 @@ def _compiler(name: str, needed: bool) -> str:
         return str(error) if needed else "none"
 
 
-def _describe(devices: dict[str, Any]) -> None:
+def _describe(devices: dict[str, jax.Device]) -> None:
     print(
         *map(_version, ("jaxrnn", "jax", "jaxlib")), f"Python {platform.python_version()}", sep=", "
     )

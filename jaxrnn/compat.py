@@ -9,14 +9,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 import jaxrnn
 from jaxrnn._core import checks as _checks
-from jaxrnn._layers.functions import Implementation
+from jaxrnn._core.types import ArrayInput, Implementation
 from jaxrnn._sequence.paddle import sequence_expand, sequence_expand_as
 
 __all__ = [
@@ -30,21 +31,22 @@ __all__ = [
     "unpack_lstm_weights",
 ]
 
+_T = TypeVar("_T")
 _Arrays = dict[int, jax.Array]
 
 
 def lstm(
-    x: jax.Array,
-    h_0: jax.Array,
-    c_0: jax.Array,
-    weights: jax.Array,
-    seq_lengths: jax.Array,
+    x: ArrayInput,
+    h_0: ArrayLike,
+    c_0: ArrayLike,
+    weights: ArrayInput,
+    seq_lengths: ArrayInput,
     input_size: int,
     hidden_size: int,
     num_layers: int,
     dropout: float,
     bidirectional: bool,
-    precision: Any = None,
+    precision: jax.lax.PrecisionLike = None,
     *,
     key: jax.Array | None = None,
     implementation: Implementation = None,
@@ -69,14 +71,14 @@ def lstm(
 
 
 def lstm_ref(
-    x: jax.Array,
-    h_0: jax.Array,
-    c_0: jax.Array,
+    x: ArrayInput,
+    h_0: ArrayLike,
+    c_0: ArrayLike,
     W_ih: _Arrays,
     W_hh: _Arrays,
     b_ih: _Arrays,
     b_hh: _Arrays,
-    seq_lengths: jax.Array,
+    seq_lengths: ArrayInput,
     input_size: int,
     hidden_size: int,
     num_layers: int,
@@ -111,11 +113,7 @@ def get_num_params_in_lstm(
 
 
 def init_lstm_weight(
-    rng: jax.Array,
-    input_size: int,
-    hidden_size: int,
-    num_layers: int,
-    bidirectional: bool,
+    rng: jax.Array, input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
 ) -> jax.Array:
     """A flat float32 weight vector, uniform in ±1/√H."""
     size = get_num_params_in_lstm(input_size, hidden_size, num_layers, bidirectional)
@@ -124,22 +122,14 @@ def init_lstm_weight(
 
 
 def unpack_lstm_weights(
-    weights: jax.Array,
-    input_size: int,
-    hidden_size: int,
-    num_layers: int,
-    bidirectional: bool,
+    weights: ArrayInput, input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
 ) -> tuple[_Arrays, _Arrays, _Arrays, _Arrays]:
     """`(W_ih, W_hh, b_ih, b_hh)`, each keyed by `layer * D + direction`."""
     return _by_kind(_split(weights, input_size, hidden_size, num_layers, bidirectional))
 
 
 def swap_lstm_gates(
-    weights: jax.Array,
-    input_size: int,
-    hidden_size: int,
-    num_layers: int,
-    bidirectional: bool,
+    weights: ArrayInput, input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
 ) -> jax.Array:
     """Converts between cuDNN's gate order, i f g o, and MIOpen's, i f o g.
 
@@ -152,7 +142,7 @@ def swap_lstm_gates(
     return jnp.concatenate(blocks)
 
 
-def _by_kind(flat: list[Any]) -> tuple[_Arrays, _Arrays, _Arrays, _Arrays]:
+def _by_kind(flat: list[_T]) -> tuple[dict[int, _T], dict[int, _T], dict[int, _T], dict[int, _T]]:
     half = len(flat) // 2
     kinds = flat[0:half:2], flat[1:half:2], flat[half::2], flat[half + 1 :: 2]
     w_ih, w_hh, b_ih, b_hh = (dict(enumerate(kind)) for kind in kinds)
@@ -184,11 +174,7 @@ def _shapes(
 
 
 def _split(
-    weights: jax.Array,
-    input_size: int,
-    hidden_size: int,
-    num_layers: int,
-    bidirectional: bool,
+    weights: ArrayInput, input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
 ) -> list[jax.Array]:
     shapes = _shapes(input_size, hidden_size, num_layers, bidirectional)
     *cuts, size = itertools.accumulate(map(math.prod, shapes))

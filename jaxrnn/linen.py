@@ -1,18 +1,19 @@
 """Flax Linen modules: whole stacks, and stand-ins for `nn.RNN` and `nn.Bidirectional`."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 import jaxrnn
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import extras as _extras
-from jaxrnn._flax import cells as _flax_cells
-from jaxrnn._flax import stack as _flax_stack
-from jaxrnn._flax import unroll as _flax_unroll
+from jaxrnn._core.types import ArrayInput, Implementation, PyTree
+from jaxrnn._flax import cells as _cells
+from jaxrnn._flax import stack as _stack
+from jaxrnn._flax import unroll as _unroll
 from jaxrnn._fuse.functions import fuse_quietly as _fuse_quietly
 
 with _extras.needs("jaxrnn.linen", "flax"):
@@ -23,48 +24,33 @@ with _extras.needs("jaxrnn.linen", "flax"):
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
 
-class _Stack(nn.Module):
+class _Stack(_stack.Options, nn.Module):
     hidden_features: int
     num_layers: int = 1
     _: dataclasses.KW_ONLY
-    bidirectional: bool = False
-    merge: str = "concat"
-    bias: bool = True
-    time_major: bool = False
-    reverse: bool = False
-    return_all_states: bool = False
-    chunk_size: int | None = None
-    dropout: float = 0.0
     deterministic: bool | None = None
-    rng_collection: str = "dropout"
-    dtype: Any = None
-    param_dtype: Any = jnp.float32
-    precision: Any = None
-    implementation: str | None = None
-    kernel_init: _flax_stack.Initializer = _flax_stack.lecun_normal
-    recurrent_kernel_init: _flax_stack.Initializer = _flax_stack.orthogonal
-    bias_init: _flax_stack.Initializer = _flax_stack.zeros
-
-    _kind: ClassVar[_flax_stack.Kind]
+    kernel_init: _stack.Initializer = _stack.lecun_normal
+    recurrent_kernel_init: _stack.Initializer = _stack.orthogonal
+    bias_init: _stack.Initializer = _stack.zeros
 
     @nn.compact
     def __call__(
         self,
-        x: jax.Array,
-        state: Any = None,
+        x: ArrayInput,
+        state: ArrayInput | None = None,
         *,
-        lengths: Any = None,
-        mask: Any = None,
-        resets: Any = None,
-        reset_state: Any = None,
+        lengths: ArrayInput | None = None,
+        mask: ArrayInput | None = None,
+        resets: ArrayInput | None = None,
+        reset_state: ArrayInput | None = None,
         deterministic: bool | None = None,
-    ) -> tuple[jax.Array, Any]:
+    ) -> tuple[jax.Array, PyTree]:
         """Returns `(y, state)`. With dropout, give `deterministic` here or as a field."""
         inits = (self.kernel_init, self.recurrent_kernel_init, self.bias_init)
-        x = _checks.array(self._kind.apply.__name__, "x", x)
+        x = _checks.array(self._functions[1].__name__, "x", x)
         # A scalar x gets its error from the layer.
-        in_features = x.shape[-1] if x.ndim else 1
-        layers = _flax_stack.slots(self._kind, self, in_features, *inits)
+        sizes = x.shape[-1] if x.ndim else 1, self.hidden_features, self.num_layers
+        layers = _stack.slots(self, sizes, *inits)
         stored = {
             name: _Parameters(layer, self.param_dtype, name=name)()
             for name, layer in layers.items()
@@ -72,71 +58,46 @@ class _Stack(nn.Module):
         key = None
         if self.dropout and not nn.merge_param("deterministic", self.deterministic, deterministic):
             key = self.make_rng(self.rng_collection)
-        return _flax_stack.apply(
-            self._kind,
-            self,
-            stored,
-            x,
-            state,
-            key,
-            lengths=lengths,
-            mask=mask,
-            resets=resets,
-            reset_state=reset_state,
-        )
+        arrays = {"lengths": lengths, "mask": mask, "resets": resets, "reset_state": reset_state}
+        return _stack.apply(self, stored, x, state, key, **arrays)
 
 
 class _Parameters(nn.Module):
     """Declares a nested mapping of `Slot`s under the same names."""
 
-    tree: Mapping[str, Any]
-    param_dtype: Any
+    tree: Mapping[str, PyTree]
+    param_dtype: DTypeLike
 
     @nn.compact
-    def __call__(self) -> dict[str, Any]:
+    def __call__(self) -> dict[str, PyTree]:
         return {
             name: self.param(name, node.init, node.shape, self.param_dtype)
-            if isinstance(node, _flax_stack.Slot)
+            if isinstance(node, _stack.Slot)
             else _Parameters(node, self.param_dtype, name=name)()
             for name, node in self.tree.items()
         }
 
 
-class LSTM(_Stack):
+class LSTM(_Stack, _stack.LSTMOptions):
     """LSTM layers: `y, (h, c) = module(x, state, lengths=, mask=, resets=, reset_state=)`.
 
     `LSTM(hidden_features, num_layers=1, ...)` has the options and the parameter tree
     of `jaxrnn.nnx.LSTM`. The input width is read from x.
     """
 
-    _: dataclasses.KW_ONLY
-    proj_size: int | None = None
-    peephole: bool = False
-    cell_clip: float | None = None
-    activation: Any = None
-    gate_activation: Any = None
-
-    _kind = _flax_stack.LSTM
+    _: dataclasses.KW_ONLY  # for the `parent` and `name` that Linen adds
 
 
-class GRU(_Stack):
+class GRU(_Stack, _stack.GRUOptions):
     """A stack of GRU layers, `y, h = module(x)`, with the shared options of `LSTM`."""
 
     _: dataclasses.KW_ONLY
-    reset_after: bool = True
-    activation: Any = None
-    gate_activation: Any = None
-
-    _kind = _flax_stack.GRU
 
 
-class SimpleRNN(_Stack):
+class SimpleRNN(_Stack, _stack.RNNOptions):
     """A stack of Elman layers, `y, h = module(x)`, with the shared options of `LSTM`."""
 
     _: dataclasses.KW_ONLY
-    activation: Any = "tanh"
-
-    _kind = _flax_stack.RNN
 
 
 class RNN(nn.RNN):
@@ -146,34 +107,24 @@ class RNN(nn.RNN):
     """
 
     _: dataclasses.KW_ONLY
-    implementation: str | None = None
+    implementation: Implementation = None
 
     def __call__(
         self,
-        inputs: jax.Array,
+        inputs: ArrayInput,
         *,
-        initial_carry: Any = None,
-        init_key: Any = None,
-        seq_lengths: Any = None,
-        resets: Any = None,
+        initial_carry: PyTree = None,
+        init_key: jax.Array | None = None,
+        seq_lengths: ArrayInput | None = None,
+        resets: ArrayInput | None = None,
         return_carry: bool | None = None,
         time_major: bool | None = None,
         reverse: bool | None = None,
         keep_order: bool | None = None,
-    ) -> Any:
+    ) -> PyTree:
         """Returns the outputs, or `(carry, outputs)` with `return_carry`."""
-        return _flax_unroll.run(
-            self,
-            _runner(self, init_key),
-            inputs,
-            initial_carry=initial_carry,
-            seq_lengths=seq_lengths,
-            resets=resets,
-            return_carry=return_carry,
-            time_major=time_major,
-            reverse=reverse,
-            keep_order=keep_order,
-        )
+        call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
+        return _unroll.run(self, _runner(self, init_key), call, reverse, keep_order)
 
 
 class Bidirectional(nn.Bidirectional):
@@ -184,33 +135,28 @@ class Bidirectional(nn.Bidirectional):
 
     def __call__(
         self,
-        inputs: jax.Array,
+        inputs: ArrayInput,
         *,
-        initial_carry: Any = None,
-        init_key: Any = None,
-        seq_lengths: Any = None,
-        resets: Any = None,
+        initial_carry: PyTree = None,
+        init_key: jax.Array | None = None,
+        seq_lengths: ArrayInput | None = None,
+        resets: ArrayInput | None = None,
         return_carry: bool | None = None,
         time_major: bool | None = None,
         reverse: bool | None = None,
         keep_order: bool | None = None,
-    ) -> Any:
+    ) -> PyTree:
         """As in Flax, `reverse` and `keep_order` are accepted and have no effect."""
-        return _flax_unroll.run_both_ways(
+        call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
+        return _unroll.run_both_ways(
             self,
             _API,
-            inputs,
+            call,
             (None, None) if init_key is None else tuple(jax.random.split(init_key)),
-            initial_carry=initial_carry,
-            seq_lengths=seq_lengths,
-            resets=resets,
-            return_carry=return_carry,
-            time_major=time_major,
         )
 
 
-# Each cell's function, and its sublayers that read x and h, in gate order.
-_CELLS: dict[type, tuple[Any, str, str]] = {
+_CELLS: _cells.Table = {
     nn.LSTMCell: (jaxrnn.lstm, "ii if ig io", "hi hf hg ho"),
     nn.OptimizedLSTMCell: (jaxrnn.lstm, "ii if ig io", "hi hf hg ho"),
     nn.GRUCell: (jaxrnn.gru, "ir iz in", "hr hz hn"),
@@ -218,46 +164,50 @@ _CELLS: dict[type, tuple[Any, str, str]] = {
 }
 
 
-def _fused_cell(rnn: nn.RNN, fuse: Any = _flax_cells.fuse) -> _flax_cells.FusedCell:
+def _fused_cell(
+    rnn: nn.RNN, fuse: Callable[..., _cells.FusedCell] = _cells.fuse
+) -> _cells.FusedCell:
     cell: Any = rnn.cell
-    function, inputs, recurrents = _flax_cells.look_up(_CELLS, cell)
+    function, inputs, recurrents = _cells.look_up(_CELLS, cell)
     if rnn.variable_axes or not in_filter(rnn.variable_broadcast, "params"):
-        raise _flax_cells.NotFusableError("its variables differ from step to step")
+        raise _cells.NotFusableError("its variables differ from step to step")
     # Linen adapts and quantises sublayers by interception, which has no public query.
     if nn.module._global_interceptor_stack:
-        raise _flax_cells.NotFusableError("nn.intercept_methods may change it")
+        raise _cells.NotFusableError("nn.intercept_methods may change it")
     params = nn.meta.unbox(cell.variables.get("params", {}))
     if not all(name in params for name in inputs + recurrents):
-        raise _flax_cells.NotFusableError("its parameters are missing")
+        raise _cells.NotFusableError("its parameters are missing")
 
-    def dense(name: str) -> _flax_cells.Dense:
-        return _flax_cells.Dense(params[name]["kernel"], params[name].get("bias"))
+    def dense(name: str) -> _cells.Dense:
+        return _cells.Dense(params[name]["kernel"], params[name].get("bias"))
 
     blocks = [dense(name) for name in inputs], [dense(name) for name in recurrents]
     return fuse(function, cell, *blocks, dtype=cell.dtype)
 
 
-def _lifted_fuse(fn: Any, implementation: Any) -> Any:
+def _lifted_fuse(
+    fn: Callable[..., PyTree], implementation: Implementation
+) -> Callable[..., PyTree]:
     """`fuse` of a function of scopes, whose variables and random streams become its arguments."""
 
-    def packed(enter: Any, leave: Any, *arguments: Any) -> Any:
-        def pure(variables: Any, streams: Any, *arguments: Any) -> Any:
+    def packed(enter: Callable[..., PyTree], leave: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        def pure(variables: PyTree, streams: PyTree, *args: PyTree) -> PyTree:
             scopes = enter(variables, streams)
-            return fn(scopes, *arguments), leave(scopes)
+            return fn(scopes, *args), leave(scopes)
 
-        return _fuse_quietly(pure, implementation)(*arguments)
+        return _fuse_quietly(pure, implementation)(*args)
 
     return lift.pack(packed, (True,), (True,), (True,))
 
 
-def _runner(rnn: nn.RNN, init_key: Any) -> _flax_unroll.Runner:
+def _runner(rnn: nn.RNN, init_key: jax.Array | None) -> _unroll.Runner:
     implementation = getattr(rnn, "implementation", None)
 
-    def initial_carry(shape: tuple[int, ...]) -> Any:
+    def initial_carry(shape: tuple[int, ...]) -> PyTree:
         key = jax.random.key(0) if init_key is None else init_key
         return rnn.cell.initialize_carry(key, shape)
 
-    def scan(step: _flax_unroll.Step, carry: Any, inputs: Any) -> Any:
+    def scan(step: _unroll.Step, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         loop = nn.scan(
             step,
             unroll=rnn.unroll,
@@ -272,7 +222,7 @@ def _runner(rnn: nn.RNN, init_key: Any) -> _flax_unroll.Runner:
         return fused(rnn.cell, carry, inputs)
 
     # `init` finds no parameters and so takes Flax's scan, which draws Flax's values.
-    return _flax_unroll.Runner(
+    return _unroll.Runner(
         feature_axes=rnn.cell.num_feature_axes,
         implementation=implementation,
         initial_carry=initial_carry,
@@ -281,7 +231,7 @@ def _runner(rnn: nn.RNN, init_key: Any) -> _flax_unroll.Runner:
     )
 
 
-_API = _flax_unroll.Api(
+_API = _unroll.Api(
     rnn_types=(nn.RNN, RNN),
     runner=_runner,
     random_argument="init_key",

@@ -1,17 +1,17 @@
 """Flax NNX modules: whole stacks, and stand-ins for `nnx.RNN` and `nnx.Bidirectional`."""
 
-from __future__ import annotations
-
-from typing import Any, ClassVar
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, Unpack
 
 import jax
-import jax.numpy as jnp
 
 import jaxrnn
 from jaxrnn._core import extras as _extras
-from jaxrnn._flax import cells as _flax_cells
-from jaxrnn._flax import stack as _flax_stack
-from jaxrnn._flax import unroll as _flax_unroll
+from jaxrnn._core.types import ArrayInput, Implementation, PyTree
+from jaxrnn._flax import cells as _cells
+from jaxrnn._flax import stack as _stack
+from jaxrnn._flax import unroll as _unroll
 from jaxrnn._fuse.functions import fuse_quietly as _fuse_quietly
 from jaxrnn._layers.option_codec import picklable as _picklable
 from jaxrnn._layers.option_codec import shallow_copy as _shallow_copy
@@ -25,107 +25,61 @@ with _extras.needs("jaxrnn.nnx", "flax"):
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
 
-class _Stack(nnx.Module):
-    _kind: ClassVar[_flax_stack.Kind]
-    # Pickles of format version 1 lack these.
-    activation: Any = None
-    gate_activation: Any = None
-    return_all_states: bool = False
-    chunk_size: int | None = None
+@dataclasses.dataclass(eq=False, repr=False)
+class _Stack(_stack.Options, nnx.Module):
+    in_features: int
+    hidden_features: int
+    num_layers: int = 1
+    _: dataclasses.KW_ONLY
+    deterministic: bool = False
+    # Initialisers are not kept: they would make equal models' graphdefs differ.
+    kernel_init: dataclasses.InitVar[_stack.Initializer] = _stack.lecun_normal
+    recurrent_kernel_init: dataclasses.InitVar[_stack.Initializer] = _stack.orthogonal
+    bias_init: dataclasses.InitVar[_stack.Initializer] = _stack.zeros
+    rngs: dataclasses.InitVar[nnx.Rngs]
 
-    def __init__(
-        self,
-        in_features: int,
-        hidden_features: int,
-        num_layers: int,
-        *,
-        bidirectional: bool = False,
-        merge: str = "concat",
-        bias: bool = True,
-        time_major: bool = False,
-        reverse: bool = False,
-        return_all_states: bool = False,
-        chunk_size: int | None = None,
-        dropout: float = 0.0,
-        deterministic: bool = False,
-        rng_collection: str = "dropout",
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        precision: Any = None,
-        implementation: str | None = None,
-        kernel_init: _flax_stack.Initializer = _flax_stack.lecun_normal,
-        recurrent_kernel_init: _flax_stack.Initializer = _flax_stack.orthogonal,
-        bias_init: _flax_stack.Initializer = _flax_stack.zeros,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.in_features = in_features
-        self.hidden_features = hidden_features
-        self.num_layers = num_layers
-        self.bidirectional = bidirectional
-        self.merge = merge
-        self.bias = bias
-        self.time_major = time_major
-        self.reverse = reverse
-        self.return_all_states = return_all_states
-        self.chunk_size = chunk_size
-        self.dropout = dropout
-        self.deterministic = deterministic
-        self.rng_collection = rng_collection
-        self.dtype = dtype
-        self.param_dtype = param_dtype
-        self.precision = precision
-        self.implementation = implementation
+    def __post_init__(self, *given: Any) -> None:
+        *inits, rngs = given
 
-        def direction(slots: dict[str, _flax_stack.Slot]) -> nnx.Dict:
+        def direction(slots: dict[str, _stack.Slot]) -> nnx.Dict:
             return _tabulate.Dict(
-                (field, nnx.Param(init(rngs.params(), shape, param_dtype)))
+                (field, nnx.Param(init(rngs.params(), shape, self.param_dtype)))
                 for field, (init, shape) in slots.items()
             )
 
-        # Initialisers are not kept: they would make equal models' graphdefs differ.
-        inits = (kernel_init, recurrent_kernel_init, bias_init)
-        layers = _flax_stack.slots(self._kind, self, in_features, *inits)
-        for name, layer in layers.items():
+        sizes = self.in_features, self.hidden_features, self.num_layers
+        for name, layer in _stack.slots(self, sizes, *inits).items():
             setattr(self, name, _tabulate.Dict((d, direction(layer[d])) for d in layer))
-        self.rngs = nnx.data(rngs[rng_collection].fork() if dropout else None)
+        stream = rngs[self.rng_collection].fork() if self.dropout else None
+        self.rngs = nnx.data(stream)  # type: ignore[attr-defined]  # mypy knows only the InitVar
 
     def __call__(
         self,
-        x: jax.Array,
-        state: Any = None,
+        x: ArrayInput,
+        state: ArrayInput | None = None,
         *,
-        lengths: Any = None,
-        mask: Any = None,
-        resets: Any = None,
-        reset_state: Any = None,
+        lengths: ArrayInput | None = None,
+        mask: ArrayInput | None = None,
+        resets: ArrayInput | None = None,
+        reset_state: ArrayInput | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
-    ) -> tuple[jax.Array, Any]:
+    ) -> tuple[jax.Array, PyTree]:
         """Returns `(y, state)`. `deterministic` and `rngs` override the module's."""
         key = None
-        if self.dropout and not _flax_unroll.setting(self, "deterministic", deterministic):
-            stream = self.rngs if rngs is None else rngs
+        if self.dropout and not _unroll.setting(self, "deterministic", deterministic):
+            stream = vars(self)["rngs"] if rngs is None else rngs
             if stream is None:
                 raise ValueError(
                     f"{type(self).__name__}: dropout was 0 when this module was made, "
                     "so it has no dropout stream. Pass rngs to the call."
                 )
             key = stream[self.rng_collection]() if isinstance(stream, nnx.Rngs) else stream()
-        y, final = _flax_stack.apply(
-            self._kind,
-            self,
-            vars(self),
-            x,
-            state,
-            key,
-            lengths=lengths,
-            mask=mask,
-            resets=resets,
-            reset_state=reset_state,
-        )
+        arrays = {"lengths": lengths, "mask": mask, "resets": resets, "reset_state": reset_state}
+        y, final = _stack.apply(self, vars(self), x, state, key, **arrays)
         return y, _tabulate.printable(self, final)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         names = {"activation", "gate_activation"} & vars(self).keys()
         return vars(self) | {name: _picklable(getattr(self, name)) for name in names}
 
@@ -141,7 +95,8 @@ class _Stack(nnx.Module):
             self.deterministic = deterministic
 
 
-class LSTM(_Stack):
+@dataclasses.dataclass(eq=False, repr=False)
+class LSTM(_Stack, _stack.LSTMOptions):
     """LSTM layers: `y, (h, c) = module(x, state, lengths=, mask=, resets=, reset_state=)`.
 
     It takes the options of `jaxrnn.init_lstm` (`bidirectional`, `merge`, `bias`), the static
@@ -151,70 +106,28 @@ class LSTM(_Stack):
     `layer_{l}/{forward,backward}/{field}`, with the fields of `jaxrnn.Weights`.
     """
 
-    _kind = _flax_stack.LSTM
 
-    def __init__(
-        self,
-        in_features: int,
-        hidden_features: int,
-        num_layers: int = 1,
-        *,
-        proj_size: int | None = None,
-        peephole: bool = False,
-        cell_clip: float | None = None,
-        activation: Any = None,
-        gate_activation: Any = None,
-        rngs: nnx.Rngs,
-        **options: Any,
-    ) -> None:
-        self.proj_size = proj_size
-        self.peephole = peephole
-        self.cell_clip = cell_clip
-        self.activation = activation
-        self.gate_activation = gate_activation
-        super().__init__(in_features, hidden_features, num_layers, rngs=rngs, **options)
-
-
-class GRU(_Stack):
+@dataclasses.dataclass(eq=False, repr=False)
+class GRU(_Stack, _stack.GRUOptions):
     """A stack of GRU layers, `y, h = module(x)`, with the shared options of `LSTM`."""
 
-    _kind = _flax_stack.GRU
 
-    def __init__(
-        self,
-        in_features: int,
-        hidden_features: int,
-        num_layers: int = 1,
-        *,
-        reset_after: bool = True,
-        activation: Any = None,
-        gate_activation: Any = None,
-        rngs: nnx.Rngs,
-        **options: Any,
-    ) -> None:
-        self.reset_after = reset_after
-        self.activation = activation
-        self.gate_activation = gate_activation
-        super().__init__(in_features, hidden_features, num_layers, rngs=rngs, **options)
-
-
-class SimpleRNN(_Stack):
+@dataclasses.dataclass(eq=False, repr=False)
+class SimpleRNN(_Stack, _stack.RNNOptions):
     """A stack of Elman layers, `y, h = module(x)`, with the shared options of `LSTM`."""
 
-    _kind = _flax_stack.RNN
 
-    def __init__(
-        self,
-        in_features: int,
-        hidden_features: int,
-        num_layers: int = 1,
-        *,
-        activation: Any = "tanh",
-        rngs: nnx.Rngs,
-        **options: Any,
-    ) -> None:
-        self.activation = activation
-        super().__init__(in_features, hidden_features, num_layers, rngs=rngs, **options)
+class _RNNOptions(TypedDict, total=False):
+    """Those of `nnx.RNN`."""
+
+    time_major: bool
+    return_carry: bool
+    reverse: bool
+    keep_order: bool
+    unroll: int
+    state_axes: Mapping[Any, int | type[nnx.Carry] | None] | None
+    broadcast_rngs: nnx.filterlib.Filter
+    rngs: nnx.Rngs | nnx.RngStream | bool
 
 
 class RNN(nnx.RNN):
@@ -231,38 +144,28 @@ class RNN(nnx.RNN):
         self,
         cell: nnx.RNNCellBase,
         *,
-        implementation: str | None = None,
-        **options: Any,
+        implementation: Implementation = None,
+        **options: Unpack[_RNNOptions],
     ) -> None:
         super().__init__(cell, **options)
         self.implementation = implementation
 
     def __call__(
         self,
-        inputs: jax.Array,
+        inputs: ArrayInput,
         *,
-        initial_carry: Any = None,
-        seq_lengths: Any = None,
-        resets: Any = None,
+        initial_carry: PyTree = None,
+        seq_lengths: ArrayInput | None = None,
+        resets: ArrayInput | None = None,
         return_carry: bool | None = None,
         time_major: bool | None = None,
         reverse: bool | None = None,
         keep_order: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
-    ) -> Any:
+    ) -> PyTree:
         """Returns the outputs, or `(carry, outputs)` with `return_carry`."""
-        return _flax_unroll.run(
-            self,
-            _runner(self, rngs),
-            inputs,
-            initial_carry=initial_carry,
-            seq_lengths=seq_lengths,
-            resets=resets,
-            return_carry=return_carry,
-            time_major=time_major,
-            reverse=reverse,
-            keep_order=keep_order,
-        )
+        call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
+        return _unroll.run(self, _runner(self, rngs), call, reverse, keep_order)
 
 
 class Bidirectional(nnx.Bidirectional):
@@ -273,36 +176,26 @@ class Bidirectional(nnx.Bidirectional):
 
     def __call__(
         self,
-        inputs: jax.Array,
+        inputs: ArrayInput,
         *,
-        initial_carry: Any = None,
+        initial_carry: PyTree = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
-        seq_lengths: Any = None,
-        resets: Any = None,
+        seq_lengths: ArrayInput | None = None,
+        resets: ArrayInput | None = None,
         return_carry: bool | None = None,
         time_major: bool | None = None,
         reverse: bool | None = None,
         keep_order: bool | None = None,
-    ) -> Any:
+    ) -> PyTree:
         """As in Flax, `reverse` and `keep_order` are accepted and have no effect."""
         stream = self.rngs if rngs is None else rngs
         if isinstance(stream, nnx.Rngs):
             stream = stream.carry
-        return _flax_unroll.run_both_ways(
-            self,
-            _API,
-            inputs,
-            (stream, stream),
-            initial_carry=initial_carry,
-            seq_lengths=seq_lengths,
-            resets=resets,
-            return_carry=return_carry,
-            time_major=time_major,
-        )
+        call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
+        return _unroll.run_both_ways(self, _API, call, (stream, stream))
 
 
-# Each cell's function, and its sublayers that read x and h, in gate order.
-_CELLS: dict[type, tuple[Any, str, str]] = {
+_CELLS: _cells.Table = {
     nnx.LSTMCell: (jaxrnn.lstm, "ii if_ ig io", "hi hf hg ho"),
     nnx.OptimizedLSTMCell: (jaxrnn.lstm, "dense_i", "dense_h"),
     nnx.GRUCell: (jaxrnn.gru, "dense_i", "dense_h"),
@@ -310,16 +203,18 @@ _CELLS: dict[type, tuple[Any, str, str]] = {
 }
 
 
-def _fused_cell(rnn: nnx.RNN, fuse: Any = _flax_cells.fuse) -> _flax_cells.FusedCell:
+def _fused_cell(
+    rnn: nnx.RNN, fuse: Callable[..., _cells.FusedCell] = _cells.fuse
+) -> _cells.FusedCell:
     cell: Any = rnn.cell
-    function, inputs, recurrents = _flax_cells.look_up(_CELLS, cell)
+    function, inputs, recurrents = _cells.look_up(_CELLS, cell)
     if any(isinstance(axis, int) for axis in rnn.state_axes.values()):
-        raise _flax_cells.NotFusableError("state_axes scans over its state")
+        raise _cells.NotFusableError("state_axes scans over its state")
     if rnn.broadcast_rngs is not None and cell.rngs is not None:
-        raise _flax_cells.NotFusableError("broadcast_rngs splits its random stream")
+        raise _cells.NotFusableError("broadcast_rngs splits its random stream")
     first = getattr(cell, inputs[0])
 
-    def dense(name: str) -> _flax_cells.Dense:
+    def dense(name: str) -> _cells.Dense:
         linear = getattr(cell, name)
         if not (
             type(linear) is nnx.Linear
@@ -328,23 +223,23 @@ def _fused_cell(rnn: nnx.RNN, fuse: Any = _flax_cells.fuse) -> _flax_cells.Fused
             and linear.preferred_element_type is None
             and (linear.dtype, linear.precision) == (first.dtype, first.precision)
         ):
-            raise _flax_cells.NotFusableError(
+            raise _cells.NotFusableError(
                 f"its sublayer {name} is not a plain nnx.Linear like the others"
             )
         bias = None if linear.bias is None else linear.bias[...]
-        return _flax_cells.Dense(linear.kernel[...], bias)
+        return _cells.Dense(linear.kernel[...], bias)
 
     blocks = [dense(name) for name in inputs], [dense(name) for name in recurrents]
     return fuse(function, cell, *blocks, dtype=first.dtype, precision=first.precision)
 
 
-def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:
+def _runner(rnn: nnx.RNN, rngs: nnx.Rngs | nnx.RngStream | None) -> _unroll.Runner:
     stream = rnn.rngs if rngs is None else rngs
     if isinstance(stream, nnx.Rngs):
         stream = stream.carry.fork()
     implementation = getattr(rnn, "implementation", None)
 
-    def scan(step: _flax_unroll.Step, carry: Any, inputs: Any) -> Any:
+    def scan(step: _unroll.Step, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         broadcast: dict[Any, Any] = {nnx.All(nnx.RngState, rnn.broadcast_rngs): None}
         state_axes = nnx.StateAxes(broadcast | dict(rnn.state_axes))
         loop = nnx.compat.scan(
@@ -357,7 +252,7 @@ def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:
         fused = _fuse_quietly(fresh_keys(loop), implementation)
         return fused(rnn.cell, carry, inputs)
 
-    return _flax_unroll.Runner(
+    return _unroll.Runner(
         feature_axes=rnn.cell.num_feature_axes,
         implementation=implementation,
         initial_carry=lambda shape: _tabulate.initialize_carry(rnn.cell, shape, stream),
@@ -366,7 +261,7 @@ def _runner(rnn: nnx.RNN, rngs: Any) -> _flax_unroll.Runner:
     )
 
 
-_API = _flax_unroll.Api(
+_API = _unroll.Api(
     rnn_types=(nnx.RNN, RNN),
     runner=_runner,
     random_argument="rngs",

@@ -7,13 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+from jaxrnn._core.types import CheckedArray
 
 FLOAT_TYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 _FLOAT_NAMES = "float32, bfloat16, float16 or float64"
 _STATIC = "Under jit, close over it or list it in static_argnames."
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """What came, briefly."""
     if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic):
         kind = "a traced array" if isinstance(value, jax.core.Tracer) else "an array"
@@ -26,18 +29,18 @@ def describe(value: Any) -> str:
     return f"of type {type(value).__name__}"
 
 
-def _wrong_static(name: str, argument: str, value: Any, needed: str) -> TypeError:
+def _wrong_static(name: str, argument: str, value: object, needed: str) -> TypeError:
     hint = f" {_STATIC}" if isinstance(value, jax.core.Tracer) else ""
     return TypeError(f"{name}: {argument} is {describe(value)}, but must be {needed}.{hint}")
 
 
-def flags(name: str, **values: Any) -> None:
+def flags(name: str, **values: object) -> None:
     for argument, value in values.items():
         if not isinstance(value, bool | np.bool_):
             raise _wrong_static(name, argument, value, "True or False")
 
 
-def choice(name: str, argument: str, value: Any, options: Sequence[str | None]) -> None:
+def choice(name: str, argument: str, value: object, options: Sequence[str | None]) -> None:
     if not (value is None or isinstance(value, str)) or value not in options:
         listed = ", ".join(map(repr, options[:-1]))
         raise ValueError(
@@ -45,7 +48,7 @@ def choice(name: str, argument: str, value: Any, options: Sequence[str | None]) 
         )
 
 
-def implementation(name: str, value: Any) -> None:
+def implementation(name: str, value: object) -> None:
     choice(name, "implementation", value, (None, "native", "xla"))
 
 
@@ -58,7 +61,7 @@ def count(name: str, argument: str, value: Any, *, least: int) -> None:
         raise ValueError(f"{name}: {argument} is {value}, but must be at least {least}.")
 
 
-def chunk_size(name: str, value: Any) -> int | None:
+def chunk_size(name: str, value: int | None) -> int | None:
     if value is None:
         return None
     count(name, "chunk_size", value, least=1)
@@ -74,7 +77,7 @@ def number(name: str, argument: str, value: Any) -> float:
     return float(value)
 
 
-def key(name: str, value: Any) -> Any:
+def key(name: str, value: Any) -> jax.Array:
     if isinstance(value, np.ndarray):
         value = array(name, "key", value)
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
@@ -86,7 +89,7 @@ def key(name: str, value: Any) -> Any:
     return value
 
 
-def float_type(name: str, value: Any) -> Any:
+def float_type(name: str, value: DTypeLike) -> np.dtype:
     """The `dtype` argument, as a dtype."""
     try:
         dtype = jax.dtypes.canonicalize_dtype(float) if value is float else jnp.dtype(value)
@@ -104,7 +107,7 @@ def float_type(name: str, value: Any) -> Any:
     return dtype
 
 
-def array(name: str, argument: str, value: Any) -> Any:
+def array(name: str, argument: str, value: object) -> CheckedArray:
     """A JAX or NumPy array. Nothing concrete is moved, narrowed or turned into a tracer."""
     if not isinstance(value, jax.Array | np.ndarray):
         value = _converted(name, argument, value)
@@ -113,7 +116,7 @@ def array(name: str, argument: str, value: Any) -> Any:
     return value
 
 
-def _converted(name: str, argument: str, value: Any) -> Any:
+def _converted(name: str, argument: str, value: object) -> CheckedArray:
     refusal = f"{name}: {argument} is {describe(value)}, but must be an array"
     leaves = jax.tree.leaves(value)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
@@ -133,7 +136,9 @@ def _converted(name: str, argument: str, value: Any) -> Any:
     return result
 
 
-def floats(name: str, argument: str, value: Any, hint: str = "Cast it with astype.") -> Any:
+def floats(
+    name: str, argument: str, value: object, hint: str = "Cast it with astype."
+) -> CheckedArray:
     value = array(name, argument, value)
     if value.dtype not in FLOAT_TYPES:
         raise TypeError(
@@ -142,7 +147,7 @@ def floats(name: str, argument: str, value: Any, hint: str = "Cast it with astyp
     return value
 
 
-def known_values(value: Any) -> np.ndarray:
+def known_values(value: CheckedArray) -> np.ndarray:
     """Those elements of an array that this process can see now: none, if it is traced."""
     if isinstance(value, jax.core.Tracer):
         return np.zeros(0, value.dtype)
@@ -151,7 +156,7 @@ def known_values(value: Any) -> np.ndarray:
     return np.asarray(value).ravel()
 
 
-def precision(name: str, value: Any) -> Any:
+def precision(name: str, value: jax.lax.PrecisionLike) -> jax.lax.PrecisionLike:
     """`precision` as `lax.dot` resolves it here, under `jax.default_matmul_precision`."""
     matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
     try:

@@ -7,20 +7,21 @@ integer, and a trained model may depend on the result, so this module repeats th
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import ArrayInput
 
 
 class Batch(NamedTuple):
     """`x` is `[*shape, T, *features]`, or `[T, *shape, *features]` if time major."""
 
     x: jax.Array
-    lengths: Any  # [*shape] of any integers, or None
-    resets: Any  # x without its feature axes, or None
+    lengths: jax.Array | None  # [*shape] of any integers, or None
+    resets: jax.Array | None  # x without its feature axes, or None
     shape: tuple[int, ...]
     time_major: bool
 
@@ -68,6 +69,7 @@ class Batch(NamedTuple):
 
         for _ in self.shape:
             pick = jax.vmap(pick, (0 if time_axis else 1, 0))
+        assert self.lengths is not None
         return pick(history, self.lengths)
 
     def _time(self) -> jax.Array:
@@ -78,7 +80,11 @@ class Batch(NamedTuple):
 
 
 def checked_batch(
-    inputs: Any, seq_lengths: Any, resets: Any, feature_axes: int, time_major: bool
+    inputs: ArrayInput,
+    seq_lengths: ArrayInput | None,
+    resets: ArrayInput | None,
+    feature_axes: int,
+    time_major: bool,
 ) -> Batch:
     """The arguments of `RNN.__call__`, checked against one another."""
     x = jnp.asarray(_checks.array("RNN", "inputs", inputs))
@@ -102,9 +108,9 @@ def checked_batch(
     return batch._replace(resets=resets)
 
 
-def _checked_lengths(lengths: Any, batch: Batch) -> jax.Array | None:
+def _checked_lengths(given: ArrayInput, batch: Batch) -> jax.Array | None:
     """One length for each row, or None if there is no step to choose."""
-    lengths = jnp.asarray(_checks.array("RNN", "seq_lengths", lengths))
+    lengths = jnp.asarray(_checks.array("RNN", "seq_lengths", given))
     if lengths.dtype == bool:
         lengths = lengths.astype(int)
     if lengths.size == 1:

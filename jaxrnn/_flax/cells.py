@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,12 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import (
+    LayerFunction,
+)
+
+# For each type of cell: its function, and its sublayers that read x and h, in gate order.
+Table = dict[type, tuple[LayerFunction, str, str]]
 
 _ACTIVATIONS = {
     "sigmoid": (jax.nn.sigmoid, jax.lax.logistic),
@@ -26,21 +32,19 @@ class NotFusableError(Exception):
 class Dense(NamedTuple):
     """The arrays of one sublayer, which holds one or more gate blocks."""
 
-    kernel: Any
-    bias: Any = None
+    kernel: jax.Array
+    bias: jax.Array | None = None
 
 
 class FusedCell(NamedTuple):
     """`function(weights, x, state, **options)` computes what the cell does."""
 
-    function: Callable[..., Any]
+    function: LayerFunction
     weights: jaxrnn.Weights
     options: dict[str, Any]
 
 
-def look_up(
-    cells: dict[type, tuple[Any, str, str]], cell: Any
-) -> tuple[Callable[..., Any], list[str], list[str]]:
+def look_up(cells: Table, cell: object) -> tuple[LayerFunction, list[str], list[str]]:
     """The entry for exactly `cell`'s type, since a subclass may compute anything."""
     if type(cell) not in cells:
         names = ", ".join(known.__name__ for known in cells)
@@ -50,11 +54,11 @@ def look_up(
 
 
 def fuse(
-    function: Callable[..., Any],
+    function: LayerFunction,
     cell: Any,
     inputs: Sequence[Dense],
     recurrents: Sequence[Dense],
-    **options: Any,
+    **options: object,
 ) -> FusedCell:
     """Joins the sublayers that read x and those that read h, each in gate order."""
     activation = activation_name(cell.activation_fn)
@@ -77,18 +81,18 @@ def joined(inputs: Sequence[Dense], recurrents: Sequence[Dense]) -> jaxrnn.Weigh
     return jaxrnn.Weights(input_kernel, recurrent, bias, recurrent_bias)
 
 
-def _is_real(array: Any) -> bool:
+def _is_real(array: object) -> bool:
     return isinstance(array, jax.Array | np.ndarray) and array.dtype in _checks.FLOAT_TYPES
 
 
-def activation_name(activation: Any) -> str | None:
+def activation_name(activation: object) -> str | None:
     for name, spellings in _ACTIVATIONS.items():
         if any(_identity(activation) is _identity(spelling) for spelling in spellings):
             return name
     return None
 
 
-def _identity(function: Any) -> Any:
+def _identity(function: object) -> object:
     """The plain function within JAX's wrappers, which `copy.deepcopy` of a model replaces."""
     if type(function) is jax.custom_jvp:
         return function.jvp or function

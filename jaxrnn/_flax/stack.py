@@ -1,48 +1,82 @@
-"""What `LSTM`, `GRU` and `SimpleRNN` share between NNX and Linen.
+"""What `LSTM`, `GRU` and `SimpleRNN` share between NNX and Linen: their options, and their work.
 
-A module of either API holds its options as attributes of the same names.
+A module of either API is a dataclass that inherits its fields from one of the classes here.
 """
 
-from __future__ import annotations
-
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 from jax.nn import initializers
+from jax.typing import DTypeLike
 
 import jaxrnn
-
-Initializer = Callable[..., Any]
-
-_DIRECTIONS = ("forward", "backward")
-_ACTIVATIONS = ("activation", "gate_activation")
-_SHARED_INIT_OPTIONS = ("bidirectional", "merge", "bias")
-_SHARED_CALL_OPTIONS = (
-    "time_major",
-    "reverse",
-    "merge",
-    "dtype",
-    "precision",
-    "implementation",
-    "return_all_states",
-    "chunk_size",
+from jaxrnn._core.types import (
+    ActivationFn,
+    ArrayInput,
+    Implementation,
+    LayerFunction,
+    Merge,
+    PyTree,
 )
+from jaxrnn._layers.holders import DIRECTIONS, from_tree
+from jaxrnn._layers.params import Params
+
+T = TypeVar("T")
+Tree = dict[str, dict[str, dict[str, T]]]
+Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]  # (key, shape, dtype)
 
 
-class Kind(NamedTuple):
-    """A cell's two functions, and the options that it alone passes to each."""
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Options:
+    """The options of every stack. A pickle that lacks a newer one finds its default here."""
 
-    init: Callable[..., Any]
-    apply: Callable[..., Any]
-    init_options: tuple[str, ...]
-    call_options: tuple[str, ...]
+    bidirectional: bool = False
+    merge: Merge = "concat"
+    bias: bool = True
+    time_major: bool = False
+    reverse: bool = False
+    return_all_states: bool = False
+    chunk_size: int | None = None
+    dropout: float = 0.0
+    rng_collection: str = "dropout"
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: PrecisionLike = None
+    implementation: Implementation = None
+
+    # The cell's `init_*` and its layer, which each take the options that they have a keyword for.
+    _functions: ClassVar[tuple[Callable[..., Params], LayerFunction]]
 
 
-LSTM = Kind(jaxrnn.init_lstm, jaxrnn.lstm, ("proj_size", "peephole"), ("cell_clip", *_ACTIVATIONS))
-GRU = Kind(jaxrnn.init_gru, jaxrnn.gru, (), ("reset_after", *_ACTIVATIONS))
-RNN = Kind(jaxrnn.init_rnn, jaxrnn.rnn, (), ("activation",))
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class LSTMOptions(Options):
+    proj_size: int | None = None
+    peephole: bool = False
+    cell_clip: float | None = None
+    activation: ActivationFn | tuple[ActivationFn, ActivationFn] | None = None
+    gate_activation: ActivationFn | tuple[ActivationFn, ActivationFn, ActivationFn] | None = None
+
+    _functions = jaxrnn.init_lstm, jaxrnn.lstm
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class GRUOptions(Options):
+    reset_after: bool = True
+    activation: ActivationFn | None = None
+    gate_activation: ActivationFn | None = None
+
+    _functions = jaxrnn.init_gru, jaxrnn.gru
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class RNNOptions(Options):
+    activation: Literal["tanh", "relu"] | ActivationFn = "tanh"
+
+    _functions = jaxrnn.init_rnn, jaxrnn.rnn
 
 
 class Slot(NamedTuple):
@@ -52,7 +86,7 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
 
 
-def orthogonal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def orthogonal(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """`initializers.orthogonal()` for every float type: there is no 16-bit QR."""
     wide = jnp.promote_types(dtype, jnp.float32)
     return initializers.orthogonal()(key, shape, wide).astype(dtype)
@@ -63,17 +97,16 @@ zeros = initializers.zeros
 
 
 def slots(
-    kind: Kind,
-    module: Any,
-    in_features: int,
+    module: Options,
+    sizes: tuple[int, int, int],
     kernel_init: Initializer,
     recurrent_kernel_init: Initializer,
     bias_init: Initializer,
-) -> dict[str, dict[str, dict[str, Slot]]]:
-    """The stored tree, `layer_{l}/{forward,backward}/{field}`."""
-    options = _attributes(module, _SHARED_INIT_OPTIONS + kind.init_options)
-    sizes = (in_features, module.hidden_features, module.num_layers)
-    shapes = jax.eval_shape(lambda: kind.init(jax.random.key(0), *sizes, **options))
+) -> Tree[Slot]:
+    """The stored tree, `layer_{l}/{forward,backward}/{field}`, for the sizes of `init_lstm`."""
+    make = module._functions[0]
+    options = _options_for(make, module, but="dtype")
+    shapes = jax.eval_shape(lambda: make(jax.random.key(0), *sizes, **options))
     init = {
         "input": kernel_init,
         "recurrent": recurrent_kernel_init,
@@ -82,45 +115,41 @@ def slots(
         "peephole": zeros,
         "projection": kernel_init,
     }
+    return as_tree(shapes, lambda field, array: Slot(init[field], array.shape))
+
+
+def as_tree(params: Params, leaf: Callable[[str, jax.Array], T]) -> Tree[T]:
+    """The stored tree, with `leaf(field, array)` for each array of `params`."""
     return {
         f"layer_{index}": {
-            direction: {
-                field: Slot(init[field], array.shape)
-                for field, array in weights._asdict().items()
-                if array is not None
-            }
-            for direction, weights in zip(_DIRECTIONS, layer, strict=False)
+            direction: {f: leaf(f, a) for f, a in weights._asdict().items() if a is not None}
+            for direction, weights in zip(DIRECTIONS, layer, strict=False)
         }
-        for index, layer in enumerate(shapes)
+        for index, layer in enumerate(params)
     }
 
 
 def apply(
-    kind: Kind,
-    module: Any,
-    stored: Mapping[str, Any],
-    x: Any,
-    state: Any,
+    module: Options,
+    stored: Mapping[str, PyTree],
+    x: ArrayInput,
+    state: ArrayInput | None,
     key: jax.Array | None,
-    **arrays: Any,
-) -> tuple[jax.Array, Any]:
+    **arrays: ArrayInput | None,
+) -> tuple[jax.Array, PyTree]:
     """Runs the stack on the `stored` tree. No `key` means no dropout."""
-    layers = [stored[f"layer_{index}"] for index in range(module.num_layers)]
-    params = tuple(tuple(_weights(layer[d]) for d in _DIRECTIONS if d in layer) for layer in layers)
-    options = call_options(kind, module)
-    if key is not None:
-        options |= {"dropout": module.dropout, "key": key}
-    return kind.apply(params, x, state, **arrays, **options)
+    dropout = {} if key is None else {"dropout": module.dropout, "key": key}
+    params = from_tree(type(module).__name__, stored)
+    return module._functions[1](params, x, state, **arrays, **call_options(module), **dropout)
 
 
-def call_options(kind: Kind, module: Any) -> dict[str, Any]:
-    return _attributes(module, _SHARED_CALL_OPTIONS + kind.call_options)
+def call_options(module: Options) -> dict[str, object]:
+    """Without `dropout`, which depends on `deterministic`."""
+    return _options_for(module._functions[1], module, but="dropout")
 
 
-def _weights(stored: Mapping[str, Any]) -> jaxrnn.Weights:
-    # By name, since `nnx.tabulate` adds a key of its own.
-    return jaxrnn.Weights(**{f: stored[f][...] for f in jaxrnn.Weights._fields if f in stored})
-
-
-def _attributes(module: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in names}
+def _options_for(function: Callable[..., object], module: Options, but: str) -> dict[str, object]:
+    ours = next(c for c in type(module).__mro__ if c.__module__ == __name__)  # not a user's fields
+    names = [field.name for field in dataclasses.fields(ours) if field.name != but]
+    taken = function.__kwdefaults__ or {}
+    return {name: getattr(module, name) for name in names if name in taken}

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxrnn._core.types import PyTree
 from jaxrnn._layers.params import LSTMState
 
 
@@ -34,12 +35,14 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def printable(module: nnx.Module, state: Any) -> Any:
+def printable(module: nnx.Module, state: PyTree) -> PyTree:
     """The table cannot show a named tuple within the tuple `(y, state)`."""
     return _NumberedState(*state) if _is_tabulated(module) and type(state) is LSTMState else state
 
 
-def initialize_carry(cell: nnx.RNNCellBase, shape: tuple[int, ...], stream: Any) -> Any:
+def initialize_carry(
+    cell: nnx.RNNCellBase, shape: tuple[int, ...], stream: nnx.RngStream | None
+) -> PyTree:
     """The wrapped method would trace the shape."""
     if _is_tabulated(cell):
         wrapped: Any = type(cell).initialize_carry

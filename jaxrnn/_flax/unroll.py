@@ -6,31 +6,35 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 import jaxrnn
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import ArrayInput, Implementation, PyTree
 from jaxrnn._flax.batch import Batch, checked_batch
 from jaxrnn._flax.cells import FusedCell, NotFusableError
 
-Carry = Any
-Step = Callable[[Any, Carry, Any], tuple[Carry, Any]]
+Carry: TypeAlias = PyTree
+Module: TypeAlias = Any  # of NNX or Linen, which share no base
+Random: TypeAlias = Any  # what seeds a default carry: NNX's stream, or Linen's key
+Step = Callable[[Module, Carry, PyTree], tuple[Carry, PyTree]]
+MergeFunction = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class Runner(NamedTuple):
     """The parts of an `RNN` module that differ between the two APIs."""
 
     feature_axes: int
-    implementation: str | None
+    implementation: Implementation
     # The shape of one step's input -> the default carry.
     initial_carry: Callable[[tuple[int, ...]], Carry]
     # Raises `NotFusableError` for a cell that we do not know in full.
     fused_cell: Callable[[], FusedCell]
     # (step, carry, inputs) -> (carry, outputs), time major, by Flax's own scan under `fuse`.
-    scan: Callable[[Step, Carry, Any], tuple[Carry, Any]]
+    scan: Callable[[Step, Carry, PyTree], tuple[Carry, PyTree]]
 
 
 class Api(NamedTuple):
@@ -38,56 +42,46 @@ class Api(NamedTuple):
 
     rnn_types: tuple[type, ...]
     # (RNN, its random argument) -> Runner
-    runner: Callable[[Any, Any], Runner]
+    runner: Callable[[Module, Random], Runner]
     random_argument: str
     # The default `merge_fn`.
-    concatenate: Any
+    concatenate: MergeFunction
 
 
-def setting(module: Any, name: str, override: bool | None) -> bool:
+class Call(NamedTuple):
+    """The arguments that `RNN.__call__` and `Bidirectional.__call__` share."""
+
+    inputs: ArrayInput
+    initial_carry: Carry
+    seq_lengths: ArrayInput | None
+    resets: ArrayInput | None
+    return_carry: bool | None
+    time_major: bool | None
+
+
+def setting(module: Module, name: str, override: bool | None) -> bool:
     """A flag of the call, or else the module's."""
     return getattr(module, name) if override is None else override
 
 
 def run(
-    module: Any,
-    runner: Runner,
-    inputs: jax.Array,
-    *,
-    initial_carry: Carry,
-    seq_lengths: Any,
-    resets: Any,
-    return_carry: bool | None,
-    time_major: bool | None,
-    reverse: bool | None,
-    keep_order: bool | None,
-) -> Any:
+    module: Module, runner: Runner, call: Call, reverse: bool | None, keep_order: bool | None
+) -> PyTree:
     """`RNN.__call__`."""
-    time_major = setting(module, "time_major", time_major)
+    time_major = setting(module, "time_major", call.time_major)
     reverse = setting(module, "reverse", reverse)
     keep_order = setting(module, "keep_order", keep_order)
-    return_carry = setting(module, "return_carry", return_carry)
-    if not (reverse or return_carry):
-        seq_lengths = None  # Flax does not read them then.
-    batch = checked_batch(inputs, seq_lengths, resets, runner.feature_axes, time_major)
-    direction = _prepare(runner, batch, initial_carry, return_carry)
+    return_carry = setting(module, "return_carry", call.return_carry)
+    lengths = call.seq_lengths if reverse or return_carry else None  # Flax reads them only then.
+    batch = checked_batch(call.inputs, lengths, call.resets, runner.feature_axes, time_major)
+    direction = _prepare(runner, batch, call.initial_carry, return_carry)
     carry, outputs = _run_direction(direction, batch, reverse, keep_order)
     return (carry, outputs) if return_carry else outputs
 
 
-def run_both_ways(
-    module: Any,
-    api: Api,
-    inputs: jax.Array,
-    randoms: Sequence[Any],
-    *,
-    initial_carry: Any,
-    seq_lengths: Any,
-    resets: Any,
-    return_carry: bool | None,
-    time_major: bool | None,
-) -> Any:
+def run_both_ways(module: Module, api: Api, call: Call, randoms: Sequence[Random]) -> PyTree:
     """`Bidirectional.__call__`; `randoms` seeds each direction's default carry."""
+    inputs, initial_carry, seq_lengths, resets, return_carry, time_major = call
     time_major = setting(module, "time_major", time_major)
     return_carry = setting(module, "return_carry", return_carry)
     carries = (None, None) if initial_carry is None else initial_carry
@@ -108,15 +102,15 @@ def run_both_ways(
         carries, outputs = _run_pair(forward, backward, batch, module.merge_fn, api)
     else:
         # Other modules follow only the protocol of Flax's RNN, which has no resets.
-        shared = {} if resets is None else {"resets": resets}
+        shared: dict[str, object] = {} if resets is None else {"resets": resets}
         shared |= {"seq_lengths": seq_lengths, "time_major": time_major}
         orders = ({"reverse": False}, {"reverse": True, "keep_order": True})
 
-        def call(rnn: Any, carry: Carry, random: Any, order: dict[str, Any]) -> Any:
+        def one(rnn: Module, carry: Carry, random: Random, order: dict[str, bool]) -> PyTree:
             arguments = {api.random_argument: random, **order, **shared}
             return rnn(inputs, initial_carry=carry, return_carry=True, **arguments)
 
-        carries, halves = zip(*map(call, rnns, carries, randoms, orders), strict=True)
+        carries, halves = zip(*map(one, rnns, carries, randoms, orders), strict=True)
         outputs = jax.tree.map(module.merge_fn, *halves)
     return (carries, outputs) if return_carry else outputs
 
@@ -152,12 +146,12 @@ def _prepare(runner: Runner, batch: Batch, carry: Carry, return_carry: bool) -> 
     return scanned._replace(cell=cell._replace(options=options))
 
 
-def _read_carry(leaf: Any) -> Any:
+def _read_carry(leaf: ArrayInput) -> ArrayInput:
     # A Python number keeps its weak type.
     return _checks.array("RNN", "initial_carry", leaf) if hasattr(leaf, "shape") else leaf
 
 
-def _states(cell: FusedCell, carry: Carry, batch: Batch) -> list[Any]:
+def _states(cell: FusedCell, carry: Carry, batch: Batch) -> list[jax.Array]:
     """Flax's carry, `(c, h)` or `h`, as `[h, c]` or `[h]`."""
     is_lstm = cell.function is jaxrnn.lstm
     is_pair = isinstance(carry, tuple | list)
@@ -173,7 +167,7 @@ def _states(cell: FusedCell, carry: Carry, batch: Batch) -> list[Any]:
     return states
 
 
-def _signature(direction: _Direction) -> Any:
+def _signature(direction: _Direction) -> object:
     """Equal for two directions that one call of a layer can run."""
     if direction.cell is None:
         return None
@@ -183,10 +177,10 @@ def _signature(direction: _Direction) -> Any:
 
 
 def _run_pair(
-    forward: _Direction, backward: _Direction, batch: Batch, merge_fn: Any, api: Api
-) -> tuple[tuple[Carry, ...], Any]:
+    forward: _Direction, backward: _Direction, batch: Batch, merge_fn: MergeFunction, api: Api
+) -> tuple[tuple[Carry, ...], PyTree]:
     carries: tuple[Carry, ...]
-    halves: Sequence[Any]
+    halves: Sequence[PyTree]
     if forward.cell is None or _signature(forward) != _signature(backward):
         carries, halves = zip(
             _run_direction(forward, batch, reverse=False, keep_order=True),
@@ -215,7 +209,9 @@ def _run_side_by_side(
     assert cell is not None
     assert other is not None
 
-    def run_one(weights: jaxrnn.Weights, carry: Carry, x: jax.Array, resets: Any) -> Any:
+    def run_one(
+        weights: jaxrnn.Weights, carry: Carry, x: jax.Array, resets: jax.Array | None
+    ) -> PyTree:
         direction = forward._replace(cell=cell._replace(weights=weights), carry=carry)
         return _run_fused((direction,), batch._replace(x=x, resets=resets), reverse=False)
 
@@ -233,7 +229,7 @@ def _run_side_by_side(
 
 def _run_direction(
     direction: _Direction, batch: Batch, reverse: bool, keep_order: bool
-) -> tuple[Carry, Any]:
+) -> tuple[Carry, PyTree]:
     """The carry and the outputs of one `RNN`."""
     # A named layer can run backwards in place, if all rows take the same order. Otherwise we flip
     # the inputs as Flax does, which also gives each step the same random keys and variables.
@@ -294,8 +290,8 @@ def _run_fused(
     return carries, y.reshape(*batch.x.shape[:-1], y.shape[-1])
 
 
-def _scan(direction: _Direction, batch: Batch) -> tuple[Carry, Any]:
-    def per_row(leaf: Any) -> bool:
+def _scan(direction: _Direction, batch: Batch) -> tuple[Carry, PyTree]:
+    def per_row(leaf: jax.Array) -> bool:
         return jnp.shape(leaf)[: len(batch.shape)] == batch.shape
 
     if batch.resets is not None and not all(map(per_row, jax.tree.leaves(direction.carry))):
@@ -304,14 +300,14 @@ def _scan(direction: _Direction, batch: Batch) -> tuple[Carry, Any]:
             f"{batch.shape}, but got {jax.tree.map(jnp.shape, direction.carry)}."
         )
 
-    def step(cell: Any, carry: Carry, inputs: Any) -> tuple[Carry, Any]:
+    def step(cell: Module, carry: Carry, inputs: PyTree) -> tuple[Carry, PyTree]:
         x, reset = inputs
         if reset is not None:
             carry = jax.tree.map(functools.partial(_zeroed, reset), carry)
         carry, y = cell(carry, x)
         return carry, (y, carry if direction.picks_carry else None)
 
-    def picked(final: Any, history: jax.Array) -> Any:
+    def picked(final: jax.Array, history: jax.Array) -> jax.Array:
         return batch.at_last_step(history, 0) if per_row(final) else final
 
     inputs = jax.tree.map(lambda a: jnp.moveaxis(a, batch.time_axis, 0), (batch.x, batch.resets))
@@ -321,6 +317,6 @@ def _scan(direction: _Direction, batch: Batch) -> tuple[Carry, Any]:
     return carry, jax.tree.map(lambda a: jnp.moveaxis(a, 0, batch.time_axis), outputs)
 
 
-def _zeroed(rows: jax.Array, leaf: Any) -> jax.Array:
+def _zeroed(rows: jax.Array, leaf: jax.Array) -> jax.Array:
     trailing = range(rows.ndim, jnp.ndim(leaf))
     return jnp.where(jnp.expand_dims(rows, tuple(trailing)), jnp.zeros_like(leaf), leaf)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,13 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxrnn._core import hijax
 from jaxrnn._core.checks import describe
+from jaxrnn._core.types import ActivationFn
 from jaxrnn._step.derivative import differentiate
 from jaxrnn._step.functions import Elementwise
 from jaxrnn._step.lowering import Simplifier, lower
 from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.step import Step, UnsupportedStep, Value, call, port
 from jaxrnn._step.tracing import traced
-
-Function = Callable[[Array], Array]
 
 _MOST_OPERATIONS = 512  # with its derivative. An LSTM's five then fit a program.
 _PROBE = np.sin(np.arange(1, 25, dtype=np.float32) ** 2).reshape(2, 3, 4) * np.float32(3)
@@ -31,7 +30,7 @@ _HOLDS_ARRAYS = (
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    function: Function
+    function: ActivationFn
     refusal: str | None = None  # why no kernel can run it
 
     def __call__(self, x: Value) -> Value:
@@ -87,7 +86,7 @@ def read_each(
 
 
 @functools.lru_cache(maxsize=256)
-def _checked(subject: str, argument: str, function: Function) -> Activation:
+def _checked(subject: str, argument: str, function: ActivationFn) -> Activation:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         _check_shape(subject, function, ())
         jaxpr = _check_shape(subject, function, _PROBE.shape)
@@ -100,7 +99,7 @@ def _checked(subject: str, argument: str, function: Function) -> Activation:
     return Activation(function)
 
 
-def _check_shape(subject: str, function: Function, shape: tuple[int, ...]) -> Jaxpr:
+def _check_shape(subject: str, function: ActivationFn, shape: tuple[int, ...]) -> Jaxpr:
     """The function's jaxpr for an array of that shape."""
     needed = "but must be an elementwise JAX function, from one array of any shape to another"
     try:
@@ -124,7 +123,7 @@ def _primitives(jaxpr: Jaxpr) -> Iterator[str]:
             yield from _primitives(body)
 
 
-def _check_values(subject: str, function: Function) -> None:
+def _check_values(subject: str, function: ActivationFn) -> None:
     """A look-up and a mean may use the same operations, so only a trial tells them apart."""
 
     def both(x: Array) -> tuple[Array, Array]:

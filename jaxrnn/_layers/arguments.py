@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrnn._core import checks as _checks
 from jaxrnn._core.checks import describe
+from jaxrnn._core.types import ArrayInput, CheckedArray, PyTree
 from jaxrnn._dense.cell import accumulator
 from jaxrnn._layers.params import GATES, Params, Weights
 
@@ -30,7 +31,7 @@ def _plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def _is_weights(value: Any) -> bool:
+def _is_weights(value: object) -> bool:
     return isinstance(value, Weights | Mapping)
 
 
@@ -48,10 +49,11 @@ def _read_weights(name: str, path: str, value: Any) -> Weights:
             f"may add only {list(Weights._fields[2:])}. jaxrnn.convert reads other "
             "frameworks' weights."
         )
-    return Weights(**{key: _checks.floats(name, f"{path}.{key}", a) for key, a in given.items()})
+    arrays: PyTree = {key: _checks.floats(name, f"{path}.{key}", a) for key, a in given.items()}
+    return Weights(**arrays)
 
 
-def _read_tree(name: str, params: Any) -> Params:
+def _read_tree(name: str, params: object) -> Params:
     if _is_weights(params):
         return ((_read_weights(name, "params", params),),)
     if not isinstance(params, tuple | list) or not params:
@@ -78,7 +80,7 @@ def _read_tree(name: str, params: Any) -> Params:
     )
 
 
-def read_params(name: str, params: Any, layer: str | None = None) -> Stack:
+def read_params(name: str, params: object, layer: str | None = None) -> Stack:
     """Checks `params` for the function `layer`; by default, for the one that their shapes fit."""
     params = _read_tree(name, params)
     first = params[0][0]
@@ -128,7 +130,7 @@ def read_params(name: str, params: Any, layer: str | None = None) -> Stack:
     return Stack(params, fits, len(params[0]), hidden, output)
 
 
-def read_x(stack: Stack, x: Any, merge: str) -> Any:
+def read_x(stack: Stack, x: ArrayInput, merge: str) -> CheckedArray:
     name = stack.layer
     x = _checks.floats(name, "x", x, "Embed or one-hot encode tokens; cast anything else.")
     if x.ndim not in (2, 3):
@@ -154,7 +156,7 @@ def read_x(stack: Stack, x: Any, merge: str) -> Any:
     return x
 
 
-def state_shapes(stack: Stack, batch: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
+def state_shapes(stack: Stack, batch: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
     """The shape of each part of the state, by the name that errors give it."""
     lead = (len(stack.params) * stack.directions, *batch)
     if stack.layer != "lstm":
@@ -163,8 +165,8 @@ def state_shapes(stack: Stack, batch: tuple[Any, ...]) -> dict[str, tuple[Any, .
 
 
 def read_state(
-    stack: Stack, state: Any, batch: tuple[Any, ...], argument: str = "state"
-) -> tuple[Any, ...]:
+    stack: Stack, state: Any, batch: tuple[int, ...], argument: str = "state"
+) -> tuple[CheckedArray, ...]:
     """`(h, c)` or `(h,)`. A part may have one row in place of B: see `for_every_row`."""
     name, shapes = stack.layer, state_shapes(stack, batch)
     is_pair = isinstance(state, tuple | list) and len(state) == 2
@@ -172,6 +174,11 @@ def read_state(
         raise TypeError(
             f"lstm: {argument} is {describe(state)}, but must be a pair (h, c). "
             "jaxrnn.zero_state(params, batch_size) makes one."
+        )
+    if getattr(state, "_fields", None) == ("c", "h"):
+        raise TypeError(
+            f"{name}: {argument} has the fields (c, h), but must be in the order (h, c). "
+            f"Pass jaxrnn.LSTMState({argument}.h, {argument}.c)."
         )
     if name != "lstm" and isinstance(state, tuple):
         raise TypeError(f"{name}: {argument} is {describe(state)}, but must be one array, h.")
@@ -200,7 +207,7 @@ def read_state(
     return tuple(parts)
 
 
-def for_every_row(part: Any, x: Any, time_major: bool) -> Any:
+def for_every_row(part: CheckedArray, x: CheckedArray, time_major: bool) -> CheckedArray:
     """A part of a state with as many rows as x, and split over a mesh as those are."""
     axis = 1 if time_major else 0
     if x.ndim == 2 or part.shape[1] == x.shape[axis]:
@@ -214,7 +221,9 @@ def for_every_row(part: Any, x: Any, time_major: bool) -> Any:
     return jnp.broadcast_to(wide, shape, out_sharding=placed).astype(part.dtype)
 
 
-def read_lengths(name: str, lengths: Any, batch: tuple[Any, ...], steps: Any) -> Any:
+def read_lengths(
+    name: str, lengths: ArrayInput, batch: tuple[int, ...], steps: int
+) -> CheckedArray:
     lengths = _checks.array(name, "lengths", lengths)
     if isinstance(lengths, np.ndarray) and lengths.size == 0:  # NumPy takes [] for floats
         lengths = lengths.astype(np.int32)
@@ -242,7 +251,7 @@ def read_lengths(name: str, lengths: Any, batch: tuple[Any, ...], steps: Any) ->
 _FLAGS = {"resets": "a step starts a new sequence", "mask": "a step is to be taken"}
 
 
-def read_flags(name: str, argument: str, flags: Any, x: Any) -> Any:
+def read_flags(name: str, argument: str, flags: ArrayInput, x: CheckedArray) -> CheckedArray:
     """`resets` or `mask`."""
     flags = _checks.array(name, argument, flags)
     if flags.dtype != bool:

@@ -5,40 +5,31 @@ from typing import Any, Literal
 
 from jax import Array
 from jax.lax import PrecisionLike
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jaxrnn._core import checks as _checks
 from jaxrnn._core.sharding import mixing_freely
+from jaxrnn._core.types import ActivationFn, ArrayInput, CheckedArray, Implementation, Merge
 from jaxrnn._layers import activations as _activations
 from jaxrnn._layers import arguments as _arguments
 from jaxrnn._layers import cells as _cells
-from jaxrnn._layers.activations import SIGMOID, TANH, Function
+from jaxrnn._layers.activations import SIGMOID, TANH
 from jaxrnn._layers.level import Options
-from jaxrnn._layers.params import LSTMState
+from jaxrnn._layers.params import LSTMState, ParamsLike
 from jaxrnn._layers.stack import Rows, run_stack
-
-Implementation = Literal["native", "xla"] | None
 
 
 @mixing_freely
 def _apply(
-    named: _cells.Named,
-    params: Any,
-    rows: Rows,
-    return_all_states: bool,
-    chunk_size: int | None,
-    time_major: bool,
-    reverse: bool,
-    merge: str,
-    dropout: float,
-    key: Array | None,
-    dtype: DTypeLike | None,
-    precision: Any,
-    implementation: Implementation,
+    options: Options, params: ParamsLike, rows: Rows, key: Array | None
 ) -> tuple[Array, tuple[Array, ...]]:
-    name = named.name
-    _checks.flags(name, time_major=time_major, reverse=reverse, return_all_states=return_all_states)
-    chunk_size = _checks.chunk_size(name, chunk_size)
+    """Checks the arguments that the three layers share, and runs the stack."""
+    named, time_major, reverse, merge = options[:4]
+    name, implementation, precision = named.name, options.implementation, options.precision
+    _checks.flags(
+        name, time_major=time_major, reverse=reverse, return_all_states=options.all_states
+    )
+    chunk_size = _checks.chunk_size(name, options.chunk_size)
     _checks.choice(name, "merge", merge, ("concat", "sum"))
     _checks.implementation(name, implementation)
     if named.refusal and implementation == "native":
@@ -46,8 +37,8 @@ def _apply(
             f'{name}: implementation="native" has no kernel here: {named.refusal}. '
             "implementation=None runs it as plain JAX operations."
         )
-    dtype = None if dtype is None else _checks.float_type(name, dtype)
-    dropout = _checks.number(name, "dropout", dropout)
+    dtype = None if options.dtype is None else _checks.float_type(name, options.dtype)
+    dropout = _checks.number(name, "dropout", options.dropout)
     if not 0 <= dropout < 1:
         raise ValueError(
             f"{name}: dropout is {dropout}, but must be at least 0 and less than 1. "
@@ -71,7 +62,7 @@ def _apply(
     batch = list(x.shape[:-1])
     steps = batch.pop(0 if time_major else -1)
 
-    def read_state(argument: str, state: Any) -> Any:
+    def read_state(argument: str, state: ArrayInput) -> tuple[CheckedArray, ...]:
         parts = _arguments.read_state(stack, state, tuple(batch), argument)
         return tuple(_arguments.for_every_row(part, x, time_major) for part in parts)
 
@@ -84,48 +75,39 @@ def _apply(
         None if mask is None else _arguments.read_flags(name, "mask", mask, x),
         None if resets is None else _arguments.read_flags(name, "resets", resets, x),
     )
-    precision = tuple(precision) if isinstance(precision, list) else precision
-    options = Options(
-        named,
-        bool(time_major),
-        bool(reverse),
-        merge,
-        dropout,
-        dtype,
-        precision,
-        implementation,
-        bool(return_all_states),
-        chunk_size,
+    options = options._replace(
+        time_major=bool(time_major),
+        reverse=bool(reverse),
+        all_states=bool(options.all_states),
+        precision=tuple(precision) if isinstance(precision, list) else precision,
     )
-    result: tuple[Array, tuple[Array, ...]] = run_stack(
-        options, stack.params, rows, key if dropout else None
-    )
-    return result
+    options = options._replace(dropout=dropout, dtype=dtype, chunk_size=chunk_size)
+    return run_stack(options, stack.params, rows, key if dropout else None)
 
 
 def lstm(
-    params: Any,
-    x: ArrayLike,
-    state: Any = None,
+    params: ParamsLike,
+    x: ArrayInput,
+    state: ArrayInput | None = None,
     *,
-    lengths: Any = None,
-    mask: ArrayLike | None = None,
-    resets: ArrayLike | None = None,
-    reset_state: Any = None,
+    lengths: ArrayInput | None = None,
+    mask: ArrayInput | None = None,
+    resets: ArrayInput | None = None,
+    reset_state: ArrayInput | None = None,
     return_all_states: bool = False,
     chunk_size: int | None = None,
     time_major: bool = False,
     reverse: bool = False,
-    merge: str = "concat",
+    merge: Merge = "concat",
     dropout: float = 0.0,
     key: Array | None = None,
     cell_clip: float | None = None,
-    activation: Function | tuple[Function, Function] | None = None,
-    gate_activation: Function | tuple[Function, Function, Function] | None = None,
+    activation: ActivationFn | tuple[ActivationFn, ActivationFn] | None = None,
+    gate_activation: ActivationFn | tuple[ActivationFn, ActivationFn, ActivationFn] | None = None,
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: Implementation = None,
-) -> tuple[Array, Any]:
+) -> tuple[Array, LSTMState]:
     """A stack of L LSTM layers with D directions each, over T steps of B rows.
 
     ::
@@ -185,31 +167,32 @@ def lstm(
         _activations.read_each("lstm", "gate_activation", gate_activation, SIGMOID, (*"ifo",)),
     )
     rows = Rows(x, state, reset_state, lengths, mask, resets)
-    options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
-    y, final = _apply(cell, params, rows, return_all_states, chunk_size, *options)
+    shared = time_major, reverse, merge, dropout, dtype, precision, implementation
+    options = Options(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
+    y, final = _apply(options, params, rows, key)
     container: Any = LSTMState if state is None else type(state)
     return y, getattr(container, "_make", container)(final)
 
 
 def gru(
-    params: Any,
-    x: ArrayLike,
-    state: ArrayLike | None = None,
+    params: ParamsLike,
+    x: ArrayInput,
+    state: ArrayInput | None = None,
     *,
-    lengths: Any = None,
-    mask: ArrayLike | None = None,
-    resets: ArrayLike | None = None,
-    reset_state: Any = None,
+    lengths: ArrayInput | None = None,
+    mask: ArrayInput | None = None,
+    resets: ArrayInput | None = None,
+    reset_state: ArrayInput | None = None,
     return_all_states: bool = False,
     chunk_size: int | None = None,
     time_major: bool = False,
     reverse: bool = False,
-    merge: str = "concat",
+    merge: Merge = "concat",
     dropout: float = 0.0,
     key: Array | None = None,
     reset_after: bool = True,
-    activation: Function | None = None,
-    gate_activation: Function | None = None,
+    activation: ActivationFn | None = None,
+    gate_activation: ActivationFn | None = None,
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: Implementation = None,
@@ -238,28 +221,29 @@ def gru(
         else _activations.read("gru", "gate_activation", gate_activation),
     )
     rows = Rows(x, state, reset_state, lengths, mask, resets)
-    options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
-    y, (h,) = _apply(cell, params, rows, return_all_states, chunk_size, *options)
+    shared = time_major, reverse, merge, dropout, dtype, precision, implementation
+    options = Options(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
+    y, (h,) = _apply(options, params, rows, key)
     return y, h
 
 
 def rnn(
-    params: Any,
-    x: ArrayLike,
-    state: ArrayLike | None = None,
+    params: ParamsLike,
+    x: ArrayInput,
+    state: ArrayInput | None = None,
     *,
-    lengths: Any = None,
-    mask: ArrayLike | None = None,
-    resets: ArrayLike | None = None,
-    reset_state: Any = None,
+    lengths: ArrayInput | None = None,
+    mask: ArrayInput | None = None,
+    resets: ArrayInput | None = None,
+    reset_state: ArrayInput | None = None,
     return_all_states: bool = False,
     chunk_size: int | None = None,
     time_major: bool = False,
     reverse: bool = False,
-    merge: str = "concat",
+    merge: Merge = "concat",
     dropout: float = 0.0,
     key: Array | None = None,
-    activation: str | Function = "tanh",
+    activation: Literal["tanh", "relu"] | ActivationFn = "tanh",
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: Implementation = None,
@@ -286,6 +270,7 @@ def rnn(
             "an elementwise function such as jax.nn.gelu."
         )
     rows = Rows(x, state, reset_state, lengths, mask, resets)
-    options = (time_major, reverse, merge, dropout, key, dtype, precision, implementation)
-    y, (h,) = _apply(cell, params, rows, return_all_states, chunk_size, *options)
+    shared = time_major, reverse, merge, dropout, dtype, precision, implementation
+    options = Options(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
+    y, (h,) = _apply(options, params, rows, key)
     return y, h

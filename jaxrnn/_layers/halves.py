@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrnn._bound import Join, PerDirection, for_direction
+from jaxrnn._core.types import ArrayInput, LayerFunction, PyTree
 from jaxrnn._layers import arguments as _arguments
 
-_JOINS: dict[Any, Callable[[Array, Array], Array]] = {
+_JOINS: dict[str | Join, Callable[[Array, Array], Array]] = {
     "concat": lambda a, b: jnp.concatenate([a, b], axis=-1),
     "sum": jnp.add,
     Join("product"): jnp.multiply,
@@ -24,8 +25,8 @@ def special(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def run(
-    function: Callable[..., Any], params: Any, x: Any, state: Any, options: dict[str, Any]
-) -> tuple[Array, Any]:
+    function: LayerFunction, params: PyTree, x: ArrayInput, state: PyTree, options: dict[str, Any]
+) -> tuple[Array, PyTree]:
     name, merge = function.__name__, options.get("merge", "concat")
     params = _arguments.read_params(name, params, name).params
     if list(map(len, params)) != [2]:
@@ -42,8 +43,8 @@ def run(
     # So that an error describes the caller's arguments, and not half of them.
     jax.eval_shape(lambda: function(params, x, state, **for_direction(options, 0)))
 
-    def half(direction: int) -> Any:
-        def rows(whole: Any) -> Any:
+    def half(direction: int) -> tuple[Array, PyTree]:
+        def rows(whole: PyTree) -> PyTree:
             return jax.tree.map(lambda part: part[direction : direction + 1], whole)
 
         own = for_direction(options, direction) | {"reverse": direction == 1}

@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
+from jaxrnn._core.types import PyTree
 from jaxrnn._layers.layer import Layer
-from jaxrnn._layers.params import Weights
+from jaxrnn._layers.params import Params, Weights
 
 DIRECTIONS = ("forward", "backward")
 
 
-def read(name: str, source: Any) -> tuple[Any, Any]:
+def read(name: str, source: Any) -> tuple[object, DTypeLike | None]:
     """The `params` in `source`, or else `source` itself, unchecked; and the `dtype` option."""
     if isinstance(source, Layer):
         return source.params, source._options.get("dtype")
@@ -32,7 +34,7 @@ def read(name: str, source: Any) -> tuple[Any, Any]:
     return source, None
 
 
-def from_tree(name: str, tree: Mapping[str, Any]) -> tuple[tuple[Weights, ...], ...]:
+def from_tree(name: str, tree: Mapping[str, PyTree]) -> Params:
     """Reads `layer_{l}/{forward,backward}/{field}`, and ignores what is beside the layers."""
     count = sum(str(key).removeprefix("layer_").isdigit() for key in tree)
     layers = []
@@ -50,16 +52,17 @@ def from_tree(name: str, tree: Mapping[str, Any]) -> tuple[tuple[Weights, ...], 
     return tuple(layers)
 
 
-def _has_weights(stored: Any) -> bool:
+def _has_weights(stored: object) -> bool:
     return isinstance(stored, Mapping) and "input" in stored and "recurrent" in stored
 
 
-def _weights(stored: Mapping[str, Any]) -> Weights:
-    return Weights._make(_unboxed(stored.get(field)) for field in Weights._fields)
+def _weights(stored: Mapping[str, PyTree]) -> Weights:
+    # By name, since `nnx.tabulate` adds a key of its own; and not by `get`, which it would list.
+    return Weights(**{name: _unboxed(stored[name]) for name in Weights._fields if name in stored})
 
 
-def _unboxed(value: Any) -> Any:
+def _unboxed(value: PyTree) -> PyTree:
     if hasattr(value, "get_value"):  # NNX's `Param`
-        return value.get_value()
+        return value[...]
     leaves = jax.tree.leaves(value)  # Linen's `Partitioned`, or a checkpoint's {"value": array}
     return leaves[0] if len(leaves) == 1 else value

@@ -4,18 +4,52 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal, TypedDict, Unpack
 
 import jax
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
 
 from jaxrnn._bound import Undecided
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import (
+    ActivationFn,
+    ArrayInput,
+    Implementation,
+    LayerFunction,
+    Merge,
+    PyTree,
+)
 from jaxrnn._layers import halves as _halves
 from jaxrnn._layers import option_codec as _codec
 from jaxrnn._layers.functions import gru, lstm, rnn
+from jaxrnn._layers.params import ParamsLike
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"lstm": lstm, "gru": gru, "rnn": rnn}
+_FUNCTIONS: dict[str, LayerFunction] = {"lstm": lstm, "gru": gru, "rnn": rnn}
+
+
+class LayerOptions(TypedDict, total=False):
+    """The keyword arguments of `lstm`, `gru` and `rnn`."""
+
+    lengths: ArrayInput | None
+    mask: ArrayInput | None
+    resets: ArrayInput | None
+    reset_state: ArrayInput | None
+    return_all_states: bool
+    chunk_size: int | None
+    time_major: bool
+    reverse: bool
+    merge: Merge
+    dropout: float
+    key: jax.Array | None
+    cell_clip: float | None
+    reset_after: bool
+    activation: Literal["tanh", "relu"] | ActivationFn | tuple[ActivationFn, ActivationFn] | None
+    gate_activation: ActivationFn | tuple[ActivationFn, ActivationFn, ActivationFn] | None
+    dtype: DTypeLike | None
+    precision: PrecisionLike
+    implementation: Implementation
 
 
 class _Static(tuple[Any, ...]):
@@ -50,12 +84,12 @@ class Layer:
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        params: Any,
+        function: LayerFunction,
+        params: ParamsLike,
         *,
-        state: Any = None,
+        state: ArrayInput | None = None,
         name: str | None = None,
-        **options: Any,
+        **options: Unpack[LayerOptions],
     ) -> None:
         if not any(function is known for known in _FUNCTIONS.values()):
             raise TypeError(
@@ -64,20 +98,22 @@ class Layer:
             )
         if not isinstance(name, str | None):
             raise TypeError(f"Layer: name must be a string or None, but got {name!r}.")
-        _check_options(function, options)
+        _check_options(function, dict(options))
         self.name = name
-        self.params = params
-        self.state = state
+        self.params: PyTree = params
+        self.state: PyTree = state
         self._function = function
-        self._options = options
+        self._options: dict[str, Any] = dict(options)  # The converters add values of `_bound`.
 
-    def __call__(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
+    def __call__(
+        self, x: ArrayInput, state: ArrayInput | None = None, **options: Unpack[LayerOptions]
+    ) -> tuple[jax.Array, PyTree]:
         """Runs the layer on `x` and returns `(y, state)`, as its function does."""
-        options = _decided(self._function.__name__, self._options | options, x, state)
+        given = _decided(self._function.__name__, {**self._options, **options}, x, state)
         state = self.state if state is None else state
-        if _halves.special(options):
-            return _halves.run(self._function, self.params, x, state, options)
-        return self._function(self.params, x, state, **options)
+        if _halves.special(given):
+            return _halves.run(self._function, self.params, x, state, given)
+        return self._function(self.params, x, state, **given)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_options": _codec.picklable(self._options)}
@@ -91,14 +127,14 @@ class Layer:
         parts += [f"{name}={value!r}" for name, value in self._options.items()]
         return f"Layer({', '.join(parts)})"
 
-    def tree_flatten_with_keys(self) -> tuple[Iterable[Any], Any]:
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[object, PyTree]], _Static]:
         children = [
             (jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("params", "state")
         ]
         return children, _static(self._function, self._options, self.name)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Iterable[Any]) -> Layer:
+    def tree_unflatten(cls, static: Any, children: Iterable[PyTree]) -> Layer:
         layer = object.__new__(cls)
         layer.params, layer.state = children
         layer._function, layer._options = static[0], dict(static[1])
@@ -116,7 +152,7 @@ _HOW_TO_DECIDE = {
 }
 
 
-def _decided(name: str, options: dict[str, Any], x: Any, state: Any) -> dict[str, Any]:
+def _decided(name: str, options: dict[str, Any], x: ArrayInput, state: PyTree) -> dict[str, Any]:
     """The options without `Undecided` ones. Raises if this call depends on one of those."""
     undecided = {key: value for key, value in options.items() if isinstance(value, Undecided)}
     for key, value in undecided.items():
@@ -131,7 +167,7 @@ def _decided(name: str, options: dict[str, Any], x: Any, state: Any) -> dict[str
     return {key: value for key, value in options.items() if key not in undecided}
 
 
-def _static(function: Callable[..., Any], options: dict[str, Any], name: str | None) -> _Static:
+def _static(function: LayerFunction, options: dict[str, Any], name: str | None) -> _Static:
     static = _Static((function, tuple(sorted(options.items()))))
     static.name = name
     return static
@@ -157,7 +193,7 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def _check_options(function: Callable[..., Any], options: dict[str, Any]) -> None:
+def _check_options(function: LayerFunction, options: dict[str, Any]) -> None:
     parameters = inspect.signature(function).parameters.values()
     known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     for name, value in options.items():

@@ -21,12 +21,14 @@ def cleared(x: Array, taken: Array) -> Array:
     return jnp.where(taken[..., None], x, 0)
 
 
-def cleared_for_a_loop(x: Array, running: Array) -> Any:
+def cleared_for_a_loop(x: Array, running: Array) -> Array:
     """`cleared`, for an x that only reaches time loops with these lengths."""
     return _primitive.bind(*vary_alike([x, running]))
 
 
-def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int | None]:
+def _batch(
+    axis: Any, arrays: Sequence[Array], dims: Sequence[int | None]
+) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
         return cleared_for_a_loop(*arrays), None
     pairs = zip(arrays, dims, strict=True)

@@ -1,14 +1,16 @@
 """The parameter and state types, and how to make them."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import Merge
 
 
 class Weights(NamedTuple):
@@ -46,6 +48,8 @@ jax.export.register_namedtuple_serialization(Weights, serialized_name="jaxrnn.We
 jax.export.register_namedtuple_serialization(LSTMState, serialized_name="jaxrnn.LSTMState")
 
 Params = tuple[tuple[Weights, ...], ...]  # layers, then directions
+WeightsLike = Weights | Mapping[str, ArrayLike | None]
+ParamsLike = WeightsLike | Sequence[Sequence[WeightsLike]]
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 
@@ -57,7 +61,7 @@ def _init(
     hidden_size: int,
     num_layers: int,
     bidirectional: bool,
-    merge: str,
+    merge: Merge,
     bias: bool,
     dtype: DTypeLike,
     proj_size: int | None = None,
@@ -109,7 +113,7 @@ def init_lstm(
     num_layers: int = 1,
     *,
     bidirectional: bool = False,
-    merge: str = "concat",
+    merge: Merge = "concat",
     bias: bool = True,
     dtype: DTypeLike = jnp.float32,
     proj_size: int | None = None,
@@ -143,7 +147,7 @@ def init_gru(
     num_layers: int = 1,
     *,
     bidirectional: bool = False,
-    merge: str = "concat",
+    merge: Merge = "concat",
     bias: bool = True,
     dtype: DTypeLike = jnp.float32,
 ) -> Params:
@@ -158,7 +162,7 @@ def init_rnn(
     num_layers: int = 1,
     *,
     bidirectional: bool = False,
-    merge: str = "concat",
+    merge: Merge = "concat",
     bias: bool = True,
     dtype: DTypeLike = jnp.float32,
 ) -> Params:

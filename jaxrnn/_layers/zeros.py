@@ -1,18 +1,23 @@
 """`zero_state`."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import PyTree
 from jaxrnn._dense.cell import accumulator
 from jaxrnn._layers import arguments as _arguments
 from jaxrnn._layers import holders as _holders
 from jaxrnn._layers.params import LSTMState
 
 
-def zero_state(params: Any, batch_size: int | None = None, *, out_sharding: Any = None) -> Any:
+def zero_state(
+    params: PyTree,
+    batch_size: int | None = None,
+    *,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+) -> PyTree:
     """The zeros that a layer starts from by default, for instance to seed a `lax.scan`.
 
     Args:

@@ -58,7 +58,7 @@ def _update_toolchains() -> None:
         module.use_toolchain(toolchain.current(platform))
 
 
-def _on_jax_event(event: str, *_: Any, **__: Any) -> None:
+def _on_jax_event(event: str, *_: object, **__: object) -> None:
     # Settings may change after import, and an exported program meets none of our lowering rules.
     if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
         _update_toolchains()
@@ -90,7 +90,7 @@ def compile_source(
     return Compiled(*modules[platform].compile(tools, source, architecture, headers or {}))
 
 
-def default_device() -> Any:
+def default_device() -> jax.Device:
     """The device on which JAX runs a computation that names none."""
     chosen = jax.config.values["jax_default_device"]
     if chosen is None or isinstance(chosen, str):
@@ -98,7 +98,7 @@ def default_device() -> Any:
     return chosen
 
 
-def platform_of(device: Any) -> str:
+def platform_of(device: jax.Device) -> str:
     """A device's platform as lowering rules spell it: "cuda" or "rocm" where JAX says "gpu"."""
     if device.platform != "gpu":
         return str(device.platform)

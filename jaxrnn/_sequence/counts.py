@@ -3,6 +3,7 @@
 `name` is the public function, with which each message starts.
 """
 
+import numbers
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import ArrayInput
 
 Counts = np.ndarray | jax.Array  # int64 in NumPy if concrete; otherwise int32 or int64
 
@@ -20,7 +22,7 @@ def is_concrete(*counts: Counts | None) -> bool:
     return all(c is None or isinstance(c, np.ndarray) for c in counts)
 
 
-def whole(array: Any, *axes: int) -> Any:
+def whole(array: jax.Array, *axes: int) -> jax.Array:
     """In an Explicit mesh, `array` with those axes on every device."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec[axis] for axis in axes):
@@ -29,7 +31,7 @@ def whole(array: Any, *axes: int) -> Any:
     return jax.sharding.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
 
 
-def read(name: str, argument: str, value: Any) -> Counts:
+def read(name: str, argument: str, value: ArrayInput) -> Counts:
     """Integers of any shape. Concrete ones must not be negative."""
     value = _checks.array(name, argument, value)
     if isinstance(value, np.ndarray) and value.size == 0:  # NumPy makes [] a float array
@@ -60,7 +62,9 @@ def read(name: str, argument: str, value: Any) -> Counts:
     return whole(value.astype(signed), *range(value.ndim))
 
 
-def read_offsets(name: str, value: Any, rows: int | None, argument: str = "offsets") -> Counts:
+def read_offsets(
+    name: str, value: ArrayInput, rows: int | None, argument: str = "offsets"
+) -> Counts:
     """[S + 1] offsets into `rows` rows, if their number is known."""
     offsets = read(name, argument, value)
     if offsets.ndim != 1 or offsets.shape[0] == 0:
@@ -94,7 +98,7 @@ def read_offsets(name: str, value: Any, rows: int | None, argument: str = "offse
     return offsets
 
 
-def read_repeats(name: str, value: Any, sequences: int, source: str) -> Counts:
+def read_repeats(name: str, value: ArrayInput, sequences: int, source: str) -> Counts:
     """[S] repeats, or one for all. `source` says where the number of sequences comes from."""
     repeats = read(name, "repeats", value)
     if repeats.shape not in ((), (sequences,)):
@@ -105,7 +109,7 @@ def read_repeats(name: str, value: Any, sequences: int, source: str) -> Counts:
     return repeats
 
 
-def total(name: str, repeats: np.ndarray, lengths: Any) -> int:
+def total(name: str, repeats: np.ndarray, lengths: np.ndarray | int) -> int:
     """The sum of `repeats * lengths`."""
     if np.sum(repeats.astype(np.float64) * lengths) > 2.0**62:
         raise ValueError(
@@ -115,7 +119,9 @@ def total(name: str, repeats: np.ndarray, lengths: Any) -> int:
     return int(np.sum(repeats * lengths))
 
 
-def output_size(name: str, argument: str, given: Any, needed: Any, traced: str) -> Any:
+def output_size(
+    name: str, argument: str, given: int | None, needed: int | None, traced: str
+) -> int:
     """A size that defaults to what concrete counts need. `needed` is None for traced ones."""
     if given is None:
         if needed is None:
@@ -125,7 +131,7 @@ def output_size(name: str, argument: str, given: Any, needed: Any, traced: str) 
             )
         return needed
     _checks.count(name, argument, given, least=0)
-    if jax.export.is_symbolic_dim(given):
+    if not isinstance(given, numbers.Integral):  # symbolic
         return given
     if isinstance(needed, int) and given < needed:
         raise ValueError(
@@ -135,14 +141,14 @@ def output_size(name: str, argument: str, given: Any, needed: Any, traced: str) 
     return int(given)
 
 
-def narrowed(counts: Counts, dtype: Any) -> Any:
+def narrowed(counts: Counts, dtype: np.dtype) -> Counts:
     """Concrete counts as `dtype`, which holds all that matter. Traced ones at least that wide."""
     if isinstance(counts, np.ndarray):
         return np.asarray(np.minimum(counts, np.iinfo(dtype).max), dtype)
     return counts if counts.dtype == jnp.int64 else counts.astype(dtype)
 
 
-def constant(offsets: np.ndarray, dtype: Any) -> Any:
+def constant(offsets: np.ndarray, dtype: np.dtype) -> Any:
     """An array that stays concrete under `jit`, so that it can size the next operation."""
     with jax.ensure_compile_time_eval():
         array = jnp.asarray(offsets.astype(dtype))

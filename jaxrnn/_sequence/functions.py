@@ -1,7 +1,6 @@
 """Sequences of unlike lengths, packed end to end: expanding, padding and unpadding them."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +9,22 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import ArrayInput, Implementation, PyTree
 from jaxrnn._sequence import counts, kernels
 from jaxrnn._sequence import rows as _rows
 from jaxrnn._sequence.counts import Counts
 
 
 def sequence_expand(
-    x: Any,
-    repeats: Any,
+    x: PyTree,
+    repeats: ArrayInput,
     *,
-    offsets: Any = None,
+    offsets: ArrayInput | None = None,
     total_rows: int | None = None,
     axis: int = 0,
     fill_value: ArrayLike = 0,
-    implementation: str | None = None,
-) -> Any:
+    implementation: Implementation = None,
+) -> PyTree:
     """Writes each sequence of `x` a number of times, whole: (a b) twice is a b a b.
 
     Bad concrete counts raise. Traced ones are made harmless: negative repeats count as 0, offsets
@@ -57,12 +57,12 @@ def sequence_expand(
 def _expand_leaf(
     path: str,
     x: jax.Array,
-    repeats: Any,
-    offsets: Any,
+    repeats: ArrayInput,
+    offsets: ArrayInput | None,
     total_rows: int | None,
     axis: int,
     fill_value: ArrayLike,
-    implementation: str | None,
+    implementation: Implementation,
 ) -> jax.Array:
     name = "sequence_expand"
     _checks.count(name, "axis", axis, least=-x.ndim)
@@ -95,7 +95,13 @@ def _expand_leaf(
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _expand(
-    x: jax.Array, repeats: Any, offsets: Any, fill: Any, axis: int, total: int, implementation: Any
+    x: jax.Array,
+    repeats: jax.Array,
+    offsets: jax.Array | None,
+    fill: jax.Array | None,
+    axis: int,
+    total: int,
+    implementation: Implementation,
 ) -> jax.Array:
     rows = x.shape[axis]
     repeats, offsets = jax.tree.map(counts.opaque, (repeats, offsets))
@@ -114,7 +120,7 @@ def _expand(
 
 
 def expanded_offsets(
-    offsets: Any, repeats: Any, *, total_sequences: int | None = None
+    offsets: ArrayInput, repeats: ArrayInput, *, total_sequences: int | None = None
 ) -> jax.Array:
     """The offsets of `sequence_expand`'s output, in which every copy is a sequence.
 
@@ -146,8 +152,8 @@ def expanded_offsets(
 
 
 def sequence_pad(
-    x: Any, offsets: Any, *, steps: int | None = None, fill_value: ArrayLike = 0
-) -> tuple[Any, jax.Array]:
+    x: PyTree, offsets: ArrayInput, *, steps: int | None = None, fill_value: ArrayLike = 0
+) -> tuple[PyTree, jax.Array]:
     """Packed sequences as a padded batch, ready for a recurrent layer.
 
     Bad concrete offsets raise. Traced ones are clamped to the rows of `x` and kept from falling,
@@ -182,8 +188,8 @@ def sequence_pad(
 
 
 def sequence_unpad(
-    padded: Any, lengths: Any, *, total_rows: int | None = None, fill_value: ArrayLike = 0
-) -> tuple[Any, jax.Array]:
+    padded: PyTree, lengths: ArrayInput, *, total_rows: int | None = None, fill_value: ArrayLike = 0
+) -> tuple[PyTree, jax.Array]:
     """A padded batch as packed sequences: the inverse of `sequence_pad`.
 
     Bad concrete lengths raise. Traced ones are clamped to 0..T, and the output and its offsets are

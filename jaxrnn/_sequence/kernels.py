@@ -11,7 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxrnn._core import checks as _checks
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, call_kernel, count_bytes
@@ -48,7 +50,7 @@ def find_starts(repeats: jax.Array, offsets: jax.Array | None, rows: int, total:
     return running_total(sizes, total)
 
 
-def index_type(rows: int, total: int, least: Any = jnp.int32) -> Any:
+def index_type(rows: int, total: int, least: DTypeLike = jnp.int32) -> np.dtype:
     """A type that counts that many rows."""
     if not any(isinstance(n, int) and n >= 2**31 for n in (rows, total)):
         return jnp.dtype(least)
@@ -82,7 +84,7 @@ class _Linear(Operation[Settings]):
     linear = True
     target: str
 
-    def _flat(self, settings: Settings, run: Callable[..., Any], *operands: Any) -> Arrays:
+    def _flat(self, settings: Settings, run: Callable[..., jax.Array], *operands: Any) -> Arrays:
         """`run` on an array [groups, planes, rows, width] and counts [groups, n]."""
         array, *counts = operands
         counts = [
@@ -91,16 +93,18 @@ class _Linear(Operation[Settings]):
         value = run(array.reshape(self._flat_shape(settings, array)), *counts)
         return [value.reshape(self._result(settings, array).shape)]
 
-    def _flat_shape(self, settings: Settings, array: Any) -> tuple[int, ...]:
+    def _flat_shape(self, settings: Settings, array: jax.Array) -> tuple[int, ...]:
         shape, first, axis = array.shape, settings.group_axes, settings.axis
         parts = shape[:first], shape[first:axis], shape[axis : axis + 1], shape[axis + 1 :]
         return tuple(map(math.prod, parts))
 
-    def _result(self, settings: Settings, array: Any) -> jax.ShapeDtypeStruct:
+    def _result(self, settings: Settings, array: jax.Array) -> jax.ShapeDtypeStruct:
         shape = (*array.shape[: settings.axis], settings.rows, *array.shape[settings.axis + 1 :])
         return jax.ShapeDtypeStruct(shape, array.dtype)
 
-    def _workspace(self, settings: Settings, platform: str, array: Any, repeats: Any) -> Shapes:
+    def _workspace(
+        self, settings: Settings, platform: str, array: jax.Array, repeats: jax.Array
+    ) -> Shapes:
         groups, planes, rows, width = self._flat_shape(settings, array)
         scratch = 8 * _SCAN_WORDS
         if self is sum_copies:
@@ -148,7 +152,7 @@ class _Linear(Operation[Settings]):
     def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:
         workspace = self._workspace(settings, platform, *operands[:2])
 
-        def run(array: jax.Array, *counts: Any) -> jax.Array:
+        def run(array: jax.Array, *counts: jax.Array | None) -> jax.Array:
             dtype = array.dtype
             # The FFI does not know every 8-bit float.
             disguise = dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)

@@ -4,21 +4,25 @@ A LoD is a list of levels of offsets, outermost first, and `[]` is none. It is a
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import ArrayInput, CheckedArray, Implementation
 from jaxrnn._sequence import counts
 from jaxrnn._sequence import functions as _sequence
 
-Lod = Sequence[Sequence[int]]
+Lod = Sequence[ArrayInput] | np.ndarray
 
 
 def sequence_expand(
-    x: ArrayLike, x_lod: Lod, y_lod: Lod, ref_level: int = -1, *, implementation: str | None = None
+    x: ArrayInput,
+    x_lod: Lod,
+    y_lod: Lod,
+    ref_level: int = -1,
+    *,
+    implementation: Implementation = None,
 ) -> tuple[jax.Array, list[list[int]]]:
     """Paddle's `sequence_expand`: sequence s of `x` is repeated as often as y's is long.
 
@@ -60,7 +64,9 @@ def sequence_expand(
     return out, [np.asarray(_sequence.expanded_offsets(offsets, repeats)).tolist()]
 
 
-def sequence_expand_as(x: ArrayLike, y_lod: Lod, *, implementation: str | None = None) -> jax.Array:
+def sequence_expand_as(
+    x: ArrayInput, y_lod: Lod, *, implementation: Implementation = None
+) -> jax.Array:
     """Paddle's `sequence_expand_as`: row s of `x` is repeated as often as y's sequence s is long.
 
     Args:
@@ -81,7 +87,7 @@ def sequence_expand_as(x: ArrayLike, y_lod: Lod, *, implementation: str | None =
     return _sequence.sequence_expand(array, repeats, implementation=implementation)
 
 
-def _read_x(name: str, x: Any) -> Any:
+def _read_x(name: str, x: ArrayInput) -> CheckedArray:
     x = _checks.array(name, "x", x)
     if x.ndim < 2:
         raise ValueError(
@@ -91,7 +97,7 @@ def _read_x(name: str, x: Any) -> Any:
     return x
 
 
-def _read_lod(name: str, argument: str, lod: Any, rows: int | None = None) -> list[np.ndarray]:
+def _read_lod(name: str, argument: str, lod: Lod, rows: int | None = None) -> list[np.ndarray]:
     listed = isinstance(lod, list | tuple) or getattr(lod, "ndim", 0) == 2
     if not listed or any(np.isscalar(level) for level in lod):
         raise TypeError(

@@ -6,22 +6,23 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import PyTree
 from jaxrnn._sequence import counts
 
 
-def _is_key(dtype: Any) -> bool:
+def _is_key(dtype: np.dtype) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     """Whether this is a nested list of scalars, going by its first."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
@@ -31,8 +32,8 @@ def _is_numbers(value: Any) -> bool:
 
 
 def read_tree(
-    name: str, argument: str, value: Any, form: str, least: int
-) -> tuple[dict[str, jax.Array], Any]:
+    name: str, argument: str, value: PyTree, form: str, least: int
+) -> tuple[dict[str, jax.Array], jax.tree_util.PyTreeDef]:
     """Each array of a tree, by the name that errors give it, and the tree's structure."""
     leaves, structure = jax.tree.flatten_with_path(value, is_leaf=_is_numbers)
     if not leaves or hasattr(value, "__jax_array__"):
@@ -46,7 +47,7 @@ def read_tree(
     return arrays, structure
 
 
-def leading_shape(name: str, arrays: dict[str, jax.Array], axes: int) -> tuple[Any, ...]:
+def leading_shape(name: str, arrays: dict[str, jax.Array], axes: int) -> tuple[int, ...]:
     """The first axes, which all the arrays must share."""
     (first, like), *others = arrays.items()
     for path, array in others:
@@ -58,7 +59,7 @@ def leading_shape(name: str, arrays: dict[str, jax.Array], axes: int) -> tuple[A
     return like.shape[:axes]
 
 
-def read_fill(name: str, value: Any, dtype: Any) -> jax.Array | None:
+def read_fill(name: str, value: ArrayLike, dtype: np.dtype) -> jax.Array | None:
     """A scalar for that dtype, or None for bits that are all zero."""
     if isinstance(value, numbers.Integral) and value == 0:
         return None
@@ -98,7 +99,7 @@ def on_data(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Arr
 
 
 def take(
-    name: str, x: jax.Array, indices: tuple[jax.Array, ...], valid: jax.Array, fill_value: Any
+    name: str, x: jax.Array, indices: tuple[jax.Array, ...], valid: jax.Array, fill_value: ArrayLike
 ) -> jax.Array:
     """`x[indices]` where `valid`, and `fill_value` elsewhere."""
     fill = read_fill(name, fill_value, x.dtype)

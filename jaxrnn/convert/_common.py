@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,10 @@ import numpy as np
 import jaxrnn
 from jaxrnn._bound import JAX_FUNCTIONS, Formula, PerDirection, Undecided
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import LayerFunction
 from jaxrnn._flax.cells import activation_name
+
+_Array = TypeVar("_Array", jax.Array, np.ndarray)
 
 
 def warn(message: str) -> None:
@@ -25,7 +28,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def reorder_gates(array: Any, theirs: str, ours: str) -> Any:
+def reorder_gates(array: _Array, theirs: str, ours: str) -> _Array:
     """Permutes the gate blocks of the last axis; an order is one letter per gate."""
     blocks = np.arange(array.shape[-1]).reshape(len(theirs), -1)
     return array[..., blocks[[theirs.index(gate) for gate in ours]].ravel()]
@@ -50,7 +53,7 @@ def by_value(function: Any) -> Any:
 
 
 def activation_options(
-    function: Callable[..., Any], directions: Sequence[tuple[Any, Any]]
+    function: LayerFunction, directions: Sequence[tuple[object, object]]
 ) -> dict[str, Any]:
     """From each direction's activation and gate activation, the options that need binding."""
     activations, gates = map(list, zip(*directions, strict=True))
@@ -62,13 +65,13 @@ def activation_options(
     return {name: value for name, value in options.items() if value != defaults[name]}
 
 
-def _either(values: list[Any]) -> Any:
+def _either(values: list[object]) -> object:
     return values[0] if values[0] == values[-1] else PerDirection(*values)
 
 
 def build_layer(
     what: str,
-    function: Callable[..., Any],
+    function: LayerFunction,
     layers: Sequence[Sequence[jaxrnn.Weights]],
     open_state: Undecided | None = None,
     **options: Any,

@@ -5,22 +5,30 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 import jaxrnn
 from jaxrnn._core.checks import describe
+from jaxrnn._core.types import PyTree
 from jaxrnn._flax import stack as _flax_stack
 from jaxrnn._layers import arguments as _arguments
 from jaxrnn._layers import halves as _halves
 from jaxrnn._layers import holders as _holders
+from jaxrnn._layers.params import Params, ParamsLike
 from jaxrnn.convert import _flax_cells
 from jaxrnn.convert._common import build_layer, by_value
 
+if TYPE_CHECKING:
+    import flax.linen
+    import flax.nnx
 
-def from_flax(module: Any, variables: Any = None) -> jaxrnn.Layer:
+
+def from_flax(
+    module: flax.nnx.Module | flax.linen.Module, variables: Mapping[str, PyTree] | None = None
+) -> jaxrnn.Layer:
     """Converts Flax's LSTM, GRU or simple cell, an `RNN` or `Bidirectional` of one, or our stack.
 
     The `Layer` runs whole sequences, keeps the module's `time_major`, and returns every step and
@@ -46,7 +54,10 @@ def from_flax(module: Any, variables: Any = None) -> jaxrnn.Layer:
     else:
         raise TypeError(f"from_flax: needs an NNX or Linen module, but got {describe(module)}.")
     if type(module) in (api.ours.LSTM, api.ours.GRU, api.ours.SimpleRNN):
-        function, (params, options) = module._kind.apply, _read_stack(what, module, api.flax is nnx)
+        function, (params, options) = (
+            module._functions[1],
+            _read_stack(what, module, api.flax is nnx),
+        )
     else:
         function, params, options = _flax_cells.read(what, api, module)
     for name, parameter in inspect.signature(function).parameters.items():
@@ -56,7 +67,7 @@ def from_flax(module: Any, variables: Any = None) -> jaxrnn.Layer:
     return build_layer(what, function, params, **options)
 
 
-def _bind(what: str, module: Any, variables: Any) -> Any:
+def _bind(what: str, module: Any, variables: Mapping[str, PyTree] | None) -> Any:
     if variables is None and module.scope is not None:
         return module
     if not isinstance(variables, Mapping):
@@ -72,19 +83,17 @@ def _bind(what: str, module: Any, variables: Any) -> Any:
     return bound
 
 
-def _read_stack(what: str, module: Any, is_nnx: bool) -> tuple[Any, dict[str, Any]]:
+def _read_stack(what: str, module: Any, is_nnx: bool) -> tuple[Params, dict[str, Any]]:
     source = module if is_nnx else module.variables
     params = _arguments.read_params(what, _holders.read(what, source)[0]).params
     if not is_nnx:
-        inputs = params[0][0].input.shape[0]
-        slots = _flax_stack.slots(module._kind, module, inputs, *[_flax_stack.zeros] * 3)
-        found, needed = (
-            jax.tree.map(lambda a: a.shape, tree, is_leaf=lambda a: hasattr(a, "shape"))
-            for tree in (_tree(params), slots)
-        )
+        sizes = params[0][0].input.shape[0], module.hidden_features, module.num_layers
+        slots = _flax_stack.slots(module, sizes, *[_flax_stack.zeros] * 3)
+        needed = jax.tree.map(lambda s: s.shape, slots, is_leaf=lambda s: hasattr(s, "shape"))
+        found = _flax_stack.as_tree(params, lambda _, array: array.shape)
         if found != needed:
             raise ValueError(f"{what} needs parameters of the shapes {needed}, but got {found}.")
-    options = _flax_stack.call_options(module._kind, module)
+    options = _flax_stack.call_options(module)
     for name in {"activation", "gate_activation"} & set(options):
         options[name] = by_value(options[name])
     # In Linen, None leaves it to the call.
@@ -93,7 +102,7 @@ def _read_stack(what: str, module: Any, is_nnx: bool) -> tuple[Any, dict[str, An
     return params, options
 
 
-def to_flax(layer_or_params: Any) -> dict[str, Any]:
+def to_flax(layer_or_params: jaxrnn.Layer | ParamsLike) -> dict[str, PyTree]:
     """The parameter tree of our stacks, `layer_{l}/{forward,backward}/{field}`.
 
     It is ready for `nnx.update(stack, tree)` and for `stack.apply({"params": tree}, x)`. An LSTM's
@@ -126,14 +135,5 @@ def to_flax(layer_or_params: Any) -> dict[str, Any]:
             w = w._replace(peephole=jnp.zeros((3, stack.hidden), w.input.dtype))
         return jax.tree.map(jnp.array, w)
 
-    return _tree([map(stored, directions) for directions in stack.params])
-
-
-def _tree(params: Any) -> dict[str, Any]:
-    return {
-        f"layer_{index}": {
-            direction: {field: a for field, a in weights._asdict().items() if a is not None}
-            for direction, weights in zip(_holders.DIRECTIONS, layer, strict=False)
-        }
-        for index, layer in enumerate(params)
-    }
+    params = tuple(tuple(map(stored, directions)) for directions in stack.params)
+    return _flax_stack.as_tree(params, lambda _, array: array)

@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._bound import Join
+from jaxrnn._core.types import LayerFunction
 from jaxrnn._flax import cells as _cells
 from jaxrnn._step.lowering import Simplifier
 from jaxrnn._step.step import UnsupportedStep
@@ -30,7 +31,7 @@ class Api(NamedTuple):
 
 
 class _Direction(NamedTuple):
-    function: Callable[..., Any]
+    function: LayerFunction
     options: dict[str, Any]
     weights: jaxrnn.Weights
     activations: tuple[Any, Any]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +13,11 @@ import numpy as np
 import jaxrnn
 from jaxrnn._bound import JAX_FUNCTIONS, Formula, Join, Undecided
 from jaxrnn._core import checks as _checks
+from jaxrnn._core.types import LayerFunction
 from jaxrnn.convert._common import activation_options, build_layer, check_float, reorder_gates
 
 _LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN")
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, LayerFunction] = {
     "LSTMCell": jaxrnn.lstm,
     "GRUCell": jaxrnn.gru,
     "SimpleRNNCell": jaxrnn.rnn,
@@ -50,7 +50,7 @@ _HARMLESS = re.compile(
 
 
 class _Direction(NamedTuple):
-    function: Callable[..., Any]
+    function: LayerFunction
     options: dict[str, Any]
     weights: jaxrnn.Weights
     activations: tuple[Formula, Formula | None]

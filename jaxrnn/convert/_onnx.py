@@ -13,6 +13,10 @@ from jaxrnn.convert._common import build_layer, check_float, reorder_gates, warn
 from jaxrnn.convert._onnx_operators import OPERATORS, Operator
 
 if TYPE_CHECKING:
+    import os
+
+    import onnx
+
     from jaxrnn.convert._onnx_graph import Node
     from jaxrnn.convert._onnx_inputs import Inputs
 
@@ -23,7 +27,7 @@ _ATTRIBUTES = (
 )
 
 
-def from_onnx(model_or_path: Any) -> list[jaxrnn.Layer]:
+def from_onnx(model_or_path: onnx.ModelProto | str | os.PathLike[str]) -> list[jaxrnn.Layer]:
     """Converts each LSTM, GRU and RNN node of a model, in graph order.
 
     That includes nodes within `If`, `Loop`, `Scan` and the model's functions, and

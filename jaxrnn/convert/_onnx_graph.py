@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 _SMALL = 64
 
 
-def load(model_or_path: Any) -> onnx.ModelProto:
+def load(model_or_path: onnx.ModelProto | str | os.PathLike[str]) -> onnx.ModelProto:
     """The model, with the calls of its own functions inlined."""
     model = model_or_path
     if isinstance(model, str | os.PathLike):

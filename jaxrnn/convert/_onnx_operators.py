@@ -5,14 +5,14 @@ Where onnxruntime differs from the specification, this follows onnxruntime.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jaxrnn
+from jaxrnn._core.types import LayerFunction
 
 
 class Operator(NamedTuple):
-    function: Callable[..., Any]
+    function: LayerFunction
     their_gates: str
     our_gates: str
     activations: tuple[str, ...]  # of one direction, by default

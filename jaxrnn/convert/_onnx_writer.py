@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import helper
 
 from jaxrnn._bound import Join
 
 # Old enough for any onnxruntime that is in use.
 _OPSET, _IR_VERSION = 17, 8
-_REDUCTIONS = {Join("product"): "ReduceProd", Join("mean"): "ReduceMean"}
+_REDUCTIONS: dict[str | Join, str] = {Join("product"): "ReduceProd", Join("mean"): "ReduceMean"}
 
 
 class Stack(NamedTuple):
@@ -20,8 +21,8 @@ class Stack(NamedTuple):
     op_type: str
     attributes: dict[str, Any]
     layers: list[dict[str, np.ndarray]]  # W, R and perhaps B and P
-    merge: Any
-    lengths: Any  # the default, or None
+    merge: str | Join
+    lengths: tuple[int, ...] | None  # the default, or None
     states: list[np.ndarray]  # the default h and perhaps c, [L*D, 1 or B, H]
     required: list[str]  # "lengths" and "state", if they are to have no default
     time_major: bool  # of the model's x and y
@@ -31,7 +32,9 @@ class _Graph:
     def __init__(self) -> None:
         self.proto = onnx.GraphProto()
 
-    def __call__(self, op_type: str, *inputs: Any, result: str = "", **attributes: Any) -> str:
+    def __call__(
+        self, op_type: str, *inputs: ArrayLike, result: str = "", **attributes: Any
+    ) -> str:
         """Adds a node and returns its result's name. An input that is no name is a constant."""
         result = result or f"{op_type}_{len(self.proto.node)}"
         names = [
@@ -41,16 +44,16 @@ class _Graph:
         self.proto.node.append(helper.make_node(op_type, names, [result], **attributes))
         return result
 
-    def constant(self, name: str, value: Any) -> str:
+    def constant(self, name: str, value: ArrayLike) -> str:
         self.proto.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
         return name
 
-    def input(self, name: str, shape: list[Any], default: np.ndarray | None = None) -> str:
+    def input(self, name: str, shape: list[int | str], default: np.ndarray | None = None) -> str:
         self.proto.input.append(_declare(name, shape))
         return name if default is None else self.constant(name, default)
 
 
-def _declare(name: str, shape: list[Any]) -> onnx.ValueInfoProto:
+def _declare(name: str, shape: list[int | str]) -> onnx.ValueInfoProto:
     kind = onnx.TensorProto.INT32 if name == "lengths" else onnx.TensorProto.FLOAT
     return helper.make_tensor_value_info(name, kind, shape)
 
@@ -111,7 +114,7 @@ def model(stack: Stack) -> onnx.ModelProto:
     )
 
 
-def _merge(g: _Graph, y: str, directions: int, hidden: int, merge: Any) -> str:
+def _merge(g: _Graph, y: str, directions: int, hidden: int, merge: str | Join) -> str:
     """[T, D, B, H] -> [T, B, D*H or H]"""
     if directions == 1:
         return g("Squeeze", y, [1])

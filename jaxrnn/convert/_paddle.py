@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,9 @@ import jaxrnn
 from jaxrnn.convert import _state_dict
 
 
-def from_paddle(state_dict: Mapping[str, Any], prefix: str = "", **options: Any) -> jaxrnn.Layer:
+def from_paddle(
+    state_dict: Mapping[str, object], prefix: str = "", **options: Unpack[_state_dict.Options]
+) -> jaxrnn.Layer:
     """Converts a Paddle LSTM, GRU or SimpleRNN, one of their cells, or a wrapped cell.
 
     Args:
@@ -22,7 +24,7 @@ def from_paddle(state_dict: Mapping[str, Any], prefix: str = "", **options: Any)
         **options: Bound to the `Layer`. A state dict does not record a SimpleRNN's
             activation, so pass `activation="relu"` if it had that.
     """
-    return _state_dict.read_layer(_FORMAT, state_dict, prefix, options)
+    return _state_dict.read_layer(_FORMAT, state_dict, prefix, dict(options))
 
 
 def _to_numpy(value: Any) -> np.ndarray:

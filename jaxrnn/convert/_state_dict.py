@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jaxrnn
+from jaxrnn._core.types import ArrayInput
 from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers.layer import LayerOptions
 from jaxrnn.convert._common import build_layer, check_float
 
 # Stored name -> field of `Weights`. Matrices are stored transposed.
@@ -32,6 +34,13 @@ _ALTERED = re.compile(r"(raw_)?(weight|bias)_[^.]*$|parametrizations\.|_all_weig
 _Keys = dict[tuple[int, bool], dict[str, str]]
 
 
+class Options(LayerOptions, total=False):
+    """All the keyword arguments of `Layer`."""
+
+    state: ArrayInput | None
+    name: str | None
+
+
 class Format(NamedTuple):
     """How one framework names and stores its weights."""
 
@@ -45,7 +54,9 @@ class Format(NamedTuple):
     how_to_restore: str
 
 
-def read_layer(form: Format, state_dict: Any, prefix: str, options: dict[str, Any]) -> jaxrnn.Layer:
+def read_layer(
+    form: Format, state_dict: object, prefix: str, options: dict[str, Any]
+) -> jaxrnn.Layer:
     """The layer whose keys start with `prefix`."""
     if not isinstance(state_dict, Mapping):
         is_path = isinstance(state_dict, str | os.PathLike)
@@ -81,7 +92,7 @@ def read_layer(form: Format, state_dict: Any, prefix: str, options: dict[str, An
     return build_layer(form.caller, function, layers, **options)
 
 
-def _find(form: Format, state_dict: Mapping[Any, Any], prefix: str) -> _Keys:
+def _find(form: Format, state_dict: Mapping[str, object], prefix: str) -> _Keys:
     if not isinstance(prefix, str):
         raise TypeError(f"{form.caller}: prefix must be a string, but got {prefix!r}.")
     wanted = prefix if prefix.endswith(".") or not prefix else prefix + "."
@@ -117,7 +128,7 @@ def _prefixes(form: Format, keys: list[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _hint(form: Format, state_dict: Mapping[Any, Any], known: list[str]) -> str:
+def _hint(form: Format, state_dict: Mapping[str, object], known: list[str]) -> str:
     if known:
         return f"The prefixes that exist are {', '.join(map(repr, known))}."
     for name, inner in state_dict.items():
@@ -135,7 +146,9 @@ def _refuse_altered(form: Format, tails: dict[str, str]) -> None:
             )
 
 
-def _refuse_raw_above(form: Format, state_dict: Mapping[Any, Any], start: str, keys: _Keys) -> None:
+def _refuse_raw_above(
+    form: Format, state_dict: Mapping[str, object], start: str, keys: _Keys
+) -> None:
     """Weight drop keeps the true weight in a wrapper, and a dropped copy in the layer."""
     above = re.sub(r"[^.]+\.$", "", start)
     for key in (key for fields in keys.values() for key in fields.values()):

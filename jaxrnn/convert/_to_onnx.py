@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import jaxrnn
 from jaxrnn._bound import Undecided
 from jaxrnn._core import checks as _checks
 from jaxrnn._core import extras as _extras
 from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers.params import Params
 from jaxrnn.convert import _onnx_activations
 from jaxrnn.convert._common import reorder_gates
 from jaxrnn.convert._onnx_operators import OPERATORS, Operator
+
+if TYPE_CHECKING:
+    import onnx
 
 _EXPRESSED = (
     *("activation", "gate_activation", "reset_after"),
@@ -25,7 +31,7 @@ _EXPRESSED = (
 _IGNORED = ("chunk_size", "dropout", "implementation", "key", "precision")
 
 
-def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> Any:
+def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> onnx.ModelProto:
     """An `onnx.ModelProto` that computes the layer at inference, with one standard node per layer.
 
     The model is in float32, with free B and T. Its inputs are `x`, `lengths` (int32),
@@ -100,7 +106,9 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> Any:
     )
 
 
-def _states(layer: jaxrnn.Layer, stack: _arguments.Stack, bound: Any) -> list[np.ndarray]:
+def _states(
+    layer: jaxrnn.Layer, stack: _arguments.Stack, bound: tuple[int, ...] | None
+) -> list[np.ndarray]:
     """The default h and c, `[L*D, 1 or B, H]`, once a trial call has checked the whole layer."""
     state = jaxrnn.zero_state(stack.params, 1) if layer.state is None else layer.state
     parts = [np.asarray(part, np.float32) for part in jax.tree.leaves(state)]
@@ -109,15 +117,16 @@ def _states(layer: jaxrnn.Layer, stack: _arguments.Stack, bound: Any) -> list[np
     rows = max([*(part.shape[1] for part in parts if part.ndim == 3), len(lengths), 1])
     shape = (rows, int(lengths.max(initial=1)), stack.params[0][0].input.shape[0])
     given = parts if stack.layer == "lstm" else parts[0] if len(parts) == 1 else state
-    trial = {"dropout": 0.0, "time_major": False, "implementation": "xla", "lengths": bound}
+    trial = functools.partial(layer, dropout=0, time_major=False, implementation="xla")
+    x = jax.ShapeDtypeStruct(shape, np.float32)
     try:
-        jax.eval_shape(lambda x: layer(x, given, **trial), jax.ShapeDtypeStruct(shape, np.float32))
+        jax.eval_shape(lambda x: trial(x, given, lengths=bound), x)
     except ValueError as error:
         raise ValueError(f"to_onnx: {error}") from None
     return parts
 
 
-def _in_float32(params: Any, dtype: Any) -> Any:
+def _in_float32(params: Params, dtype: DTypeLike | None) -> Any:
     """The values that the layer computes with. onnxruntime's nodes have no other type."""
     types = {a.dtype for a in jax.tree.leaves(params)} if dtype is None else {jnp.dtype(dtype)}
     if np.dtype(np.float64) in map(jax.dtypes.canonicalize_dtype, types):
@@ -131,7 +140,7 @@ def _in_float32(params: Any, dtype: Any) -> Any:
 def _arrays(operator: Operator, layer: tuple[jaxrnn.Weights, ...]) -> dict[str, np.ndarray]:
     """A node's W and R, and its B and P if it needs them."""
 
-    def stacked(field: str, size: Any = layer[0].input.shape[1]) -> np.ndarray:
+    def stacked(field: str, size: int | tuple[int, int] = layer[0].input.shape[1]) -> np.ndarray:
         arrays = [getattr(weights, field) for weights in layer]
         return np.stack([np.zeros(size, np.float32) if a is None else a for a in arrays])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +13,12 @@ import numpy as np
 import jaxrnn
 from jaxrnn._bound import Formula
 from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers.params import ParamsLike
 from jaxrnn.convert import _state_dict, _torch_module, _torch_weights
 from jaxrnn.convert._common import by_value
+
+if TYPE_CHECKING:
+    from torch import nn
 
 # Options that PyTorch's layers have at one value only.
 _FIXED_OPTIONS = {
@@ -25,7 +29,11 @@ _FIXED_OPTIONS = {
 }
 
 
-def from_torch(source: Any, prefix: str = "", **options: Any) -> jaxrnn.Layer:
+def from_torch(
+    source: nn.Module | Mapping[str, object],
+    prefix: str = "",
+    **options: Unpack[_state_dict.Options],
+) -> jaxrnn.Layer:
     """Converts a `torch.nn` LSTM, GRU or RNN, one of their cells, or a state dict.
 
     The `Layer` is batch first. From a module with `batch_first=False`, PyTorch's default, it
@@ -45,17 +53,17 @@ def from_torch(source: Any, prefix: str = "", **options: Any) -> jaxrnn.Layer:
     """
     if not isinstance(prefix, str):
         raise TypeError(f"from_torch: prefix must be a string, but got {prefix!r}.")
-    options.setdefault("name", prefix or None)
+    bound = {"name": prefix or None, **options}
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.nn.Module):
         source, prefix, recorded = _torch_module.read(torch, source, prefix)
-        options = recorded | options
+        bound = recorded | bound
     if isinstance(source, Mapping):
         source = _torch_weights.effective(source)
-    return _state_dict.read_layer(_FORMAT, source, prefix, options)
+    return _state_dict.read_layer(_FORMAT, source, prefix, bound)
 
 
-def to_torch(layer_or_params: Any, *, prefix: str = "") -> dict[str, Any]:
+def to_torch(layer_or_params: jaxrnn.Layer | ParamsLike, *, prefix: str = "") -> dict[str, Any]:
     """The state dict of the `torch.nn` LSTM, GRU or RNN that has these weights.
 
     The values are CPU tensors, ready for `load_state_dict`, or NumPy arrays where

@@ -1,5 +1,6 @@
 """Bad input raises an error that names the function, the argument and what is needed."""
 
+import collections
 import re
 
 import jax
@@ -71,6 +72,7 @@ TYPE_ERRORS = [
     ({"x": None}, "x is None", "an array"),
     ({"x": [zeros(2, 7), zeros(3, 7)]}, "x is a list of length 2", "an array"),
     ({"state": H}, "state is an array of shape (2, 3, 24)", "a pair (h, c)"),
+    ({"state": collections.namedtuple("Carry", "c h")(C, H)}, "state has the fields", "(h, c)"),
     ({"state": (H, None)}, "state.c is None", "an array"),
     ({"state": (H.astype("i4"), C)}, "state.h has dtype int32", "astype"),
     ({"lengths": [1.0, 2.0, 3.0]}, "lengths has dtype float64", "integers"),

@@ -26,5 +26,7 @@ def assert_same_interface(module):
         assert name in today
         placed = [p for p in old if p.startswith("POSITIONAL")]
         assert today[name][: len(placed)] == placed, name
-        assert set(old) <= set(today[name]), name
+        # An NNX stack's **options are spelled out, and `old` already lists each of them.
+        spelled_out = {"VAR_KEYWORD"} if "KEYWORD_ONLY rngs" in old else set()
+        assert set(old) - spelled_out <= set(today[name]), name
         assert all("=" in p or "VAR_" in p for p in set(today[name]) - set(old)), name
