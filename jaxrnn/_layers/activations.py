@@ -2,21 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr
 
-from jaxrnn._core import hijax
+from jaxrnn._bound import Formula
 from jaxrnn._core.checks import describe
+from jaxrnn._core.fingerprint import Fingerprint, NoFingerprint
 from jaxrnn._core.types import ActivationFn
 from jaxrnn._step.derivative import differentiate
 from jaxrnn._step.functions import Elementwise
 from jaxrnn._step.lowering import Simplifier, lower
-from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.step import Step, UnsupportedStep, Value, call, port
 from jaxrnn._step.tracing import traced
 
@@ -66,7 +66,12 @@ def read(name: str, argument: str, function: object) -> Activation:
             "static. Call it from a plain function."
         ) from None
     known = (activation for spelling, activation in _KNOWN if function is spelling)
-    return next(known, None) or _checked(f"{name}: {argument}", argument, function)
+    if activation := next(known, None):
+        return activation
+    subject = f"{name}: {argument}"
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        is_fixed = type(function) is Formula or any(function is f for f in vars(jax.nn).values())
+        return _checked(subject, argument, function, is_fixed or _fingerprint(subject, function))
 
 
 def read_each(
@@ -85,13 +90,22 @@ def read_each(
     return tuple(read(name, f"{argument}[{i}]", f) for i, f in enumerate(value))
 
 
+def _fingerprint(subject: str, function: ActivationFn) -> Hashable:
+    """What the function computes now. It changes with a closure or attribute."""
+    (call_of_function,) = _check_shape(subject, jax.jit(lambda x: function(x)), ()).eqns
+    try:
+        return Fingerprint(call_of_function, may_be_differentiated=True).key
+    except NoFingerprint:
+        return object()
+
+
 @functools.lru_cache(maxsize=256)
-def _checked(subject: str, argument: str, function: ActivationFn) -> Activation:
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        _check_shape(subject, function, ())
-        jaxpr = _check_shape(subject, function, _PROBE.shape)
-        if not all(of_primitive(name) or name == "broadcast_in_dim" for name in _primitives(jaxpr)):
-            _check_values(subject, function)
+def _checked(subject: str, argument: str, function: ActivationFn, _: Hashable) -> Activation:
+    """For each fingerprint, the result has a function of its own, which no cache has seen."""
+    function = functools.partial(function)
+    for shape in ((), _PROBE.shape):
+        _check_shape(subject, function, shape)
+    _check_values(subject, function)
     try:
         _check_program(Activation(function))
     except UnsupportedStep as error:
@@ -114,17 +128,11 @@ def _check_shape(subject: str, function: ActivationFn, shape: tuple[int, ...]) -
     return closed.jaxpr
 
 
-def _primitives(jaxpr: Jaxpr) -> Iterator[str]:
-    for equation in hijax.equations(jaxpr):
-        inner = list(jaxprs_in_params(equation.params))
-        if not inner or equation.primitive.name == "scan":
-            yield equation.primitive.name
-        for body in inner:
-            yield from _primitives(body)
-
-
 def _check_values(subject: str, function: ActivationFn) -> None:
-    """A look-up and a mean may use the same operations, so only a trial tells them apart."""
+    """A look-up and a mean may use the same operations, and `x / x.size` has only elementwise ones.
+
+    So only a trial tells whether a function is elementwise.
+    """
 
     def both(x: Array) -> tuple[Array, Array]:
         return function(x).ravel(), jax.vmap(function)(x.ravel())

@@ -31,13 +31,31 @@ def test_the_usual_functions_give_the_usual_program(layer, options, default):
     assert texts[0] == texts[1]
 
 
-def test_a_function_is_traced_for_its_first_call_alone():
-    traces = []
-    problem = make_problem("rnn", activation=lambda x: traces.append(x) or x / 2)
+def test_a_function_is_compiled_for_its_first_call_alone(caplog):
+    problem = make_problem("rnn", activation=lambda x: jax.nn.relu6(x) / 2)
     problem.function()(*problem.arguments)
-    traces.clear()
-    problem.function()(*problem.arguments)
-    assert not traces
+    with jax.log_compiles():
+        problem.function()(*problem.arguments)
+    assert "Compiling" not in caplog.text
+
+
+def test_a_function_is_run_as_it_is_now(implementation):
+    """Its value reads one changing number, and only its derivative reads the other."""
+    numbers = {}
+
+    @jax.custom_vjp
+    def scaled(x):
+        return numbers["value"] * x
+
+    scaled.defvjp(lambda x: (scaled(x), None), lambda _, dy: (numbers["derivative"] * dy,))
+    one = jaxrnn.Weights(np.ones((1, 1), "f4"), np.zeros((1, 1), "f4"))
+
+    def output(x):
+        return jaxrnn.rnn(one, x, activation=scaled, implementation=implementation)[0].sum()
+
+    for value, derivative in [(2, 3), (4, 3), (4, 5), (2, 3)]:
+        numbers.update(value=value, derivative=derivative)
+        assert jax.value_and_grad(output)(np.ones((1, 1), "f4")) == (value, derivative)
 
 
 def test_a_function_that_no_kernel_runs_says_why():
@@ -68,6 +86,7 @@ def test_a_look_up_is_elementwise():
         (np.tanh, TypeError, "fails on a traced array"),
         (jax.nn.softmax, TypeError, "fails on a traced array"),
         (lambda x: x - x.mean(), ValueError, "gives a number another result in an array"),
+        (lambda x: x / x.size, ValueError, "gives a number another result in an array"),
         (lambda x: x * np.ones(24), ValueError, r"turns floats of shape \(\) into"),
         (jax.tree_util.Partial(jax.nn.elu, alpha=jnp.ones(())), TypeError, "holds .* arrays"),
     ],

@@ -119,16 +119,28 @@ def test_lengths_of_any_integer_type(form):
         (None, "highest", True),
         (None, "float32", True),
         (None, "tensorfloat32", False),
+        (None, "TF32_TF32_F32", False),
+        (None, "F32_F32_F32", True),
         ("default", "highest", False),
     ],
     ids=str,
 )
 def test_precision_reaches_the_kernels(precision, default, exact):
-    problem = make_problem(precision=precision)
+    """By one rule for a layer and for a fused loop."""
+
+    def loop(r, x):
+        def step(h, x):
+            return jnp.tanh(jnp.dot(h, r, precision=precision) + x), None
+
+        return jaxrnn.scan(step, x[0], x, implementation="native")[0].sum()
+
+    problem, ones = make_problem(precision=precision), np.ones((8, 8, 8), "f4")
     with jax.default_matmul_precision(default):
-        lowered = jax.jit(problem.with_gradients()).lower(*problem.arguments, problem.cotangents)
-    # The problem's second field says so.
-    assert re.findall(r"problem = dense<\[\d, (\d)", lowered.as_text()) == [str(int(exact))] * 2
+        layer = jax.jit(problem.with_gradients()).trace(*problem.arguments, problem.cotangents)
+        fused = jax.jit(jax.grad(loop)).trace(ones[0], ones)
+    for traced in (layer, fused):  # The problem's second field says so.
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert re.findall(r"problem = dense<\[\d, (\d)", text) == [str(int(exact))] * 2
 
 
 def test_dropout_masks_between_layers_alike_on_every_implementation(implementation):
