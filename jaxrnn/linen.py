@@ -79,10 +79,10 @@ class _Parameters(nn.Module):
 
 
 class LSTM(_Stack, _stack.LSTMOptions):
-    """LSTM layers: `y, (h, c) = module(x, state, lengths=, mask=, resets=, reset_state=)`.
+    """A stack of LSTM layers: `y, (h, c) = module(x)`.
 
-    `LSTM(hidden_features, num_layers=1, ...)` has the options and the parameter tree
-    of `jaxrnn.nnx.LSTM`. The input width is read from x.
+    `LSTM(hidden_features, num_layers=1, ...)` has the options and the parameter tree of
+    `jaxrnn.nnx.LSTM`. The input width is read from x.
     """
 
     _: dataclasses.KW_ONLY  # for the `parent` and `name` that Linen adds

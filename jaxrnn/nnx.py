@@ -65,7 +65,7 @@ class _Stack(_stack.Options, nnx.Module):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> tuple[jax.Array, PyTree]:
-        """Returns `(y, state)`. `deterministic` and `rngs` override the module's."""
+        """Returns `(y, state)` like `lstm`. `deterministic` and `rngs` override the module's."""
         key = None
         if self.dropout and not _unroll.setting(self, "deterministic", deterministic):
             stream = vars(self)["rngs"] if rngs is None else rngs
@@ -97,13 +97,11 @@ class _Stack(_stack.Options, nnx.Module):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class LSTM(_Stack, _stack.LSTMOptions):
-    """LSTM layers: `y, (h, c) = module(x, state, lengths=, mask=, resets=, reset_state=)`.
+    """A stack of LSTM layers: `y, (h, c) = module(x)`.
 
-    It takes the options of `jaxrnn.init_lstm` (`bidirectional`, `merge`, `bias`), the static
-    ones of `jaxrnn.lstm` (`time_major`, `dropout`, `chunk_size` and so on),
-    and Flax's `param_dtype`, `kernel_init`, `recurrent_kernel_init`,
-    `bias_init`, `deterministic` and `rng_collection`. Parameters are stored as
-    `layer_{l}/{forward,backward}/{field}`, with the fields of `jaxrnn.Weights`.
+    Most options are those of `jaxrnn.init_lstm` and `jaxrnn.lstm`. `param_dtype`, the three
+    initialisers, `deterministic` and `rng_collection` mean what they do in Flax. Parameters are
+    stored as `layer_{l}/{forward,backward}/{field}`, with the fields of `jaxrnn.Weights`.
     """
 
 

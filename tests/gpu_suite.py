@@ -15,7 +15,6 @@ ELSEWHERE = {
     "dense/test_cpu_": (),
     "dense/test_plan.py": (),
     "layers/test_errors.py": (),
-    "programs/": (),
     "replay/": (),
     "step/": (),
     "runtime/test_gpu_host.py": (),

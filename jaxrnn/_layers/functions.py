@@ -110,8 +110,6 @@ def lstm(
 ) -> tuple[Array, LSTMState]:
     """A stack of L LSTM layers with D directions each, over T steps of B rows.
 
-    ::
-
         i, f, g, o = x·input + h·recurrent + bias + recurrent_bias
         c' = clip(σ(f + peephole[1]·c)·c + σ(i + peephole[0]·c)·tanh(g))
         h' = (σ(o + peephole[2]·c')·tanh(c'))·projection
@@ -199,8 +197,6 @@ def gru(
 ) -> tuple[Array, Array]:
     """A stack of GRU layers. `state` is h alone, `[L*D, B, H]`; `lstm` describes the rest.
 
-    ::
-
         r, z = σ(x·input + bias + h·recurrent + recurrent_bias)
         n = tanh(x·input + bias + r·(h·recurrent + recurrent_bias))     if reset_after
         n = tanh(x·input + bias + (r·h)·recurrent + recurrent_bias)     otherwise
@@ -249,8 +245,6 @@ def rnn(
     implementation: Implementation = None,
 ) -> tuple[Array, Array]:
     """A stack of Elman layers. `state` is h alone, `[L*D, B, H]`; `lstm` describes the rest.
-
-    ::
 
         h' = activation(x·input + bias + h·recurrent + recurrent_bias)
 
