@@ -13,32 +13,23 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, nn
 
+# The functions of `jax.nn` that are formulas under their own names, and take no parameter.
+_PLAIN = (
+    *("hard_silu", "hard_tanh", "log_sigmoid", "mish", "relu", "relu6", "selu", "silu"),
+    *("soft_sign", "softplus", "sparse_plus"),
+)
 # Each takes x and then the `parameters` of its `Formula`.
 _FORMULAS: dict[str, Callable[..., Array]] = {
+    **{name: getattr(nn, name) for name in (*_PLAIN, "celu", "elu", "leaky_relu", "squareplus")},
     "affine": lambda x, slope, offset: slope * x + offset,
-    "celu": nn.celu,
-    "elu": nn.elu,
     "exp": jnp.exp,
     "gelu": lambda x: nn.gelu(x, approximate=False),
     "gelu_tanh": nn.gelu,
     "hard_shrink": lambda x, edge: jnp.where(jnp.abs(x) > edge, x, 0),
     "hard_sigmoid": lambda x, slope, offset: jnp.clip(slope * x + offset, 0, 1),
-    "hard_silu": nn.hard_silu,
-    "hard_tanh": nn.hard_tanh,
-    "leaky_relu": nn.leaky_relu,
-    "log_sigmoid": nn.log_sigmoid,
-    "mish": nn.mish,
-    "relu": nn.relu,
-    "relu6": nn.relu6,
     "scaled_tanh": lambda x, outer, inner: outer * jnp.tanh(inner * x),
-    "selu": nn.selu,
     "sigmoid": nn.sigmoid,
-    "silu": nn.silu,
     "soft_shrink": lambda x, edge: x - jnp.clip(x, -edge, edge),
-    "soft_sign": nn.soft_sign,
-    "softplus": nn.softplus,
-    "sparse_plus": nn.sparse_plus,
-    "squareplus": nn.squareplus,
     "tanh": jnp.tanh,
     "tanh_shrink": lambda x: x - jnp.tanh(x),
     "thresholded_relu": lambda x, edge: jnp.where(x > edge, x, 0),
@@ -96,13 +87,7 @@ class Undecided:
 
 # The functions of `jax.nn` that have a formula.
 JAX_FUNCTIONS = {
-    **{
-        name: Formula(name)
-        for name in (
-            *("sigmoid", "tanh", "relu", "relu6", "selu", "silu", "hard_silu", "hard_tanh", "mish"),
-            *("log_sigmoid", "soft_sign", "softplus", "sparse_plus"),
-        )
-    },
+    **{name: Formula(name) for name in ("sigmoid", "tanh", *_PLAIN)},
     "celu": Formula("celu", (1.0,)),
     "elu": Formula("elu", (1.0,)),
     "gelu": Formula("gelu_tanh"),

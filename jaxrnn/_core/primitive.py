@@ -55,7 +55,7 @@ def call_kernel(
     results: Shapes,
     *,
     aliases: dict[int, int] | None = None,
-    **attributes: Any,
+    **attributes: object,
 ) -> list[Any]:
     """An FFI call. An absent operand or result (None) crosses it as an array of shape [0]."""
     nothing = jax.ShapeDtypeStruct((0,), jnp.uint8)
@@ -66,7 +66,7 @@ def call_kernel(
     return [None if r is None else v for r, v in zip(results, values, strict=True)]
 
 
-def _present(values: Iterable[Any], among: Iterable[Any] | None = None) -> list[Any]:
+def _present(values: Iterable[object], among: Iterable[object] | None = None) -> list[Any]:
     """The values that are not None, or whose partner in `among` is not."""
     values = list(values)
     return [
@@ -74,7 +74,7 @@ def _present(values: Iterable[Any], among: Iterable[Any] | None = None) -> list[
     ]
 
 
-def _spread(values: Iterable[Any], among: Iterable[Any]) -> list[Any]:
+def _spread(values: Iterable[object], among: Iterable[object]) -> list[Any]:
     """Undoes `_present`."""
     remaining = iter(values)
     return [None if p is None else next(remaining) for p in among]
@@ -88,13 +88,13 @@ class _Call:
     settings: Any
     slots: tuple[bool | None, ...] = dataclasses.field(repr=False)  # None: an absent operand
 
-    def operands(self, flat: Iterable[Any]) -> list[Any]:
+    def operands(self, flat: Iterable[object]) -> list[Any]:
         return _spread(flat, self.slots)
 
-    def results(self, flat: Iterable[Any]) -> Shapes:
+    def results(self, flat: Iterable[object]) -> Shapes:
         return self.operation.results(self.settings, *self.operands(flat))
 
-    def axes(self, flat: Iterable[Any]) -> tuple[list[Axes], list[Axes]]:
+    def axes(self, flat: Iterable[object]) -> tuple[list[Axes], list[Axes]]:
         of_operands, of_results = self.operation.axes(self.settings)
         return _present(of_operands, self.slots), _present(of_results, self.results(flat))
 
@@ -243,11 +243,11 @@ class Operation(abc.ABC, Generic[S]):
             source=self.source(call.settings),
         )
 
-    def _evaluate(self, *flat: Any, **params: Any) -> Any:
+    def _evaluate(self, *flat: Any, **params: object) -> Any:
         with jax.disable_jit(False):  # or `jit` would come straight back here
             return self._jitted(*flat, **params)
 
-    def _abstract_eval(self, *flat: Any, call: _Call, marker: Any) -> list[Any]:
+    def _abstract_eval(self, *flat: Any, call: _Call, marker: object) -> list[Any]:
         operand_axes, result_axes = call.axes(flat)
         shardings = [a.sharding for a in flat]
         mesh, split = _sharding.mesh_of(shardings), _sharding.split_of(shardings, operand_axes)
@@ -263,7 +263,12 @@ class Operation(abc.ABC, Generic[S]):
 
     @_sharding.mixing_freely
     def _lower(
-        self, platform: str | None, context: Any, *values: Any, call: _Call, **_: Any
+        self,
+        platform: str | None,
+        context: Any,
+        *values: object,
+        call: _Call,
+        **_: object,
     ) -> Any:
         name = platform or "/".join(context.platforms or context.module_context.platforms)
         if call.settings.implementation is None:
@@ -297,7 +302,7 @@ class Operation(abc.ABC, Generic[S]):
         return results
 
     @_sharding.mixing_freely
-    def _batch(self, axis: Any, flat: Arrays, dims: Arrays, *, call: _Call, marker: Any) -> Any:
+    def _batch(self, axis: Any, flat: Arrays, dims: Arrays, *, call: _Call, marker: object) -> Any:
         if all(dim is None for dim in dims):
             values = self.primitive.bind(*flat, call=call, marker=marker)
             return values, [None] * len(values)
@@ -326,7 +331,7 @@ class Operation(abc.ABC, Generic[S]):
         return _present(results), [labels.index(label) for labels in _present(result_axes, results)]
 
     @_sharding.mixing_freely
-    def _jvp(self, flat: Arrays, tangents: Arrays, *, call: _Call, marker: Any) -> Any:
+    def _jvp(self, flat: Arrays, tangents: Arrays, *, call: _Call, marker: object) -> Any:
         flat = list(flat)
         if self.linear:
             apply = call.flatten(self)
@@ -369,7 +374,7 @@ class Operation(abc.ABC, Generic[S]):
         return jvp(of_moving, [flat[i] for i in moving], list(moving.values()))
 
     @_sharding.mixing_freely
-    def _transpose(self, cotangents: Arrays, *flat: Any, call: _Call, marker: Any) -> Arrays:
+    def _transpose(self, cotangents: Arrays, *flat: Any, call: _Call, marker: object) -> Arrays:
         shapes = [a.aval if ad.is_undefined_primal(a) else a for a in flat]
         given = _spread(
             (None if type(c) is ad.Zero else c for c in cotangents), call.results(shapes)
@@ -391,7 +396,7 @@ class Operation(abc.ABC, Generic[S]):
         return [True] * len(flat), equation
 
 
-def _is_local(module: Any) -> bool:
+def _is_local(module: mlir.ModuleContext) -> bool:
     alone = getattr(module.axis_context, "num_devices", None) == 1
     return alone and not module.lowering_parameters.for_export
 
@@ -408,7 +413,7 @@ class _Derivative:
     shapes: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(repr=False)
     transposed: bool
 
-    def __call__(self, tagged: Any) -> Record:
+    def __call__(self, tagged: jax.core.ShapedArray) -> Record:
         operation, settings = self.call.operation, self.call.settings
         reserve = 0
         if not self.transposed:

@@ -6,13 +6,16 @@ every device needs the axis whole. Axes that share a label are split alike.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.extend.core import ClosedJaxpr
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 Axes = tuple[str | None, ...]
+Split = dict[str | None, str | tuple[str, ...]]  # the mesh axes of each label
+Specs = tuple[PartitionSpec, ...]
 Function = Callable[..., Sequence[jax.Array]]
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -20,7 +23,7 @@ Result = TypeVar("Result")
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
-def _device_list_marker() -> Any:
+def _device_list_marker() -> ClosedJaxpr:
     identity = custom_partitioning(lambda x: x)
     identity.def_partition(None, sharding_rule="... -> ...")
     return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((), "float32"))
@@ -65,14 +68,14 @@ def mixing_freely(function: Callable[Parameters, Result]) -> Callable[Parameters
     return run
 
 
-def mesh_of(shardings: Sequence[Any]) -> Any:
+def mesh_of(shardings: Sequence[NamedSharding]) -> Mesh | AbstractMesh:
     """The mesh that some of the shardings name; the empty mesh if none does."""
     return next((s.mesh for s in shardings if not s.mesh.empty), shardings[0].mesh)
 
 
-def split_of(shardings: Sequence[Any], axes: Sequence[Axes]) -> dict[str | None, Any]:
+def split_of(shardings: Sequence[NamedSharding], axes: Sequence[Axes]) -> Split:
     """The mesh axes of each label. Where the arrays disagree, the earlier one decides."""
-    split: dict[str | None, Any] = {}
+    split: Split = {}
     taken: set[str] = set()
     for sharding, labels in zip(shardings, axes, strict=True):
         for label, entry in zip(labels, sharding.spec.partitions, strict=False):
@@ -83,7 +86,7 @@ def split_of(shardings: Sequence[Any], axes: Sequence[Axes]) -> dict[str | None,
     return split
 
 
-def spec_of(split: dict[str | None, Any], labels: Axes) -> PartitionSpec:
+def spec_of(split: Split, labels: Axes) -> PartitionSpec:
     return PartitionSpec(*(split.get(label) for label in labels))
 
 
@@ -126,7 +129,7 @@ def split_explicitly(
 ) -> Function:
     """`function` on each shard of aligned operands in an Explicit mesh."""
 
-    def wrap(f: Function, mesh: Any, operands: Any, results: Any) -> Function:
+    def wrap(f: Function, mesh: Mesh, operands: Specs, results: Specs) -> Function:
         names = set(mesh.explicit_axes)
         return jax.shard_map(
             f, mesh=mesh, axis_names=names, in_specs=operands, out_specs=results, check_vma=False
@@ -140,7 +143,7 @@ def leave_to_xla(
 ) -> Function:
     """For plain operations in an Explicit mesh: `function` sees no shardings; XLA infers them."""
 
-    def wrap(f: Function, mesh: Any, _: Any, results: Any) -> Function:
+    def wrap(f: Function, mesh: Mesh, _: Specs, results: Specs) -> Function:
         placed = tuple(NamedSharding(mesh, spec) for spec in results)
         return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=placed)
 
@@ -170,7 +173,9 @@ def split_automatically(
     def local(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(function(*arrays))
 
-    def partition(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
+    def partition(
+        mesh: Mesh, operands: Sequence[jax.ShapeDtypeStruct], _: object
+    ) -> tuple[object, ...]:
         # An exception here aborts the process. The older partitioner may give no sharding.
         shardings = [o.sharding or NamedSharding(mesh, PartitionSpec()) for o in operands]
         split = split_of(shardings, operand_axes)

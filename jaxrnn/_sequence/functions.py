@@ -50,47 +50,34 @@ def sequence_expand(
     name = "sequence_expand"
     _checks.implementation(name, implementation)
     arrays, structure = _rows.read_tree(name, "x", x, "[N, ...]", 1)
-    options = (repeats, offsets, total_rows, axis, fill_value, implementation)
-    return structure.unflatten([_expand_leaf(path, a, *options) for path, a in arrays.items()])
 
+    def expand(path: str, x: jax.Array) -> jax.Array:
+        _checks.count(name, "axis", axis, least=-x.ndim)
+        if axis >= x.ndim:
+            raise ValueError(
+                f"{name}: axis is {axis}, but {path} has shape {x.shape}, with no such axis."
+            )
+        along = int(axis) % x.ndim
+        rows = sequences = x.shape[along]
+        source = f"{path} has {rows} rows along axis {along} and there are no offsets"
+        edges = None if offsets is None else counts.read_offsets(name, offsets, rows)
+        if edges is not None:
+            sequences = edges.shape[0] - 1
+            source = f"offsets makes {sequences} sequences"
+        times = counts.read_repeats(name, repeats, sequences, source)
 
-def _expand_leaf(
-    path: str,
-    x: jax.Array,
-    repeats: ArrayInput,
-    offsets: ArrayInput | None,
-    total_rows: int | None,
-    axis: int,
-    fill_value: ArrayLike,
-    implementation: Implementation,
-) -> jax.Array:
-    name = "sequence_expand"
-    _checks.count(name, "axis", axis, least=-x.ndim)
-    if axis >= x.ndim:
-        raise ValueError(
-            f"{name}: axis is {axis}, but {path} has shape {x.shape}, with no such axis."
-        )
-    axis = int(axis) % x.ndim
-    rows = sequences = x.shape[axis]
-    source = f"{path} has {rows} rows along axis {axis} and there are no offsets"
-    if offsets is not None:
-        offsets = counts.read_offsets(name, offsets, rows)
-        sequences = offsets.shape[0] - 1
-        source = f"offsets makes {sequences} sequences"
-    repeats = counts.read_repeats(name, repeats, sequences, source)
+        needed = _true_total(name, times, edges, rows) if counts.is_concrete(times, edges) else None
+        traced = "offsets" if counts.is_concrete(times) else "repeats"
+        total = counts.output_size(name, "total_rows", total_rows, needed, traced)
+        fill = _rows.read_fill(name, fill_value, x.dtype)
 
-    needed = None
-    if counts.is_concrete(repeats, offsets):
-        needed = _true_total(name, repeats, offsets, rows)
-    traced = "offsets" if counts.is_concrete(repeats) else "repeats"
-    total = counts.output_size(name, "total_rows", total_rows, needed, traced)
-    fill = _rows.read_fill(name, fill_value, x.dtype)
+        index = kernels.index_type(rows, total)
+        times = counts.narrowed(times, index)
+        edges = None if edges is None else counts.narrowed(edges, index)
+        fill = None if needed is not None and needed == total else fill
+        return _expand(x, times, edges, fill, along, total, implementation)
 
-    index = kernels.index_type(rows, total)
-    repeats = counts.narrowed(repeats, index)
-    offsets = None if offsets is None else counts.narrowed(offsets, index)
-    fill = None if needed is not None and needed == total else fill
-    return _expand(x, repeats, offsets, fill, axis, total, implementation)
+    return structure.unflatten([expand(path, array) for path, array in arrays.items()])
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxrnn._core import checks as _checks
 from jaxrnn._core.types import LayerFunction
 from jaxrnn._flax.cells import activation_name
 
-_Array = TypeVar("_Array", jax.Array, np.ndarray)
+_Array = TypeVar("_Array", bound=jax.Array | np.ndarray)
 
 
 def warn(message: str) -> None:
@@ -31,10 +31,10 @@ def warn(message: str) -> None:
 def reorder_gates(array: _Array, theirs: str, ours: str) -> _Array:
     """Permutes the gate blocks of the last axis; an order is one letter per gate."""
     blocks = np.arange(array.shape[-1]).reshape(len(theirs), -1)
-    return array[..., blocks[[theirs.index(gate) for gate in ours]].ravel()]
+    return cast(_Array, array[..., blocks[[theirs.index(gate) for gate in ours]].ravel()])
 
 
-def check_float(what: str, array: np.ndarray) -> np.ndarray:
+def check_float(what: str, array: _Array) -> _Array:
     """Returns `array`, unless it is quantised."""
     if array.dtype not in _checks.FLOAT_TYPES:
         raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,14 @@ import numpy as np
 import jaxrnn
 from jaxrnn._bound import JAX_FUNCTIONS, Formula, Join, Undecided
 from jaxrnn._core import checks as _checks
-from jaxrnn._core.types import LayerFunction
+from jaxrnn._core.types import (
+    CheckedArray,
+    LayerFunction,
+    PyTree,
+)
 from jaxrnn.convert._common import activation_options, build_layer, check_float, reorder_gates
+
+KerasLayer: TypeAlias = Any  # Keras is not imported, and tf_keras has classes of its own.
 
 _LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN")
 _FUNCTIONS: dict[str, LayerFunction] = {
@@ -54,10 +60,10 @@ class _Direction(NamedTuple):
     options: dict[str, Any]
     weights: jaxrnn.Weights
     activations: tuple[Formula, Formula | None]
-    held: list[Any]  # the h and perhaps c of a stateful layer, each [B, H]
+    held: list[CheckedArray]  # the h and perhaps c of a stateful layer, each [B, H]
 
 
-def from_keras(layer: Any, *, time_major: bool | None = None) -> jaxrnn.Layer:
+def from_keras(layer: KerasLayer, *, time_major: bool | None = None) -> jaxrnn.Layer:
     """Converts a built Keras LSTM, GRU or SimpleRNN, or a Bidirectional of one.
 
     It may come from Keras 3 or `tf_keras`, or be a subclass that computes the same.
@@ -73,15 +79,20 @@ def from_keras(layer: Any, *, time_major: bool | None = None) -> jaxrnn.Layer:
         time_major: Bound to the `Layer`, which is batch first by default. From a time-major layer
             of Keras 2, it refuses a batched x until this is given, here or to the call.
     """
-    layout: dict[str, Any] = {} if time_major is None else {"time_major": time_major}
-    if _kind(layer) != "Bidirectional":
-        function, options, weights, activations, held = _read(layer)
-        options["state"] = _state([held])
-        options |= activation_options(function, [activations]) | layout
-        if layer.go_backwards:
-            options["reverse"] = True
-        return build_layer(_what(layer), function, [[weights]], name=layer.name, **options)
+    if _kind(layer) == "Bidirectional":
+        directions = _both_directions(layer)
+        options: dict[str, Any] = {"merge": _MERGES[layer.merge_mode]}
+    else:
+        directions = [_read(layer)]
+        options = {"reverse": True} if layer.go_backwards else {}
+    function = directions[0].function
+    options |= activation_options(function, [d.activations for d in directions])
+    options |= directions[0].options | ({} if time_major is None else {"time_major": time_major})
+    weights, state = [[d.weights for d in directions]], _state([d.held for d in directions])
+    return build_layer(_what(layer), function, weights, name=layer.name, state=state, **options)
 
+
+def _both_directions(layer: KerasLayer) -> list[_Direction]:
     _refuse_overrides(_what(layer), layer)
     if layer.merge_mode not in _MERGES:
         raise ValueError(
@@ -96,19 +107,10 @@ def from_keras(layer: Any, *, time_major: bool | None = None) -> jaxrnn.Layer:
             f"{_what(layer)} has a backward_layer of another type or with other "
             "options. Convert its forward_layer and its backward_layer separately."
         )
-    return build_layer(
-        _what(layer),
-        forward.function,
-        [[forward.weights, backward.weights]],
-        name=layer.name,
-        state=_state([forward.held, backward.held]),
-        merge=_MERGES[layer.merge_mode],
-        **activation_options(forward.function, [forward.activations, backward.activations]),
-        **(forward.options | layout),
-    )
+    return [forward, backward]
 
 
-def _read(layer: Any) -> _Direction:
+def _read(layer: KerasLayer) -> _Direction:
     if _kind(layer) not in _LAYERS:
         raise TypeError(
             "from_keras: needs a Keras LSTM, GRU or SimpleRNN, or a "
@@ -148,7 +150,7 @@ def _read(layer: Any) -> _Direction:
     return _Direction(function, options, jaxrnn.Weights(*arrays), activations, held)
 
 
-def _state(directions: list[list[Any]]) -> Any:
+def _state(directions: list[list[CheckedArray]]) -> PyTree:
     """What Keras's next call would start from. Zeros are None, which fits any batch size."""
     arrays = jax.tree.leaves(directions)
     if not any(isinstance(a, jax.core.Tracer) or _checks.known_values(a).any() for a in arrays):
@@ -158,7 +160,7 @@ def _state(directions: list[list[Any]]) -> Any:
     return jaxrnn.LSTMState(*parts) if len(parts) == 2 else parts[0]
 
 
-def _array(weight: Any) -> Any:
+def _array(weight: Any) -> CheckedArray:
     """A JAX array stays one, since it is traced under `grad` and Keras's `StatelessScope`."""
     value = getattr(weight, "value", weight)
     if isinstance(value, jax.Array | np.ndarray):
@@ -166,12 +168,12 @@ def _array(weight: Any) -> Any:
     return np.asarray(weight.numpy())
 
 
-def _kind(layer: Any) -> str:
+def _kind(layer: KerasLayer) -> str:
     """The name of the nearest of Keras's own classes that it derives from."""
     return next(filter(None, map(_keras_name, type(layer).__mro__)), "")
 
 
-def _refuse_overrides(what: str, layer: Any) -> None:
+def _refuse_overrides(what: str, layer: KerasLayer) -> None:
     classes = type(layer).__mro__
     base = next(filter(_keras_name, classes))
     subclasses = classes[: classes.index(base)]
@@ -189,7 +191,7 @@ def _refuse_overrides(what: str, layer: Any) -> None:
         )
 
 
-def _activation(what: str, cell: Any, attribute: str) -> Formula:
+def _activation(what: str, cell: KerasLayer, attribute: str) -> Formula:
     activation = getattr(cell, attribute)
     name = _keras_name(activation)
     modules = activation.__module__.split(".") if name else []
@@ -208,11 +210,11 @@ def _activation(what: str, cell: Any, attribute: str) -> Formula:
     return _ACTIVATIONS[name]
 
 
-def _keras_name(definition: Any) -> str:
+def _keras_name(definition: object) -> str:
     """The name of one of Keras's own classes or functions, and "" for any other."""
     package = (getattr(definition, "__module__", None) or "").partition(".")[0]
     return getattr(definition, "__name__", "") if package in _PACKAGES else ""
 
 
-def _what(layer: Any) -> str:
+def _what(layer: KerasLayer) -> str:
     return f"from_keras: layer {layer.name!r}"

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import jax
 
 from jaxrnn._bound import Undecided
+
+# PyTorch is not imported here: the caller has done so, and passes it.
+Module: TypeAlias = Any
+Tensor: TypeAlias = Any
 
 _MODULES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 _METHODS = ("forward", "__call__", "_call_impl", "permute_hidden")
@@ -42,7 +48,9 @@ _TIME_MAJOR = Undecided("a PyTorch module with batch_first=False")
 _NOT_TRACED = Undecided("a PyTorch trace that does not record batch_first")
 
 
-def read(torch: Any, root: Any, prefix: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
+def read(
+    torch: ModuleType, root: Module, prefix: str
+) -> tuple[dict[str, Any], str, dict[str, Any]]:
     """A state dict, the layer's prefix in it, and its options."""
     modules = dict(root.named_modules(remove_duplicate=False))
     path = _find(torch, modules, prefix)
@@ -61,7 +69,7 @@ def read(torch: Any, root: Any, prefix: str) -> tuple[dict[str, Any], str, dict[
     return state_dict, start, options
 
 
-def _find(torch: Any, modules: dict[str, Any], prefix: str) -> str:
+def _find(torch: ModuleType, modules: dict[str, Module], prefix: str) -> str:
     def unwrapped(path: str) -> str:
         """Past the wrappers that change nothing of what is computed."""
         module = modules.get(path)
@@ -93,17 +101,17 @@ def _find(torch: Any, modules: dict[str, Any], prefix: str) -> str:
     )
 
 
-def _class_name(module: Any) -> str:
+def _class_name(module: Module) -> str:
     if hasattr(module, "original_name"):
         return f"TorchScript {module._c.qualified_name.removeprefix('__torch__.')}"
     return f"{type(module).__module__}.{type(module).__name__}"
 
 
-def _is_plain(torch: Any, module: Any) -> bool:
+def _is_plain(torch: ModuleType, module: Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return bool(_SCRIPTED.fullmatch(module._c.qualified_name))
 
-    def method(owner: Any, name: str) -> Any:
+    def method(owner: object, name: str) -> object:
         found = getattr(owner, name, None)
         return getattr(found, "__func__", found)
 
@@ -113,7 +121,7 @@ def _is_plain(torch: Any, module: Any) -> bool:
     )
 
 
-def _options(module: Any) -> dict[str, Any]:
+def _options(module: Module) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if not getattr(module, "batch_first", True):  # A cell has no time axis, and no such option.
         options["time_major"] = _TIME_MAJOR
@@ -124,7 +132,7 @@ def _options(module: Any) -> dict[str, Any]:
     return options
 
 
-def _scripted_options(what: str, module: Any) -> dict[str, Any]:
+def _scripted_options(what: str, module: Module) -> dict[str, Any]:
     if hooks := (*module._c._get_forward_pre_hooks(), *module._c._get_forward_hooks()):
         raise ValueError(f"{what} has the compiled hook {hooks[0].name}. {_OTHERWISE}")
     if hasattr(module, "hidden_size"):
@@ -157,11 +165,11 @@ def _scripted_options(what: str, module: Any) -> dict[str, Any]:
     return options
 
 
-def _weights(torch: Any, what: str, module: Any) -> dict[str, Any]:
+def _weights(torch: ModuleType, what: str, module: Module) -> dict[str, Any]:
     """As a call in evaluation mode would find them: after its hooks and parametrizations."""
     names = getattr(module, "_flat_weights_names", _CELL_WEIGHTS)
 
-    def current() -> dict[str, Any]:
+    def current() -> dict[str, Tensor]:
         weights = {name: getattr(module, name, None) for name in names}
         return {name: weight for name, weight in weights.items() if weight is not None}
 
@@ -189,21 +197,22 @@ def _weights(torch: Any, what: str, module: Any) -> dict[str, Any]:
 
 
 def _check_observer(
-    torch: Any, what: str, module: Any, weights: Any, hook: Any, with_kwargs: bool, after: bool
+    torch: ModuleType,
+    what: str,
+    module: Module,
+    weights: Callable[[], dict[str, Tensor]],
+    hook: Callable[..., object],
+    with_kwargs: bool,
+    after: bool,
 ) -> None:
     """Calls a hook once, and refuses it if it replaces or alters anything that it can see."""
     like = next(iter(weights().values()))
     shape = (1, -1) if isinstance(module, torch.nn.RNNCellBase) else (1, 1, -1)
     x = torch.linspace(-1, 2, module.input_size).to(like).reshape(shape)
     output = module.forward(x)
-    arguments: list[Any] = [
-        module,
-        (x,),
-        *([{}] if with_kwargs else []),
-        *([output] if after else []),
-    ]
+    arguments = [module, (x,)] + [{}] * with_kwargs + [output] * after
 
-    def visible() -> list[Any]:
+    def visible() -> list[Tensor]:
         return jax.tree.leaves((x, output, weights()))
 
     tensors = visible()

@@ -45,15 +45,15 @@ def effective(state_dict: Mapping[Any, Any]) -> Mapping[Any, Any]:
                 del result[f"{key}_orig"], result[f"{key}_mask"]
         elif match["part"] == "g" and f"{key}_v" in result:
             g, v = (to_numpy(result[f"{key}_{part}"]) for part in "gv")
-            if (weight := _weight_norm(g, v)) is not None:
-                result[key] = weight
+            if (normed := _weight_norm(g, v)) is not None:
+                result[key] = normed
                 del result[f"{key}_g"], result[f"{key}_v"]
         elif match["part"] == "raw" and any(str(other).startswith(inner) for other in result):
             result[inner + match["name"]] = result.pop(match[0])
     return result
 
 
-def _weight_norm(g: np.ndarray, v: np.ndarray) -> Any:
+def _weight_norm(g: np.ndarray, v: np.ndarray) -> np.ndarray | None:
     """g has the shape of v's norm, and so tells along which axes that was taken."""
     sizes = g.shape or (1,) * v.ndim
     if len(sizes) != v.ndim or any(a not in (1, b) for a, b in zip(sizes, v.shape, strict=True)):
