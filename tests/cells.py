@@ -182,7 +182,7 @@ def program_of(name, dtype, *, backward=False, inference=False, resets=True):
     cell = cell_of(name, dtype, resets)
     if backward:
         return program.backward(cell, cell.floats, Silent())
-    return program.forward(cell, None if inference else cell.floats, (True,) * len(cell.outputs))
+    return program.forward(cell, None if inference else cell.floats)
 
 
 def problem_of(

@@ -19,6 +19,7 @@ from jaxrnn._dense.cell import Kind, Silent, TypedCell
 
 T = TypeVar("T")  # an array, its type or its layout
 Flags = tuple[bool, ...]
+Positions = tuple[int, ...]
 Size = Any  # of an axis: an int, or a symbol of `jax.export`
 TF32_CLASS = (
     lax.Precision.DEFAULT,
@@ -44,9 +45,12 @@ class Recurrence:
     source: str | None = None  # the user's file and line, for a fused loop
     set_axes: int = 0  # how many axes V is
     row_axes: int = 1  # how many axes B is
-    unused: tuple[int, ...] = ()  # outputs that nothing reads
+    unused: Positions = ()  # outputs that nothing reads
     differentiated: bool = False  # whether this call is already part of a gradient
     any_device: bool = False  # whether the program may run on another kind of GPU than ours
+
+    def replace(self, **changes: Any) -> "Recurrence":
+        return dataclasses.replace(self, **changes)
 
     @property
     def totals(self) -> int:
@@ -135,6 +139,10 @@ class Gradients(NamedTuple, Generic[T]):
     totals: T | None  # for each row
     inputs: Sequence[T | None]  # for each unit, even where a row shares the input; None if held
     states: Sequence[T]
+
+    def written_by_step(self) -> tuple[Sequence[T | None], ...]:
+        """The sequences among them, in the order of a program's."""
+        return self.gates, self.products, self.inputs
 
 
 def flat(arrays: Any) -> list[Any]:

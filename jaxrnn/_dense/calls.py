@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxrnn._core.primitive import call_kernel
 from jaxrnn._dense import half_matmul, program
-from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, flat
+from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, Size
 from jaxrnn._dense.cell import Kind, TypedCell
 from jaxrnn._runtime import native
 
@@ -43,15 +44,11 @@ class Problem(NamedTuple):
         return float(min(times.values(), default=math.inf))
 
 
-def _present(*arrays: Any) -> list[Any]:
-    return [a for a in flat(arrays) if a is not None]
-
-
-def _padded(array: Any, axis: int, size: int) -> Any:
+def _padded(array: Any, axis: int, size: int) -> Array:
     return jnp.pad(array, [(0, (size - n) * (i == axis)) for i, n in enumerate(array.shape)])
 
 
-def _split_inputs(cell: TypedCell, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _split_inputs(cell: TypedCell, inputs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     """The sequences, and the held inputs, which cross as states. Integers cross as floats."""
     sequences, held = [], []
     for array, (kind, dtype) in zip(inputs, cell.inputs, strict=True):
@@ -75,39 +72,35 @@ def written_in_place(loop: Recurrence, problem: Problem, backward: bool) -> int:
 
 
 def _call(
-    target: str,
     loop: Recurrence,
     problem: Problem,
-    workspace: Any,
-    operands: Sequence[Any],
-    outputs: Any,
-    states: Sequence[Any],
-    totals: Any,
-) -> tuple[Any, list[Any], Any]:
-    """The outputs in their own structure, the cell's final states, and the totals."""
+    workspace: Size,
+    operands: Sequence[Array | None],
+    *,
+    written: Any,
+    states: Sequence[jax.ShapeDtypeStruct],
+    totals: jax.ShapeDtypeStruct | None = None,
+    backward: bool = False,
+) -> tuple[Any, list[Array], Array]:
+    """Gives arrays for the shapes of the `written` sequences, the final states and the totals."""
     held = sum(i.kind is Kind.HELD for i in loop.cell.inputs)
-    sequences, scratch = _present(outputs), jax.ShapeDtypeStruct((workspace,), jnp.uint8)
+    scratch = jax.ShapeDtypeStruct((workspace,), jnp.uint8)
     fields = (_DTYPES.index(problem.dtype), problem.exact, *problem.sizes)
-    shared = written_in_place(loop, problem, backward=target == "jaxrnn_backward")
-    values = iter(
-        call_kernel(
-            target,
-            operands,
-            [*sequences, *states, *[states[0]] * held, totals, scratch],
-            aliases={i: i for i in range(shared)},
-            program=np.array(problem.program, np.int64),
-            problem=np.array([*fields, loop.time_major, loop.reverse], np.int64),
-            **({"ragged": True} if problem.ragged else {}),
-            **({"features": np.int64(problem.features)} if problem.features else {}),
-        )
+    values = call_kernel(
+        "jaxrnn_backward" if backward else "jaxrnn_forward",
+        operands,
+        [*jax.tree.leaves(written), *states, *[states[0]] * held, totals, scratch],
+        aliases={i: i for i in range(written_in_place(loop, problem, backward))},
+        program=np.array(problem.program, np.int64),
+        problem=np.array([*fields, loop.time_major, loop.reverse], np.int64),
+        **({"ragged": True} if problem.ragged else {}),
+        **({"features": np.int64(problem.features)} if problem.features else {}),
     )
-    outputs = jax.tree.map(lambda _: next(values), outputs)
-    *final, totals, _ = values
-    return outputs, final[: len(states)], totals
+    return jax.tree.map(lambda _: values.pop(0), written), values[: len(states)], values[-2]
 
 
 def forward(
-    loop: Recurrence, problem: Problem, workspace: Any, a: Operands, shapes: Results
+    loop: Recurrence, problem: Problem, workspace: Size, a: Operands, shapes: Results
 ) -> Results:
     sequences, held = _split_inputs(loop.cell, a.inputs)
     if problem.scaled:
@@ -117,21 +110,22 @@ def forward(
     if problem.features:
         x, w = (_padded(factor, axis, problem.features) for factor, axis in ((a.x, 3), (a.w, 1)))
         operands = [x, *operands[1:], w]
-    written = (shapes.residuals, shapes.outputs)
-    (residuals, outputs), states, _ = _call(
-        "jaxrnn_forward", loop, problem, workspace, operands, written, shapes.states, None
-    )
+    results: Any = {"written": (shapes.residuals, shapes.outputs), "states": shapes.states}
+    (residuals, outputs), states, _ = _call(loop, problem, workspace, operands, **results)
     return Results(outputs, states, residuals)
 
 
 def backward(
-    loop: Recurrence, problem: Problem, workspace: Any, a: Cotangents, shapes: Gradients
+    loop: Recurrence, problem: Problem, workspace: Size, a: Cotangents, shapes: Gradients
 ) -> Gradients:
     sequences, held = _split_inputs(loop.cell, a.inputs)
-    read = _present(a.residuals.read_by_loop(), sequences, a.outputs)
+    read = jax.tree.leaves([a.residuals.read_by_loop(), sequences, a.outputs])
     operands = [*read, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
-    written = (shapes.gates, shapes.products, shapes.inputs)
-    (gates, products, inputs), states, totals = _call(
-        "jaxrnn_backward", loop, problem, workspace, operands, written, shapes.states, shapes.totals
-    )
+    results: Any = {
+        "written": shapes.written_by_step(),
+        "states": shapes.states,
+        "totals": shapes.totals,
+    }
+    written, states, totals = _call(loop, problem, workspace, operands, **results, backward=True)
+    gates, products, inputs = written
     return Gradients(gates, products, totals, inputs, states)

@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrnn._dense.arrays import Flags, Residuals
-from jaxrnn._dense.cell import Silent, TypedCell
+from jaxrnn._dense.arrays import Flags, Gradients, Residuals
+from jaxrnn._dense.cell import Kind, Silent, TypedCell
 from jaxrnn._step.derivative import Wanted, differentiate, factored
 from jaxrnn._step.lowering import Simplifier, lower
 from jaxrnn._step.step import Step, Value, depth_first
 
 # The output ports that have cotangents. The first operand is a state, and gets its own as that.
 WITH_COTANGENTS = ("states", "outputs", "operands")
-_INPUTS = "vectors", "inputs", "products", "gates", "states"
-_GRADIENTS = "d_products", "d_gates", "d_states", "d_vectors", "d_inputs"
+_COTANGENTS = [f"d_{name}" for name in WITH_COTANGENTS]
+_INPUTS = "vectors", "inputs", "products", "gates", "states"  # in the order of a program's loads
+_NOTHING = Silent()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Derived(NamedTuple):
     step: Step
     joined: Flags
     residuals: Residuals[Stream]
+    gradients: Gradients[Stream] | None = None
 
 
 def to_differentiate(cell: TypedCell, needs_gradient: Flags, silent: Silent) -> tuple[Step, Wanted]:
@@ -50,7 +52,7 @@ def to_differentiate(cell: TypedCell, needs_gradient: Flags, silent: Silent) -> 
 
 
 @functools.lru_cache(maxsize=256)
-def derive(cell: TypedCell, needs_gradient: Flags | None, silent: Silent = Silent()) -> Derived:  # noqa: B008
+def derive(cell: TypedCell, needs_gradient: Flags | None, silent: Silent = _NOTHING) -> Derived:
     """`needs_gradient` says which of the inputs do. With None, there is no derivative at all.
 
     The forward pass saves its residuals before it is known which results are `silent`, so those
@@ -59,19 +61,17 @@ def derive(cell: TypedCell, needs_gradient: Flags | None, silent: Silent = Silen
     step, wanted = to_differentiate(cell, needs_gradient or (), silent)
     if needs_gradient is not None:
         step = differentiate(step, wanted, WITH_COTANGENTS)
-    # The order of the ports decides that of a program's operations.
-    cotangents = [f"d_{name}" for name in WITH_COTANGENTS]
-    inputs = {name: step.inputs.get(name, ()) for name in (*_INPUTS, *cotangents)}
-    outputs = {name: step.outputs.get(name, ()) for name in (*WITH_COTANGENTS, "sums", *_GRADIENTS)}
-    step = lower(Step(inputs, outputs), s := Simplifier(cell.acc))
+    inputs = {name: step.inputs.get(name, ()) for name in (*_INPUTS, *_COTANGENTS)}
+    step = lower(Step(inputs, step.outputs), s := Simplifier(cell.acc))
 
     whole = derive(cell, needs_gradient) if any(silent) else None
     joined = whole.joined if whole else _joined(cell, step)
-    step = s.rewritten(
-        step, dict.fromkeys(itertools.compress(step.inputs["products"], joined), s.nothing)
-    )
-    step = factored(step, [v for name in cotangents for v in step.inputs[name]], s)
-    return Derived(step, joined, _residuals(cell, step, whole.step if whole else step))
+    dropped = dict.fromkeys(itertools.compress(step.inputs["products"], joined), s.nothing)
+    step = factored(s.rewritten(step, dropped), [v for n in _COTANGENTS for v in step.inputs[n]], s)
+    residuals = _residuals(cell, step, whole.step if whole else step)
+    if needs_gradient is None:
+        return Derived(step, joined, residuals)
+    return Derived(step, joined, residuals, _gradients(cell, step, joined, needs_gradient))
 
 
 def _joined(cell: TypedCell, step: Step) -> Flags:
@@ -94,32 +94,47 @@ def _joined(cell: TypedCell, step: Step) -> Flags:
 
     pairs = zip(step.inputs["products"], step.inputs["gates"], strict=True)
     joined = [bool(sums(product) & sums(gate)) for product, gate in pairs]
-    for k, (a, b) in enumerate(
-        zip(step.outputs["d_products"], step.outputs["d_gates"], strict=True)
-    ):
-        joined[k] &= a is b and k not in cell.apart
+    for k, gradient in enumerate(step.outputs.get("d_products", ())):
+        joined[k] &= gradient is step.outputs["d_gates"][k] and k not in cell.apart
     return tuple(joined)
 
 
 def _residuals(cell: TypedCell, step: Step, whole: Step) -> Residuals[Stream]:
     """The values of `step` whose counterparts the gradients of the `whole` derivative read."""
-    needed = set(depth_first(v for name in _GRADIENTS for v in whole.outputs[name]))
+    needed = set(depth_first(v for name in _INPUTS for v in whole.outputs.get(f"d_{name}", ())))
 
-    def if_needed(
-        values: Sequence[Value], own: Sequence[Value], shared: bool = False
-    ) -> list[Stream | None]:
+    def if_needed(values: Sequence[Value], own: Sequence[Value]) -> list[Stream | None]:
         pairs = zip(values, own, strict=True)
-        return [Stream([v], cell.acc, shared) if w in needed else None for v, w in pairs]
+        return [Stream([v], cell.acc) if w in needed else None for v, w in pairs]
 
     states = if_needed(step.inputs["states"], whole.inputs["states"])
     if cell.products:  # the gradient of R reads every operand
         states[0] = Stream(step.inputs["states"][:1], cell.real)
+    sums = if_needed(step.outputs["sums"], whole.outputs["sums"])
     return Residuals(
         gates=[Stream(some, cell.real) for some in cell.by_product(step.inputs["gates"])],
         products=if_needed(step.inputs["products"], whole.inputs["products"]),
         states=states,
         operands=[Stream([operand], cell.real) for operand in step.outputs["operands"]],
-        sums=if_needed(step.outputs["sums"], whole.outputs["sums"], shared=True),
+        sums=[total and dataclasses.replace(total, shared=True) for total in sums],
+    )
+
+
+def _gradients(cell: TypedCell, step: Step, joined: Flags, needed: Flags) -> Gradients[Stream]:
+    d, inputs, totals = step.outputs, {}, [*step.outputs["d_vectors"]]
+    described = itertools.compress(enumerate(cell.inputs), needed)
+    for (i, (kind, dtype)), gradient in zip(described, d["d_inputs"], strict=True):
+        if kind is Kind.HELD:
+            totals.append(gradient)
+        else:
+            inputs[i] = Stream([gradient], dtype if kind is Kind.SEQUENCE else cell.acc)
+    products = zip(cell.by_product(d["d_products"]), cell.by_product(joined), strict=True)
+    return Gradients(
+        gates=[Stream(some, cell.real) for some in cell.by_product(d["d_gates"])],
+        products=[None if all(own) else Stream(some, cell.real) for some, own in products],
+        totals=Stream(totals, cell.acc) if totals else None,
+        inputs=[inputs.get(i) for i in range(len(needed))],
+        states=[Stream([gradient], cell.acc) for gradient in d["d_states"]],
     )
 
 

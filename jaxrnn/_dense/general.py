@@ -13,7 +13,7 @@ from jaxrnn._core import checks
 from jaxrnn._core.jaxprs import is_float
 from jaxrnn._dense import arrays, factors, passes, program
 from jaxrnn._dense.arrays import Operands, Recurrence, Size
-from jaxrnn._dense.cell import Cell, Input, Kind, TypedCell, accumulator
+from jaxrnn._dense.cell import Cell, Input, Kind, Silent, TypedCell, accumulator
 from jaxrnn._dense.operand import operand_first, varies
 from jaxrnn._runtime import native
 from jaxrnn._step.step import Step, port
@@ -127,7 +127,8 @@ def check_cell(cell: Cell, *arguments: Any, **options: Any) -> str | None:
 
     def plan(*arguments: Any) -> None:
         settings, operands, _ = _prepare(cell, *arguments, **options)
-        program.check(settings.cell)
+        program.forward(settings.cell, settings.cell.floats)  # with every possible gradient
+        program.backward(settings.cell, settings.cell.floats, Silent())
         plans.append(passes.forward.plan(settings, platform, *arrays.flat(operands)))
 
     jax.eval_shape(plan, *arguments)

@@ -15,12 +15,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
 from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference
-from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results
+from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, Size
+from jaxrnn._dense.calls import Problem
 from jaxrnn._dense.cell import Input, Kind, Product, Silent, TypedCell
 from jaxrnn._dense.derivation import any_gradient, derive, silent_results
 from jaxrnn._dense.products import asks_for_float64, contract, resized
@@ -28,9 +30,9 @@ from jaxrnn._runtime import native
 from jaxrnn._step.step import Step, UnsupportedStep
 
 _MOST_STATES = 16  # with held inputs, which take registers as states do
-_HARMLESS = 1.02  # of a loop's time
+_HARMLESS = 1.02  # the factor by which a loop may slow down to take x·W from float16
 
-Sizes = dict[str, tuple[Any, ...]]  # a letter of a layout -> the sizes of its axes
+Sizes = dict[str, tuple[Size, ...]]  # a letter of a layout -> the sizes of its axes
 
 
 class _Pass(Operation[Recurrence]):
@@ -43,19 +45,17 @@ class _Pass(Operation[Recurrence]):
 
     @abc.abstractmethod
     def dtypes(self, settings: Recurrence) -> Any:
-        """Those of the results; None where one is absent."""
+        """The results' dtypes, in the results' own structure; None where one is absent."""
 
     @abc.abstractmethod
-    def program(self, settings: Recurrence, operands: Any) -> program.Words: ...
+    def program(self, settings: Recurrence, a: Any) -> program.Words: ...
 
-    def fastest(
-        self, settings: Recurrence, platform: str, operands: Any, problem: calls.Problem
-    ) -> calls.Problem:
+    def fastest(self, settings: Recurrence, platform: str, a: Any, problem: Problem) -> Problem:
         """The problem, or one with the same results that suits the default device better."""
         return problem
 
     def apply(self, settings: Recurrence, operands: Any) -> Any:
-        """The operation, on named arrays."""
+        """The operation, from `Operands` to `Results`, or from `Cotangents` to `Gradients`."""
         return arrays.named(self.layouts(settings.cell)[1], self(settings, *arrays.flat(operands)))
 
     def _letters(self, settings: Recurrence, side: int) -> list[str]:
@@ -75,30 +75,27 @@ class _Pass(Operation[Recurrence]):
 
     def results(self, settings: Recurrence, /, *operands: Any) -> Shapes:
         sizes, dtypes = self._sizes(settings, operands), arrays.flat(self.dtypes(settings))
-        return [
-            None
-            if dtype is None
-            else jax.ShapeDtypeStruct([n for c in letters for n in sizes[c]], dtype)
-            for letters, dtype in zip(self._letters(settings, 1), dtypes, strict=True)
-        ]
+        shapes = ([n for c in own for n in sizes[c]] for own in self._letters(settings, 1))
+        pairs = zip(shapes, dtypes, strict=True)
+        return [None if t is None else jax.ShapeDtypeStruct(shape, t) for shape, t in pairs]
 
     def _merged(self, settings: Recurrence, operands: Arrays, run: Callable[..., Any]) -> Arrays:
-        """`run(settings, operands, the results' shapes)`, named, with V and B as one axis each."""
+        """Calls `run(settings, operands, shapes of results)` with V and B as one axis each."""
         sizes = self._sizes(settings, operands)
         merged = [
             None if a is None else a.reshape([math.prod(sizes[c]) for c in letters])
             for letters, a in zip(self._letters(settings, 0), operands, strict=True)
         ]
-        plain = dataclasses.replace(settings, set_axes=1, row_axes=1)
-        sides = map(
-            arrays.named, self.layouts(settings.cell), (merged, self.results(plain, *merged))
-        )
-        results = zip(
-            arrays.flat(run(plain, *sides)), self.results(settings, *operands), strict=True
-        )
+        plain = settings.replace(set_axes=1, row_axes=1)
+        of_operands, of_results = self.layouts(settings.cell)
+        shapes = arrays.named(of_results, self.results(plain, *merged))
+        found = arrays.flat(run(plain, arrays.named(of_operands, merged), shapes))
+        results = zip(found, self.results(settings, *operands), strict=True)
         return [None if result is None else a.reshape(result.shape) for a, result in results]
 
-    def problem(self, settings: Recurrence, platform: str, operands: Arrays) -> tuple[Any, Any]:
+    def problem(
+        self, settings: Recurrence, platform: str, operands: Arrays
+    ) -> tuple[Problem, Size]:
         """The problem, and the bytes of workspace, which may be symbolic."""
         size = {c: math.prod(axes) for c, axes in self._sizes(settings, operands).items()}
         if not isinstance(size["h"], int):
@@ -106,7 +103,7 @@ class _Pass(Operation[Recurrence]):
         groups = size["v"] * size["d"]
         sizes: Any = {"groups": groups, "batch": size["b"], "steps": size["t"], "hidden": size["h"]}
         named = arrays.named(self.layouts(settings.cell)[0], operands)
-        problem = calls.Problem(
+        problem = Problem(
             self.program(settings, named),
             settings.cell.real.name,
             settings.exact,
@@ -134,8 +131,8 @@ class _Pass(Operation[Recurrence]):
     ) -> tuple[Recurrence, str]:
         layouts = zip(mapped, self._letters(settings, 0), strict=True)
         if any(is_mapped and "b" not in layout for is_mapped, layout in layouts):
-            return dataclasses.replace(settings, set_axes=settings.set_axes + 1), "set0"
-        return dataclasses.replace(settings, row_axes=settings.row_axes + 1), "row0"
+            return settings.replace(set_axes=settings.set_axes + 1), "set0"
+        return settings.replace(row_axes=settings.row_axes + 1), "row0"
 
     def why_no_derivative(self, settings: Recurrence) -> str:
         return settings.cell.refusal or super().why_no_derivative(settings)
@@ -156,9 +153,7 @@ class _Pass(Operation[Recurrence]):
     def kernel(self, settings: Recurrence, platform: str, /, *operands: Any) -> Arrays:
         problem = self.problem(settings, platform, operands)
 
-        def call(
-            settings: Recurrence, a: Operands | Cotangents, shapes: Results | Gradients
-        ) -> Any:
+        def call(settings: Recurrence, a: Operands | Cotangents, shapes: Any) -> Any:
             real = settings.cell.real
             narrow = [w if w.dtype == real else w.astype(real) for w in a.recurrent]
             return self.by_kernel(settings, *problem, a._replace(recurrent=narrow), shapes)
@@ -180,15 +175,10 @@ class _Forward(_Pass):
             saved = jax.tree.map(lambda s: s.dtype, derive(cell, settings.needs_gradient).residuals)
         return Results(outputs, [cell.acc] * cell.states, saved)
 
-    def program(
-        self, settings: Recurrence, operands: Operands, scaled: bool = False
-    ) -> program.Words:
-        used = tuple(dtype is not None for dtype in self.dtypes(settings).outputs)
-        return program.forward(settings.cell, settings.needs_gradient, used, scaled)
+    def program(self, settings: Recurrence, a: Operands, scaled: bool = False) -> program.Words:
+        return program.forward(settings.cell, settings.needs_gradient, settings.unused, scaled)
 
-    def fastest(
-        self, settings: Recurrence, platform: str, a: Operands, problem: calls.Problem
-    ) -> calls.Problem:
+    def fastest(self, settings: Recurrence, platform: str, a: Any, problem: Problem) -> Problem:
         """Given the gates' factors, the loop may form x·W itself, or take it from float16."""
         if a.x is None or settings.any_device or min(*problem.sizes, a.x.shape[-1]) < 1:
             return problem
@@ -221,9 +211,8 @@ class _Forward(_Pass):
         outputs, states, _ = arrays.named(results, given)
         silent = silent_results(cell, cell.floats, Silent.of(states, outputs))
         d = derive(cell, cell.floats, silent).step.outputs
-        products, gates = (
-            list(map(any_gradient, cell.by_product(d[name]))) for name in ("d_products", "d_gates")
-        )
+        products = list(map(any_gradient, cell.by_product(d["d_products"])))
+        gates = list(map(any_gradient, cell.by_product(d["d_gates"])))
         # A row that takes no step passes its states' cotangents on as they are.
         starts = [has or any_gradient([v]) for has, v in zip(states, d["d_states"], strict=True)]
         starts[0] |= any(products[:1])  # the operand
@@ -246,29 +235,25 @@ class _Forward(_Pass):
         def by_rows(settings: Recurrence, *operands: Any) -> Arrays:
             a, size = arrays.named(layouts, operands), self._sizes(settings, operands)
             lead = *size["v"], *size["d"]
-            inputs = [
-                jnp.broadcast_to(
-                    v.reshape(*lead, *[1] * settings.row_axes, *size["h"]),
-                    (*lead, *size["b"], *size["h"]),
-                )
-                for v in jnp.unstack(a.vectors, axis=-2)
-            ]
+            rows = range(len(lead), len(lead) + settings.row_axes)
+            vectors = jnp.expand_dims(a.vectors, tuple(rows))
+            shape = *lead, *size["b"], *size["h"]
+            inputs = [jnp.broadcast_to(v, shape) for v in jnp.unstack(vectors, axis=-2)]
             described = (Input(Kind.HELD, cell.acc),) * cell.vectors + cell.inputs
             own = cell.step.inputs
             ports = {**own, "vectors": (), "inputs": own["vectors"] + own["inputs"]}
             held = dataclasses.replace(cell, step=Step(ports, cell.step.outputs), inputs=described)
-            wider = dataclasses.replace(settings, cell=held)
+            wider = settings.replace(cell=held)
             return self(wider, *arrays.flat(a._replace(vectors=None, inputs=[*inputs, *a.inputs])))
 
         return by_rows
 
     def for_export(self, settings: Recurrence) -> Recurrence:
-        return dataclasses.replace(settings, any_device=True)
+        return settings.replace(any_device=True)
 
     def without_unused(self, settings: Recurrence, used: Sequence[bool]) -> Recurrence:
         outputs, _, residuals = arrays.named(self.layouts(settings.cell)[1], used)
-        return dataclasses.replace(
-            settings,
+        return settings.replace(
             unused=tuple(i for i, is_used in enumerate(outputs) if not is_used),
             needs_gradient=settings.needs_gradient if any(arrays.flat(residuals)) else None,
         )
@@ -285,37 +270,25 @@ class _Backward(_Pass):
     by_kernel = staticmethod(calls.backward)
 
     def dtypes(self, settings: Recurrence) -> Gradients:
-        cell = settings.cell
-        joined = cell.by_product(derive(cell, settings.needs_gradient).joined)
-        return Gradients(
-            [cell.real] * len(joined),
-            [None if all(some) else cell.real for some in joined],
-            cell.acc if settings.totals else None,
-            [
-                {Kind.SEQUENCE: dtype, Kind.ROW: cell.acc}.get(kind) if needs else None
-                for (kind, dtype), needs in zip(
-                    cell.inputs, settings.needs_gradient or (), strict=True
-                )
-            ],
-            [cell.acc] * cell.states,
-        )
+        gradients = derive(settings.cell, settings.needs_gradient).gradients
+        return jax.tree.map(lambda stream: stream.dtype, gradients)  # type: ignore[no-any-return]
 
-    def program(self, settings: Recurrence, operands: Cotangents) -> program.Words:
-        return program.backward(settings.cell, settings.needs_gradient, operands.absent())
+    def program(self, settings: Recurrence, a: Cotangents) -> program.Words:
+        return program.backward(settings.cell, settings.needs_gradient, a.absent())
 
 
 forward = _Forward("recurrence_forward")
 backward = _Backward("recurrence_backward")
 
 
-def recur(settings: Recurrence, operands: Operands) -> tuple[list[Any], list[Any]]:
+def recur(settings: Recurrence, operands: Operands) -> tuple[list[Array], list[Array]]:
     """The outputs and the final states."""
     outputs, states, _ = forward.apply(settings, operands)
     return outputs, states
 
 
 def _differentiable(settings: Recurrence, *operands: Any) -> Arrays:
-    settings = dataclasses.replace(settings, differentiated=True)
+    settings = settings.replace(differentiated=True)
     layouts, results = forward.layouts(settings.cell)
     outputs, states = _with_gradient(settings, arrays.named(layouts, operands))
     return [*outputs, *states, *(None for _ in arrays.flat(results.residuals))]
@@ -327,25 +300,20 @@ def _with_gradient(settings: Recurrence, operands: Operands) -> Any:
 
 
 def _save(settings: Recurrence, primals: Operands) -> tuple[Any, Any]:
+    """The forward rule: the results, and the first fields of `Cotangents`."""
     a = custom_vjp_primal_tree_values(primals)
-    floats = settings.cell.floats
-    needs_gradient = tuple(
-        bool(x.perturbed and f) for x, f in zip(primals.inputs, floats, strict=True)
-    )
-    outputs, states, residuals = forward.apply(
-        dataclasses.replace(settings, needs_gradient=needs_gradient), a
-    )
+    pairs = zip(primals.inputs, settings.cell.floats, strict=True)
+    needed = tuple(bool(x.perturbed and is_float) for x, is_float in pairs)
+    outputs, states, residuals = forward.apply(settings.replace(needs_gradient=needed), a)
     # Which states and inputs get a gradient, as structure with no arrays.
-    wanted = (
-        jax.tree.map(lambda _: (), a.states),
-        [() if needs else None for needs in needs_gradient],
-    )
+    wanted = jax.tree.map(lambda _: (), a.states), [() if needs else None for needs in needed]
     return (outputs, states), ((residuals, a.recurrent, a.vectors, a.lengths, a.inputs), wanted)
 
 
 def _weight_gradient(
-    settings: Recurrence, weights: Any, shape: Product, operand: Any, d_products: Any
-) -> Any:
+    settings: Recurrence, weights: Array, shape: Product, operand: Array, d_products: Array
+) -> Array:
+    """operandᵀ · d_products, summed over all steps and rows: one large product after the loop."""
     sets, rows = settings.set_axes, settings.row_axes
     v, summed = ascii_uppercase[:sets], ascii_uppercase[sets : sets + rows + 1]
     sharding = jax.typeof(weights).sharding
@@ -361,8 +329,9 @@ def _weight_gradient(
 
 
 def _gradient(settings: Recurrence, saved: Any, cotangents: Any) -> tuple[Operands]:
+    """The backward rule: the backward loop, and then the sums over rows that it leaves open."""
     kept, (states, inputs) = saved
-    settings = dataclasses.replace(settings, needs_gradient=tuple(i is not None for i in inputs))
+    settings = settings.replace(needs_gradient=tuple(i is not None for i in inputs))
     given = ([None if isinstance(c, SymbolicZero) else c for c in side] for side in cotangents)
     a: Any = Cotangents(*kept, *given)
     d = backward.apply(settings, a)

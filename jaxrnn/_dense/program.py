@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxrnn._dense.arrays import Flags, flat
+from jaxrnn._dense.arrays import Flags, Positions, flat
 from jaxrnn._dense.bounds import operand_bound
 from jaxrnn._dense.cell import Kind, Silent, TypedCell
 from jaxrnn._dense.derivation import Stream, derive, silent_results
@@ -96,46 +96,41 @@ class _Writer:
         words.append(len(values))
         for value in values:
             if value.op == "port":
-                words += [planner.operations[value.label[0].removesuffix("s")], *value.label[1:]]
+                name, fields = value.label[0].removesuffix("s"), value.label[1:]
             elif value.op == "constant":
-                words += [planner.operations["constant"], _bits(value.number)]
+                name, fields = "constant", [_bits(value.number)]
             else:
-                words += [
-                    planner.operations[OPERATIONS[value.op].spelling],
-                    *map(slots.get, value.args),
-                ]
+                name, fields = OPERATIONS[value.op].spelling, [slots[a] for a in value.args]
+            words += [planner.operations[name], *fields]
         words += [slots[result] if isinstance(result, Value) else result for result in results]
         return tuple(map(int, words))
 
 
-def _each(values: Sequence[Value], dtypes: Sequence[np.dtype], present: Flags) -> list[Stream]:
-    return [
-        Stream([v], dtype) for v, dtype, has in zip(values, dtypes, present, strict=True) if has
-    ]
+def _each(cell: TypedCell, outputs: Sequence[Value], absent: Sequence[int]) -> list[Stream]:
+    """The streams of the cell's outputs, or of their cotangents."""
+    return [Stream([v], cell.outputs[i]) for i, v in enumerate(outputs) if i not in absent]
 
 
 @functools.lru_cache(maxsize=256)
 def forward(
-    cell: TypedCell, needs_gradient: Flags | None, used: Flags, scaled: bool = False
+    cell: TypedCell, needs_gradient: Flags | None, unused: Positions = (), scaled: bool = False
 ) -> Words:
-    """The pass that gives the `used` outputs and, unless `needs_gradient` is None, the residuals.
+    """The pass that gives the outputs that are used, and any residuals. See `derive`.
 
     If `scaled`, x·W is the gates times one more input, which a row shares.
     """
-    step, joined, residuals = derive(cell, needs_gradient)
+    step, joined, residuals, _ = derive(cell, needs_gradient)
     w, gates = _Writer(cell, step), step.inputs["gates"]
     w.read(residuals.gates)
     w.read_inputs()
     if scaled:
         w.read([Stream([scale := w.s.port("scale")], cell.acc, shared=True)])
         w.meaning |= {gate: w.s("mul", *w.values([gate, scale])) for gate in gates}
-    for product, gate in itertools.compress(
-        zip(step.inputs["products"], gates, strict=True), joined
-    ):
-        w.meaning[gate] = w.s("add", *w.values([gate, product]))
+    for k in itertools.compress(range(cell.gates), joined):
+        w.meaning[gates[k]] = w.s("add", *w.values([gates[k], step.inputs["products"][k]]))
     if needs_gradient is not None:
         w.write(flat(residuals))
-    w.write(_each(step.outputs["outputs"], cell.outputs, used))
+    w.write(_each(cell, step.outputs["outputs"], unused))
     states = w.values(step.outputs["states"])
     bound = operand_bound(w.s, states + w.held, w.flags, w.rows)
     tail: list[Value | int] = [sum(1 << s for s in bound.states), _bits(bound.limit), bound.restart]
@@ -145,30 +140,16 @@ def forward(
 @functools.lru_cache(maxsize=256)
 def backward(cell: TypedCell, needs_gradient: Flags, absent: Silent) -> Words:
     """The pass that takes the cotangents of all the results but the `absent` ones."""
-    step, joined, residuals = derive(
-        cell, needs_gradient, silent_results(cell, needs_gradient, absent)
-    )
-    w, d = _Writer(cell, step), step.outputs
+    silent = silent_results(cell, needs_gradient, absent)
+    step, _, residuals, gradients = derive(cell, needs_gradient, silent)
+    assert gradients
+    w = _Writer(cell, step)
     w.read(flat(residuals.read_by_loop()))
     w.read_inputs()
-    given = tuple(i not in absent.outputs for i in range(len(cell.outputs)))
-    w.read(_each(step.inputs["d_outputs"], cell.outputs, given))
+    w.read(_each(cell, step.inputs["d_outputs"], absent.outputs))
     w.meaning |= {v: w.s.port("states", i) for i, v in enumerate(step.inputs["d_states"])}
     w.meaning |= {v: w.s.port("products", k) for k, v in enumerate(step.inputs["d_operands"], 1)}
-
-    w.write(Stream(some, cell.real) for some in cell.by_product(d["d_gates"]))
-    pairs = zip(cell.by_product(d["d_products"]), cell.by_product(joined), strict=True)
-    w.write(Stream(some, cell.real) for some, own in pairs if not all(own))
-    totals, inputs = list(d["d_vectors"]), itertools.compress(cell.inputs, needs_gradient)
-    for gradient, (kind, dtype) in zip(d["d_inputs"], inputs, strict=True):
-        if kind is Kind.HELD:
-            totals.append(gradient)
-        else:
-            w.write([Stream([gradient], dtype if kind is Kind.SEQUENCE else cell.acc)])
-    return w.words(w.values(d["d_states"]), w.values([*d["d_products"], *totals]), len(totals))
-
-
-def check(cell: TypedCell) -> None:
-    """Raises `UnsupportedStep` unless both passes fit a program, with every possible gradient."""
-    forward(cell, cell.floats, (True,) * len(cell.outputs))
-    backward(cell, cell.floats, Silent())
+    w.write(flat(gradients.written_by_step()))
+    totals = gradients.totals.values if gradients.totals else []
+    states, tail = step.outputs["d_states"], [*step.outputs["d_products"], *totals]
+    return w.words(w.values(states), w.values(tail), len(totals))

@@ -12,14 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrnn._core import jaxprs
-from jaxrnn._dense.arrays import (
-    Cotangents,
-    Gradients,
-    Operands,
-    Recurrence,
-    Residuals,
-    Results,
-)
+from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Residuals, Results
 from jaxrnn._dense.cell import Kind, Product
 from jaxrnn._dense.derivation import WITH_COTANGENTS, derive, silent_results, to_differentiate
 from jaxrnn._dense.products import resized
@@ -27,6 +20,8 @@ from jaxrnn._step.derivative import PortArrays, vjp
 from jaxrnn._step.evaluation import evaluate
 
 _UNROLL = 4
+Multiply = Callable[[Array], Array]
+Tree = Any  # of arrays
 
 
 def _flip_second_direction(a: Array) -> Array:
@@ -36,19 +31,17 @@ def _flip_second_direction(a: Array) -> Array:
     return jnp.concatenate([first, jnp.flip(second, 0)], axis=2)
 
 
-def _scan(
-    loop: Recurrence, step: Callable[..., Any], carry: Any, inputs: Any, *, undo: bool
-) -> Any:
+def _scan(loop: Recurrence, step: Callable[..., Tree], carry: Tree, xs: Tree, undo: bool) -> Tree:
     """Scans [V, *, D, w] arrays in each direction's own order, or with `undo` in the opposite.
 
     `step` sees and gives slices [V, D, B, w].
     """
     order = (1, 0, 3, 2, 4) if loop.time_major else (2, 0, 3, 1, 4)
     back = tuple(order.index(axis) for axis in range(5))
-    inputs = jax.tree.map(lambda a: _flip_second_direction(a.transpose(order)), inputs)
-    steps = jax.tree.leaves(inputs)[0].shape[0]
+    xs = jax.tree.map(lambda a: _flip_second_direction(a.transpose(order)), xs)
+    steps = jax.tree.leaves(xs)[0].shape[0]
     if isinstance(steps, int) and steps == 1:
-        carry, outputs = step(carry, jax.tree.map(lambda a: a[0], inputs))
+        carry, outputs = step(carry, jax.tree.map(lambda a: a[0], xs))
         outputs = jax.tree.map(lambda a: a[None], outputs)
     else:
         # Unrolling pays on a long loop, and costs compile time on any. With no product between
@@ -57,13 +50,11 @@ def _scan(
         unroll = _UNROLL if long and loop.cell.products else 1
         # A Python loop cannot give the shapes when T = 0, and `fuse` passes over this scope.
         with jax.disable_jit(False), jax.named_scope(jaxprs.PASSED_OVER):
-            carry, outputs = lax.scan(
-                step, carry, inputs, reverse=loop.reverse != undo, unroll=unroll
-            )
+            carry, outputs = lax.scan(step, carry, xs, reverse=loop.reverse != undo, unroll=unroll)
     return carry, jax.tree.map(lambda a: _flip_second_direction(a).transpose(back), outputs)
 
 
-def _running(loop: Recurrence, like: Any, lengths: Any) -> Any:
+def _running(loop: Recurrence, like: Array, lengths: Array | None) -> Array | None:
     """Which positions run, as [V, *, D, 1]; None if all do."""
     if lengths is None:
         return None
@@ -72,7 +63,7 @@ def _running(loop: Recurrence, like: Any, lengths: Any) -> Any:
     return positions < jnp.expand_dims(lengths, (time, 3, 4))
 
 
-def _select(mask: Any, chosen: Any, otherwise: Any = None) -> Any:
+def _select(mask: Array | None, chosen: Tree, otherwise: Tree = None) -> Tree:
     """`chosen` where `mask` holds (everywhere if it is None), else `otherwise` or zeros."""
     if mask is None:
         return chosen
@@ -81,10 +72,8 @@ def _select(mask: Any, chosen: Any, otherwise: Any = None) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(mask, a, b), chosen, otherwise)
 
 
-def _multiplier(
-    loop: Recurrence, weights: Array, *, transposed: bool = False
-) -> Callable[[Array], Array]:
-    """acc [V, D, B, n] -> its product with `weights`, rounded to `real` going in."""
+def _multiplier(loop: Recurrence, weights: Array, transposed: bool) -> Multiply:
+    """From acc [V, D, B, n] to its product with `weights`, rounded to `real` going in."""
     real, acc = loop.cell.real, loop.cell.acc
     *groups, down, across = range(weights.ndim)
     dimensions = (((across,), (across if transposed else down,)), (groups, groups))
@@ -110,26 +99,24 @@ def _multiplier(
     return lambda a: multiply(a, narrow, wide)
 
 
-def _product(
-    loop: Recurrence, shape: Product, weights: Array, hidden: int
-) -> Callable[[Array], Array]:
-    multiply = _multiplier(loop, weights)
-    return lambda operand: resized(multiply(resized(operand, 1, shape.depth)), shape.gates, hidden)
+def _products(
+    loop: Recurrence, recurrent: Sequence[Array], hidden: int, transposed: bool = False
+) -> list[Multiply]:
+    """For each product, a function from its operand to its gates, or else the transpose of that."""
 
+    def product(shape: Product, weights: Array) -> Multiply:
+        multiply = _multiplier(loop, weights, transposed)
+        if transposed:
+            return lambda d: resized(multiply(resized(d, shape.gates, shape.width)), 1, hidden)
+        return lambda h: resized(multiply(resized(h, 1, shape.depth)), shape.gates, hidden)
 
-def _transposed(
-    loop: Recurrence, shape: Product, weights: Array, hidden: int
-) -> Callable[[Array], Array]:
-    multiply = _multiplier(loop, weights, transposed=True)
-    return lambda d: resized(multiply(resized(d, shape.gates, shape.width)), 1, hidden)
+    return list(map(product, loop.cell.products, recurrent))
 
 
 class _Inputs:
     """A cell's inputs: those that the loop scans over, and those that it closes over."""
 
-    def __init__(
-        self, loop: Recurrence, gates: Sequence[Any], a: Operands | Cotangents, state: Any
-    ) -> None:
+    def __init__(self, loop: Recurrence, gates: Tree, a: Operands | Cotangents, state: Any) -> None:
         cell, self._ports = loop.cell, loop.cell.step.inputs
         pairs = list(zip(a.inputs, (i.kind for i in cell.inputs), strict=True))
         self.scanned = [
@@ -142,7 +129,7 @@ class _Inputs:
         self._vectors = [] if a.vectors is None else jnp.split(a.vectors, cell.vectors, axis=2)
         self._held = a.inputs
 
-    def states(self, given: Sequence[Any]) -> list[Array]:
+    def states(self, given: Sequence[Array | None]) -> list[Array]:
         return [self.zeros if state is None else state for state in given]
 
     def at(self, slices: Sequence[Array | None]) -> PortArrays:
@@ -163,7 +150,7 @@ def _rounded(arrays: Sequence[Any], shapes: Sequence[Any]) -> list[Array | None]
 
 
 def _blocks(loop: Recurrence, arrays: Sequence[Any]) -> list[Array]:
-    """One for each gate, in acc, from one array for each product."""
+    """Splits an array for each product into an array for each gate, in acc."""
     pairs = zip(arrays, loop.cell.products, strict=True)
     return [b for a, shape in pairs for b in jnp.split(a.astype(loop.cell.acc), shape.gates, -1)]
 
@@ -173,18 +160,15 @@ def _side_by_side(loop: Recurrence, blocks: Sequence[Array]) -> list[Array]:
 
 
 def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
+    """With several products, the step runs once for each operand. XLA drops what is not used."""
     cell, given = loop.cell, _Inputs(loop, a.gates, a, shapes.states[0])
-    hidden = given.zeros.shape[-1]
-    multiply = [
-        _product(loop, *pair, hidden) for pair in zip(cell.products, a.recurrent, strict=True)
-    ]
+    multiply = _products(loop, a.recurrent, given.zeros.shape[-1])
 
     def residuals(old: PortArrays, new: PortArrays) -> Residuals:
         if loop.needs_gradient is None:
             return shapes.residuals
-        joined = zip(
-            old["products"], old["gates"], derive(cell, loop.needs_gradient).joined, strict=True
-        )
+        is_joined = derive(cell, loop.needs_gradient).joined
+        joined = zip(old["products"], old["gates"], is_joined, strict=True)
         found = Residuals(
             gates=_side_by_side(loop, [x + p if j else x for p, x, j in joined]),
             products=old["products"],
@@ -194,7 +178,7 @@ def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
         )
         return Residuals(*map(_rounded, found, shapes.residuals))
 
-    def step(states: list[Array], slices: Any) -> Any:
+    def step(states: list[Array], slices: Tree) -> Tree:
         gates, inputs, running = slices
         old = {"gates": _blocks(loop, gates), "states": states, **given.at(inputs)}
         products: list[Array] = []
@@ -215,18 +199,17 @@ def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
 
 
 def backward(loop: Recurrence, a: Cotangents, shapes: Gradients) -> Gradients:
-    """It forms the sums over units again, and has no use for the saved ones."""
+    """Unlike a kernel, it forms the sums over units again, and does not read the saved ones."""
     cell, given = loop.cell, _Inputs(loop, a.residuals.gates, a, shapes.states[0])
-    pairs = zip(cell.products, a.recurrent, strict=True)
-    multiply = [_transposed(loop, *pair, given.zeros.shape[-1]) for pair in pairs]
+    multiply = _products(loop, a.recurrent, given.zeros.shape[-1], transposed=True)
     needs_gradient = loop.needs_gradient or ()
     silent = silent_results(cell, needs_gradient, a.absent())
     stopped, wanted = to_differentiate(cell, needs_gradient, silent)
 
-    def widened(arrays: Sequence[Any]) -> list[Array]:
+    def widened(arrays: Sequence[Array | None]) -> list[Array]:
         return [x.astype(cell.acc) for x in given.states(arrays)]  # zeros stand for the unneeded
 
-    def step(carry: Any, slices: Any) -> Any:
+    def step(carry: Tree, slices: Tree) -> Tree:
         (d_states, totals), (saved, inputs, d_outputs, running) = carry, slices
         old = {"gates": _blocks(loop, saved.gates), **given.at(inputs)}
         old |= {"products": widened(saved.products), "states": widened(saved.states)}
@@ -243,15 +226,11 @@ def backward(loop: Recurrence, a: Cotangents, shapes: Gradients) -> Gradients:
         held = [x for x, i in zip(d_inputs, cell.inputs, strict=True) if i.kind is Kind.HELD]
         totals = list(map(jnp.add, totals, jax.tree.leaves([d["vectors"], held])))
         found: Any = d_gates, d_products, d_inputs
-        written = list(map(_rounded, found, (shapes.gates, shapes.products, shapes.inputs)))
+        written = list(map(_rounded, found, shapes.written_by_step()))
         return _select(running, (d["states"], totals), carry), _select(running, written)
 
     start = (given.states(a.states), [given.zeros] * loop.totals)
-    scanned = (
-        a.residuals.read_by_loop()._replace(sums=[]),
-        given.scanned,
-        a.outputs,
-        given.running,
-    )
+    saved = a.residuals.read_by_loop()._replace(sums=[])
+    scanned = saved, given.scanned, a.outputs, given.running
     (states, totals), (gates, products, inputs) = _scan(loop, step, start, scanned, undo=True)
     return Gradients(gates, products, jnp.stack(totals, 3) if totals else None, inputs, states)

@@ -147,7 +147,7 @@ class Simplifier:
             return self(_OPPOSITE[b.op], b.args[0])
         if op == "sub" and a.number == 1 and b.op == "mul" and b.args[0] is b.args[1]:
             return self("tanh_slope", *b.args[0].args) if b.args[0].op == "tanh" else None
-        if op == "mul" and a.number == 4 and b.op == "mul":  # as `maths.tanh_derivative` has it
+        if op == "mul" and a.number == 4 and b.op == "mul":  # tanh's derivative in `maths`
             first, second = b.args
             if _OPPOSITE.get(first.op) == second.op and first.args == second.args:
                 doubled = first.args[0]

@@ -1,11 +1,12 @@
-"""What cells are written in, beside JAX's elementwise functions.
+"""The functions that steps need beside JAX's own.
 
-sigmoid and tanh have slopes that keep their digits where JAX's own subtract from 1. The reductions
-run over the units, which are the last axis, and give each unit the result.
+JAX's derivatives of sigmoid and tanh subtract from 1, and so lose their digits where a gate
+saturates. Those here keep them. The reductions run over a row's units, which are the last axis,
+and give each unit the result.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -28,16 +29,11 @@ def _sigmoid_derivative(x: Array) -> Array:
     return sigmoid(x) * sigmoid(-x)
 
 
-def tanh_derivative(x: Array) -> Array:
-    """`Simplifier` knows this form, and makes one operation of it."""
-    return 4 * _sigmoid_derivative(x + x)
-
-
 sigmoid.defjvps(lambda dx, _, x: dx * _sigmoid_derivative(x))
-tanh.defjvps(lambda dx, _, x: dx * tanh_derivative(x))
+tanh.defjvps(lambda dx, _, x: dx * (4 * _sigmoid_derivative(x + x)))  # `Simplifier` knows it
 
 
-def _reduction(name: str, reduce: Any) -> Primitive:
+def _reduction(name: str, reduce: Callable[..., Array]) -> Primitive:
     def over_units(x: Array) -> Array:
         return jnp.broadcast_to(reduce(x, -1, keepdims=True), x.shape)
 
@@ -66,7 +62,8 @@ def unit_max(*parts: Array) -> Array:
 
 
 @unit_max.defjvp
-def _ties_share(parts: Any, tangents: Any) -> tuple[Array, Array]:
+def _ties_share(parts: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    """As for `jnp.max`, equal maxima each get an equal part of the gradient."""
     largest = unit_max(*parts)
     ties = [(part == largest).astype(part.dtype) for part in parts]
     return largest, unit_sum(*map(lax.mul, tangents, ties)) / unit_sum(*ties)

@@ -159,12 +159,8 @@ def _polynomial(s: Simplifier, x: Value, *coefficients: Value) -> Value:
     return functools.reduce(lambda rest, c: s("add", s("mul", x, rest), c), coefficients[::-1])
 
 
-def _on_truths(bitwise: Callable[..., Array], on_floats: Callable[..., Array]) -> Any:
-    return lambda *xs: (on_floats if jnp.issubdtype(xs[0].dtype, jnp.floating) else bitwise)(*xs)
-
-
-def _not_alone(*_: object) -> Array:
-    raise TypeError("This operation needs more than a step holds, such as a product's weights.")
+def _not_for_xla(*_: object) -> Array:
+    raise TypeError("This operation exists only on the way to a program, and XLA cannot run it.")
 
 
 # What the entries of each family have in common.
@@ -216,9 +212,9 @@ _PRIMITIVES: dict[str, Op] = {
     "eq": _comparison(lax.eq, expand=lambda s, a, b: s("equal", a, b)),
     "ne": _comparison(lax.ne, expand=_differ),
     "is_finite": _comparison(lax.is_finite, expand=lambda s, x: s("less", s("abs", x), math.inf)),
-    "not": _truth(_on_truths(lax.bitwise_not, lambda x: 1 - x), "not", fold=operator.not_),
-    "and": _truth(_on_truths(lax.bitwise_and, lax.min), "and", commutes=True),
-    "or": _truth(_on_truths(lax.bitwise_or, lax.max), "or", commutes=True),
+    "not": _truth(lax.bitwise_not, "not", fold=operator.not_),
+    "and": _truth(lax.bitwise_and, "and", commutes=True),
+    "or": _truth(lax.bitwise_or, "or", commutes=True),
     "xor": _truth(lax.bitwise_xor, expand=_differ),
 
     # Types and rounding
@@ -273,8 +269,8 @@ OPERATIONS = _PRIMITIVES | {
     "same": _identity(lambda x: x),  # no sum is regrouped across it
 
     # Only while `fuse` reads a step: see `_fuse.step_passes`, which replaces them
-    "product": Op(_not_alone, linear="all", across_units=True),
-    "within": Op(_not_alone, across_units=True),
+    "product": Op(_not_for_xla, linear="all", across_units=True),
+    "within": Op(_not_for_xla, across_units=True),
 
     # Over the units of a row: see `maths`
     "unit_sum": Op(maths.unit_sum, "sum", linear="all", derivative="finite", across_units=True),
@@ -284,18 +280,17 @@ OPERATIONS = _PRIMITIVES | {
     "share_gradient": _identity(maths.share_gradient, across_units=True),
 
     # Only in lowered steps, where a truth value is a float
-    "less": _truth(lambda a, b: (a < b).astype(a.dtype), "less", fold=operator.lt),
-    "less_equal": _truth(lambda a, b: (a <= b).astype(a.dtype), "less_equal", fold=operator.le),
-    "equal": _truth(lambda a, b: (a == b).astype(a.dtype), "equal", commutes=True,
-                    fold=operator.eq),
-    "select": _selecting(lambda which, a, b: lax.select(which != 0, a, b), "select",
+    "less": _truth(_not_for_xla, "less", fold=operator.lt),
+    "less_equal": _truth(_not_for_xla, "less_equal", fold=operator.le),
+    "equal": _truth(_not_for_xla, "equal", commutes=True, fold=operator.eq),
+    "select": _selecting(_not_for_xla, "select",
                          range=lambda _, a, b: hull(*a, *b), linear="cases"),
-    "complement": _curve(lambda x: maths.sigmoid(-x), "complement", range=_UNIT),
-    "tanh_slope": _curve(maths.tanh_derivative, "tanh_slope", range=_UNIT),
-    "rint": _stepwise(jnp.rint, "rint"),
-    "round_away": _stepwise(lax.round, "round"),
-    "shorten": Op(rounding.shorten, "shorten"),
-    "largest": Op(maths.unit_max, "largest", across_units=True),
+    "complement": _curve(_not_for_xla, "complement", range=_UNIT),
+    "tanh_slope": _curve(_not_for_xla, "tanh_slope", range=_UNIT),
+    "rint": _stepwise(_not_for_xla, "rint"),
+    "round_away": _stepwise(_not_for_xla, "round"),
+    "shorten": Op(_not_for_xla, "shorten"),
+    "largest": Op(_not_for_xla, "largest", across_units=True),
 }
 # fmt: on
 

@@ -60,13 +60,6 @@ def by_arithmetic(x: Array, dtype: np.dtype, gradient_too: bool = False) -> Arra
     return jnp.where(jnp.abs(y) > float(target.max), y * overflow, y)
 
 
-def shorten(x: Array, after_one: Array) -> Array:
-    """x with a shorter mantissa, in which `after_one` is the next number after 1."""
-    fraction, exponent = jnp.frexp(x)
-    spacing = (after_one - 1) / 2
-    return jnp.ldexp(jnp.rint(fraction / spacing) * spacing, exponent)
-
-
 def _jvp(tangent: Array, x: Array, *, dtype: np.dtype, gradient_too: bool) -> Array:
     return rounded(tangent, dtype, gradient_too=True) if gradient_too else tangent
 

@@ -221,7 +221,7 @@ class Step:
             elif value.op == "result":
                 is_sound = value.args[0].dtype == _SEVERAL
             else:
-                is_sound = value.op == "constant" or callable(value.params[0])
+                is_sound = value.op == "constant" or any(map(callable, value.params))
             if not is_sound:
                 raise TypeError(f"A step holds {value}, which does not fit {value.args}.")
 

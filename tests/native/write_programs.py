@@ -21,13 +21,13 @@ DTYPES = ("float16", "bfloat16", "float32", "float64")  # in the order of Dtype
 
 def lines_of(name, dtype, resets):
     cell = cells.cell_of("low_clip" if name == "peephole" else name, dtype, resets)
-    every, held = (True,) * len(cell.outputs), sum(i.kind is Kind.HELD for i in cell.inputs)
+    held = sum(i.kind is Kind.HELD for i in cell.inputs)
     yield name, DTYPES.index(dtype), int(resets), held, int(name in ("relu", "linear"))
     for words in (
-        program.forward(cell, cell.floats, every),
-        program.forward(cell, None, every),
+        program.forward(cell, cell.floats),
+        program.forward(cell, None),
         program.backward(cell, cell.floats, Silent()),
-        program.backward(cell, cell.floats, Silent(outputs=tuple(range(len(every))))),
+        program.backward(cell, cell.floats, Silent(outputs=tuple(range(len(cell.outputs))))),
     ):
         yield len(words), *words
 
