@@ -191,6 +191,10 @@ class Operation(abc.ABC, Generic[S]):
         """The user's file and line, where the operation stands for code of theirs."""
         return None
 
+    def is_reported(self, settings: S) -> bool:
+        """Whether `explain` has a record for it."""
+        return True
+
     def why_no_derivative(self, settings: S) -> str:
         """Why the reference is differentiated, when `implementation` does not ask for it."""
         return "no kernel computes a higher derivative"
@@ -229,8 +233,10 @@ class Operation(abc.ABC, Generic[S]):
             )
         return plan if plan.preferred or wanted == "native" else Plan(None, plan.reason)
 
-    def _describe(self, equation: JaxprEqn, platform: str) -> Record:
+    def _describe(self, equation: JaxprEqn, platform: str) -> Record | None:
         call, flat = equation.params["call"], [v.aval for v in equation.invars]
+        if not self.is_reported(call.settings):
+            return None
         plan = self.choose(call, platform, flat)
         return Record(
             op=self.label(call.settings),

@@ -26,11 +26,12 @@ def library_cost(eqn: JaxprEqn, machine: Machine) -> Cost:
     operands, result = list(map(type_of, eqn.invars)), type_of(eqn.outvars[0])
     if name == "dot_general":
         return _product(eqn, machine)
-    if name.endswith("_matmul"):  # one of jaxrnn's
-        sizes = eqn.params["call"].settings.letters.sizes(*operands)
+    if name == "own_matmul":
+        settings = eqn.params["call"].settings
+        sizes = settings.einsum.sizes(*operands)
         rate = "own_multiply_add" if machine.is_cpu else "multiply_add"
         cost.work[rate] = math.prod(sizes.values()) * _multiply_add(eqn, machine)
-        cost.peak = sum(map(local_bytes, operands)) // 2 if name == "half_matmul" else 0
+        cost.peak = sum(map(local_bytes, operands)) // 2 if settings.method == "scaled" else 0
     elif name == "conv_general_dilated":
         weights = local_shape(operands[1])
         depth = math.prod(weights) / max(weights[eqn.params["dimension_numbers"].rhs_spec[0]], 1)
@@ -121,7 +122,7 @@ def work_of(kernel: Kernel, machine: Machine) -> Work:
         amount = 4 * fusion.elements(op) if op.name.startswith(UPDATES) else buffer.bytes
         work[machine.byte(buffer.whole or buffer.bytes)] += amount
     work = rates.shared(work, kernel.threads or machine.threads(machine.nanoseconds(work)))
-    if kernel.threads or op.name == "cpu_matmul":
+    if kernel.threads or (machine.is_cpu and op.name == "own_matmul"):
         work["call"] += 1
     elif op.name.startswith(_DRAWS):
         work["key"] += 1

@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     steps: int
     hidden: int
     features: int = 0  # of x, if the kernel forms x·W: on a GPU, a multiple of 8
-    scaled: bool = False  # whether the program takes x·W as `half_matmul.unscaled` gives it
+    scaled: bool = False  # whether the program takes x·W as `half_matmul.gates` gives it
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -104,7 +104,7 @@ def forward(
 ) -> Results:
     sequences, held = _split_inputs(loop.cell, a.inputs)
     if problem.scaled:
-        product, scales = half_matmul.unscaled(a.x, a.w)
+        product, scales = half_matmul.gates(*_present(a.x, a.w))
         a, sequences = a._replace(gates=[product]), [*sequences, scales]
     operands = [*a.gates, *sequences, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
     if problem.features:

@@ -7,11 +7,11 @@ drops it.
 
 from jax import Array, lax
 
-from jaxrnn._dense import arrays, cpu_matmul, half_matmul, passes
+from jaxrnn._core import tuning
+from jaxrnn._dense import arrays, half_matmul, matmul, passes
 from jaxrnn._dense.arrays import Operands, Recurrence
+from jaxrnn._dense.einsum import Einsum
 from jaxrnn._runtime import native
-
-_FEWEST_ROWS = 64  # with fewer, no GPU's loop gains by forming x·W
 
 
 def offered(settings: Recurrence, a: Operands, x: Array, w: Array) -> Operands:
@@ -34,7 +34,8 @@ def offered(settings: Recurrence, a: Operands, x: Array, w: Array) -> Operands:
         problem, _ = passes.forward.problem(settings, platform, arrays.flat(a._replace(x=x, w=w)))
         return bool(problem.features or problem.scaled)
 
-    on_cpu = cpu_matmul.applies("ijk,kdw->ijdw", x, w)
-    large = rows >= _FEWEST_ROWS or half_matmul.speeds_gates("cuda", x.shape[0] * x.shape[1], w)
+    on_cpu = matmul.fastest_method(Einsum.parse("ijk,kdw->ijdw"), x, w, None) == "cpu"
+    positions = x.shape[0] * x.shape[1]
+    large = rows >= tuning.INSIDE_GPU_ROWS or half_matmul.gains_in_gates("cuda", positions, w)
     taken = (on_cpu and taken_on("cpu")) or (large and taken_on("cuda"))
     return a._replace(x=lax.stop_gradient(x), w=lax.stop_gradient(w)) if taken else a

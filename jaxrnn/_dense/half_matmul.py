@@ -1,8 +1,16 @@
-"""float32's products around the time loop on CUDA, as float16 under power-of-two scales.
+"""float32's products around the time loop on CUDA, as float16 under powers of two.
 
-float16 has TF32's precision at two to three times its rate. The gates and their gradient take a
-scale for each position. So the forward loop can undo those of x·W as it reads it, and one copy of
-the gradient serves those of x, W and R. The other operand takes one for each feature.
+float16 has TF32's 11 bits at two to three times its rate, but only over 30 binades. So each product
+goes in three steps:
+
+1. The operands' rows and columns are divided by powers of two, and rounded to float16.
+2. XLA multiplies them, with sums in float32.
+3. A kernel multiplies the powers back in, and computes again in TF32 each element whose digits
+   may have been lost. native/gpu/to_half/call.h has the test for that.
+
+Step 3 makes the result right whatever step 1 chooses, so step 1 decides only how often it has work.
+For example, in `[1, 1e-12] @ [[1, 0], [0, 1]]` the second feature is too small for float16 beside
+the first. The first result is large, and stands. The second is not, and is computed again.
 """
 
 from typing import Any
@@ -10,107 +18,101 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._core.explain import DESCRIBERS
-from jaxrnn._core.primitive import Arrays, Plan
-from jaxrnn._dense import cuda_matmul
-from jaxrnn._dense.matmul import Letters, Matmul, Settings, is_plain
-from jaxrnn._dense.to_half import to_half
+from jaxrnn._core import checks, tuning
+from jaxrnn._dense import cuda_matmul, to_half
+from jaxrnn._dense.einsum import Einsum, Matrices, Shaped
 from jaxrnn._runtime import native
 
-# Below these, the passes that convert cost more than the product gains.
-_FEWEST_POSITIONS, _FEWEST_FEATURES, _FEWEST_MULTIPLICATIONS = 512, 256, 10**9
-_FEWEST_COLUMNS, _FEWEST_GRADIENT_COLUMNS = 1024, 1536
-_HARMLESS_BYTES = 32 * 2**20  # of a float16 copy
-_WIDE_FEATURES = 512  # a narrower layer gains too little for a larger copy of the gradient
+IN_FLOAT32: dict[str, Any] = {"precision": "default", "preferred_element_type": jnp.float32}
 _TF32 = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.TF32_TF32_F32)
-_IN_FLOAT32: Any = {"precision": lax.Precision.DEFAULT, "preferred_element_type": jnp.float32}
 
 
 def _has_tensor_cores(platform: str) -> bool:
-    usable = platform == "cuda" and not native.why_unavailable(platform)
-    return bool(usable and (device := native.device(platform)) and device["tensor_cores"])
+    device = cuda_matmul.is_usable(platform) and native.device(platform)
+    return bool(device and device["tensor_cores"])
 
 
 def _pays(positions: int, features: int, columns: int, fewest_columns: int) -> bool:
     return (
-        positions >= _FEWEST_POSITIONS
-        and features >= _FEWEST_FEATURES
+        positions >= tuning.HALF_POSITIONS
+        and features >= tuning.HALF_FEATURES
         and columns >= fewest_columns
-        and positions * features * columns >= _FEWEST_MULTIPLICATIONS
+        and positions * features * columns >= tuning.HALF_MULTIPLICATIONS
     )
 
 
-def speeds_gates(platform: str, positions: int, w: Any) -> bool:
-    """Whether `unscaled` is faster than TF32, for a w that ends in [I, D, G*H]."""
+def gains_in_gates(platform: str, positions: int, w: Shaped) -> bool:
+    """Whether `gates` is faster than TF32, for a w that ends in [I, D, G*H]."""
     features, directions, width = w.shape[-3:]
-    pays = _pays(positions, features, directions * width, _FEWEST_COLUMNS)
+    pays = _pays(positions, features, directions * width, tuning.HALF_COLUMNS)
     return pays and w.dtype == jnp.float32 and _has_tensor_cores(platform)
 
 
-def unscaled(x: Any, w: Any) -> tuple[Array, Array]:
-    """x [V, *, I] · w [V, I, D, G*H], as an array [V, *, D, G*H] times scales [V, *, D]."""
-    w, of_features = to_half(w, "vidw", "vi")
-    x, (scales, _) = to_half(x, "vabi", "vab", of_features)
-    product = cuda_matmul.product(Settings.of_layer("vabi,vidw->vabdw", None), x, w, **_IN_FLOAT32)
-    return product, jnp.broadcast_to(scales[..., None], product.shape[:-1])
+def gates(x: Array, w: Array) -> tuple[Array, Array]:
+    """x [V, *, I] · w [V, I, D, G*H], as an array [V, *, D, G*H] times scales [V, *, D].
+
+    Each feature of x takes the exponent of its row of W, and then each position has one of its own.
+    The time loop multiplies by that scale as it reads the gates, so step 3 need not touch them.
+    """
+    sets, features = w.shape[:2]
+    weights, floors = to_half.weights(w.reshape(sets, features, -1))
+    inputs, scales = to_half.inputs(x.reshape(sets, -1, features), weights.exponents, floors)
+    halves = inputs.values.reshape(x.shape), weights.values.reshape(w.shape)
+    product = cuda_matmul.product(Einsum.parse("vabi,vidw->vabdw"), *halves, **IN_FLOAT32)
+    m = Matrices(sets, 1, scales.shape[1], weights.values.shape[2], features, False, False)
+    result = to_half.finish(m, product.reshape(m[:4]), x, w, inputs.exponents)
+    scales = jnp.broadcast_to(scales.reshape(*x.shape[:-1], 1), product.shape[:-1])
+    return result.reshape(product.shape), scales
 
 
-def applies(spec: str, a: Array, b: Array, precision: Any) -> bool:
-    """Whether to use `matmul`, for the gradients of x·W or for that of R."""
-    platform = native.platform_of(native.default_device())
-    if not _has_tensor_cores(platform) or a.dtype != jnp.float32 or not is_plain(a, b):
+def gains_in_gradients(
+    platform: str, einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike
+) -> bool:
+    """Whether `gradient` is faster than TF32, for the two gradients of x·W or for that of R."""
+    if not _has_tensor_cores(platform) or a.dtype != jnp.float32:
         return False
-    settings = Settings.of_layer(spec, precision)
-    sizes, positions = settings.letters.sizes(a, b), settings.positions(a, b)
-    features, (directions, width) = a.shape[-1], (sizes[c] for c in settings.gates[-2:])
-    if not _pays(positions, features, directions * width, _FEWEST_GRADIENT_COLUMNS):
+    sizes, positions = einsum.sizes(a, b), einsum.positions(a, b)
+    features, (directions, width) = a.shape[-1], (sizes[c] for c in einsum.gates[-2:])
+    wide = features >= tuning.HALF_LARGE_COPY_FEATURES and width >= tuning.HALF_GRADIENT_COLUMNS
+    asked = checks.precision("matmul", precision)
+    return (
+        _pays(positions, features, directions * width, tuning.HALF_GRADIENT_COLUMNS)
+        and (wide or 2 * positions * directions * width <= tuning.HALF_COPY_BYTES)
+        and all(p in _TF32 for p in (asked if isinstance(asked, tuple) else [asked]))
+    )
+
+
+def fits(platform: str, einsum: Einsum, a: Shaped, b: Shaped) -> bool:
+    """Whether it is a gradient, dG·Wᵀ or xᵀ·dG, whose axes lie as `gradient` needs them."""
+    if not (_has_tensor_cores(platform) and a.size and b.size and (m := einsum.as_matrices(a, b))):
         return False
-    is_wide = features >= _WIDE_FEATURES and width >= _FEWEST_GRADIENT_COLUMNS
-    if not is_wide and 2 * positions * directions * width > _HARMLESS_BYTES:
-        return False
-    asked = settings.precision
-    return all(p in _TF32 for p in (asked if isinstance(asked, tuple) else [asked]))
+    features, gates = einsum.sizes(a, b)[einsum.features], set(einsum.gates)
+    if m.transposed_a:
+        return gates <= set(einsum.b) and not m.transposed_b and m.rows == features
+    return gates <= set(einsum.a) and m.transposed_b and (m.directions, m.columns) == (1, features)
 
 
-def matmul(spec: str, a: Array, b: Array, precision: Any) -> Any:
-    return _matmul.multiply(Settings.of_layer(spec, precision), a, b)
+def gradient(einsum: Einsum, a: Array, b: Array) -> Array:
+    """The gradient of x, W or R from that of the gates, dG, for a product that `fits`.
 
-
-def _gradient_first(settings: Settings, a: Any, b: Any) -> tuple[Letters, Any, Any] | None:
-    """The same product with the gates' gradient first; None if its scales cannot be undone."""
-    (of_a, of_b, out), gates = settings.letters, set(settings.gates)
-    if gates <= set(of_b):
-        of_a, of_b, a, b = of_b, of_a, b, a
-    positions = set(of_a) - set(settings.gates[-2:])
-    fits = gates <= set(of_a) and (positions <= set(out) or positions <= set(of_b))
-    return (Letters(of_a, of_b, out), a, b) if fits else None
-
-
-class _HalfMatmul(Matmul):
-    def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
-        usable = _has_tensor_cores(platform) and all(a.size for a in operands)
-        fits = usable and _gradient_first(settings, *operands)
-        return Plan("float16" if fits else None, "")
-
-    def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:
-        arranged = _gradient_first(settings, *operands)
-        assert arranged is not None
-        letters, gradient, other = arranged
-        positions = "".join(c for c in letters.a if c not in settings.gates[-2:])
-        lines = "".join(c for c in letters.b if c in letters.out)
-        kept = set(positions) <= set(letters.out)
-        gradient, of_positions = to_half(gradient, letters.a, positions)
-        if kept and 2 * other.size >= _HARMLESS_BYTES:
+    dG has two float16 copies, which XLA shares among the three products. That of x needs each
+    position's digits, however far the gradient has vanished there. Those of W and R need each
+    column's, however saturated its gate is. No one copy could keep both.
+    """
+    m = einsum.as_matrices(a, b)
+    assert m is not None
+    if m.transposed_a:
+        _, right, of_columns = to_half.gradient(b.reshape(m.sets, m.depth, -1))
+        left, terms = to_half.columns(a.reshape(m.sets, m.depth, -1), right.exponents)
+    else:
+        left, _, _ = to_half.gradient(a.reshape(m.sets, m.rows, m.depth))
+        if 2 * b.size >= tuning.HALF_COPY_BYTES:
             # Converts W again: XLA would hold the forward pass's copy through the peak of memory.
-            gradient, other = lax.optimization_barrier((gradient, other))
-        other, of_lines = to_half(other, letters.b, lines, None if kept else of_positions)
-        # The order of the operands in which `einsum` need not transpose its result.
-        turned = Letters(letters.b, letters.a, letters.out)
-        order, a, b = (letters, gradient, other) if kept else (turned, other, gradient)
-        product = cuda_matmul.product(settings._replace(letters=order), a, b, **_IN_FLOAT32)
-        product *= of_lines.against(letters.out)
-        return [product * of_positions.against(letters.out) if kept else product]
-
-
-_matmul = _HalfMatmul("half_matmul")
-del DESCRIBERS[_matmul.primitive]  # XLA runs it either way
+            left, b = lax.optimization_barrier((left, b))
+        right, _ = to_half.weights(b.reshape(m.sets, m.columns, m.depth))
+        of_columns, terms = right.exponents, None
+    halves = left.values.reshape(a.shape), right.values.reshape(b.shape)
+    product = cuda_matmul.product(einsum, *halves, keep_padding=True, **IN_FLOAT32)
+    product = product.reshape(*m[:2], *((-1, m.columns) if m.transposed_a else (m.rows, -1)))
+    result = to_half.finish(m, product, a, b, left.exponents, of_columns, terms)
+    return result.reshape([einsum.sizes(a, b)[c] for c in einsum.out])

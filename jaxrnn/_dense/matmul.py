@@ -1,121 +1,130 @@
-"""The rules of a matrix product that has a faster way than `jnp.einsum` on some back end."""
+"""The primitive for a matrix product that some back end runs faster than `jnp.einsum`.
 
-import math
+The *method* is chosen while tracing, for the default device, and serves the product's gradients
+too. Wherever it does not fit after all, as on another platform or after some `vmap`s, on several
+devices and in `jax.export`, the primitive lowers to the plain product.
+"""
+
 import string
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.core import ShapedArray
 
 from jaxrnn._core import checks
-from jaxrnn._core.primitive import Arrays, Operation, Shapes
+from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes
 from jaxrnn._core.sharding import Axes
+from jaxrnn._dense import cpu_matmul, cuda_matmul, half_matmul
+from jaxrnn._dense.einsum import Einsum, Shaped, is_plain
+from jaxrnn._runtime import native
+
+Method = Literal[
+    "cpu",  # our own kernel: see `cpu_matmul`
+    "scaled",  # float32 as float16 under powers of two, on CUDA: see `half_matmul`
+    "arranged",  # XLA's product of padded operands, on CUDA: see `cuda_matmul`
+    "narrowed",  # float32 arrays that hold float16 numbers, multiplied as float16 on CUDA
+]
 
 
-class Letters(NamedTuple):
-    """One for each axis of the operands and of the result, as in `einsum`.
-
-    Each is in at least two of the three.
-    """
-
-    a: str
-    b: str
-    out: str
-
-    @classmethod
-    def parse(cls, spec: str) -> "Letters":
-        return cls(*spec.replace("->", ",").split(","))
-
-    def sizes(self, a: Any, b: Any) -> dict[str, Any]:
-        return dict(zip(self.a + self.b, a.shape + b.shape, strict=True))
-
-    def einsum(self, a: Array, b: Array, **options: Any) -> Array:
-        return jnp.einsum("{},{}->{}".format(*self), a, b, **options)
-
-    def summed_wide(self, a: Array, b: Array, **options: Any) -> Array:
-        """`einsum` in the operands' type, which, like its gradients, sums in at least float32."""
-
-        def product(a: Array, b: Array, **more: Any) -> Array:
-            return self.einsum(a, b, **options, **more)
-
-        def widened(a: Array, b: Array) -> Array:
-            return product(a, b, preferred_element_type=jnp.float32).astype(a.dtype)
-
-        if a.dtype.itemsize >= 4:
-            return product(a, b)
-        # XLA on a CPU sums in the result's type. Accelerators always sum in float32, and would pay
-        # for a wide result with memory traffic, and with float32 operands in the gradients.
-        return jax.lax.platform_dependent(a, b, cpu=widened, default=product)
-
-
-class Settings(NamedTuple):
-    letters: Letters
-    precision: Any
-    gates: str = ""  # the letters of the array that holds the gates of all steps
-    features: str = ""  # the letter of the last axis of x or h
+class MatmulSettings(NamedTuple):
+    einsum: Einsum
+    method: Method
+    precision: lax.PrecisionLike
     implementation: str | None = None  # a layer's "native" asks only for its time loop
 
-    @classmethod
-    def of_layer(cls, spec: str, precision: Any) -> "Settings":
-        """For x·W, which gives the gates, or the gradient of R, which takes them."""
-        letters = Letters.parse(spec)
-        gates = max(letters.b, letters.out, key=len)
-        return cls(letters, checks.precision("matmul", precision), gates, letters.a[-1])
 
-    def positions(self, a: Any, b: Any) -> int:
-        """How many rows of the gates each set of weights has."""
-        weights = next(s for s in self.letters if {self.features, self.gates[-1]} <= set(s))
-        return math.prod(n for c, n in self.letters.sizes(a, b).items() if c not in weights)
+def fastest_method(
+    einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike
+) -> Method | None:
+    """For x·W, or the gradient of R, on the default device. None if `jnp.einsum` is as fast."""
+    platform = native.platform_of(native.default_device())
+    if not is_plain(a, b):
+        return None
+    if platform == "cpu" and cpu_matmul.gains(einsum, a, b):
+        return "cpu"
+    if half_matmul.gains_in_gradients(platform, einsum, a, b, precision):
+        return "scaled"
+    return "arranged" if cuda_matmul.gains(platform, einsum, a, b) else None
 
 
-def is_plain(*operands: Any) -> bool:
-    """Whether these have known sizes, and lie in no mesh."""
-    avals = [a if isinstance(a, jax.core.ShapedArray) else jax.typeof(a) for a in operands]
-    return bool(jax.sharding.get_abstract_mesh().empty) and all(
-        aval.sharding.mesh.empty and all(isinstance(size, int) for size in aval.shape)
-        for aval in avals
+def matmul(
+    method: Method, einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike
+) -> Array:
+    """The product of two arrays of one dtype."""
+    return operation.multiply(
+        MatmulSettings(einsum, method, checks.precision("matmul", precision)), a, b
     )
 
 
-class Matmul(Operation[Settings]):
-    """A subclass gives `plan` and `kernel`."""
-
+class _Matmul(Operation[MatmulSettings]):
     bilinear = True
     optional = True  # XLA partitions its own products, and an export should name few targets
 
-    def multiply(self, settings: Settings, a: Array, b: Array) -> Any:
-        return self(settings, a, b)[0]
+    def multiply(self, settings: MatmulSettings, a: Array, b: Array) -> Array:
+        fits = settings.method != "cpu" or cpu_matmul.gains(settings.einsum, a, b)
+        result: Array = (self if fits else self.reference)(settings, a, b)[0]
+        return result
 
-    def label(self, settings: Settings, transposed: bool = False) -> str:
+    def label(self, settings: MatmulSettings, transposed: bool = False) -> str:
         return "matmul"
 
-    def results(self, settings: Settings, /, *operands: Any) -> Shapes:
-        sizes = settings.letters.sizes(*operands)
-        shape = tuple(sizes[label] for label in settings.letters.out)
-        return [jax.ShapeDtypeStruct(shape, operands[0].dtype)]
+    def is_reported(self, settings: MatmulSettings) -> bool:
+        return settings.method == "cpu"  # XLA multiplies the others either way
 
-    def axes(self, settings: Settings) -> tuple[Sequence[Axes], Sequence[Axes]]:
-        kept = settings.letters.out
-        a, b, out = (tuple(c if c in kept else None for c in side) for side in settings.letters)
+    def results(self, settings: MatmulSettings, /, *operands: Shaped) -> Shapes:
+        sizes = settings.einsum.sizes(*operands)
+        return [jax.ShapeDtypeStruct([sizes[c] for c in settings.einsum.out], operands[0].dtype)]
+
+    def axes(self, settings: MatmulSettings) -> tuple[Sequence[Axes], Sequence[Axes]]:
+        kept = settings.einsum.out
+        a, b, out = (tuple(c if c in kept else None for c in side) for side in settings.einsum[:3])
         return [a, b], [out]
 
-    def with_mapped_axis(self, settings: Settings, mapped: Sequence[bool]) -> tuple[Settings, str]:
-        a, b, out = settings.letters
+    def with_mapped_axis(
+        self, settings: MatmulSettings, mapped: Sequence[bool]
+    ) -> tuple[MatmulSettings, str]:
+        a, b, out, *rest = settings.einsum
         label = min(set(string.ascii_letters) - set(a + b))
-        letters = Letters(label * mapped[0] + a, label * mapped[1] + b, label + out)
-        return settings._replace(letters=letters), label
+        einsum = Einsum(label * mapped[0] + a, label * mapped[1] + b, label + out, *rest)
+        return settings._replace(einsum=einsum), label
 
-    def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
-        return [settings.letters.summed_wide(*operands, precision=settings.precision)]
-
-    def transpose(self, settings: Settings, cotangents: Arrays, *operands: Any) -> Arrays | None:
-        (a, b), (cotangent,), letters = operands, cotangents, settings.letters
+    def transpose(
+        self, settings: MatmulSettings, cotangents: Arrays, *operands: Array
+    ) -> Arrays | None:
+        (a, b), (cotangent,), einsum = operands, cotangents, settings.einsum
         if cotangent is None:
             return None
-        if isinstance(a, jax.core.ShapedArray):
-            of_a = settings._replace(letters=Letters(letters.out, letters.b, letters.a))
+        if isinstance(a, ShapedArray):
+            of_a = settings._replace(einsum=einsum._replace(a=einsum.out, out=einsum.a))
             return self.multiply(of_a, cotangent, b), None
-        of_b = settings._replace(letters=Letters(letters.a, letters.out, letters.b))
+        of_b = settings._replace(einsum=einsum._replace(b=einsum.out, out=einsum.b))
         return None, self.multiply(of_b, a, cotangent)
+
+    def reference(self, settings: MatmulSettings, /, *operands: Array) -> Arrays:
+        return [settings.einsum.summed_wide(*operands, precision=settings.precision)]
+
+    def plan(self, settings: MatmulSettings, platform: str, /, *operands: Shaped) -> Plan:
+        einsum, method = settings.einsum, settings.method
+        if method == "cpu":
+            return cpu_matmul.plan(platform, einsum, *operands)
+        if method == "scaled":
+            return Plan(method if half_matmul.fits(platform, einsum, *operands) else None, "")
+        return Plan(method if cuda_matmul.is_usable(platform) else None, "")
+
+    def kernel(self, settings: MatmulSettings, platform: str, /, *operands: Array) -> Arrays:
+        (a, b), einsum = operands, settings.einsum
+        match settings.method:
+            case "cpu":
+                return [cpu_matmul.product(einsum, a, b)]
+            case "scaled":
+                return [half_matmul.gradient(einsum, a, b)]
+            case "arranged":
+                return [cuda_matmul.product(einsum, a, b, precision=settings.precision)]
+        # XLA cancels these casts against those that made the operands float32.
+        return [einsum(a.astype(jnp.float16), b.astype(jnp.float16), **half_matmul.IN_FLOAT32)]
+
+
+operation = _Matmul("own_matmul")

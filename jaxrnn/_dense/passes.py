@@ -180,7 +180,7 @@ class _Forward(_Pass):
 
     def fastest(self, settings: Recurrence, platform: str, a: Any, problem: Problem) -> Problem:
         """Given the gates' factors, the loop may form x·W itself, or take it from float16."""
-        if a.x is None or settings.any_device or min(*problem.sizes, a.x.shape[-1]) < 1:
+        if a.x is None or a.w is None or settings.any_device or min(*problem.sizes, a.x.size) < 1:
             return problem
         if platform == "cpu" and cpu_matmul.gains_in_loop(problem, a.w):
             return problem._replace(features=a.x.shape[-1])
@@ -190,7 +190,7 @@ class _Forward(_Pass):
         if native.modules["plan"].gains_by_features(inside._asdict(), device):
             return inside
         positions = problem.batch * problem.steps
-        if settings.exact or not half_matmul.speeds_gates(platform, positions, a.w):
+        if settings.exact or not half_matmul.gains_in_gates(platform, positions, a.w):
             return problem
         try:
             scaled = problem._replace(program=self.program(settings, a, True), scaled=True)

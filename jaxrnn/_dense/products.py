@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from jaxrnn._dense import cpu_matmul, cuda_matmul, half_matmul, wide_matmul
-from jaxrnn._dense.matmul import Letters, is_plain
+from jaxrnn._dense.einsum import Einsum, is_plain
+from jaxrnn._dense.matmul import fastest_method, matmul
 
 
 def asks_for_float64(precision: lax.PrecisionLike) -> bool:
@@ -22,7 +23,11 @@ def asks_for_float64(precision: lax.PrecisionLike) -> bool:
 
 
 def _with_wide_gradient(
-    spec: str, x: Array, w: Array, out_sharding: Any, product: Callable[[Array, Array], Array]
+    einsum: Einsum,
+    x: Array,
+    w: Array,
+    out_sharding: NamedSharding | None,
+    product: Callable[[Array, Array], Array],
 ) -> Array:
     """`product(x, w.astype(x.dtype))`, but the gradient of w never passes through x's type.
 
@@ -31,11 +36,10 @@ def _with_wide_gradient(
 
     def along_w(x: Array, dw: Array) -> Array:
         is_half = (x.dtype, dw.dtype) == (jnp.float16, jnp.float32)
+        precision = lax.Precision.HIGH if is_half else lax.Precision.HIGHEST  # TF32 holds float16
         if is_half and is_plain(x, dw):
-            return wide_matmul.matmul(spec, x.astype(dw.dtype), dw)
-        precision = wide_matmul.PRECISION if is_half else lax.Precision.HIGHEST
-        options = {"precision": precision, "out_sharding": out_sharding}
-        return Letters.parse(spec).einsum(x.astype(dw.dtype), dw, **options)
+            return matmul("narrowed", einsum, x.astype(dw.dtype), dw, precision)
+        return einsum(x.astype(dw.dtype), dw, precision=precision, out_sharding=out_sharding)
 
     def jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
         (x, w), (dx, dw), y = primals, tangents, narrowed(*primals)
@@ -53,8 +57,8 @@ def contract(
     spec: str,
     a: Array,
     b: Array,
-    precision: Any,
-    out_sharding: Any = None,
+    precision: lax.PrecisionLike,
+    out_sharding: NamedSharding | None = None,
     *,
     native: bool = False,
     dtype: DTypeLike | None = None,
@@ -62,25 +66,22 @@ def contract(
     """`jnp.einsum` in the type of `a`, which, like its gradients, sums in at least float32.
 
     `b` may be wider, and then only its gradient is. `dtype` asks for a wider result. `native`
-    allows our own ways, for x·W and for the gradient of R.
+    allows the methods of `matmul`, and is only for x·W and for the gradient of R.
     """
-    options = {"precision": precision, "out_sharding": out_sharding}
+    einsum = Einsum.parse(spec)
+    options: dict[str, Any] = {"precision": precision, "out_sharding": out_sharding}
     if dtype is not None and dtype != a.dtype:
-        return Letters.parse(spec).einsum(a, b, preferred_element_type=dtype, **options)
+        return einsum(a, b, preferred_element_type=dtype, **options)
     if b.dtype != a.dtype:
         narrow = functools.partial(contract, spec, native=native, **options)
-        return _with_wide_gradient(spec, a, b, out_sharding, narrow)
-    native &= not asks_for_float64(precision)
-    if native and cpu_matmul.applies(spec, a, b):
-        return cpu_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
-    if native and half_matmul.applies(spec, a, b, precision):
-        return half_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
-    if native and cuda_matmul.applies(spec, a, b):
-        return cuda_matmul.matmul(spec, a, b, precision)  # type: ignore[no-any-return]
-    return Letters.parse(spec).summed_wide(a, b, **options)
+        return _with_wide_gradient(einsum, a, b, out_sharding, narrow)
+    ours = native and not asks_for_float64(precision)
+    if ours and (method := fastest_method(einsum, a, b, precision)):
+        return matmul(method, einsum, a, b, precision)
+    return einsum.summed_wide(a, b, **options)
 
 
-def resized(array: Array, blocks: int, units: Any) -> Array:
+def resized(array: Array, blocks: int, units: int) -> Array:
     """With each block of its last axis cut, or padded with zeros, to `units`. 0 changes nothing."""
     *lead, width = array.shape
     if not units or blocks * units == width:

@@ -17,7 +17,7 @@ from jaxrnn._core import jaxprs
 from jaxrnn._core.primitive import count_bytes
 from jaxrnn._dense import arrays, calls, passes
 from jaxrnn._dense.arrays import Operands
-from jaxrnn._dense.matmul import is_plain
+from jaxrnn._dense.einsum import is_plain
 from jaxrnn._runtime import native
 
 FEWEST_STEPS = 128  # no shorter loop gains enough to pay for its launches

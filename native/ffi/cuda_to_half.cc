@@ -1,4 +1,5 @@
-// The handler that turns float32 rows into scaled float16. Only programs for CUDA call it.
+// The handlers before and after a float32 product that runs in float16 (gpu/to_half/call.h). Only
+// programs for CUDA call them, and no exported one does.
 #include "ffi/gpu_stages.h"
 #include "ffi/targets.h"
 #include "gpu/compile/memo.h"
@@ -7,7 +8,7 @@
 namespace jaxrnn {
 namespace {
 
-ffi::Error instantiate(ffi::RemainingArgs, ffi::RemainingRets) {
+ffi::Error instantiate(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
   if (const std::optional<int> ordinal = gpu::driver::device_in_use())
     gpu::prefetch_module(*ordinal, gpu::kToHalfSource);
   return ffi::Error::Success();
@@ -25,48 +26,124 @@ ffi::Error with_module(int32_t ordinal, Work work) {
   });
 }
 
-ffi::Error initialize(int32_t ordinal, gpu::Stream, ffi::RemainingArgs, ffi::RemainingRets) {
+ffi::Error initialize(int32_t ordinal, gpu::Stream, ffi::RemainingArgs, ffi::RemainingRets,
+                      ffi::Dictionary) {
   return with_module(ordinal, [](const gpu::Module&) { return Failure(); });
 }
 
-ffi::Error execute(int32_t ordinal, gpu::Stream stream, ffi::BufferR3<ffi::F32> input,
-                   ffi::AnyBuffer factors, ffi::ResultBufferR3<ffi::F16> output,
-                   ffi::ResultBufferR2<ffi::F32> scales) {
-  const auto sizes = input.dimensions();
-  const size_t count = input.element_count(), by = factors.element_count();
-  if (!count || output->element_count() != count || scales->element_count() != count / sizes[2] ||
-      (by && (by != count / sizes[1] || factors.element_type() != ffi::F32))) {
-    return ffi::Error::InvalidArgument(
-        "jaxrnn_to_half takes float32 [sets, rows, width], not empty, and float32 [sets, width] or "
-        "an empty array. It gives float16 [sets, rows, width] and float32 [sets, rows].");
+// Checks the arrays of one call, any of which may cross as an empty one if it is absent.
+class Arguments {
+ public:
+  template <class T>
+  T* take(const ffi::AnyBuffer& array, ffi::DataType type, size_t count, bool present = true) {
+    fit_ &= present ? count && array.element_count() == count && array.element_type() == type
+                    : array.element_count() == 0;
+    return present ? static_cast<T*>(array.untyped_data()) : nullptr;
   }
-  const gpu::ToHalf arrays{sizes[0],
-                           sizes[1],
-                           sizes[2],
-                           input.typed_data(),
-                           by ? static_cast<const float*>(factors.untyped_data()) : nullptr,
-                           output->untyped_data(),
-                           scales->typed_data()};
+  bool fit() const { return fit_; }
+
+ private:
+  bool fit_ = true;
+};
+
+using Output = ffi::Result<ffi::AnyBuffer>;
+
+ffi::Error to_half(int32_t ordinal, gpu::Stream stream, ffi::BufferR3<ffi::F32> input,
+                   ffi::AnyBuffer exponents, ffi::AnyBuffer floors, Output half, Output of_half,
+                   Output balanced, Output of_balanced, Output summary) {
+  const auto sizes = input.dimensions();
+  const size_t count = input.element_count(), rows = sizes[0] * sizes[1],
+               columns = sizes[0] * sizes[2];
+  const bool inputs = floors.element_count(), gradient = balanced->element_count();
+  Arguments given;
+  const gpu::ToHalf arrays{
+      inputs     ? gpu::Factor::kInputs
+      : gradient ? gpu::Factor::kGradient
+                 : gpu::Factor::kWeights,
+      sizes[0],
+      sizes[1],
+      sizes[2],
+      input.typed_data(),
+      given.take<int32_t>(exponents, ffi::S32, columns, inputs || gradient),
+      given.take<float>(floors, ffi::F32, columns, inputs),
+      {given.take<void>(*half, ffi::F16, count), given.take<int32_t>(*of_half, ffi::S32, rows)},
+      {given.take<void>(*balanced, ffi::F16, count, gradient),
+       given.take<int32_t>(*of_balanced, ffi::S32, rows, gradient)},
+      given.take<float>(*summary, ffi::F32, rows, !gradient)};
+  if (!given.fit() || (inputs && gradient)) {
+    return ffi::Error::InvalidArgument(
+        "jaxrnn_to_half: the arrays do not have the types and sizes of gpu/to_half/call.h");
+  }
   return with_module(ordinal, [&](const gpu::Module& module) {
     return gpu::launch_to_half(module, arrays, stream);
   });
 }
 
+ffi::Error finish(int32_t ordinal, gpu::Stream stream, ffi::BufferR4<ffi::F32> product,
+                  ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyBuffer of_rows,
+                  ffi::AnyBuffer of_columns, ffi::AnyBuffer terms,
+                  ffi::ResultBufferR4<ffi::F32> result, bool transposed_a, bool transposed_b) {
+  const auto sizes = result->dimensions(), padded = product.dimensions();
+  const size_t rows = sizes[0] * sizes[1] * sizes[2], columns = sizes[0] * sizes[1] * sizes[3];
+  const int64_t depth = rows ? a.element_count() / rows : 0;
+  Arguments given;
+  const gpu::Finish arrays{
+      sizes[0],
+      sizes[1],
+      depth,
+      {given.take<float>(a, ffi::F32, rows * depth), transposed_a, sizes[2],
+       given.take<int32_t>(of_rows, ffi::S32, rows)},
+      {given.take<float>(b, ffi::F32, columns * depth), !transposed_b, sizes[3],
+       given.take<int32_t>(of_columns, ffi::S32, columns, of_columns.element_count())},
+      given.take<int32_t>(terms, ffi::S32, rows, terms.element_count()),
+      product.typed_data(),
+      padded[2],
+      padded[3],
+      result->typed_data()};
+  if (!given.fit() || padded[0] != sizes[0] || padded[1] != sizes[1] || padded[2] < sizes[2] ||
+      padded[3] < sizes[3]) {
+    return ffi::Error::InvalidArgument(
+        "jaxrnn_finish_product: the arrays do not have the types and sizes of gpu/to_half/call.h");
+  }
+  return with_module(ordinal, [&](const gpu::Module& module) {
+    return gpu::launch_finish(module, arrays, stream);
+  });
+}
+
 constexpr auto kTraits = ffi::Traits::kCmdBufferCompatible;
 XLA_FFI_DEFINE_HANDLER(kInstantiate, instantiate,
-                       ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets(), {kTraits});
+                       ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs(),
+                       {kTraits});
 XLA_FFI_DEFINE_HANDLER(
     kInitialize, initialize,
-    bind_device<ffi::ExecutionStage::kInitialize>().RemainingArgs().RemainingRets(), {kTraits});
-XLA_FFI_DEFINE_HANDLER(kExecute, execute,
+    bind_device<ffi::ExecutionStage::kInitialize>().RemainingArgs().RemainingRets().Attrs(),
+    {kTraits});
+XLA_FFI_DEFINE_HANDLER(kToHalf, to_half,
                        bind_device<ffi::ExecutionStage::kExecute>()
                            .Arg<ffi::BufferR3<ffi::F32>>()
                            .Arg<ffi::AnyBuffer>()
-                           .Ret<ffi::BufferR3<ffi::F16>>()
-                           .Ret<ffi::BufferR2<ffi::F32>>(),
+                           .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>(),
+                       {kTraits});
+XLA_FFI_DEFINE_HANDLER(kFinish, finish,
+                       bind_device<ffi::ExecutionStage::kExecute>()
+                           .Arg<ffi::BufferR4<ffi::F32>>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::BufferR4<ffi::F32>>()
+                           .Attr<bool>("transposed_a")
+                           .Attr<bool>("transposed_b"),
                        {kTraits});
 
-const Targets targets{{"jaxrnn_to_half", {kExecute, kInitialize, kInstantiate}}};
+const Targets targets{{"jaxrnn_to_half", {kToHalf, kInitialize, kInstantiate}},
+                      {"jaxrnn_finish_product", {kFinish, kInitialize, kInstantiate}}};
 
 }  // namespace
 }  // namespace jaxrnn

@@ -9,6 +9,7 @@ import pytest
 from helpers import assert_close, make_problem, tolerance
 
 import jaxrnn
+from jaxrnn._core import tuning
 from jaxrnn._dense import cpu_matmul, cuda_matmul
 from jaxrnn._dense.products import contract
 
@@ -16,8 +17,8 @@ from jaxrnn._dense.products import contract
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     if jax.default_backend() == "cpu":
-        monkeypatch.setattr(cuda_matmul, "_is_cuda", lambda _: True)
-        monkeypatch.setattr(cpu_matmul, "applies", lambda *_: False)
+        monkeypatch.setattr(cuda_matmul, "is_usable", lambda _: True)
+        monkeypatch.setattr(cpu_matmul, "gains", lambda *_: None)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -25,9 +26,9 @@ def as_on_a_gpu(monkeypatch):
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(cuda_matmul, "_MANY_POSITIONS", 1)
-    monkeypatch.setattr(cuda_matmul, "_MANY_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(cuda_matmul, "_WIDE", 1)
+    monkeypatch.setattr(tuning, "ARRANGED_POSITIONS", 1)
+    monkeypatch.setattr(tuning, "PADDED_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(tuning, "PADDED_GRADIENT_FEATURES", 1)
 
 
 def lowered(dtype, positions, features, hidden):

@@ -2,6 +2,7 @@
 
 import functools
 
+import half_products
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,15 +12,16 @@ from helpers import (
     BACKWARD,
     FORWARD,
     assert_close,
-    assert_same_bits,
     compile_with,
     kernels_in,
     make_problem,
     run_with,
+    set_weights,
 )
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxrnn
+from jaxrnn._core import tuning
 from jaxrnn._dense import cpu_matmul, half_matmul, passes, to_half, wavefront
 from jaxrnn._dense.products import contract
 from jaxrnn._runtime import native
@@ -29,9 +31,6 @@ BOUND = 1e-3
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    def rows(array, factors):
-        return to_half._in_two_passes(array, (2,), 1.0 if factors is None else factors[:, None])
-
     own = type(passes.forward).fastest
 
     def fastest(self, settings, platform, *rest):
@@ -39,8 +38,9 @@ def as_on_a_gpu(monkeypatch):
 
     if jax.default_backend() == "cpu":
         monkeypatch.setattr(half_matmul, "_has_tensor_cores", lambda _: True)
-        monkeypatch.setattr(cpu_matmul, "applies", lambda *_: False)
-        monkeypatch.setattr(to_half, "_rows", rows)
+        monkeypatch.setattr(cpu_matmul, "gains", lambda *_: None)
+        monkeypatch.setattr(to_half, "_convert_rows", half_products.convert_rows)
+        monkeypatch.setattr(to_half, "finish", half_products.finish)
         monkeypatch.setattr(native, "device", {"cuda": CARDS["h100"]}.get)
         monkeypatch.setattr(type(passes.forward), "fastest", fastest)
     jax.clear_caches()
@@ -89,24 +89,87 @@ def test_each_position_and_each_feature_keeps_its_digits(size):
     assert_close(list(dx * np.float64(features)), list(expected_dx * features), BOUND)
 
 
-@pytest.mark.usefixtures("at_any_size")
-def test_a_column_may_be_as_small_as_the_manual_says():
-    x, w, d = draw(*SHAPES)
-    d[..., :20] *= 1e-8
-    assert_close(jax.jit(gradients)(x, w, d)[1][..., :20], exact(x, w, d)[1][..., :20], BOUND)
+def spread(rng, shape, decades, middle, zeros, not_finite):
+    """Normal numbers, times a power of ten for each index of each axis and one for each number."""
+    powers = middle + rng.uniform(-1, 1, shape) * rng.choice([0, decades])
+    for axis, size in enumerate(shape):
+        along = [size if i == axis else 1 for i in range(len(shape))]
+        powers += rng.uniform(-1, 1, along) * rng.choice([0, decades])
+    array = np.float32(rng.normal(size=shape) * 10.0 ** np.clip(powers, -36, 18))
+    array[(rng.random(shape) < zeros) | (np.abs(array) < 1e-37)] = 0
+    odd = rng.random(shape) < not_finite
+    return np.where(odd, rng.choice(np.float32([np.inf, -np.inf, np.nan]), shape), array)
 
 
-@pytest.mark.usefixtures("at_any_size")
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_what_is_not_finite_spoils_only_what_it_meets(bad):
-    x, w, d = draw(*SHAPES)
-    d[1, 2, 0, 3] = x[4, 4, 4] = bad
+def assert_as_tf32(actual, spec, a, b):
+    """Each element is within 2^-9 of its terms' magnitudes, which is twice the bound of TF32."""
     with np.errstate(invalid="ignore"):
-        expected = exact(x, w, d)
-    for actual, right in zip(jax.jit(gradients)(x, w, d), expected, strict=True):
-        finite = np.isfinite(right)
-        np.testing.assert_array_equal(np.isfinite(actual), finite)
-        assert_close(np.asarray(actual)[finite], right[finite], BOUND)
+        product = functools.partial(np.einsum, spec, optimize=a.size > 10**4)
+        a, b = np.float64(a), np.float64(b)
+        expected, magnitudes = product(a, b), product(np.abs(a), np.abs(b))
+    actual, finite = np.asarray(actual), np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    underflow = 1e-36 * (magnitudes[finite] > 0)  # a CPU has no subnormal numbers
+    error = np.abs(actual[finite] - expected[finite])
+    assert (error <= 2.0**-9 * magnitudes[finite] + underflow).all()
+
+
+@pytest.mark.usefixtures("at_any_size")
+def test_every_element_is_as_good_as_tf32_at_any_spread_of_magnitudes():
+    @jax.jit
+    def products(x, w, d, h):
+        gates, scales = half_matmul.gates(x[None], w[None])
+        of_r = contract("ijdh,ijdw->dhw", h, d, None, native=True)
+        return (gates * scales[..., None])[0], *gradients(x, w, d), of_r
+
+    shapes, rng = (*SHAPES, (6, 5, 2, 11)), np.random.default_rng(0)
+    assert halved_products(products, *draw(*shapes)) == 4
+    for _ in range(200):
+        style = [rng.choice(some) for some in ([2, 6, 12], [0, -16], [0, 0.3, 0.9], [0, 0, 0.004])]
+        x, w, d, h = (spread(rng, shape, *style) for shape in shapes)
+        gates, dx, dw, dr = products(x, w, d, h)
+        assert_as_tf32(gates, "ijk,kdw->ijdw", x, w)
+        assert_as_tf32(dx, "ijdw,kdw->ijk", d, w)
+        assert_as_tf32(dw, "ijk,ijdw->kdw", x, d)
+        assert_as_tf32(dr, "ijdh,ijdw->dhw", h, d)
+
+
+def _saturated(problem):
+    return set_weights(problem, bias=lambda b: np.resize([0, 25, 0, -25, 12], b.shape))
+
+
+def _from_last_step(problem):
+    dy, d_state = problem.cotangents
+    return problem.replace(cotangents=(np.zeros_like(dy), d_state))
+
+
+def _one_hot(problem):
+    rare = problem.x * np.linspace(1, 0.8, problem.x.shape[-1])
+    return problem.replace(x=np.float32(rare == rare.max(-1, keepdims=True)))
+
+
+@pytest.mark.usefixtures("at_any_size")
+def test_ordinary_training_is_not_multiplied_again(monkeypatch):
+    """The kernel clears most doubtful elements by a sample of their terms, but this counts all."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("only the kernel's stand-in can count")
+    shares = []
+    finish = functools.partial(half_products.finish, note=shares.append)
+    monkeypatch.setattr(to_half, "finish", finish)
+    plain = make_problem(batch=8, steps=120, inputs=32, hidden=32, lengths=True)
+    run = jax.jit(plain.with_gradients())
+
+    def doubtful_share(problem):
+        shares.clear()
+        jax.block_until_ready(run(*problem.arguments, problem.cotangents))
+        jax.effects_barrier()
+        assert len(shares) == 4
+        return max(shares)
+
+    for problem in (plain, _saturated(plain), plain.replace(x=30 * plain.x), _one_hot(plain)):
+        assert doubtful_share(problem) < 1e-3
+        assert doubtful_share(_from_last_step(problem)) < 1e-3
+    assert doubtful_share(set_weights(plain, input=lambda w: w * np.resize([1, 1e-12], 128))) > 0.1
 
 
 @pytest.mark.usefixtures("at_any_size")
@@ -151,22 +214,21 @@ def one_step(x, w):
 def test_the_gates_keep_the_digits_of_each_row_feature_and_column(inputs):
     x, w = draw((6, inputs), (inputs, 40))
     rows = np.float32([1e-12, 1, 1e12, 0, 1e-4, 1e8])[:, None]
-    features, columns = np.resize(np.float32([1e-10, 1, 1e10]), inputs), np.repeat([1e-8, 1], 20)
+    features, columns = np.resize(np.float32([1e-10, 1, 1e10]), inputs), np.repeat([1e-11, 1], 20)
     assert halved_products(one_step, x, w) == 1
     for size in (1e-12, 1, 1e12):
         a, b = x * rows * features, np.float32(w / features[:, None] * columns * size)
         actual, expected = np.asarray(jax.jit(one_step)(a, b)), np.float64(a) @ np.float64(b)
         for half in (slice(20), slice(20, None)):
-            kept = rows[:, 0] * size * columns[half][0] > 1e-30
-            assert_close(list(actual[kept, half]), list(expected[kept, half]), BOUND)
+            assert_close(list(actual[:, half]), list(expected[:, half]), BOUND)
         assert not actual[3].any()
 
 
 @pytest.mark.usefixtures("at_any_size")
-def test_one_input_weight_may_be_as_large_as_the_manual_says():
+def test_one_input_weight_may_be_far_larger_than_the_others():
     x, w = draw((6, 9), (9, 40))
-    w[1, 2] = 1e8
-    assert_close(list(jax.jit(one_step)(x, w)[:, 3:]), list(np.float64(x) @ w[:, 3:]), BOUND)
+    w[1, 2] = 1e20
+    assert_as_tf32(jax.jit(one_step)(x, w), "ik,kw->iw", x, w)
 
 
 @pytest.mark.usefixtures("at_any_size")
@@ -257,22 +319,45 @@ def test_a_fused_loop():
     assert_close(jax.jit(fused)(x, w, r), np.stack(expected), BOUND)
 
 
+def by_line(actual, expected, axis):
+    """The relative error of each index of one axis, apart from those where zeros are expected."""
+    actual, expected = (np.moveaxis(np.float64(a), axis, 0) for a in (actual, expected))
+    actual, expected = (a.reshape(len(a), -1) for a in (actual, expected))
+    sizes = np.linalg.norm(expected, axis=1)
+    return np.linalg.norm(actual - expected, axis=1)[sizes > 0] / sizes[sizes > 0]
+
+
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize("layer", ["lstm", "gru"])
+def test_a_layer_is_right_gate_by_gate_beside_saturated_gates_and_a_huge_weight(layer):
+    """Closed gates have gradients near 1e-13 of the others, and feature 0 saturates one gate."""
+    problem = make_problem(layer, batch=16, steps=12, inputs=40, hidden=48, lengths=True)
+    problem = set_weights(problem, bias=lambda b: np.resize([0, -30, 0, 0, 0], b.shape))
+    problem.params[0][0].input[0, 2] = 1e12
+    problem.x[..., 0] = np.abs(problem.x[..., 0]) + 0.1
+    assert halved_products(problem.with_gradients(), *problem.arguments, problem.cotangents) == 4
+    ((y, _), (params, dx, _)), ((y64, _), (params64, dx64, _)) = problem.run(), problem.expected()
+    pairs = [(y, y64, axis) for axis in range(3)] + [(dx, dx64, axis) for axis in range(3)]
+    for name in ("input", "recurrent"):
+        pairs += [(*(getattr(p[0][0], name) for p in (params, params64)), a) for a in (0, 1)]
+    worst = [by_line(*pair).max() for pair in pairs]
+    assert max(worst) < 3 * BOUND, worst
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [1, 64, 650, 2048, 20000])
-def test_the_kernel_converts_rows_to_the_nearest_float16(width):
-    array, factors = draw((2, 37, width), (2, width))
-    array *= np.geomspace(1e-25, 1e25, 37, dtype=np.float32)[:, None]
-    factors = np.exp2(np.round(factors))
-
-    def convert(array, factors):
-        half, scales = to_half.to_half(array, "srw", "sr", to_half.Scales(factors, "sw"))
-        return half, scales.values
-
-    assert kernels_in(convert, array, factors) == {"jaxrnn_to_half"}
-    exact = np.float64(array) * factors[:, None]
-    scales = np.exp2(np.floor(np.log2(np.abs(exact).max(-1))) - 14)
-    expected = np.float16(exact / scales[..., None]), np.float32(scales)
-    assert_same_bits(jax.jit(convert)(array, factors), expected)
+@pytest.mark.parametrize("hidden", [512, 650])
+def test_the_kernels_at_the_size_of_a_large_layer(hidden):
+    rng = np.random.default_rng(hidden)
+    shapes = (8, 128, hidden), (hidden, 1, 4 * hidden), (8, 128, 1, 4 * hidden)
+    assert kernels_in(gradients, *draw(*shapes)) == {"jaxrnn_to_half", "jaxrnn_finish_product"}
+    for decades in (0, 6):
+        x, w, d = (spread(rng, shape, decades, 0, 0.1, 0) for shape in shapes)
+        dx, dw = jax.jit(gradients)(x, w, d)
+        gates, scales = jax.jit(half_matmul.gates)(x[None], w[None])
+        x, w, d = x.reshape(1024, -1), w[:, 0], d.reshape(1024, -1)
+        assert_as_tf32((gates * scales[..., None]).reshape(d.shape), "ik,kw->iw", x, w)
+        assert_as_tf32(dx.reshape(x.shape), "iw,kw->ik", d, w)
+        assert_as_tf32(dw[:, 0], "ik,iw->kw", x, d)
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
@@ -290,8 +375,8 @@ def test_only_products_that_gain_and_add_little_memory_take_them(batch, hidden, 
 @pytest.mark.usefixtures("at_any_size")
 def test_large_weights_are_converted_again_for_the_gradient(monkeypatch):
     x, w, d = draw(*SHAPES)
-    monkeypatch.setattr(half_matmul, "_HARMLESS_BYTES", 2 * w.size)
-    monkeypatch.setattr(half_matmul, "applies", lambda *_: True)
+    monkeypatch.setattr(tuning, "HALF_COPY_BYTES", 2 * w.size)
+    monkeypatch.setattr(half_matmul, "gains_in_gradients", lambda *_: True)
     assert "optimization_barrier" in jax.jit(gradients).lower(x, w, d).as_text()
     assert_close(jax.jit(gradients)(x, w, d), exact(x, w, d), BOUND)
 

@@ -13,7 +13,8 @@ from jaxrnn._core.explain import DESCRIBERS
 from jaxrnn._core.primitive import Operation
 from jaxrnn._runtime import native
 
-TARGETS = ("jaxrnn_forward", "jaxrnn_backward", "jaxrnn_expand", "jaxrnn_sum_copies")
+NAMES = ("forward", "backward", "expand", "sum_copies", "to_half", "finish_product")
+TARGETS = [f"jaxrnn_{name}" for name in NAMES]
 
 cuda = native.modules["cuda"]
 fake = ctypes.CDLL("libcuda.so.1")

@@ -140,6 +140,19 @@ except (ValueError, RuntimeError) as error:
     assert "compiled for another kind of GPU" in output
 
 
+def test_float16_products_convert_each_array_once_and_are_all_finished(on_fake):
+    output = on_fake("""
+from jaxrnn._dense import half_matmul
+native.platform_of, half_matmul._pays = lambda _: "cuda", lambda *_: True
+params, x = jaxrnn.init_lstm(jax.random.key(0), 133, 16), np.ones((3, 5, 133), "f4")
+loss = lambda *a: jaxrnn.lstm(*a, implementation="native")[0].sum()
+jax.block_until_ready(jax.jit(jax.grad(loss, (0, 1)))(params, x))
+""")
+    converted = re.findall(r"launch (\w+_to_half_\d)", output)
+    assert converted == ["weights_to_half_4", "inputs_to_half_1", "gradient_to_half_4"]
+    assert output.count("launch finish_product") == 4
+
+
 def test_a_misaligned_operand_loads_a_variant_once_and_keeps_the_launches(on_fake):
     output = on_fake("""
 params, x = jaxrnn.init_rnn(jax.random.key(0), 8, 32), np.ones((4096, 2, 8), "f4")

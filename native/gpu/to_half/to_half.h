@@ -1,4 +1,4 @@
-// float32 rows as float16 and a power of two each, on a CUDA device. No size may be 0.
+// Launches the kernels of call.h on a CUDA device with tensor cores. No size may be 0.
 #pragma once
 
 #include "gpu/compile/module.h"
@@ -10,5 +10,7 @@ namespace jaxrnn::gpu {
 constexpr const char* kToHalfSource = "#include \"gpu/to_half/kernels.cuh\"\n";
 
 Failure launch_to_half(const Module& module, const ToHalf& arrays, Stream stream);
+
+Failure launch_finish(const Module& module, const Finish& arrays, Stream stream);
 
 }  // namespace jaxrnn::gpu

@@ -66,7 +66,7 @@ const std::pair<std::string_view, void (*)(void*, const void*)> kCallers[] = {
     {"tensor_", call<TensorLaunch>}, {"portable_", call<PortableLaunch>},
     {"_chunks", call<ScanCall>},     {"copy_rows_", call<CopyCall>},
     {"fold_", call<SumCall>},        {"sum_remainders_", call<SumCall>},
-    {"to_half_", call<ToHalfCall>},
+    {"to_half_", call<ToHalfCall>},  {"finish_", call<FinishCall>},
 };
 
 }  // namespace
