@@ -103,8 +103,8 @@ def forward(
     loop: Recurrence, problem: Problem, workspace: Size, a: Operands, shapes: Results
 ) -> Results:
     sequences, held = _split_inputs(loop.cell, a.inputs)
-    if problem.scaled:
-        product, scales = half_matmul.gates(*_present(a.x, a.w))
+    if problem.scaled and a.x is not None and a.w is not None:
+        product, scales = half_matmul.gates(a.x, a.w)
         a, sequences = a._replace(gates=[product]), [*sequences, scales]
     operands = [*a.gates, *sequences, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
     if problem.features:
