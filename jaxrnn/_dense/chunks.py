@@ -1,4 +1,9 @@
-"""A time loop in chunks, so that its memory does not grow with T, or its layers overlap."""
+"""A time loop in chunks, so that its memory does not grow with T, or so that its layers overlap.
+
+x·W for all T steps can be far larger than the loop's results. So an outer scan runs the loop on
+one chunk of time after another, and passes the carry on. T = 1000 in chunks of 300 is a scan over
+three full chunks, and then one call on the last 100 steps.
+"""
 
 import dataclasses
 import functools
@@ -8,11 +13,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxrnn._core import hijax
 from jaxrnn._core.jaxprs import PASSED_OVER, REPEAT
 from jaxrnn._core.two_ways import two_ways, zeros
+from jaxrnn._core.types import PyTree
 from jaxrnn._dense import wavefront
+from jaxrnn._dense.arrays import Size
 from jaxrnn._dense.cell import accumulator
 
 # Without `chunk_size`, a chunk takes `_BYTES`, but has enough steps to pay for starting its kernels
@@ -22,39 +30,43 @@ _FEWEST_STEPS, _MOST_STEPS = 256, 2048
 _HARMLESS_BYTES = 16 * 2**20
 _OVERLAP_GROWTH = 1.6  # of the scratch, where layers run side by side
 
-# (shared, carry, sequences, their first step, their steps) -> (carry, outputs), which are trees.
-# Sequences and outputs have a time axis. In the first carry, None stands for zeros.
-Run = Callable[[Any, Any, Any, Any, Any], tuple[Any, Any]]
+Start = Any  # the position of a chunk's first step: an int or an array
+# (shared arrays, carry, sequences, their start, their steps) -> (carry, outputs). Sequences and
+# outputs have a time axis. In the first carry, None stands for zeros.
+Run = Callable[[PyTree, PyTree, PyTree, Start, Size], tuple[PyTree, PyTree]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunks:
-    """How to divide a loop."""
+    """How to divide a loop of `steps`, whose sequences have time along `axis`."""
 
-    steps: Any
+    steps: Size
     axis: int
     reverse: bool
     size: int | None  # `chunk_size`. None: chunks only for a long loop with no derivative.
-    step_bytes: Any  # the scratch memory of one step. If it is symbolic, only `size` makes chunks.
+    step_bytes: Size  # the scratch memory of one step. If it is symbolic, only `size` makes chunks.
     longest: int | None = None  # a limit that holds with or without a derivative
-    loops: int = 1  # that `run` holds
+    loops: int = 1  # how many time loops one call of `run` holds
 
-    def run(self, run: Run, shared: Any, carry: Any, sequences: Any) -> tuple[Any, Any]:
+    def run(
+        self, run: Run, shared: PyTree, carry: PyTree, sequences: PyTree
+    ) -> tuple[PyTree, PyTree]:
         """`run` over all steps. It may close over no tracer."""
         steps = self.steps
         if not isinstance(steps, int):
             return run(shared, carry, sequences, 0, steps)
         limit = min(self.size or steps, self.longest or steps)
         automatic = not self.size and isinstance(self.step_bytes, int) and steps > 2 * _FEWEST_STEPS
-        stack = self._stack(run, shared, carry, sequences)
-        if limit >= steps and not automatic and not stack:
+        front = self._wavefront(run, shared, carry, sequences)
+        if limit >= steps and not automatic and not front:
             return run(shared, carry, sequences, 0, steps)
 
-        def ways(copies: int | None, shared: Any, carry: Any, sequences: Any) -> Any:
+        def ways(copies: int | None, shared: PyTree, carry: PyTree, sequences: PyTree) -> PyTree:
+            """`copies` is how many a `vmap` makes of the loop, or None under a derivative."""
             size = limit
             if automatic and copies:
-                size = min(size, self._fitting(steps, copies * (_OVERLAP_GROWTH if stack else 1)))
-            own: Run = functools.partial(self._overlapped, run, stack, copies) if stack else run
+                size = min(size, self._fitting(steps, copies * (_OVERLAP_GROWTH if front else 1)))
+            own: Run = functools.partial(self._overlapped, run, front, copies) if front else run
             if size >= steps:
                 return own(shared, carry, sequences, 0, steps)
             divided = self._stacked if copies is None else self._in_place
@@ -62,27 +74,27 @@ class Chunks:
 
         return two_ways(ways, shared, carry, sequences)  # type: ignore[no-any-return]
 
-    def _stack(self, run: Run, *arguments: Any) -> wavefront.Stack | None:
-        """Its loops, if they may gain from running side by side."""
+    def _wavefront(self, run: Run, *arguments: PyTree) -> wavefront.Wavefront | None:
+        """The time loops within `run`, if they may gain from running side by side."""
         steps = self.steps
         if self.loops < 2 or self.size or steps < wavefront.FEWEST_STEPS or not wavefront.device():
             return None
-        stack = wavefront.Stack(jax.make_jaxpr(run, (3, 4))(*arguments, 0, steps), steps)
-        return stack if stack.pieces(steps, 1) > 1 else None
+        front = wavefront.Wavefront(jax.make_jaxpr(run, (3, 4))(*arguments, 0, steps), steps)
+        return front if front.pieces(steps, 1) > 1 else None
 
     def _overlapped(
         self,
         run: Run,
-        stack: wavefront.Stack,
+        front: wavefront.Wavefront,
         copies: int | None,
-        shared: Any,
-        carry: Any,
-        sequences: Any,
-        start: Any,
+        shared: PyTree,
+        carry: PyTree,
+        sequences: PyTree,
+        start: Start,
         steps: int,
-    ) -> Any:
-        """A `Run`, given the first three."""
-        count = stack.pieces(steps, copies)
+    ) -> PyTree:
+        """With `run`, `front` and `copies` bound, this is a `Run` whose loops overlap."""
+        count = front.pieces(steps, copies)
         if count == 1:
             return run(shared, carry, sequences, start, steps)
         size, rest = divmod(steps, count)
@@ -90,7 +102,7 @@ class Chunks:
         spans = [(k * size, size) for k in range(count)] + [(count * size, rest)] * bool(rest)
         order = -1 if self.reverse else 1
 
-        def in_turn(shared: Any, carry: Any, sequences: Any, start: Any) -> Any:
+        def in_turn(shared: PyTree, carry: PyTree, sequences: PyTree, start: Start) -> PyTree:
             carry, _ = self._typed(run, size, shared, carry, sequences)
             outputs = []
             for done, own in spans:
@@ -104,7 +116,10 @@ class Chunks:
         return wavefront.side_by_side(in_turn, shared, carry, sequences, jnp.int32(start))
 
     def _fitting(self, steps: int, copies: float) -> int:
-        """A size that divides `steps` if one is near, so that there is no shorter chunk."""
+        """The steps of a chunk that fits `_BYTES`, when `vmap` makes so many `copies` of the loop.
+
+        It prefers a size that divides `steps`, so that there is no shorter chunk to compile.
+        """
         each = int(copies * self.step_bytes)
         # Two or three chunks would save too little for the copies that they cost.
         if steps * each <= (3 * _BYTES if steps <= _MOST_STEPS else _HARMLESS_BYTES):
@@ -113,70 +128,81 @@ class Chunks:
         even = -(-steps // -(-steps // most))
         return next((size for size in range(most, most * 3 // 4, -1) if steps % size == 0), even)
 
-    def _slice(self, sequences: Any, start: Any, size: int) -> Any:
+    def _slice(self, sequences: PyTree, start: Start, size: int) -> PyTree:
         return jax.tree.map(
             lambda a: lax.dynamic_slice_in_dim(a, start, size, self.axis), sequences
         )
 
-    def _part(self, sequences: Any, start: int, size: int) -> Any:
+    def _part(self, sequences: PyTree, start: int, size: int) -> PyTree:
         return jax.tree.map(
             lambda a: lax.slice_in_dim(a, start, start + size, 1, self.axis), sequences
         )
 
-    def _typed(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
+    def _typed(
+        self, run: Run, size: int, shared: PyTree, carry: PyTree, sequences: PyTree
+    ) -> PyTree:
         """The carry in the types that a chunk returns, and zeros for all steps' outputs."""
 
-        def first(shared: Any, carry: Any, sequences: Any) -> Any:
+        def first(shared: PyTree, carry: PyTree, sequences: PyTree) -> PyTree:
             return run(shared, carry, self._slice(sequences, 0, size), 0, size)
 
         trace: Any = jax.make_jaxpr
         jaxpr, shapes = trace(first, return_shape=True)(shared, carry, sequences)
         states, outputs = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
 
-        def start(aval: Any, given: Any) -> Any:
+        def start(aval: Any, given: Array | None) -> PyTree:
             if given is not None and jax.typeof(given) == aval:
                 return given
             return zeros(aval) if given is None else zeros(aval) + given
 
-        def whole(aval: Any) -> Any:
+        def whole(aval: Any) -> PyTree:
             shape = list(aval.shape)
             shape[self.axis] = self.steps
             return zeros(aval.update(shape=tuple(shape)))
 
         return jax.tree.map(start, states, carry), jax.tree.map(whole, outputs)
 
-    def _in_place(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
-        """Reads and writes each chunk where it lies. Its derivative would take quadratic time."""
+    def _in_place(
+        self, run: Run, size: int, shared: PyTree, carry: PyTree, sequences: PyTree
+    ) -> PyTree:
+        """Reads and writes each chunk where it lies. This form's derivative is quadratic in T."""
         count, rest = divmod(self.steps, size)
 
-        def chunk(size: int, loop: Any, start: Array) -> Any:
+        def chunk(size: int, loop: PyTree, start: Array) -> PyTree:
             def write(whole: Array, part: Array) -> Array:
                 return lax.dynamic_update_slice_in_dim(whole, part, start, self.axis)
 
             carry, parts = run(shared, loop[0], self._slice(sequences, start, size), start, size)
             return (carry, jax.tree.map(write, loop[1], parts), start + size), None
 
-        def most(loop: Any) -> Any:
+        def most(loop: PyTree) -> PyTree:
             starts = size * lax.iota(jnp.int32, count)
             return self._scan(functools.partial(chunk, size), loop, starts)
 
-        def last(loop: Any) -> Any:
+        def last(loop: PyTree) -> PyTree:
             # Given its start as a constant, XLA would form its x·W early, beside the others'.
             return chunk(rest, loop, loop[2])
 
         loop = *self._typed(run, size, shared, carry, sequences), jnp.int32(count * size)
         return self._in_order(loop, most, rest and last)[0][:2]
 
-    def _stacked(self, run: Run, size: int, shared: Any, carry: Any, sequences: Any) -> Any:
-        """With `chunk_size`, its derivative keeps each chunk's first carry, and runs it again."""
+    def _stacked(
+        self, run: Run, size: int, shared: PyTree, carry: PyTree, sequences: PyTree
+    ) -> PyTree:
+        """Scans over the chunks as a new axis, which is the form to differentiate.
+
+        With `chunk_size`, the derivative keeps only each chunk's first carry, and runs it again.
+        """
         (count, rest), axis = divmod(self.steps, size), self.axis
         wide = jax.tree.map(_widened, shared)  # their gradients are sums over the chunks
 
-        def chunk(size: int, wide: Any, carry: Any, sequences: Any, start: Any) -> Any:
+        def chunk(
+            size: int, wide: PyTree, carry: PyTree, sequences: PyTree, start: Start
+        ) -> PyTree:
             narrow = jax.tree.map(lambda a, b: _cast(a, b.dtype), wide, shared)
             return run(narrow, carry, sequences, start, size)
 
-        def recomputed(size: int, **options: Any) -> Any:
+        def recomputed(size: int, **options: Any) -> PyTree:
             plain = functools.partial(chunk, size)
             return hijax.checkpoint(plain, **options) if self.size else plain
 
@@ -190,12 +216,12 @@ class Chunks:
             a = lax.collapse(jnp.moveaxis(a, 0, axis), axis, axis + 2)
             return jnp.concatenate([a, *last], axis)
 
-        def most(carry: Any) -> Any:
+        def most(carry: PyTree) -> PyTree:
             full = recomputed(size, prevent_cse=False)
             chunks = jax.tree.map(stacked, sequences), size * lax.iota(jnp.int32, count)
             return self._scan(lambda c, a: full(wide, c, *a), carry, chunks)
 
-        def last(carry: Any) -> Any:
+        def last(carry: PyTree) -> PyTree:
             start = count * size
             tail = self._part(sequences, start, rest)
             return recomputed(rest)(wide, carry, tail, jnp.int32(start))
@@ -204,11 +230,11 @@ class Chunks:
         carry, *outputs = self._in_order(carry, most, rest and last)
         return carry, jax.tree.map(joined, *outputs)
 
-    def _scan(self, body: Callable[..., Any], carry: Any, chunks: Any) -> Any:
+    def _scan(self, body: Callable[..., Any], carry: PyTree, chunks: PyTree) -> PyTree:
         with jax.named_scope(PASSED_OVER):
             return lax.scan(body, carry, chunks, reverse=self.reverse)
 
-    def _in_order(self, carry: Any, most: Callable[[Any], Any], last: Any) -> tuple[Any, ...]:
+    def _in_order(self, carry: PyTree, most: Callable[[Any], Any], last: Any) -> tuple[PyTree, ...]:
         """The carry, and the outputs of the full chunks and of the shorter one, if there is one."""
         parts = [most, jax.named_scope(REPEAT)(last)] if last else [most]
         outputs, order = [], -1 if self.reverse else 1
@@ -218,7 +244,7 @@ class Chunks:
         return carry, *outputs[::order]
 
 
-def _cast(a: Array, dtype: Any) -> Array:
+def _cast(a: Array, dtype: DTypeLike) -> Array:
     return a if a.dtype == dtype else a.astype(dtype)
 
 

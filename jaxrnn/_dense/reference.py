@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrnn._core import jaxprs
+from jaxrnn._core.types import PyTree
 from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Residuals, Results
 from jaxrnn._dense.cell import Kind, Product
 from jaxrnn._dense.derivation import WITH_COTANGENTS, derive, silent_results, to_differentiate
@@ -20,8 +21,8 @@ from jaxrnn._step.derivative import PortArrays, vjp
 from jaxrnn._step.evaluation import evaluate
 
 _UNROLL = 4
+_Arguments = Operands | Cotangents
 Multiply = Callable[[Array], Array]
-Tree = Any  # of arrays
 
 
 def _flip_second_direction(a: Array) -> Array:
@@ -31,7 +32,7 @@ def _flip_second_direction(a: Array) -> Array:
     return jnp.concatenate([first, jnp.flip(second, 0)], axis=2)
 
 
-def _scan(loop: Recurrence, step: Callable[..., Tree], carry: Tree, xs: Tree, undo: bool) -> Tree:
+def _scan(loop: Recurrence, step: Callable, carry: PyTree, xs: PyTree, undo: bool) -> PyTree:
     """Scans [V, *, D, w] arrays in each direction's own order, or with `undo` in the opposite.
 
     `step` sees and gives slices [V, D, B, w].
@@ -63,7 +64,7 @@ def _running(loop: Recurrence, like: Array, lengths: Array | None) -> Array | No
     return positions < jnp.expand_dims(lengths, (time, 3, 4))
 
 
-def _select(mask: Array | None, chosen: Tree, otherwise: Tree = None) -> Tree:
+def _select(mask: Array | None, chosen: PyTree, otherwise: PyTree = None) -> PyTree:
     """`chosen` where `mask` holds (everywhere if it is None), else `otherwise` or zeros."""
     if mask is None:
         return chosen
@@ -116,7 +117,7 @@ def _products(
 class _Inputs:
     """A cell's inputs: those that the loop scans over, and those that it closes over."""
 
-    def __init__(self, loop: Recurrence, gates: Tree, a: Operands | Cotangents, state: Any) -> None:
+    def __init__(self, loop: Recurrence, gates: PyTree, a: _Arguments, state: Any) -> None:
         cell, self._ports = loop.cell, loop.cell.step.inputs
         pairs = list(zip(a.inputs, (i.kind for i in cell.inputs), strict=True))
         self.scanned = [
@@ -178,7 +179,7 @@ def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
         )
         return Residuals(*map(_rounded, found, shapes.residuals))
 
-    def step(states: list[Array], slices: Tree) -> Tree:
+    def step(states: list[Array], slices: PyTree) -> PyTree:
         gates, inputs, running = slices
         old = {"gates": _blocks(loop, gates), "states": states, **given.at(inputs)}
         products: list[Array] = []
@@ -209,7 +210,7 @@ def backward(loop: Recurrence, a: Cotangents, shapes: Gradients) -> Gradients:
     def widened(arrays: Sequence[Array | None]) -> list[Array]:
         return [x.astype(cell.acc) for x in given.states(arrays)]  # zeros stand for the unneeded
 
-    def step(carry: Tree, slices: Tree) -> Tree:
+    def step(carry: PyTree, slices: PyTree) -> PyTree:
         (d_states, totals), (saved, inputs, d_outputs, running) = carry, slices
         old = {"gates": _blocks(loop, saved.gates), **given.at(inputs)}
         old |= {"products": widened(saved.products), "states": widened(saved.states)}

@@ -1,7 +1,12 @@
 """Stacked time loops side by side, on the multiprocessors that one alone would leave idle.
 
 Time is cut into pieces. While a layer takes one piece, the layer above takes the piece before, and
-loops with the same program and shapes run as the groups of one launch.
+loops with the same step and shapes run as the groups of one launch. Two layers in three pieces take
+four launches of T/3 steps, in the place of two of T:
+
+    launch    1  2  3  4
+    layer 1   a  b  c
+    layer 2      a  b  c
 """
 
 import collections
@@ -11,7 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.primitive import count_bytes
@@ -58,7 +63,7 @@ def _named(eqn: JaxprEqn, values: Iterable[Any], factors: bool) -> Operands:
 
 
 def _operands(eqn: JaxprEqn) -> Operands:
-    """A loop's types. Layers differ in x and W, so those stay only if it forms x·W."""
+    """The types of a loop's operands. x and W differ by layer, so they stay only if needed."""
     types = [v.aval for v in eqn.invars]
     a = _named(eqn, types, factors=True)
     settings = eqn.params["call"].settings
@@ -75,7 +80,7 @@ def _kind(eqn: JaxprEqn) -> Hashable:
 
 def _rounds(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, JaxprEqn]]:
     """Each equation, with the number of loops that must run one after another before it."""
-    after: dict[Any, int] = {}
+    after: dict[Var, int] = {}
     for eqn in eqns:
         before = (after.get(v, 0) for v in eqn.invars if not isinstance(v, Literal))
         yield (own := max(before, default=0)), eqn
@@ -83,21 +88,20 @@ def _rounds(eqns: Sequence[JaxprEqn]) -> Iterator[tuple[int, JaxprEqn]]:
 
 
 def side_by_side(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, with each loop as early as it can be, and joined with its like."""
+    """`function(*arguments)`, with each loop run as early as it can, beside any like it."""
     trace: Any = jax.make_jaxpr
     closed, shapes = trace(function, return_shape=True)(*arguments)
     jaxpr, consts = jaxprs.opened(closed)
     given = [*consts, *jax.tree.leaves(arguments)]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
+    def read(atoms: Sequence[Var | Literal]) -> list[Any]:
         return [a.val if isinstance(a, Literal) else known[a] for a in atoms]
 
-    batches: dict[Any, list[JaxprEqn]] = {}
+    batches: dict[tuple[int, bool, Hashable], list[JaxprEqn]] = {}
     for i, (when, eqn) in enumerate(_rounds(jaxpr.eqns)):
-        batches.setdefault((when, _is_loop(eqn), _kind(eqn) if _is_loop(eqn) else i), []).append(
-            eqn
-        )
+        key = when, _is_loop(eqn), _kind(eqn) if _is_loop(eqn) else i
+        batches.setdefault(key, []).append(eqn)
     for _, alike in sorted(batches.items(), key=lambda item: item[0][:2]):
         first, operands = alike[0], [read(e.invars) for e in alike]
         with jaxprs.context_of(first):
@@ -108,6 +112,7 @@ def side_by_side(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _joined(loops: Sequence[JaxprEqn], operands: Sequence[Sequence[Any]]) -> Any:
+    """The results of each loop, from one launch that a `vmap` over their weights makes."""
     settings = loops[0].params["call"].settings
     factors = _operands(loops[0]).x is not None
     each = (_named(eqn, values, factors) for eqn, values in zip(loops, operands, strict=True))
@@ -116,36 +121,32 @@ def _joined(loops: Sequence[JaxprEqn], operands: Sequence[Sequence[Any]]) -> Any
     return zip(*map(jnp.unstack, jax.tree.leaves(results)), strict=True)
 
 
-class _Kind(NamedTuple):
-    """Loops that can join."""
+class _Alike(NamedTuple):
+    """Loops that can run as the groups of one launch."""
 
     problem: calls.Problem  # of one, over all steps
     operands: Operands
-    rounds: list[int]  # of each
-
-    @classmethod
-    def of(cls, eqn: JaxprEqn) -> "_Kind":
-        a = _operands(eqn)
-        problem, _ = passes.forward.problem(eqn.params["call"].settings, "cuda", arrays.flat(a))
-        return cls(problem, a, [])
+    rounds: list[int]  # for each, how many loops must run before it
 
 
-class Stack:
-    """The loops of a traced function over all `steps`."""
+class Wavefront:
+    """The time loops of a function that was traced for all `steps`, and what they cost."""
 
-    def __init__(self, closed: Any, steps: int) -> None:
+    def __init__(self, closed: ClosedJaxpr, steps: int) -> None:
         jaxpr, _ = jaxprs.opened(closed)
         loops = [(when, eqn) for when, eqn in _rounds(jaxpr.eqns) if _is_loop(eqn)]
         self._steps = steps
-        self._kinds: dict[Hashable, _Kind] = {}
+        self._kinds: dict[Hashable, _Alike] = {}
         if len(loops) <= _MOST_LOOPS and not jaxpr.effects and all(_runs(e) for _, e in loops):
             for when, eqn in loops:
                 if (key := _kind(eqn)) not in self._kinds:
-                    self._kinds[key] = _Kind.of(eqn)
+                    a, settings = _operands(eqn), eqn.params["call"].settings
+                    problem, _ = passes.forward.problem(settings, "cuda", arrays.flat(a))
+                    self._kinds[key] = _Alike(problem, a, [])
                 self._kinds[key].rounds.append(when)
 
     def pieces(self, steps: int, copies: int | None) -> int:
-        """How many to make of so many steps. `copies` is None under a derivative."""
+        """How many pieces of `steps` are fastest. `copies` is as in `two_ways`."""
         times = {
             count: self._microseconds(steps, count, copies) for count in range(1, _MOST_PIECES + 1)
         }
@@ -161,7 +162,7 @@ class Stack:
                 total += times * self._launch(kind, size, count, copies)
         return total
 
-    def _launch(self, kind: _Kind, steps: int, count: int, copies: int | None) -> float:
+    def _launch(self, kind: _Alike, steps: int, count: int, copies: int | None) -> float:
         (problem, a, _), costs = kind, _INFERENCE if copies else _TRAINING
         problem = problem._replace(groups=problem.groups * count * (copies or 1), steps=steps)
         total = costs.passes * problem.microseconds(device()) + count * costs.loop

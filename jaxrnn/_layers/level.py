@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from jaxrnn._core.types import Implementation, Merge
 from jaxrnn._dense import factors
 from jaxrnn._dense.arrays import Operands, Recurrence
 from jaxrnn._dense.cell import TypedCell, accumulator
@@ -23,11 +25,11 @@ class Options(NamedTuple):
     named: cells.Named
     time_major: bool
     reverse: bool
-    merge: str
+    merge: Merge
     dropout: float
-    dtype: Any
-    precision: Any
-    implementation: str | None
+    dtype: Any  # None until the arrays' types have settled it
+    precision: lax.PrecisionLike
+    implementation: Implementation
     all_states: bool
     chunk_size: int | None
 
@@ -37,12 +39,13 @@ def run_level(
     schedule: Schedule,
     layer: tuple[Weights, ...],
     x: Array,
-    states: list[Any],
-    reset_states: list[Any],
+    states: list[Array | None],
+    reset_states: list[Array | None],
 ) -> tuple[Array, list[Array], list[Array]]:
-    """y [*, D, P], the final states, and with `all_states` those at each position, [*, D, P or H].
+    """Runs one layer, in all its directions, on x [*, I], where `*` is B and T in some order.
 
-    x is [*, I]. States are [D, B, P or H], or None for zeros.
+    States are [D, B, P or H], or None for zeros. Returns y [*, D, P], the final states, and with
+    `all_states` the states at each position, [*, D, P or H].
     """
     named, native = options.named, options.implementation != "xla"
     inputs = _by_product(named, jnp.stack([w.input for w in layer], axis=1))
@@ -66,21 +69,20 @@ def run_level(
 
 
 def _by_product(named: cells.Named, weights: Array) -> list[Array]:
-    """Their columns for each of the cell's products."""
+    """Splits the columns of the weights among the cell's products."""
     hidden = weights.shape[-1] // named.gates
     sizes = [product.gates * hidden for product in named.products]
     return list(lax.split(weights, sizes, weights.ndim - 1)) if len(sizes) > 1 else [weights]
 
 
-def _vectors(named: cells.Named, layer: tuple[Weights, ...], acc: Any) -> Array:
-    """[D, K, H]"""
+def _vectors(named: cells.Named, layer: tuple[Weights, ...], acc: DTypeLike) -> Array:
+    """The biases and any peepholes, as the cell's vectors [D, K, H]. Absent ones are zeros."""
     gates = named.gates
     hidden = layer[0].recurrent.shape[1] // gates
 
     def rows(a: Array | None, count: int) -> Array:
-        return (
-            jnp.zeros((count, hidden), acc) if a is None else a.astype(acc).reshape(count, hidden)
-        )
+        shape = count, hidden
+        return jnp.zeros(shape, acc) if a is None else a.astype(acc).reshape(shape)
 
     def of(w: Weights) -> Array:
         biases = named.biases(rows(w.bias, gates), rows(w.recurrent_bias, gates))
@@ -114,8 +116,8 @@ def _configured(
     return settings, inputs
 
 
-def _filled(schedule: Schedule, every: Array, start: Any, final: Array) -> Array:
-    """Past a row's length stands its final state going forwards, and its first going back."""
+def _filled(schedule: Schedule, every: Array, start: Array | None, final: Array) -> Array:
+    """Fills `every` past a row's length: forwards with its final state, backwards its first."""
     start = jnp.zeros_like(final) if start is None else start
     standing = [(start if back else final)[d] for d, back in enumerate(schedule.backwards)]
     past = jnp.expand_dims(jnp.stack(standing, axis=1), schedule.time_axis)

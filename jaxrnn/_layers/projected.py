@@ -23,20 +23,22 @@ from jaxrnn._step.rounding import rounded
 
 
 def recur_projected(
-    configure: Callable[[TypedCell, list[Any]], tuple[Recurrence, list[Array]]],
+    configure: Callable[[TypedCell, list[Array | None]], tuple[Recurrence, list[Array]]],
     cell: TypedCell,
     schedule: Schedule,
     a: Operands,
     projection: Array,
-    reset_states: list[Any],
+    reset_states: list[Array | None],
 ) -> tuple[list[Array], list[Array]]:
-    """The cell's outputs, of which y and any h are [*, D, P], and the final states.
+    """Returns the cell's outputs, of which y and any h are [*, D, P], and the final states.
 
-    `configure` adds the call's options to a cell that resets to those states.
+    `configure(cell, reset_states)` adds the call's mask and resets to a cell. It returns the loop's
+    settings, and the inputs that it added.
     """
     (reset_h, reset_c), (_, hidden, narrow) = reset_states, projection.shape
 
     def in_turn() -> tuple[Recurrence, Operands]:
+        """The loop with the projection as its second product. h is padded to H units."""
         h0, wide_reset = jax.tree.map(lambda h: resized(h, 1, hidden), (a.states[0], reset_h))
         settings, inputs = configure(with_projection(cell, narrow), [wide_reset, reset_c])
         (gates,), (recurrent,) = a.gates, a.recurrent
@@ -79,6 +81,7 @@ def _by_joining(
         return jnp.expand_dims(state.swapaxes(0, 1), time)  # [D, B, n] -> against [*, D, n]
 
     def entered(gates: Array, h: Array, at: Array) -> Array:
+        """The gates, with h·R added at the positions `at`."""
         # A state that no step reads must reach no gradient, even if it is NaN.
         h = rounded(jnp.where(anywhere(at), h, 0), real).astype(recurrent.dtype)
         start = spread(product("dbp,dpw->dbw", h, recurrent, preferred_element_type=acc))

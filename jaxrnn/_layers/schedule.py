@@ -7,20 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrnn._dense.arrays import Size
+
 
 class Schedule(NamedTuple):
     """When each row runs and restarts; the same for every layer. `*` is B and T, in x's order.
 
+    Callers say where a sequence *starts*, and a cell resets its states *after* a step. So `resets`
+    of [0, 0, 1, 0] become `restarts` of [0, 1, 0, 0] going forwards, and [0, 0, 1, 0] going back.
     The step that a direction takes right after a restart is never masked.
     """
 
     time_axis: int
-    steps: Any
+    steps: Size
     backwards: tuple[bool, ...]  # per direction
-    lengths: Any  # int32 [B], or None
-    mask: Any = None  # bool [*], or None. It is False past the lengths.
-    restarts: Any = None  # bool [*, D], or None: reset after this direction takes this position
-    fresh: Any = None  # bool [D, B, 1], or None: reset before the first step
+    lengths: Array | None  # int32 [B]
+    mask: Array | None = None  # bool [*]. It is False past the lengths.
+    restarts: Array | None = None  # bool [*, D]: reset after this direction takes this position
+    fresh: Array | None = None  # bool [D, B, 1]: reset before the first step
 
     def positions(self) -> Array:
         return jnp.expand_dims(lax.iota(jnp.int32, self.steps), 1 - self.time_axis)
@@ -37,10 +41,10 @@ class Schedule(NamedTuple):
 
     def taken(self) -> Array:
         """The steps that pass both the lengths and the mask."""
-        return self.running() if self.mask is None else self.mask  # type: ignore[no-any-return]
+        return self.running() if self.mask is None else self.mask
 
     def first(self, back: bool) -> Array:
-        """Where a direction takes its first step, or a position past its last; against [*]."""
+        """The position of each row's first step in a direction; out of range if it takes none."""
         if self.mask is None:
             ends = self.ends()
             return ends - 1 if back else jnp.where(ends > 0, 0, jnp.full_like(ends, _NEVER))
@@ -49,7 +53,7 @@ class Schedule(NamedTuple):
         return extreme(positions, self.time_axis, keepdims=True, initial=none)
 
     def shifted(self, flags: Array, by: int) -> Array:
-        """[*] flags, each that many positions later."""
+        """Moves flags [*] `by` positions later in time, and fills in False."""
         widths = [(by, -by, 0) if axis == self.time_axis else (0, 0, 0) for axis in range(2)]
         return lax.pad(flags, False, widths)
 
@@ -79,11 +83,11 @@ def schedule_of(
     # A sequence that starts at t follows position t-1 going forwards, and t itself going back.
     starts, at_first = resets & schedule.taken(), schedule.positions() == 0
     behind = starts & ~at_first
-    if mask is not None and any(backwards):
+    if schedule.mask is not None and any(backwards):
         # Going back, the reset waits for the next step that is taken, and lapses if there is none.
-        codes = jnp.where(
-            schedule.mask, 2 * schedule.positions() + starts.astype(jnp.int32), _NEVER - 1
-        )
+        # A code holds a position and, in its last bit, whether a sequence starts there.
+        codes = 2 * schedule.positions() + starts.astype(jnp.int32)
+        codes = jnp.where(schedule.mask, codes, _NEVER - 1)
         waiting = lax.cummin(codes, time, reverse=True) & 1 == 1
         behind = waiting & schedule.shifted(schedule.mask, 1)
     ahead, first = schedule.shifted(starts, -1), (starts & at_first).any(time)

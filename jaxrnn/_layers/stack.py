@@ -18,7 +18,7 @@ from jaxrnn._layers.params import Params
 from jaxrnn._layers.schedule import Schedule, schedule_of
 from jaxrnn._step.rounding import rounded
 
-States = list[list[Any]]  # for each layer, each part: [D, B, P or H], or None for zeros
+States = list[list[Array | None]]  # for each layer, each part: [D, B, P or H], or None for zeros
 
 
 class Rows(NamedTuple):
@@ -46,10 +46,13 @@ def _run(
     x: Array,
     states: States,
     reset_states: States,
-    kept: list[Any],  # for each layer, what dropout keeps of its input, or None
+    kept: list[Array | None],  # for each layer, what dropout keeps of its input, or None
     below: bool = True,  # whether x is the caller's, and not a layer's output
 ) -> tuple[Array, States, States]:
-    """As `run_level`, for layers in turn, with y merged. One direction takes chunks together."""
+    """As `run_level`, for layers in turn, and with the directions of y merged.
+
+    With one direction, each chunk of time passes through all the layers before the next starts.
+    """
     time, backwards, real = schedule.time_axis, schedule.backwards, options.dtype
 
     def run(shared: Any, states: States, sequences: Any, start: Any, steps: Any) -> Any:
@@ -95,9 +98,9 @@ def _run_apart(
     x: Array,
     states: States,
     reset_states: States,
-    kept: list[Any],
+    kept: list[Array | None],
 ) -> tuple[Array, States, States]:
-    """`_run` for each layer and direction alone, since two directions meet no chunk together."""
+    """`_run` for each layer and direction alone. Directions take chunks in opposite orders."""
 
     def half(i: int, d: int, x: Array) -> Any:
         own, resets = jax.tree.map(lambda a: a[d : d + 1], ([states[i]], [reset_states[i]]))
@@ -113,7 +116,7 @@ def _run_apart(
     return x, final, every
 
 
-def _dropout_masks(options: Options, params: Params, x: Array, key: Any) -> list[Any]:
+def _dropout_masks(options: Options, params: Params, x: Array, key: Any) -> list[Array | None]:
     sharding = jax.typeof(x).sharding
     placed = sharding if sharding.mesh.explicit_axes else None
 
@@ -158,7 +161,7 @@ def _restarted(fresh: Array, state: Any, reset_state: Any) -> Any:
 def run_stack(
     options: Options, params: Params, a: Rows, key: Any
 ) -> tuple[Array, tuple[Array, ...]]:
-    """y and the parts of the second result, from checked arguments."""
+    """A layer function on checked arguments. Returns y, and the parts of the state as a tuple."""
     name, batched = options.named.name, a.x.ndim == 3
     options = options._replace(precision=_checks.precision(name, options.precision))
     if not batched:

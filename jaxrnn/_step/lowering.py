@@ -72,7 +72,7 @@ class Simplifier:
             elif value.op == "port":
                 new[value] = self.port(*value.label)
             elif value.op == "constant":
-                new[value] = self.constant(value.number)
+                new[value] = self.constant(value.number.real)  # `_check` refuses complex uses
             elif value.op in OPERATIONS:
                 _check(value, ranges)
                 new[value] = self._operation(value, [new[a] for a in value.args])

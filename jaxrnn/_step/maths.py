@@ -48,7 +48,7 @@ def _reduction(name: str, reduce: Callable[..., Array]) -> Primitive:
     return primitive
 
 
-_sum, _largest = _reduction("unit_sum", jnp.sum), _reduction("largest", jnp.max)
+REDUCTIONS = _sum, _largest = _reduction("unit_sum", jnp.sum), _reduction("largest", jnp.max)
 ad.deflinear2(_sum, lambda cotangent, _: [_sum.bind(cotangent)])
 
 

@@ -10,8 +10,10 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxrnn._core import hijax, jaxprs
+from jaxrnn._core.types import PyTree
+from jaxrnn._step import maths
 from jaxrnn._step.functions import CUSTOM, Custom, Equation, Part, part_of
-from jaxrnn._step.operations import ALIASES, OPERATIONS
+from jaxrnn._step.operations import ALIASES, OPERATIONS, of_primitive
 from jaxrnn._step.step import Step, UnsupportedStep, Value, apply, call, constant, port
 
 
@@ -33,7 +35,7 @@ def trace(
     return Step(inputs, traced(lambda given: function(**given), inputs))
 
 
-def traced(function: Callable[..., Any], *arguments: Any) -> Any:
+def traced(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """`function(*arguments)`, with trees of values in the place of trees of arrays."""
     values = jax.tree.leaves(arguments)
     types = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype), arguments)
@@ -65,7 +67,8 @@ def inline(closed: ClosedJaxpr | Jaxpr, arguments: Sequence[Value]) -> list[Valu
 
 
 def _constant(variable: Any, array: Any) -> Value:
-    if isinstance(array, jax.core.Tracer) or np.size(array) != 1:
+    is_key = not isinstance(variable.aval.dtype, np.dtype)
+    if isinstance(array, jax.core.Tracer) or np.size(array) != 1 or is_key:
         raise UnsupportedStep("an array that is not among the step's inputs")
     return constant(np.asarray(array).item(), variable.aval.dtype, variable.aval.shape)
 
@@ -73,6 +76,8 @@ def _constant(variable: Any, array: Any) -> Value:
 def _results(eqn: JaxprEqn, args: list[Value]) -> list[Value]:
     name = ALIASES.get(eqn.primitive.name, eqn.primitive.name)
     types: list[Any] = [(v.aval.dtype, v.aval.shape) for v in eqn.outvars]  # type: ignore[attr-defined]
+    if odd := [dtype for dtype, _ in types if not isinstance(dtype, np.dtype)]:
+        raise UnsupportedStep(f"values of type {odd[0]}")
     if name in jaxprs.CALLS or name in CUSTOM:
         (body,) = (p for p in eqn.params.values() if any(jaxprs_in_params({"": p})))
         # From jax 0.12, erf's derivative takes x's bits apart for the last digit of exp(−x²).
@@ -81,11 +86,11 @@ def _results(eqn: JaxprEqn, args: list[Value]) -> list[Value]:
         return call(name, _custom(eqn), args, types) if name in CUSTOM else inline(body, args)
     if name == "convert_element_type" and types[0][0] == args[0].dtype:
         return args
-    if name in OPERATIONS:
+    if of_primitive(name) or eqn.primitive in maths.REDUCTIONS:
         value = apply(name, *args, params=tuple(eqn.params[p] for p in OPERATIONS[name].parameters))
         if [(value.dtype, value.shape)] == types:  # not so for the `abs` of a complex number
             return [value]
-    return call(name, Equation(eqn), args, types)
+    return call(f"{name}_p" if name in OPERATIONS else name, Equation(eqn), args, types)
 
 
 def _custom(eqn: JaxprEqn) -> Custom | Equation:

@@ -22,7 +22,7 @@ def as_on_an_h100(monkeypatch):
 @pytest.fixture
 def three_pieces(monkeypatch):
     monkeypatch.setattr(wavefront, "FEWEST_STEPS", 6)
-    monkeypatch.setattr(wavefront.Stack, "pieces", lambda *_: 3)
+    monkeypatch.setattr(wavefront.Wavefront, "pieces", lambda *_: 3)
 
 
 def loops(function, *arguments):

@@ -148,3 +148,16 @@ def test_evaluating_a_step_and_tracing_that_gives_the_same_operations(function):
 def test_what_no_step_holds_is_named(function, message):
     with pytest.raises(UnsupportedStep, match=message):
         step_of(function)
+
+
+def test_a_random_key_is_no_value():
+    with pytest.raises(UnsupportedStep, match="values of type key"):
+        step_of(lambda x: x + jax.random.normal(jax.random.key(0)))
+
+
+def test_a_primitive_that_breaks_the_tables_type_rule_stays_whole():
+    assert [value.op for value in step_of(jnp.abs, "complex64").values] == [
+        "port",
+        "abs_p",
+        "result",
+    ]
