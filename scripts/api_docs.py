@@ -24,6 +24,7 @@ Every public name. `python scripts/api_docs.py` writes this page from the docstr
 | `Merge` | `"concat"` or `"sum"` |
 | `ActivationFn` | an elementwise function from one array to another |
 | `LayerFunction`, `LayerOptions` | `lstm`, `gru` or `rnn`, and their keyword arguments |
+| `KerasLayer` | a layer of Keras 3 or of `tf_keras` |
 """  # noqa: E501
 STYLE: griffe2md.ConfigDict = {
     "inherited_members": False,
