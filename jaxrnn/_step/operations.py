@@ -276,6 +276,7 @@ OPERATIONS = _PRIMITIVES | {
     "unit_sum": Op(maths.unit_sum, "sum", linear="all", derivative="finite", across_units=True),
     "unit_max": Op(maths.unit_max, across_units=True, expand=lambda s, *parts: s(
         "largest", functools.reduce(functools.partial(s, "max"), parts))),
+    "largest": Op(maths.unit_max, "largest", across_units=True),  # the primitive within it
     "gather_gradient": _identity(maths.gather_gradient, across_units=True),
     "share_gradient": _identity(maths.share_gradient, across_units=True),
 
@@ -290,7 +291,6 @@ OPERATIONS = _PRIMITIVES | {
     "rint": _stepwise(_not_for_xla, "rint"),
     "round_away": _stepwise(_not_for_xla, "round"),
     "shorten": Op(_not_for_xla, "shorten"),
-    "largest": Op(_not_for_xla, "largest", across_units=True),
 }
 # fmt: on
 

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from cells import cell_of, typed_cell
+from cells import GENERAL, NAMED, cell_of, program_of, typed_cell
 
 from jaxrnn._dense import program
 from jaxrnn._dense.bounds import operand_bound
 from jaxrnn._dense.cell import Input, Kind
 from jaxrnn._dense.derivation import derive
+from jaxrnn._runtime import native
 from jaxrnn._step.lowering import Simplifier
 from jaxrnn._step.step import UnsupportedStep, port
 from jaxrnn._step.tracing import traced
@@ -29,6 +30,17 @@ def test_only_what_the_backward_pass_needs_is_saved(name, joined, products, stat
     assert derived.joined == joined
     assert tuple(map(bool, derived.residuals.products)) == products
     assert tuple(map(bool, derived.residuals.states)) == states
+
+
+@pytest.mark.parametrize("name", NAMED + GENERAL)
+def test_every_tested_cell_has_sound_steps_and_programs_that_the_planner_reads(name):
+    cell = cell_of(name, "float32")
+    for step in (cell.step, derive(cell, None).step, derive(cell, cell.floats).step):
+        step.verify()
+    sizes = {"dtype": "float32", "exact": False, "groups": 1, "batch": 2, "steps": 3, "hidden": 16}
+    for options in ({"inference": True}, {}, {"backward": True}):
+        problem = sizes | {"program": program_of(name, "float32", **options)}
+        assert len(native.modules["plan"].work(problem, None)["matrices"]) == len(cell.products)
 
 
 def blend(z, a, b):
