@@ -4,19 +4,12 @@
 #include "ffi/gpu_stages.h"
 #include "ffi/recurrence.h"
 #include "ffi/targets.h"
-#include "gpu/alignment.h"
 #include "gpu/compile/memo.h"
 #include "gpu/device_query.h"
 #include "gpu/recurrence.h"
 
 namespace jaxrnn {
 namespace {
-
-struct Prepared {
-  GpuPlan plan;
-  const gpu::Module* module;
-  std::optional<gpu::Spare> spare;
-};
 
 // All that a plan and its source text depend on. `restrict_devices` can change the device.
 auto key_of(const Problem& p, int ordinal, const Device& d, gpu::Misaligned misaligned) {
@@ -28,22 +21,17 @@ auto key_of(const Problem& p, int ordinal, const Device& d, gpu::Misaligned misa
 }
 
 Failure prepare(const Problem& p, int ordinal, const Device& device, gpu::Misaligned misaligned,
-                const Prepared*& prepared) {
-  static auto& known = *new gpu::Memo<decltype(key_of(p, ordinal, device, misaligned)), Prepared>;
-  const auto load = [&](const GpuPlan& plan, const gpu::Module*& module) {
-    return gpu::load_module(ordinal, gpu::variant_source(p, plan, device, misaligned), module);
-  };
-  return known.get(key_of(p, ordinal, device, misaligned), prepared, [&](Prepared& made) {
-    made.plan = plan_gpu(p, device);
-    if (p.features && !std::holds_alternative<TensorPlan>(made.plan))
+                const gpu::Kernels*& kernels) {
+  auto key = key_of(p, ordinal, device, misaligned);
+  static auto& known = *new gpu::Memo<decltype(key), gpu::Kernels>;
+  return known.get(key, kernels, [&](gpu::Kernels& made) {
+    const GpuPlan plan = plan_gpu(p, device);
+    if (p.features && !std::holds_alternative<TensorPlan>(plan))
       return Failure(
           "this program was compiled for another kind of GPU. Compile it with this one as JAX's "
           "default device.");
-    if (const auto plan = plan_spare(p, device, made.plan)) {
-      made.spare = {*plan, nullptr};
-      if (Failure failure = load(*plan, made.spare->module)) return failure;
-    }
-    return load(made.plan, made.module);
+    return gpu::load_kernels(ordinal, p, device, plan, plan_spare(p, device, plan), misaligned,
+                             made);
   });
 }
 
@@ -55,9 +43,7 @@ ffi::Error instantiate(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary a
   Device device;
   if (p && ordinal && !gpu::describe_device(*ordinal, device)) {
     const GpuPlan plan = plan_gpu(*p, device);
-    gpu::prefetch_module(*ordinal, kernel_source(*p, plan, device));
-    if (const auto spare = plan_spare(*p, device, plan))
-      gpu::prefetch_module(*ordinal, kernel_source(*p, *spare, device));
+    gpu::prefetch_kernels(*ordinal, *p, device, plan, plan_spare(*p, device, plan));
   }
   return ffi::Error::Success();
 }
@@ -71,14 +57,13 @@ ffi::Error handle(int32_t ordinal, gpu::Stream stream, ffi::RemainingArgs args,
   if (p.groups * p.batch * p.hidden == 0) return ffi::Error::Success();
   return on_device(ordinal, "jaxrnn: ", [&]() -> Failure {
     Device device;
-    const Prepared* prepared = nullptr;
+    const gpu::Kernels* kernels = nullptr;
     if (Failure failure = gpu::describe_device(ordinal, device)) return failure;
     const gpu::Misaligned misaligned = gpu::find_misaligned(p, call->arrays);
-    if (Failure failure = prepare(p, ordinal, device, misaligned, prepared); failure || !kLaunch)
+    if (Failure failure = prepare(p, ordinal, device, misaligned, kernels); failure || !kLaunch)
       return failure;
-    p.ragged &= pays_for_ordering(prepared->plan);
-    return gpu::launch_recurrence(*prepared->module, p, prepared->plan, device, call->arrays,
-                                  stream, prepared->spare);
+    p.ragged &= pays_for_ordering(kernels->plan);
+    return gpu::launch_recurrence(*kernels, p, device, call->arrays, stream);
   });
 }
 

@@ -74,7 +74,7 @@ nb::dict sources(const nb::dict& problem, const nb::dict& limits) {
     if (const auto plan = fit_shape(p, device, shape, std::max(kShapes[shape].tiles, 1)))
       found[("shape " + std::to_string(shape)).c_str()] = kernel_source(p, *plan, device);
   }
-  if (p.features) return found;
+  if (p.features && (found.size() == 0 || p.dtype != Dtype::kFloat32)) return found;  // no backup
   const PortablePlan plan = plan_portable(p, device);
   constexpr const char* kTitles[] = {"portable general", "portable resident", "pointwise"};
   found[kTitles[static_cast<int>(plan.kind)]] = kernel_source(p, plan, device);

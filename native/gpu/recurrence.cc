@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "gpu/alignment.h"
-
 namespace jaxrnn::gpu {
 namespace {
 
@@ -84,7 +82,8 @@ Failure launch_portable(const Module& module, const PortableLaunch& call, Stream
   if (plan.kind == PortableKind::kPointwise) loop = {plan.teams, kPointwiseThreads};
   if (plan.kind == PortableKind::kResident) {
     const int64_t blocks = ceil_div(plan.packed_bytes + plan.mailbox_bytes, 16 * kPortableThreads);
-    const Geometry pack{std::min<int64_t>(blocks, 4096), kPortableThreads};
+    const Geometry pack{std::min<int64_t>(blocks, call.arrays.unfinished ? 128 : 4096),
+                        kPortableThreads};
     if (Failure failure = launch_kernel(module, "portable_pack", pack, stream, &call))
       return failure;
     loop = {int64_t{plan.teams} * plan.team, kPortableThreads, plan.shared_bytes, 1, plan.team > 1};
@@ -93,20 +92,54 @@ Failure launch_portable(const Module& module, const PortableLaunch& call, Stream
   return launch_kernel(module, name, loop, stream, &call);
 }
 
+// It starts from the states that the tensor-core kernel has left.
+Failure launch_backup(const Backup& backup, const Problem& p, Arrays arrays, Stream stream) {
+  std::copy(std::begin(arrays.final), std::end(arrays.final), arrays.initial);
+  return launch_portable(*backup.module, {p, backup.plan, arrays}, stream);
+}
+
 }  // namespace
 
-Failure launch_recurrence(const Module& module, const Problem& p, const GpuPlan& plan,
-                          const Device& device, const Arrays& arrays, Stream stream,
-                          const std::optional<Spare>& spare) {
+void prefetch_kernels(int ordinal, const Problem& p, const Device& device, const GpuPlan& plan,
+                      const std::optional<TensorPlan>& spare) {
+  prefetch_module(ordinal, kernel_source(p, plan, device));
+  if (spare) prefetch_module(ordinal, kernel_source(p, *spare, device));
+  if (const auto hand_over = plan_hand_over(p, device, plan))
+    prefetch_module(ordinal, kernel_source(p, hand_over->plan, device));
+}
+
+Failure load_kernels(int ordinal, const Problem& p, const Device& device, const GpuPlan& plan,
+                     const std::optional<TensorPlan>& spare, Misaligned misaligned,
+                     Kernels& kernels) {
+  const auto load = [&](const GpuPlan& of, const Module*& module) {
+    return load_module(ordinal, variant_source(p, of, device, misaligned), module);
+  };
+  kernels = {plan, nullptr, {}, {}};
+  if (spare) {
+    kernels.spare = {*spare, nullptr};
+    if (Failure failure = load(*spare, kernels.spare->module)) return failure;
+  }
+  if (const auto hand_over = plan_hand_over(p, device, plan)) {
+    kernels.backup = {*hand_over, nullptr};
+    if (Failure failure = load(hand_over->plan, kernels.backup->module)) return failure;
+  }
+  return load(plan, kernels.module);
+}
+
+Failure launch_recurrence(const Kernels& kernels, const Problem& p, const Device& device,
+                          Arrays arrays, Stream stream) {
+  const auto& [plan, module, spare, backup] = kernels;
   const auto* tensor = std::get_if<TensorPlan>(&plan);
   if (tensor || std::get<PortablePlan>(plan).kind != PortableKind::kPointwise) {
     if (Failure failure = check_workspace(arrays.workspace)) return failure;
   }
-  if (!tensor) return launch_portable(module, {p, std::get<PortablePlan>(plan), arrays}, stream);
+  if (!tensor) return launch_portable(*module, {p, std::get<PortablePlan>(plan), arrays}, stream);
+  if (backup) arrays.unfinished = static_cast<int32_t*>(arrays.workspace) + backup->unfinished_at;
   const TensorLaunch call{p, *tensor, arrays.workspace, nullptr, 0, 0, arrays};
-  if (arrays.lengths && orders_rows(p, *tensor, spare.has_value()))
-    return launch_ordered(module, call, spare, device, stream);
-  return launch_tensor(module, call, device, stream);
+  const Failure failure = arrays.lengths && orders_rows(p, *tensor, spare.has_value())
+                              ? launch_ordered(*module, call, spare, device, stream)
+                              : launch_tensor(*module, call, device, stream);
+  return failure || !backup ? failure : launch_backup(*backup, p, arrays, stream);
 }
 
 }  // namespace jaxrnn::gpu

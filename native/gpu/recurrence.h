@@ -1,7 +1,9 @@
 // The recurrence on a GPU: the source text of a plan's kernels, and their launch.
 #pragma once
 
+#include "gpu/alignment.h"
 #include "gpu/compile/module.h"
+#include "plan/hand_over.h"
 #include "plan/kernel_source.h"
 #include "plan/ragged_plan.h"
 
@@ -13,9 +15,28 @@ struct Spare {
   const Module* module;
 };
 
-// `module` is that of `variant_source` for this plan and these arrays.
-Failure launch_recurrence(const Module& module, const Problem& p, const GpuPlan& plan,
-                          const Device& device, const Arrays& arrays, Stream stream,
-                          const std::optional<Spare>& spare = {});
+// What `plan_hand_over` gave, with its kernels.
+struct Backup : HandOver {
+  const Module* module;
+};
+
+// All that a call launches.
+struct Kernels {
+  GpuPlan plan;
+  const Module* module;
+  std::optional<Spare> spare;
+  std::optional<Backup> backup;
+};
+
+// Starts to compile the kernels of a call, in the variants for aligned arrays.
+void prefetch_kernels(int ordinal, const Problem& p, const Device& device, const GpuPlan& plan,
+                      const std::optional<TensorPlan>& spare);
+
+Failure load_kernels(int ordinal, const Problem& p, const Device& device, const GpuPlan& plan,
+                     const std::optional<TensorPlan>& spare, Misaligned misaligned,
+                     Kernels& kernels);
+
+Failure launch_recurrence(const Kernels& kernels, const Problem& p, const Device& device,
+                          Arrays arrays, Stream stream);
 
 }  // namespace jaxrnn::gpu

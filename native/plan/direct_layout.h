@@ -28,6 +28,7 @@ struct DirectLayout : PacketLayout {
   static constexpr bool kNeedsRolesApart = true, kVectorSequences = true;
   static constexpr int kMostOperations = 256;  // the program is compiled in many copies
   static constexpr const char* kNote = ", direct";
+  constexpr bool packet_scales() const { return false; }
   constexpr bool suits(int64_t /*hidden*/) const { return true; }
   constexpr bool takes_many_rows() const { return tiles > 1; }
   constexpr int block_threads(bool /*roles_apart*/) const { return kMoverThreads + kThreads; }

@@ -17,8 +17,10 @@ struct Loop {
   std::string constants, folder;
 };
 
-Loop loop_of(const Problem&, const PortablePlan& plan, const Device&) {
-  return {constant("int", "kKind", static_cast<int>(plan.kind)), "portable"};
+Loop loop_of(const Problem& p, const PortablePlan& plan, const Device&) {
+  return {constant("int", "kKind", static_cast<int>(plan.kind)) +
+              constant("bool", "kFormsGates", p.features > 0),
+          "portable"};
 }
 
 Loop loop_of(const Problem& p, const TensorPlan& plan, const Device& device) {

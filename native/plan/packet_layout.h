@@ -23,6 +23,9 @@ struct PacketLayout : Tiling {
 
   static constexpr int kProductWarps = kWarps, kMostPanels = 2, kMostGates = 8, kMostCrews = 2;
 
+  constexpr bool packet_scales() const { return self_scaled; }
+  constexpr bool keeps_runs_apart() const { return !self_scaled || phases == 1; }
+
   // Without squads, the partial sums of many tiles would outgrow L2. A squad sends a row's
   // gradients from 16 lanes, and a heavy cell has no registers left for a count of tiles that
   // varies.

@@ -56,6 +56,9 @@ struct Arrays {
   void* totals;                   // acc [V, D, B, totals, H]: summed over time, not over rows
   void* workspace;
   const void* input_weights;  // with `features`: real [V, features, D, columns]
+  // What one GPU kernel leaves to the next (hand_over.h): whether any row has steps left, and then
+  // how many each has, as [V, D, B]. Null where one kernel does all.
+  int32_t* unfinished;
 };
 
 template <class Int>
@@ -79,6 +82,15 @@ struct Row {
     length = lengths ? lengths[set * p.batch + row] : p.steps;
     length = clamped(length, p.steps);
     reversed = p.reverse || direction == 1;
+  }
+
+  // Only the steps that an earlier kernel has left, if there was one.
+  JAXRNN_INLINE Row(const Problem& p, const Arrays& a, int64_t group, int64_t row)
+      : Row(p, a.lengths, group, row) {
+    if (!a.unfinished) return;
+    const int64_t left = a.unfinished[1 + group * p.batch + row];
+    if (!reversed) origin += (length - left) * stride;
+    length = left;
   }
 
   // The position of the row's `step`. Steps from `length` to T - 1 cover its padding.

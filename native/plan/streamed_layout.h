@@ -27,6 +27,7 @@ struct StreamedLayout : Tiling {
   static constexpr bool kNeedsFullTiles = false, kVectorSequences = true, kVectorWeights = true;
   // Where some device could hold the weights, a streamed shape gets no room of its own.
   constexpr bool borrows_room(int64_t of_hidden) const { return of_hidden <= kLargestHeld; }
+  constexpr bool keeps_runs_apart() const { return false; }
   constexpr int block_threads(bool /*roles_apart*/) const { return kThreads; }
 
   static constexpr const char* kFolder = "tensor/streamed";
@@ -83,9 +84,6 @@ struct StreamedLayout : Tiling {
   constexpr int packed_stage_packets() const {
     return backward ? hidden * kLinePackets : gates * ceil_div(hidden, 8) * kStageDepth;
   }
-  constexpr int64_t weight_scales_at() const {
-    return int64_t{all_stages()} * packed_stage_packets();
-  }
 
   // An operand with no bound in float32 takes a scale for each row, on which the team agrees first.
   constexpr bool row_scales() const { return scaled && (backward || self_scaled); }
@@ -140,9 +138,13 @@ struct StreamedLayout : Tiling {
   }
 };
 
-// A group's packed weights, and then a scale for each block.
+// As in tensor_launch.h. Here each block's slab has a scale.
+constexpr int weight_scales(const StreamedLayout&, int blocks) { return blocks; }
+constexpr int64_t weight_scales_at(const StreamedLayout& layout, int /*blocks*/) {
+  return int64_t{layout.all_stages()} * layout.packed_stage_packets();
+}
 constexpr int64_t weight_packets(const StreamedLayout& layout, int blocks) {
-  return layout.packs() ? layout.weight_scales_at() + round_up(ceil_div(blocks, 4), 8) : 0;
+  return layout.packs() ? weight_scales_at(layout, blocks) + round_up(ceil_div(blocks, 4), 8) : 0;
 }
 
 }  // namespace jaxrnn

@@ -26,10 +26,16 @@ struct TensorPlan {
 
 // A group's packed weights: each product warp's fragments, and then a scale for each warp.
 template <class Layout>
+constexpr int weight_scales(const Layout&, int blocks) {
+  return blocks * Layout::kProductWarps;
+}
+template <class Layout>
+constexpr int64_t weight_scales_at(const Layout& layout, int blocks) {
+  return int64_t{weight_scales(layout, blocks)} * layout.panels(blocks) * layout.fragments() * 32;
+}
+template <class Layout>
 constexpr int64_t weight_packets(const Layout& layout, int blocks) {
-  const int64_t warps = blocks * Layout::kProductWarps;
-  return warps * layout.panels(blocks) * layout.fragments() * 32 +
-         round_up(warps * int64_t{sizeof(float)} / kPacketBytes, 8);
+  return weight_scales_at(layout, blocks) + round_up(weight_scales(layout, blocks) / 4, 8);
 }
 
 // How the blocks of `tensor_pack` share the fragments of one product warp.

@@ -121,6 +121,12 @@ struct Tiling : Shape {
   // Whether it must make do with the workspace that the other shapes ask for.
   constexpr bool borrows_room(int64_t /*hidden*/) const { return false; }
 
+  // Whether each packet of the operand carries a scale (gpu/tensor/packet/self_scaled.cuh).
+  constexpr bool packet_scales() const { return false; }
+  // Whether an operand with no bound keeps the digits of each run of 32 units, however large the
+  // others are, or else stops its row.
+  constexpr bool keeps_runs_apart() const { return true; }
+
   // How it runs.
   static constexpr bool kOrdersRows = true;  // whether it has the code to follow a RowOrder
   // Whether it moves the caller's sequences, and its weights, in vectors that must be aligned.

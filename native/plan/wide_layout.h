@@ -48,6 +48,7 @@ struct WideLayout : Tiling {
 
   static constexpr bool kFormsGates = true, kOrdersRows = false, kVectorSequences = true;
   constexpr bool suits(int64_t hidden) const { return hidden % width == 0; }
+  constexpr bool keeps_runs_apart() const { return false; }
   constexpr int block_threads(bool /*roles_apart*/) const { return 32 * warps(); }
 
   static constexpr const char* kFolder = "tensor/wide";

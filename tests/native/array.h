@@ -84,15 +84,18 @@ class Array {
   std::vector<uint8_t> bytes_;
 };
 
-// With a `width`, each run of that many numbers counts alike, whatever its magnitude.
-inline double relative_error(const Array& result, const Array& expected, int64_t width = 0) {
+// With a `width`, each run of that many numbers counts alike, whatever its magnitude. Its numbers
+// are first divided by the `scales`, which repeat.
+inline double relative_error(const Array& result, const Array& expected, int64_t width = 0,
+                             const std::vector<double>& scales = {1}) {
   if (!width) width = expected.size();
   double sum = 0, runs = 0;
   for (int64_t first = 0; first < expected.size(); first += width) {
     double error = 0, size = 0;
     for (int64_t i = first; i < first + width; ++i) {
-      error += std::pow(result[i] - expected[i], 2);
-      size += std::pow(expected[i], 2);
+      const double scale = scales[(i - first) % scales.size()];
+      error += std::pow((result[i] - expected[i]) / scale, 2);
+      size += std::pow(expected[i] / scale, 2);
     }
     if (error != 0) sum += error / size;
     runs += size != 0;

@@ -11,8 +11,11 @@ std::vector<Problem> problems_of(const TestCell& cell, const Call& call, bool ex
   return {inference};
 }
 
-Case::Case(const TestCell& cell, const Call& call, bool exact, bool mixed_scales)
-    : cell_(cell), call_(call), exact_(exact), mixed_scales_(mixed_scales) {
+Case::Case(const TestCell& cell, const Call& call, bool exact, Spread spread)
+    : cell_(cell),
+      call_(call),
+      exact_(exact),
+      magnitudes_(spread, call.hidden, cell.scale_free, random_) {
   const std::vector<Problem> passes = problems_of(cell, call, exact, Mode::kApart);
   const Problem& p = passes[0];
   forward_ = draw_operands(p, call.ragged, random_);
@@ -22,14 +25,16 @@ Case::Case(const TestCell& cell, const Call& call, bool exact, bool mixed_scales
     if (s > 0) backward_.initial[s] = {};
   }
   scales_.assign(p.groups * p.batch * p.steps * p.hidden, 1);
-  if (mixed_scales) mix_scales(p);
+  if (spread != Spread::kNone) apply_spread(p);
 
   // Rounding could move a number across a kink that is near, and its gradient with it. The gates
   // can only keep it clear if they are as large as the product.
   expected_.push_back(evaluate(p, forward_, [&](const UnitStep& step) {
     double& scale = scales_[step.position * p.hidden + step.unit];
-    const bool drowned = mixed_scales && scale < step.largest_operand;
-    if (drowned) scale = step.largest_operand;
+    const double product =
+        spread == Spread::kNone ? 0 : magnitudes_.of_product(step.operand, step.unit);
+    const bool drowned = scale < product;
+    if (drowned) scale = product;
     if (!drowned && step.nearest_kink >= 0.05 * scale) return false;
     draw_gates(p, step.position, step.unit, scale);
     return true;
@@ -42,7 +47,8 @@ Faults Case::check(const Backend& first, const Backend& second, std::vector<Mode
   const std::vector<Results> results = run(first, Mode::kInPlace);
   const std::vector<Problem> passes = problems_of(cell_, call_, exact_, Mode::kInPlace);
   for (size_t i = 0; i < passes.size(); ++i)
-    find_errors(passes[i], results[i], expected_[i], mixed_scales_, faults);
+    find_errors(passes[i], results[i], expected_[i], magnitudes_.of_units(i == 1), faults);
+  for (std::string& fault : faults) fault += magnitudes_.note();
   for (Mode mode : again) {
     const std::vector<Results> others = run(second, mode);
     for (size_t i = 0; i < others.size(); ++i)
@@ -51,26 +57,38 @@ Faults Case::check(const Backend& first, const Backend& second, std::vector<Mode
   return faults;
 }
 
-// Each row and step has a magnitude, and each run of eight units lies somewhat below that.
-void Case::mix_scales(const Problem& p) {
-  const auto power = [&](double least, double most) {
-    return std::pow(10, std::uniform_real_distribution(least, most)(random_));
+void Case::apply_spread(const Problem& p) {
+  // A bias would drown what is small. One cell divides by its vector.
+  for (int64_t i = 0; cell_.name != "divided" && i < forward_.vectors.size(); ++i)
+    forward_.vectors.set(i, 0);
+  const auto redraw = [&](Array& a, int64_t line, int64_t lines,
+                          const std::vector<double>& scales) {
+    for (int64_t i = 0; i < lines * p.hidden && a.size(); ++i)
+      a.draw(line * lines * p.hidden + i, scales[i % p.hidden], random_);
   };
-  double row = 0, run = 0;
-  const auto scale_of = [&](int64_t unit) {
-    if (unit == 0) row = power(-20, 20);
-    if (unit % 8 == 0) run = random_() % 2 ? power(-1, 0) : power(-12, 0);
-    return row * run;
-  };
-  for (int64_t i = 0; i < forward_.vectors.size(); ++i) forward_.vectors.set(i, 0);
-  for (Array& state : forward_.initial) {
-    for (int64_t i = 0; i < state.size(); ++i) state.draw(i, scale_of(i % p.hidden), random_);
+  for (int64_t i = 0; i < p.groups * p.batch; ++i) {
+    const int64_t group = i / p.batch, row = i % p.batch;
+    const int64_t length = length_of(p, forward_, group, row);
+    const bool reversed = p.reverse || group % p.directions == 1;
+    const auto operands = magnitudes_.of_row(p.steps + 1, /*backward=*/false, random_),
+               cotangents = magnitudes_.of_row(p.steps + 1, /*backward=*/true, random_);
+    for (Array& state : forward_.initial) redraw(state, i, 1, operands[0]);
+    for (Array& state : backward_.initial) redraw(state, i, 1, cotangents[0]);
+    for (int64_t step = 0; step < length; ++step) {
+      const int64_t position = position_of(p, group, row, reversed ? length - 1 - step : step);
+      for (int64_t unit = 0; unit < p.hidden; ++unit)
+        draw_gates(p, position, unit,
+                   scales_[position * p.hidden + unit] = operands[step + 1][unit]);
+      for (Array& a : backward_.inputs)
+        redraw(a, position, a.size() / scales_.size(), cotangents[step + 1]);
+    }
   }
-  for (size_t i = 0; i < scales_.size(); ++i)
-    draw_gates(p, i / p.hidden, i % p.hidden, scales_[i] = scale_of(i % p.hidden));
-  for (auto* cotangents : {&backward_.initial, &backward_.inputs}) {
-    for (Array& a : *cotangents) {
-      for (int64_t i = 0; i < a.size(); ++i) a.draw(i, scale_of(i % p.hidden), random_);
+  for (size_t k = 0; k < forward_.recurrent.size(); ++k) {
+    const ProductShape& shape = p.program->products[k];
+    Array& weights = forward_.recurrent[k];
+    for (int64_t i = 0; i < weights.size(); ++i) {
+      const int64_t from = i / shape.columns(p.hidden) % shape.rows(p.hidden);
+      weights.set(i, weights[i] * magnitudes_.of_weight(from, i % shape.units(p.hidden)));
     }
   }
 }

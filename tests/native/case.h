@@ -3,6 +3,7 @@
 
 #include "cells.h"
 #include "pass.h"
+#include "spread.h"
 
 namespace jaxrnn {
 
@@ -17,22 +18,22 @@ std::vector<Problem> problems_of(const TestCell& cell, const Call& call, bool ex
 
 class Case {
  public:
-  // With `mixed_scales`, the rows, steps and units of a scale-free cell lie from 1e-20 to 1e20.
-  Case(const TestCell& cell, const Call& call, bool exact, bool mixed_scales = false);
+  Case(const TestCell& cell, const Call& call, bool exact, Spread spread = Spread::kNone);
 
   // Holds a run in place on `first` to the float64 loop, and one on `second` to the same bits.
   Faults check(const Backend& first, const Backend& second, std::vector<Mode> again) const;
 
  private:
-  void mix_scales(const Problem& p);
+  void apply_spread(const Problem& p);
   void draw_gates(const Problem& p, int64_t position, int64_t unit, double scale);
   Operands backward_operands(const Results& forward) const;
   std::vector<Results> run(const Backend& backend, Mode mode) const;
 
   const TestCell& cell_;
   const Call call_;
-  const bool exact_, mixed_scales_;
+  const bool exact_;
   std::mt19937 random_{1};
+  const Magnitudes magnitudes_;
   Operands forward_, backward_;
   std::vector<double> scales_;  // of the gates, for each position and unit
   std::vector<Results> expected_;

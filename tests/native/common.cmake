@@ -12,7 +12,7 @@ add_library(plan STATIC ${plan_sources})
 target_link_libraries(plan PRIVATE warnings)
 
 add_library(cases STATIC "${CHECKS}/case.cc" "${CHECKS}/cells.cc" "${CHECKS}/expansion.cc"
-                         "${CHECKS}/pass.cc" "${CHECKS}/reference.cc")
+                         "${CHECKS}/pass.cc" "${CHECKS}/reference.cc" "${CHECKS}/spread.cc")
 set_target_properties(cases PROPERTIES UNITY_BUILD ON)
 target_compile_options(cases PRIVATE -O2 -fno-sanitize=all)
 target_link_libraries(cases PUBLIC plan warnings)

@@ -123,13 +123,13 @@ Results run_pass(const Backend& backend, const Problem& p, Operands in, bool in_
   return out;
 }
 
-void find_errors(const Problem& p, const Results& results, const Results& expected, bool by_row,
-                 Faults& faults) {
+void find_errors(const Problem& p, const Results& results, const Results& expected,
+                 const std::vector<double>& units, Faults& faults) {
   for_pairs(p, results, expected, [&](auto name, const Array& a, const Array& b, int64_t width) {
-    const double error = relative_error(a, b, by_row * width);
+    const double error = units.empty() ? relative_error(a, b) : relative_error(a, b, width, units);
     if (error <= tolerance_of(p.dtype, p.exact)) return;
     char text[64];
-    std::snprintf(text, sizeof text, " has error %.2g%s", error, by_row ? " at mixed scales" : "");
+    std::snprintf(text, sizeof text, " has error %.2g", error);
     faults.push_back(name + text);
   });
 }

@@ -40,9 +40,10 @@ Results run_pass(const Backend& backend, const Problem& p, Operands operands, bo
 
 using Faults = std::vector<std::string>;
 
-// Adds those of `results` that miss the accuracy table, `by_row` with each row at its own scale.
-void find_errors(const Problem& p, const Results& results, const Results& expected, bool by_row,
-                 Faults& faults);
+// Adds those of `results` that miss the accuracy table. If `units` has a magnitude for each, every
+// unit is measured against that, and every row at its own scale.
+void find_errors(const Problem& p, const Results& results, const Results& expected,
+                 const std::vector<double>& units, Faults& faults);
 
 // Adds those that differ in a bit. The outputs of `again` stand for the last of `results`.
 void find_changes(const Problem& p, const Results& results, const Results& again, Faults& faults);

@@ -67,8 +67,6 @@ class RowLoop {
   }
 
   void step(int64_t position, const std::function<bool(const UnitStep&)>& redraw, Results& out) {
-    double largest = 0;
-    for (const double operand : states_[0]) largest = std::max(largest, std::abs(operand));
     position_ = position, products_.clear();
     for (bool again = true; again;) {
       values_.assign(p_.operations.size(), {});
@@ -77,7 +75,8 @@ class RowLoop {
       kinks_.assign(H_, INFINITY);
       for (size_t v = 0; v < values_.size(); ++v) value(v);
       again = false;
-      for (int64_t u = 0; redraw && u < H_; ++u) again |= redraw({position, u, largest, kinks_[u]});
+      for (int64_t u = 0; redraw && u < H_; ++u)
+        again |= redraw({position, u, states_[0], kinks_[u]});
     }
     store(out);
   }

@@ -29,8 +29,8 @@ int64_t position_of(const Problem& p, int64_t group, int64_t row, int64_t time);
 // One unit's step, just computed.
 struct UnitStep {
   int64_t position, unit;
-  double largest_operand;  // of its row
-  double nearest_kink;     // the least gap between two numbers that it ordered
+  const std::vector<double>& operand;  // of its row
+  double nearest_kink;                 // the least gap between two numbers that it ordered
 };
 
 // A unit's step is computed again for as long as `redraw` says that it changed the inputs.

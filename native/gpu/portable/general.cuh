@@ -20,17 +20,19 @@ class GeneralRow {
         group_(index / p.batch),
         row_(index % p.batch),
         hidden_(p.hidden),
-        narrow_(static_cast<Acc*>(a.workspace) + index * general_lines(Cell::sizes()) * hidden_),
+        narrow_(static_cast<Acc*>(a.workspace) +
+                blockIdx.x * general_lines(Cell::sizes()) * hidden_),
         wide_(narrow_ + hidden_),
         carried_(wide_ + Cell::sizes().gates * hidden_) {}
 
   __device__ __forceinline__ void run() {
+    const int64_t steps = Row(p_, a_, group_, row_).length;
+    if (a_.unfinished && steps == 0) return;
     each([&](auto& unit, int64_t) {
       unit.start();
       unit.save();
       unit.zero_padding();
     });
-    const int64_t steps = Row(p_, a_.lengths, group_, row_).length;
     for (int64_t i = 0; i < steps; ++i) {
       for_indices<kPhases>([&](auto phase) {
         run_phase<decltype(phase)::value>(Cell::kBackward ? steps - 1 - i : i);
@@ -182,7 +184,7 @@ class GeneralRow {
   const Arrays& a_;
   const int64_t group_, row_, hidden_;
   Acc *const narrow_, *const wide_,
-                          *const carried_;  // the row's workspace: [H], [G·H], [carried·H]
+                          *const carried_;  // the block's workspace: [H], [G·H], [carried·H]
   Acc* const partials_ = static_cast<Acc*>(shared_memory());
   Acc passed_[kMostReduced] = {};
 };

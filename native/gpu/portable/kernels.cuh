@@ -7,6 +7,11 @@
 
 namespace jaxrnn::gpu::portable {
 
+// Whether this launch is a backup that no row needs.
+__device__ __forceinline__ bool is_idle(const PortableLaunch& call) {
+  return call.arrays.unfinished && !call.arrays.unfinished[0];
+}
+
 template <class Cell, class Real, PortableKind kKind>
 __device__ __forceinline__ void loop(const PortableLaunch& call) {
   if constexpr (kKind == PortableKind::kResident) {
@@ -20,12 +25,14 @@ __device__ __forceinline__ void loop(const PortableLaunch& call) {
 
 extern "C" __global__ void __launch_bounds__(kPortableThreads, 1)
     JAXRNN_LOOP(const PortableLaunch call) {
+  if (is_idle(call)) return;
   loop<chosen::Cell, chosen::Real, PortableKind(chosen::kKind)>(call);
 }
 
 // Lays the weights out as `Product` reads them, widened and padded, and zeroes the mailboxes.
 extern "C" __global__ void __launch_bounds__(kPortableThreads)
     portable_pack(const PortableLaunch call) {
+  if (is_idle(call)) return;
   using Real = chosen::Real;
   using Packed = Quad<AccOf<Real>>;
   const Problem& p = call.problem;

@@ -21,15 +21,15 @@ struct Tile {
     return p.groups * ceil_div(p.batch, plan.rows);
   }
 
-  __device__ __forceinline__ Tile(const Problem& p, const PortablePlan& plan,
-                                  const int32_t* lengths, int64_t index) {
+  __device__ __forceinline__ Tile(const Problem& p, const PortablePlan& plan, const Arrays& arrays,
+                                  int64_t index) {
     const int64_t per_group = ceil_div(p.batch, plan.rows);
     group = index / per_group;
     first_row = index % per_group * plan.rows;
     rows = static_cast<int>(p.batch - first_row < plan.rows ? p.batch - first_row : plan.rows);
 #pragma unroll 1
     for (int r = 0; r < rows; ++r) {
-      const int64_t length = Row(p, lengths, group, first_row + r).length;
+      const int64_t length = Row(p, arrays, group, first_row + r).length;
       if (length > steps) steps = length;
     }
     member = blockIdx.x % plan.team;
@@ -185,7 +185,8 @@ __device__ __forceinline__ void resident_loop(const PortableLaunch& call) {
   Mailbox<AccOf<Real>> mailbox(call.problem, plan, call.arrays.workspace);
   for (int64_t index = blockIdx.x / plan.team; index < Tile::count(call.problem, plan);
        index += plan.teams) {
-    const Tile tile(call.problem, plan, call.arrays.lengths, index);
+    const Tile tile(call.problem, plan, call.arrays, index);
+    if (call.arrays.unfinished && tile.steps == 0) continue;
     product.load_weights(call.arrays.workspace, tile.group, tile.member);
     Resident<Cell, Real>(call, tile, product, mailbox).run();
   }

@@ -83,11 +83,7 @@ class Unit {
 
   __device__ __forceinline__ Unit(const Problem& p, const Arrays& a, int64_t group, int64_t row,
                                   int64_t unit)
-      : p_(p),
-        a_(a),
-        row_(p, a.lengths, group, row),
-        state_row_(group * p.batch + row),
-        unit_(unit) {
+      : p_(p), a_(a), row_(p, a, group, row), state_row_(group * p.batch + row), unit_(unit) {
     for (int k = 0; k < kVectors; ++k) vectors_[k] = at<Acc>(a.vectors, group * kVectors + k);
   }
 
@@ -99,6 +95,7 @@ class Unit {
 
   // The final states and the totals, where a unit may also wait between steps.
   __device__ __forceinline__ void save() const {
+    if (a_.unfinished && row_.length == 0) return;  // the kernel before has finished this row
 #pragma unroll
     for (int s = 0; s < kStates; ++s) at<Acc>(a_.final[s], state_row_) = states_[s];
     for (int k = 0; k < kTotals; ++k) at<Acc>(a_.totals, state_row_ * kTotals + k) = totals_[k];
@@ -118,6 +115,8 @@ class Unit {
       using Port = decltype(port);
       using N = Number<Port>;
       const void* array = a_.inputs[Port::array];
+      if constexpr (chosen::kFormsGates && Port::array == 0)
+        return form_gates(position, in.wide + Port::first);
       for (int k = 0; k < Port::slots; ++k) {
         const N x = Port::shared ? static_cast<const N*>(array)[position]
                                  : at<N>(array, position * Port::slots + k);
@@ -184,9 +183,11 @@ class Unit {
     if (runs(step)) states_[0] += sum;
   }
 
+  // A kernel that hands rows over has done this already.
   __device__ __forceinline__ void zero_padding() const {
 #pragma unroll 1
-    for (int64_t step = row_.length; step < p_.steps; ++step) store(row_.position(step), {});
+    for (int64_t step = row_.length; !a_.unfinished && step < p_.steps; ++step)
+      store(row_.position(step), {});
   }
 
   __device__ __forceinline__ const Row& row() const { return row_; }
@@ -196,6 +197,18 @@ class Unit {
  private:
   __device__ __forceinline__ bool runs(int64_t step) const {
     return static_cast<uint64_t>(step) < static_cast<uint64_t>(row_.length);
+  }
+
+  // This unit's x·W, as the backup of a kernel that forms it itself. Input 0 is then x.
+  __device__ __forceinline__ void form_gates(int64_t position, Acc* gates) const {
+    const int64_t group = state_row_ / p_.batch, directions = p_.directions;
+    const Real* x = static_cast<const Real*>(a_.inputs[0]) + position / directions * p_.features;
+#pragma unroll 4
+    for (int64_t i = 0; i < p_.features; ++i) {
+      const int64_t line = (group / directions * p_.features + i) * directions + group % directions;
+      for (int k = 0; k < kGates; ++k)
+        gates[k] += to_float(x[i]) * to_float(at<Real>(a_.input_weights, line * kGates + k));
+    }
   }
 
   // This unit's element of the H-wide `line` of an array.

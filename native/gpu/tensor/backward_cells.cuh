@@ -86,7 +86,7 @@ class BackwardCells {
       receive<0>({tile, team_.rounds});
       const ThreadPlace<T> place(team_, tile);
       if (!place.occupied) return;
-      place.store_states(records_.states);
+      place.store_states(records_.states, records_.cursor.length);
       Totals totals;
       records_.load_totals(tile, totals);
       place.for_units([&](int i) {

@@ -23,6 +23,14 @@ JAXRNN_DEVICE uint32_t largest_initial(const T& team, const TileRow<T>& row, int
   return largest;
 }
 
+// Whether a row that starts under this scale runs at all. What a step adds to a far larger state
+// would lose its digits beside it.
+template <class Cell>
+JAXRNN_DEVICE bool starts_in_range(Scale first) {
+  const float largest = kLargestOperand * CommonMath::max<float>(Cell::bound(), 1);
+  return first.exponent() < Scale(magnitude(largest)).exponent();
+}
+
 template <class Cell>
 JAXRNN_DEVICE Scale after_step(Scale scale, const Work<Cell>& work) {
   const Scale least(magnitude(Cell::bound()));

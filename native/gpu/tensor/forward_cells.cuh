@@ -6,6 +6,7 @@
 #include "gpu/tensor/product_share.cuh"
 #include "gpu/tensor/records.cuh"
 #include "gpu/tensor/sequences.cuh"
+#include "gpu/tensor/watch.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -17,6 +18,9 @@ class ForwardCells {
   using Math = MathOf<T>;
   static constexpr int kWidth = T::kWidth;
   static constexpr bool kBounded = T::kBounded;
+  // How many of a thread's units are neighbours, and how many lanes have those of one run of 32.
+  static constexpr int kRun = T::kUnitStep == 1 ? kWidth : 1,
+                       kRunLanes = std::min(T::kRowThreads, 32 / kRun);
 
  public:
   JAXRNN_DEVICE explicit ForwardCells(const T& team)
@@ -25,13 +29,17 @@ class ForwardCells {
         sender_(team),
         reader_(team),
         sequences_(team),
-        reducer_(team) {}
+        reducer_(team),
+        watch_(team, run_of_lanes<kRunLanes>()) {}
 
   JAXRNN_DEVICE void begin() {
     records_.begin([&](int tile, const ThreadPlace<T>& place) {
 #pragma unroll 1
       for (int step = 0; step < records_.kPrefetchSteps; ++step) prefetch(step);
-      if constexpr (kBounded) records_.scale = first_scale(place);
+      if constexpr (kBounded) {
+        records_.scale = first_scale(place);
+        if (!starts_in_range<Cell>(records_.scale)) records_.stop_after(tile, 0);
+      }
       send<0>({tile, 0});
     });
     load(records_.cursor, 0);
@@ -66,7 +74,7 @@ class ForwardCells {
     records_.finish([&](int tile) {
       const ThreadPlace<T> place(team_, tile);
       if (!place.occupied) return;
-      place.store_states(records_.states);
+      place.store_states(records_.states, records_.cursor.length);
       place.for_padding([&](uint32_t position) { sequences_.clear(position); });
     });
   }
@@ -88,6 +96,7 @@ class ForwardCells {
       const float value = kPhase ? works_[i].passed[0] : records_.states[i][0];
       operand[i] = wanted ? value * (kBounded ? records_.scale.apply() : 1.f) : 0;
     });
+    for_each<kWidth / kRun>([&](int n) { watch_.template check<kRun>(operand + n * kRun); });
     if (Share::has_operand(team_)) sender_.put(turn, operand);
     sender_.publish(turn);
   }
@@ -104,6 +113,7 @@ class ForwardCells {
     const float unscale = kBounded ? records_.scale.undo() : 1.f;
     float product[kWidth][Share::kGates], next[kWidth][T::kStates];
     reader_.read(turn, product);
+    if (watch_.stops(product[0][0])) records_.stop_after(turn.tile, step_of(turn));
     for_each<kWidth>([&](int i) {
       for_each<Share::kGates>(
           [&](int k) { works_[i].product[Share::kFirstGate + k] = product[i][k] * unscale; });
@@ -130,6 +140,7 @@ class ForwardCells {
   const Reader reader_;
   Sequences<T> sequences_;
   RowReducer<T> reducer_;
+  const RangeWatch<T> watch_;
   float prepared_[kWidth][Cell::kPrepared] = {};
   Work<Cell> works_[kWidth] = {};
 };

@@ -1,14 +1,9 @@
 // Rewrites the recurrent weights in the order in which a loop's warps hold them.
 #pragma once
 
-#include "gpu/tensor/team.cuh"
+#include "gpu/tensor/survey.cuh"
 
 namespace jaxrnn::gpu {
-
-// What unit `from` adds to one gate of unit `to`. Any of the three may lie past its end.
-struct Weight {
-  int from, gate, to;
-};
 
 // One lane's packet of a fragment. Its value i lies in the MMA's row `lane / 4 + 8 * lower(i)`.
 struct FragmentPlace {
@@ -132,19 +127,24 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
                  lane = threadIdx.x % 32;
   const int64_t group = call.first_new_group() + blockIdx.x / (kParts * kAllHolders);
 
-  float values[kEach][8];
-  uint32_t largest = 0;
-  for_each<kEach>([&](int n) {
-    const uint32_t pass = n * kPackers + warp;
-    const PackedPlace<T> own(pass, lane);
+  const auto weight_at = [&](int n, int i) {
+    const PackedPlace<T> own(n * kPackers + warp, lane);
     const FragmentPlace place{T::blocks, int(holder / kHolders), int(holder % kHolders),
                               int(first + own.fragment), int(own.lane)};
+    return place.weight<T>(i);
+  };
+
+  float values[kEach][8];
+  int existing[kEach] = {};
+  uint32_t largest = 0;
+  for_each<kEach>([&](int n) {
     for_each<8>([&](int i) {
-      const Weight w = place.weight<T>(i);
+      const Weight w = weight_at(n, i);
       const auto weight =
           find_weight<typename T::Cell, Real>(call.arrays, T::hidden, group, w.from, w.gate, w.to);
-      values[n][i] =
-          from_bits<Real>(load_bits_if<Real>(weight.exists && pass < kFragments, weight.address));
+      const bool exists = weight.exists && n * kPackers + warp < kFragments;
+      values[n][i] = from_bits<Real>(load_bits_if<Real>(exists, weight.address));
+      existing[n] += exists;
       largest = max(largest, magnitude(values[n][i]));
     });
   });
@@ -156,10 +156,8 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
     largest = largest_of_lanes<32>(largest);
     if (lane == 0) maxima[warp] = largest;
     __syncthreads();
-    const Scale s(largest_of_lanes<32>(maxima[lane % kPackers]));
-    scale = s.apply();
-    if (threadIdx.x == 0)
-      reinterpret_cast<float*>(packed + kAllHolders * kFragments * 32)[holder] = s.undo();
+    largest = largest_of_lanes<32>(maxima[lane % kPackers]);
+    scale = Scale(largest).apply();
   }
   packed += (holder * kParts * kFragments + first) * 32;
   for_each<kEach>([&](int n) {
@@ -171,6 +169,13 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
     if (pass < kFragments)
       packed[own.fragment * 32 + own.lane] = {word(0), word(1), word(2), word(3)};
   });
+
+  if constexpr (T::kScaled) {
+    WeightSurvey<T, kPackers> survey(call, group, largest);
+    for_each<kEach>(
+        [&](int n) { survey.add(values[n], existing[n], [&] { return weight_at(n, 0); }); });
+    survey.store(holder);
+  }
 
   const int64_t ring = call.items * kLayout.ring_packets(T::blocks, call.plan.tiles);
   constexpr int64_t kBlockThreads = kPackingThreads<T>;

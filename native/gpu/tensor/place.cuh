@@ -38,6 +38,7 @@ class TileRow {
   JAXRNN_DEVICE TileRow(const T& team, int tile, int row)
       : call_(team.call),
         block_(team.call, T::blocks, T::kOrdered, T::layout().grid()),
+        runs_(team.takes_weights()),
         row_(block_.first_row + tile * call_.plan.rows + row),
         exists(row < call_.plan.rows && row_ < call_.problem.batch) {
     if constexpr (T::kOrdered) {
@@ -50,7 +51,16 @@ class TileRow {
   }
   JAXRNN_DEVICE Cursor cursor() const {
     if (!exists) return {0, 0};
-    return {static_cast<uint32_t>(row().position(0)), static_cast<uint32_t>(row().length)};
+    return {static_cast<uint32_t>(row().position(0)),
+            runs_ ? static_cast<uint32_t>(row().length) : 0};
+  }
+  // One thread calls this for each row that exists, with the count of the steps that it has run.
+  JAXRNN_DEVICE void hand_over(uint32_t steps) const {
+    if constexpr (T::kScaled) {
+      const int left = static_cast<int>(row().length - steps);
+      call_.arrays.unfinished[1 + block_.group * call_.problem.batch + row_] = left;
+      if (left) call_.arrays.unfinished[0] = 1;
+    }
   }
   // Its start in a float array of shape [V, D, B, blocks, H].
   JAXRNN_DEVICE float* in(const void* array, int blocks = 1) const {
@@ -61,6 +71,7 @@ class TileRow {
  protected:
   const TensorLaunch& call_;
   const BlockPlace block_;
+  const bool runs_;
   int row_;
 
  public:
@@ -98,7 +109,8 @@ class ThreadPlace : public TileRow<T> {
       if (initial) for_units([&](int i) { states[i][s] = *unit_in(initial, i); });
     });
   }
-  JAXRNN_DEVICE void store_states(const States& states) const {
+  JAXRNN_DEVICE void store_states(const States& states, uint32_t after_steps) const {
+    if (exists && unit_ == 0) this->hand_over(after_steps);
     for_units([&](int i) {
       for_each<T::kStates>([&](int s) { *unit_in(call_.arrays.final[s], i) = states[i][s]; });
     });

@@ -42,12 +42,18 @@ class Records {
     for (int tile = team_.crew; tile < team_.tiles; tile += T::kCrews) {
       const ThreadPlace<T> place(team_, tile);
       cursor = place.occupied ? place.cursor() : Cursor{0, 0};
-      store_shared(address(tile), uint2{cursor.start, cursor.length});
       place.load_states(states);
       start(tile, place);
+      save_cursor(tile);
       save(tile);
     }
     restore(team_.crew);
+  }
+
+  // The current tile's row runs no more than that many steps.
+  JAXRNN_DEVICE void stop_after(int tile, uint32_t steps) {
+    cursor.length = min(cursor.length, steps);
+    if (!T::kOneTileEach) save_cursor(tile);
   }
 
   JAXRNN_DEVICE void switch_tile(int from, int to) {
@@ -59,6 +65,7 @@ class Records {
   // Calls `visit(tile)` with each tile current in turn. The crew's first must be current now.
   template <class Visit>
   JAXRNN_DEVICE void finish(Visit visit) {
+    if (T::kOneTileEach && T::kScaled && !T::kBackward) save_cursor(team_.crew);
     save(team_.crew);
 #pragma unroll 1
     for (int tile = team_.crew; tile < team_.tiles; tile += T::kCrews) {
@@ -103,6 +110,9 @@ class Records {
     });
   }
 
+  JAXRNN_DEVICE void save_cursor(int tile) const {
+    store_shared(address(tile), uint2{cursor.start, cursor.length});
+  }
   JAXRNN_DEVICE Cursor cursor_of(int tile) const {
     const uint2 words = load_shared<uint2>(address(tile));
     return {words.x, words.y};

@@ -1,7 +1,7 @@
 // What both roles know: the block's place in its team, the order of turns, and where they meet.
 #pragma once
 
-#include "gpu/tensor/numbers.cuh"
+#include "gpu/tensor/mixing.cuh"
 #include "plan/tensor_launch.h"
 
 namespace jaxrnn::gpu {
@@ -33,6 +33,33 @@ struct BlockPlace {
     if (ordered && call.order.passes_over()) first_row = call.problem.batch;
   }
 };
+
+// An initial state may be this many times its cell's bound, and a watched operand this large.
+constexpr float kLargestOperand = 0x1p12f;
+
+// The scales of a group's packed weights, with what the packing kernel found.
+template <class T>
+JAXRNN_DEVICE Packet* survey_words(const TensorLaunch& call, int64_t group) {
+  return static_cast<Packet*>(call.weights) + group * weight_packets(T::layout(), T::blocks) +
+         weight_scales_at(T::layout(), T::blocks);
+}
+
+// The whole warp must call this.
+template <class T>
+JAXRNN_DEVICE Mixing find_mixing(const TensorLaunch& call, int group) {
+  if constexpr (T::kScaled) {
+    float reach = kLargestOperand;
+    if constexpr (T::kBounded) reach *= CommonMath::max<float>(T::Cell::bound(), 1);
+    return mixing_of<weight_scales(T::layout(), T::blocks)>(survey_words<T>(call, group), reach);
+  }
+  return Mixing::kDense;
+}
+
+// The worst mixing with which kernel T runs any step. A bounded operand is watched unit by unit.
+template <class T>
+constexpr Mixing kWorstMixing = T::kBounded                      ? Mixing::kSparse
+                                : T::layout().keeps_runs_apart() ? Mixing::kBlocks
+                                                                 : Mixing::kDense;
 
 template <class CellType, class RealType, int kShape, int kHidden, bool kApart,
           bool kInOrder = false>
@@ -91,7 +118,9 @@ struct Team : BlockPlace {
   const int thread = (threadIdx.x - kMovers) % kThreads, lane = thread % 32;  // within its role
   const int warp = __shfl_sync(kAllLanes, thread / 32, 0) & (kWarps - 1);     // known to be uniform
   const int rows = call.plan.rows, tiles = kTiles ? kTiles : call.plan.tiles;
-  const uint32_t steps = round_up(longest_row(), kDirect ? kUnrolled : 1), rounds = steps * kPhases;
+  const Mixing mixing = find_mixing<Team>(call, group);
+  const uint32_t steps = takes_weights() ? round_up(longest_row(), kDirect ? kUnrolled : 1) : 0,
+                 rounds = steps * kPhases;
 
   // A cell thread has kWidth units of one row in each of its crew's tiles. Units run along the
   // lanes, so that global memory is read and written in whole sectors.
@@ -109,6 +138,8 @@ struct Team : BlockPlace {
 
   // The same, for a role. The assembler may spill what lives across a change of registers.
   JAXRNN_DEVICE Team anew() const { return {call, shared}; }
+
+  JAXRNN_DEVICE bool takes_weights() const { return mixing <= kWorstMixing<Team>; }
 
   // The batch row in one of a group's places.
   JAXRNN_DEVICE int row_at(int of_group, int place) const {

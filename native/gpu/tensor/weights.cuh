@@ -19,8 +19,8 @@ class PackedWeights {
 
   JAXRNN_DEVICE float unscale() const {
     if (!T::kScaled) return 1;
-    const int holders = team_.blocks * T::Layout::kProductWarps;
-    return reinterpret_cast<const float*>(team_.weights() + holders * fragments * 32)[holder_];
+    const Packet* words = survey_words<T>(team_.call, team_.group);
+    return reinterpret_cast<const SurveyWord*>(words)[holder_].unscale();
   }
 
   const int fragments;

@@ -96,7 +96,7 @@ int check_random_programs() {
     failures += on_every_set("random program " + std::to_string(i), call, [&](const auto& set) {
       Faults faults;
       const Results results = run_pass(cpu_backend(set, 1 + i % 3), p, operands, i % 2);
-      find_errors(p, results, expected, false, faults);
+      find_errors(p, results, expected, {}, faults);
       return faults;
     });
   }

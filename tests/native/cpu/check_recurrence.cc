@@ -44,7 +44,7 @@ int check_features(const TestCell& cell, const Call& call, int features) {
     };
     Faults faults;
     const Results results = run(1);
-    find_errors(p, results, expected, false, faults);
+    find_errors(p, results, expected, {}, faults);
     find_changes(p, results, run(5), faults);
     return faults;
   });

@@ -84,6 +84,19 @@ inline uint32_t largest_offer(const emulation::Offer* offers) {
 inline uint32_t __reduce_max_sync(uint32_t, uint32_t value) {
   return largest_offer(emulation::exchange("a reduction", &value, sizeof value));
 }
+inline int __reduce_add_sync(uint32_t, int value) {
+  const emulation::Offer* offers = emulation::exchange("a sum", &value, sizeof value);
+  int sum = 0;
+  for (unsigned lane = 0; lane < emulation::kLanes; ++lane) sum += offers[lane][0];
+  return sum;
+}
+inline uint32_t __ballot_sync(uint32_t, uint32_t value) {
+  const emulation::Offer* offers = emulation::exchange("a ballot", &value, sizeof value);
+  uint32_t votes = 0;
+  for (unsigned lane = 0; lane < emulation::kLanes; ++lane)
+    votes |= uint32_t{offers[lane][0] != 0} << lane;
+  return votes;
+}
 inline bool __any_sync(uint32_t, uint32_t value) {
   return largest_offer(emulation::exchange("a vote", &value, sizeof value, /*in_poll=*/true));
 }

@@ -9,20 +9,27 @@ Faults check(const Problem& p, const TensorPlan& plan, const Device& device, boo
   Operands in = draw_operands(p, ragged, random);
   in.inputs[0] = {Dtype::kFloat64, in.inputs[0].size()};
   Factors f = draw_factors(p, in, random);
-  const Results expected = evaluate(p, in);
-  std::vector<uint8_t> workspace;
+  Launcher launcher(device);
   const auto run_in = [&](Memory& memory) {
     const auto run = [&](const Problem&, Arrays arrays) {
       arrays.inputs[0] = memory.place_array(f.x);
       arrays.input_weights = memory.place_array(f.weights);
-      launch_on_card(p, plan, device, arrays, workspace);
+      launcher.launch(p, plan, arrays);
     };
     return run_pass({memory, run}, p, in, false);
   };
   Faults faults;
   const Results results = run_in(card_memory());
-  find_errors(p, results, expected, false, faults);
+  find_errors(p, results, evaluate(p, in), {}, faults);
   find_changes(p, results, run_in(sliced_card_memory()), faults);
+  if (launcher.handed_over()) faults.push_back("the backup ran steps of ordinary numbers");
+  if (p.dtype != Dtype::kFloat32) return faults;
+
+  // One unit's weights are too faint for float16, so the backup must form x·W too.
+  for (int64_t i = 0; i < in.recurrent[0].size(); i += p.hidden)
+    in.recurrent[0].set(i, 1e-12 * in.recurrent[0][i]);
+  find_errors(p, run_in(card_memory()), evaluate(p, in), {}, faults);
+  if (!launcher.handed_over()) faults.push_back("the backup did not run");
   return faults;
 }
 

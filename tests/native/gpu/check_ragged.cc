@@ -18,20 +18,20 @@ const gpu::Module* module_of(const Problem& p, const TensorPlan& plan, const Dev
 // The gates are overwritten in place, so the results are wrong if both plans run.
 Faults check_spare(const TestCell& cell, Device device, bool wins) {
   device.multiprocessors = 10, device.clusters.fill(1);
-  std::vector<int32_t> workspace;
+  Launcher launcher(device);
   const auto run = [&](const Problem& p, Arrays arrays) {
     TensorPlan first = fit_shape(p, device, kGridShape, 2).value(),
                second = fit_shape(p, device, kClusterShape, 1).value();
     (wins ? first : second).microseconds *= 100;
-    workspace.assign(tensor_workspace(p).bytes(p) / sizeof(int32_t), -1);
-    arrays.workspace = card_memory().place(workspace.data(), workspace.size() * sizeof(int32_t));
-    require(gpu::launch_recurrence(*module_of(p, first, device), p, first, device, arrays, nullptr,
-                                   gpu::Spare{second, module_of(p, second, device)}));
+    launcher.launch(p, first, arrays, second);
   };
   const Backend card{card_memory(), run};
-  Faults faults =
-      Case(cell, {2, 2, 11, 4, 130, wins, false, true, true}, false).check(card, card, {});
-  if (workspace[0] != wins) faults.push_back("the slower plan ran");
+  const Call call{2, 2, 11, 4, 130, wins, false, true, true};
+  Faults faults = Case(cell, call, false).check(card, card, {});
+  if (launcher.workspace()[0] != wins) faults.push_back("the slower plan ran");
+  for (const auto& fault : Case(cell, call, false, Spread::kFaintRows).check(card, card, {}))
+    faults.push_back(fault);
+  if (!launcher.handed_over()) faults.push_back("the backup did not run");
   return faults;
 }
 
@@ -71,7 +71,7 @@ Faults check_order(const TestCell& cell, const Device& device) {
 
 void add_ragged_jobs(const std::vector<TestCell>& cells, const Device& device, Jobs& jobs) {
   if (!device.clusters[3]) return;
-  const TestCell& cell = find_cell(cells, "tanh", Dtype::kBfloat16, false);
+  const TestCell& cell = find_cell(cells, "tanh", Dtype::kFloat32, false);
   jobs.push_back({cell.title() + " ragged", "the order, and either plan", [&cell, device] {
                     Faults faults = check_order(cell, device);
                     for (const bool wins : {false, true}) {

@@ -1,19 +1,27 @@
-#include "gpu/alignment.h"
+#include <utility>
+
 #include "gpu/checks.h"
 #include "gpu/recurrence.h"
 
 namespace jaxrnn {
 
-void launch_on_card(const Problem& p, const GpuPlan& plan, const Device& device, Arrays arrays,
-                    std::vector<uint8_t>& workspace) {
-  const bool tensor = std::holds_alternative<TensorPlan>(plan);
-  workspace =
-      std::vector<uint8_t>((tensor ? tensor_workspace : portable_workspace)(p).bytes(p), 0xff);
-  arrays.workspace = card_memory().place(workspace.data(), workspace.size());
-  const gpu::Module* module = nullptr;
-  const gpu::Misaligned misaligned = gpu::find_misaligned(p, arrays);
-  require(gpu::load_module(0, gpu::variant_source(p, plan, device, misaligned), module));
-  require(gpu::launch_recurrence(*module, p, plan, device, arrays, nullptr));
+void Launcher::launch(const Problem& p, const GpuPlan& plan, Arrays arrays,
+                      const std::optional<TensorPlan>& spare) {
+  handed_over_ = handed_over();
+  gpu::Kernels kernels;
+  require(gpu::load_kernels(0, p, device_, plan, spare, gpu::find_misaligned(p, arrays), kernels));
+  if (kernels.backup) unfinished_at_ = kernels.backup->unfinished_at;
+  const auto room = kernels.backup                             ? gpu_workspace
+                    : std::holds_alternative<TensorPlan>(plan) ? tensor_workspace
+                                                               : portable_workspace;
+  workspace_ = std::vector<int32_t>(room(p).bytes(p) / sizeof(int32_t), -1);
+  arrays.workspace = card_memory().place(workspace_.data(), workspace_.size() * sizeof(int32_t));
+  require(gpu::launch_recurrence(kernels, p, device_, arrays, nullptr));
+}
+
+bool Launcher::handed_over() {
+  const auto at = std::exchange(unfinished_at_, {});
+  return std::exchange(handed_over_, false) || (at && workspace_[*at]);
 }
 
 Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,
@@ -22,19 +30,22 @@ Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode ag
   for (Mode mode : {Mode::kInPlace, again}) {
     for (const Problem& p : problems_of(cell, call, exact, mode)) {
       const std::string source = kernel_source(p, plan_of(p), device);
-      gpu::prefetch_module(0, source);
+      gpu::prefetch_kernels(0, p, device, plan_of(p), {});
       has_variants |= gpu::variant_source(p, plan_of(p), device, {true, true}) != source;
     }
   }
-  std::vector<uint8_t> workspace;
-  const auto run = [&](const Problem& p, Arrays arrays) {
-    launch_on_card(p, plan_of(p), device, arrays, workspace);
-  };
+  Launcher launcher(device);
+  const auto run = [&](const Problem& p, Arrays arrays) { launcher.launch(p, plan_of(p), arrays); };
   const Backend card{card_memory(), run}, sliced{sliced_card_memory(), run};
   Faults faults = Case(cell, call, exact).check(card, has_variants ? card : sliced, {again});
-  if (cell.scale_free && cell.dtype == Dtype::kFloat32) {
-    for (const auto& fault : Case(cell, call, exact, true).check(card, card, {}))
+  if (launcher.handed_over()) faults.push_back("the backup ran steps of ordinary numbers");
+  if (cell.dtype != Dtype::kFloat32 || (exact && !cell.scale_free)) return faults;
+  for (const Spread spread : kSpreads) {
+    if (spread == Spread::kRowsAndSteps && !cell.scale_free) continue;
+    for (const auto& fault : Case(cell, call, exact, spread).check(card, card, {}))
       faults.push_back(fault);
+    if (launcher.handed_over() && spread == Spread::kRowsAndSteps)
+      faults.push_back("the backup ran steps that need only their own scales");
   }
   return faults;
 }

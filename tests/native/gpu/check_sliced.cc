@@ -24,10 +24,9 @@ constexpr Trial kTrials[] = {
 };
 
 Faults check(const TestCell& cell, const Trial& trial, const Device& device) {
-  std::vector<uint8_t> workspace;
+  Launcher launcher(device);
   const auto run = [&](const Problem& p, Arrays arrays) {
-    launch_on_card(p, fit_shape(p, device, trial.shape, trial.tiles).value(), device, arrays,
-                   workspace);
+    launcher.launch(p, fit_shape(p, device, trial.shape, trial.tiles).value(), arrays);
   };
   const Backend sliced{sliced_card_memory(), run};
   return Case(cell, trial.call, /*exact=*/false).check(sliced, sliced, {Mode::kApart});

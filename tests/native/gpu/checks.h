@@ -23,12 +23,28 @@ void add_sliced_jobs(const std::vector<TestCell>& cells, const Device& device, J
 void add_expand_jobs(Jobs& jobs);
 void add_to_half_jobs(Jobs& jobs);
 
-// `workspace` must outlive the next `fetch`.
-void launch_on_card(const Problem& p, const GpuPlan& plan, const Device& device, Arrays arrays,
-                    std::vector<uint8_t>& workspace);
+// Launches passes, and keeps the last one's workspace, which must outlive the next `fetch`.
+class Launcher {
+ public:
+  explicit Launcher(const Device& device) : device_(device) {}
+
+  void launch(const Problem& p, const GpuPlan& plan, Arrays arrays,
+              const std::optional<TensorPlan>& spare = {});
+
+  // After a `fetch`: whether any pass since the last such call left steps to its backup.
+  bool handed_over();
+  const std::vector<int32_t>& workspace() const { return workspace_; }
+
+ private:
+  const Device device_;
+  std::vector<int32_t> workspace_;
+  std::optional<int64_t> unfinished_at_;
+  bool handed_over_ = false;
+};
 
 // Runs each pass by the plan that `plan_of` gives it, in place and then in the mode `again`. That
-// second run takes slices, unless they would need more kernels to be compiled.
+// second run takes slices, unless they would need more kernels to be compiled. float32 on the
+// tensor cores then runs at every spread of magnitudes.
 Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,
                      const Device& device, const std::function<GpuPlan(const Problem&)>& plan_of);
 

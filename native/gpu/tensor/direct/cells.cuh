@@ -7,6 +7,7 @@
 
 #include "gpu/tensor/bounded.cuh"
 #include "gpu/tensor/direct/ring.cuh"
+#include "gpu/tensor/watch.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -23,7 +24,8 @@ class DirectCells {
   using Taken = float[kWidth][T::layout().taken()];
 
  public:
-  JAXRNN_DEVICE explicit DirectCells(const T& team) : team_(team) {
+  JAXRNN_DEVICE explicit DirectCells(const T& team)
+      : team_(team), watch_(team, Own::lanes_of_row(team)) {
     for_each<kWidth>([&](int i) {
       addresses_[i] = Ring::address(team, Own::row(team, i), Own::local_unit(team, i));
       load_vectors(team, unit(i - i % kOwnRows), vectors_[i]);
@@ -31,7 +33,10 @@ class DirectCells {
     for_each<kTiles * kOwnRows>([&](int n) {
       const TileRow<T> row(team, n / kOwnRows, Own::row(team, n % kOwnRows));
       lengths_[n / kOwnRows][n % kOwnRows] = row.cursor().length;
-      if constexpr (kBounded) scales_[n / kOwnRows][n % kOwnRows] = first_scale(row);
+      if constexpr (kBounded) {
+        const Scale scale = scales_[n / kOwnRows][n % kOwnRows] = first_scale(row);
+        if (!starts_in_range<Cell>(scale)) lengths_[n / kOwnRows][n % kOwnRows] = 0;
+      }
     });
     for_own([&](int tile, int i, const TileRow<T>& row) {
       for_each<kStates>([&](int s) {
@@ -67,6 +72,7 @@ class DirectCells {
 
   JAXRNN_DEVICE void finish() const {
     for_own([&](int tile, int i, const TileRow<T>& row) {
+      if (unit(i) == 0) row.hand_over(lengths_[tile][i % kOwnRows]);
       for_each<kStates>([&](int s) { row.in(arrays().final[s])[unit(i)] = states_[tile][i][s]; });
       for_each<kTotals>([&](int k) {
         row.in(arrays().totals, kTotals)[k * T::hidden + unit(i)] = totals_[tile][i][k];
@@ -107,8 +113,11 @@ class DirectCells {
 
     product.rearm(turn);
     for_each<kWidth>([&](int i) {
-      Ring::write(addresses_[i] + offset, works[i].stores);
+      uint32_t& length = lengths_[turn.tile][i % kOwnRows];
+      if (watch_.stops(taken[i][0])) length = min(length, turn.round);
       const bool ran = runs(turn, i);
+      if (kBounded && !ran) works[i].stores[0] = __uint_as_float(Ring::kStopped);
+      Ring::write(addresses_[i] + offset, works[i].stores);
       for_each<kStates>(
           [&](int s) { states_[turn.tile][i][s] = ran ? next[i][s] : states_[turn.tile][i][s]; });
       for_each<kTotals>([&](int k) {
@@ -135,6 +144,7 @@ class DirectCells {
     for_each<kWidth>([&](int i) {
       const float scale = kBounded ? scales_[turn.tile][i % kOwnRows].apply() : 1.f;
       given[i][0] = within(i, Cell::product(0).rows(T::hidden)) ? states[i][0] * scale : 0;
+      watch_.template check<1>(given[i]);
     });
     product.give(turn, given);
   }
@@ -173,6 +183,7 @@ class DirectCells {
   }
 
   const T& team_;
+  const RangeWatch<T> watch_;
   uint32_t addresses_[kWidth], lengths_[kTiles][kOwnRows];
   Scale scales_[kTiles][kOwnRows];  // that a bounded operand travels under
   float vectors_[kWidth][room_for(kVectors)];

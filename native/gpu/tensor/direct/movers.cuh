@@ -104,6 +104,7 @@ class Movers {
     typename Sequences<Units>::Works works;
     for_each<kMoverWidth>(
         [&](int i) { Ring::read(Ring::onward(address, i * Units::kUnitStep), works[i].stores); });
+    if (T::kBounded && __float_as_uint(works[0].stores[0]) == Ring::kStopped) return;
     sequences_.store(position, works);
   }
 

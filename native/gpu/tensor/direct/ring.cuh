@@ -15,6 +15,9 @@ struct CellRing {
   static constexpr int kRowBytes = T::layout().row_movers() * kMoverWidth * kPacketBytes,
                        kStepBytes = T::kTiles * T::kRows * kRowBytes;
   enum Barrier { kPrepared, kComputed };
+  // A NaN that no arithmetic gives. As a cell's first store, it tells the movers that the row has
+  // been handed over, so that they leave its gates as they are.
+  static constexpr uint32_t kStopped = 0xffa5c3e1;
 
   // The whole block calls this, before a barrier.
   static JAXRNN_DEVICE void open(const T& team) {

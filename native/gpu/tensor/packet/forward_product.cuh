@@ -4,6 +4,7 @@
 #include "gpu/tensor/link.cuh"
 #include "gpu/tensor/packet/self_scaled.cuh"
 #include "gpu/tensor/product_share.cuh"
+#include "gpu/tensor/watch.cuh"
 #include "gpu/tensor/weights.cuh"
 
 namespace jaxrnn::gpu {
@@ -149,7 +150,9 @@ class ForwardProduct {
     const uint32_t address = inbox_.address(turn);
     if (T::kBlock) team_.meet_cells(turn);
     inbox_.wait(turn);
-    if (P::kUnits < T::hidden && team_.rank * T::kUnits + team_.warp % kUnitWarps * 16 >= P::kUnits)
+    // Units past a narrow product get zeros, but those of a watched operand must see its NaN too.
+    if (P::kUnits < T::hidden && !RangeWatch<T>::kExists &&
+        team_.rank * T::kUnits + team_.warp % kUnitWarps * 16 >= P::kUnits)
       return;
     for_each<ceil_div(P::kHeld, kChunks)>([&](int panel) {
       const int from = panel * kChunks, count = P::kHeld - from;
@@ -171,8 +174,9 @@ class ForwardProduct {
 
   // With many tiles, the next one's h has long been sent, and each register is refilled as soon as
   // it is free. With a lone tile, early polls would only fail and crowd out the stores that they
-  // wait for, so they start a moment after our own cells have sent. The tags stay in: on one unit
-  // in eight they are an error of one last place, no larger than that of clearing them.
+  // wait for, so they start a moment after our own cells have sent. In 16 bits the tags stay in:
+  // on one unit in eight they are an error of one last place, no larger than that of clearing them.
+  // In float32 they would drown the smallest inputs of a row whose operand is zeros.
   template <class P>
   JAXRNN_DEVICE void multiply_from_l2(typename P::Accumulators& d, Scales& scales, Turn turn) {
     const int chunks = !P::has_gates(team_)           ? 0
@@ -184,7 +188,8 @@ class ForwardProduct {
       scales.meet(state_.packets, chunks - from, d);
       for_each<kChunks>([&](int i) {
         if (from + i < P::kHeld && from + i < chunks)
-          multiply_chunk<P>(d, from + i, scales.operand(state_.packets[i], i));
+          multiply_chunk<P>(d, from + i,
+                            scales.operand(T::kScaled ? state_.payload(i) : state_.packets[i], i));
         if (refill) state_.request_one(i, inbox_.address(of) + onward * kStride, chunks - onward);
       });
     };

@@ -13,13 +13,12 @@ namespace jaxrnn::gpu {
 template <class T>
 JAXRNN_DEVICE void scale_own(const T& team, const float (&operand)[T::kWidth],
                              uint32_t (&halves)[T::kWidth]) {
-  uint32_t largest = 0;
-  for_each<T::kWidth>([&](int i) { largest = max(largest, magnitude(operand[i])); });
-  const Scale scale(largest_of_lanes<std::min(T::kRowThreads, 32)>(largest));
   const int unit = team.lane % 8;
-  const uint32_t bit = (scale.exponent() >> (unit / 2 + unit % 2 * 4) & 1) << 14;
-  for_each<T::kWidth>(
-      [&](int i) { halves[i] = pack_pair<Half>(operand[i] * scale.apply() * 0x1p-15f, 0) | bit; });
+  for_each<T::kWidth>([&](int i) {
+    const Scale scale(largest_of_lanes<std::min(T::kRowThreads, 32)>(magnitude(operand[i])));
+    const uint32_t bit = (scale.exponent() >> (unit / 2 + unit % 2 * 4) & 1) << 14;
+    halves[i] = pack_pair<Half>(operand[i] * scale.apply() * 0x1p-15f, 0) | bit;
+  });
 }
 
 // A product warp's scales in one turn. A lane has packets of row lane / 4, and sums of two others.

@@ -117,8 +117,8 @@ class StreamedProduct {
 
   JAXRNN_DEVICE float weight_unscale() const {
     if (!T::kScaled) return 1;
-    const Packet* scales = team_.weights() + T::layout().weight_scales_at();
-    return reinterpret_cast<const float*>(scales)[team_.rank];
+    const Packet* words = survey_words<T>(team_.call, team_.group);
+    return reinterpret_cast<const SurveyWord*>(words)[team_.rank].unscale();
   }
 
   const T& team_;

@@ -1,7 +1,7 @@
 // Where a block's slab of the weights lies: in the caller's array, packed, and in a stage.
 #pragma once
 
-#include "gpu/tensor/team.cuh"
+#include "gpu/tensor/survey.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -83,12 +83,8 @@ class Slab {
   }
 
   // The piece's weight i.
-  JAXRNN_DEVICE FoundWeight<typename T::Real> find(const Arrays& arrays, int64_t group,
-                                                   Piece<T> piece, uint32_t stage, int i) const {
-    const auto at = [&](int from, int of_gate, int to) {
-      return find_weight<typename T::Cell, typename T::Real>(arrays, kHidden, group, from, of_gate,
-                                                             to);
-    };
+  JAXRNN_DEVICE Weight weight(Piece<T> piece, uint32_t stage, int i) const {
+    const auto at = [](int from, int of_gate, int to) { return Weight{from, of_gate, to}; };
     const uint32_t d = depth(piece, stage);
     return T::kBackward ? at(unit(piece), (d + i) / kHidden, (d + i) % kHidden)
                         : at(d, gate(piece), unit(piece) + i);

@@ -12,7 +12,7 @@ struct WideBlock : BlockPlace {
   using Real = RealType;
   using Operand = OperandOf<Real>;
   using Layout = WideLayout;
-  static constexpr bool kBackward = Cell::kBackward, kOrdered = false;
+  static constexpr bool kBackward = Cell::kBackward, kOrdered = false, kBounded = false;
   static constexpr Layout layout() {
     return {kShapes[kShape], Cell::sizes(), kDtypeOf<Real>,
             kBackward,       kHidden,       {kInputBytes, kOutputBytes, kDepth, kNumbers, true}};
@@ -28,12 +28,14 @@ struct WideBlock : BlockPlace {
   // As the MMA leaves them, a thread has kWidth units from `unit` on, in a row of each half of the
   // tile.
   const int unit = warp * kWarpUnits + lane % 4 * kWidth;
+  const Mixing mixing = find_mixing<WideBlock>(call, group);
   const uint32_t lengths[2] = {row(own_row(0)).cursor().length, row(own_row(1)).cursor().length};
   const uint32_t steps = largest_of_lanes<32>(max(lengths[0], lengths[1]));
 
   JAXRNN_DEVICE WideBlock(const TensorLaunch& call, uint32_t shared)
       : BlockPlace(call, blocks), call(call), shared(shared) {}
 
+  JAXRNN_DEVICE bool takes_weights() const { return mixing <= kWorstMixing<WideBlock>; }
   JAXRNN_DEVICE int own_row(int half) const { return lane / 4 + 8 * half; }
 
   JAXRNN_DEVICE TileRow<WideBlock> row(int tile_row) const { return {*this, 0, tile_row}; }

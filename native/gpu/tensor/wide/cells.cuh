@@ -88,6 +88,7 @@ class WideCells {
 
   JAXRNN_DEVICE void finish() const {
     for_own([&](int half, int i) {
+      if (block_.unit + i == 0) block_.row(block_.own_row(half)).hand_over(block_.lengths[half]);
       for_each<kStates>([&](int s) { *unit_in(arrays().final[s], half, i) = states_[half][i][s]; });
       for_each<kTotals>([&](int k) {
         unit_in(arrays().totals, half, i, kTotals)[k * T::hidden] = totals_[half][i][k];

@@ -1,0 +1,104 @@
+// Judges the float32 weights that one block packs. mixing.cuh says why, and how the loop reads it.
+#pragma once
+
+#include "gpu/tensor/team.cuh"
+
+namespace jaxrnn::gpu {
+
+// What unit `from` adds to one gate of unit `to`. Any of the three may lie past its end.
+struct Weight {
+  int from, gate, to;
+};
+
+// A block sees its weights in *packets* of eight near neighbours. For example, in a matrix with
+//
+//   two heads of 64 units     half of the packets are empty, each in an empty tile     kBlocks
+//   a diagonal                most are empty, also in tiles that are not               kSparse
+//   dropout of one half       one in 256 is empty                                      kDense
+//   one weight of 1e9         nearly all others are under a thousandth of the largest  kUneven
+template <class T, int kSurveyWarps>
+class WeightSurvey {
+ public:
+  // `largest` is the magnitude of the block's largest weight.
+  JAXRNN_DEVICE WeightSurvey(const TensorLaunch& call, int64_t group, uint32_t largest)
+      : call_(call), group_(group), largest_(largest) {}
+
+  // Takes a packet, of which `existing` weights exist and the others are zeros. `first()` says
+  // which its first weight is.
+  template <class First>
+  JAXRNN_DEVICE void add(const float (&values)[8], int existing, First first) {
+    const int before = counts_[kNonzero];
+    for_each<8>([&](int i) {
+      const uint32_t size = magnitude(values[i]);
+      counts_[kNonzero] += size != 0;
+      counts_[kAlike] += size > below(kAlikeBinades);
+      counts_[kClear] += size > below(kClearBinades);
+    });
+    counts_[kExisting] += existing;
+    if (existing == 8 && counts_[kNonzero] == before) {
+      counts_[kInEmptyPackets] += 8;
+      counts_[kStrayPackets] += corner_of_tile(first()) != 0;
+    }
+  }
+
+  // The whole block calls this at the end. The call's first block also notes that no row has been
+  // handed over yet.
+  JAXRNN_DEVICE void store(int holder) {
+    __shared__ int parts[kSurveyWarps][kCounts];
+    const uint32_t lane = threadIdx.x % 32;
+    for_each<kCounts>([&](int n) {
+      const int sum = __reduce_add_sync(kAllLanes, counts_[n]);
+      if (lane == 0) parts[threadIdx.x / 32][n] = sum;
+    });
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+    for_each<kCounts>([&](int n) {
+      counts_[n] = __reduce_add_sync(kAllLanes, lane < kSurveyWarps ? parts[lane][n] : 0);
+    });
+    if (lane != 0) return;
+    reinterpret_cast<SurveyWord*>(survey_words<T>(call_, group_))[holder] =
+        SurveyWord::of(Scale(largest_), mixing(), largest_ == 0);
+    if (call_.first_item == 0 && blockIdx.x == 0) call_.arrays.unfinished[0] = 0;
+  }
+
+ private:
+  enum Count { kExisting, kNonzero, kAlike, kClear, kInEmptyPackets, kStrayPackets, kCounts };
+
+  // A weight further below the largest is *faint*: it may lose its own digits, or be meant for an
+  // operand so large that the others lose theirs. Operands in packets have the least range.
+  static constexpr int kClearBinades = T::layout().packet_scales() ? 17 : 24;
+  // Up to this size, few zeros can part the units, and true float32 costs little.
+  static constexpr int kSmallHidden = 64;
+
+  JAXRNN_DEVICE uint32_t below(uint32_t binades) const {
+    return max(largest_, binades << 23) - (binades << 23);
+  }
+
+  JAXRNN_DEVICE float corner_of_tile(Weight w) const {
+    return *find_weight<typename T::Cell, float>(call_.arrays, T::hidden, group_, w.from / 32 * 32,
+                                                 w.gate, w.to / 32 * 32)
+                .address;
+  }
+
+  JAXRNN_DEVICE Mixing mixing() const {
+    const int existing = counts_[kExisting], nonzero = counts_[kNonzero],
+              empty = counts_[kInEmptyPackets], faint = nonzero - counts_[kClear];
+    // Chance makes a few weights faint. A faint row or column of the matrix makes more than these.
+    const int by_chance = std::min(11, (T::hidden - 1) / 4) + (nonzero >> (kClearBinades - 5));
+    if (largest_ >= kInfinite || 2 * counts_[kAlike] < nonzero || faint > by_chance)
+      return Mixing::kUneven;
+    const bool few_weights =
+        T::hidden <= kSmallHidden ? 8 * nonzero < 7 * existing : 4 * nonzero < existing;
+    if (!few_weights && 4 * empty <= existing) return Mixing::kDense;
+    if (counts_[kStrayPackets] == 0 && 8 * nonzero >= 7 * (existing - empty))
+      return Mixing::kBlocks;
+    return faint ? Mixing::kUneven : Mixing::kSparse;  // a faint weight may be a result's only term
+  }
+
+  const TensorLaunch& call_;
+  const int64_t group_;
+  const uint32_t largest_;
+  int counts_[kCounts] = {};
+};
+
+}  // namespace jaxrnn::gpu
