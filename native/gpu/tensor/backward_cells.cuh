@@ -86,7 +86,7 @@ class BackwardCells {
       receive<0>({tile, team_.rounds});
       const ThreadPlace<T> place(team_, tile);
       if (!place.occupied) return;
-      place.store_states(records_.states, records_.cursor.length);
+      place.store_states(records_.states);
       Totals totals;
       records_.load_totals(tile, totals);
       place.for_units([&](int i) {
@@ -96,6 +96,7 @@ class BackwardCells {
         });
       });
       place.for_padding([&](uint32_t position) { sequences_.clear(position); });
+      if (team_.rank == 0 && team_.local_unit == 0) place.hand_over(records_.cursor.length);
     });
   }
 

@@ -74,8 +74,9 @@ class ForwardCells {
     records_.finish([&](int tile) {
       const ThreadPlace<T> place(team_, tile);
       if (!place.occupied) return;
-      place.store_states(records_.states, records_.cursor.length);
+      place.store_states(records_.states);
       place.for_padding([&](uint32_t position) { sequences_.clear(position); });
+      if (team_.rank == 0 && team_.local_unit == 0) place.hand_over(records_.cursor.length);
     });
   }
 

@@ -119,8 +119,16 @@ struct GlobalMailboxes {
                         T::kBackward) {}
 
   static JAXRNN_DEVICE uint32_t tag(uint32_t round) { return ~round / 2 % 2; }
-  static JAXRNN_DEVICE Packet tagged(const Packet& p, uint32_t round) {
-    return {(p.x & ~1u) | tag(round), p.y, p.z, p.w};
+  // A reader may multiply a float16 with the tag still in it. If that `keeps_zeros`, the tag is the
+  // lowest bit XOR the sign, so that a zero can carry it and stay zero. Otherwise, a row of zeros
+  // would give products that drown inputs under 1e-10.
+  static JAXRNN_DEVICE Packet tagged(const Packet& p, uint32_t round, bool keeps_zeros) {
+    const uint32_t x = p.x & ~1u, flip = (tag_in(x, keeps_zeros) ^ tag(round)) & 1;
+    return {keeps_zeros ? x ^ flip << (x & 0x7fff ? 0 : 15) : x | tag(round), p.y, p.z, p.w};
+  }
+  // It is the result's lowest bit.
+  static JAXRNN_DEVICE uint32_t tag_in(uint32_t x, bool keeps_zeros) {
+    return keeps_zeros ? x ^ x >> 15 : x;
   }
 
   JAXRNN_DEVICE Packet* packets(int block, Turn turn) const {
@@ -130,23 +138,26 @@ struct GlobalMailboxes {
 
 class GlobalOutbox {
  public:
-  JAXRNN_DEVICE GlobalOutbox(const GlobalMailboxes& mailboxes, Route route)
+  JAXRNN_DEVICE GlobalOutbox(const GlobalMailboxes& mailboxes, Route route,
+                             bool keeps_zeros = false)
       : port_(pinned(mailboxes.first + route.peer * mailboxes.block_bytes +
                      route.index * kPacketBytes)),
         mailbox_bytes_(mailboxes.mailbox_bytes),
-        port_step_(route.peer_step * mailboxes.block_bytes) {}
+        port_step_(route.peer_step * mailboxes.block_bytes),
+        keeps_zeros_(keeps_zeros) {}
 
   JAXRNN_DEVICE void send_if(bool wanted, int port, Turn turn, const Packet& packet,
                              int shift = 0) const {
     store_relaxed_if(
         wanted,
         port_ + multiply_add(port, port_step_, turn.slot() * mailbox_bytes_) + shift * kPacketBytes,
-        GlobalMailboxes::tagged(packet, turn.round));
+        GlobalMailboxes::tagged(packet, turn.round, keeps_zeros_));
   }
 
  private:
   char* const port_;
   const uint32_t mailbox_bytes_, port_step_;
+  const bool keeps_zeros_;
 };
 
 class GlobalInbox {
@@ -165,7 +176,7 @@ class GlobalInbox {
 };
 
 // Up to N packets, kStride bytes apart in L2, whose loads are all in flight at once.
-template <int N, int kStride>
+template <int N, int kStride, bool kKeepsZeros = false>
 struct PendingPackets {
   Packet packets[N];
 
@@ -180,7 +191,8 @@ struct PendingPackets {
   // Reads them again until all are of this round. The whole warp must call it.
   JAXRNN_DEVICE void settle(const char* first, int count, uint32_t round) {
     const auto stale = [&](int i) {
-      return (packets[i].x ^ GlobalMailboxes::tag(round)) & (i < count);
+      return (GlobalMailboxes::tag_in(packets[i].x, kKeepsZeros) ^ GlobalMailboxes::tag(round)) &
+             (i < count);
     };
     for (uint32_t polls = 0;; count_poll(polls)) {
       uint32_t any = 0;
@@ -201,7 +213,7 @@ struct PendingPackets {
 template <int kPorts, class T>
 JAXRNN_DEVICE auto make_outbox(const T& team, Route route) {
   if constexpr (T::kGrid) {
-    return GlobalOutbox(GlobalMailboxes(team), route);
+    return GlobalOutbox(GlobalMailboxes(team), route, T::kBounded);
   } else {
     return typename SharedMailboxes<T>::template Outbox<kPorts>(team, route);
   }

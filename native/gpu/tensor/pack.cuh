@@ -135,7 +135,8 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   };
 
   float values[kEach][8];
-  int existing[kEach] = {};
+  uint64_t existing = 0;  // four bits for each packet
+  static_assert(kEach <= 16);
   uint32_t largest = 0;
   for_each<kEach>([&](int n) {
     for_each<8>([&](int i) {
@@ -144,7 +145,7 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
           find_weight<typename T::Cell, Real>(call.arrays, T::hidden, group, w.from, w.gate, w.to);
       const bool exists = weight.exists && n * kPackers + warp < kFragments;
       values[n][i] = from_bits<Real>(load_bits_if<Real>(exists, weight.address));
-      existing[n] += exists;
+      existing += uint64_t{exists} << 4 * n;
       largest = max(largest, magnitude(values[n][i]));
     });
   });
@@ -159,6 +160,7 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
     largest = largest_of_lanes<32>(maxima[lane % kPackers]);
     scale = Scale(largest).apply();
   }
+  WeightSurvey<T, kPackers> survey(call, group, largest);
   packed += (holder * kParts * kFragments + first) * 32;
   for_each<kEach>([&](int n) {
     const uint32_t pass = n * kPackers + warp;
@@ -168,14 +170,11 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
     };
     if (pass < kFragments)
       packed[own.fragment * 32 + own.lane] = {word(0), word(1), word(2), word(3)};
+    if constexpr (T::kScaled)
+      survey.add(values[n], existing >> 4 * n & 15, [&] { return weight_at(n, 0); });
   });
 
-  if constexpr (T::kScaled) {
-    WeightSurvey<T, kPackers> survey(call, group, largest);
-    for_each<kEach>(
-        [&](int n) { survey.add(values[n], existing[n], [&] { return weight_at(n, 0); }); });
-    survey.store(holder);
-  }
+  if constexpr (T::kScaled) survey.store(holder);
 
   const int64_t ring = call.items * kLayout.ring_packets(T::blocks, call.plan.tiles);
   constexpr int64_t kBlockThreads = kPackingThreads<T>;

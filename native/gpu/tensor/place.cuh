@@ -109,8 +109,7 @@ class ThreadPlace : public TileRow<T> {
       if (initial) for_units([&](int i) { states[i][s] = *unit_in(initial, i); });
     });
   }
-  JAXRNN_DEVICE void store_states(const States& states, uint32_t after_steps) const {
-    if (exists && unit_ == 0) this->hand_over(after_steps);
+  JAXRNN_DEVICE void store_states(const States& states) const {
     for_units([&](int i) {
       for_each<T::kStates>([&](int s) { *unit_in(call_.arrays.final[s], i) = states[i][s]; });
     });

@@ -115,10 +115,10 @@ struct Team : BlockPlace {
 
   const TensorLaunch& call;
   const uint32_t shared;
+  const Mixing mixing;
   const int thread = (threadIdx.x - kMovers) % kThreads, lane = thread % 32;  // within its role
   const int warp = __shfl_sync(kAllLanes, thread / 32, 0) & (kWarps - 1);     // known to be uniform
   const int rows = call.plan.rows, tiles = kTiles ? kTiles : call.plan.tiles;
-  const Mixing mixing = find_mixing<Team>(call, group);
   const uint32_t steps = takes_weights() ? round_up(longest_row(), kDirect ? kUnrolled : 1) : 0,
                  rounds = steps * kPhases;
 
@@ -133,11 +133,17 @@ struct Team : BlockPlace {
   static constexpr bool kAllCellWarps = kCluster && !kBackward;
   const bool plays_cells = warp * 32 / kCrewThreads < tiles && (kAllCellWarps || warp_has_rows);
 
-  JAXRNN_DEVICE Team(const TensorLaunch& call, uint32_t shared)
-      : BlockPlace(call, blocks, kOrdered, layout().grid()), call(call), shared(shared) {}
+  // Until its warps have their roles, a team that gives them some runs no step, and need not wait
+  // to read the survey of the weights.
+  JAXRNN_DEVICE Team(const TensorLaunch& call, uint32_t shared,
+                     bool runs = kBulk || !(kRolesApart || kDirect))
+      : BlockPlace(call, blocks, kOrdered, layout().grid()),
+        call(call),
+        shared(shared),
+        mixing(runs ? find_mixing<Team>(call, group) : Mixing::kDense) {}
 
   // The same, for a role. The assembler may spill what lives across a change of registers.
-  JAXRNN_DEVICE Team anew() const { return {call, shared}; }
+  JAXRNN_DEVICE Team anew() const { return {call, shared, true}; }
 
   JAXRNN_DEVICE bool takes_weights() const { return mixing <= kWorstMixing<Team>; }
 

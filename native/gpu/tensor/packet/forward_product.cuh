@@ -75,7 +75,7 @@ class ForwardProduct {
   static constexpr int kChunkBytes = T::kRows * 4 * kPacketBytes,
                        kStride = kDepthWarps * kChunkBytes;
   static constexpr int kAllChunks = ceil_div(T::hidden, kChunk);
-  using Scales = std::conditional_t<T::kSelfScaled, RowScales<kChunks>, NoRowScales>;
+  using Scales = std::conditional_t<T::kSelfScaled, RowScales<kChunks, T::kGrid>, NoRowScales>;
 
   template <int kProduct>
   struct Part : ProductShare<T, kProduct> {
@@ -174,9 +174,8 @@ class ForwardProduct {
 
   // With many tiles, the next one's h has long been sent, and each register is refilled as soon as
   // it is free. With a lone tile, early polls would only fail and crowd out the stores that they
-  // wait for, so they start a moment after our own cells have sent. In 16 bits the tags stay in:
-  // on one unit in eight they are an error of one last place, no larger than that of clearing them.
-  // In float32 they would drown the smallest inputs of a row whose operand is zeros.
+  // wait for, so they start a moment after our own cells have sent. The tags stay in: on one unit
+  // in eight they are an error of one last place, no larger than that of clearing them.
   template <class P>
   JAXRNN_DEVICE void multiply_from_l2(typename P::Accumulators& d, Scales& scales, Turn turn) {
     const int chunks = !P::has_gates(team_)           ? 0
@@ -188,8 +187,7 @@ class ForwardProduct {
       scales.meet(state_.packets, chunks - from, d);
       for_each<kChunks>([&](int i) {
         if (from + i < P::kHeld && from + i < chunks)
-          multiply_chunk<P>(d, from + i,
-                            scales.operand(T::kScaled ? state_.payload(i) : state_.packets[i], i));
+          multiply_chunk<P>(d, from + i, scales.operand(state_.packets[i], i));
         if (refill) state_.request_one(i, inbox_.address(of) + onward * kStride, chunks - onward);
       });
     };
@@ -215,7 +213,7 @@ class ForwardProduct {
   const int spare_rows_;  // from this lane's first column of the MMA to the end of the tile
   const uint32_t results_;
   const HeldWeights<T> weights_;
-  PendingPackets<kChunks, kStride> state_ = {};
+  PendingPackets<kChunks, kStride, T::kBounded> state_ = {};
 };
 
 }  // namespace jaxrnn::gpu

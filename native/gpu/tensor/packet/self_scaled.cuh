@@ -22,7 +22,7 @@ JAXRNN_DEVICE void scale_own(const T& team, const float (&operand)[T::kWidth],
 }
 
 // A product warp's scales in one turn. A lane has packets of row lane / 4, and sums of two others.
-template <int kChunks>
+template <int kChunks, bool kTagged>
 class RowScales {
   static constexpr uint32_t kBits = 0x40004000;
 
@@ -55,7 +55,7 @@ class RowScales {
   JAXRNN_DEVICE Packet operand(const Packet& p, int i) const {
     const uint32_t factor = (max(exponents_[i] + 30, largest_) - largest_) * 0x04000400;
     const auto word = [&](uint32_t w) { return multiply_halves(w & ~kBits, factor); };
-    return {word(p.x), word(p.y), word(p.z), word(p.w)};
+    return {word(p.x & ~uint32_t{kTagged}), word(p.y), word(p.z), word(p.w)};
   }
 
   // For the lane's first or second row of sums: NaN if the operand was not finite.
