@@ -30,6 +30,7 @@ _FUNCTIONS = {
     "sigmoid": (_sigmoid, _slope),
     "tanh": (np.tanh, lambda a: 1 - np.tanh(a) ** 2),
     "relu": (lambda a: np.maximum(a, 0), lambda a: a > 0),
+    "linear": (lambda a: a, np.ones_like),
     "sin": (np.sin, np.cos),
     "soft_sign": (_soft_sign, lambda a: (1 + np.abs(a)) ** -2),
     "soft_gate": (lambda a: 0.5 + _soft_sign(a) / 2, lambda a: (1 + np.abs(a)) ** -2 / 2),
