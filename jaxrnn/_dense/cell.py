@@ -18,7 +18,7 @@ For example, `h = tanh(h·R + x·W)` has one product of one gate, and its operan
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
@@ -62,6 +62,11 @@ class Cell:
         """Groups something that each gate has into a list for each product."""
         remaining = iter(gates)
         return [[next(remaining) for _ in range(product.gates)] for product in self.products]
+
+    def typed(
+        self, real: np.dtype, inputs: Iterable["Input"], outputs: Iterable[np.dtype]
+    ) -> "TypedCell":
+        return TypedCell(**vars(self), real=real, inputs=(*inputs,), outputs=(*outputs,))
 
 
 class Kind(enum.Enum):

@@ -13,7 +13,7 @@ from jaxrnn._core import checks
 from jaxrnn._core.jaxprs import is_float
 from jaxrnn._dense import arrays, factors, passes, program
 from jaxrnn._dense.arrays import Operands, Recurrence, Size
-from jaxrnn._dense.cell import Cell, Input, Kind, Silent, TypedCell, accumulator
+from jaxrnn._dense.cell import Cell, Input, Kind, Silent, accumulator
 from jaxrnn._dense.operand import operand_first, varies
 from jaxrnn._runtime import native
 from jaxrnn._step.step import Step, port
@@ -66,14 +66,9 @@ def _prepare(
         others[port(bool)] = jnp.zeros((steps, rows, 1), bool)
         described.append(Input(Kind.ROW, jnp.dtype(bool)))
     step = Step({**step.inputs, "vectors": [*vectors], "inputs": [*others]}, step.outputs)
-    typed = TypedCell(
-        **vars(dataclasses.replace(cell, step=step)),
-        real=real,
-        inputs=tuple(described),
-        outputs=tuple(real if dtype == real else acc for dtype in output_dtypes),
-    )
+    outputs = (real if dtype == real else acc for dtype in output_dtypes)
     settings = Recurrence(
-        cell=typed,
+        cell=dataclasses.replace(cell, step=step).typed(real, described, outputs),
         time_major=True,
         reverse=reverse,
         precision=checks.precision(cell.name, precision),

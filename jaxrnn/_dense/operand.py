@@ -42,13 +42,13 @@ def operand_first(
     if operand in ports["states"]:
         order = sorted(range(len(states)), key=lambda s: ports["states"][s] is not operand)
         new = body.copy({})
-        step = Step(
-            {**ports, "states": [ports["states"][s] for s in order]},
-            new | {"states": [new["states"][s] for s in order]},
-        ).replace(operands=[operand, *new["operands"]] if operands else [])
+        new["operands"][:0] = [operand] if operands else []
+        given, made = ([side["states"][s] for s in order] for side in (ports, new))
+        step = Step({**ports, "states": given}, new | {"states": made})
         places = [order.index(s) for s in range(len(states))]
         return Arranged(step, [states[s] for s in order], [*inputs], places)
 
+    # `ahead` gives the added states: the operand, and what the body shares with it.
     shared, acc = _shared(operand, body), operand.dtype
     ahead = Step(
         {"states": ports["states"], "inputs": ports["inputs"]},
@@ -57,6 +57,7 @@ def operand_first(
     added = [port(acc) for _ in ahead.outputs["states"]]
     new = body.copy({v: cast(state, v.dtype) for v, state in zip(shared, added[1:], strict=True)})
 
+    # What `ahead` sees of the next step: the new states, and each input moved by one position.
     edges = [(1, -1, 0) if reverse else (-1, 1, 0), (0, 0, 0), (0, 0, 0)]
     pairs = zip(ports["inputs"], inputs, strict=True)
     shifted = {v: x for v, x in pairs if v in ahead.values and varies(x.shape[0])}
@@ -69,15 +70,11 @@ def operand_first(
     if not all(map(_keeps_a_zero_cotangent, ahead.values)):
         is_last, last = port(bool), 0 if reverse else steps - 1
         later[is_last] = lax.broadcasted_iota(jnp.int32, (steps, 1, 1), 0) == last
-        seen = {
-            k: apply("select_n", is_last, v, apply("stop_gradient", v)) for k, v in seen.items()
-        }
+        for own, value in seen.items():
+            seen[own] = apply("select_n", is_last, value, apply("stop_gradient", value))
 
-    step = Step(
-        {**ports, "states": [*added, *ports["states"]], "inputs": [*ports["inputs"], *later]}, new
-    ).replace(
-        states=[*ahead.copy(seen)["states"], *new["states"]], operands=[added[0], *new["operands"]]
-    )
+    new["states"][:0], new["operands"][:0] = ahead.copy(seen)["states"], added[:1]
+    step = Step({**ports, "states": [*added, *ports["states"]]}, new).with_inputs(inputs=[*later])
     at_first = [
         jnp.broadcast_to(x[-1 if reverse else 0].astype(v.dtype), states[0].shape)
         for v, x in zip(ports["inputs"], inputs, strict=True)

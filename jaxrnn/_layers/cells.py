@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrnn._dense.cell import Input, Kind, Product, TypedCell, accumulator
+from jaxrnn._dense.cell import Cell, Input, Kind, Product, TypedCell, accumulator
 from jaxrnn._layers.activations import RELU, SIGMOID, TANH, Activation
 from jaxrnn._step.step import Step, Value, apply, port
 from jaxrnn._step.tracing import traced
@@ -44,35 +45,19 @@ class Named(abc.ABC):
     @property
     def refusal(self) -> str | None:
         """Why no kernel can run it."""
-        own = (v if isinstance(v, tuple) else [v] for v in vars(self).values())
-        return next((a.refusal for some in own for a in some if getattr(a, "refusal", None)), None)
+        options = jax.tree.leaves(vars(self))
+        return next((a.refusal for a in options if isinstance(a, Activation) and a.refusal), None)
 
     def cell(self, real: np.dtype, vectors: int) -> TypedCell:
-        counts = {
-            "products": self.gates,
-            "gates": self.gates,
-            "states": self.states,
-            "vectors": vectors,
-        }
-        ports = {name: [port(accumulator(real)) for _ in range(n)] for name, n in counts.items()}
-        new, operand = self.step(**ports), ports["states"][0]
-        states, later = new[: self.states], new[self.states :]
-        outputs = {
-            "states": states,
-            "outputs": states[:1],
-            "operands": [operand, *later],
-            "sums": [],
-        }
+        """The cell for x·W of type `real`, with so many biases and peepholes."""
+        gates, acc = self.gates, accumulator(real)
+        counts = {"products": gates, "gates": gates, "states": self.states, "vectors": vectors}
+        ports = {name: [port(acc) for _ in range(count)] for name, count in counts.items()}
+        new = self.step(**ports)
+        states, operands = new[: self.states], [ports["states"][0], *new[self.states :]]
+        outputs = {"states": states, "outputs": states[:1], "operands": operands, "sums": []}
         step = Step(ports | {"inputs": []}, outputs)
-        return TypedCell(
-            self.name,
-            step,
-            self.products,
-            refusal=self.refusal,
-            real=real,
-            inputs=(),
-            outputs=(real,),
-        )
+        return Cell(self.name, step, self.products, refusal=self.refusal).typed(real, (), (real,))
 
 
 def _sums(products: Values, gates: Values, biases: Values) -> list[Value]:

@@ -96,9 +96,8 @@ class Custom(Equation):
     def __call__(self, arguments: Sequence[Array], like: Array | None) -> list[Array]:
         # A custom function may close over no tracer, so `like` is its last argument.
         def run(part: Part, args: Sequence[Any], more: Sequence[Array] = ()) -> list[Array]:
-            return evaluate(self.part(part), {"arguments": [*args[:-1], *more]}, args[-1])[
-                "results"
-            ]
+            *own, like = args
+            return evaluate(self.part(part), {"arguments": [*own, *more]}, like)["results"]
 
         def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
             both = run("jvp", args, [tangents[i] for i in self.differentiated])
