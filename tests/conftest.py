@@ -27,7 +27,7 @@ def quickly_compiled(pytestconfig):
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="only the tests that gpu_suite.py selects")
     parser.addoption("--draws", type=int, default=42, help="random problems in test_properties.py")
-    parser.addoption("--loops", type=int, default=10, help="random loops in tests/fuse")
+    parser.addoption("--loops", type=int, default=4, help="random loops in tests/fuse")
     parser.addoption("--first-loop", type=int, default=0, help="the seed of the first of them")
     parser.addoption("--rewrite-hashes", action="store_true", help="those of tests/replay")
     parser.addoption("--keep-sources", metavar="FOLDER", help="for tests/replay's kernel sources")

@@ -50,6 +50,7 @@ class Record:
     workspace_bytes: int
     plan: Mapping[str, int] = Figures({})  # the figures in a kernel's `reason`
     source: str | None = None  # a loop's file and line, under `fuse`
+    step: str | None = dataclasses.field(default=None, repr=False)  # that a kernel runs, as text
 
 
 class Report(list[Record]):
@@ -137,8 +138,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
       A list with one record per jaxrnn operation that the results depend on, gradients included;
       it prints as a table. A record has `op`, `implementation` ("native" or "xla"), `kernel`,
       `reason`, `plan` (a mapping of the figures in a kernel's `reason`), `source` (the file and
-      line of a loop under `fuse`), `reserve_bytes` (kept for the backward pass) and
-      `workspace_bytes`. An operation in the body of a loop has one record.
+      line of a loop under `fuse`), `step` (what a time loop's kernel computes for one unit, as
+      text), `reserve_bytes` (kept for the backward pass) and `workspace_bytes`. An operation in the
+      body of a loop has one record.
     """
     if not callable(fn):
         raise TypeError(

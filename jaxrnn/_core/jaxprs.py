@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
@@ -58,6 +59,11 @@ def is_marked(eqn: JaxprEqn, *markers: Marker) -> bool:
     return any(name is marker for name in names for marker in markers)
 
 
+def summary(error: BaseException) -> str:
+    """The error's type and first line."""
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
 def replaced(values: Arrays, some: Mapping[int, Any]) -> list[Any]:
     return [some.get(*item) for item in enumerate(values)]
 
@@ -98,6 +104,11 @@ def is_transposed(eqn: JaxprEqn) -> bool:
     stack = eqn.source_info.name_stack.stack
     names = [entry.name for entry in stack if type(entry).__name__ == "Transform"]
     return "transpose" in names and "jvp" in names[names.index("transpose") :]
+
+
+def types_of(variables: Sequence[Any]) -> list[ShapedArray]:
+    """The types of a jaxpr's variables or literals."""
+    return [variable.aval for variable in variables]
 
 
 def is_float(aval: Any) -> bool:

@@ -187,6 +187,10 @@ class Operation(abc.ABC, Generic[S]):
         """
         raise NotImplementedError(f"{self.label(settings)} is not linear")
 
+    def step(self, settings: S) -> str | None:
+        """The step that its kernel runs or differentiates, as text."""
+        return None
+
     def source(self, settings: S) -> str | None:
         """The user's file and line, where the operation stands for code of theirs."""
         return None
@@ -247,6 +251,7 @@ class Operation(abc.ABC, Generic[S]):
             workspace_bytes=plan.workspace_bytes,
             plan=Figures(plan.figures),
             source=self.source(call.settings),
+            step=self.step(call.settings) if plan.kernel else None,
         )
 
     def _evaluate(self, *flat: Any, **params: object) -> Any:

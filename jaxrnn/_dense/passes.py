@@ -119,6 +119,9 @@ class _Pass(Operation[Recurrence]):
         side = "backward" if self.is_backward != transposed else "forward"
         return f"{settings.cell.name}_{side}"
 
+    def step(self, settings: Recurrence) -> str:
+        return str(settings.cell.step)
+
     def source(self, settings: Recurrence) -> str | None:
         return settings.source
 

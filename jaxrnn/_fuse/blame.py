@@ -7,13 +7,9 @@ import jax
 from jax import Array, lax
 
 from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import summary
 from jaxrnn._fuse.graph import Node, ancestors
 from jaxrnn._fuse.loop import Loop
-
-
-def summary(error: BaseException) -> str:
-    """The error's type and first line."""
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
 def obstacle_behind(error: Exception, loop: Loop) -> str | None:

@@ -17,21 +17,20 @@ from jax.typing import DTypeLike
 
 from jaxrnn._core import jaxprs
 from jaxrnn._dense.products import contract
-from jaxrnn._fuse import layouts
-from jaxrnn._fuse.graph import Node, Value, wide_source
-from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
+from jaxrnn._fuse.graph import LAYOUTS, REDUCTIONS, Node, Tensor, wide_source
+from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.rounding import loses_range
 
 _PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
-# These compute the same function in any float type.
-_WIDENABLE = (ELEMENTWISE - {"nextafter"}) | REDUCTIONS | layouts.NAMES | _PRODUCTS
-_WIDENABLE |= {"cumsum", "dynamic_update_slice", "gather", "pad", "rev"}
+_ALONG_AXES = REDUCTIONS | LAYOUTS | {"cumsum", "dynamic_update_slice", "gather", "pad", "rev"}
 
 
 def can_widen(eqn: JaxprEqn) -> bool:
+    """Whether the equation computes the same function in any float type."""
     avals = [variable.aval for variable in (*eqn.invars, *eqn.outvars)]
     real = all(jaxprs.is_float(aval) or not jaxprs.is_inexact(aval) for aval in avals)
-    return eqn.primitive.name in _WIDENABLE and real
+    op = of_primitive(name := eqn.primitive.name)
+    return real and (op.any_type if op else name in _ALONG_AXES | _PRODUCTS)
 
 
 def in_wide_type(eqn: JaxprEqn, *operands: Array) -> list[Array]:
@@ -47,7 +46,7 @@ def _as(x: Array, dtype: DTypeLike) -> Array:
     return lax.convert_element_type(x, dtype) if jaxprs.is_float(jax.typeof(x)) else x
 
 
-def may_overflow(values: Sequence[Value]) -> bool:
+def may_overflow(values: Sequence[Tensor]) -> bool:
     """Whether one was cast from a type that holds larger numbers, and so larger sums."""
     return any((wide := wide_source(v)) and loses_range(wide.dtype, v.dtype) for v in values)
 

@@ -8,19 +8,17 @@ into `x * (1 / 3)`. A clock of those kinds stays in a small scan of XLA's.
 
 from collections.abc import Iterable
 
-from jaxrnn._core.jaxprs import is_inexact
-from jaxrnn._fuse import layouts
-from jaxrnn._fuse.graph import Node
+from jaxrnn._core.jaxprs import Obstacle, is_inexact
+from jaxrnn._fuse.graph import LAYOUTS, REDUCTIONS, Node
+from jaxrnn._fuse.layouts import is_layout
 from jaxrnn._fuse.loop import Cycle
-from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
-
-_JUMPS = {"ceil", "floor", "reduce_precision", "rem", "round", "sign"}
-_CONTINUOUS = {*ELEMENTWISE, *REDUCTIONS, *layouts.NAMES, "dot_general"} - _JUMPS
+from jaxrnn._step.operations import of_primitive
 
 
 def is_clock(cycle: Cycle) -> bool:
-    plain = ("add", "convert_element_type", "sub")
-    return all(node.name in plain or layouts.is_layout(node) for node in cycle.nodes)
+    """Whether it only adds, subtracts, casts and moves its carries."""
+    ops = (of_primitive(node.name) for node in cycle.nodes if not is_layout(node))
+    return all(op and op.linear == "all" and not op.selects for op in ops)
 
 
 def last_factors(cycle: Cycle) -> list[Node]:
@@ -30,23 +28,23 @@ def last_factors(cycle: Cycle) -> list[Node]:
     return list(dict.fromkeys(makers))
 
 
-def _times_events(cycle: Cycle, step: Iterable[Node]) -> bool:
-    """Whether it reaches an operation that may jump. A running loss does not."""
-    return any(
-        node.name not in _CONTINUOUS or not is_inexact(node.outputs[0].aval)
-        for node in step
-        if any(v.carries & cycle.carries for v in node.inputs)
-    )
+def _may_jump(node: Node) -> bool:
+    """Whether a last bit of an input can change its result by far more, as in a comparison."""
+    op = of_primitive(node.name)
+    is_continuous = not op.jumps if op else node.name in (*REDUCTIONS, *LAYOUTS, "dot_general")
+    return not (is_continuous and is_inexact(node.outputs[0].aval))
 
 
-def needs_xla(cycle: Cycle, step: Iterable[Node]) -> bool:
-    """Whether it is a clock whose bits matter to the `step`, and only a scan of XLA's has them."""
+def needs_xla(cycle: Cycle, body: Iterable[Node]) -> list[Obstacle]:
+    """An obstacle if it is a clock whose bits matter to the body, and only XLA's scan has them."""
 
     def adds_a_number(node: Node | None) -> bool:
         is_sum = node and node.name in ("add", "sub") and node in cycle.nodes
         return bool(node and is_sum and any(v.number is not None for v in node.inputs))
 
-    folds = any(
-        adds_a_number(n) and any(adds_a_number(v.node) for v in n.inputs) for n in cycle.nodes
-    )
-    return is_clock(cycle) and bool(folds or last_factors(cycle)) and _times_events(cycle, step)
+    folds = any(adds_a_number(n) and adds_a_number(v.node) for n in cycle.nodes for v in n.inputs)
+    reached = (node for node in body if any(v.carries & cycle.carries for v in node.inputs))
+    if not (is_clock(cycle) and (folds or last_factors(cycle)) and any(map(_may_jump, reached))):
+        return []
+    why = f"a sum{cycle.nodes[0].where} times an event, and XLA may round it in its own way"
+    return [Obstacle(f"{why}; compute what each step adds before the loop")]

@@ -1,266 +1,205 @@
-"""The user's `custom_jvp` and `custom_vjp` functions, rebuilt for arrays of any shape.
+"""Reads the user's `custom_jvp` and `custom_vjp` functions, and their rules, as steps.
 
-An equation holds such a function for one shape only. Its value and its rules are traced at that
-shape, read as terms, and put together again as a custom function that is purely elementwise.
+An equation holds such a function for one shape only. Its value and each of its rules are traced at
+that shape and read as what one element computes. That succeeds only if they are elementwise.
 """
 
+import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from jaxrnn._core import jaxprs
-from jaxrnn._core.jaxprs import Arrays, Obstacle, is_float
-from jaxrnn._fuse import layouts, terms, views
-from jaxrnn._fuse.graph import Graph, Node, Value, ancestors, is_narrowed, rounds_its_gradient
-from jaxrnn._fuse.layouts import Place
-from jaxrnn._fuse.terms import Reader, Term, Use, Visit
-from jaxrnn._fuse.views import Shape, View
+from jaxrnn._core.jaxprs import Obstacle, is_float
+from jaxrnn._fuse import layouts, views
+from jaxrnn._fuse.domain import Place, indexed
+from jaxrnn._fuse.graph import Graph, Node, Tensor, ancestors, is_narrowed, rounds_its_gradient
+from jaxrnn._fuse.reader import Reader, Visit
+from jaxrnn._fuse.scalars import Scalars
+from jaxrnn._fuse.views import Misfit, View
+from jaxrnn._step.functions import CUSTOM, Custom, Part, part_of
+from jaxrnn._step.operations import of_primitive
+from jaxrnn._step.step import Step, Value, call
 
-CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
-_Elementwise = Callable[[Arrays, Any], list[Any]]  # of the arguments, and an array like them
+Views = Sequence[View | None]  # how the elements see each argument; None if nothing may use it
 
 
 class CallReader(Reader):
     """A reader that knows custom functions too."""
 
-    def __init__(self, domain: Shape) -> None:
-        super().__init__(domain)
-        self.functions: dict[Node, Function] = {}
+    def __init__(self, scalars: Scalars, reads_rules: bool = False) -> None:
+        super().__init__(scalars)
+        self._function = functools.cache(lambda n: as_elementwise(n, scalars.dtype, reads_rules))
+        self._calls: dict[object, list[Value]] = {}
 
-    def visit(self, place: Place) -> Visit:
-        node = place.value.node
-        if node is None or node.name not in CUSTOM:
-            return (yield from super().visit(place))
-        if jnp.issubdtype(place.value.dtype, jnp.integer):
-            raise Obstacle(f"the carry passes through a custom function's integers{node.where}")
-        if node not in self.functions:
-            self.functions[node] = Function(node)
-        function, tiles, args = self.functions[node], self.together(node, place), []
-        for tile in tiles or [place.view]:
-            args += yield from self._arguments(function, tile)
-        call = self.term("call", *args, data=function, use=Use(node, tiles[0]) if tiles else None)
-        first = tiles.index(place.view) * len(node.outputs) if tiles else 0
-        return self.term("result", call, data=first + node.outputs.index(place.value))
-
-    def together(self, node: Node, place: Place) -> list[View]:
-        """The views of the node's results that one call must give. Empty if this one will do."""
+    def together(self, node: Node, place: Place) -> list[Place]:
+        """The parts of the node's result for which it must be called once; none if any will do."""
         return []
 
-    def _arguments(self, function: "Function", seen: View) -> Generator[Place, Term, list[Term]]:
-        """The terms of which the function makes the part of its results that is `seen`."""
-        indices, args = views.coordinates(seen, self.domain, function.domain), []
-        for operand, view in zip(function.node.inputs, function.views, strict=True):
-            if view is None:
-                args.append(self.number(0.0))
-            else:
-                pairs = list(zip(view.strides, indices, strict=True))
-                strides = (sum(s * i.strides[a] for s, i in pairs) for a in range(len(self.domain)))
-                offset = view.offset + sum(s * i.offset for s, i in pairs)
-                args.append((yield Place(operand, View(offset, tuple(strides)))))
-        return args
+    def visit(self, place: Place) -> Visit:
+        node, s = place.tensor.node, self.scalars
+        if node is None or node.name not in CUSTOM:
+            return (yield from super().visit(place))
+        (function, seen), tiles = self._function(node), self.together(node, place)
+        types, results = [(s.type_for(v.dtype), ()) for v in node.outputs], []
+        for tile in tiles or [place]:
+            indices = views.coordinates(tile.view, tile.domain.shape, _whole(node).domain.shape)
+            args = []
+            for operand, view in zip(node.inputs, seen, strict=True):
+                if view is None:
+                    kind = bool if operand.dtype == bool else float
+                    args.append(s.number(kind(operand.number or 0)))
+                else:
+                    own = views.combined(indices, view.strides, tile.domain.shape)
+                    args.append((yield Place(operand, own.moved(view.offset), tile.domain)))
+            new = call(node.name, function, args, types, once=bool(tiles))
+            results += self._calls.setdefault((node, *args, tile.view if tiles else None), new)
+        if len(tiles) > 1:
+            new = call("tied", _Tied(), results, types * len(tiles), once=True)
+            results = self._calls.setdefault(tuple(results), new)
+        first = tiles.index(place) * len(types) if tiles else 0
+        return results[first + node.outputs.index(place.tensor)]
 
 
-@jax.custom_vjp
-def _tied(*values: Array) -> tuple[Array, ...]:
-    """The same values. If any of them gets a cotangent, the others get zeros."""
-    return values
+@dataclasses.dataclass(frozen=True)
+class _Tied:
+    """Gives its arguments back. If any of them gets a cotangent, the others get zeros.
+
+    That is what a rule sees in the parts of its result that nothing uses.
+    """
+
+    def __call__(self, arguments: Sequence[Array], like: Array | None) -> list[Array]:
+        tied = jax.custom_vjp(lambda *values: values)
+        tied.defvjp(lambda *values: (values, None), lambda _, cotangents: cotangents)
+        return list(tied(*arguments))
+
+    def __str__(self) -> str:
+        return ""
 
 
-_tied.defvjp(lambda *values: (values, None), lambda _, cotangents: cotangents)
+class _PartReader(CallReader):
+    """Reads a function or one of its rules, which must see each argument through one view."""
 
-
-class _BodyReader(CallReader):
-    """Reads a traced function, each of whose arguments must be seen through one view."""
-
-    def __init__(self, domain: Shape, arguments: Sequence[Value], seen: list[View | None]) -> None:
-        super().__init__(domain)
-        self.positions = {argument: i for i, argument in enumerate(arguments)}
-        self.views = seen
+    def __init__(self, dtype: np.dtype, arguments: Sequence[Tensor], known: Views) -> None:
+        super().__init__(Scalars(dtype))
+        self.views = dict(zip(arguments, known, strict=True))
 
     def visit(self, place: Place) -> Visit:
-        position = self.positions.get(place.value)
-        if position is None or place.value.number is not None:
+        tensor = place.tensor
+        if tensor not in self.views or tensor.number is not None:
             return (yield from super().visit(place))
-        if self.views[position] not in (None, place.view):
-            raise views.Misfit
-        self.views[position] = place.view
-        return self.leaf("argument", position, place.value.dtype)
+        if self.views[tensor] not in (None, place.view):
+            raise Misfit
+        self.views[tensor] = place.view
+        return self.scalars.input(tensor, tensor.dtype)
 
-    def share(self, place: Place) -> Term:
-        """Each unit's part in the cotangent of an argument that is the same for several."""
-        value, view = place
-        node = value.node
-        if value.number == 0 or views.tiles(view, self.domain, value.shape) == [view]:
+    def share(self, place: Place) -> Value:
+        """Each element's part in the cotangent of an argument that several of them see.
+
+        For `x * scale` with a scalar scale, the rule gives `(g * x).sum()`, and each element's part
+        is its `g * x`. The kernel then takes the sum.
+        """
+        node = place.tensor.node
+        if place.tensor.number == 0 or place.tiles() == [place]:
             return self.read(place)
         if node and layouts.is_layout(node):
-            return self.share(layouts.origin(place, self.domain))
+            return self.share(layouts.origin(place))
         if node and node.name in ("neg", "convert_element_type"):
-            inner = self.share(Place(node.inputs[0], view))
-            return self.term("neg", inner) if node.name == "neg" else inner
+            inner = self.share(place.within(node.inputs[0]))
+            return self.scalars("neg", inner) if node.name == "neg" else inner
         if node and node.name == "reduce_sum":
-            (summed,), whole = node.inputs, views.whole(self.domain)
-            if views.domain_of(summed.shape) == self.domain:
-                indices = views.coordinates(whole, self.domain, summed.shape)
-                kept = [i for axis, i in enumerate(indices) if axis not in node.params["axes"]]
-                if views.flatten(kept, self.domain, value.shape) == view:
-                    return self.read(Place(summed, whole))
+            summed = Place.whole(node.inputs[0])
+            kept = [i for axis, i in enumerate(summed.indices()) if axis not in node.params["axes"]]
+            if indexed(place.tensor, kept, summed.domain) == place:
+                return self.read(summed)
         raise Obstacle("the gradient of a shared argument is not a plain sum")
 
 
-class Function:
-    """A custom function's node, called as `function(arguments, like)` on arrays of one shape.
+def as_elementwise(node: Node, dtype: np.dtype, reads_rules: bool) -> tuple[Custom, Views]:
+    """A custom function for arrays of any shape, and how its elements see its arguments.
 
-    `arguments` may hold several sets, one after another, and then the results do too.
+    Raises `Obstacle` if it is not elementwise, or with `reads_rules` if a rule is not. Without that
+    its rules are read when JAX asks for them, since a rule may call its own function.
     """
+    result = _whole(node)
+    if any(v.shape != result.tensor.shape for v in node.outputs):
+        raise Obstacle(f"a custom function has results of several shapes{node.where}")
+    if any(jnp.issubdtype(v.dtype, jnp.integer) for v in node.outputs):
+        raise Obstacle(f"a custom function gives integers{node.where}; return them as floats")
+    primal, seen = _read(node, dtype, [None] * len(node.inputs), "primal")
+    for i, operand in enumerate(node.inputs):  # one that only a rule uses
+        pairs = zip(operand.shape[::-1], result.tensor.shape[::-1], strict=False)
+        fits = len(operand.shape) <= len(result.tensor.shape) and all(n in (1, m) for n, m in pairs)
+        usable = operand.number is not None or is_float(operand.aval) or operand.dtype == bool
+        if seen[i] is None and fits and usable:
+            seen[i] = layouts.broadcast(operand, result).view
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
-        self.domain = views.domain_of(node.outputs[0].shape)
-        self.moving = _moving(node)
-        # How the units see each argument; None for one that nothing may use.
-        self.views: list[View | None] = [None] * len(node.inputs)
-        if any(result.shape != node.outputs[0].shape for result in node.outputs):
-            raise Obstacle(f"a custom function has results of several shapes{node.where}")
-        self._primal = self._read(node.params["call_jaxpr"], [], [None] * len(node.outputs))
-        result = Place(node.outputs[0], views.whole(self.domain))
-        for i, operand in enumerate(node.inputs):
-            pairs = zip(operand.shape[::-1], result.value.shape[::-1], strict=False)
-            fits = len(operand.shape) <= len(result.value.shape) and all(
-                size in (1, full) for size, full in pairs
-            )
-            usable = operand.number is not None or is_float(operand.aval) or operand.dtype == bool
-            if self.views[i] is None and fits and usable:
-                self.views[i] = layouts.broadcast(operand, result, self.domain).view
+    def read(part: Part) -> Step:
+        return primal if part == "primal" else _read(node, dtype, seen, part)[0]
 
-    def __call__(self, arguments: Arrays, like: Any) -> list[Any]:
-        count = len(self.node.inputs)
-        sets = [arguments[i : i + count] for i in range(0, len(arguments), count)]
-        results = [result for own in sets for result in self._call(own, like)]
-        return list(_tied(*results)) if len(sets) > 1 else results
+    function = Custom(node.eqn, _differentiated(node), read)
+    if reads_rules:
+        for part in ["jvp"] if node.name == "custom_jvp_call" else ["forward", "backward"]:
+            function.part(part)
+    return function, seen
 
-    def _call(self, arguments: Arrays, like: Any) -> list[Any]:
-        # The function may close over no tracer, so `like` is an argument: the last.
-        def primal(*args: Any) -> list[Any]:
-            return self._primal(args, args[-1])
 
-        def jvp(args: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
-            both = self.rules[0]([*args[:-1], *(tangents[i] for i in self.moving)], args[-1])
-            results, slopes = both[: len(self.node.outputs)], iter(both[len(self.node.outputs) :])
-            return results, [
-                next(slopes) if is_float(r) else np.zeros(r.shape, jax.dtypes.float0)
-                for r in results
-            ]
-
-        def forward(*args: Any) -> tuple[list[Any], Arrays]:
-            return self.rules[0](args, args[-1]), args
-
-        def backward(args: Arrays, cotangents: Arrays) -> tuple[Any, ...]:
-            floats = [c for c in cotangents if c.dtype != jax.dtypes.float0]
-            found = self.rules[1]([*args[:-1], *floats], args[-1])
-            return tuple(map(dict(zip(self.moving, found, strict=True)).get, range(len(args))))
-
-        function: Any
-        if self.node.name == "custom_jvp_call":
-            (function := jax.custom_jvp(primal)).defjvp(jvp)
+def _read(node: Node, dtype: np.dtype, seen: Views, part: Part) -> tuple[Step, list[View | None]]:
+    """The step of one part of a custom function, and the views in which it reads the arguments."""
+    whole, count = _whole(node), len(node.inputs)
+    of_gradients = [seen[i] for i in _differentiated(node)]
+    if part != "primal" and None in of_gradients:
+        raise Obstacle(f"a custom function is not pointwise in an argument{node.where}")
+    if part == "jvp":
+        _traced(node, "backward")  # a kernel runs the transposed rule, so there must be one
+    closed = _traced(node, part)
+    more = [Tensor(aval) for aval in jaxprs.types_of(jaxprs.opened(closed)[0].invars[count:])]
+    arguments = [*(Tensor(v.aval, number=v.number) for v in node.inputs), *more]
+    known = [*seen, *(of_gradients if part == "jvp" else [whole.view] * len(more))]
+    reader = _PartReader(dtype, arguments, known)
+    try:
+        if jaxprs.has_effects(closed):
+            raise Obstacle("it has effects")
+        results = Graph().inline(closed, arguments)
+        if part == "backward":
+            pairs = zip(results, filter(None, of_gradients), strict=True)
+            values = [reader.share(Place(result, view, whole.domain)) for result, view in pairs]
         else:
-            (function := jax.custom_vjp(primal)).defvjp(forward, backward)
-        return function(*arguments, like)  # type: ignore[no-any-return]
-
-    @functools.cached_property
-    def rules(self) -> list[_Elementwise]:
-        """The JVP, or the forward and the backward rule. Read late: a rule may call its owner."""
-        node, whole = self.node, views.whole(self.domain)
-        results: list[View | None] = [None] * len(node.outputs)
-        floats = [v.aval for v in node.outputs if is_float(v.aval)]
-        moved = [self.views[i] for i in self.moving]
-        if None in moved:
-            raise Obstacle(f"a custom function is not pointwise in an argument{node.where}")
-        if node.name == "custom_jvp_call":
-            _vjp(node)  # a kernel has the transposed rule, so there must be one
-            tangents = [(node.inputs[i].aval, self.views[i]) for i in self.moving]
-            return [self._read(_jvp(node), tangents, results + [None] * len(floats))]
-        cotangents = [(aval, whole) for aval in floats]
-        return [self._read(_forward(node), [], results), self._read(_vjp(node), cotangents, moved)]
-
-    def _read(self, closed: Any, more: Arrays, shared: Sequence[View | None]) -> _Elementwise:
-        """`more` are (type, view) of arguments after the node's. A cotangent has a view."""
-        arguments = [Value(v.aval, number=v.number) for v in self.node.inputs]
-        arguments += [Value(aval) for aval, _ in more]
-        first = not hasattr(self, "_primal")
-        seen = self.views if first else [*self.views, *(view for _, view in more)]
-        unusable = [] if first else [i for i, view in enumerate(seen) if view is None]
-        reader, whole = _BodyReader(self.domain, arguments, seen), views.whole(self.domain)
-        try:
-            if jaxprs.has_effects(closed):
-                raise Obstacle("it has effects")
-            roots = [
-                reader.read(Place(result, whole)) if v is None else reader.share(Place(result, v))
-                for result, v in zip(Graph().inline(closed, arguments), shared, strict=True)
-            ]
-            if any(seen[i] is not None for i in unusable):
-                raise views.Misfit
-        except Obstacle as obstacle:
-            what = "a custom function" if first else "the rule of a custom function"
-            raise Obstacle(f"{what}{self.node.where} is not pointwise: {obstacle}") from None
-        leaves = [term for term in terms.in_order(roots) if term.op == "argument"]
-        return lambda args, like: terms.evaluate(roots, {t: args[t.data] for t in leaves}, like)
+            values = [reader.read(whole.within(result)) for result in results]
+        if part != "primal" and list(reader.views.values()) != known:
+            raise Misfit
+    except Obstacle as obstacle:
+        reader.note(obstacle)
+    if reader.obstacles:
+        what = "a custom function" if part == "primal" else "the rule of a custom function"
+        why = ", and ".join(dict.fromkeys(map(str, reader.obstacles)))
+        raise Obstacle(f"{what}{node.where} is not pointwise: {why}")
+    ports = [reader.scalars.port(argument, argument.dtype) for argument in arguments]
+    return Step({"arguments": ports}, {"results": values}), list(reader.views.values())[:count]
 
 
-def _moving(node: Node) -> list[int]:
-    """The arguments that can have a gradient."""
+def _whole(node: Node) -> Place:
+    return Place.whole(node.outputs[0])
+
+
+def _differentiated(node: Node) -> list[int]:
+    """The positions of the arguments that can have a gradient."""
     own = list(enumerate(node.inputs))[node.params.get("num_consts", 0) :]
     return [i for i, v in own if is_float(v.aval) and v.number is None]
 
 
-def _partial(node: Node, args: Arrays) -> tuple[Callable[..., Any], list[Any]]:
-    """The node as a function of its moving arguments, to (floats, all results); and those."""
-    moving = _moving(node)
-
-    def function(*moved: Any) -> tuple[list[Any], Arrays]:
-        given = dict(zip(moving, moved, strict=True))
-        results = jaxprs.bind(node.eqn, jaxprs.replaced(args, given))
-        return [r for r in results if is_float(jax.typeof(r))], results
-
-    return function, [args[i] for i in moving]
-
-
-def _traced(node: Node, function: Callable[[Arrays, Arrays], Any], more: Arrays = ()) -> Any:
+def _traced(node: Node, part: Part) -> ClosedJaxpr:
     try:
-        with node.eqn.ctx.manager:
-            return jax.make_jaxpr(function)([v.aval for v in node.inputs], list(more))
+        return part_of(node.eqn, _differentiated(node), part)
     except Exception as error:  # of the user's rule, which their program may never call
-        what = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise Obstacle(
-            f"JAX cannot differentiate a custom function{node.where} ({what})"
-        ) from error
-
-
-def _jvp(node: Node) -> Any:
-    def rule(args: Arrays, tangents: Arrays) -> Any:
-        _, slopes, results = jax.jvp(*_partial(node, args), list(tangents), has_aux=True)
-        return results, slopes
-
-    return _traced(node, rule, [node.inputs[i].aval for i in _moving(node)])
-
-
-def _linearized(node: Node, args: Arrays) -> tuple[Any, ...]:
-    function, moved = _partial(node, args)
-    return jax.vjp(function, *moved, has_aux=True)
-
-
-def _forward(node: Node) -> Any:
-    return _traced(node, lambda args, _: _linearized(node, args)[2])
-
-
-def _vjp(node: Node) -> Any:
-    floats = [v.aval for v in node.outputs if is_float(v.aval)]
-    return _traced(node, lambda args, cotangents: _linearized(node, args)[1](cotangents), floats)
+        why = jaxprs.summary(error)
+        raise Obstacle(f"JAX cannot differentiate a custom function{node.where} ({why})") from error
 
 
 _linearity: weakref.WeakKeyDictionary[Node, bool] = weakref.WeakKeyDictionary()
@@ -270,7 +209,7 @@ def has_linear_gradient(node: Node) -> bool:
     """Whether the node's gradient is linear in its cotangent, and so zero where that is.
 
     Only then may it be applied to parts of a cotangent, to a sum of them, or once too often. Not so
-    if its rule clips, rounds or adds a penalty.
+    if its rule clips, rounds or adds a penalty: `clip(a + b)` is not `clip(a) + clip(b)`.
     """
     if node not in _linearity:
         _linearity[node] = _find_linearity(node)
@@ -279,33 +218,34 @@ def has_linear_gradient(node: Node) -> bool:
 
 def _find_linearity(node: Node) -> bool:
     if node.name not in CUSTOM:
-        inner = jaxprs.nested(node.eqn)
-        return not any(
-            e.primitive.name == "custom_vjp_call" or rounds_its_gradient(e) for e in inner
-        )
-    if not _moving(node):
+        eqns = jaxprs.nested(node.eqn)
+        found = (e.primitive.name == "custom_vjp_call" or rounds_its_gradient(e) for e in eqns)
+        return not any(found)
+    if not _differentiated(node):
         return True
     try:
-        closed = _vjp(node)
+        closed = _traced(node, "backward")
     except Obstacle:  # then there is no gradient to get wrong
         return True
-    cotangents = [Value(v.aval, carries=1) for v in node.outputs if is_float(v.aval)]
-    results = Graph().inline(closed, [*(Value(v.aval) for v in node.inputs), *cotangents])
-    steps = [step for step in ancestors(results) if step.outputs[0].carries]
+    # The cotangents are marked as a carry is, so the graph says what depends on them.
+    cotangents = [Tensor(v.aval, carries=1) for v in node.outputs if is_float(v.aval)]
+    results = Graph().inline(closed, [*(Tensor(v.aval) for v in node.inputs), *cotangents])
+    reached = [inner for inner in ancestors(results) if inner.outputs[0].carries]
     if node.name == "custom_jvp_call":  # JAX has transposed its rule, which only a rounding passes
-        return not any(rounds_its_gradient(step.eqn) for step in steps)
+        return not any(rounds_its_gradient(inner.eqn) for inner in reached)
     homogeneous = all(result.carries or result.number == 0 for result in results)
-    return homogeneous and not jaxprs.has_effects(closed) and all(map(_is_linear, steps))
+    return homogeneous and not jaxprs.has_effects(closed) and all(map(_is_linear, reached))
 
 
 def _is_linear(node: Node) -> bool:
-    """In the inputs that a cotangent reaches."""
-    reached = [bool(v.carries) for v in node.inputs]
-    others = [v for v in node.inputs[node.name == "select_n" :] if not v.carries]
-    if node.name in ("mul", "dot_general"):
+    """Whether it is linear in the inputs that a cotangent reaches."""
+    op, reached = of_primitive(node.name), [bool(v.carries) for v in node.inputs]
+    linear = op.linear if op else None
+    if linear == "each" or node.name == "dot_general":
         return sum(reached) == 1
-    if node.name == "div":
-        return not reached[1]
-    sums = ("add", "add_any", "sub", "neg", "reduce_sum", "select_n", "convert_element_type")
-    additive = (node.name in sums or layouts.is_layout(node)) and is_float(node.outputs[0].aval)
-    return additive and not is_narrowed(node.outputs[0]) and all(v.number == 0 for v in others)
+    if linear == "first":
+        return not any(reached[1:])
+    others = [v for v in node.inputs[linear == "cases" :] if not v.carries]
+    adds = bool(linear) or node.name == "reduce_sum" or layouts.is_layout(node)
+    exact = is_float(node.outputs[0].aval) and not is_narrowed(node.outputs[0])
+    return adds and exact and all(v.number == 0 for v in others)

@@ -1,106 +1,134 @@
-"""The axes of a cell's states, and how a product or a reduction lies in them."""
+"""The axes over which a cell runs, and the elements of a tensor that its units see."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from jaxrnn._fuse import views
-from jaxrnn._fuse.graph import Node
-from jaxrnn._fuse.layouts import Place
+from jaxrnn._fuse.graph import Node, Tensor
 from jaxrnn._fuse.views import Misfit, Shape, View
 
 
 class Domain(NamedTuple):
-    """A state's axes, with those of its units last; and how they lie in one of its values."""
+    """The sizes of the axes that make a cell's rows, and of those that make one layer's units.
 
-    shape: Shape
-    units: int
-    seed: View
+    Weights are seen over the `depth` too, which is the units of their product's operand.
+    """
 
-    @classmethod
-    def of(cls, shape: Shape, summed: Container[int]) -> "Domain":
-        """That of an operand: its units are what a product or a reduction sums over."""
-        axes = sorted((a for a, size in enumerate(shape) if size != 1), key=lambda a: a in summed)
-        seed = View(0, tuple(views.row_major(shape)[axis] for axis in axes))
-        return cls(tuple(shape[axis] for axis in axes), sum(a in summed for a in axes), seed)
+    rows: Shape
+    units: Shape = ()
+    depth: Shape = ()
 
     @property
-    def lead(self) -> int:
-        return len(self.shape) - self.units
+    def shape(self) -> Shape:
+        return self.rows + self.units + self.depth
 
     @property
     def hidden(self) -> int:
-        return math.prod(self.shape[self.lead :])
+        return math.prod(self.units)
 
-    def with_units(self, size: int) -> "Domain":
-        """The same rows, with that many units."""
-        units = views.domain_of([size])
-        return Domain(self.shape[: self.lead] + units, len(units), self.seed)
+    @property
+    def unit_axes(self) -> range:
+        return range(len(self.rows), len(self.rows + self.units))
 
-    def is_shared(self, view: View) -> bool:
+    @property
+    def depth_axes(self) -> range:
+        return range(len(self.rows + self.units), len(self.shape))
+
+
+class Place(NamedTuple):
+    """One element of a tensor for each position in a domain, such as a gate of a product."""
+
+    tensor: Tensor
+    view: View
+    domain: Domain
+
+    @classmethod
+    def whole(cls, tensor: Tensor, summed: Container[int] = ()) -> "Place":
+        """All of a tensor, in a domain whose units are the `summed` axes and rows the others."""
+        axes = [axis for axis, size in enumerate(tensor.shape) if size != 1]
+        rows, units = [a for a in axes if a not in summed], [a for a in axes if a in summed]
+        view = View(0, tuple(views.row_major(tensor.shape)[a] for a in rows + units))
+        sizes = (tuple(tensor.shape[axis] for axis in part) for part in (rows, units))
+        return cls(tensor, view, Domain(*sizes))
+
+    @property
+    def is_shared(self) -> bool:
         """Whether all units of a row see the same element."""
-        return not any(view.strides[self.lead :])
+        return not any(self.view.strides[len(self.domain.rows) :])
 
-    def tiles(self, view: View, shape: Shape) -> list[View]:
-        """As `views.tiles`. An array may also have one element for each row."""
-        if not self.is_shared(view):
-            return views.tiles(view, self.shape, shape)
-        rows = views.tiles(
-            View(view.offset, view.strides[: self.lead]), self.shape[: self.lead], shape
-        )
-        return [View(tile.offset, view.strides) for tile in rows]
+    @property
+    def can_take(self) -> bool:
+        return views.can_take(self.view, self.domain.shape, self.tensor.shape)
 
-    def cut(self, misfit: Misfit) -> "Domain":
-        """A finer domain, in which the view may fit."""
+    def varies_along(self, axes: Iterable[int]) -> bool:
+        return any(self.view.strides[axis] for axis in axes)
+
+    def within(self, tensor: Tensor) -> "Place":
+        """The same view of another tensor."""
+        return Place(tensor, self.view, self.domain)
+
+    def indices(self) -> list[View]:
+        """Its index along each of the tensor's axes."""
+        return views.coordinates(self.view, self.domain.shape, self.tensor.shape)
+
+    def tiles(self) -> list["Place"]:
+        """As `views.tiles`. A tensor may also have one element for each row."""
+        seen = self.domain.rows if self.is_shared else self.domain.shape
+        offset, strides = self.view
+        tiles = views.tiles(View(offset, strides[: len(seen)]), seen, self.tensor.shape)
+        return [self._replace(view=View(tile.offset, strides)) for tile in tiles]
+
+    def cut(self, misfit: Misfit) -> "Place | None":
+        """This place in the finer domain that the misfit asks for; None if there is none.
+
+        Example: units (8,) with parts of 4 become (2, 4), or (4,) if the parts are kept apart.
+        """
         if misfit.axis is None:
-            raise misfit
-        axis, part = misfit.axis - self.units * (misfit.axis >= len(self.shape)), misfit.part
-        size, stride = self.shape[axis], self.seed.strides[axis]
+            return None
+        shape, lead, part = self.domain.shape, len(self.domain.rows), misfit.part
+        axis = misfit.axis - len(self.domain.units) * (misfit.axis >= len(shape))
+        size, stride = shape[axis], self.view.strides[axis]
         if part >= size or size % part or (part == 1 and not misfit.apart):
-            raise misfit
+            return None
         new = [(part, stride)] if misfit.apart else [(size // part, stride * part), (part, stride)]
-        new = [pair for pair in new if pair[0] != 1]
-        pairs = list(zip(self.shape, self.seed.strides, strict=True))
-        pairs[axis : axis + 1] = new
-        units = self.units + (len(new) - 1) * (axis >= self.lead)
-        return Domain(tuple(n for n, _ in pairs), units, View(0, tuple(s for _, s in pairs)))
+        pairs = list(zip(shape, self.view.strides, strict=True))
+        pairs[axis : axis + 1] = [pair for pair in new if pair[0] != 1]
+        lead += (len(pairs) - len(shape)) * (axis < lead)
+        sizes, view = tuple(n for n, _ in pairs), View(0, tuple(s for _, s in pairs))
+        return Place(self.tensor, view, Domain(sizes[:lead], sizes[lead:]))
 
 
-def factors(
-    node: Node, side: int, view: View, domain: Shape, depth: Shape
-) -> list[tuple[Place, Place]]:
-    """The elements of input `side` and of the other that make those of a product.
+def indexed(tensor: Tensor, indices: Sequence[View], domain: Domain) -> Place:
+    """Undoes `Place.indices`."""
+    return Place(tensor, views.flatten(indices, domain.shape, tensor.shape), domain)
 
-    Their views are over the domain and then `depth`: one pair for each such part of the sum.
+
+def factors(result: Place, side: int, depth: Shape) -> list[tuple[Place, Place]]:
+    """The elements of a product's input number `side`, and of its other, that make the result's.
+
+    Both are seen over the result's domain and then `depth`. If the product sums more terms than
+    `depth` has, there is a pair for each part of the sum: two for `[h, c] @ R` with a depth of H.
     """
+    node, wide = result.tensor.node, result.domain._replace(depth=depth)
+    assert node is not None
     contracted, batch = node.params["dimension_numbers"]
-    wide = domain + depth
-    indices = [
-        View(index.offset, index.strides + (0,) * len(depth))
-        for index in views.coordinates(view, domain, node.outputs[0].shape)
-    ]
-    shared, indices = indices[: len(batch[0])], indices[len(batch[0]) :]
+    indices = [View(i.offset, i.strides + (0,) * len(depth)) for i in result.indices()]
+    shared, free = indices[: len(batch[0])], iter(indices[len(batch[0]) :])
     summed = sorted(zip(contracted[side], contracted[1 - side], strict=True))
     sizes = tuple(node.inputs[side].shape[axis] for axis, _ in summed)
-    places = []
-    for i, value in enumerate(node.inputs):
-        own = dict(zip(batch[i], shared, strict=True))
-        own |= {
-            a: indices.pop(0)
-            for a in range(len(value.shape))
-            if a not in (*batch[i], *contracted[i])
-        }
-        parts = []
+    places: tuple[list[Place], ...] = [], []
+    for i, tensor in enumerate(node.inputs):
+        axes, own = range(len(tensor.shape)), dict(zip(batch[i], shared, strict=True))
+        own |= {a: next(free) for a in axes if a not in (*batch[i], *contracted[i])}
         for start in range(0, math.prod(sizes), math.prod(depth)):
-            along = View(start, (0,) * len(domain) + views.row_major(depth))
-            axes = (pair[i != side] for pair in summed)
-            own |= zip(axes, views.coordinates(along, wide, sizes), strict=True)
-            ordered = [own[axis] for axis in range(len(value.shape))]
-            parts.append(Place(value, views.flatten(ordered, wide, value.shape)))
-        places.append(parts)
-    return list(zip(places[side], places[1 - side], strict=True))
+            along = View(start, (0,) * len(result.domain.shape) + views.row_major(depth))
+            inner = views.coordinates(along, wide.shape, sizes)
+            own |= zip((pair[i != side] for pair in summed), inner, strict=True)
+            places[i != side].append(indexed(tensor, [own[axis] for axis in axes], wide))
+    return list(zip(*places, strict=True))
 
 
-def depth_of(node: Node) -> int:
-    """How many terms each sum of a product has."""
-    return math.prod(node.inputs[0].shape[a] for a in node.params["dimension_numbers"][0][0])
+def depth_of(product: Node) -> int:
+    """How many terms each sum of a `dot_general` has."""
+    return math.prod(product.inputs[0].shape[a] for a in product.params["dimension_numbers"][0][0])

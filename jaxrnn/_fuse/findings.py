@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from jax.core import ShapedArray
 
@@ -23,6 +23,12 @@ class Cause(enum.Enum):
     WHILE_LOOP = enum.auto()  # "native" accepts it, and the default treats it as an obstacle
     OUTER = enum.auto()  # an obstacle only if none of the loops within it is recurrent
     EXPECTED = enum.auto()  # training, no recurrence, or the user's own choice: nobody is told
+
+
+def listed(obstacles: Iterable[str]) -> str:
+    """One reason that gives each obstacle once, numbered if there are several."""
+    first, *others = dict.fromkeys(obstacles)
+    return ". ".join(f"({i}) {o}" for i, o in enumerate([first, *others], 1)) if others else first
 
 
 @dataclasses.dataclass(frozen=True)

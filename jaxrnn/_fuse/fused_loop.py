@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
 
 import jax
 from jax import Array
@@ -14,20 +13,18 @@ from jaxrnn._cost.estimate import estimate
 from jaxrnn._cost.rates import Machine
 from jaxrnn._dense.chunks import Chunks
 from jaxrnn._fuse.split import Split
+from jaxrnn._fuse.stages import carry_types, run_stages
 
 
 class FusedLoop:
     """Runs a `Split` in the place of its scan. Each length of chunk is traced once."""
 
-    def __init__(
-        self, split: Split, used: Sequence[bool], bind: Bind, chunk_size: int | None
-    ) -> None:
-        self.split, self.used, self.bind, self.chunk_size = split, used, bind, chunk_size
+    def __init__(self, split: Split, bind: Bind, chunk_size: int | None) -> None:
+        self.split, self.used, self.bind, self.chunk_size = split, split.used, bind, chunk_size
         self.loop = loop = split.loop
         self.operands = [v.aval for v in loop.eqn.invars]
-        self.results = [v.aval for v in itertools.compress(loop.eqn.outvars, used)]
+        self.results = [v.aval for v in itertools.compress(loop.eqn.outvars, self.used)]
         self._chunks: dict[int, ClosedJaxpr] = {}
-        self._chunk(loop.length)  # which meets any obstacle that is left
 
     def _apart(self, operands: Arrays) -> tuple[Arrays, Arrays, Arrays]:
         """The constants, the carries and the sequences."""
@@ -35,16 +32,16 @@ class FusedLoop:
         return operands[:first], operands[first:end], operands[end:]
 
     def _chunk(self, steps: int) -> ClosedJaxpr:
-        """So many steps, with the carries in `Split.carry_types`."""
+        """So many steps, with the carries in `carry_types`."""
         if steps not in self._chunks:
             consts, _, xs = self._apart(self.operands)
 
             def chunk(consts: Arrays, carries: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
-                run = functools.partial(self.split, self.bind, consts, length=steps)
+                run = functools.partial(run_stages, self.split, self.bind, steps, consts)
                 return (hijax.checkpoint(run) if self.loop.graph.recomputes else run)(carries, xs)
 
             xs = [aval.update(shape=(steps, *aval.shape[1:])) for aval in xs]
-            self._chunks[steps] = jax.make_jaxpr(chunk)(consts, self.split.carry_types, xs)
+            self._chunks[steps] = jax.make_jaxpr(chunk)(consts, carry_types(self.split), xs)
         return self._chunks[steps]
 
     def _run(
@@ -68,9 +65,9 @@ class FusedLoop:
         """
         loop, (consts, carries, xs) = self.loop, self._apart(operands)
         size = longest if recomputed else self.chunk_size
-        launches = len(self.split.launches)
+        launches = sum(bool(stage.reading) for stage in self.split.stages)
         chunks = Chunks(loop.length, 0, loop.reverse, size, self.step_bytes, longest, launches)
-        carries = list(map(jaxprs.conform, carries, self.split.carry_types))
+        carries = list(map(jaxprs.conform, carries, carry_types(self.split)))
         finals, ys = chunks.run(self._run, consts, carries, xs)
         results = [*itertools.compress(finals, self.used), *ys]
         return list(map(jaxprs.conform, results, self.results))

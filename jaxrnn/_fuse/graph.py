@@ -1,38 +1,48 @@
-"""A jaxpr as a flat graph: calls are opened, and equal equations are one node."""
+"""The flat graph: a jaxpr with its calls opened, and with equal equations merged.
+
+A `Node` is an equation, and a `Tensor` is a whole array that one makes. Neither ever changes.
+Unlike a jaxpr's variable, a tensor knows the node that made it and the carries that it depends on,
+so a rewrite can look back from any point. `loop.Loop` prints a graph.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.typing import ArrayLike
 
 from jaxrnn._core import hijax, jaxprs
-from jaxrnn._core.jaxprs import is_defined_by_jax
+from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.rounding import ROUNDABLE, narrows, rounded
 
-_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"})
-_KEEP_A_NUMBER = frozenset(
-    {"broadcast_in_dim", "convert_element_type", "copy", "pvary", "reshape", "slice", "squeeze"}
-    | {"stop_gradient", "tile", "transpose"}
-)
-_ARITHMETIC = {"neg": np.negative, "add": np.add, "sub": np.subtract, "mul": np.multiply}
-_serial = functools.partial(next, itertools.count())
+REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_sum"})
+# These only move or repeat elements. `layouts` follows an element back through each.
+HINTS = frozenset({"name", "optimization_barrier", "reshard", "sharding_constraint", "tag"})
+SAME_ORDER = HINTS | {"copy", "pvary", "reshape", "squeeze"}
+_MOVES = frozenset({"broadcast_in_dim", "slice", "tile", "transpose"})
+LAYOUTS = SAME_ORDER | _MOVES | {"concatenate", "dynamic_slice", "split", "stack", "unstack"}
+_KEEP_A_NUMBER = (SAME_ORDER - HINTS) | _MOVES | {"convert_element_type", "stop_gradient"}
+_serial = itertools.count().__next__
 
 
-@dataclasses.dataclass(eq=False)
-class Value:
-    aval: Any
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tensor:
+    """An array of one step. It is equal only to itself."""
+
+    aval: ShapedArray
     node: "Node | None" = dataclasses.field(default=None, repr=False)
     carries: int = 0  # a bit for each carry that reaches it within one step
     varying: bool = False  # from step to step
     constant: Any = None  # the array, if the jaxpr holds it
-    number: Any = None  # what every element is, if that is known while tracing
+    number: Any = None  # the NumPy scalar that every element is, if that is known while tracing
     serial: int = dataclasses.field(default_factory=_serial)
 
     @property
@@ -40,21 +50,31 @@ class Value:
         return tuple(self.aval.shape)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.aval.dtype
 
     @property
     def maker(self) -> str | None:
+        """The name of the primitive that makes it."""
         return self.node.name if self.node else None
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Node:
+    """An equation, applied to tensors."""
+
     eqn: JaxprEqn
-    inputs: Sequence[Value]
-    calls: tuple[JaxprEqn, ...]  # that were opened or rewritten into it, innermost first
-    outputs: Sequence[Value] = ()
+    inputs: Sequence[Tensor]
+    calls: tuple[JaxprEqn, ...] = ()  # that were opened or rewritten into it, innermost first
+    at_each_step: bool = False  # its outputs count as varying, even if no input does
     serial: int = dataclasses.field(default_factory=_serial)  # a node comes after its inputs
+
+    @functools.cached_property
+    def outputs(self) -> Sequence[Tensor]:
+        carries = functools.reduce(int.__or__, (v.carries for v in self.inputs), 0)
+        varying = self.at_each_step or any(v.varying for v in self.inputs)
+        avals = jaxprs.types_of(self.eqn.outvars)
+        return [Tensor(a, self, carries, varying, number=self._folded(a)) for a in avals]
 
     @property
     def name(self) -> str:
@@ -66,40 +86,59 @@ class Node:
 
     @property
     def where(self) -> str:
-        """For the end of a reason."""
+        """The user's line, for a reason: " (at model.py:12)", or nothing."""
         line = next(filter(None, map(jaxprs.source, (self.eqn, *self.calls))), None)
         return f" (at {line})" if line else ""
 
     @property
     def operation(self) -> str:
-        """For a reason: its name, the function of JAX that the user called, and the line."""
+        """What the user wrote, for a reason: "`concatenate` in `roll_static` (at model.py:12)"."""
         bodies = (body for call in self.calls[::-1] for body in jaxprs_in_params(call.params))
-        names = (body.debug_info.func_name for body in bodies if is_defined_by_jax(body))
+        names = (body.debug_info.func_name for body in bodies if jaxprs.is_defined_by_jax(body))
         rewritten = (call for call in self.calls if not any(jaxprs_in_params(call.params)))
         name = next(rewritten, self.eqn).primitive.name
         called = next(names, name).strip("_")
         within = "" if called == name else f" in `{called}`"
         return f"`{name}`{within}{self.where}"
 
+    def _folded(self, result: ShapedArray) -> Any:
+        """Its result's `number`. NumPy rounds and wraps that in its type, as XLA does."""
+        numbers, op = [v.number for v in self.inputs], of_primitive(self.name)
+        if not numbers or len(self.eqn.outvars) > 1 or any(n is None for n in numbers):
+            return None
+        first = numbers[0]
+        if self.name == "select_n" and first.dtype == bool:  # as JAX wraps a negative index
+            return numbers[1 + int(first)]
+        if self.name == "lt" and jnp.issubdtype(first.dtype, jnp.integer):
+            return first < numbers[1]
+        with np.errstate(all="ignore"):
+            if op and op.fold and op.on_integers and first.dtype == result.dtype:
+                return op.fold(*numbers).astype(result.dtype)
+            keeps = self.name in _KEEP_A_NUMBER
+            # NumPy and XLA disagree on a float that no integer holds.
+            agree = jaxprs.is_float(result) or not jaxprs.is_float(first)
+            real = not jnp.issubdtype(first.dtype, jnp.complexfloating)
+            return first.astype(result.dtype) if keeps and agree and real else None
 
-def constant(array: Any, aval: Any) -> Value:
+
+def constant(array: ArrayLike, aval: ShapedArray) -> Tensor:
     numeric = jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool
     known = numeric and aval.size == 1 and not isinstance(array, jax.core.Tracer)
     number = np.asarray(array).astype(aval.dtype).reshape(())[()] if known else None
-    return Value(aval, constant=array, number=number)
+    return Tensor(aval, constant=array, number=number)
 
 
-def is_narrowed(value: Value) -> bool:
+def is_narrowed(tensor: Tensor) -> bool:
     """Whether a cast from a wider float type made it."""
-    node = value.node
+    node = tensor.node
     is_cast = node and node.name == "convert_element_type"
-    return bool(node and is_cast and narrows(node.inputs[0].dtype, value.dtype))
+    return bool(node and is_cast and narrows(node.inputs[0].dtype, tensor.dtype))
 
 
-def wide_source(value: Value) -> Value | None:
-    """The same numbers in a wider type, if this is a cast that a `SimpleGraph` has delayed."""
-    if value.node and is_narrowed(value) and not value.varying and value.number is None:
-        return value.node.inputs[0] if value.dtype.itemsize > 1 else None
+def wide_source(tensor: Tensor) -> Tensor | None:
+    """The same numbers in a wider type, if this is a cast that was delayed: see `casts`."""
+    if tensor.node and is_narrowed(tensor) and not tensor.varying and tensor.number is None:
+        return tensor.node.inputs[0] if tensor.dtype.itemsize > 1 else None
     return None
 
 
@@ -107,85 +146,66 @@ def rounds_its_gradient(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "reduce_precision" or eqn.params.get("gradient_too", False)
 
 
-def ancestors(values: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
-    """The nodes that make the values from the `known` ones, in an order in which they can run."""
+def ancestors(tensors: Iterable[Tensor], known: Container[Tensor] = ()) -> list[Node]:
+    """The nodes that make the tensors from the `known` ones, in an order in which they can run."""
     nodes: set[Node] = set()
-    pending = list(values)
+    pending = list(tensors)
     while pending:
-        value = pending.pop()
-        if value.node and value.node not in nodes and value not in known:
-            nodes.add(value.node)
-            pending += value.node.inputs
+        tensor = pending.pop()
+        if tensor.node and tensor.node not in nodes and tensor not in known:
+            nodes.add(tensor.node)
+            pending += tensor.node.inputs
     return sorted(nodes, key=lambda node: node.serial)
 
 
-def _fold(node: Node, dtype: Any) -> Any:
-    """The node's one number, if it has one. NumPy rounds and wraps it in its type, as XLA does."""
-    numbers = [value.number for value in node.inputs]
-    if not numbers or any(number is None for number in numbers):
-        return None
-    if node.name == "select_n" and numbers[0].dtype == bool:  # as JAX wraps a negative index
-        return numbers[1 + int(numbers[0])]
-    if node.name == "lt" and jnp.issubdtype(numbers[0].dtype, jnp.integer):
-        return numbers[0] < numbers[1]
-    with np.errstate(all="ignore"):
-        if node.name in _ARITHMETIC and numbers[0].dtype == dtype:
-            return _ARITHMETIC[node.name](*numbers).astype(dtype)
-        # NumPy and XLA disagree on a float that no integer holds.
-        same = jaxprs.is_float(node.outputs[0].aval) or not jaxprs.is_float(numbers[0])
-        real = not jnp.issubdtype(numbers[0].dtype, jnp.complexfloating)
-        return numbers[0].astype(dtype) if node.name in _KEEP_A_NUMBER and same and real else None
-
-
 def is_plain_call(eqn: JaxprEqn) -> bool:
+    """Whether it only runs the jaxpr that it holds, and places nothing on a device."""
     placed = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
-    return eqn.primitive.name in _CALLS and not any(
-        isinstance(sharding, jax.sharding.Sharding) for sharding in placed
-    )
+    places = any(isinstance(sharding, jax.sharding.Sharding) for sharding in placed)
+    return eqn.primitive.name in jaxprs.CALLS and not places
 
 
 def _has_an_ordinary_rule(eqn: JaxprEqn) -> bool:
     """Whether it is JAX's own softmax or logsumexp, whose custom rules are their true derivatives.
 
-    A custom function must be pointwise to stay whole in a cell, and these hold reductions.
+    A custom function must be elementwise to stay whole in a cell, and these hold reductions.
     """
-    return eqn.primitive.name == "custom_jvp_call" and is_defined_by_jax(
-        eqn.params["call_jaxpr"], "_softmax", "_logsumexp_impl"
-    )
+    body = eqn.primitive.name == "custom_jvp_call" and eqn.params["call_jaxpr"]
+    return bool(body) and jaxprs.is_defined_by_jax(body, "_softmax", "_logsumexp_impl")
 
 
 class Graph:
-    """Builds nodes. Those that a result needs are found from it, by `ancestors`."""
+    """Makes nodes, and equal ones only once. `ancestors` finds those that a result needs."""
 
     def __init__(self) -> None:
-        self.size = 0
         self.recomputes = False  # some of it was under `jax.checkpoint`
         self._calls: tuple[JaxprEqn, ...] = ()
-        self._known: dict[Any, Any] = {}
+        self._known: dict[Hashable, Sequence[Tensor]] = {}
 
-    def inline(self, closed: Any, inputs: Sequence[Value]) -> list[Value]:
+    def inline(self, closed: ClosedJaxpr, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Adds a jaxpr's equations, and returns its results."""
         jaxpr, consts = jaxprs.opened(closed)
-        values = {v: constant(c, v.aval) for v, c in zip(jaxpr.constvars, consts, strict=True)}
-        values.update(zip(jaxpr.invars, inputs, strict=True))
+        known = {v: constant(c, v.aval) for v, c in zip(jaxpr.constvars, consts, strict=True)}
+        known.update(zip(jaxpr.invars, inputs, strict=True))
 
-        def read(atoms: Sequence[Any]) -> list[Value]:
-            return [self._literal(a) if isinstance(a, Literal) else values[a] for a in atoms]
+        def read(atoms: Sequence[Var | Literal]) -> list[Tensor]:
+            return [self._literal(a) if isinstance(a, Literal) else known[a] for a in atoms]
 
         for eqn in hijax.equations(jaxpr):
-            values.update(zip(eqn.outvars, self.add(eqn, read(eqn.invars)), strict=True))
+            known.update(zip(eqn.outvars, self.add(eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
-    def call(self, function: Callable[..., Any], *inputs: Value) -> list[Value]:
+    def call(self, function: Callable[..., object], *inputs: Tensor) -> list[Tensor]:
+        """Adds what a JAX function does to the inputs, and returns its results."""
         return self.inline(jax.make_jaxpr(function)(*(v.aval for v in inputs)), inputs)
 
-    def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+    def add(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Adds one equation, and returns its results."""
         if is_plain_call(eqn) or (any(v.carries for v in inputs) and _has_an_ordinary_rule(eqn)):
             self.recomputes |= "prevent_cse" in eqn.params
             with self._inside(eqn):
                 return self.inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
-        if round_trip := self._round_trip(eqn, inputs):
-            return round_trip
-        return self._node(eqn, inputs)
+        return self._round_trip(eqn, inputs) or self._node(eqn, inputs)
 
     @contextlib.contextmanager
     def _inside(self, eqn: JaxprEqn) -> Iterator[None]:
@@ -194,43 +214,31 @@ class Graph:
         yield
         self._calls = self._calls[1:]
 
-    def _round_trip(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value] | None:
+    def _round_trip(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
         """`x.astype(narrow).astype(wide)` as one operation, which rounds x and its cotangent."""
-        if eqn.primitive.name != "convert_element_type" or not is_narrowed(value := inputs[0]):
+        if eqn.primitive.name != "convert_element_type" or not is_narrowed(narrow := inputs[0]):
             return None
         wide = eqn.params["new_dtype"]
-        widens = narrows(wide, value.dtype) and not narrows(value.dtype, wide)
-        if not (value.node and widens and value.dtype in ROUNDABLE and value.number is None):
+        widens = narrows(wide, narrow.dtype) and not narrows(narrow.dtype, wide)
+        if not (narrow.node and widens and narrow.dtype in ROUNDABLE and narrow.number is None):
             return None
-        rounding = functools.partial(rounded, dtype=value.dtype, gradient_too=True)
-        with jaxprs.context_of(value.node.eqn):
-            return self.add(eqn, self.call(rounding, value.node.inputs[0]))
+        rounding = functools.partial(rounded, dtype=narrow.dtype, gradient_too=True)
+        with jaxprs.context_of(narrow.node.eqn):
+            return self.add(eqn, self.call(rounding, narrow.node.inputs[0]))
 
-    def _node(self, eqn: JaxprEqn, inputs: Sequence[Value], distinct: bool = False) -> list[Value]:
-        key = object() if distinct else self._key(eqn, inputs)
-        if key not in self._known:
-            self.size += 1
-            node = Node(eqn, inputs, self._calls)
-            carries = functools.reduce(int.__or__, (v.carries for v in inputs), 0)
-            varying = any(v.varying for v in inputs)
-            node.outputs = [Value(v.aval, node, carries, varying) for v in eqn.outvars]
-            if len(node.outputs) == 1 and hasattr(node.outputs[0].aval, "dtype"):
-                node.outputs[0].number = _fold(node, node.outputs[0].dtype)
-            self._known[key] = node.outputs
-        return list(self._known[key])
-
-    def _literal(self, literal: Any) -> Value:
-        value = constant(literal.val, literal.aval)
-        if value.number is None:
-            return value
-        key = (literal.aval, value.number.tobytes())
-        return self._known.setdefault(key, value)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def _key(eqn: JaxprEqn, inputs: Sequence[Value]) -> Any:
+    def _node(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         # Merging two equations sums their cotangents first, which only a linear rule allows. So
         # each call of a custom function and each rounding stays apart, and two draws may differ.
         distinct = eqn.effects or eqn.primitive.name == "rng_uniform" or rounds_its_gradient(eqn)
         if distinct or any(True for _ in jaxprs_in_params(eqn.params)):
-            return object()
-        return (eqn.primitive, tuple(inputs), tuple(eqn.params.items()))
+            return Node(eqn, inputs, self._calls).outputs
+        key = (eqn.primitive, tuple(inputs), tuple(eqn.params.items()))
+        if key not in self._known:
+            self._known[key] = Node(eqn, inputs, self._calls).outputs
+        return self._known[key]
+
+    def _literal(self, literal: Literal) -> Tensor:
+        tensor = constant(literal.val, *jaxprs.types_of([literal]))
+        if tensor.number is None:
+            return tensor
+        return self._known.setdefault((literal.aval, tensor.number.tobytes()), [tensor])[0]

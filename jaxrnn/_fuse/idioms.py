@@ -1,56 +1,43 @@
-"""Operations that do not look pointwise, like a product or like a sum, rewritten to do so."""
+"""Operations that do not look elementwise, like a product or like a sum, rewritten to do so.
+
+Each function here takes an equation and its inputs. It gives another way to write that equation, or
+None if it does not apply.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._core import jaxprs
 from jaxrnn._dense.cell import accumulator
 from jaxrnn._dense.products import asks_for_float64
-from jaxrnn._fuse import layouts
-from jaxrnn._fuse.custom import CUSTOM
-from jaxrnn._fuse.graph import Node, Value
-from jaxrnn._fuse.terms import ELEMENTWISE, REDUCTIONS
+from jaxrnn._fuse.graph import LAYOUTS, Node, Tensor
+from jaxrnn._fuse.layouts import is_pointwise
 from jaxrnn._step.rounding import narrows
 
-Idiom = tuple[Callable[..., Any], Sequence[Value]]  # a function, and its arguments
+Idiom = tuple[Callable[..., object], Sequence[Tensor]]  # a function, and its arguments
 
-POINTWISE = ELEMENTWISE | CUSTOM | layouts.NAMES | {"cond", "jit"}
 _MOST_SUB_STEPS = 16
 _MOST_CASES = 16  # of `jnp.select` and `jnp.piecewise`
-# Pairwise maxima share a tie's gradient as `reduce_max` does only if there are two.
+# For each reduction, its pairwise operation and the longest axis to write out. Pairwise maxima
+# share a tie's gradient as `reduce_max` does only if there are two.
 _FEW = {"reduce_sum": (lax.add, 4), "reduce_max": (lax.max, 2), "reduce_min": (lax.min, 2)}
 _FEW |= {"reduce_or": (lax.bitwise_or, _MOST_CASES), "reduce_and": (lax.bitwise_and, _MOST_CASES)}
 
 
-def idiom(eqn: JaxprEqn, inputs: Sequence[Value], unrolls: bool) -> Idiom | None:
-    """Another way to write an equation that a carry reaches, if there is one."""
-    name = eqn.primitive.name
-    if found := _without_overflow(name, inputs):
-        return found
-    if name == "reduce_sum" and (found := _product(eqn, inputs[0])):
-        return found
-    if name == "dot_general":
-        return _inner_product(eqn, inputs)
-    if (name in _FEW and (unrolls or name not in REDUCTIONS)) or name in ("argmax", "cumsum"):
-        return _over_a_few(eqn, inputs[0])
-    if name in ("scatter", "scatter-add") and not (inputs[1].varying or inputs[2].carries):
-        return functools.partial(_write, eqn), inputs
-    if name == "scan" and eqn.params["length"] in range(1, _MOST_SUB_STEPS + 1):
-        body = itertools.islice(jaxprs.nested(eqn), 1, None)
-        if all(inner.primitive.name in POINTWISE for inner in body):
-            return functools.partial(_sub_steps, eqn), inputs
-    return None
+def holds_only(eqn: JaxprEqn, *others: str) -> bool:
+    """Whether all within the equation is pointwise, moves elements, or is one of the `others`."""
+    names = (inner.primitive.name for inner in itertools.islice(jaxprs.nested(eqn), 1, None))
+    return all(is_pointwise(name) or name in (*LAYOUTS, "cond", "jit", *others) for name in names)
 
 
-def boolean_factor(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
+def boolean_factor(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     """`mask * x` as `where(mask, x, 0)`. XLA compiles it so, and programs mask NaN that way."""
     if eqn.primitive.name != "mul" or not all(jaxprs.is_float(v.aval) for v in inputs):
         return None
@@ -64,23 +51,22 @@ def boolean_factor(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
     return None
 
 
-def _is_boolean(value: Value) -> bool:
+def _is_boolean(value: Tensor) -> bool:
     """Whether it was converted from booleans, and then at most moved."""
     while (node := value.node) and len(node.inputs) == 1 and value.dtype != bool:
-        if node.name not in layouts.NAMES and node.name != "convert_element_type":
+        if node.name not in LAYOUTS and node.name != "convert_element_type":
             break
         value = node.inputs[0]
     return bool(value.dtype == bool)
 
 
-def _without_overflow(name: str, inputs: Sequence[Value]) -> Idiom | None:
-    """Pairs that XLA cancels, so that they are finite as written even where a part overflows."""
-    if not inputs or not all(jaxprs.is_float(value.aval) for value in inputs):
+def _without_overflow(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
+    """`log(exp(x))` as x, and the like. XLA cancels these, so they are finite as written."""
+    name = eqn.primitive.name
+    if not all(jaxprs.is_float(value.aval) for value in inputs):
         return None
     makers = tuple(value.maker for value in inputs)
-    inner = [
-        value.node.inputs[0] if value.node and value.node.inputs else value for value in inputs
-    ]
+    inner = [v.node.inputs[0] if v.node and v.node.inputs else v for v in inputs]
     if (name, *makers) == ("log", "exp"):
         return (lambda x: x), inner
     if (name, *makers) == ("mul", "exp", "exp") and inputs[0].shape == inputs[1].shape:
@@ -99,9 +85,10 @@ def _is_a_square(node: Node) -> bool:
     return is_power or (node.name == "mul" and node.inputs[0] is node.inputs[1])
 
 
-def _product(eqn: JaxprEqn, summed: Value) -> Idiom | None:
+def _product(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     """`(h[:, :, None] * R).sum(1)` as a product. It has the same terms, in full precision."""
-    if summed.node is None or summed.maker != "mul" or not jaxprs.is_float(summed.aval):
+    summed = inputs[0]
+    if (eqn.primitive.name, summed.maker) != ("reduce_sum", "mul") or summed.node is None:
         return None
     factors = sorted(summed.node.inputs, key=lambda value: not value.varying)
     h, r = ([axis for axis, size in enumerate(v.shape) if size != 1] for v in factors)
@@ -109,33 +96,36 @@ def _product(eqn: JaxprEqn, summed: Value) -> Idiom | None:
     if factors[1].varying or set(r) <= set(h) or not axes <= set(h) & set(r):
         return None
 
-    def product(a: Any, b: Any) -> Any:
+    def product(a: Array, b: Array) -> Array:
         kept = [axis for axis in range(rank) if axis in h + r and axis not in axes]
         operands = (a.squeeze(), h, b.squeeze(), r, kept)
         result = jnp.einsum(*operands, precision=lax.Precision.HIGHEST)
         return result.reshape([n for axis, n in enumerate(summed.shape) if axis not in axes])
 
-    return (product, factors) if all(v.dtype == summed.dtype for v in factors) else None
+    plain = jaxprs.is_float(summed.aval) and all(v.dtype == summed.dtype for v in factors)
+    return (product, factors) if plain else None
 
 
-def _inner_product(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
+def _inner_product(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     """`h @ v` for a vector v, or a row's product with itself: a sum over units costs far less.
 
     Like the product, it multiplies and sums in float32 at least.
     """
+    if eqn.primitive.name != "dot_general":
+        return None
     summed, batch = eqn.params["dimension_numbers"]
     free = [
         [a for a in range(len(value.shape)) if a not in (*summed[i], *batch[i])]
         for i, value in enumerate(inputs)
     ]
     thin = [all(value.shape[a] == 1 for a in free[i]) for i, value in enumerate(inputs)]
-    result: Any = eqn.outvars[0].aval
-    depth = math.prod(inputs[0].shape[a] for a in summed[0])
+    (result,) = jaxprs.types_of(eqn.outvars)
+    depth, wide = math.prod(inputs[0].shape[a] for a in summed[0]), accumulator(result.dtype)
     if not any(thin[i] and inputs[1 - i].carries for i in (0, 1)) or depth <= _FEW["reduce_sum"][1]:
         return None
 
-    def inner(*arrays: Any) -> Any:
-        wide, sides = accumulator(result.dtype), []
+    def inner(*arrays: Array) -> Array:
+        sides = []
         for i, array in enumerate(arrays):
             array = lax.transpose(array.astype(wide), (*batch[i], *free[i], *summed[i]))
             kept = len(batch[i]) + len(free[i])
@@ -144,25 +134,25 @@ def _inner_product(eqn: JaxprEqn, inputs: Sequence[Value]) -> Idiom | None:
             sides.append(lax.expand_dims(array.reshape(*array.shape[:kept], depth), other))
         return (sides[0] * sides[1]).sum(-1).astype(result.dtype)
 
-    fits = all(
-        jaxprs.is_float(v.aval) and not narrows(v.dtype, accumulator(result.dtype)) for v in inputs
-    )
+    fits = all(jaxprs.is_float(v) and not narrows(v.dtype, wide) for v in inputs)
     plain = jaxprs.is_float(result) and not asks_for_float64(eqn.params["precision"])
     return (inner, inputs) if plain and fits else None
 
 
-def _over_a_few(eqn: JaxprEqn, operand: Value) -> Idiom | None:
+def over_a_few(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     """A reduction over a short axis, such as one of gates or of cases, one element at a time.
 
     `argmax` and `cumsum` are unrolled only for integers and booleans, which are exact.
     """
-    name, params = eqn.primitive.name, eqn.params
+    name, params, operand = eqn.primitive.name, eqn.params, inputs[0]
+    if name not in (*_FEW, "argmax", "cumsum"):
+        return None
     axis, *more = params["axes"] or [None] if "axes" in params else [params["axis"]]
     combine, most = _FEW.get(name, (lax.add, 0 if jaxprs.is_inexact(operand.aval) else _MOST_CASES))
     if more or axis is None or not 0 < operand.shape[axis] <= most or params.get("reverse"):
         return None
 
-    def unrolled(array: Any) -> Any:
+    def unrolled(array: Array) -> Array:
         parts = [lax.index_in_dim(array, i, axis, False) for i in range(operand.shape[axis])]
         if name == "cumsum":
             return jnp.stack(list(itertools.accumulate(parts, combine)), axis)
@@ -176,27 +166,45 @@ def _over_a_few(eqn: JaxprEqn, operand: Value) -> Idiom | None:
     return unrolled, [operand]
 
 
-def _write(eqn: JaxprEqn, array: Any, indices: Any, updates: Any) -> Any:
+def _write(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     """`h.at[...].set(x)` and `.add(x)`: only a select or a sum stays in the loop.
 
     The indices are fixed, so the scatter itself, with its duplicates and dropped indices, can write
     into zeros before the loop.
     """
-    (written,) = jaxprs.bind(eqn, [jnp.zeros_like(array), indices, updates])
-    if eqn.primitive.name == "scatter-add":
-        return array + written
-    (marks,) = jaxprs.bind(eqn, [jnp.zeros_like(array), indices, jnp.ones_like(updates)])
-    return lax.select(marks != 0, written, array)
+    name = eqn.primitive.name
+    if name not in ("scatter", "scatter-add") or inputs[1].varying or inputs[2].carries:
+        return None
+
+    def write(array: Array, indices: Array, updates: Array) -> Array:
+        (written,) = jaxprs.bind(eqn, [jnp.zeros_like(array), indices, updates])
+        if name == "scatter-add":
+            return jnp.add(array, written)
+        (marks,) = jaxprs.bind(eqn, [jnp.zeros_like(array), indices, jnp.ones_like(updates)])
+        return lax.select(marks != 0, written, array)
+
+    return write, inputs
 
 
-def _sub_steps(eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    """A short, pointwise scan, as in `polyval` or an integrator."""
-    first, count = jaxprs.scan_counts(eqn)
-    consts, carries, xs = operands[:first], operands[first:][:count], operands[first + count :]
-    step, order, ys = jaxpr_as_fun(eqn.params["jaxpr"]), -1 if eqn.params["reverse"] else 1, []
-    for t in range(eqn.params["length"])[::order]:
-        results = step(*consts, *carries, *(lax.index_in_dim(x, t, 0, False) for x in xs))
-        # Unrolled outside a kernel, a clock's (t + dt) + dt would become XLA's t + 2·dt.
-        carries = tuple(map(lax.optimization_barrier, results[:count]))
-        ys.append(results[count:])
-    return [*carries, *map(jnp.stack, zip(*ys[::order], strict=True))]
+def _sub_steps(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
+    """A short, pointwise scan, as in `polyval` or an integrator, with its steps written out."""
+    length = eqn.params["length"] if eqn.primitive.name == "scan" else 0
+    if not (length in range(1, _MOST_SUB_STEPS + 1) and holds_only(eqn)):
+        return None
+
+    def unrolled(*operands: Array) -> list[Array]:
+        first, count = jaxprs.scan_counts(eqn)
+        consts, carries, xs = operands[:first], operands[first:][:count], operands[first + count :]
+        step, order, ys = jaxpr_as_fun(eqn.params["jaxpr"]), -1 if eqn.params["reverse"] else 1, []
+        for t in range(length)[::order]:
+            results = step(*consts, *carries, *(lax.index_in_dim(x, t, 0, False) for x in xs))
+            # Unrolled outside a kernel, a clock's (t + dt) + dt would become XLA's t + 2·dt.
+            carries = tuple(map(lax.optimization_barrier, results[:count]))
+            ys.append(results[count:])
+        return [*carries, *map(jnp.stack, zip(*ys[::order], strict=True))]
+
+    return unrolled, inputs
+
+
+# For an equation that a carry reaches. The first that applies is taken.
+IDIOMS = (_without_overflow, _product, _inner_product, over_a_few, _write, _sub_steps)

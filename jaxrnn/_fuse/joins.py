@@ -16,10 +16,11 @@ from jax.extend.core import JaxprEqn
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Obstacle
-from jaxrnn._fuse.custom import CUSTOM, Function, has_linear_gradient
-from jaxrnn._fuse.graph import Graph, Node, Value, rounds_its_gradient
-from jaxrnn._fuse.terms import ELEMENTWISE
-from jaxrnn._fuse.views import whole
+from jaxrnn._fuse.custom import as_elementwise, has_linear_gradient
+from jaxrnn._fuse.domain import Place
+from jaxrnn._fuse.graph import Graph, Node, Tensor, rounds_its_gradient
+from jaxrnn._step.functions import CUSTOM
+from jaxrnn._step.operations import of_primitive
 
 _MOST_STEPS_TO_A_JOIN = 12  # between a concatenation and the product of it
 
@@ -32,7 +33,7 @@ class Joins:
         self._cuts = functools.cache(self._find_cuts)
         self._slice = functools.cache(self._make_slice)
 
-    def split_product(self, eqn: JaxprEqn, inputs: Sequence[Value], side: int) -> Value | None:
+    def split_product(self, eqn: JaxprEqn, inputs: Sequence[Tensor], side: int) -> Tensor | None:
         """The product as a sum, if its input number `side` comes from a concatenation."""
         contracted, _ = eqn.params["dimension_numbers"]
         if len(contracted[side]) != 1:
@@ -51,11 +52,11 @@ class Joins:
             total = part if total is None else self._graph.call(lax.add, total, part)[0]
         return total
 
-    def _again(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Value:
+    def _again(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Tensor:
         """The equation's operation, on operands of other shapes."""
         return self._graph.call(lambda *operands: jaxprs.bind(eqn, operands), *inputs)[0]
 
-    def _make_slice(self, value: Value, axis: int, start: int, stop: int, reach: int) -> Value:
+    def _make_slice(self, value: Tensor, axis: int, start: int, stop: int, reach: int) -> Tensor:
         """Part of a value, made from the same part of what made it, as far back as a join."""
         node = value.node
         if (start, stop) == (0, value.shape[axis]):
@@ -82,7 +83,7 @@ class Joins:
             return self._graph.call(function, parts[node.inputs.index(spanning[0])])[0]
         return self._again(node.eqn, parts)
 
-    def _find_cuts(self, value: Value, axis: int, reach: int) -> frozenset[int]:
+    def _find_cuts(self, value: Tensor, axis: int, reach: int) -> frozenset[int]:
         """Where along an axis the pieces of a concatenation meet, if a carry reaches either."""
         node = value.node
         if node is None or not value.carries or not reach or _rounds_coarsely(node):
@@ -104,17 +105,15 @@ class Joins:
 def _unary(node: Node) -> Callable[[Array], list[Array]] | None:
     """A custom function of one array, for any shape; None unless it is elementwise and linear."""
     result, *more = node.outputs
-    arrays = [i for i, value in enumerate(node.inputs) if value.number is None]
-    if more or len(arrays) != 1 or result.dtype not in (jnp.float32, jnp.float64):
+    i, *others = [i for i, value in enumerate(node.inputs) if value.number is None]
+    if more or others or result.dtype not in (jnp.float32, jnp.float64):
         return None
     try:
-        function = Function(node)
-        elementwise = function.rules and function.views[arrays[0]] == whole(function.domain)
+        function, seen = as_elementwise(node, result.dtype, reads_rules=True)
     except Obstacle:
         return None
-    if not elementwise or node.inputs[arrays[0]].dtype != result.dtype:
-        return None
-    if not has_linear_gradient(node):
+    is_alike = (seen[i], node.inputs[i].dtype) == (Place.whole(result).view, result.dtype)
+    if not (is_alike and has_linear_gradient(node)):
         return None
     return lambda x: function([x] * len(node.inputs), x)  # it has its numbers within it
 
@@ -126,12 +125,12 @@ def _rounds_coarsely(node: Node) -> bool:
     return rounds_its_gradient(node.eqn) and node.params["dtype"].itemsize == 1
 
 
-def _spanning(value: Value, axis: int) -> tuple[int, list[Value]]:
+def _spanning(value: Tensor, axis: int) -> tuple[int, list[Tensor]]:
     """The inputs of the value's node that line up with it along an axis, and their axis."""
     node = value.node
     if node and node.name == "transpose":
         return node.params["permutation"][axis], list(node.inputs)
-    if node and (node.name in ELEMENTWISE or node.name in ("copy", "name", "pvary")):
+    if node and (of_primitive(node.name) or node.name in ("name", "pvary")):
         return axis, [v for v in node.inputs if v.shape and v.shape[axis] == value.shape[axis]]
     if node and node.name in CUSTOM:
         return axis, [v for v in node.inputs if v.shape == value.shape and v.number is None]

@@ -1,39 +1,30 @@
-"""Runs a recognised cell on the kernels."""
+"""Runs a finished step on the time loops of `_dense`."""
 
 import functools
-from collections.abc import Container, Iterable, Sequence
-from typing import Any
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxrnn._core import jaxprs
-from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
+from jaxrnn._core.jaxprs import Obstacle, Slower
 from jaxrnn._dense.arrays import TF32_CLASS
 from jaxrnn._dense.cell import Cell, Product, accumulator
 from jaxrnn._dense.general import check_cell, run_cell
-from jaxrnn._dense.products import asks_for_float64, contract, resized
-from jaxrnn._fuse import terms
-from jaxrnn._fuse.domain import Domain
+from jaxrnn._dense.products import contract, resized
+from jaxrnn._fuse.domain import Domain, Place
 from jaxrnn._fuse.frame import Frame
-from jaxrnn._fuse.gates import Gate, find_gates, in_turn
-from jaxrnn._fuse.graph import Node, Value
+from jaxrnn._fuse.graph import Node, Tensor
 from jaxrnn._fuse.magnitudes import magnifies_small_sums
 from jaxrnn._fuse.mapped import mapped_with
-from jaxrnn._fuse.recognise import Recognised
-from jaxrnn._fuse.terms import REALS, Term
+from jaxrnn._fuse.recognise import Reading
 from jaxrnn._fuse.timeline import Timeline
-from jaxrnn._fuse.views import View
-from jaxrnn._fuse.widths import confine
-from jaxrnn._step import step
-from jaxrnn._step.rounding import narrows
-from jaxrnn._step.step import UnsupportedStep
-
-_MOST_SAVED_SUMS = 12  # each is a sequence, and the backward pass forms any others again
+from jaxrnn._step.operations import OPERATIONS
+from jaxrnn._step.step import Step, UnsupportedStep, Value, depth_first
 
 
-def _precision(products: Iterable[Node]) -> Any:
+def _precision(products: Iterable[Node]) -> lax.Precision | None:
     """One that is enough for all these nodes."""
     asked = [node.params["precision"] for node in products]
     levels = [p for pair in asked for p in (pair if isinstance(pair, tuple) else [pair]) if p]
@@ -42,228 +33,136 @@ def _precision(products: Iterable[Node]) -> Any:
     return max(known, key=lambda p: p.value, default=None)
 
 
-def _gates_precision(gates: list[Gate]) -> Any:
-    return _precision(g.sequence.data.value.node for g in gates if g.sequence)
-
-
-def _real(cell: Recognised, products: Sequence[Term]) -> Any:
-    """The type of the products: one in which nothing is less precise than it was.
-
-    A kernel saves their results and passes their cotangents in it, so those count as the operands
-    do. 16-bit operands with `preferred_element_type=float32` are rounded, and run in float32.
-    """
-    nodes = [term.data.node for term in products]
-    factors = [value for node in nodes for value in (*node.inputs, *node.outputs)]
-    dtypes = {v.dtype for v in factors or cell.reading.nexts if jaxprs.is_float(v.aval)}
-    dtypes |= {v.dtype for _, (v, _) in cell.seen if v.carries and v.dtype == jnp.float64}
-    if not dtypes or not dtypes <= set(REALS):
-        raise Obstacle("it does not compute in float16, bfloat16, float32 or float64")
-    with jax.numpy_dtype_promotion("standard"):
-        real = jnp.result_type(*dtypes)
-    for node in nodes:
-        if real != jnp.float64 and asks_for_float64(node.params["precision"]):
-            raise Obstacle(f"a product of {real}{node.where} asks to be summed in float64")
-    return real
-
-
-def _arrays_of(leaves: Iterable[Term]) -> set[Value]:
-    """The inputs and the weights among the terms."""
-    places = (
-        t.data.weights if t.op == "product" else t.data
-        for t in leaves
-        if t.op in ("input", "product")
-    )
-    return {place.value for place in places}
+def _without_gradient(step: Step) -> set[Tensor]:
+    """The inputs and the weights that no cotangent of the step's results can reach."""
+    ends = {v for v in step.values if v.op in OPERATIONS and OPERATIONS[v.op].derivative == "zero"}
+    reached = set(depth_first([*step.outputs["states"], *step.outputs["outputs"]], ends))
+    for gate in reversed(step.inputs["products"]):  # the last product first
+        if gate in reached:
+            reached.update(depth_first([step.outputs["operands"][gate.label.product]], ends))
+    tensors = [(v, w.place.tensor) for v in step.inputs["products"] for w in v.label.weights]
+    tensors += [(v, v.label.tensor) for n in ("gates", "inputs") for v in step.inputs[n] if v.label]
+    return {t for _, t in tensors} - {t for port, t in tensors if port in reached}
 
 
 class Launch:
-    def __init__(self, cell: Recognised, cyclic: Container[Value], **options: Any) -> None:
-        self.cell, self.cyclic, self.is_checked = cell, cyclic, False
-        self.hidden = max(domain.hidden for domain in cell.domains)
-        exported = [(t, v) for v, (_, tiles) in cell.exports.items() for t in tiles.values()]
-        self.outputs = list(dict.fromkeys(term for term, _ in exported))
-        roots = [*cell.states.values(), *self.outputs]
-        self.unit = confine(roots, self.hidden)
-        products = [term for term in terms.in_order(roots) if term.op == "product"]
-        self.real = _real(cell, products)
-        self.acc = accumulator(self.real)
-        for product in products:  # which rounds its operand to `real` anyway
-            if product.args[0].op == "rounded" and product.args[0].data == (self.real, False):
-                product.args = product.args[0].args
-        wide = {term for term, value in exported if value.dtype not in (self.real, bool)}
-        self.options = options | {
-            "real": self.real,
-            "output_dtypes": [self.acc if term in wide else self.real for term in self.outputs],
-            "precision": _precision(term.data.node for term in products),
-        }
-        self.stopped = _arrays_of(terms.in_order(roots)) - _arrays_of(terms.with_a_slope(roots))
-        strides = [term.data.weights.view.strides for term in products]
-        lead = cell.reading.first.lead
-        self.group_axes = [a for a in range(lead) if any(s[a] for s in strides)]
+    """A step with all that a call of the kernels needs. The labels of its ports name the arrays.
 
-        products_in_turn = in_turn(find_gates(roots, self._can_be_a_gate))
-        self.gates = {term: gate for some in products_in_turn for term, gate in some.items()}
-        self.products = [list(some.values()) for some in products_in_turn]
-        self.operands = [gates[0].source[0] for gates in self.products]
-        self.roots = [*roots, *self.operands[1:]]
-        bare = {term for term, gate in self.gates.items() if not (gate.sequence and gate.added)}
-        results = [*self.roots, *self.operands[:1]]
-        if self.real == jnp.float32 and magnifies_small_sums(cell.states, results, bare):
-            self.options["precision"] = lax.Precision.HIGHEST
-        ahead = {t for t in terms.in_order(self.operands[:1]) if t.use}
-        self.stored = {g.sequence: k for k, g in enumerate(self.gates.values()) if g.sequence}
-        in_step = [t for t in terms.in_order(self.roots, ahead) if t not in self.stored]
-        if products and self._is_too_wide_to_save(first := self.operands[0]) and first in in_step:
-            self.operands[0] = Term("copy", (first,))
-        self.sums = [term for term in in_step if term.op == "sum"][:_MOST_SAVED_SUMS]
-        needed = dict.fromkeys([*in_step, *terms.in_order(self.operands[:1])])
-        self.inputs = [term for term in needed if term.op == "input"]
+    `options` are `reverse`, `implementation` and `source`, as `run_cell` takes them.
+    """
 
-    def __call__(self, timeline: Timeline, starts: dict[Value, Any]) -> dict[Value, Any]:
-        """Adds the cell's exports to the timeline, and returns the final carries."""
-        frames = {
-            d: Frame(d, self.group_axes, self.real, timeline, self.stopped)
-            for d in self.cell.domains
-        }
+    def __init__(self, reading: Reading, **options: object) -> None:
+        step, real = reading.step, reading.real
+        self.reading, self.step, self.acc = reading, step, accumulator(real)
+        gates = [port.label for port in step.inputs["products"]]
+        weights = [w for gate in gates for w in gate.weights]
+        # For each product, the places of each gate's weights, and of its sequence if it has one.
+        self.weights: list[list[list[Place]]] = [[] for _ in step.outputs["operands"]]
+        self.sequences: list[list[list[Place]]] = [[] for _ in step.outputs["operands"]]
+        for gate, beside in zip(gates, step.inputs["gates"], strict=True):
+            self.weights[gate.product].append([w.place for w in gate.weights])
+            self.sequences[gate.product].append([beside.label] if beside.label else [])
+        self.domains: list[Domain] = [blocks[0][0].domain for blocks in self.weights]
+
+        sizes = step.inputs["states"][0].label.domain.rows
+        axes = range(len(sizes))
+        self.rows = [a for a in axes if not any(w.place.varies_along([a]) for w in weights)]
+        self.groups = [axis for axis in axes if axis not in self.rows]
+        self.copies, self.batch = (math.prod(sizes[a] for a in s) for s in (self.groups, self.rows))
+
+        products = tuple(
+            Product(len(blocks), math.prod(d.depth) % reading.hidden, d.hidden % reading.hidden)
+            for blocks, d in zip(self.weights, self.domains, strict=True)
+        )
+        apart = (k for k, gate in enumerate(gates) if not gate.added and real != self.acc)
+        self.cell = Cell("scan", step, products, frozenset(apart))
+        wide = {k for p, k in reading.exports.items() if p.tensor.dtype not in (real, bool)}
+        dtypes = [self.acc if k in wide else real for k in range(len(step.outputs["outputs"]))]
+        exact = real == jnp.float32 and magnifies_small_sums(step)
+        precision = lax.Precision.HIGHEST if exact else _precision(w.node for w in weights)
+        self.options = options | {"real": real, "output_dtypes": dtypes, "precision": precision}
+
+    def obstacle(self, steps: int) -> Obstacle | None:
+        """Why the kernels cannot run so many steps of it, or by default should not."""
+        real, hidden, typed = self.reading.real, self.reading.hidden, jax.ShapeDtypeStruct
+
+        def of_input(place: Place | None) -> jax.ShapeDtypeStruct:
+            if place is None:
+                return typed((1, 1, hidden), self.acc)
+            by_row, dtype = place.varies_along(self.rows), place.tensor.dtype
+            shape = steps**place.tensor.varying, self.batch**by_row, hidden ** (not place.is_shared)
+            return typed(shape, self.acc if jnp.issubdtype(dtype, jnp.integer) else dtype)
+
+        products = self.cell.products
         arrays = (
-            [self._recurrent(frames, gates) for gates in self.products],
-            [self._sequences(frames, gates) for gates in self.products],
-            [self._state(frames[state.layer], state, starts) for state in self.cell.states],
-            [self._input(frames[term.layer], term) for term in self.inputs],
+            [typed((p.depth or hidden, p.gates * (p.width or hidden)), real) for p in products],
+            [typed((steps, self.batch, p.gates * hidden), real) for p in products],
+            [typed((self.batch, hidden), self.acc) for _ in self.step.inputs["states"]],
+            [of_input(port.label) for port in self.step.inputs["inputs"]],
         )
-        ruled = set(terms.in_order(t for t in terms.in_order(self.operands[:1]) if t.use))
-        others = jax.tree.leaves(arrays)
-        for leaves, some in zip((self.cell.states, self.inputs), arrays[2:], strict=True):
-            pairs = zip(leaves, some, strict=True)
-            some[:] = [mapped_with(others, a) if leaf in ruled else a for leaf, a in pairs]
+        try:
+            slower = check_cell(self.cell, *arrays, steps=steps, **self.options)
+        except UnsupportedStep as error:
+            return Obstacle(self.reading.cut_by or str(error))
+        return Slower(slower) if slower and self.options["implementation"] is None else None
+
+    def __call__(
+        self, timeline: Timeline, starts: Mapping[Tensor, Array], cyclic: Container[Tensor]
+    ) -> dict[Tensor, Array]:
+        """Adds what the cell exports to the timeline, and returns the final carries."""
+        step, real = self.step, self.reading.real
+        frame = Frame(self.groups, self.rows, self.batch, real, timeline, _without_gradient(step))
+        matrices = list(map(frame.matrix, self.weights))
+        matrices = [jnp.broadcast_to(m, (self.copies, *m.shape[1:])) for m in matrices]
+        sequences = [
+            (all(blocks) and frame.as_product([place for (place,) in blocks], cyclic))
+            or [frame.sequences(blocks, domain._replace(depth=()))]
+            for blocks, domain in zip(self.sequences, self.domains, strict=True)
+        ]
+        names = "states", "inputs"
+        ports = {v: self._array(frame, v, starts) for name in names for v in step.inputs[name]}
+        # A rule in the first operand must see every axis that `vmap` gives it in a scan.
+        ruled = depth_first(v for v in depth_first(step.outputs["operands"][:1]) if v.once)
+        others = jax.tree.leaves((matrices, sequences, *ports.values()))
+        ports |= {v: mapped_with(others, array) for v, array in ports.items() if v in ruled}
+        arrays = matrices, sequences, *([ports[v] for v in step.inputs[name]] for name in names)
+        run = functools.partial(self._run, timeline.length)
+        axes = jax.tree.map(lambda a: None if len(a) == 1 else 0, arrays)
         shared = jax.tree.map(lambda a: a[0] if len(a) == 1 else a, arrays)
-        run: Any = functools.partial(self._one_group, timeline.length)
-        if self.group_axes:
-            axes = jax.tree.map(lambda a: None if len(a) == 1 else 0, arrays)
-            run = jax.vmap(run, axes, (0, 1))
-        finals, outputs = run(*shared)
-        of_term = dict(zip(self.outputs, outputs, strict=True))
-        for value, (domain, tiles) in self.cell.exports.items():
-            own = {
-                v: resized(of_term[t], 1, domain.hidden).astype(value.dtype)
-                for v, t in tiles.items()
-            }
-            timeline.write(value, frames[domain].restore(own, value, 1))
-        carries: dict[tuple[Value, Domain], dict[View, Any]] = {}
-        for state, final in zip(self.cell.states, finals, strict=True):
-            pieces = carries.setdefault((state.data.value, state.layer), {})
-            pieces[state.data.view] = resized(final, 1, state.layer.hidden)
-        return {c: frames[domain].restore(pieces, c, 0) for (c, domain), pieces in carries.items()}
+        finals, outputs = (jax.vmap(run, axes, (0, 1)) if self.groups else run)(*shared)
+        exports = {
+            place: resized(outputs[k], 1, place.domain.hidden).astype(place.tensor.dtype)
+            for place, k in self.reading.exports.items()
+        }
+        for tensor, array in frame.restore(exports, 1).items():
+            timeline.write(tensor, array)
+        pairs = zip((port.label for port in step.inputs["states"]), finals, strict=True)
+        return frame.restore({place: resized(x, 1, place.domain.hidden) for place, x in pairs}, 0)
 
-    def _is_too_wide_to_save(self, operand: Term) -> bool:
-        """Whether it is a carry that the kernels, which save operands in `real`, would round."""
-        return operand.op == "state" and narrows(operand.data.value.dtype, self.real)
-
-    def _can_be_a_gate(self, term: Term) -> bool:
-        if term.op != "input" or not (term.data.value.varying and all(term.data.view.strides)):
-            return False
-        dtype = term.data.value.dtype
-        return dtype == self.real or (dtype in REALS and dtype.itemsize < self.real.itemsize)
-
-    def _state(self, frame: Frame, state: Term, starts: dict[Value, Any]) -> Any:
-        carry, view = state.data
-        return resized(frame.state(starts[carry], view).astype(self.acc), 1, self.hidden)
-
-    def _input(self, frame: Frame, term: Term) -> Any:
-        x = frame.input(term.data)
+    def _array(self, frame: Frame, port: Value, starts: Mapping[Tensor, Array]) -> Array:
+        """That of a state or of an input, with the units of the widest layer."""
+        place, hidden = port.label, self.reading.hidden
+        if place is None:
+            return lax.broadcasted_iota(self.acc, (1, 1, 1, hidden), 3)
+        if port in self.step.inputs["states"]:
+            return resized(frame.state(starts[place.tensor], place).astype(self.acc), 1, hidden)
+        x = frame.input(place)
         x = x.astype(self.acc) if jnp.issubdtype(x.dtype, jnp.integer) else x
-        return x if frame.domain.is_shared(term.data.view) else resized(x, 1, self.hidden)
+        return x if place.is_shared else resized(x, 1, hidden)
 
-    def _recurrent(self, frames: dict[Domain, Frame], gates: list[Gate]) -> Any:
-        """[groups, depth, gates × width]"""
-        _, depth, width = gates[0].source
-        blocks = [[term.data.weights for term in gate.products] for gate in gates]
-        matrix = frames[width].matrix(blocks, depth.shape[depth.lead :])
-        return jnp.broadcast_to(matrix, (frames[width].sizes[0], *matrix.shape[1:]))
-
-    def _sequences(self, frames: dict[Domain, Frame], gates: list[Gate]) -> list[Any]:
-        """The gates' sequences, or the x and W whose product they are."""
-        frame = frames[gates[0].source[2]]
-        blocks = [[gate.sequence.data] if gate.sequence else [] for gate in gates]
-        factored = all(blocks) and frame.as_product([place for (place,) in blocks], self.cyclic)
-        return factored or [frame.sequences(blocks)]
-
-    def _gates(self, gates: list[Gate], *arrays: Any) -> Any:
-        """[T, B, gates × H], from what `_sequences` gave."""
-        if len(arrays) == 2:
-            precision = _gates_precision(gates)
-            # With the kernels' axis of directions, or XLA on a CPU would copy it to add that.
-            x, w = arrays
-            arrays = (contract("tbi,idh->tbdh", x, w[:, None], precision, native=True)[:, :, 0],)
-        return resized(arrays[0], len(gates), self.hidden)
-
-    def _one_group(
-        self, steps: int, recurrent: Arrays, sequences: Arrays, states: Arrays, inputs: Arrays
-    ) -> Any:
-        gates = [self._gates(g, *s) for g, s in zip(self.products, sequences, strict=True)]
-        units = [lax.broadcasted_iota(self.acc, (1, 1, self.hidden), 2)] if self.unit else []
-        shapes = tuple(
-            Product(len(some), *(d.hidden % self.hidden for d in some[0].source[1:]))
-            for some in self.products
-        )
-        apart = (
-            k for k, g in enumerate(self.gates.values()) if not g.added and self.real != self.acc
-        )
-        cell = Cell("scan", self._step([*inputs, *units]), shapes, frozenset(apart))
-        arrays, options = (recurrent, gates, states, [*inputs, *units]), self.options
-        if not self.is_checked:  # once, for the whole loop: a short chunk must not overturn it
-            try:
-                slower = check_cell(cell, *arrays, steps=steps, **options)
-            except UnsupportedStep as error:
-                raise self.cell.cut_by or error from None
-            if slower and options["implementation"] is None:
-                raise Slower(slower)
-            self.is_checked = True
-        factored = sequences and len(sequences[0]) == 2
-        alike = factored and _gates_precision(self.products[0]) == options["precision"]
-        return run_cell(
-            cell, *arrays, steps=steps, gate_factors=sequences[0] if alike else (), **options
-        )
-
-    def _step(self, arrays: Arrays) -> step.Step:
-        acc, real = self.acc, jaxprs.is_float
-        counts: Any = {"products": self.gates, "gates": self.gates, "states": self.cell.states}
-        ports = {name: [step.port(acc) for _ in some] for name, some in counts.items()}
-        ports["inputs"] = [step.port(acc if real(x) else x.dtype) for x in arrays]
-        leaves = [*self.cell.states, *self.inputs, self.unit]
-        new: dict[Any, Any] = dict(zip(leaves, ports["states"] + ports["inputs"], strict=False))
-        new |= {term: ports["gates"][k] for term, k in self.stored.items() if term not in new}
-        for k, (term, gate) in enumerate(self.gates.items()):
-            product = ports["products"][k]
-            new[term] = product + ports["gates"][k] if gate.added else product
-        for t in terms.in_order([*self.roots, *self.operands], set(new)):
-            args = [new.get(a) for a in t.args]
-            if t in new:
-                continue
-            new[t] = _value(t, args, acc)
-        groups: Any = self.cell.states.values(), self.outputs, self.operands, self.sums
-        names = "states", "outputs", "operands", "sums"
-        return step.Step(
-            ports, {n: [new[t] for t in g] for n, g in zip(names, groups, strict=True)}
-        )
-
-
-def _value(t: Term, args: list[Any], acc: Any) -> Any:
-    if t.op == "number":
-        return step.constant(t.data, bool if isinstance(t.data, bool) else acc)
-    if t.op == "float":
-        return step.cast(args[0], acc)
-    if t.op == "call":
-        node = t.data.node
-
-        def run(args: Arrays, like: Any) -> Any:
-            return t.data(args, jnp.zeros((), acc) if like is None else like)
-
-        types = [(bool if v.dtype == bool else acc, ()) for v in node.outputs]
-        return step.call(node.name, run, args, types * (len(args) // len(node.inputs)), bool(t.use))
-    if t.op == "result":
-        return args[0][t.data]
-    if t.op == "sum":
-        return step.apply("unit_sum", functools.reduce(step.Value.__add__, args))
-    op = {"largest": "unit_max", "fmuladd": "fma"}.get(t.op, t.op)
-    return step.apply(op, *args, params=t.data or (), once=bool(t.use))
+    def _run(
+        self, steps: int, matrices: list[Array], sequences: list[list[Array]], *others: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """One group. Each product has its sequences, or the x and the W whose product they are."""
+        gates: list[Array] = []
+        offered: Sequence[Array] = ()
+        for blocks, (x, *w) in zip(self.sequences, sequences, strict=True):
+            if w:
+                precision = _precision(p.tensor.node for (p,) in blocks if p.tensor.node)
+                if not gates and precision == self.options["precision"]:
+                    offered = [x, *w]
+                # With the kernels' axis of directions, or XLA on a CPU would copy it to add that.
+                x = contract("tbi,idh->tbdh", x, w[0][:, None], precision, native=True)[:, :, 0]
+            gates.append(resized(x, len(blocks), self.reading.hidden))
+        arrays = matrices, gates, *others
+        return run_cell(self.cell, *arrays, steps=steps, gate_factors=offered, **self.options)

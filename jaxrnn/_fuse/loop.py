@@ -1,7 +1,8 @@
-"""A scan's body as a graph, and the cycles that its carries form."""
+"""A scan with its body as a flat graph, and the cycles that its carries form."""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Literal
@@ -9,11 +10,11 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxrnn._core import jaxprs
 from jaxrnn._fuse import contents
 from jaxrnn._fuse.contents import Holds
-from jaxrnn._fuse.graph import Graph, Node, Value, ancestors, constant
+from jaxrnn._fuse.graph import Graph, Node, Tensor, ancestors, constant
 
 
 def members(carries: int) -> Iterator[int]:
-    """The numbers of the carries in a set, which has a bit for each."""
+    """The numbers of the carries in a set, which has a bit for each: 0 and 2 for 0b101."""
     return (i for i in range(carries.bit_length()) if carries >> i & 1)
 
 
@@ -23,18 +24,39 @@ def union(sets: Iterable[int]) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Cycle:
-    """Carries that each depend on all the others, or one carry that is on no cycle."""
+    """Carries that each depend on all the others, as an LSTM's h and c do; or one on no cycle."""
 
     carries: int
-    nodes: Sequence[Node]  # all that lies between them and their next values, in order
+    nexts: Mapping[Tensor, Tensor]  # each of them, and its next value
+    nodes: Sequence[Node]  # all that lies between those, in order
+
+    @property
+    def has_floats(self) -> bool:
+        return any(jaxprs.is_inexact(carry.aval) for carry in self.nexts)
+
+    @property
+    def summand(self) -> Tensor | None:
+        """What each step adds to a carry that only adds up, as `loss += x` does."""
+        if [node.name for node in self.nodes] != ["add"] or len(self.nexts) != 1:
+            return None
+        (carry,), (node,) = self.nexts, self.nodes
+        others = (v for v in node.inputs if not v.carries & self.carries)
+        return next(others, None) if node.outputs[0].shape == carry.shape else None
 
     @property
     def products(self) -> list[Node]:
         return [node for node in self.nodes if node.name == "dot_general"]
 
+    def carried_side(self, product: Node) -> int:
+        """Which input of a product the carries reach. The other is its weights."""
+        return 0 if product.inputs[0].carries & self.carries else 1
+
 
 class Loop:
-    """`standing` carries never change. Each of the `twins` always equals an earlier carry."""
+    """One of the user's scans. Its body takes `consts`, `carries` and `xs` to `nexts` and `ys`.
+
+    `standing` carries never change. Each of the `twins` always equals an earlier carry.
+    """
 
     def __init__(
         self,
@@ -46,16 +68,16 @@ class Loop:
         self.eqn, self.graph = eqn, graph
         self.length, self.reverse = eqn.params["length"], eqn.params["reverse"]
         self.first, count = jaxprs.scan_counts(eqn)
-        avals = [v.aval for v in jaxprs.opened(eqn.params["jaxpr"])[0].invars]
+        avals = jaxprs.types_of(jaxprs.opened(eqn.params["jaxpr"])[0].invars)
         self.consts = [
-            constant(atom.val, aval) if isinstance(atom, Literal) else Value(aval)
+            constant(atom.val, aval) if isinstance(atom, Literal) else Tensor(aval)
             for atom, aval in zip(eqn.invars[: self.first], avals, strict=False)
         ]
-        self.carries: list[Value] = []
+        self.carries: list[Tensor] = []
         for i, aval in enumerate(avals[self.first : self.first + count]):
-            own = Value(aval) if i in standing else Value(aval, carries=1 << i, varying=True)
+            own = Tensor(aval) if i in standing else Tensor(aval, carries=1 << i, varying=True)
             self.carries.append(self.carries[twins[i]] if twins and i in twins else own)
-        self.xs = [Value(aval, varying=True) for aval in avals[self.first + count :]]
+        self.xs = [Tensor(aval, varying=True) for aval in avals[self.first + count :]]
         results = graph.inline(eqn.params["jaxpr"], [*self.consts, *self.carries, *self.xs])
         self.nexts, self.ys = results[:count], results[count:]
         # For each carry, those that it depends on after any number of steps.
@@ -63,6 +85,26 @@ class Loop:
         for middle in range(count):
             through = self.needs[middle]
             self.needs = [n | through if n >> middle & 1 else n for n in self.needs]
+
+    def __str__(self) -> str:
+        """A line for each node, which ends with what its result depends on."""
+        nodes = ancestors([*self.nexts, *self.ys])
+        made = [tensor for node in nodes for tensor in node.outputs]
+        groups = {"const": self.consts, "carry": self.carries, "x": self.xs, "t": made}
+        names = {t: f"{kind}{i}" for kind, some in groups.items() for i, t in enumerate(some)}
+
+        def name(tensor: Tensor) -> str:
+            return names.get(tensor, "array" if tensor.number is None else str(tensor.number))
+
+        def text(tensors: Sequence[Tensor], typed: bool = False) -> str:
+            return ", ".join(name(t) + f": {t.aval.str_short(True)}" * typed for t in tensors)
+
+        lines = [f"loop({text([*self.consts, *self.carries, *self.xs], True)})"]
+        for node in nodes:
+            reads = text([self.carries[i] for i in members(node.outputs[0].carries)])
+            note = reads or ("xs" if node.outputs[0].varying else "fixed")
+            lines += [f"  {text(node.outputs, True)} = {node.name}({text(node.inputs)})  # {note}"]
+        return "\n".join([*lines, f"  return carries: {text(self.nexts)}; ys: {text(self.ys)}"])
 
     def simplified(self, graph: Graph) -> "Loop":
         """The loop in another graph, with no carry that stands still or repeats another.
@@ -76,7 +118,7 @@ class Loop:
         standing = [i for i, carry in enumerate(self.carries) if self.nexts[i] is carry]
         starts = self.eqn.invars[self.first :]
         twins: dict[int, int] = {}
-        earliest: dict[tuple[int, Value], int] = {}
+        earliest: dict[tuple[int, Tensor], int] = {}
         for i, value in enumerate(self.nexts):
             if i not in standing and (twin := earliest.setdefault((id(starts[i]), value), i)) != i:
                 twins[i] = twin
@@ -87,10 +129,13 @@ class Loop:
         return carries | union(self.needs[i] for i in members(carries))
 
     def cycle(self, carries: int) -> Cycle:
-        nodes = ancestors(self.nexts[i] for i in members(carries))
-        return Cycle(carries, [node for node in nodes if node.outputs[0].carries & carries])
+        """These carries, taken together."""
+        nexts = {self.carries[i]: self.nexts[i] for i in members(carries)}
+        nodes = [node for node in ancestors(nexts.values()) if node.outputs[0].carries & carries]
+        return Cycle(carries, nexts, nodes)
 
     def cycles(self, among: int) -> list[Cycle]:
+        """The strongly connected components that the carries `among` lie in."""
         sets = [
             1 << i | union(1 << j for j in members(self.needs[i]) if self.needs[j] >> i & 1)
             for i in members(among)
@@ -100,13 +145,8 @@ class Loop:
     @functools.cached_property
     def recurrent(self) -> list[int]:
         """The floating-point carries that depend on themselves, and do not just stand still."""
-        return [
-            i
-            for i, carry in enumerate(self.carries)
-            if self.needs[i] >> i & 1
-            and self.nexts[i] is not carry
-            and jaxprs.is_inexact(carry.aval)
-        ]
+        moving = (i for i, carry in enumerate(self.carries) if self.nexts[i] is not carry)
+        return [i for i in moving if self.needs[i] >> i & 1 and jaxprs.is_inexact(self.carries[i])]
 
     @functools.cached_property
     def recurrence(self) -> Sequence[Node]:
@@ -117,17 +157,18 @@ class Loop:
     @functools.cached_property
     def on_recurrence(self) -> Holds:
         """What the `recurrent` carries pass through."""
-        nodes = self.recurrence
-        return functools.reduce(
-            Holds.__or__, (contents.holds(n.eqn, around=n.calls) for n in nodes), Holds(0)
-        )
+        held = (contents.holds(node.eqn, around=node.calls) for node in self.recurrence)
+        return functools.reduce(Holds.__or__, held, Holds(0))
+
+    def needed(self, used: Sequence[bool]) -> tuple[int, list[Tensor]]:
+        """The carries on which the scan's `used` results depend, and the ys among those results."""
+        finals = itertools.compress(self.carries, used)
+        ys = list(itertools.compress(self.ys, used[len(self.carries) :]))
+        return self.reach(union(tensor.carries for tensor in (*finals, *ys))), ys
 
     def live_operands(self, used: Sequence[bool]) -> list[int]:
         """The positions of the scan's operands on which its `used` results depend."""
-        results = [v for v, wanted in zip([*self.nexts, *self.ys], used, strict=True) if wanted]
-        finals = union(1 << i for i in range(len(self.carries)) if used[i])
-        carries = self.reach(finals | union(value.carries for value in results))
-        results += [self.nexts[i] for i in members(carries)]
+        carries, ys = self.needed(used)
+        results = [*ys, *itertools.chain(*self.cycle(carries).nexts.items())]
         read = {*results, *(v for node in ancestors(results) for v in node.inputs)}
-        read |= {self.carries[i] for i in members(carries)}
         return [i for i, v in enumerate([*self.consts, *self.carries, *self.xs]) if v in read]

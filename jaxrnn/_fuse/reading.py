@@ -1,103 +1,146 @@
-"""Reads the values of a cycle as terms: states, inputs, products, reductions, and what joins them.
+"""Reads a cycle of carries as a step: its states, inputs, products and reductions.
 
-A step may have layers of several widths. Each is a domain with the same rows, and has its own
-reader. Terms pass from one to another only through a product or a reduction.
+A step may have *layers* of several widths, as an MLP does. Each is a domain with the same rows, and
+values pass from one to another only through a product or a reduction.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Container
-from typing import Any, NamedTuple
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._core.jaxprs import Obstacle, is_float
-from jaxrnn._fuse import views
-from jaxrnn._fuse.custom import CallReader, Function, has_linear_gradient
-from jaxrnn._fuse.domain import Domain, depth_of, factors
-from jaxrnn._fuse.graph import Node, Value, rounds_its_gradient
-from jaxrnn._fuse.layouts import Place, earliest
-from jaxrnn._fuse.terms import REALS, REDUCTIONS, Term, Visit
-from jaxrnn._fuse.views import Misfit, TooManyParts, View
+from jaxrnn._fuse import clocks, layouts, views
+from jaxrnn._fuse.custom import CallReader, has_linear_gradient
+from jaxrnn._fuse.domain import Domain, Place, depth_of, factors, indexed
+from jaxrnn._fuse.graph import REDUCTIONS, Node, Tensor, rounds_its_gradient
+from jaxrnn._fuse.loop import Cycle
+from jaxrnn._fuse.reader import Visit
+from jaxrnn._fuse.scalars import REALS, Scalars
+from jaxrnn._fuse.views import InOperation, Misfit, TooManyParts, View
+from jaxrnn._step.operations import of_primitive
+from jaxrnn._step.step import Step, Value, depth_first
 
-_MOST_PIECES = 32  # states that one carry holds, or terms that make one value
-_ABSORBED = frozenset(
-    {"abs", "add", "convert_element_type", "div", "exp", "expm1", "integer_pow", "log", "log1p"}
-    | {"logistic", "max", "min", "mul", "neg", "rsqrt", "select_n", "sqrt", "square", "sub", "tanh"}
-)
+_MOST_PIECES = 32  # states that one carry holds, or parts of one product or reduction
 
 
-class Product(NamedTuple):
-    """The data of a "product" term, whose one argument is the operand."""
+class Weights(NamedTuple):
+    """The parameter of a step's "product": the block of a matrix that gives one gate."""
 
-    weights: Place  # seen over the term's domain, and then over the operand's units
+    place: Place  # seen over the gate's domain, and over the operand's units as its depth
     node: Node
-    depth: Domain  # the operand's
 
-
-def carried_side(node: Node, carries: int) -> int:
-    return 0 if node.inputs[0].carries & carries else 1
-
-
-@dataclasses.dataclass
-class Reading:
-    """What all of a cell's readers share."""
-
-    carries: int
-    nexts: dict[Value, Value]
-    cyclic: Container[Value]
-    first: Domain
-    widens: bool  # whether an operand of another width is a layer, and not so many pieces
-    absorbs: bool  # whether to take in the pointwise work on its inputs, which saves a pass
-    rounds: frozenset[np.dtype]  # the types in which every result is rounded
-    in_16_bits: bool  # whether the step computes in them, so that its cotangents are rounded anyway
-    readers: dict[int, "CellReader"] = dataclasses.field(default_factory=dict)  # by width
-    states: dict[Value, list[Term]] = dataclasses.field(default_factory=dict)
-    functions: dict[Node, Function] = dataclasses.field(default_factory=dict)
-    made: dict[Any, Term] = dataclasses.field(default_factory=dict)
-    # For each node whose gradient is not linear, the only views in which it may be read.
-    tilings: dict[Node, tuple[Domain, list[View]]] = dataclasses.field(default_factory=dict)
-
-    def reader(self, hidden: int) -> "CellReader":
-        if hidden not in self.readers:
-            domain = self.first if hidden == self.first.hidden else self.first.with_units(hidden)
-            self.readers[hidden] = CellReader(self, domain)
-        return self.readers[hidden]
-
-    def template(self, value: Value) -> tuple["CellReader", list[View]] | None:
-        """Tiles for a value: like a view that the cell has of it, or else of one of its shape."""
-        alike = [
-            (reader, place)
-            for reader in self.readers.values()
-            for place in reader.seen
-            if place.value.carries & self.carries and place.value.shape == value.shape
-        ]
-        for reader, place in sorted(alike, key=lambda pair: pair[1].value is not value):
-            if 0 < len(tiles := reader.layout.tiles(place.view, value.shape)) <= _MOST_PIECES:
-                return reader, tiles
-        return None
+    def __str__(self) -> str:
+        block = f"{math.prod(self.place.domain.depth)}×{self.place.domain.hidden}"
+        return f"{block} weights at {self.place.view.offset}"
 
 
 class CellReader(CallReader):
-    def __init__(self, reading: Reading, layout: Domain) -> None:
-        super().__init__(layout.shape)
-        self.reading, self.layout = reading, layout
-        self.made, self.functions, self.rounds = reading.made, reading.functions, reading.rounds
+    """Reads one cycle in one domain, that of the `seed`.
 
-    def together(self, node: Node, place: Place) -> list[View]:
+    A port of a state or of an input has its `Place` for a label. If the reading meets a misfit that
+    a finer domain may mend, it gives up, and `finer` is the seed in that domain.
+
+    Args:
+      cyclic: The tensors that any of the loop's cycles makes.
+      widens: Whether an operand of another width is a layer of its own, and not so many pieces.
+    """
+
+    def __init__(
+        self, cycle: Cycle, cyclic: Container[Tensor], dtype: np.dtype, seed: Place, widens: bool
+    ) -> None:
+        dtypes = {v.dtype for node in cycle.nodes for v in (*node.inputs, *node.outputs)}
+        (*halves, single, double), is_clock = REALS, clocks.is_clock(cycle)
+        # A clock keeps its bits. Otherwise only 16-bit arithmetic may be done in a wider type.
+        rounds = [*(halves if is_clock else ()), *([single] if double in dtypes else ())]
+        super().__init__(Scalars(dtype, rounds), reads_rules=True)
+        self.cycle, self.cyclic, self.seed, self.widens = cycle, cyclic, seed, widens
+        self.absorbs = not (cycle.products or is_clock)
+        self.in_16_bits = not dtypes.isdisjoint(halves)  # so its cotangents are rounded anyway
+        self.flow = layouts.Flow(cycle.nodes)
+        self.layers = {seed.domain.hidden: seed.domain}
+        self.states: dict[Tensor, list[Place]] = {}  # the tiles of each carry
+        self.once: dict[Node, list[Place]] = {}  # the only tiles in which such a node may be read
+        self.finer: tuple[Place, Misfit] | None = None
+
+    def step(self, wanted: Sequence[Tensor]) -> tuple[Step, dict[Place, int]]:
+        """The cycle's step, and which of its outputs holds each tile of the `wanted` tensors."""
+        self.read(self.seed)
+        nexts: dict[Place, Value] = {}
+        exports: dict[Place, Value] = {}
+        unread, pending = list(self.cycle.nexts), list(wanted)
+        while not self.finer:
+            if found := [s for tiles in self.states.values() for s in tiles if s not in nexts]:
+                nexts |= {s: self._read_float(s.within(self.cycle.nexts[s.tensor])) for s in found}
+            elif unread := [carry for carry in unread if carry not in self.states]:
+                # No state that was read depends on it. If no flow reaches it either, it is tried
+                # in the seed's layout, and reading its next value shows whether that holds.
+                carry = unread.pop(0)
+                guess = [] if self.obstacles else self.seed.within(carry).tiles()
+                if tiles := self._tiles_by_flow(carry) or guess:
+                    self.read(tiles[0])
+                else:
+                    self._misfit(self.cycle.nexts[carry].node)
+            elif not pending:
+                break
+            elif (node := pending[-1].node) and self._is_made_again(pending[-1], node):
+                pending[-1:] = [v for v in node.inputs if v.carries & self.cycle.carries]
+            elif tiles := self._tiles_by_flow(pending.pop()):
+                exports |= {tile: self._read_float(tile) for tile in tiles}
+            else:
+                self._misfit(node)
+        states = [self.scalars.port(place, self.scalars.dtype) for place in nexts]
+        outputs = list(dict.fromkeys(exports.values()))
+        values = depth_first([*nexts.values(), *outputs])
+        inputs = [v for v in values if v.op == "port" and v not in states]
+        results = {"states": list(nexts.values()), "outputs": outputs}
+        step = Step({"states": states, "inputs": inputs}, results)
+        return step, {tile: outputs.index(value) for tile, value in exports.items()}
+
+    def note(self, obstacle: Obstacle) -> None:
+        if isinstance(obstacle, Misfit) and not self.finer:
+            is_in_rows = (obstacle.axis or 0) < len(self.seed.domain.rows)
+            if (is_in_rows or len(self.layers) == 1) and (finer := self.seed.cut(obstacle)):
+                self.finer = finer, obstacle
+        if not self.finer:
+            self.obstacles.append(obstacle)
+
+    def visit(self, place: Place) -> Visit:
+        tensor, node = place.tensor, place.tensor.node
+        if self.finer:
+            return (yield from self.skip(place, looks_behind=False))
+        if tensor in self.cycle.nexts:
+            return self._state(place)
+        if not tensor.carries & self.cycle.carries:
+            return (yield from self._input(layouts.earliest(place, self.cyclic)))
+        if node and node.name == "dot_general":
+            return (yield from self._product(node, place))
+        if node and node.name in REDUCTIONS:
+            return (yield from self._reduction(node, place))
+        if node and rounds_its_gradient(node.eqn) and not self.in_16_bits:
+            self._read_once(node, place.tiles())
+            if place.domain.units and place.is_shared:  # it rounds the sum of the units' cotangents
+                s, x = self.scalars, self._within((yield place.within(node.inputs[0])), place)
+                x = s("share_gradient", x, params=(place.domain.hidden,))
+                return self._within(s("gather_gradient", s.operation(node, [x], place)), place)
+        return (yield from super().visit(place))
+
+    def together(self, node: Node, place: Place) -> list[Place]:
         """A rule that is not linear sees all of its argument, even the parts that are not used."""
-        if has_linear_gradient(node):
-            return []
-        return self._once(node, views.tiles(place.view, self.domain, place.value.shape))
+        tiles = [] if place.domain.units and place.is_shared else place.tiles()
+        return [] if has_linear_gradient(node) else self._read_once(node, tiles)
 
-    def _once(self, node: Node, tiles: list[View]) -> list[View]:
-        """The tiles of a node's result, each element of which only one unit may read.
+    def _read_once(self, node: Node, tiles: list[Place]) -> list[Place]:
+        """Checks that only one unit reads each element of a node whose gradient is not linear.
 
         Two readers would each give its rule a part of that element's cotangent.
         """
-        known = self.reading.tilings.setdefault(node, (self.layout, tiles))
-        if not 0 < len(tiles) <= _MOST_PIECES or known != (self.layout, tiles):
+        own = [tile.within(node.outputs[0]) for tile in tiles]
+        if not 0 < len(tiles) <= _MOST_PIECES or self.once.setdefault(node, own) != own:
             what = "a rounding" if rounds_its_gradient(node.eqn) else "a custom_vjp"
             raise Obstacle(
                 f"the gradient of {what}{node.where} is not linear, and several units share its "
@@ -105,168 +148,159 @@ class CellReader(CallReader):
             )
         return tiles
 
-    def read_float(self, place: Place) -> Term:
-        term = self.read(place)
-        return self.term("float", term) if place.value.dtype == bool else term
+    def _read_float(self, place: Place) -> Value:
+        return self.scalars.as_float(self.read(place))
 
-    def visit(self, place: Place) -> Visit:
-        value, node, cyclic = place.value, place.value.node, self.reading.cyclic
-        if value in self.reading.nexts:
-            state = self.state(place)
-            return self.truth(state) if value.dtype == bool else state
-        if value.carries & self.reading.carries:
-            if node and node.name == "dot_general":
-                return self._product(node, place.view)
-            if node and node.name in REDUCTIONS:
-                total = self._reduction(node, place.view)
-                return total if value.dtype == bool else self._within(total)
-            if node and rounds_its_gradient(node.eqn) and not self.reading.in_16_bits:
-                self._once(node, self.layout.tiles(place.view, value.shape))
-                if self.layout.units and self.layout.is_shared(place.view):
-                    return self._shared_rounding(
-                        node, place.view, (yield Place(node.inputs[0], place.view))
-                    )
-            return (yield from super().visit(place))
-        value, view = place = earliest(place, self.domain, cyclic)
-        if value.number is not None:
-            return self.number(value.number)
-        if value.node and value.maker == "add" and value not in cyclic and all(view.strides):
-            # A bias costs the kernel nothing, and would cost a pass over x·W outside it.
-            moving = [v.shape for v in value.node.inputs if v.varying]
-            if moving == [value.shape] and is_float(value.aval):
-                return (yield from super().visit(place))
-        if self._absorbs(value, view):
-            return (yield from super().visit(place))
-        if not (
-            is_float(value.aval) or value.dtype == bool or jnp.issubdtype(value.dtype, jnp.integer)
-        ):
-            raise Obstacle(f"the carry is combined with values of type {value.dtype}")
-        leaf = self.leaf("input", place, value.dtype, self.layout)
-        return self._within(leaf) if is_float(value.aval) and self.layout.is_shared(view) else leaf
+    def _within(self, value: Value, place: Place, outside: float | None = None) -> Value:
+        """The value, which `step_passes.confine_layers` will keep to the units of this layer."""
+        marked = self.scalars("within", value, params=(place.domain.hidden, outside))
+        return self.scalars.ranged(marked, self.scalars.ranges.get(value))
 
-    def _shared_rounding(self, node: Node, view: View, x: Term) -> Term:
-        """A rounding of one number a row, which rounds the sum of the units' cotangents."""
-        x = self.term("share_gradient", self._within(x), data=(self.layout.hidden,))
-        return self._within(self.term("gather_gradient", self._apply(node, [x], view)))
+    def _layer(self, hidden: int) -> Domain:
+        new = Domain(self.seed.domain.rows, views.domain_of([hidden]))
+        return self.layers.setdefault(hidden, new)
 
-    def _absorbs(self, value: Value, view: View) -> bool:
-        node, reading = value.node, self.reading
-        if not (reading.absorbs and node and value.varying and all(view.strides)):
-            return False
-        plain = all(v.dtype == bool or v.dtype in REALS for v in (*node.inputs, value))
-        same = {v.dtype for v in node.inputs if v.dtype != bool} <= {value.dtype}
-        return node.name in _ABSORBED and plain and same and value not in reading.cyclic
+    def _tiles_by_flow(self, tensor: Tensor) -> list[Place]:
+        """The tensor in tiles, like those of the nearest one with its axes that has been read."""
+        for other, route in self.flow(tensor):
+            for _, view, domain in self.seen[other]:
+                try:
+                    for shape, permutation in reversed(route):
+                        view = views.untranspose(view, domain.shape, shape, permutation)
+                except Misfit:
+                    continue
+                if 0 < len(tiles := Place(tensor, view, domain).tiles()) <= _MOST_PIECES:
+                    return tiles
+        return []
 
-    def state(self, place: Place) -> Term:
-        carry, known = place.value, self.reading.states
-        if carry not in known:
-            if not is_float(carry.aval) and carry.dtype != bool:
-                node = self.reading.nexts[carry].node
-                raise Obstacle(
-                    f"a carry of type {carry.dtype} depends on the floating-point carry"
-                    f"{f', through {node.operation}' if node else ''}; hold it as a float"
-                )
-            tiles = self.layout.tiles(place.view, carry.shape)
-            if len(tiles) > _MOST_PIECES:
-                raise TooManyParts
-            known[carry] = [self._state(Place(carry, view)) for view in tiles]
-        if (state := self._state(place)) not in known[carry]:
-            raise Misfit
-        return state
+    def _is_made_again(self, wanted: Tensor, node: Node) -> bool:
+        """Whether the kernel cannot write it, but its node may run once more after the loop."""
+        return not self._tiles_by_flow(wanted) and has_linear_gradient(node)
 
-    def _state(self, place: Place) -> Term:
-        return self.term("state", data=place, domain=self.layout)
+    def _misfit(self, node: Node | None) -> None:
+        if not self.obstacles:  # or it may only follow from one of those
+            self.note(Misfit(operation=node.operation if node else "it"))
 
-    def _within(self, term: Term, outside: float | None = None) -> Term:
-        """The term, as `widths.confine` will keep it to this layer's units."""
-        return self.term("within", term, data=outside, span=term.span, domain=self.layout)
-
-    def _product(self, node: Node, view: View) -> Term:
-        reading, lead, rank = self.reading, self.layout.lead, len(self.domain)
-        source = reading.reader(depth_of(node)) if reading.widens else self
-        depth, hidden, total = source.domain[lead:], source.layout.hidden, None
-        if depth_of(node) % hidden:
-            part = math.gcd(depth_of(node), hidden)
-            raise Misfit(lead if len(depth) == 1 else None, part, apart=True)
-        if depth_of(node) > _MOST_PIECES * hidden:
+    def _state(self, place: Place) -> Value:
+        carry = place.tensor
+        if not is_float(carry.aval) and carry.dtype != bool:
+            node = self.cycle.nexts[carry].node
+            raise Obstacle(
+                f"a carry of type {carry.dtype} depends on the floating-point carry"
+                f"{f', through {node.operation}' if node else ''}; hold it as a float"
+            )
+        if carry not in self.states and len(place.tiles()) > _MOST_PIECES:
             raise TooManyParts
-        side = carried_side(node, reading.carries)
-        for (value, seen), weights in factors(node, side, view, self.domain, depth):
-            if any(seen.strides[lead:rank]):
+        if place not in self.states.setdefault(carry, place.tiles()):
+            raise Misfit
+        state = self.scalars.port(place, self.scalars.dtype)
+        return self.scalars("ne", state, 0.0) if carry.dtype == bool else state
+
+    def _input(self, place: Place) -> Visit:
+        """What the carries do not reach: a port, unless the kernel had better compute it."""
+        tensor = place.tensor
+        if tensor.number is not None or self._is_worth_absorbing(place):
+            return (yield from super().visit(place))
+        if not any(jnp.issubdtype(tensor.dtype, t) for t in (jnp.floating, jnp.integer, bool)):
+            raise InOperation(f"combines the carry with values of type {tensor.dtype}")
+        if not place.can_take:
+            raise Misfit
+        port = self.scalars.input(place, tensor.dtype)
+        return self._within(port, place) if is_float(tensor.aval) and place.is_shared else port
+
+    def _is_worth_absorbing(self, place: Place) -> bool:
+        """Whether the kernel should compute an input, and so save XLA a pass over a sequence.
+
+        It does for the bias in `x @ W + b`. A cell with no product waits for memory alone, so it
+        takes in any quick elementwise work on its sequences.
+        """
+        (tensor, view, _), node = place, place.tensor.node
+        if not (node and tensor.varying and all(view.strides)) or tensor in self.cyclic:
+            return False
+        if node.name == "add" and [v.shape for v in node.inputs if v.varying] == [tensor.shape]:
+            return is_float(tensor.aval)
+        op = of_primitive(node.name)
+        quick = op and op.runs_on_kernels and op.cost != "libm" and op.derivative != "zero"
+        dtypes = {v.dtype for v in node.inputs if v.dtype != bool} | {tensor.dtype}
+        plain = len(dtypes) == 1 and dtypes <= {*REALS, np.dtype(bool)}
+        return bool(self.absorbs and quick and plain and has_linear_gradient(node))
+
+    def _product(self, node: Node, place: Place) -> Visit:
+        """A sum of "product" values, one for each part of the operand that is a layer's width."""
+        depth, (rows, units, _) = depth_of(node), place.domain
+        source = self._layer(depth) if self.widens else place.domain
+        if depth % source.hidden:
+            axis = len(rows) if len(source.units) == 1 else None
+            raise Misfit(axis=axis, part=math.gcd(depth, source.hidden), apart=True)
+        if depth > _MOST_PIECES * source.hidden:
+            raise TooManyParts
+        parts, rank, side = [], len(rows + units), self.cycle.carried_side(node)
+        for (tensor, seen, _), weights in factors(place, side, source.units):
+            weights = layouts.earliest(weights, self.cyclic)
+            if any(seen.strides[len(rows) : rank]) or not weights.can_take:
                 raise Misfit
-            own = View(seen.offset, seen.strides[:lead] + seen.strides[rank:])
-            operand = source.read_float(Place(value, own))
-            weights = earliest(weights, self.domain + depth, reading.cyclic)
-            data = Product(weights, node, source.layout)
-            part_sum = self.term("product", operand, data=data, domain=self.layout)
-            total = part_sum if total is None else self.term("add", total, part_sum)
-        assert total is not None
-        return total
+            view = View(seen.offset, seen.strides[: len(rows)] + seen.strides[rank:])
+            operand = self.scalars.as_float((yield Place(tensor, view, source)))
+            parts.append(self.scalars("product", operand, params=(Weights(weights, node),)))
+        return functools.reduce(functools.partial(self.scalars, "add"), parts)
 
-    def _reduction(self, node: Node, view: View) -> Term:
-        known = self._reduced(node, view)
-        try:
-            source, tiles = known or self._as_units(node, view)
-            parts = [source.read_float(Place(node.inputs[0], tile)) for tile in tiles]
-        except Misfit as misfit:
-            # The reduced elements are no layer's units, wherever upstream that came to light.
-            misfit.operation = misfit.operation if known else node.operation
-            raise
-        dtype = node.outputs[0].dtype
-        is_integer = jnp.issubdtype(dtype, jnp.integer)
-        ends = [end for part in parts for end in part.span or () if is_integer]
-        count = len(parts) * source.layout.hidden if node.name == "reduce_sum" else 1
-        span = (count * min(ends), count * max(ends)) if ends else None
-        if node.name == "reduce_sum":
-            total = self.term("sum", *(source._within(part, 0.0) for part in parts), span=span)
-            return self.wrapped(total, dtype) if span else total
-        if node.name == "reduce_min":
-            parts = [self.term("neg", part) for part in parts]
-        found = self.term("largest", *(source._within(p, -math.inf) for p in parts), span=span)
-        found = self.term("neg", found, span=span) if node.name == "reduce_min" else found
-        return self.truth(found) if dtype == np.bool_ else found
-
-    def _reduced(self, node: Node, view: View) -> tuple["CellReader", list[View]] | None:
-        """The reader and the tiles of what a reduction joins for each row, if they are known."""
-        shape, axes, lead = node.inputs[0].shape, node.params["axes"], self.layout.lead
-        count = math.prod(shape[axis] for axis in axes)
-        if not self.layout.is_shared(view) or not count:
+    def _reduction(self, node: Node, place: Place) -> Visit:
+        """A sum, a maximum or a minimum, over one or more whole layers of a row's units."""
+        s, dtype, axes = self.scalars, place.tensor.dtype, node.params["axes"]
+        count = math.prod(node.inputs[0].shape[axis] for axis in axes)
+        if not place.is_shared or not count:
             raise Obstacle(
                 f"a reduction{node.where} runs over rows or over some of the units, "
                 "and a cell can hold only one over all the units of a row"
             )
-        if not (found := self.reading.template(node.inputs[0])):
-            return None
-        source = found[0]
+        tiles = [t for t in self._tiles_by_flow(node.inputs[0]) if _is_reduced_to(place, axes, t)]
+        is_known, before = sum(tile.domain.hidden for tile in tiles) == count, len(self.obstacles)
+        tiles, parts = tiles if is_known else self._as_units(node, place, count), []
+        for tile in tiles:
+            parts.append(s.as_float((yield tile)))
+        if not is_known:  # then those elements are no layer's units, wherever that came to light
+            self.obstacles[before:] = [
+                dataclasses.replace(o, operation=node.operation) if isinstance(o, Misfit) else o
+                for o in self.obstacles[before:]
+            ]
+        ends = [end for p in parts if jnp.issubdtype(dtype, jnp.integer) for end in s.ranges[p]]
+        times = count if node.name == "reduce_sum" else 1
+        interval = (times * min(ends), times * max(ends)) if ends else None
+        if node.name == "reduce_sum":
+            terms = [self._within(part, tiles[0], 0.0) for part in parts]
+            total = s("unit_sum", functools.reduce(functools.partial(s, "add"), terms))
+        else:
+            signed = functools.partial(s, "neg") if node.name == "reduce_min" else lambda x: x
+            terms = [self._within(signed(part), tiles[0], -math.inf) for part in parts]
+            total = signed(s("unit_max", *terms))
+        if dtype == np.bool_:
+            return s("ne", total, 0.0)
+        return self._within(s.wrapped(s.ranged(total, interval), dtype) if ends else total, place)
 
-        def belongs(tile: View) -> bool:
-            """Whether the summed axes run along the tile's units, and no row has a part in them."""
-            indices = views.coordinates(tile, source.domain, shape)
-            others = [i for axis, i in enumerate(indices) if axis not in axes]
-            over_rows = any(any(indices[axis].strides[:lead]) for axis in axes)
-            own_row = others == self._kept(node, view, source)
-            return own_row and all(tile.strides[lead:]) and not over_rows
-
-        tiles = list(filter(belongs, found[1]))
-        return (source, tiles) if len(tiles) * source.layout.hidden == count else None
-
-    def _as_units(self, node: Node, view: View) -> tuple["CellReader", list[View]]:
-        """As `_reduced`, taking those elements for a layer's units. Reading them shows if so."""
-        shape, axes, lead = node.inputs[0].shape, node.params["axes"], self.layout.lead
-        sizes = tuple(shape[axis] for axis in axes)
-        count, widths = math.prod(sizes), [self.layout.hidden, *self.reading.readers]
+    def _as_units(self, node: Node, result: Place, count: int) -> list[Place]:
+        """The reduced elements, taken for whole layers of units. Reading them shows if they are."""
+        (operand,), axes = node.inputs, node.params["axes"]
+        widths = [result.domain.hidden, *self.layers]
         fitting = [w for w in widths if count % w == 0 and count <= _MOST_PIECES * w]
-        source = self.reading.reader(count if count in widths or not fitting else fitting[0])
-        units, tiles = source.domain[lead:], []
-        for start in range(0, count, source.layout.hidden):
-            along = View(start, (0,) * lead + views.row_major(units))
-            own = views.coordinates(along, source.domain, sizes)
-            others = iter(self._kept(node, view, source))
-            indices = [own[axes.index(a)] if a in axes else next(others) for a in range(len(shape))]
-            tiles.append(views.flatten(indices, source.domain, shape))
-        return source, tiles
+        source, tiles = self._layer(count if count in widths or not fitting else fitting[0]), []
+        for start in range(0, count, source.hidden):
+            along = View(start, (0,) * len(source.rows) + views.row_major(source.units))
+            own = views.coordinates(along, source.shape, tuple(operand.shape[a] for a in axes))
+            kept, every = iter(_kept(result, source)), range(len(operand.shape))
+            indices = [own[axes.index(a)] if a in axes else next(kept) for a in every]
+            tiles.append(indexed(operand, indices, source))
+        return tiles
 
-    def _kept(self, node: Node, view: View, source: "CellReader") -> list[View]:
-        """The indices along the axes that a reduction keeps, over the domain of its operand."""
-        kept, lead = views.coordinates(view, self.domain, node.outputs[0].shape), self.layout.lead
-        return [View(i.offset, i.strides[:lead] + (0,) * source.layout.units) for i in kept]
+
+def _kept(result: Place, source: Domain) -> list[View]:
+    """The indices along the axes that a reduction keeps, over the domain of its operand."""
+    lead, zeros = len(source.rows), (0,) * len(source.units)
+    return [View(index.offset, index.strides[:lead] + zeros) for index in result.indices()]
+
+
+def _is_reduced_to(result: Place, axes: Sequence[int], tile: Place) -> bool:
+    """Whether the reduced axes run along the tile's units, and no row has a part in them."""
+    lead, indices, kept = len(tile.domain.rows), tile.indices(), _kept(result, tile.domain)
+    own_row = [index for axis, index in enumerate(indices) if axis not in axes] == kept
+    over_rows = any(any(indices[axis].strides[:lead]) for axis in axes)
+    return own_row and all(tile.view.strides[lead:]) and not over_rows

@@ -1,159 +1,156 @@
-"""Recognises a cycle of carries as a cell, in a domain that fits it."""
+"""Recognises a cycle of carries as a cell, or returns all the obstacles that it meets."""
 
-import contextlib
-import dataclasses
-from collections.abc import Container, Iterable, Sequence
+import functools
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxrnn._core.jaxprs import Obstacle, is_float, is_inexact
-from jaxrnn._fuse import clocks, layouts, terms
-from jaxrnn._fuse.custom import CUSTOM, has_linear_gradient
-from jaxrnn._fuse.domain import Domain, depth_of
-from jaxrnn._fuse.graph import Value
-from jaxrnn._fuse.layouts import Place
-from jaxrnn._fuse.loop import Cycle, Loop, members
-from jaxrnn._fuse.reading import Reading, carried_side
-from jaxrnn._fuse.terms import ELEMENTWISE, REALS, REDUCTIONS, Term
-from jaxrnn._fuse.views import Misfit, TooManyParts, View
+from jaxrnn._dense.cell import accumulator
+from jaxrnn._dense.products import asks_for_float64
+from jaxrnn._fuse import layouts
+from jaxrnn._fuse.domain import Domain, Place, depth_of
+from jaxrnn._fuse.graph import REDUCTIONS, Node, Tensor
+from jaxrnn._fuse.loop import Cycle
+from jaxrnn._fuse.reader import refusal
+from jaxrnn._fuse.reading import CellReader
+from jaxrnn._fuse.scalars import REALS
+from jaxrnn._fuse.views import Misfit, TooManyParts
+from jaxrnn._step.functions import CUSTOM
+from jaxrnn._step.operations import of_primitive
+from jaxrnn._step.step import Step
 
 MOST_OPERATIONS = 1000  # on the carry's path
-_BITS = ("bitcast_convert_type", "shift_right_arithmetic")  # the reader knows one use of them
+# The reader judges these. It knows one use of the last two, which is `signbit`.
+_READABLE = REDUCTIONS | CUSTOM | {"bitcast_convert_type", "shift_right_arithmetic"}
 
 
-@dataclasses.dataclass
-class Recognised:
-    reading: Reading
-    states: dict[Term, Term]  # each "state" leaf, whose data is its place in a carry, and its next
-    exports: dict[Value, tuple[Domain, dict[View, Term]]]  # what is used outside, in tiles
+class Reading(NamedTuple):
+    """A cycle as a step. The labels of its ports say where in the user's arrays they are."""
+
+    step: Step
+    real: np.dtype  # the type of its products
+    hidden: int  # the units of its widest layer
+    exports: Mapping[Place, int]  # which output holds each tile of what is used outside the cycle
     # What made the user's states fall into several each. If the cell is too large, that is why.
-    cut_by: Misfit | None = None
-
-    @property
-    def domains(self) -> list[Domain]:
-        return [reader.layout for reader in self.reading.readers.values()]
-
-    @property
-    def seen(self) -> list[tuple[Domain, Place]]:
-        return [(r.layout, place) for r in self.reading.readers.values() for place in r.seen]
-
-
-def _check(cycle: Cycle) -> None:
-    """Refuses what can be seen from the operations alone."""
-    if len(cycle.nodes) > MOST_OPERATIONS:
-        raise Obstacle(
-            f"the carry passes through {len(cycle.nodes)} operations a step, "
-            f"and the limit is {MOST_OPERATIONS}"
-        )
-    for node in cycle.nodes:
-        if any(is_inexact(v.aval) and not is_float(v.aval) for v in (*node.inputs, *node.outputs)):
-            raise Obstacle(f"the carry passes through complex numbers, in {node.operation}")
-        if node.name == "dot_general":
-            weights = node.inputs[1 - carried_side(node, cycle.carries)]
-            if weights.carries & cycle.carries:
-                raise Obstacle(f"both sides of a product depend on the carry{node.where}")
-            if weights.varying:
-                raise Obstacle(
-                    f"the weights of a product{node.where} differ from step to step, or their "
-                    "gradient is clipped or rounded at each"
-                )
-            if not is_float(node.outputs[0].aval) or not depth_of(node):
-                raise Obstacle(f"a product is empty or not of real floats{node.where}")
-        elif not (
-            layouts.is_layout(node) or node.name in (*ELEMENTWISE, *REDUCTIONS, *CUSTOM, *_BITS)
-        ):
-            raise terms.refusal(node)
-
-
-def _seed(loop: Loop, cycle: Cycle, widens: bool) -> tuple[Value, Sequence[int] | None]:
-    """A value that has a whole layer's units, and their axes; None if any will do."""
-    if cycle.products:
-        first = cycle.products[0] if widens else min(cycle.products, key=depth_of)
-        side = carried_side(first, cycle.carries)
-        return first.inputs[side], first.params["dimension_numbers"][0][side]
-    for node in cycle.nodes:
-        if node.name in REDUCTIONS:
-            return node.inputs[0], node.params["axes"]
-    return max((loop.carries[i] for i in members(cycle.carries)), key=lambda c: c.aval.size), None
+    cut_by: str | None
 
 
 def recognise(
-    loop: Loop, cycle: Cycle, wanted: Iterable[Value], cyclic: Container[Value]
-) -> Recognised:
-    """`wanted` are the cycle's values that are used outside it; `cyclic`, those of all cycles."""
-    _check(cycle)
-    nexts = {loop.carries[i]: loop.nexts[i] for i in members(cycle.carries)}
+    cycle: Cycle, wanted: Sequence[Tensor], cyclic: Container[Tensor]
+) -> Reading | list[Obstacle]:
+    """`wanted` are the cycle's tensors that are used outside it; `cyclic`, those of all cycles."""
+    if (count := len(cycle.nodes)) > MOST_OPERATIONS:
+        limit = f"and the limit is {MOST_OPERATIONS}"
+        return [Obstacle(f"the carry passes through {count} operations a step, {limit}")]
+    real = _type_of_products(cycle)
+    obstacles = [obstacle for node in cycle.nodes for obstacle in _obstacles(node, cycle, real)]
+    if real is None and not obstacles:
+        obstacles = [Obstacle("it does not compute in float16, bfloat16, float32 or float64")]
+    if real is None or any(_hides_the_units(node, cycle) for node in cycle.nodes):
+        return obstacles
+    read = functools.partial(_read, cycle, wanted, cyclic, real)
+    found = read(widens := len(set(map(depth_of, cycle.products))) > 1)
+    if widens and isinstance(found, list) and any(isinstance(o, Misfit) for o in found):
+        found = read(False)  # the wider operands may be several layers side by side
+    return obstacles + found if isinstance(found, list) else obstacles or found
 
-    dtypes = {v.dtype for node in cycle.nodes for v in (*node.inputs, *node.outputs)}
-    clock = clocks.is_clock(cycle)
-    # A clock keeps its bits. Otherwise only 16-bit arithmetic may be done in a wider type.
-    *halves, single, double = REALS
-    rounds = frozenset([*(halves if clock else ()), *([single] if double in dtypes else ())])
-    absorbs = not (cycle.products or clock)
-    in_16_bits = not dtypes.isdisjoint(halves)
 
-    def attempt(widens: bool) -> Recognised:
-        seed, axes = _seed(loop, cycle, widens)
-        domain, cut_by = Domain.of(seed.shape, axes or ()), None
-        while True:
-            if axes is None:
-                domain = domain._replace(units=min(len(domain.shape), 1))
-            reading = Reading(
-                cycle.carries, nexts, cyclic, domain, widens, absorbs, rounds, in_16_bits
+def _is_complex(node: Node) -> bool:
+    return any(is_inexact(v.aval) and not is_float(v.aval) for v in (*node.inputs, *node.outputs))
+
+
+def _hides_the_units(node: Node, cycle: Cycle) -> bool:
+    """Whether a reading would meet only obstacles that follow from this node's."""
+    if node.name == "dot_general" and all(v.carries & cycle.carries for v in node.inputs):
+        return True
+    return _is_complex(node) or (node.name == "dot_general" and not depth_of(node))
+
+
+def _obstacles(node: Node, cycle: Cycle, real: np.dtype | None) -> Iterator[Obstacle]:
+    """What can be seen from one operation alone."""
+    op = of_primitive(node.name)
+    if _is_complex(node):
+        yield Obstacle(
+            f"the carry passes through complex numbers, in {node.operation}; "
+            "hold the real and the imaginary parts as floats"
+        )
+    elif node.name == "dot_general":
+        weights = node.inputs[1 - cycle.carried_side(node)]
+        if weights.carries & cycle.carries:
+            yield Obstacle(f"both sides of a product depend on the carry{node.where}")
+        elif weights.varying:
+            yield Obstacle(
+                f"the weights of a product{node.where} differ from step to step, or their gradient "
+                "is clipped or rounded at each; mask the operand and not the weights, and clip or "
+                "round before the loop"
             )
-            try:
-                cell = _read(reading, seed, list(wanted))
-                if any(len(parts) > 1 for parts in reading.states.values()):
-                    cell.cut_by = cut_by or _first_cut(cycle)
-                return cell
-            except TooManyParts as misfit:
-                raise cut_by or _first_cut(cycle) or misfit from None
-            except Misfit as misfit:
-                if len(reading.readers) > 1 and (misfit.axis or 0) >= domain.lead:
-                    raise
-                domain, cut_by = domain.cut(misfit), misfit if misfit.apart else cut_by
-
-    if len(set(map(depth_of, cycle.products))) > 1:
-        with contextlib.suppress(Misfit):
-            return attempt(widens=True)
-    return attempt(widens=False)
+        if not is_float(node.outputs[0].aval) or not depth_of(node):
+            yield Obstacle(f"a product is empty or not of real floats{node.where}")
+        if real and real != np.float64 and asks_for_float64(node.params["precision"]):
+            yield Obstacle(
+                f"a product of {real}{node.where} asks to be summed in float64; "
+                'cast its operands to float64, or ask for precision="highest"'
+            )
+    elif not ((op and op.runs_on_kernels) or layouts.is_layout(node) or node.name in _READABLE):
+        yield refusal(node)
 
 
-def _misfit_of(value: Value) -> Misfit:
-    misfit = Misfit()
-    misfit.operation = value.node.operation if value.node else None
-    return misfit
+def _type_of_products(cycle: Cycle) -> np.dtype | None:
+    """One in which nothing is less precise than it was; None if the kernels have none.
+
+    A kernel saves the products' results and passes their cotangents in it, so those count as the
+    operands do. 16-bit operands with `preferred_element_type=float32` therefore run in float32.
+    """
+    factors = [v for node in cycle.products for v in (*node.inputs, *node.outputs)]
+    passed = (v for node in cycle.nodes for v in (*node.inputs, *node.outputs) if v.carries)
+    dtypes = {v.dtype for v in factors or cycle.nexts if is_float(v.aval)}
+    dtypes |= {v.dtype for v in passed if v.dtype == np.float64}
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes) if dtypes and dtypes <= set(REALS) else None
 
 
-def _first_cut(cycle: Cycle) -> Misfit | None:
-    cuts = (node for node in cycle.nodes if node.name in ("slice", "split", "unstack"))
-    return next((_misfit_of(node.outputs[0]) for node in cuts), None)
+def _read(
+    cycle: Cycle, wanted: Sequence[Tensor], cyclic: Container[Tensor], real: np.dtype, widens: bool
+) -> Reading | list[Obstacle]:
+    """Reads the cycle in ever finer domains, until no misfit asks for a finer one.
 
-
-def _read(reading: Reading, seed: Value, wanted: list[Value]) -> Recognised:
-    reading.reader(reading.first.hidden).read(Place(seed, reading.first.seed))
-    cell = Recognised(reading, {}, {})
+    Example: a carry [B, 2H] holds h and c side by side, with no product. The first domain has 2H
+    units, and meets a misfit in the `concatenate` that joins them. The second has H.
+    """
+    seed, is_free = _seed(cycle, widens)
+    obstacles, cut_by = [], None
     while True:
-        found = [s for some in reading.states.values() for s in some if s not in cell.states]
-        unread = [carry for carry in reading.nexts if carry not in reading.states]
-        if found:
-            for state in found:
-                following = Place(reading.nexts[state.data.value], state.data.view)
-                cell.states[state] = reading.reader(state.layer.hidden).read_float(following)
-        elif unread:  # it follows the other states, and they do not depend on it
-            if not (template := reading.template(unread[0])):
-                raise _misfit_of(reading.nexts[unread[0]])
-            template[0].state(Place(unread[0], template[1][0]))
-        elif wanted:
-            value = wanted.pop()
-            if template := reading.template(value):
-                reader, tiles = template
-                read = {view: reader.read_float(Place(value, view)) for view in tiles}
-                cell.exports[value] = reader.layout, read
-            elif value.node and has_linear_gradient(value.node):  # made again, after the loop
-                wanted += [v for v in value.node.inputs if v.carries & reading.carries]
-            else:
-                raise _misfit_of(value)
-        else:
+        if is_free:  # the last axis serves for the units
+            seed = seed._replace(domain=Domain(seed.domain.shape[:-1], seed.domain.shape[-1:]))
+        reader = CellReader(cycle, cyclic, accumulator(real), seed, widens)
+        step, exports = reader.step(wanted)
+        obstacles += reader.obstacles
+        if not reader.finer:
             break
-    for function in reading.functions.values():
-        function.rules  # noqa: B018 (a rule that is not pointwise must show now, not under `grad`)
-    return cell
+        seed, misfit = reader.finer
+        cut_by = misfit if misfit.apart else cut_by
+    cuts = (node for node in cycle.nodes if node.name in ("slice", "split", "unstack"))
+    cut_by = cut_by or next((Misfit(operation=node.operation) for node in cuts), None)
+    if obstacles:
+        return [cut_by if cut_by and isinstance(o, TooManyParts) else o for o in obstacles]
+    is_cut = cut_by and any(len(tiles) > 1 for tiles in reader.states.values())
+    return Reading(step, real, max(reader.layers), exports, str(cut_by) if is_cut else None)
+
+
+def _seed(cycle: Cycle, widens: bool) -> tuple[Place, bool]:
+    """A tensor that has a whole layer's units, and whether any of its axes may stand for them.
+
+    The units are the axes that a product or else a reduction sums over.
+    """
+    if cycle.products:
+        first = cycle.products[0] if widens else min(cycle.products, key=depth_of)
+        side = cycle.carried_side(first)
+        return Place.whole(first.inputs[side], first.params["dimension_numbers"][0][side]), False
+    for node in cycle.nodes:
+        if node.name in REDUCTIONS:
+            return Place.whole(node.inputs[0], node.params["axes"]), False
+    return Place.whole(max(cycle.nexts, key=lambda carry: carry.aval.size)), True

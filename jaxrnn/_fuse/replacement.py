@@ -1,70 +1,55 @@
-"""The jaxpr that stands for a loop."""
-
-import contextlib
-from collections.abc import Sequence
-from typing import Any
+"""The jaxpr that stands for a loop, or the obstacles that keep it as written."""
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Bind, Obstacle, Slower, Stay
 from jaxrnn._fuse.choice import Choice
 from jaxrnn._fuse.fused_loop import FusedLoop
+from jaxrnn._fuse.graph import Node
 from jaxrnn._fuse.loop import Loop
-from jaxrnn._fuse.simplify import SimpleGraph
+from jaxrnn._fuse.passes import run_passes
 from jaxrnn._fuse.split import Split
-from jaxrnn._step.step import UnsupportedStep
-
-MOST_OPERATIONS = 5000  # in a loop's body
 
 
-def _check(loop: Loop, implementation: str | None) -> None:
+def _not_worth_reading(loop: Loop, implementation: str | None) -> Obstacle | None:
     shapes = (getattr(v.aval, "shape", ()) for v in (*loop.eqn.invars, *loop.eqn.outvars))
     if any(jax.export.is_symbolic_dim(n) for shape in (*shapes, [loop.length]) for n in shape):
-        raise Obstacle("its shapes are symbolic")
+        return Obstacle("its shapes are symbolic")
     if loop.length == 0:
-        raise Obstacle("it has no steps")
+        return Obstacle("it has no steps")
     if any(loop.carries[i].aval.size == 0 for i in loop.recurrent):
-        raise Slower("its carry is empty")
+        return Slower("its carry is empty")
     if loop.length == 1 and implementation is None:
-        raise Slower("it has one step, which a kernel would not speed up")
-    if jaxprs.has_effects(loop.eqn.params["jaxpr"]):
-        raise Obstacle("it has effects (a print, a callback or a ref), which keep their order")
+        return Slower("it has one step, which a kernel would not speed up")
+    return None
+
+
+def _effects(loop: Loop) -> list[Obstacle]:
+    if not jaxprs.has_effects(loop.eqn.params["jaxpr"]):
+        return []
+    eqns = [eqn for eqn in jaxprs.nested(loop.eqn) if jaxprs.has_effects(eqn)][::-1]
+    innermost = [eqn for eqn in eqns if not any(jaxprs_in_params(eqn.params))] or [loop.eqn]
+    advice = "return the values among the scan's ys, and use them after the loop"
+    return [
+        Obstacle(f"{Node(eqn, ()).operation} has effects, which keep their order; {advice}")
+        for eqn in innermost
+    ]
 
 
 def replacement(
-    loop: Loop,
-    used: Sequence[bool],
-    bind: Bind,
-    backward: bool,
-    chunk_size: int | None,
-    options: dict[str, Any],
-    stay: Stay,
-    repeated: bool = False,
-) -> ClosedJaxpr:
-    """From the scan's operands to its `used` results.
+    start: Split, bind: Bind, stay: Stay, chunk_size: int | None, repeated: bool
+) -> ClosedJaxpr | list[Obstacle]:
+    """From the scan's operands to its used results.
 
-    `bind` runs what moves out of the loop, and `stay` runs the loop as written, where the estimate
-    says so. `repeated` says that the loop is in the body of another.
+    `bind` runs what is hoisted, and `stay` runs the loop as written, where the estimate says so.
+    `repeated` says that the loop is in the body of another.
     """
-    _check(loop, options["implementation"])
-
-    def attempt(loop: Loop, join: bool) -> ClosedJaxpr:
-        split = Split(loop, used, join, **options)
-        # A backward loop has an operand for each gate, and that many products in turn do not pay.
-        if backward and any(len(launch.products) > 1 for launch in split.launches.values()):
-            raise Obstacle("its product has several operands")
-        fused = FusedLoop(split, used, bind, chunk_size)
-        forced = options["implementation"] == "native" or chunk_size is not None
-        return Choice(fused, stay, forced, repeated).traced()
-
-    # A reduction over a short axis is mostly one over gates or cases, but may be one over units.
-    unrolled = loop.simplified(graph := SimpleGraph(unrolls=True))
-    try:
-        return attempt(unrolled, join=True)
-    except (Obstacle, UnsupportedStep):
-        if graph.unrolled:
-            with contextlib.suppress(Obstacle, UnsupportedStep):
-                return attempt(loop.simplified(SimpleGraph(unrolls=False)), join=True)
-        return attempt(unrolled, join=False)
+    if obstacle := _not_worth_reading(start.loop, start.implementation):
+        return [obstacle]
+    split = run_passes(start)
+    if obstacles := _effects(start.loop) + split.obstacles:
+        return obstacles
+    forced = start.implementation == "native" or chunk_size is not None
+    return Choice(FusedLoop(split, bind, chunk_size), stay, forced, repeated).traced()

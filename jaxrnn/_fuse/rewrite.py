@@ -16,12 +16,13 @@ from jaxrnn._core.sharding import mixing_freely
 from jaxrnn._core.two_ways import two_ways
 from jaxrnn._fuse import blame, containers, contents, written
 from jaxrnn._fuse.contents import Holds
-from jaxrnn._fuse.findings import Cause, Findings, Left, NotFused
+from jaxrnn._fuse.findings import Cause, Findings, Left, NotFused, listed
 from jaxrnn._fuse.graph import Graph
 from jaxrnn._fuse.loop import Loop, union
-from jaxrnn._fuse.replacement import MOST_OPERATIONS, replacement
-from jaxrnn._step.step import UnsupportedStep
+from jaxrnn._fuse.replacement import replacement
+from jaxrnn._fuse.split import Split
 
+MOST_OPERATIONS = 5000  # in a loop's body
 DEEPEST = 32  # loops, calls and branches around a loop
 
 _TRAINING = "it is a training loop: a gradient updates its carry"
@@ -196,26 +197,29 @@ class Rewriter:
             passes = loop.on_recurrence
             if not loop.recurrent or Holds.GRADIENT in passes or self.implementation == "xla":
                 left = self._note(Cause.EXPECTED, _TRAINING if loop.recurrent else _NO_RECURRENCE)
+            elif isinstance(found := self._replacement(loop, used), list):
+                left = self._obstacle_note(eqn, found, passes)
             else:
-                left, closed = None, self._replacement(loop, used)
-        except (Obstacle, UnsupportedStep) as obstacle:
-            left = self._obstacle_note(eqn, obstacle, passes)
+                left, closed = None, found
+        except Obstacle as obstacle:
+            left = self._obstacle_note(eqn, [obstacle], passes)
         except (NotFused, Warning):  # from an inner loop, or a warning that the user made an error
             raise
         except Exception as error:
             if loop and (reason := blame.obstacle_behind(error, loop)):
-                left = self._obstacle_note(eqn, Obstacle(reason), passes)
+                left = self._obstacle_note(eqn, [Obstacle(reason)], passes)
             elif self.findings.strict:
                 error.add_note(f"This is a bug in jaxrnn, met in the loop at {self.source}.")
                 raise
             else:
-                left = self._note(Cause.BUG, f"a bug in jaxrnn ({blame.summary(error)})")
+                left = self._note(Cause.BUG, f"a bug in jaxrnn ({jaxprs.summary(error)})")
         if left:
             return self._leave(eqn, operands, _places(loop, used) if loop else places, left)
         return self._take(eqn, closed, operands, used)
 
-    def _obstacle_note(self, eqn: JaxprEqn, obstacle: Exception, passes: Holds) -> Left:
-        reason = str(obstacle)
+    def _obstacle_note(self, eqn: JaxprEqn, obstacles: Sequence[Obstacle], passes: Holds) -> Left:
+        hard = [obstacle for obstacle in obstacles if not isinstance(obstacle, Slower)]
+        reason = listed(map(str, hard or obstacles))
         if Holds.GRADIENT in passes or (Holds.BACKWARD in passes and not self.backward):
             return self._note(Cause.EXPECTED, _TRAINING)
         if passes & Holds.INNER_LOOP:
@@ -226,18 +230,16 @@ class Rewriter:
         if self.backward and not self.in_rule:
             reason += "; JAX has already differentiated it, so put fuse inside grad"
             return self._note(Cause.DIFFERENTIATED, reason)
-        return self._note(Cause.SPEED if isinstance(obstacle, Slower) else Cause.OBSTACLE, reason)
+        return self._note(Cause.OBSTACLE if hard else Cause.SPEED, reason)
 
     @mixing_freely
-    def _replacement(self, loop: Loop, used: Sequence[bool]) -> ClosedJaxpr:
+    def _replacement(self, loop: Loop, used: Sequence[bool]) -> ClosedJaxpr | list[Obstacle]:
         """Traced apart from the operands, so that whatever goes wrong leaves nothing behind."""
         if self.veto:
-            raise Obstacle(self.veto)
-        options = {"implementation": self.implementation, "source": self.source}
+            return [Obstacle(self.veto)]
+        start = Split(loop, used, self.implementation, self.source, self.backward)
         bind, stay = self.replace(keeps_dead=False).apply, functools.partial(self._stay, loop, used)
-        return replacement(
-            loop, used, bind, self.backward, self.chunk_size, options, stay, self.repeated
-        )
+        return replacement(start, bind, stay, self.chunk_size, self.repeated)
 
     def _take(
         self, eqn: JaxprEqn, closed: ClosedJaxpr, operands: Arrays, used: Sequence[bool]

@@ -1,8 +1,11 @@
-"""A graph in which what does not depend on a carry is apart from what does."""
+"""Builds a loop's body so that what does not depend on a carry is apart from what does.
+
+The rewrites are applied as each equation is added, since one often makes work for another: a `cond`
+becomes selects, the product in it is then split, and the cast of its weights is delayed.
+"""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +13,23 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxrnn._core import jaxprs
-from jaxrnn._fuse import casts, layouts
+from jaxrnn._fuse import casts
 from jaxrnn._fuse.custom import has_linear_gradient
 from jaxrnn._fuse.graph import (
+    LAYOUTS,
+    REDUCTIONS,
     Graph,
     Node,
-    Value,
+    Tensor,
     is_narrowed,
     is_plain_call,
     rounds_its_gradient,
     wide_source,
 )
-from jaxrnn._fuse.idioms import POINTWISE, boolean_factor, idiom
+from jaxrnn._fuse.idioms import IDIOMS, boolean_factor, holds_only, over_a_few
 from jaxrnn._fuse.joins import Joins
-from jaxrnn._fuse.terms import REDUCTIONS
+from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.rounding import ROUNDABLE, narrows, rounded
-
-_LINEAR = layouts.NAMES | {"add", "convert_element_type"}
 
 
 class SimpleGraph(Graph):
@@ -39,15 +42,15 @@ class SimpleGraph(Graph):
 
     def __init__(self, *, unrolls: bool) -> None:
         super().__init__()
-        self.unrolls, self.unrolled = unrolls, False  # short reductions of floats
-        self._taken: Value | None = None  # within a branch: whether it is the one that runs
+        self._unrolls, self.has_unrolled = unrolls, False  # short reductions of floats
+        self._taken: Tensor | None = None  # within a branch: whether it is the one that runs
         self._joins = Joins(self)
         # For a value that varies only on account of its gradient: the same numbers, computed once.
-        self._once: dict[Value, Value] = {}
+        self._once: dict[Tensor, Tensor] = {}
         # Those of them whose gradient is only rounded to 16 bits, which may be left out.
-        self._nearly_linear: set[Value] = set()
+        self._nearly_linear: set[Tensor] = set()
 
-    def add(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+    def add(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if is_plain_call(eqn):
             return super().add(eqn, inputs)
         if self._taken:
@@ -61,7 +64,7 @@ class SimpleGraph(Graph):
             return super().add(eqn, inputs)
         return self._invariant(eqn, inputs)
 
-    def _rewritten(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value] | None:
+    def _rewritten(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
         name, carried = eqn.primitive.name, [bool(value.carries) for value in inputs]
         is_product = name == "dot_general" and sum(carried) == 1
         if is_product and (total := self._joins.split_product(eqn, inputs, carried.index(True))):
@@ -70,13 +73,15 @@ class SimpleGraph(Graph):
             return self._select(eqn, inputs)
         if found := boolean_factor(eqn, inputs):
             return self.call(found[0], *found[1])
-        if any(carried) and (found := idiom(eqn, inputs, self.unrolls)):
-            self.unrolled |= name in REDUCTIONS
-            with self._inside(eqn):
-                return self.call(found[0], *found[1])
+        for idiom in IDIOMS if any(carried) else ():
+            is_a_guess = idiom is over_a_few and name in REDUCTIONS
+            if (self._unrolls or not is_a_guess) and (found := idiom(eqn, inputs)):
+                self.has_unrolled |= is_a_guess
+                with self._inside(eqn):
+                    return self.call(found[0], *found[1])
         return None
 
-    def _invariant(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+    def _invariant(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """An equation whose inputs have the same numbers at every step."""
         if round_trip := self._round_trip(eqn, inputs):
             return round_trip
@@ -88,7 +93,7 @@ class SimpleGraph(Graph):
         if eqn.primitive.name == "stop_gradient" or not has_gradient:
             return self._node(eqn, fixed)
         nearly_linear = self._nearly_linear.issuperset(stepwise)
-        once: Sequence[Value]
+        once: Sequence[Tensor]
         if _rounds_to_16_bits(eqn):
             with jaxprs.context_of(eqn):
                 once = self._node(_straight_through(eqn, fixed[0]), fixed)
@@ -104,13 +109,10 @@ class SimpleGraph(Graph):
         self._nearly_linear.update(outputs if nearly_linear else ())
         return outputs
 
-    def _varying(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
-        outputs = self._node(eqn, inputs, distinct=True)
-        for value in outputs:
-            value.varying = True
-        return outputs
+    def _varying(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return Node(eqn, inputs, self._calls, at_each_step=True).outputs
 
-    def _with_casts_delayed(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+    def _with_casts_delayed(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """The results of an equation that does not vary. A narrow one has a `wide_source`."""
         wide = [wide_source(v) or v for v in inputs]
         with jaxprs.context_of(eqn):
@@ -121,22 +123,22 @@ class SimpleGraph(Graph):
                 return self._node(eqn, inputs)
             if wide == list(inputs) or not casts.can_widen(eqn):
                 return self._node(eqn, inputs)
-            outputs = []
+            outputs: list[Tensor] = []
             results = self.call(functools.partial(casts.in_wide_type, eqn), *wide)
             for value, narrow in zip(results, self._node(eqn, inputs), strict=True):
                 dtype = narrow.dtype
-                if eqn.primitive.name not in layouts.NAMES:
+                if eqn.primitive.name not in LAYOUTS:
                     (value,) = self._rounded(value, dtype)
                 cast = jax.make_jaxpr(functools.partial(_cast, dtype))(value.aval)
                 outputs += self._node(cast.eqns[0], [value]) if cast.eqns else [value]
             return outputs
 
-    def _rounded(self, value: Value, dtype: jnp.dtype) -> Sequence[Value]:
+    def _rounded(self, value: Tensor, dtype: jnp.dtype) -> Sequence[Tensor]:
         if value.number is not None:
             return [value]
         return self.call(functools.partial(rounded, dtype=dtype), value)
 
-    def _select(self, eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Value]:
+    def _select(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Runs every branch, and selects the results of the one that is taken.
 
         All that enters a branch passes a `_guard`, which stops the gradient of one that is not
@@ -156,22 +158,22 @@ class SimpleGraph(Graph):
             ]
         return results or []
 
-    def _guard(self, taken: Value, value: Value) -> Value:
+    def _guard(self, taken: Tensor, value: Tensor) -> Tensor:
+        """The same numbers, through which a gradient passes only if the branch is taken."""
         if value.number is not None or not jaxprs.is_inexact(value.aval):
             return value
-        return self.call(lambda taken, x: lax.select(taken, x, lax.stop_gradient(x)), taken, value)[
-            0
-        ]
+        return self.call(_or_stopped, taken, value)[0]
 
-    def _guarded(self, eqn: JaxprEqn, inputs: Sequence[Value], taken: Value) -> Sequence[Value]:
+    def _guarded(self, eqn: JaxprEqn, inputs: Sequence[Tensor], taken: Tensor) -> Sequence[Tensor]:
         """Within a branch. Weights are guarded as late as can be, so that they stay the same."""
         # One that varies only on account of its gradient has passed no guard yet.
         self._taken, varying = None, [v.varying and v not in self._once for v in inputs]
         pairs = list(zip(inputs, varying, strict=True))
-        if eqn.primitive.name == "dot_general" and sum(varying) == 1:
+        op = of_primitive(name := eqn.primitive.name)
+        if name == "dot_general" and sum(varying) == 1:
             zeroed = [self.call(_or_zeros, taken, v)[0] if varies else v for v, varies in pairs]
             outputs = [self._guard(taken, value) for value in self.add(eqn, zeroed)]
-        elif eqn.primitive.name in _LINEAR and not any(varying):
+        elif (op.linear == "all" if op else name in LAYOUTS) and not any(varying):
             outputs = list(self.add(eqn, inputs))
         else:
             guarded = [v if varies else self._guard(taken, v) for v, varies in pairs]
@@ -180,19 +182,20 @@ class SimpleGraph(Graph):
         return outputs
 
 
-def _is_taken(number: int, last: int, index: Any) -> Any:
+def _is_taken(number: int, last: int, index: Array) -> Array:
     return jnp.clip(index, 0, last) == number
 
 
-def _or_zeros(taken: Any, x: Any) -> Any:
+def _or_stopped(taken: Array, x: Array) -> Array:
+    return lax.select(taken, x, lax.stop_gradient(x))
+
+
+def _or_zeros(taken: Array, x: Array) -> Array:
     return lax.select(taken, x, jnp.zeros_like(x))
 
 
 def _can_be_selects(eqn: JaxprEqn) -> bool:
-    names = {inner.primitive.name for inner in jaxprs.nested(eqn)}
-    return not eqn.params.get("branches_platforms") and names <= POINTWISE | REDUCTIONS | {
-        "dot_general"
-    }
+    return not eqn.params.get("branches_platforms") and holds_only(eqn, *REDUCTIONS, "dot_general")
 
 
 def _cast(dtype: jnp.dtype, x: Array) -> Array:
@@ -219,7 +222,7 @@ def _rounds_to_16_bits(eqn: JaxprEqn) -> bool:
     return rounds_its_gradient(eqn) and eqn.params["dtype"].itemsize == 2
 
 
-def _straight_through(eqn: JaxprEqn, x: Value) -> JaxprEqn:
+def _straight_through(eqn: JaxprEqn, x: Tensor) -> JaxprEqn:
     """An equation with the same value, whose derivative is 1."""
     function = jax.custom_jvp(lambda x: jaxprs.bind(eqn, [x])[0])
     function.defjvps(lambda tangent, *_: tangent)

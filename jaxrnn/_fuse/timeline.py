@@ -1,17 +1,19 @@
-"""Computes a loop's values for all steps at once, outside the loop."""
+"""Computes what is hoisted out of a loop, for all steps at once.
+
+Example: `x @ W` in the body becomes one `vmap` of that product over the whole sequence of x.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Bind
 from jaxrnn._fuse import casts
 from jaxrnn._fuse.custom import has_linear_gradient
-from jaxrnn._fuse.graph import Node, Value, ancestors, rounds_its_gradient, wide_source
+from jaxrnn._fuse.graph import Node, Tensor, ancestors, rounds_its_gradient, wide_source
 
 # Under `vmap` these draw other bits, run both branches, or may not work at all.
 _STEP_BY_STEP = frozenset(
@@ -41,38 +43,40 @@ def _only_rounds_each_step(node: Node) -> bool:
     return rounds and node.outputs[0].varying and not node.inputs[0].varying
 
 
-def outside_inputs(nodes: Sequence[Node]) -> list[Value]:
+def outside_inputs(nodes: Sequence[Node]) -> list[Tensor]:
     """What the nodes use and do not make."""
     own = set(nodes)
     return list(dict.fromkeys(v for node in nodes for v in node.inputs if v.node not in own))
 
 
 class Timeline:
-    """The arrays of values. That of a `varying` value has a leading axis of steps."""
+    """The array of each tensor, computed on demand. A `varying` one has a leading axis of steps."""
 
     def __init__(self, length: int, reverse: bool, bind: Bind) -> None:
         self.length, self.reverse = length, reverse
-        self.arrays: dict[Value, Any] = {}
+        self.arrays: dict[Tensor, Array] = {}
         self._bind = bind
 
-    def __getitem__(self, value: Value) -> Any:
+    def __getitem__(self, value: Tensor) -> Array:
         if value.constant is not None:
             return value.constant
         if value not in self.arrays:
             self.compute([value])
         return self.arrays[value]
 
-    def steps(self, value: Value) -> Any:
+    def steps(self, value: Tensor) -> Array:
         """With a leading axis of steps, whether it varies or not."""
         return self[value] if value.varying else lax.broadcast(self[value], [self.length])
 
-    def write(self, value: Value, steps: Any) -> None:
+    def write(self, value: Tensor, steps: Array) -> None:
+        """Takes the array of a tensor that a stage has computed."""
         spec = jax.sharding.PartitionSpec(None, *value.aval.sharding.spec.partitions)
         sharding = value.aval.sharding.update(spec=spec)
         stacked = value.aval.update(shape=(self.length, *value.shape), sharding=sharding)
         self.arrays[value] = jaxprs.conform(steps, stacked)
 
-    def compute(self, values: Iterable[Value]) -> None:
+    def compute(self, values: Iterable[Tensor]) -> None:
+        """Computes these tensors, and all that they need and that is not known yet."""
         nodes = ancestors(values, self.arrays)
         self.run([node for node in nodes if not node.outputs[0].varying], self.arrays)
         for node in filter(_only_rounds_each_step, nodes):
@@ -82,7 +86,7 @@ class Timeline:
         for mappable, run in itertools.groupby(varying, _is_mappable):
             self._map(list(run), mappable)
 
-    def run(self, nodes: Sequence[Node], known: dict[Value, Any]) -> None:
+    def run(self, nodes: Sequence[Node], known: dict[Tensor, Array]) -> None:
         """Adds the nodes' outputs to `known`, which has one step's values of all that varies."""
         for node in nodes:
             sources = [(node.outputs[0].varying and wide_source(v)) or v for v in node.inputs]
@@ -97,10 +101,11 @@ class Timeline:
                 known.update(zip(node.outputs, results, strict=True))
 
     def _map(self, nodes: Sequence[Node], at_once: bool) -> None:
+        """Runs the nodes for every step: `at_once` by `vmap`, or by a scan with no carry."""
         inputs = [v for v in outside_inputs(nodes) if v.varying]
         outputs = [v for node in nodes for v in node.outputs]
 
-        def step(arrays: Arrays) -> list[Any]:
+        def step(arrays: Arrays) -> list[Array]:
             known = dict(zip(inputs, arrays, strict=True))
             self.run(nodes, known)
             return [known[v] for v in outputs]

@@ -1,8 +1,6 @@
-"""Random loops against themselves without `fuse`. random_loops/ says how they are drawn.
+"""Random loops on the kernels, against XLA's own scan. random_loops/ says how they are drawn.
 
-    pytest tests/fuse/test_fuse_properties.py --first-loop 1000 --loops 500
-
-runs the seeds from 1000 to 1499, and a fifth as many loops in mixed precision.
+test_fuse_uncompiled.py checks many more of them, far faster, and says how to make a long run.
 """
 
 import jax

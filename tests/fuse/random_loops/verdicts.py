@@ -10,6 +10,7 @@ import warnings
 import jax
 import numpy as np
 from helpers import BACKWARD, FORWARD, assert_close, kernels
+from interpreter import interpret
 
 import jaxrnn
 from random_loops import programs
@@ -71,6 +72,10 @@ def _differences(recipe, actual, expected):
     return lines
 
 
+def _or_else(answer, other):
+    return jax.tree.map(lambda a, b: np.where(np.isfinite(a), a, b), answer, other)
+
+
 def _right_answers(recipe):
     """The compiled scan's answer, and then, for when it is not met, the others that will do."""
     function, arguments = programs.build(recipe)
@@ -80,8 +85,7 @@ def _right_answers(recipe):
     # tell from a Python loop's.
     looped, _ = programs.build(recipe, scan=programs.python_loop)
     for other in (jax.jit(function, compiler_options=KEEP_CASTS | OPTIMISE), looped):
-        answer = _on_the_cpu(other, arguments)
-        yield jax.tree.map(lambda a, b: np.where(np.isfinite(a), a, b), answer, scanned)
+        yield _or_else(_on_the_cpu(other, arguments), scanned)
     # XLA does not select if a boolean factor is broadcast, as by `vmap`. The scan's state is then
     # NaN, and a comparison may turn that into a finite result.
     twists = tuple((site, selecting(twist)) for site, twist in recipe.twists)
@@ -109,6 +113,12 @@ def _assert_right(recipe, lowered, answers):
     raise AssertionError("\n".join(_differences(recipe, actual, scanned)))
 
 
+def _checked_reason(recipe, reason):
+    assert not re.search(r"[a-z]Error\b|Exception", reason), f"internal: {reason}"
+    assert not recipe.in_scope, f"in scope: {reason}"
+    return reason
+
+
 def check(recipe):
     """Asserts that `fuse` keeps the loop's answer. Returns the reason if "native" left the loop."""
     build = functools.partial(programs.build, recipe)
@@ -126,12 +136,28 @@ def check(recipe):
         if reason or recipe.default_too:
             run(None)
     if reason:
-        assert not re.search(r"[a-z]Error\b|Exception", reason), f"internal: {reason}"
-        assert not recipe.in_scope, f"in scope: {reason}"
-    else:
-        assert FORWARD in called
-        assert BACKWARD in called or not (recipe.gradient and recipe.in_scope)
-    return reason
+        return _checked_reason(recipe, reason)
+    assert FORWARD in called
+    assert BACKWARD in called or not (recipe.gradient and recipe.in_scope)
+    return None
+
+
+def check_uncompiled(recipe):
+    """As `check`, with NumPy in the place of XLA and of the kernels."""
+    fuse = functools.partial(jaxrnn.fuse, implementation="native", chunk_size=recipe.chunk_size)
+    # XLA selects where a factor is boolean, and NumPy must be told to.
+    twists = tuple((site, selecting(twist)) for site, twist in recipe.twists)
+    written = dataclasses.replace(recipe, twists=twists)
+    with jax.enable_x64(True):
+        try:
+            actual = interpret(*programs.build(recipe, fuse))
+        except jaxrnn.NotFused as refusal:
+            return _checked_reason(recipe, str(refusal))
+        scanned = interpret(*programs.build(written))
+        if differences := _differences(recipe, actual, scanned):
+            looped = interpret(*programs.build(written, scan=programs.python_loop))
+            assert not _differences(recipe, actual, _or_else(looped, scanned)), differences
+    return None
 
 
 def check_mixed(loop):

@@ -1,0 +1,103 @@
+"""Runs a loop's stages in turn, each for all steps, on a `Timeline`."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays, Bind
+from jaxrnn._dense.cell import accumulator
+from jaxrnn._fuse.clocks import is_clock, last_factors
+from jaxrnn._fuse.graph import Tensor
+from jaxrnn._fuse.loop import union
+from jaxrnn._fuse.split import Split, Stage
+from jaxrnn._fuse.timeline import Timeline, outside_inputs
+from jaxrnn._step.operations import of_primitive
+
+Carries = Mapping[Tensor, Array]
+_UNROLLED = 8  # steps of a small scan, so that XLA makes one kernel of them
+
+
+def _widened(aval: ShapedArray) -> ShapedArray:
+    narrow = jaxprs.is_float(aval) and aval.dtype.itemsize == 2
+    return aval.update(dtype=accumulator(aval.dtype), weak_type=False) if narrow else aval
+
+
+def carry_types(split: Split) -> list[ShapedArray]:
+    """A kernel or a total keeps a 16-bit carry in float32. It stays so between chunks of time."""
+    wide = union(s.carries for s in split.stages if s.reading or (s.summand and not s.wanted))
+    return [_widened(c.aval) if c.carries & wide else c.aval for c in split.loop.carries]
+
+
+def run_stages(
+    split: Split, bind: Bind, length: int, consts: Arrays, carries: Arrays, xs: Arrays
+) -> tuple[list[Array], list[Array]]:
+    """The final carries, in `carry_types`, and the used sequences, after `length` steps."""
+    loop, timeline = split.loop, Timeline(length, split.loop.reverse, bind)
+    timeline.arrays.update(zip([*loop.consts, *loop.xs], [*consts, *xs], strict=True))
+    ends = {carry: jnp.asarray(a) for carry, a in zip(loop.carries, carries, strict=True)}
+    timeline.arrays.update((carry, a) for carry, a in ends.items() if not carry.varying)
+    for stage in split.stages:
+        if stage.reading:
+            ends |= split.launch(stage.reading)(timeline, ends, split.cyclic)
+        elif not stage.nodes and not any(v.carries & stage.carries for v in stage.nexts.values()):
+            ends |= _delay(stage, timeline, ends)
+        else:
+            ends |= _sum(stage, timeline, ends) or _scan(stage, timeline, ends)
+    timeline.compute(ys := loop.needed(split.used)[1])
+    finals = list(map(jaxprs.conform, map(ends.get, loop.carries), carry_types(split)))
+    return finals, list(map(timeline.steps, ys))
+
+
+def _delay(stage: Stage, timeline: Timeline, starts: Carries) -> Carries:
+    """A carry that only holds a value for one step is that value's sequence, shifted by one."""
+    ((carry, following),) = stage.nexts.items()
+    steps, start = timeline.steps(following), lax.expand_dims(starts[carry], [0])
+    if stage.wanted:
+        pieces = [steps[1:], start] if timeline.reverse else [start, steps[:-1]]
+        timeline.write(carry, lax.concatenate(pieces, 0))
+    return {carry: steps[0 if timeline.reverse else -1]}
+
+
+def _sum(stage: Stage, timeline: Timeline, starts: Carries) -> Carries:
+    """A counter or a running loss is a sum over time. Gives nothing for any other stage."""
+    added, carry = stage.summand, next(iter(stage.nexts))
+    # Floats added in another order could fall on the other side of a comparison, so only a total
+    # that the loop never reads is summed so. Integers wrap alike in any order.
+    if added is None or (stage.wanted and not jnp.issubdtype(carry.dtype, jnp.integer)):
+        return {}
+    start, steps = starts[carry], timeline.steps(added)
+    steps = lax.expand_dims(steps, range(1, len(carry.shape) - len(added.shape) + 1))
+    if stage.wanted:
+        after = start[None] + lax.cumsum(steps, 0, timeline.reverse)
+        timeline.write(carry, after - steps)
+        timeline.write(stage.nodes[0].outputs[0], after)
+    wide = _widened(carry.aval).dtype
+    return {carry: start.astype(wide) + steps.sum(0, wide)}
+
+
+def _scan(stage: Stage, timeline: Timeline, starts: Carries) -> Carries:
+    """Any other stage is a scan of its own nodes, as for a key that is split at each step."""
+    carries, nexts = list(stage.nexts), stage.nexts.values()
+    nodes = [*(last_factors(stage) if is_clock(stage) else ()), *stage.nodes]
+    copied = [v for v in nexts if v.node not in stage.nodes]  # as a delayed input is
+    inputs = [v for v in dict.fromkeys([*outside_inputs(nodes), *copied]) if v not in carries]
+    timeline.compute(inputs)
+    varying = [v for v in inputs if v.varying]
+
+    def step(arrays: list[Array], xs: Arrays) -> tuple[list[Array], Arrays]:
+        known = dict(zip([*carries, *varying], [*arrays, *xs], strict=True))
+        timeline.run(nodes, known)
+        ys = [known[v] for v in stage.wanted]
+        return [known[v] if v in known else timeline[v] for v in nexts], ys
+
+    light = len(stage.nodes) <= 16 and all(of_primitive(node.name) for node in stage.nodes)
+    # If floats were unrolled, XLA would turn (t + dt) + dt into t + 2·dt, which has other bits.
+    exact = not stage.has_floats and isinstance(timeline.length, int)
+    first, xs = [jaxprs.conform(starts[v], v.aval) for v in carries], [timeline[v] for v in varying]
+    unroll = _UNROLLED if light and exact else 1
+    ends, sequences = lax.scan(step, first, xs, timeline.length, timeline.reverse, unroll)
+    timeline.arrays.update(zip(stage.wanted, sequences, strict=True))
+    return dict(zip(carries, ends, strict=True))

@@ -1,0 +1,43 @@
+"""Random loops, evaluated by NumPy in the place of XLA and of the kernels.
+
+For each of `--loops`, the first test draws 50 loops and the second 10. So this runs the second on
+the 3,000 seeds from 1000:
+
+    pytest tests/fuse/test_fuse_uncompiled.py -k gradients --first-loop 1000 --loops 300
+"""
+
+import dataclasses
+
+import front_end
+import jax
+import pytest
+from random_loops import programs, verdicts
+from random_loops.recipes import draw_recipe
+
+
+@pytest.fixture
+def recipes(loop_seed, pytestconfig):
+    """Draws so many recipes, after those of the seeds before. It prints each, for a failure."""
+    first = pytestconfig.getoption("first_loop")
+    if loop_seed % 10 == 9:
+        jax.clear_caches()  # or a long run would keep all that it has traced
+
+    def draw(count):
+        for seed in range(count):
+            print(recipe := draw_recipe(first + (loop_seed - first) * count + seed))
+            yield recipe
+
+    return draw
+
+
+def test_every_pass_keeps_the_numbers_of_one_step(recipes, x64):
+    for recipe in recipes(50):
+        vmap = recipe.vmap if recipe.vmap and recipe.vmap[0] == "inside fuse" else None
+        wrapper = None if recipe.wrapper == "scan" else recipe.wrapper
+        alone = dataclasses.replace(recipe, gradient=False, vmap=vmap, wrapper=wrapper)
+        front_end.checked(*programs.build(alone))
+
+
+def test_the_rewritten_program_has_the_same_results_and_gradients(recipes, request):
+    for recipe in recipes(10):
+        request.node.user_properties.append(("fused", verdicts.check_uncompiled(recipe) is None))
