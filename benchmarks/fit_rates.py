@@ -4,7 +4,7 @@
     python -m benchmarks.fit_rates times.json
 
 Run both on the same device. The rates that it prints are one column of `RATES` in
-jaxrnn/_cost/rates.py. With `--check` it only judges the rates that are there.
+jaxrnn/_core/tuning.py. With `--check` it only judges the rates that are there.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from scipy import optimize
 
 from benchmarks.corpus.measure import Job
 from benchmarks.report import Record
-from jaxrnn._cost import rates
+from jaxrnn._core import tuning
 from jaxrnn._cost.estimate import estimate
 from jaxrnn._cost.rates import Machine
 from jaxrnn._fuse import choice
@@ -56,11 +56,11 @@ def load(path: Path) -> list[Sample]:
 def fit(samples: list[Sample], machine: Machine) -> dict[str, float]:
     """Least squares on the logarithms of both times and of their ratio, which is what decides."""
     column = int(not machine.is_cpu)
-    names = [name for name, pair in rates.RATES.items() if pair[column]]
+    names = [name for name, pair in tuning.RATES.items() if pair[column]]
     works = [[estimate(program, machine).work for program in s.programs] for s in samples]
     counts = np.array([[[work[name] for name in names] for work in pair] for pair in works])
     measured = np.array([sample.nanoseconds for sample in samples])
-    start = np.log([rates.RATES[name][column] for name in names])
+    start = np.log([tuning.RATES[name][column] for name in names])
 
     def errors(logs: np.ndarray) -> np.ndarray:
         estimated = counts @ np.exp(logs) + _CALL_NANOSECONDS[column]
@@ -108,9 +108,9 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     samples, machine = [sample for path in args.files for sample in load(path)], Machine.default()
     for name, rate in {} if args.check else fit(samples, machine).items():
-        cpu, gpu = rates.RATES[name]
-        rates.RATES[name] = (rate, gpu) if machine.is_cpu else (cpu, rate)
-        print(f'"{name}": {rates.RATES[name]},')
+        cpu, gpu = tuning.RATES[name]
+        tuning.RATES[name] = (rate, gpu) if machine.is_cpu else (cpu, rate)
+        print(f'"{name}": {tuning.RATES[name]},')
     print(judge(samples, machine))
 
 

@@ -22,13 +22,12 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import jaxprs, tuning
 from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._core.two_ways import zeros
 
 Function = Callable[..., Arrays]  # from the operands to the results, all flat
 Dims = tuple[int | None, ...]
-_TYPICAL_SIZE = 32  # stands for a mapped axis of symbolic size
 
 
 class _AxisData(Protocol):
@@ -65,7 +64,7 @@ class _Mapped(NamedTuple):
 
 
 def _known(size: int) -> int:
-    return _TYPICAL_SIZE if jax.export.is_symbolic_dim(size) else size
+    return tuning.TYPICAL_SIZE if jax.export.is_symbolic_dim(size) else size
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,14 +76,14 @@ class Use:
     results: Sequence[int]  # likewise
     avals: Sequence[ShapedArray]  # of the needed operands, outside every `vmap`
     maps: tuple[_Mapped, ...] = ()  # the innermost first
-    moving: tuple[int, ...] | None = None  # the operands that have a tangent; None if none has
+    with_tangents: tuple[int, ...] | None = None  # which operands have one; None if none has
     outer_maps: tuple[_Mapped, ...] = ()  # around the derivative
 
     @property
     def key(self) -> Hashable:
         """Equal for uses that must get the same answer."""
         maps = [[(m.dims, m.axis.size) for m in some] for some in (self.maps, self.outer_maps)]
-        return repr((self.results, maps, self.moving))
+        return repr((self.results, maps, self.with_tangents))
 
     @property
     def copies(self) -> int:
@@ -96,13 +95,13 @@ class Use:
 
     def without_derivative(self) -> "Use":
         maps = self.maps + self.outer_maps
-        return dataclasses.replace(self, maps=maps, moving=None, outer_maps=())
+        return dataclasses.replace(self, maps=maps, with_tangents=None, outer_maps=())
 
     def trace(self, function: Function) -> ClosedJaxpr:
         """The function as it is used. With a derivative, that is both passes of a gradient."""
         function = self.mapped(function, _known)
-        if self.moving is not None:
-            places = [k for k, i in enumerate(self.operands) if i in self.moving]
+        if self.with_tangents is not None:
+            places = [k for k, i in enumerate(self.operands) if i in self.with_tangents]
             function = functools.partial(_with_gradient, function, places)
         for mapped in self.outer_maps:
             function = mapped.of(function, self, _known(mapped.axis.size))
@@ -125,8 +124,8 @@ class Use:
 
 
 def _with_gradient(function: Function, places: Sequence[int], *operands: Array) -> Arrays:
-    def floats(moved: dict[int, Array]) -> list[Array]:
-        results = function(*jaxprs.replaced(operands, moved))
+    def floats(varied: dict[int, Array]) -> list[Array]:
+        results = function(*jaxprs.replaced(operands, varied))
         return [result for result in results if jaxprs.is_inexact(result)]
 
     results, pull_back = jax.vjp(floats, {k: operands[k] for k in places})
@@ -145,7 +144,9 @@ class Ways(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Choice:
+class _Decision:
+    """The parameter of `reconsider`: the way that was chosen, and for which use."""
+
     ways: Ways
     use: Use
     chosen: Function
@@ -162,10 +163,10 @@ def best_way(ways: Ways, *operands: Array) -> Arrays:
     types = ways.plain.in_avals
     use = Use(types, range(len(types)), range(len(ways.plain.out_avals)), types)
     chosen = ways.choose(use)
-    return _Choice(ways, use, chosen).bind(operands, chosen(*operands))
+    return _Decision(ways, use, chosen).bind(operands, chosen(*operands))
 
 
-def _batch(axis: _AxisData, flat: Arrays, dims: Dims, *, choice: _Choice) -> tuple[Arrays, Dims]:
+def _batch(axis: _AxisData, flat: Arrays, dims: Dims, *, choice: _Decision) -> tuple[Arrays, Dims]:
     use, count = choice.use, len(choice.use.operands)
     operands, results, result_dims = flat[:count], flat[count:], dims[count:]
     if axis.size == 0:
@@ -180,32 +181,32 @@ def _batch(axis: _AxisData, flat: Arrays, dims: Dims, *, choice: _Choice) -> tup
         use = dataclasses.replace(use, avals=avals, maps=(*use.maps, mapped))
         if (chosen := choice.ways.choose(use)) != choice.chosen:
             results = use.mapped(chosen)(*operands)
-        choice = _Choice(choice.ways, use, chosen)
+        choice = _Decision(choice.ways, use, chosen)
     return choice.bind(operands, results), result_dims
 
 
-def _jvp(flat: Arrays, tangents: Arrays, *, choice: _Choice) -> tuple[Arrays, Arrays]:
+def _jvp(flat: Arrays, tangents: Arrays, *, choice: _Decision) -> tuple[Arrays, Arrays]:
     """The choice is final after this, since the two passes of a gradient must agree on it."""
     use, count = choice.use, len(choice.use.operands)
     operands, results, old = flat[:count], flat[count:], tangents[count:]
-    moving = {k: tangent for k, tangent in enumerate(tangents[:count]) if not _is_zero(tangent)}
-    if not moving or all(map(_is_zero, old)):
+    nonzero = {k: tangent for k, tangent in enumerate(tangents[:count]) if not _is_zero(tangent)}
+    if not nonzero or all(map(_is_zero, old)):
         return results, old
     outside = _Outside(use.operands, use.avals)
     _look_outside.bind(*operands, outside=outside)
     differentiated = dataclasses.replace(
         use,
         avals=outside.avals,
-        moving=tuple(use.operands[k] for k in moving),
+        with_tangents=tuple(use.operands[k] for k in nonzero),
         outer_maps=tuple(outside.maps),
     )
     if (chosen := choice.ways.choose(differentiated)) == choice.chosen:
         return results, old
 
-    def of_moving(moved: dict[int, Array]) -> Arrays:
-        return use.mapped(chosen)(*jaxprs.replaced(operands, moved))
+    def of_varied(varied: dict[int, Array]) -> Arrays:
+        return use.mapped(chosen)(*jaxprs.replaced(operands, varied))
 
-    results, new = jax.jvp(of_moving, ({k: operands[k] for k in moving},), (moving,))
+    results, new = jax.jvp(of_varied, ({k: operands[k] for k in nonzero},), (nonzero,))
     return results, [was if _is_zero(was) else now for was, now in zip(old, new, strict=True)]
 
 
@@ -213,7 +214,7 @@ def _is_zero(tangent: Array | ad.Zero) -> bool:
     return isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0
 
 
-def _transpose(cotangents: Arrays, *flat: object, choice: _Choice) -> Arrays:
+def _transpose(cotangents: Arrays, *flat: object, choice: _Decision) -> Arrays:
     count = len(choice.use.operands)
     pairs = zip(flat[count:], cotangents, strict=True)
     return [None] * count + [c if ad.is_undefined_primal(a) else None for a, c in pairs]
@@ -224,7 +225,7 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn
     eqn, used = rest[-1], list(map(bool, used))
     if not any(used):
         return [False] * len(eqn.invars), None
-    choice: _Choice = eqn.params["choice"]
+    choice: _Decision = eqn.params["choice"]
     use, plain = choice.use, choice.ways.plain.jaxpr
     results = list(itertools.compress(use.results, used))
     _, needed = partial_eval.dce_jaxpr(plain, [i in results for i in range(len(plain.outvars))])
@@ -241,7 +242,7 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn
     return kept + used, eqn
 
 
-def _results(*flat: object, choice: _Choice) -> Arrays:
+def _results(*flat: object, choice: _Decision) -> Arrays:
     return flat[len(choice.use.operands) :]
 
 

@@ -1,6 +1,10 @@
 """Every measured number on which a choice depends. None changes a result beyond its rounding.
 
-They were measured on an H100 or an H200, and on an AMD EPYC with AVX-512.
+They were measured on an H100 or an H200, and on an AMD EPYC with AVX-512. On another machine,
+`python -m benchmarks.fit_rates` fits `RATES` anew, and `python -m benchmarks.fit_thresholds` times
+the layers whose program a threshold decides, with that threshold halved and doubled.
+
+A pair is (on a CPU, on a GPU). The planners' own costs are in native/plan.
 """
 
 # The products around the time loop. A *position* is one step of one batch row, *features* are the
@@ -14,6 +18,7 @@ HALF_COLUMNS = 1024  # of x·W
 HALF_GRADIENT_COLUMNS = 1536
 HALF_COPY_BYTES = 32 * 2**20  # a float16 copy of up to this size adds little to the peak memory
 HALF_LARGE_COPY_FEATURES = 512  # a narrower layer gains too little for a larger copy
+HALF_LOOP_SLOWDOWN = 1.02  # the factor by which a loop may slow down to take x·W's scales
 
 # XLA's own products, on CUDA.
 ARRANGED_POSITIONS = 2048  # with fewer, one product beats two, and cuBLAS's workspace sets the peak
@@ -31,3 +36,107 @@ CPU_MULTIPLICATIONS = 2**22
 INSIDE_GPU_ROWS = 64  # with fewer, no GPU gains, so its planner is not asked
 INSIDE_CPU_ROWS = 16  # for each core. Fewer would wait for W, which each step reads anew.
 INSIDE_CPU_BYTES = 8 * 2**20  # of W and R together, so that they stay in the cache
+
+# A long loop with no `chunk_size` runs in chunks of time. A chunk takes CHUNK_BYTES, but has enough
+# steps to pay for starting its kernels and loading their weights, and no more than that needs.
+CHUNK_BYTES = 120 * 2**20
+CHUNK_FEWEST_STEPS = 256
+CHUNK_MOST_STEPS = 2048
+UNCHUNKED_BYTES = 16 * 2**20  # a loop that takes no more stays whole, however long it is
+
+# Stacked layers side by side, on CUDA.
+OVERLAP_STEPS = 128  # no shorter loop gains enough to pay for its launches
+OVERLAP_MOST_PIECES = 8  # each adds to the time that XLA compiles
+OVERLAP_TIME = 0.8  # it must take less than this share of the time of one layer after another
+OVERLAP_MEMORY = 1.6  # the factor by which it grows the scratch memory
+OVERLAP_BYTES_A_MICROSECOND = 3e6
+# In inference, and in training: the time of all passes over that of the forward one; microseconds
+# to gather and split the arrays of one launch; those of each loop's small kernels; and how many
+# times an operand is copied.
+OVERLAP_INFERENCE = 1, 10, 5, 2
+OVERLAP_TRAINING = 2.2, 25, 30, 6
+
+SCAN_UNROLL = 4  # of the scan that runs where no kernel does
+TYPICAL_SIZE = 32  # stands for a symbolic one in an estimate
+
+# How much `fuse` distrusts its estimates. It promises to lose at most a tenth and 20 µs.
+TIME_MARGIN = 1.1, 1.25  # the kernels may take so many times their estimate, beside the scan
+NEGLIGIBLE_NANOSECONDS = 10e3, 5e3  # that a loop may lose
+MEMORY_MARGIN = 1.2  # XLA may take so many times the estimated scratch memory
+
+# Where XLA, its libraries and the hardware change their ways, for `jaxrnn._cost`.
+NEAR_BYTES = 2**20, 2**22  # an array that fits a core's cache
+FAR_BYTES = 2**25  # one that does not fit the shared cache
+MAPPED_BYTES = 2**25  # malloc takes so large a block straight from the system
+THREAD_NANOSECONDS = 50e3  # of work for each thread of a CPU, as in native/ffi/cpu_tasks.h
+FURTHER_THREAD = 0.6  # what each thread but the first is worth
+MEMORY_THREADS = 4  # more do not add to the bandwidth
+INLINED_LOOP_BYTES = 984  # XLA on a CPU compiles a loop whole if a step's arrays have fewer
+IN_ORDER_KERNELS, IN_ORDER_BYTES = 4, 512  # a CPU schedules more kernels, if one array is larger
+FUSION_REPEATS = 4  # kernels that each compute one cheap value again
+LIBRARY_REDUCTION = 4096  # elements, from which a CPU calls a library for a reduction
+TINY_PRODUCT_SIDE = 16  # up to here, a CPU compiles a product as a loop
+SHORT_ROW = 8  # numbers, below which a CPU's vectors do not fill
+EXACT_PRODUCT = 16  # on a GPU, the time of a product in true float32 or float64 over TF32's
+DRAW_COPIES = 4  # of its result that a random draw takes
+LATENCIES = {"cheap": 1, "quotient": 4, "curve": 4, "libm": 20}  # for which a GPU's thread waits
+
+# The nanoseconds that each unit of work takes, on one core of a CPU and on a GPU. Only their ratios
+# matter.
+RATES: dict[str, tuple[float, float]] = {
+    # XLA's control flow and launches
+    "step": (3.5, 10000),  # of a loop
+    "step_copy": (0, 1100),  # in addition, if a step's input or output is copied by itself
+    "branch": (31, 14000),  # a GPU waits for the host to read the predicate
+    "launch": (56, 220),  # of a fusion
+    "scheduled_launch": (11, 0),  # in addition, in a body that a CPU does not simply run in order
+    "inlined_launch": (7, 0),  # in a loop so small that XLA compiles it whole on a CPU
+    "library_launch": (250, 1200),  # of a product, or of anything else that does not fuse
+    "kernel_start": (0, 850),  # on the device, in a loop that does not wait for the host
+    "wake": (41000, 0),  # of the other threads
+    # Memory. "Near" arrays fit a core's cache, and "far" ones do not fit the shared cache.
+    "near_byte": (0.0086, 0.0008),
+    "byte": (0.017, 0.0003),
+    "far_byte": (0.03, 0.00029),
+    "fresh_byte": (0.83, 0),  # of scratch so large that each call maps new pages for it
+    "shuffled": (0.024, 0.0017),  # an element of a transpose or a gather
+    "far_shuffled": (0.072, 0.0017),  # in an array that is not near
+    # XLA's arithmetic, for each element
+    "cheap": (0.068, 0.000049),  # an addition
+    "pieced": (0.43, 0),  # any operation, in addition, in a fusion that concatenates or pads
+    "quotient": (0.023, 0.0002),  # or a square root
+    "curve": (0.39, 0.0004),  # tanh or exp, as a polynomial on vectors
+    "libm": (7.6, 0.002),  # sin or pow, one number at a time
+    "narrow": (0.44, 0),  # any operation, in addition, on rows shorter than a vector
+    "reduced": (0.072, 0.00027),
+    "small_reduced": (0.52, 0),  # in addition, in an array too small for a CPU's library
+    "reduced_across": (0.16, 0),  # in addition, if the last axis is kept
+    "reduced_row": (7.1, 0.0047),
+    "random": (11, 0.005),
+    "key": (740, 4100),  # a split or a draw, whatever its size
+    # XLA's products
+    "multiply_add": (0.019, 0.0000042),
+    "vector_multiply_add": (0.012, 0.00001),  # where one side is a vector, or all is tiny
+    "matrix": (10, 1),  # each of a batch
+    "factor_byte": (0.0014, 0.0014),  # which a library packs, at every call
+    # jaxrnn's kernels
+    "call": (2500, 25000),
+    "group": (64, 0),  # rows with weights of their own
+    "own_step": (38, 77),  # for each round of products or reductions
+    "own_dispatch": (5, 6.7),  # of one operation in one step
+    "own_row": (3.2, 0),  # for each array that a row reads or writes in a step
+    "own_short_row": (0.28, 0),  # in addition, if the row is copied because it is short
+    "own_byte": (0.024, 0),  # in addition to the memory's rate
+    "own_jump": (24, 0),  # to the next step of a sequence, past the rows of other tasks
+    "own_reduction": (14, 0),  # for each row
+    "own_cheap": (0.051, 0.000038),
+    "own_quotient": (0.47, 0.0002),
+    "own_curve": (0.2, 0.00044),
+    "own_libm": (4.4, 0.0013),
+    "own_multiply_add": (0.019, 0),
+    "own_weight_byte": (0.0074, 0),  # read at every step
+    "own_packed_byte": (0.017, 0),
+    "tensor_microsecond": (0, 1900),  # of the planner's estimate for the tensor-core kernels
+    "resident_clock": (0, 1),  # and of that for the portable kernel with its weights on chip
+    "general_step": (0, 1600),  # of the portable kernel that gives a block to each row
+}

@@ -1,4 +1,10 @@
-"""Adds up a jaxpr's kernels, with its loops and branches, to a time and a peak of memory."""
+"""Estimates a jaxpr's time and peak of scratch memory, without compiling it.
+
+`flat` writes out its calls, `fusion` groups its operations into kernels, `launches` and
+`time_loops` count each kernel's work, and `rates` prices that. This module adds them up, through
+loops and branches. Example: a scan of 100 steps of `tanh(h @ r)` costs 100 times one step of a
+loop, one product and one fusion. Its scratch memory is that of one step.
+"""
 
 import collections
 import functools
@@ -8,16 +14,12 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import jaxprs, tuning
 from jaxrnn._cost import fusion, launches, rates, time_loops
-from jaxrnn._cost.flat import Buffer, Op, flatten, local_bytes, type_of
+from jaxrnn._cost.flat import Buffer, Instruction, flatten, local_bytes, type_of
 from jaxrnn._cost.fusion import Cost, Kernel
 from jaxrnn._cost.rates import Machine, Work
 
-_MAPPED_BYTES = 2**25  # malloc takes so large a block straight from the system
-_SMALL_LOOP_BYTES = 1024  # XLA on a CPU compiles a loop whole if a step touches fewer
-_COUNTER_BYTES = 40  # of those, for the loop's counter and its condition
-_IN_ORDER_KERNELS, _IN_ORDER_BYTES = 4, 512  # a CPU schedules more kernels, if one array is larger
 _HOST_WORK = ("step", "step_copy", "branch", "launch", "library_launch", "key")
 
 
@@ -28,22 +30,24 @@ class Estimate(NamedTuple):
 
 
 def estimate(closed: ClosedJaxpr, machine: Machine) -> Estimate:
-    """For one device's shard. All shapes must be known."""
+    """The estimate for one device's shard of the jaxpr, all of whose shapes must be known."""
     jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
     cost = _of_jaxpr(jaxpr, machine)
     blocks = cost.peak, *map(local_bytes, closed.out_avals)
-    cost.work["fresh_byte"] += sum(max(block - _MAPPED_BYTES, 0) for block in blocks)
+    cost.work["fresh_byte"] += sum(max(block - tuning.MAPPED_BYTES, 0) for block in blocks)
     return Estimate(machine.nanoseconds(cost.work), cost.peak, cost.work)
 
 
-def _kernels(ops: Sequence[Op], results: Sequence[Buffer], machine: Machine) -> list[Kernel]:
+def _kernels(
+    ops: Sequence[Instruction], results: Sequence[Buffer], machine: Machine
+) -> list[Kernel]:
     return fusion.kernels_of(ops, results, functools.partial(_describe, machine))
 
 
 def _peak(kernels: Sequence[Kernel], results: Sequence[Buffer], machine: Machine) -> int:
-    """A CPU's library for reductions may want its operand as an array.
+    """`fusion.peak`, and on a CPU the arrays that its library for reductions wants as operands.
 
-    If that is a multiplication by a broadcast, XLA writes out the broadcast, and does so early.
+    If an operand is a multiplication by a broadcast, XLA writes out the broadcast, and early.
     """
     early = 0
     for kernel in kernels:
@@ -81,7 +85,7 @@ def _describe(machine: Machine, kernel: Kernel) -> list[Buffer]:
 
 
 def _of_jaxpr(jaxpr: Jaxpr, machine: Machine) -> Cost:
-    ops: list[Op] = []
+    ops: list[Instruction] = []
     results = flatten(jaxpr, [Buffer(local_bytes(type_of(v))) for v in jaxpr.invars], ops)
     kernels = _kernels(ops, results, machine)
     cost = Cost(peak=_peak(kernels, results, machine))
@@ -95,10 +99,10 @@ def _of_scan(eqn: JaxprEqn, machine: Machine) -> Cost:
     first, count = jaxprs.scan_counts(eqn)
     inputs = [Buffer(local_bytes(v.aval), varies=i >= first) for i, v in enumerate(body.invars)]
     xs = inputs[first + count :]
-    ops = [Op("read_step", [Buffer(x.bytes, whole=length * x.bytes)], [x]) for x in xs]
+    ops = [Instruction("read_step", [Buffer(x.bytes, whole=length * x.bytes)], [x]) for x in xs]
     results = flatten(body, inputs, ops)
     ys = [Buffer(y.bytes, whole=length * y.bytes) for y in results[count:]]
-    ops += [Op("write_step", [a], [y]) for a, y in zip(results[count:], ys, strict=True)]
+    ops += [Instruction("write_step", [a], [y]) for a, y in zip(results[count:], ys, strict=True)]
     kernels = _kernels(ops, [*results[:count], *ys], machine)
 
     cost, step = Cost(peak=_peak(kernels, ys, machine)), rates.no_work()
@@ -124,16 +128,19 @@ def _add_loop_overhead(step: Work, unroll: int) -> None:
 def _step_on_cpu(step: Work, kernels: Collection[Kernel], unroll: int, machine: Machine) -> None:
     """Turns the work of a loop's kernels into that of one step."""
     arrays = [n for k in kernels for n in (*k.reads.values(), *(b.bytes for b in k.root.outputs))]
-    if _COUNTER_BYTES + unroll * sum(arrays) < _SMALL_LOOP_BYTES and not step["call"]:
+    if unroll * sum(arrays) < tuning.INLINED_LOOP_BYTES and not step["call"]:
         step["inlined_launch"] += sum(step.pop(name, 0) for name in _HOST_WORK)
         return
     _add_loop_overhead(step, unroll)
-    if len(kernels) > _IN_ORDER_KERNELS and max(arrays) > _IN_ORDER_BYTES:
+    if len(kernels) > tuning.IN_ORDER_KERNELS and max(arrays) > tuning.IN_ORDER_BYTES:
         step["scheduled_launch"] += len(kernels)
 
 
 def _step_on_gpu(step: Work, kernels: Collection[Kernel], unroll: int, machine: Machine) -> None:
-    """Likewise. The host launches the next kernels while the device runs, so the slower counts."""
+    """Turns the work of a loop's kernels into that of one step.
+
+    The host launches the next kernels while the device runs, so only the slower of them counts.
+    """
     _add_loop_overhead(step, unroll)
     step["step_copy"] += any(k.root.eqn is None and not k.fused for k in kernels) / unroll
     if not step["call"]:

@@ -61,7 +61,7 @@ class Buffer:
 
 
 @dataclasses.dataclass(eq=False)
-class Op:
+class Instruction:
     """An equation; or, with none, a loop's reading or writing of one step of a sequence."""
 
     name: str
@@ -81,7 +81,7 @@ def _only_reshapes(eqn: JaxprEqn) -> bool:
     return (operand.size, operand.dtype) == (result.size, result.dtype)
 
 
-def flatten(closed: Jaxpr, inputs: Sequence[Buffer], ops: list[Op]) -> list[Buffer]:
+def flatten(closed: Jaxpr, inputs: Sequence[Buffer], ops: list[Instruction]) -> list[Buffer]:
     """Appends the jaxpr's operations to `ops`, and returns its results."""
     jaxpr, _ = jaxprs.opened(closed)
     known = {v: Buffer(local_bytes(v.aval), varies=False) for v in jaxpr.constvars}
@@ -103,6 +103,6 @@ def flatten(closed: Jaxpr, inputs: Sequence[Buffer], ops: list[Op]) -> list[Buff
         else:
             varies = any(buffer.varies for buffer in given)
             results = [Buffer(local_bytes(v.aval), varies) for v in eqn.outvars]  # type: ignore[arg-type]
-            ops.append(Op(name, given, results, eqn))
+            ops.append(Instruction(name, given, results, eqn))
         known.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)

@@ -13,28 +13,29 @@ from collections.abc import Callable, Iterable, Sequence
 
 from jax.extend.core import JaxprEqn
 
+from jaxrnn._core import tuning
 from jaxrnn._cost import rates
-from jaxrnn._cost.flat import Buffer, Op, local_shape, local_size, names, type_of
+from jaxrnn._cost.flat import Buffer, Instruction, local_shape, local_size, names, type_of
 from jaxrnn._cost.rates import Work
+from jaxrnn._step.operations import of_primitive
 
 MOVES = names("broadcast_in_dim iota read_step rev slice split tile unstack")
 SHUFFLES = names("gather transpose")
 _READS_A_PART = names("dynamic_slice gather slice")
-_ARITHMETIC = names(
-    "abs add add_any and bitcast_convert_type ceil clamp clz complex concatenate conj "
-    "convert_element_type dynamic_slice eq floor ge gt imag integer_pow is_finite le lt max min "
-    "mul ne neg nextafter not one_minus_square or pad population_count real reduce_precision round "
-    "rounded select_n shift_left shift_right_arithmetic shift_right_logical sign square stack sub "
-    "xor"
+# What else fuses, beside the elementwise operations of `jaxrnn._step.operations`.
+_FUSIBLE = names(
+    "bitcast_convert_type clz complex concatenate conj dynamic_slice imag pad population_count "
+    "real shift_left shift_right_arithmetic shift_right_logical stack"
 )
-# How the names begin of those that end a kernel, but can compute their own operands.
+# Prefixes of the operations that end a kernel, but whose operands can be fused into it.
 REDUCTIONS = ("argm", "cum", "reduce")
 UPDATES = ("dynamic_update_slice", "scatter", "write_step")
-_MOST_REPEATS = 4  # kernels that each compute one cheap value again
 
 
 @dataclasses.dataclass
 class Cost:
+    """What a kernel or a whole jaxpr takes."""
+
     work: Work = dataclasses.field(default_factory=rates.no_work)
     peak: int = 0  # bytes of scratch
 
@@ -43,8 +44,8 @@ class Cost:
 class Kernel:
     """An operation whose results are stored, and the operations that are fused into it."""
 
-    root: Op
-    fused: list[Op] = dataclasses.field(default_factory=list)
+    root: Instruction
+    fused: list[Instruction] = dataclasses.field(default_factory=list)
     reads: dict[Buffer, int] = dataclasses.field(default_factory=dict)  # with how many bytes
     own: Cost = dataclasses.field(default_factory=Cost)  # of a root that is no fusion
     in_place: int = 0  # how many of its results can take the place of an operand
@@ -61,18 +62,18 @@ def product_sizes(eqn: JaxprEqn) -> tuple[int, int, int, int]:
     return matrices, math.prod(a) // shared, depth, math.prod(b) // shared
 
 
-def _is_fusible(op: Op) -> bool:
+def _is_fusible(op: Instruction) -> bool:
     if op.eqn and op.name == "dot_general":  # XLA writes an outer product as a multiplication
         return product_sizes(op.eqn)[2] == 1
-    moves = op.name in MOVES or op.name in SHUFFLES
-    return moves or op.name in _ARITHMETIC or rates.kind_of(op.name) != "cheap"
+    return op.name in MOVES | SHUFFLES | _FUSIBLE or of_primitive(op.name) is not None
 
 
-def is_fusion(root: Op) -> bool:
+def is_fusion(root: Instruction) -> bool:
+    """Whether XLA generates this root's kernel, and so can fuse its operands into it."""
     return _is_fusible(root) or root.name.startswith((*REDUCTIONS, *UPDATES))
 
 
-def elements(op: Op) -> int:
+def elements(op: Instruction) -> int:
     """How many times a kernel runs the operation."""
     if op.eqn is None:
         return op.outputs[0].bytes // 4
@@ -82,17 +83,19 @@ def elements(op: Op) -> int:
     return local_size(type_of(variables[0]))
 
 
-def _joins(op: Op, users: Iterable[Kernel]) -> bool:
+def _joins(op: Instruction, users: Iterable[Kernel]) -> bool:
     """Whether XLA computes a fusible operation inside each of the kernels that use it."""
     roots = [kernel.root for kernel in users]
-    if rates.kind_of(op.name) == "cheap":
-        return op.name in MOVES or len(roots) <= _MOST_REPEATS
+    if rates.rate_of(op.name) == "cheap":
+        return op.name in MOVES or len(roots) <= tuning.FUSION_REPEATS
     # It does not compute an expensive value again for each place that it is broadcast to.
     return len(roots) == 1 and elements(roots[0]) <= 2 * elements(op)
 
 
 def kernels_of(
-    ops: Sequence[Op], results: Sequence[Buffer], describe: Callable[[Kernel], list[Buffer]]
+    ops: Sequence[Instruction],
+    results: Sequence[Buffer],
+    describe: Callable[[Kernel], list[Buffer]],
 ) -> list[Kernel]:
     """The live operations as kernels, in order. It works backward from the results.
 

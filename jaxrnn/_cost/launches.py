@@ -7,25 +7,24 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
+from jaxrnn._core import tuning
 from jaxrnn._cost import fusion, rates
-from jaxrnn._cost.flat import Op, local_bytes, local_shape, local_size, type_of
+from jaxrnn._cost.flat import Instruction, local_bytes, local_shape, local_size, type_of
 from jaxrnn._cost.fusion import REDUCTIONS, UPDATES, Cost, Kernel
 from jaxrnn._cost.rates import Machine, Work
 
 _DRAWS = ("random_", "threefry")
-_DRAW_COPIES = 4  # of its result that a random draw takes
-_LIBRARY_REDUCTION = 4096  # elements, from which a CPU calls a library for it
-_TINY_SIDE = 16  # of a product that a CPU compiles as a loop
-_SHORT_ROW = 8
-_CACHED_SHUFFLE = 2**20  # bytes
 
 
 def library_cost(eqn: JaxprEqn, machine: Machine) -> Cost:
-    """Of an equation that is no fusion and holds no other, besides its reading and writing."""
+    """The cost of a product, a convolution or a random draw, apart from reading and writing.
+
+    Any other equation that XLA cannot fuse costs only those.
+    """
     name, cost = eqn.primitive.name, Cost()
     operands, result = list(map(type_of, eqn.invars)), type_of(eqn.outvars[0])
     if name == "dot_general":
-        return _product(eqn, machine)
+        return _dot_cost(eqn, machine)
     if name == "own_matmul":
         settings = eqn.params["call"].settings
         sizes = settings.einsum.sizes(*operands)
@@ -38,12 +37,12 @@ def library_cost(eqn: JaxprEqn, machine: Machine) -> Cost:
         cost.work["multiply_add"] = local_size(result) * depth * _multiply_add(eqn, machine)
     elif name.startswith(_DRAWS):
         cost.work["random"] = local_bytes(result) / 4
-        cost.peak = _DRAW_COPIES * local_bytes(result)
+        cost.peak = tuning.DRAW_COPIES * local_bytes(result)
     return cost
 
 
 def _multiply_add(eqn: JaxprEqn, machine: Machine) -> float:
-    """What one costs in the equation's type, beside one in float32 at the default precision."""
+    """The cost of one multiply-add of the equation, in units of float32's at default precision."""
     dtype = type_of(eqn.invars[0]).dtype
     parts = 2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1
     if machine.is_cpu:
@@ -52,18 +51,21 @@ def _multiply_add(eqn: JaxprEqn, machine: Machine) -> float:
         eqn.params["call"].settings.precision if "call" in eqn.params else eqn.params["precision"]
     )
     exact = lax.Precision.HIGHEST in (asked if isinstance(asked, tuple) else [asked])
-    return parts * (6 if dtype.itemsize > (2 if exact else 4) else dtype.itemsize / 4)
+    slow = dtype.itemsize > (2 if exact else 4)
+    return parts * (tuning.EXACT_PRODUCT if slow else dtype.itemsize / 4)
 
 
 def _shuffle(aval: ShapedArray) -> str:
-    return "shuffled" if local_bytes(aval) <= _CACHED_SHUFFLE else "far_shuffled"
+    return "shuffled" if local_bytes(aval) <= tuning.NEAR_BYTES[0] else "far_shuffled"
 
 
-def _product(eqn: JaxprEqn, machine: Machine) -> Cost:
+def _dot_cost(eqn: JaxprEqn, machine: Machine) -> Cost:
     cost, operands = Cost(), list(map(type_of, eqn.invars))
     matrices, rows, depth, columns = fusion.product_sizes(eqn)
     count = matrices * rows * depth * columns * _multiply_add(eqn, machine)
-    if min(rows, columns) == 1 or (machine.is_cpu and max(rows, depth, columns) <= _TINY_SIDE):
+    if min(rows, columns) == 1 or (
+        machine.is_cpu and max(rows, depth, columns) <= tuning.TINY_PRODUCT_SIDE
+    ):
         cost.work["vector_multiply_add"] = count  # XLA compiles a loop for it
     else:
         cost.work["multiply_add"], cost.work["matrix"] = count, matrices
@@ -87,13 +89,14 @@ def _keeps_last_axis(reduction: JaxprEqn) -> bool:
     return last not in reduction.params.get("axes", [last])
 
 
-def _add_arithmetic(work: Work, op: Op, pieced: bool) -> None:
+def _add_arithmetic(work: Work, op: Instruction, pieced: bool) -> None:
+    """Adds one operation of a fusion. A `pieced` fusion also concatenates or pads."""
     if op.name in fusion.MOVES or op.eqn is None:
         return
     count, result = fusion.elements(op), type_of(op.eqn.outvars[0])
     if op.name.startswith(REDUCTIONS):
         work["reduced"] += count
-        work["small_reduced"] += count * (count < _LIBRARY_REDUCTION)
+        work["small_reduced"] += count * (count < tuning.LIBRARY_REDUCTION)
         if _keeps_last_axis(op.eqn):
             work["reduced_across"] += count
         else:
@@ -103,12 +106,13 @@ def _add_arithmetic(work: Work, op: Op, pieced: bool) -> None:
     elif op.name in fusion.SHUFFLES or op.name.startswith("scatter"):
         work[_shuffle(result)] += count
     else:
-        work[rates.kind_of(op.name)] += count * max(result.dtype.itemsize, 4) / 4
+        work[rates.rate_of(op.name)] += count * max(result.dtype.itemsize, 4) / 4
         work["pieced"] += count * pieced
-        work["narrow"] += count * (result.ndim > 0 and 1 < result.shape[-1] < _SHORT_ROW)
+        work["narrow"] += count * (result.ndim > 0 and 1 < result.shape[-1] < tuning.SHORT_ROW)
 
 
 def work_of(kernel: Kernel, machine: Machine) -> Work:
+    """All the work of a kernel: its arithmetic, its reading and writing, and its launch."""
     op, work = kernel.root, kernel.own.work.copy()
     if kernel.is_control_flow:
         return work

@@ -6,6 +6,7 @@ import math
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxrnn._core import tuning
 from jaxrnn._cost import rates
 from jaxrnn._cost.flat import Buffer, local_shape, type_of
 from jaxrnn._cost.fusion import Cost, Kernel
@@ -18,7 +19,6 @@ PRIMITIVES = (passes.forward.primitive, passes.backward.primitive)
 _VECTOR_BYTES = 64
 _TASK_ROWS = 48  # as in native/plan/cpu_plan.h
 _BLOCK_THREADS, _RESIDENT_THREADS = 256, 1024  # of a GPU's block, and of a multiprocessor
-_LATENCIES = {"cheap": 1, "quotient": 4, "curve": 4, "libm": 20}  # for which a GPU's thread waits
 
 
 def _shards(eqn: JaxprEqn) -> list[jax.ShapeDtypeStruct]:
@@ -54,12 +54,14 @@ def describe(kernel: Kernel, eqn: JaxprEqn, machine: Machine) -> list[Buffer]:
 
 
 def _work(problem: Problem, machine: Machine) -> tuple[Work, int]:
-    """All but the reading of its operands and the writing of its results; and its threads."""
+    """A pass's work, apart from reading operands and writing results, and its count of threads."""
     device = native.device(machine.platform)
     plan = native.modules["plan"].work(problem._asdict(), device)
     groups, batch, steps, hidden = problem.sizes
     rows, item = groups * batch, 8 if problem.dtype == "float64" else 4
-    kinds = collections.Counter(map(rates.kind_of, plan["operations"]))
+    kinds = collections.Counter(
+        rates.PROGRAM_RATES.get(name, "cheap") for name in plan["operations"]
+    )
     rounds = max(len(plan["matrices"]), 1) + plan["reductions"]
     work = rates.no_work()
     for kind, count in kinds.items():
@@ -76,7 +78,7 @@ def _work(problem: Problem, machine: Machine) -> tuple[Work, int]:
             work["far_byte"] = rows * steps * item * sum(map(math.prod, plan["matrices"]))
         else:
             work["own_step"] = steps * math.ceil(rows * hidden / resident)
-        work["own_dispatch"] = steps * sum(_LATENCIES[kind] * n for kind, n in kinds.items())
+        work["own_dispatch"] = steps * sum(tuning.LATENCIES[kind] * n for kind, n in kinds.items())
         return work, 1
 
     threads = min(machine.threads(plan["cpu_nanoseconds"]), rows)

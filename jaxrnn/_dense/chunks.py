@@ -15,20 +15,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxrnn._core import hijax
+from jaxrnn._core import hijax, tuning
 from jaxrnn._core.jaxprs import PASSED_OVER, REPEAT
 from jaxrnn._core.two_ways import two_ways, zeros
 from jaxrnn._core.types import PyTree
 from jaxrnn._dense import wavefront
 from jaxrnn._dense.arrays import Size
 from jaxrnn._dense.cell import accumulator
-
-# Without `chunk_size`, a chunk takes `_BYTES`, but has enough steps to pay for starting its kernels
-# and loading their weights, and no more than that needs.
-_BYTES = 120 * 2**20
-_FEWEST_STEPS, _MOST_STEPS = 256, 2048
-_HARMLESS_BYTES = 16 * 2**20
-_OVERLAP_GROWTH = 1.6  # of the scratch, where layers run side by side
 
 Start = Any  # the position of a chunk's first step: an int or an array
 # (shared arrays, carry, sequences, their start, their steps) -> (carry, outputs). Sequences and
@@ -56,7 +49,8 @@ class Chunks:
         if not isinstance(steps, int):
             return run(shared, carry, sequences, 0, steps)
         limit = min(self.size or steps, self.longest or steps)
-        automatic = not self.size and isinstance(self.step_bytes, int) and steps > 2 * _FEWEST_STEPS
+        long = steps > 2 * tuning.CHUNK_FEWEST_STEPS
+        automatic = long and not self.size and isinstance(self.step_bytes, int)
         front = self._wavefront(run, shared, carry, sequences)
         if limit >= steps and not automatic and not front:
             return run(shared, carry, sequences, 0, steps)
@@ -65,7 +59,8 @@ class Chunks:
             """`copies` is how many a `vmap` makes of the loop, or None under a derivative."""
             size = limit
             if automatic and copies:
-                size = min(size, self._fitting(steps, copies * (_OVERLAP_GROWTH if front else 1)))
+                growth = tuning.OVERLAP_MEMORY if front else 1
+                size = min(size, self._fitting(steps, copies * growth))
             own: Run = functools.partial(self._overlapped, run, front, copies) if front else run
             if size >= steps:
                 return own(shared, carry, sequences, 0, steps)
@@ -77,7 +72,7 @@ class Chunks:
     def _wavefront(self, run: Run, *arguments: PyTree) -> wavefront.Wavefront | None:
         """The time loops within `run`, if they may gain from running side by side."""
         steps = self.steps
-        if self.loops < 2 or self.size or steps < wavefront.FEWEST_STEPS or not wavefront.device():
+        if self.loops < 2 or self.size or steps < tuning.OVERLAP_STEPS or not wavefront.device():
             return None
         front = wavefront.Wavefront(jax.make_jaxpr(run, (3, 4))(*arguments, 0, steps), steps)
         return front if front.pieces(steps, 1) > 1 else None
@@ -116,15 +111,15 @@ class Chunks:
         return wavefront.side_by_side(in_turn, shared, carry, sequences, jnp.int32(start))
 
     def _fitting(self, steps: int, copies: float) -> int:
-        """The steps of a chunk that fits `_BYTES`, when `vmap` makes so many `copies` of the loop.
+        """The steps of a chunk that fits `CHUNK_BYTES`, when `vmap` makes `copies` of the loop.
 
         It prefers a size that divides `steps`, so that there is no shorter chunk to compile.
         """
-        each = int(copies * self.step_bytes)
+        each, longest = int(copies * self.step_bytes), tuning.CHUNK_MOST_STEPS
         # Two or three chunks would save too little for the copies that they cost.
-        if steps * each <= (3 * _BYTES if steps <= _MOST_STEPS else _HARMLESS_BYTES):
+        if steps * each <= (3 * tuning.CHUNK_BYTES if steps <= longest else tuning.UNCHUNKED_BYTES):
             return steps
-        most = min(max(_BYTES // each, _FEWEST_STEPS), _MOST_STEPS)
+        most = min(max(tuning.CHUNK_BYTES // each, tuning.CHUNK_FEWEST_STEPS), longest)
         even = -(-steps // -(-steps // most))
         return next((size for size in range(most, most * 3 // 4, -1) if steps % size == 0), even)
 

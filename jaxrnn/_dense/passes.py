@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jaxrnn._core import tuning
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
 from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference
@@ -30,7 +31,6 @@ from jaxrnn._runtime import native
 from jaxrnn._step.step import Step, UnsupportedStep
 
 _MOST_STATES = 16  # with held inputs, which take registers as states do
-_HARMLESS = 1.02  # the factor by which a loop may slow down to take x·W from float16
 
 Sizes = dict[str, tuple[Size, ...]]  # a letter of a layout -> the sizes of its axes
 
@@ -200,7 +200,9 @@ class _Forward(_Pass):
         except UnsupportedStep:  # it was at a limit already
             return problem
         # One more input may cost a large cell its best shape.
-        slower = scaled.microseconds(device) > _HARMLESS * problem.microseconds(device)
+        slower = scaled.microseconds(device) > tuning.HALF_LOOP_SLOWDOWN * problem.microseconds(
+            device
+        )
         return problem if slower else scaled
 
     def differentiable(self, settings: Recurrence) -> Callable[..., Arrays] | None:

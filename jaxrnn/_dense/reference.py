@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import jaxprs, tuning
 from jaxrnn._core.types import PyTree
 from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Residuals, Results
 from jaxrnn._dense.cell import Kind, Product
@@ -20,7 +20,6 @@ from jaxrnn._dense.products import resized
 from jaxrnn._step.derivative import PortArrays, vjp
 from jaxrnn._step.evaluation import evaluate
 
-_UNROLL = 4
 _Arguments = Operands | Cotangents
 Multiply = Callable[[Array], Array]
 
@@ -47,8 +46,8 @@ def _scan(loop: Recurrence, step: Callable, carry: PyTree, xs: PyTree, undo: boo
     else:
         # Unrolling pays on a long loop, and costs compile time on any. With no product between
         # the steps, XLA would turn a clock's (t + dt) + dt into t + 2·dt, which has other bits.
-        long = isinstance(steps, int) and steps >= 8 * _UNROLL
-        unroll = _UNROLL if long and loop.cell.products else 1
+        long = isinstance(steps, int) and steps >= 8 * tuning.SCAN_UNROLL
+        unroll = tuning.SCAN_UNROLL if long and loop.cell.products else 1
         # A Python loop cannot give the shapes when T = 0, and `fuse` passes over this scope.
         with jax.disable_jit(False), jax.named_scope(jaxprs.PASSED_OVER):
             carry, outputs = lax.scan(step, carry, xs, reverse=loop.reverse != undo, unroll=unroll)

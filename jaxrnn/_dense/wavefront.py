@@ -10,7 +10,6 @@ four launches of T/3 steps, in the place of two of T:
 """
 
 import collections
-import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,31 +17,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import jaxprs, tuning
 from jaxrnn._core.primitive import count_bytes
 from jaxrnn._dense import arrays, calls, passes
 from jaxrnn._dense.arrays import Operands
 from jaxrnn._dense.einsum import is_plain
 from jaxrnn._runtime import native
 
-FEWEST_STEPS = 128  # no shorter loop gains enough to pay for its launches
-_MOST_PIECES = 8  # each adds to the time that XLA compiles
 _MOST_LOOPS = 16
-_WORTHWHILE = 0.8  # of the time in turn
-
-
-@dataclasses.dataclass(frozen=True)
-class _Costs:
-    """In microseconds, on the card of docs/performance.md."""
-
-    passes: float  # all loops, over the forward one
-    launch: float  # to gather and split the arrays of several loops
-    loop: float  # the small kernels around each
-    copies: float  # of each operand
-
-
-_INFERENCE, _TRAINING = _Costs(1, 10, 5, 2), _Costs(2.2, 25, 30, 6)
-_BYTES_A_MICROSECOND = 3e6
 
 
 def device() -> dict[str, Any] | None:
@@ -147,11 +129,10 @@ class Wavefront:
 
     def pieces(self, steps: int, copies: int | None) -> int:
         """How many pieces of `steps` are fastest. `copies` is as in `two_ways`."""
-        times = {
-            count: self._microseconds(steps, count, copies) for count in range(1, _MOST_PIECES + 1)
-        }
+        counts = range(1, tuning.OVERLAP_MOST_PIECES + 1)
+        times = {count: self._microseconds(steps, count, copies) for count in counts}
         best = min(times, key=times.__getitem__)
-        return best if times[best] < _WORTHWHILE * times[1] else 1
+        return best if times[best] < tuning.OVERLAP_TIME * times[1] else 1
 
     def _microseconds(self, steps: int, pieces: int, copies: int | None) -> float:
         size, rest = divmod(steps, pieces)
@@ -163,13 +144,16 @@ class Wavefront:
         return total
 
     def _launch(self, kind: _Alike, steps: int, count: int, copies: int | None) -> float:
-        (problem, a, _), costs = kind, _INFERENCE if copies else _TRAINING
+        """The microseconds of one launch of `count` loops, with what runs around it."""
+        problem, a, _ = kind
+        costs = tuning.OVERLAP_INFERENCE if copies else tuning.OVERLAP_TRAINING
+        all_passes, joining, each_loop, copying = costs
         problem = problem._replace(groups=problem.groups * count * (copies or 1), steps=steps)
-        total = costs.passes * problem.microseconds(device()) + count * costs.loop
+        total = all_passes * problem.microseconds(device()) + count * each_loop
         if count > 1:
             moved = count_bytes(a.recurrent) + count_bytes(a.gates) * steps / self._steps
-            moved *= count * (copies or 1) * costs.copies
-            total += costs.launch + moved / _BYTES_A_MICROSECOND
+            moved *= count * (copies or 1) * copying
+            total += joining + moved / tuning.OVERLAP_BYTES_A_MICROSECOND
         return float(total)
 
 

@@ -14,7 +14,7 @@ import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import jaxprs, tuning
 from jaxrnn._core.jaxprs import Arrays, Stay
 from jaxrnn._core.reconsider import Use, best_way
 from jaxrnn._cost.estimate import Estimate, estimate
@@ -23,11 +23,6 @@ from jaxrnn._cost.rates import Machine
 from jaxrnn._fuse import memory
 from jaxrnn._fuse.fused_loop import FusedLoop
 
-# On a CPU and on a GPU: by what factor the estimate of the kernels' time may fall short, beside
-# that of the scan's, and the nanoseconds that a loop may lose.
-# The promise is a tenth and 20 µs.
-_DOUBT = 1.1, 1.25
-_HARMLESS_NANOSECONDS = 10e3, 5e3
 _MOST_TRIES = 3  # at a length of chunk that fits
 
 
@@ -46,13 +41,18 @@ def cautious_times(plain: Estimate, fused: Estimate, machine: Machine) -> tuple[
 
 
 def is_faster(plain: float, fused: float, machine: Machine, repeated: bool) -> bool:
-    """Of two estimates in nanoseconds. A loop that is `repeated` would lose at every turn."""
-    which = not machine.is_cpu
-    return _DOUBT[which] * fused <= plain + (0 if repeated else _HARMLESS_NANOSECONDS[which])
+    """Whether to take the kernels, from the two `cautious_times`.
+
+    A small loss is allowed, unless the loop is `repeated` by an outer one and would lose each time.
+    """
+    negligible = 0 if repeated else tuning.NEGLIGIBLE_NANOSECONDS[not machine.is_cpu]
+    return tuning.TIME_MARGIN[not machine.is_cpu] * fused <= plain + negligible
 
 
 @dataclasses.dataclass(frozen=True)
 class _Way:
+    """One way to run the loop, as a function of its operands."""
+
     choice: "Choice"
     longest: int = 0  # the steps of a chunk; 0 for the loop as written
     recomputed: bool = False
@@ -105,13 +105,14 @@ class Choice:
         return _Way(self, max(memory.steps_at_once(length, needed, limit), 1))
 
     def _better(self, use: Use) -> _Way:
+        """The kernels, whole or in chunks that fit the memory, or else the loop as written."""
         try:
             plain = estimate(use.trace(jaxpr_as_fun(self.plain)), self.machine)
         except (NotImplementedError, TypeError, ValueError):
-            if use.moving is None:
+            if use.with_tangents is None:
                 raise
             return self.choose(use.without_derivative())  # only forward mode can be meant
-        differentiated, length = use.moving is not None, self.fused.loop.length
+        differentiated, length = use.with_tangents is not None, self.fused.loop.length
         limit = memory.allowed(_own_bytes(use, self.plain), plain.bytes, differentiated)
         way = _Way(self, length)
         fused = self._estimate(use, way)
@@ -147,7 +148,7 @@ class Choice:
 
 
 def _own_bytes(use: Use, plain: ClosedJaxpr) -> int:
-    """Of the loop's operands and results, under every `vmap`."""
+    """The bytes of the loop's operands and results, under every `vmap`."""
     results = sum(local_bytes(plain.out_avals[i]) for i in use.results)
     return sum(map(local_bytes, use.known_avals)) + use.copies * results
 

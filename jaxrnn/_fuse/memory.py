@@ -1,18 +1,21 @@
 """How much scratch memory a fused loop may take, and how long its chunks of time may then be."""
 
+from jaxrnn._core import tuning
+
+# What docs/fuse.md promises.
 ALWAYS_ALLOWED = 256 * 10**6  # bytes
 # A `vmap` around a jitted gradient multiplies the memory after the choice is final. So a gradient
 # is held to the other two bounds, which grow with it, unless it takes next to nothing.
 ALWAYS_ALLOWED_IN_A_GRADIENT = 32 * 10**6
 TIMES_ITS_OWN = 4  # the loop's operands and results
 TIMES_AS_WRITTEN = 2  # the scratch memory of the scan
-DOUBT = 1.2  # XLA may take so many times what was estimated
 
 
 def allowed(own: int, as_written: int, differentiated: bool) -> int:
     """The most bytes that the estimate of a fused loop may come to."""
     always = ALWAYS_ALLOWED_IN_A_GRADIENT if differentiated else ALWAYS_ALLOWED
-    return int(max(always, TIMES_ITS_OWN * own, TIMES_AS_WRITTEN * as_written) / DOUBT)
+    promised = max(always, TIMES_ITS_OWN * own, TIMES_AS_WRITTEN * as_written)
+    return int(promised / tuning.MEMORY_MARGIN)
 
 
 def steps_at_once(length: int, needed: int, limit: int) -> int:

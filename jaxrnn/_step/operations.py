@@ -258,7 +258,8 @@ _PRIMITIVES: dict[str, Op] = {
     # Elementwise, but no kernel computes them
     "nextafter": Op(lax.nextafter, any_type=False),
     **{name: _libm(getattr(lax, name))
-       for name in ("bessel_i0e", "bessel_i1e", "digamma", "erf_inv", "lgamma", "polygamma")},
+       for name in ("bessel_i0e", "bessel_i1e", "digamma", "erf_inv", "lgamma", "polygamma",
+                    "igamma", "igammac", "zeta")},
 
     # The operand, unchanged. A "copy" is saved on its own.
     "stop_gradient": _identity(lax.stop_gradient, derivative="zero", linear=None),

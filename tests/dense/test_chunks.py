@@ -9,7 +9,7 @@ import pytest
 from helpers import FORWARD, assert_close, make_problem, run_with
 
 import jaxrnn
-from jaxrnn._dense import chunks
+from jaxrnn._core import tuning
 
 MB = 10**6
 
@@ -73,8 +73,12 @@ def test_explain_has_a_record_for_each_loop():
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for name, value in {"_FEWEST_STEPS": 4, "_MOST_STEPS": 4, "_HARMLESS_BYTES": 0}.items():
-        monkeypatch.setattr(chunks, name, value)
+    for name, value in {
+        "CHUNK_FEWEST_STEPS": 4,
+        "CHUNK_MOST_STEPS": 4,
+        "UNCHUNKED_BYTES": 0,
+    }.items():
+        monkeypatch.setattr(tuning, name, value)
 
 
 @pytest.mark.usefixtures("small_chunks")

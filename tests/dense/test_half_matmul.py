@@ -384,7 +384,7 @@ def test_large_weights_are_converted_again_for_the_gradient(monkeypatch):
 @pytest.mark.usefixtures("at_any_size")
 def test_layers_whose_inputs_differ_still_overlap(monkeypatch):
     monkeypatch.setattr(wavefront, "device", lambda: CARDS["h100"])
-    monkeypatch.setattr(wavefront, "FEWEST_STEPS", 6)
+    monkeypatch.setattr(tuning, "OVERLAP_STEPS", 6)
     monkeypatch.setattr(wavefront.Wavefront, "pieces", lambda *_: 2)
     problem = make_problem("rnn", layers=2, steps=6)
     assert halved_products(problem.function(), *problem.arguments) == 2  # the loops that are alone

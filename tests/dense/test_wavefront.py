@@ -8,6 +8,7 @@ from cards import CARDS
 from helpers import FORWARD, assert_close, make_problem, tolerance
 
 import jaxrnn
+from jaxrnn._core import tuning
 from jaxrnn._dense import chunks, wavefront
 
 
@@ -21,7 +22,7 @@ def as_on_an_h100(monkeypatch):
 
 @pytest.fixture
 def three_pieces(monkeypatch):
-    monkeypatch.setattr(wavefront, "FEWEST_STEPS", 6)
+    monkeypatch.setattr(tuning, "OVERLAP_STEPS", 6)
     monkeypatch.setattr(wavefront.Wavefront, "pieces", lambda *_: 3)
 
 
@@ -122,7 +123,7 @@ def test_under_vmap_and_in_forward_mode(monkeypatch):
 @pytest.mark.usefixtures("three_pieces")
 @pytest.mark.parametrize("reverse", [False, True])
 def test_within_the_chunks_of_a_long_inference(reverse, monkeypatch):
-    monkeypatch.setattr(chunks, "_FEWEST_STEPS", 4)
+    monkeypatch.setattr(tuning, "CHUNK_FEWEST_STEPS", 4)
     monkeypatch.setattr(chunks.Chunks, "_fitting", lambda *_: 7)
     problem = make_problem(layers=2, steps=19, lengths=[19, 9, 0], resets=True, reverse=reverse)
     assert loops(problem.function(), *problem.arguments) == 2 * (4 + 2)

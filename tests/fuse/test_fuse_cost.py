@@ -132,7 +132,7 @@ def decide(monkeypatch, rule):
     monkeypatch.setattr(
         choice.Choice,
         "_better",
-        lambda self, use: choice._Way(self, rule(use), use.moving is not None, "a test"),
+        lambda self, use: choice._Way(self, rule(use), use.with_tangents is not None, "a test"),
     )
 
 
@@ -165,7 +165,7 @@ def test_vmap_may_change_the_choice(monkeypatch, first, then):
 @pytest.mark.parametrize(("forward", "gradient"), [(6, 0), (0, 6)])
 @pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint])
 def test_grad_may_change_the_choice(monkeypatch, forward, gradient, around):
-    decide(monkeypatch, lambda use: forward if use.moving is None else gradient)
+    decide(monkeypatch, lambda use: forward if use.with_tangents is None else gradient)
     both = with_gradients(around(jaxrnn.fuse(counting)))
     program = jax.jit(both).lower(*problem()).compile()
     assert bool(kernels(program)) == taken(both, *problem()) == bool(gradient)

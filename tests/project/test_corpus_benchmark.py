@@ -9,7 +9,7 @@ import jaxrnn
 from benchmarks import fit_rates
 from benchmarks.corpus import __main__ as corpus
 from benchmarks.corpus import measure
-from jaxrnn._cost import rates
+from jaxrnn._core import tuning
 
 
 def run(path, *options):
@@ -30,7 +30,7 @@ def test_a_run_times_both_ways_and_the_rates_are_fitted_to_it(tmp_path, capsys, 
     assert not record["reasons"]
     assert record["error"] < 1e-2
     assert min(record["plain_ms"], record["fused_ms"]) > 0
-    monkeypatch.setattr(rates, "RATES", dict(rates.RATES))
+    monkeypatch.setattr(tuning, "RATES", dict(tuning.RATES))
     fit_rates.main([str(path)])
     assert "of 1 would be taken" in capsys.readouterr().out
 
