@@ -34,17 +34,19 @@ def operand_first(
     that it gets the next step's inputs too. Example: `h = f((h * mask[t]) @ R)` becomes
     `h = f(u @ R); u = h * mask[t + 1]`, and the first u is computed before the loop.
     """
-    ports, operands = step.inputs, step.outputs["operands"]
+    # New ports have no labels, which would keep a loop's constants alive in JAX's caches.
+    ports = {name: [port(v.dtype) for v in some] for name, some in step.inputs.items()}
+    step = Step(ports, step.copy(step.bound(ports)))
+    operands = step.outputs["operands"]
     body = step.replace(operands=operands[1:])
     operand = operands[0] if operands else ports["states"][0]
     while operand.op == "same":
         (operand,) = operand.args
     if operand in ports["states"]:
         order = sorted(range(len(states)), key=lambda s: ports["states"][s] is not operand)
-        new = body.copy({})
-        new["operands"][:0] = [operand] if operands else []
-        given, made = ([side["states"][s] for s in order] for side in (ports, new))
-        step = Step({**ports, "states": given}, new | {"states": made})
+        given, made = ([side["states"][s] for s in order] for side in (ports, step.outputs))
+        operands = (operand, *operands[1:]) if operands else ()
+        step = Step(ports | {"states": given}, step.outputs).replace(states=made, operands=operands)
         places = [order.index(s) for s in range(len(states))]
         return Arranged(step, [states[s] for s in order], [*inputs], places)
 
@@ -74,7 +76,7 @@ def operand_first(
             seen[own] = apply("select_n", is_last, value, apply("stop_gradient", value))
 
     new["states"][:0], new["operands"][:0] = ahead.copy(seen)["states"], added[:1]
-    step = Step({**ports, "states": [*added, *ports["states"]]}, new).with_inputs(inputs=[*later])
+    step = Step(ports | {"states": added + ports["states"]}, new).with_inputs(inputs=[*later])
     at_first = [
         jnp.broadcast_to(x[-1 if reverse else 0].astype(v.dtype), states[0].shape)
         for v, x in zip(ports["inputs"], inputs, strict=True)
