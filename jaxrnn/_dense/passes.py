@@ -200,10 +200,8 @@ class _Forward(_Pass):
         except UnsupportedStep:  # it was at a limit already
             return problem
         # One more input may cost a large cell its best shape.
-        slower = scaled.microseconds(device) > tuning.HALF_LOOP_SLOWDOWN * problem.microseconds(
-            device
-        )
-        return problem if slower else scaled
+        longest = tuning.HALF_LOOP_SLOWDOWN * problem.microseconds(device)
+        return problem if scaled.microseconds(device) > longest else scaled
 
     def differentiable(self, settings: Recurrence) -> Callable[..., Arrays] | None:
         # The `custom_vjp` comes in only now, after every `vmap` inside the gradient has added its

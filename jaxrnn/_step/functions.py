@@ -37,6 +37,9 @@ class Elementwise:
     def __call__(self, arguments: Sequence[Array], like: Array | None) -> list[Array]:
         return [jnp.asarray(self.function(*arguments)).astype(arguments[0].dtype)]
 
+    def __str__(self) -> str:
+        return ""  # and not an address in memory
+
 
 class Equation:
     """Any of JAX's primitives with its parameters, such as a slice or an inner loop."""
