@@ -124,7 +124,7 @@ def _records(outermost: Jaxpr, platform: str) -> list[Record]:
     return within(outermost)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
+from jaxrnn._core import jaxprs
 from jaxrnn._core.explain import DESCRIBERS, Record
 
 Arrays = Sequence[Any]
@@ -84,13 +85,10 @@ def _transpose(cotangents: Arrays, *operands: Any, by: _Linear) -> Arrays:
     return [c if ad.is_undefined_primal(a) else None for a, c in zip(operands, found, strict=True)]
 
 
-def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn]:
     """Drops the tangents that no used result needs, so that a scan around it drops them too."""
-    equation = rest[-1]
-    if not any(used):
-        return [False] * len(equation.invars), None
     by: _Linear = equation.params["by"]
-    reached = by.reach(list(map(bool, used)))
+    reached = by.reach(used)
     kept, avals = [True] * by.count + list(reached), [v.aval for v in equation.invars]
     if all(kept):
         return kept, equation
@@ -144,5 +142,5 @@ mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate, multiple_results=True
 ad.primitive_transposes[_tangent] = _transpose
 ad.primitive_jvps[_tangent] = _jvp
 batching.primitive_batchers[_tangent] = _batch
-partial_eval.dce_rules[_tangent] = _drop_unused
+jaxprs.on_unused_results(_tangent, _drop_unused)
 DESCRIBERS[_tangent] = lambda equation, platform: equation.params["by"].record

@@ -7,20 +7,22 @@ import sys
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.interpreters import partial_eval
 
 from jaxrnn._core import hijax
 
 Arrays = Sequence[Any]
+Dims = tuple[int | None, ...]  # where a `vmap` has its axis in each array, if anywhere
 Bind = Callable[[JaxprEqn, Arrays], Arrays]
 # (equation, operands, which of its results are used) -> results
 Apply = Callable[[JaxprEqn, Arrays, Sequence[bool]], Arrays]
@@ -39,6 +41,15 @@ class Obstacle(Exception):
 
 class Slower(Obstacle):
     """The kernels could run the loop, but it would take more time or memory than as written."""
+
+
+class AxisData(Protocol):
+    """What JAX tells a batching rule about the mapped axis."""
+
+    name: Hashable
+    size: int
+    spmd_name: Hashable
+    explicit_mesh_axis: Hashable
 
 
 class Marker(str):
@@ -68,7 +79,7 @@ def replaced(values: Arrays, some: Mapping[int, Any]) -> list[Any]:
     return [some.get(*item) for item in enumerate(values)]
 
 
-def opened(jaxpr: Any) -> tuple[Any, Arrays]:
+def opened(jaxpr: Jaxpr | ClosedJaxpr) -> tuple[Any, Arrays]:
     """An open or closed jaxpr, as its equations and the values of its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
@@ -84,13 +95,13 @@ def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
                 pending += hijax.equations(inner)
 
 
-def is_defined_by_jax(body: Any, *names: str) -> bool:
+def is_defined_by_jax(body: Jaxpr | ClosedJaxpr, *names: str) -> bool:
     """Whether a jaxpr was traced from a function of JAX's own, and of one of any `names` given."""
     name, _, file = opened(body)[0].debug_info.func_src_info.partition(" at ")
     return bool(file.startswith(f"{jax.__path__[0]}{os.sep}")) and (not names or name in names)
 
 
-def has_effects(owner: Any) -> bool:
+def has_effects(owner: JaxprEqn | Jaxpr | ClosedJaxpr) -> bool:
     """Of an equation or a jaxpr. JAX counts the use of a named axis as one; it has no order."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in owner.effects)
 
@@ -162,7 +173,9 @@ def derivative(eqn: JaxprEqn) -> ClosedJaxpr:
     return jax.make_jaxpr(both)([v.aval for v in eqn.invars], outputs)
 
 
-def evaluate(closed: Any, operands: Arrays, apply: Apply, keep_dead: bool = False) -> list[Any]:
+def evaluate(
+    closed: ClosedJaxpr, operands: Arrays, apply: Apply, keep_dead: bool = False
+) -> list[Array]:
     """Runs what the results need, by `apply(equation, operands, which results are used)`.
 
     An equation is dead if it has no effect and the results do not need it, as in JAX's own
@@ -196,7 +209,24 @@ def evaluate(closed: Any, operands: Arrays, apply: Apply, keep_dead: bool = Fals
     return read(jaxpr.outvars)
 
 
-def conform(array: Any, aval: Any) -> Any:
+def on_unused_results(
+    primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn]]
+) -> None:
+    """Sets how JAX prunes an equation of the primitive, on every supported JAX.
+
+    `rule(which results are used, equation)` gives which operands are needed, and the new equation.
+    It is not asked about an equation that is wholly dead.
+    """
+
+    def adapted(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+        if not any(used) and not rest[-1].effects:
+            return [False] * len(rest[-1].invars), None
+        return rule(list(map(bool, used)), rest[-1])
+
+    partial_eval.dce_rules[primitive] = adapted
+
+
+def conform(array: Array, aval: ShapedArray) -> Array:
     """`array` with all of `aval`'s type: dtype, weakness, sharding and varying mesh axes."""
     has = jax.typeof(array)
     if (has.dtype, has.weak_type) != (aval.dtype, aval.weak_type):

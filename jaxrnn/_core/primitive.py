@@ -10,10 +10,10 @@ from typing import Any, Generic, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 
-from jaxrnn._core import forward_mode
+from jaxrnn._core import forward_mode, jaxprs
 from jaxrnn._core import sharding as _sharding
 from jaxrnn._core.explain import DESCRIBERS, Figures, Record, tag
 from jaxrnn._core.sharding import Axes
@@ -123,7 +123,7 @@ class Operation(abc.ABC, Generic[S]):
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
-        partial_eval.dce_rules[primitive] = self._drop_unused
+        jaxprs.on_unused_results(primitive, self._drop_unused)
         mlir.register_lowering(primitive, functools.partial(self._lower, None))
         for platform in _native.PLATFORMS:
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
@@ -393,13 +393,10 @@ class Operation(abc.ABC, Generic[S]):
         found = self.transpose(call.settings, given, *call.operands(shapes))
         return [None] * len(flat) if found is None else _present(found, call.slots)
 
-    def _drop_unused(self, used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-        equation = rest[-1]
-        if not any(used):
-            return [False] * len(equation.invars), None
+    def _drop_unused(self, used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn]:
         call, flat = equation.params["call"], [v.aval for v in equation.invars]
         before = call.results(flat)
-        settings = self.without_unused(call.settings, [bool(u) for u in _spread(used, before)])
+        settings = self.without_unused(call.settings, list(map(bool, _spread(used, before))))
         if settings != call.settings:
             call = dataclasses.replace(call, settings=settings)
             outvars = _present(_spread(equation.outvars, before), call.results(flat))

@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 from jax import Array
@@ -23,25 +23,16 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxrnn._core import jaxprs, tuning
-from jaxrnn._core.jaxprs import Arrays
+from jaxrnn._core.jaxprs import Arrays, AxisData, Dims
 from jaxrnn._core.two_ways import zeros
 
 Function = Callable[..., Arrays]  # from the operands to the results, all flat
-Dims = tuple[int | None, ...]
-
-
-class _AxisData(Protocol):
-    """What JAX tells a batching rule."""
-
-    name: Hashable
-    size: int
-    spmd_name: Hashable
 
 
 class _Mapped(NamedTuple):
     """One `vmap`. Operands and results are known by their numbers before any were dropped."""
 
-    axis: _AxisData
+    axis: AxisData
     dims: dict[int, int | None]  # of the operands
     result_dims: dict[int, int | None]  # 0 where one is missing
 
@@ -166,7 +157,7 @@ def best_way(ways: Ways, *operands: Array) -> Arrays:
     return _Decision(ways, use, chosen).bind(operands, chosen(*operands))
 
 
-def _batch(axis: _AxisData, flat: Arrays, dims: Dims, *, choice: _Decision) -> tuple[Arrays, Dims]:
+def _batch(axis: AxisData, flat: Arrays, dims: Dims, *, choice: _Decision) -> tuple[Arrays, Dims]:
     use, count = choice.use, len(choice.use.operands)
     operands, results, result_dims = flat[:count], flat[count:], dims[count:]
     if axis.size == 0:
@@ -220,11 +211,8 @@ def _transpose(cotangents: Arrays, *flat: object, choice: _Decision) -> Arrays:
     return [None] * count + [c if ad.is_undefined_primal(a) else None for a, c in pairs]
 
 
-def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn]:
     """Keeps only the operands that the used results need, as the way's own equations would."""
-    eqn, used = rest[-1], list(map(bool, used))
-    if not any(used):
-        return [False] * len(eqn.invars), None
     choice: _Decision = eqn.params["choice"]
     use, plain = choice.use, choice.ways.plain.jaxpr
     results = list(itertools.compress(use.results, used))
@@ -254,7 +242,7 @@ mlir.register_lowering(_reconsider, lambda _, *flat, choice: _results(*flat, cho
 batching.fancy_primitive_batchers[_reconsider] = _batch
 ad.primitive_jvps[_reconsider] = _jvp
 ad.primitive_transposes[_reconsider] = _transpose
-partial_eval.dce_rules[_reconsider] = _drop_unused
+jaxprs.on_unused_results(_reconsider, _drop_unused)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -274,7 +262,7 @@ class _Outside:
 
 
 def _note_vmap(
-    axis: _AxisData, flat: Arrays, dims: Dims, *, outside: _Outside
+    axis: AxisData, flat: Arrays, dims: Dims, *, outside: _Outside
 ) -> tuple[Arrays, Arrays]:
     if axis.size != 0 and any(dim is not None for dim in dims):
         outside.maps.append(_Mapped(axis, dict(zip(outside.operands, dims, strict=True)), {}))

@@ -5,8 +5,8 @@ goes first, and so can also tell the computation how many copies of it there are
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,20 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jaxrnn._core import jaxprs
+from jaxrnn._core.jaxprs import Arrays, AxisData, Dims
+from jaxrnn._core.types import PyTree
+
 # (copies, *arrays) -> arrays. `copies` is None where the result will be differentiated.
-Ways = Callable[..., Any]
+TwoWays = Callable[..., PyTree]
 
 
-def two_ways(ways: Ways, *arguments: Any) -> Any:
+def two_ways(ways: TwoWays, *arguments: PyTree) -> PyTree:
     """`ways(1, *arguments)`, on trees of arrays. It may close over no tracer."""
     leaves, structure = jax.tree.flatten(arguments)
-    results: list[Any] = []
+    results: list[jax.tree_util.PyTreeDef] = []
 
-    def flat(copies: int | None, *leaves: Any) -> list[Any]:
+    def flat(copies: int | None, *leaves: Array) -> Arrays:
         values, tree = jax.tree.flatten(ways(copies, *jax.tree.unflatten(structure, leaves)))
         results[:] = [tree]
         return values
@@ -40,52 +44,48 @@ def zeros(aval: ShapedArray) -> Array:
     return ad.instantiate_zeros(ad.Zero(aval))
 
 
-def _bind(ways: Ways, flat: Sequence[Any]) -> Any:
+def _bind(ways: TwoWays, flat: Arrays) -> PyTree:
     jaxpr = jax.make_jaxpr(functools.partial(ways, 1))(*flat)
     return _two_ways.bind(*flat, jaxpr=jaxpr, ways=ways)
 
 
-def _evaluate(*flat: Any, jaxpr: ClosedJaxpr, ways: Ways) -> Any:
+def _evaluate(*flat: Array, jaxpr: ClosedJaxpr, ways: TwoWays) -> PyTree:
     return jaxpr_as_fun(jaxpr)(*flat)
 
 
-def _jvp(flat: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, ways: Ways) -> Any:
-    moving = {
+def _jvp(flat: Arrays, tangents: Arrays, *, jaxpr: ClosedJaxpr, ways: TwoWays) -> PyTree:
+    perturbed = {
         i: tangent
         for i, tangent in enumerate(tangents)
         if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
     }
 
-    def of_moving(values: dict[int, Any]) -> Any:
+    def of_perturbed(values: dict[int, Array]) -> PyTree:
         return ways(None, *(values.get(i, a) for i, a in enumerate(flat)))
 
-    return jax.jvp(of_moving, ({i: flat[i] for i in moving},), (moving,))
+    return jax.jvp(of_perturbed, ({i: flat[i] for i in perturbed},), (perturbed,))
 
 
-def _batch(axis: Any, flat: Any, dims: Any, *, jaxpr: ClosedJaxpr, ways: Ways) -> Any:
+def _batch(
+    axis: AxisData, flat: Arrays, dims: Dims, *, jaxpr: ClosedJaxpr, ways: TwoWays
+) -> PyTree:
     if all(dim is None for dim in dims) and not jaxpr.effects:  # as using the axis's name is
         return _two_ways.bind(*flat, jaxpr=jaxpr, ways=ways), [None] * len(jaxpr.out_avals)
     size = max(axis.size, 1) if isinstance(axis.size, int) else 1
 
-    def mapped(copies: int | None, *flat: Any) -> Any:
+    def mapped(copies: int | None, *flat: Array) -> PyTree:
         way = functools.partial(ways, copies and copies * size)
         return jax.vmap(way, tuple(dims), 0, axis.name, axis.size, axis.spmd_name)(*flat)
 
     return _bind(mapped, flat), [0] * len(jaxpr.out_avals)
 
 
-def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    equation, used = rest[-1], list(map(bool, used))
-    if not any(used) and not equation.effects:
-        return [False] * len(equation.invars), None
+def _drop_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn]:
     closed, ways = equation.params["jaxpr"], equation.params["ways"]
     jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)
-
-    def kept(values: Sequence[Any]) -> list[Any]:
-        return [value for value, is_used in zip(values, used, strict=True) if is_used]
-
-    params = {"jaxpr": ClosedJaxpr(jaxpr, closed.consts), "ways": lambda *a: kept(ways(*a))}
-    equation = equation.replace(params=params, outvars=kept(equation.outvars))
+    pruned = ClosedJaxpr(jaxpr, closed.consts)
+    params = {"jaxpr": pruned, "ways": lambda *arguments: [*compress(ways(*arguments), used)]}
+    equation = equation.replace(params=params, outvars=[*compress(equation.outvars, used)])
     return [True] * len(equation.invars), equation
 
 
@@ -95,5 +95,5 @@ _two_ways.def_impl(_evaluate)
 _two_ways.def_effectful_abstract_eval(lambda *_, jaxpr, ways: (jaxpr.out_avals, jaxpr.effects))
 ad.primitive_jvps[_two_ways] = _jvp
 batching.fancy_primitive_batchers[_two_ways] = _batch
-partial_eval.dce_rules[_two_ways] = _drop_unused
+jaxprs.on_unused_results(_two_ways, _drop_unused)
 mlir.register_lowering(_two_ways, mlir.lower_fun(_evaluate, multiple_results=True))

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._core.jaxprs import replaced
-from jaxrnn._fuse.containers import Runner
+from jaxrnn._core.types import PyTree
+from jaxrnn._fuse.containers import RunJaxpr
 
-Rebuild = Callable[[Iterator[object]], Any]  # a tree, from its leaves
+Rebuild = Callable[[Iterator[object]], PyTree]  # a tree, from its leaves
 
 
 def is_nnx_object(value: object) -> bool:
@@ -57,7 +58,7 @@ def _is_array(value: object) -> bool:
     return isinstance(value, jax.Array)
 
 
-def call_traced(run: Runner, fn: Callable[..., Any], *arguments: object) -> Any:
+def call_traced(run: RunJaxpr, fn: Callable[..., PyTree], *arguments: object) -> PyTree:
     """`fn(*arguments)`, by `run` on its jaxpr.
 
     An array keeps its dtype and its weak type, and a NumPy array is converted as `jit` converts it.
@@ -93,7 +94,9 @@ def _haiku_parameters() -> int:
         return 0
 
 
-def call_with_objects(run: Runner, fn: Callable[..., Any], args: object, kwargs: object) -> Any:
+def call_with_objects(
+    run: RunJaxpr, fn: Callable[..., PyTree], args: object, kwargs: object
+) -> PyTree:
     """`fn(*args, **kwargs)`, by `run`. NNX objects among the arguments keep their updates."""
     leaves, rebuild = flatten((args, kwargs), is_nnx_object)
     objects = {i: leaf for i, leaf in enumerate(leaves) if is_nnx_object(leaf)}
@@ -102,7 +105,7 @@ def call_with_objects(run: Runner, fn: Callable[..., Any], args: object, kwargs:
     nnx = sys.modules["flax.nnx"]
     graph, state = nnx.split(objects)
 
-    def pure(state: Any, others: list[Any]) -> tuple[Any, Any]:
+    def pure(state: PyTree, others: list[object]) -> PyTree:
         copies = nnx.merge(graph, state, copy=True)
         before = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(state)}
         args, kwargs = rebuild(iter(replaced(others, copies)))

@@ -12,8 +12,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays
+from jaxrnn._core.types import PyTree
 
-Runner = Callable[[Any, Arrays], list[Any]]  # (jaxpr, operands) -> results
+RunJaxpr = Callable[[ClosedJaxpr, Arrays], list[Array]]  # (jaxpr, operands) -> results
 
 # A custom_vjp's linear map, as a pytree of its residuals, and which operands it has tangents of.
 _Linear = tuple[Callable[[dict[int, Array]], Arrays], dict[int, None]]
@@ -32,12 +33,12 @@ BODIES = {
 }
 
 
-def retraced(body: Any, run: Runner) -> Any:
+def retraced(body: ClosedJaxpr, run: RunJaxpr) -> ClosedJaxpr:
     """A jaxpr of the same form and types, and with no constants, which a body cannot have."""
     jaxpr, _ = jaxprs.opened(body)
     avals = [variable.aval for variable in jaxpr.invars]
 
-    def function(*operands: Any) -> list[Any]:
+    def function(*operands: Array) -> list[Array]:
         return run(body, operands)
 
     closed = jax.make_jaxpr(function)(*avals)
@@ -55,7 +56,7 @@ def replace_bodies(eqn: JaxprEqn, replace: Callable[[ClosedJaxpr], ClosedJaxpr])
     return eqn.replace(params=params)
 
 
-def shard_map(eqn: JaxprEqn, operands: Arrays, run: Runner) -> Arrays:
+def shard_map(eqn: JaxprEqn, operands: Arrays, run: RunJaxpr) -> Arrays:
     """The same map of the same shards. A loop sees one shard, and keeps its varying axes."""
     params = eqn.params
     mapped = jax.shard_map(
@@ -69,7 +70,7 @@ def shard_map(eqn: JaxprEqn, operands: Arrays, run: Runner) -> Arrays:
     return mapped(*operands)  # type: ignore[no-any-return]
 
 
-def _through(run: Runner, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+def _through(run: RunJaxpr, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """`function(*arguments)` by `run`, and a like tree of which results are constant zeros."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     tree, results = jax.tree.structure(shapes), run(closed, jax.tree.leaves(arguments))
@@ -87,7 +88,7 @@ def _are_zeros(jaxpr: Jaxpr) -> list[bool]:
     return list(map(is_zero, jaxpr.outvars))
 
 
-def custom(eqn: JaxprEqn, operands: Arrays, run: Runner, run_rule: Runner) -> Arrays:
+def custom(eqn: JaxprEqn, operands: Arrays, run: RunJaxpr, run_rule: RunJaxpr) -> Arrays:
     """A custom function. Its rules hold loops of their own, and those are what `grad` runs.
 
     The user's rule is called once, on the same values and types. What JAX knows to be zero must
@@ -111,23 +112,23 @@ def custom(eqn: JaxprEqn, operands: Arrays, run: Runner, run_rule: Runner) -> Ar
         symbolic = {i: SymbolicZero(jax.typeof(t)) for i, t in enumerate(pushed) if zeros[i]}
         return results, jaxprs.replaced(pushed, symbolic)
 
-    def linearize(args: Arrays, moving: dict[int, None]) -> tuple[Arrays, _Linear]:
+    def linearize(args: Arrays, perturbed: dict[int, None]) -> tuple[Arrays, _Linear]:
         results, linear = jax.linearize(
-            functools.partial(original, args), {i: args[i] for i in moving}
+            functools.partial(original, args), {i: args[i] for i in perturbed}
         )
-        return results, (linear, moving)
+        return results, (linear, perturbed)
 
     def forward(*args: CustomVJPPrimal) -> tuple[Arrays, _Linear]:
-        moving = dict.fromkeys(i for i, arg in enumerate(args) if arg.perturbed)
-        return _through(run_rule, linearize, [arg.value for arg in args], moving)[0]
+        perturbed = dict.fromkeys(i for i, arg in enumerate(args) if arg.perturbed)
+        return _through(run_rule, linearize, [arg.value for arg in args], perturbed)[0]
 
     def pull(residuals: _Linear, given: dict[int, Array]) -> dict[int, Array]:
-        linear, moving = residuals
+        linear, perturbed = residuals
 
         def chosen(tangents: dict[int, Array]) -> dict[int, Array]:
             return {i: t for i, t in enumerate(linear(tangents)) if i in given}
 
-        types = {i: eqn.invars[i].aval for i in moving}
+        types = {i: eqn.invars[i].aval for i in perturbed}
         return jax.linear_transpose(chosen, types)(given)[0]
 
     def backward(residuals: _Linear, cotangents: Arrays) -> tuple[Array | None, ...]:

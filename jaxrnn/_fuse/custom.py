@@ -131,7 +131,7 @@ def as_elementwise(node: Node, dtype: np.dtype, reads_rules: bool) -> tuple[Cust
     if any(v.shape != result.tensor.shape for v in node.outputs):
         raise Obstacle(f"a custom function has results of several shapes{node.where}")
     if any(jnp.issubdtype(v.dtype, jnp.integer) for v in node.outputs):
-        raise Obstacle(f"a custom function gives integers{node.where}; return them as floats")
+        raise Obstacle(f"a custom function gives integers, in {node.operation}")
     primal, seen = _read(node, dtype, [None] * len(node.inputs), "primal")
     for i, operand in enumerate(node.inputs):  # one that only a rule uses
         pairs = zip(operand.shape[::-1], result.tensor.shape[::-1], strict=False)

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 from jaxrnn._fuse import views
 from jaxrnn._fuse.graph import Node, Tensor
-from jaxrnn._fuse.views import Misfit, Shape, View
+from jaxrnn._fuse.views import Misfit, View
+from jaxrnn._step.step import Shape
+
+_MOST_STATES = 24  # that a kernel holds
 
 
 class Domain(NamedTuple):
@@ -89,7 +92,8 @@ class Place(NamedTuple):
         shape, lead, part = self.domain.shape, len(self.domain.rows), misfit.part
         axis = misfit.axis - len(self.domain.units) * (misfit.axis >= len(shape))
         size, stride = shape[axis], self.view.strides[axis]
-        if part >= size or size % part or (part == 1 and not misfit.apart):
+        is_useless = size > _MOST_STATES * part if misfit.apart else part == 1
+        if part >= size or size % part or is_useless:
             return None
         new = [(part, stride)] if misfit.apart else [(size // part, stride * part), (part, stride)]
         pairs = list(zip(shape, self.view.strides, strict=True))

@@ -19,8 +19,9 @@ from jaxrnn._fuse.domain import Domain, Place, depth_of, factors
 from jaxrnn._fuse.graph import Tensor
 from jaxrnn._fuse.layouts import earliest
 from jaxrnn._fuse.timeline import Timeline
-from jaxrnn._fuse.views import Misfit, Shape, View
+from jaxrnn._fuse.views import Misfit, View
 from jaxrnn._step.rounding import loses_range
+from jaxrnn._step.step import Shape
 
 Blocks = Sequence[Sequence[Place]]  # each is a sum, and may be empty
 

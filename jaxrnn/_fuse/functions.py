@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from jax import lax
 
 from jaxrnn._core import checks
+from jaxrnn._core.types import Implementation, PyTree
 from jaxrnn._fuse import modules
-from jaxrnn._fuse.fuser import Fuser, Implementation
+from jaxrnn._fuse.fuser import Fuser
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,8 +22,9 @@ def fuse(
     """`fn`, with each recurrent loop in it running on the kernels.
 
     A recurrent loop is a `scan`, in any library and at any depth, whose floating-point carry
-    depends on itself. It is taken if the carry passes through one matrix product a step, or several
-    side by side, and pointwise operations. Any other stays as written, and `explain` says why.
+    depends on itself. It is taken if the carry passes only through matrix products with fixed
+    weights, reductions over a row's units, and pointwise operations. Any other stays as written,
+    and `explain` says why.
 
     `fn` is traced at every call, so `jit(fuse(fn))` is the fastest; outside `jit`, each loop is
     compiled once for its shapes. Put `fuse` inside `grad`. A call that fuses nothing because of an
@@ -64,16 +66,16 @@ def _fused_function(fn: Callable[P, R], fuser: Fuser) -> Callable[P, R]:
 
 
 def scan(
-    f: Callable[[Carry, Any], tuple[Carry, Any]],
+    f: Callable[[Carry, PyTree], tuple[Carry, PyTree]],
     init: Carry,
-    xs: Any = None,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
     *,
     implementation: Implementation = None,
     chunk_size: int | None = None,
-) -> tuple[Carry, Any]:
+) -> tuple[Carry, PyTree]:
     """`jax.lax.scan` under `fuse`. `unroll` applies only if the loop stays as written."""
     checks.implementation("scan", implementation)
     fuser = Fuser(implementation, checks.chunk_size("scan", chunk_size))

@@ -12,18 +12,18 @@ from jaxrnn._core.jaxprs import Arrays, Bind
 from jaxrnn._cost.estimate import estimate
 from jaxrnn._cost.rates import Machine
 from jaxrnn._dense.chunks import Chunks
-from jaxrnn._fuse.split import Split
+from jaxrnn._fuse.split import SplitLoop
 from jaxrnn._fuse.stages import carry_types, run_stages
 
 
 class FusedLoop:
-    """Runs a `Split` in the place of its scan. Each length of chunk is traced once."""
+    """Runs a `SplitLoop` in the place of its scan. Each length of chunk is traced once."""
 
-    def __init__(self, split: Split, bind: Bind, chunk_size: int | None) -> None:
+    def __init__(self, split: SplitLoop, bind: Bind, chunk_size: int | None) -> None:
         self.split, self.used, self.bind, self.chunk_size = split, split.used, bind, chunk_size
         self.loop = loop = split.loop
         self.operands = [v.aval for v in loop.eqn.invars]
-        self.results = [v.aval for v in itertools.compress(loop.eqn.outvars, self.used)]
+        self.results = list(itertools.compress(jaxprs.types_of(loop.eqn.outvars), self.used))
         self._chunks: dict[int, ClosedJaxpr] = {}
 
     def _apart(self, operands: Arrays) -> tuple[Arrays, Arrays, Arrays]:

@@ -4,18 +4,18 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import jax
 
 from jaxrnn._core import jaxprs
+from jaxrnn._core.types import Implementation
 from jaxrnn._fuse import eager
 from jaxrnn._fuse.arguments import call_with_objects
 from jaxrnn._fuse.findings import Cause, Findings, Left
 from jaxrnn._fuse.rewrite import Rewriter
 
 R = TypeVar("R")
-Implementation = Literal["native", "xla"] | None
 
 # What the nearest `fuse` around us asked for. `jit` keys its caches by it.
 _asked = jax.make_user_context(None)

@@ -170,8 +170,8 @@ def _has_an_ordinary_rule(eqn: JaxprEqn) -> bool:
 
     A custom function must be elementwise to stay whole in a cell, and these hold reductions.
     """
-    body = eqn.primitive.name == "custom_jvp_call" and eqn.params["call_jaxpr"]
-    return bool(body) and jaxprs.is_defined_by_jax(body, "_softmax", "_logsumexp_impl")
+    is_custom, names = eqn.primitive.name == "custom_jvp_call", ("_softmax", "_logsumexp_impl")
+    return is_custom and jaxprs.is_defined_by_jax(eqn.params["call_jaxpr"], *names)
 
 
 class Graph:

@@ -11,10 +11,11 @@ from jaxrnn._core.jaxprs import is_float
 from jaxrnn._fuse import views
 from jaxrnn._fuse.domain import Place, indexed
 from jaxrnn._fuse.graph import HINTS, LAYOUTS, SAME_ORDER, Node, Tensor, wide_source
-from jaxrnn._fuse.views import Misfit, Shape, View
+from jaxrnn._fuse.views import Misfit, View
 from jaxrnn._step.functions import CUSTOM
 from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.rounding import narrows
+from jaxrnn._step.step import Shape
 
 # Transposes in turn. Each is a tensor's shape, and the permutation that makes the next tensor.
 Route = tuple[tuple[Shape, Sequence[int]], ...]

@@ -145,8 +145,9 @@ class Loop:
     @functools.cached_property
     def recurrent(self) -> list[int]:
         """The floating-point carries that depend on themselves, and do not just stand still."""
-        moving = (i for i, carry in enumerate(self.carries) if self.nexts[i] is not carry)
-        return [i for i in moving if self.needs[i] >> i & 1 and jaxprs.is_inexact(self.carries[i])]
+        floats = (i for i, carry in enumerate(self.carries) if jaxprs.is_inexact(carry.aval))
+        cyclic = (i for i in floats if self.needs[i] >> i & 1)
+        return [i for i in cyclic if self.nexts[i] is not self.carries[i]]
 
     @functools.cached_property
     def recurrence(self) -> Sequence[Node]:

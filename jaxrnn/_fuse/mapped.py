@@ -7,11 +7,12 @@ copies' cotangents, where the scan clips each.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+from jaxrnn._core.jaxprs import AxisData, Dims
 
 
 def mapped_with(others: Sequence[Array], x: Array) -> Array:
@@ -20,7 +21,7 @@ def mapped_with(others: Sequence[Array], x: Array) -> Array:
     return result
 
 
-def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[Any]) -> tuple[Array, int | None]:
+def _batch(axis: AxisData, arrays: Sequence[Array], dims: Dims) -> tuple[Array, int | None]:
     *others, x = arrays
     if all(dim is None for dim in dims):
         return mapped_with(others, x), None

@@ -18,10 +18,11 @@ from typing import Any
 import jax
 
 from jaxrnn._core.jaxprs import replaced
+from jaxrnn._core.types import Implementation
 from jaxrnn._fuse.arguments import is_nnx_object
 from jaxrnn._fuse.fuser import Fuser
 
-Function = Callable[..., Any]
+AnyFunction = Callable[..., Any]
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -33,7 +34,7 @@ def _is_module(value: object) -> bool:
     return is_nnx_object(value) or _is_instance(value, "equinox", "Module")
 
 
-def refuse_hidden_weights(fn: Function) -> None:
+def refuse_hidden_weights(fn: AnyFunction) -> None:
     """Raises for the modules whose weights no fused object could hold."""
     name = type(fn).__name__
     if _is_instance(fn, "keras", "Layer"):
@@ -49,13 +50,13 @@ def refuse_hidden_weights(fn: Function) -> None:
         )
 
 
-def fused_with_weights(fn: Function, fuser: Fuser) -> Function | None:
+def fused_with_weights(fn: AnyFunction, fuser: Fuser) -> AnyFunction | None:
     """`fn` under `fuser`, holding what `fn` holds. None if `fn` holds no weights."""
     if _is_module(fn):
         return _fused_module(fn, fuser)
     holders: list[object] = []
 
-    def take(holder: object) -> Function:
+    def take(holder: object) -> AnyFunction:
         holders.append(holder)
         return _hole
 
@@ -70,11 +71,11 @@ def fused_with_weights(fn: Function, fuser: Fuser) -> Function | None:
 # NNX and Equinox modules.
 
 
-def _fused_module(module: Any, fuser: Fuser) -> Function:
+def _fused_module(module: Any, fuser: Fuser) -> AnyFunction:
     base: Any = type(module)
     cls, shared = _fused_class(base, fuser.implementation, fuser.chunk_size)
     shared.warned.clear()  # the class is shared, but each `fuse` may warn once
-    fused: Function = object.__new__(cls)
+    fused: AnyFunction = object.__new__(cls)
     # The very same dict, so that `module.eval()` reaches the fused module, and what a call stores
     # on the fused module is found on the original.
     object.__setattr__(fused, "__dict__", vars(module))
@@ -82,7 +83,9 @@ def _fused_module(module: Any, fuser: Fuser) -> Function:
 
 
 @functools.cache
-def _fused_class(base: type, implementation: Any, chunk_size: int | None) -> tuple[type, Fuser]:
+def _fused_class(
+    base: type, implementation: Implementation, chunk_size: int | None
+) -> tuple[type, Fuser]:
     """One class for each choice, so that two fused modules of one kind have equal structures."""
     fuser = Fuser(implementation, chunk_size)
 
@@ -117,7 +120,7 @@ def _fused_class(base: type, implementation: Any, chunk_size: int | None) -> tup
 _recipes: dict[type, tuple[type, str | None, int | None]] = {}
 
 
-def unpickle_class(base: type, implementation: str | None, chunk_size: int | None) -> type:
+def unpickle_class(base: type, implementation: Implementation, chunk_size: int | None) -> type:
     """Pickles of fused modules name this function, so it may not move or change its arguments."""
     return _fused_class(base, implementation, chunk_size)[0]
 
@@ -164,14 +167,14 @@ def _substitute(fn: Any, change: Callable[[Any], object]) -> Any:
     return fn
 
 
-def _filled(template: Function, holders: Iterable[object]) -> Any:
+def _filled(template: AnyFunction, holders: Iterable[object]) -> Any:
     remaining = iter(holders)
     return _substitute(template, lambda _: next(remaining))
 
 
 def _call(
     fuser: Fuser,
-    template: Function,
+    template: AnyFunction,
     holders: Sequence[object],
     args: Sequence[object],
     kwargs: dict[str, object],
@@ -191,7 +194,7 @@ def _call(
 class Fused:
     """A fused callable, whose leaves and attributes are those of the original."""
 
-    def __init__(self, fuser: Fuser, template: Function, holders: Sequence[object]) -> None:
+    def __init__(self, fuser: Fuser, template: AnyFunction, holders: Sequence[object]) -> None:
         self._fuser, self._template, self._holders = fuser, template, holders
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
@@ -226,5 +229,5 @@ class Fused:
 @dataclasses.dataclass(frozen=True)
 class _Static:
     fuser: Fuser
-    template: Function
+    template: AnyFunction
     structure: jax.tree_util.PyTreeDef

@@ -1,6 +1,6 @@
 """The passes from a scan to the steps that the kernels run. docs/compiler.md follows one loop.
 
-Each is a pure function from a `Split` to a new one, and says why it keeps the loop's meaning.
+Each is a pure function from a `SplitLoop` to a new one, and says why it keeps the loop's meaning.
 """
 
 import functools
@@ -10,13 +10,13 @@ from jaxrnn._fuse import split as cycles
 from jaxrnn._fuse import step_passes
 from jaxrnn._fuse.recognise import Reading
 from jaxrnn._fuse.simplify import SimpleGraph
-from jaxrnn._fuse.split import Split, Stage
+from jaxrnn._fuse.split import SplitLoop, Stage
 from jaxrnn._step.step import Step
 
-Pass = Callable[[Split], Split]
+Pass = Callable[[SplitLoop], SplitLoop]
 
 
-def simplify_body(split: Split) -> Split:
+def simplify_body(split: SplitLoop) -> SplitLoop:
     """Builds the body again as a `SimpleGraph`, each of whose rewrites gives its own reason."""
     graph = SimpleGraph(unrolls=split.unrolls)
     return split.replace(loop=split.loop.simplified(graph), unrolls=graph.has_unrolled)
@@ -46,14 +46,14 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def run_passes(start: Split) -> Split:
+def run_passes(start: SplitLoop) -> SplitLoop:
     """The loop after all the passes. If that has obstacles, two guesses are taken back in turn.
 
     A reduction over a short axis is mostly one over gates or cases, but may be one over the units.
     And a trace may not fit into the cell beside it.
     """
 
-    def run(split: Split) -> Split:
+    def run(split: SplitLoop) -> SplitLoop:
         return functools.reduce(lambda before, one: one(before), PASSES, split)
 
     if not (first := run(start)).obstacles:

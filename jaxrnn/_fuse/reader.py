@@ -63,7 +63,8 @@ class Reader:
                 stack.pop()
             except Obstacle as obstacle:
                 self.note(_blamed(obstacle, [p.tensor.node for p, _ in stack if p.tensor.node]))
-                stack[-1], answer = (own, self.skip(own, not isinstance(obstacle, Misfit))), None
+                looks_behind = own.tensor.maker == "concatenate" or not isinstance(obstacle, Misfit)
+                stack[-1], answer = (own, self.skip(own, looks_behind)), None
             else:
                 if (answer := self.seen[wanted.tensor].get(wanted)) is None:
                     stack.append((wanted, self.visit(wanted)))
@@ -76,8 +77,9 @@ class Reader:
         """A zero for what cannot be read. What lies behind it may hold more obstacles."""
         tensor = place.tensor
         for operand in tensor.node.inputs if tensor.node and looks_behind else ():
-            if operand.carries and operand.shape == tensor.shape:
-                yield place.within(operand)
+            whole = operand.node.inputs[0] if operand.node and operand.maker == "slice" else operand
+            if whole.carries and whole.shape == tensor.shape:  # as the argument of a `roll` is
+                yield place.within(whole)
         return self.scalars.number(False if tensor.dtype == bool else np.int8(0))
 
     def visit(self, place: Place) -> Visit:

@@ -28,7 +28,7 @@ from jaxrnn._step.step import Step, Value, depth_first
 _MOST_PIECES = 32  # states that one carry holds, or parts of one product or reduction
 
 
-class Weights(NamedTuple):
+class Block(NamedTuple):
     """The parameter of a step's "product": the block of a matrix that gives one gate."""
 
     place: Place  # seen over the gate's domain, and over the operand's units as its depth
@@ -241,7 +241,7 @@ class CellReader(CallReader):
                 raise Misfit
             view = View(seen.offset, seen.strides[: len(rows)] + seen.strides[rank:])
             operand = self.scalars.as_float((yield Place(tensor, view, source)))
-            parts.append(self.scalars("product", operand, params=(Weights(weights, node),)))
+            parts.append(self.scalars("product", operand, params=(Block(weights, node),)))
         return functools.reduce(functools.partial(self.scalars, "add"), parts)
 
     def _reduction(self, node: Node, place: Place) -> Visit:

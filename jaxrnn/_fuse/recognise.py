@@ -47,7 +47,9 @@ def recognise(
         limit = f"and the limit is {MOST_OPERATIONS}"
         return [Obstacle(f"the carry passes through {count} operations a step, {limit}")]
     real = _type_of_products(cycle)
-    obstacles = [obstacle for node in cycle.nodes for obstacle in _obstacles(node, cycle, real)]
+    complex_lines = {node.where: node for node in reversed(cycle.nodes) if _is_complex(node)}
+    nodes = [n for n in cycle.nodes if not _is_complex(n) or n in complex_lines.values()]
+    obstacles = [obstacle for node in nodes for obstacle in _obstacles(node, cycle, real)]
     if real is None and not obstacles:
         obstacles = [Obstacle("it does not compute in float16, bfloat16, float32 or float64")]
     if real is None or any(_hides_the_units(node, cycle) for node in cycle.nodes):

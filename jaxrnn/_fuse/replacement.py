@@ -10,7 +10,7 @@ from jaxrnn._fuse.fused_loop import FusedLoop
 from jaxrnn._fuse.graph import Node
 from jaxrnn._fuse.loop import Loop
 from jaxrnn._fuse.passes import run_passes
-from jaxrnn._fuse.split import Split
+from jaxrnn._fuse.split import SplitLoop
 
 
 def _not_worth_reading(loop: Loop, implementation: str | None) -> Obstacle | None:
@@ -31,7 +31,7 @@ def _effects(loop: Loop) -> list[Obstacle]:
         return []
     eqns = [eqn for eqn in jaxprs.nested(loop.eqn) if jaxprs.has_effects(eqn)][::-1]
     innermost = [eqn for eqn in eqns if not any(jaxprs_in_params(eqn.params))] or [loop.eqn]
-    advice = "return the values among the scan's ys, and use them after the loop"
+    advice = "print the scan's ys after the loop, or hold a ref's value in the carry"
     return [
         Obstacle(f"{Node(eqn, ()).operation} has effects, which keep their order; {advice}")
         for eqn in innermost
@@ -39,7 +39,7 @@ def _effects(loop: Loop) -> list[Obstacle]:
 
 
 def replacement(
-    start: Split, bind: Bind, stay: Stay, chunk_size: int | None, repeated: bool
+    start: SplitLoop, bind: Bind, stay: Stay, chunk_size: int | None, repeated: bool
 ) -> ClosedJaxpr | list[Obstacle]:
     """From the scan's operands to its used results.
 

@@ -20,7 +20,7 @@ from jaxrnn._fuse.findings import Cause, Findings, Left, NotFused, listed
 from jaxrnn._fuse.graph import Graph
 from jaxrnn._fuse.loop import Loop, union
 from jaxrnn._fuse.replacement import replacement
-from jaxrnn._fuse.split import Split
+from jaxrnn._fuse.split import SplitLoop
 
 MOST_OPERATIONS = 5000  # in a loop's body
 DEEPEST = 32  # loops, calls and branches around a loop
@@ -237,7 +237,7 @@ class Rewriter:
         """Traced apart from the operands, so that whatever goes wrong leaves nothing behind."""
         if self.veto:
             return [Obstacle(self.veto)]
-        start = Split(loop, used, self.implementation, self.source, self.backward)
+        start = SplitLoop(loop, used, self.implementation, self.source, self.backward)
         bind, stay = self.replace(keeps_dead=False).apply, functools.partial(self._stay, loop, used)
         return replacement(start, bind, stay, self.chunk_size, self.repeated)
 

@@ -33,7 +33,7 @@ class Stage(Cycle):
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class SplitLoop:
     """A loop on its way through `passes`. Of its results, only those that are `used` count."""
 
     loop: Loop
@@ -70,7 +70,7 @@ class Split:
         return Launch(reading, reverse=self.loop.reverse, **options)
 
 
-def find_cycles(split: Split) -> Split:
+def find_cycles(split: SplitLoop) -> SplitLoop:
     """Makes a stage of each cycle that the used results need.
 
     A cycle needs only the whole sequences of those that it depends on, and none of them depends on
@@ -110,7 +110,7 @@ def _can_merge(loop: Loop, cell: Cycle, other: Cycle) -> bool:
     )
 
 
-def merge_traces(split: Split) -> Split:
+def merge_traces(split: SplitLoop) -> SplitLoop:
     """Merges each cheap elementwise recurrence into a cell beside it, so that one kernel runs both.
 
     Example: a spike trace `e = 0.9 * e + s` joins the neuron that makes `s`. The two then advance
@@ -135,7 +135,7 @@ def merge_traces(split: Split) -> Split:
     return result if can_run else split
 
 
-def sort_stages(split: Split) -> Split:
+def sort_stages(split: SplitLoop) -> SplitLoop:
     """Puts each stage after those that it depends on. Any that wait for each other are left out."""
     stages: list[Stage] = []
     done = 0
@@ -145,7 +145,7 @@ def sort_stages(split: Split) -> Split:
     return split.replace(stages=stages)
 
 
-def read_cells(split: Split) -> Split:
+def read_cells(split: SplitLoop) -> SplitLoop:
     """Reads each cycle of floats as a step, which computes one element of each of its tensors.
 
     A running total that nothing reads is left to a sum over time, unless it is all the loop does.
@@ -171,7 +171,7 @@ def read_cells(split: Split) -> Split:
     return split.replace(stages=list(map(read, split.stages)))
 
 
-def check_limits(split: Split) -> Split:
+def check_limits(split: SplitLoop) -> SplitLoop:
     """Takes its step from each stage that the kernels cannot run, or would run no faster."""
 
     def checked(stage: Stage) -> Stage:

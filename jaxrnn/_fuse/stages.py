@@ -12,7 +12,7 @@ from jaxrnn._dense.cell import accumulator
 from jaxrnn._fuse.clocks import is_clock, last_factors
 from jaxrnn._fuse.graph import Tensor
 from jaxrnn._fuse.loop import union
-from jaxrnn._fuse.split import Split, Stage
+from jaxrnn._fuse.split import SplitLoop, Stage
 from jaxrnn._fuse.timeline import Timeline, outside_inputs
 from jaxrnn._step.operations import of_primitive
 
@@ -25,14 +25,14 @@ def _widened(aval: ShapedArray) -> ShapedArray:
     return aval.update(dtype=accumulator(aval.dtype), weak_type=False) if narrow else aval
 
 
-def carry_types(split: Split) -> list[ShapedArray]:
+def carry_types(split: SplitLoop) -> list[ShapedArray]:
     """A kernel or a total keeps a 16-bit carry in float32. It stays so between chunks of time."""
     wide = union(s.carries for s in split.stages if s.reading or (s.summand and not s.wanted))
     return [_widened(c.aval) if c.carries & wide else c.aval for c in split.loop.carries]
 
 
 def run_stages(
-    split: Split, bind: Bind, length: int, consts: Arrays, carries: Arrays, xs: Arrays
+    split: SplitLoop, bind: Bind, length: int, consts: Arrays, carries: Arrays, xs: Arrays
 ) -> tuple[list[Array], list[Array]]:
     """The final carries, in `carry_types`, and the used sequences, after `length` steps."""
     loop, timeline = split.loop, Timeline(length, split.loop.reverse, bind)
@@ -47,7 +47,7 @@ def run_stages(
         else:
             ends |= _sum(stage, timeline, ends) or _scan(stage, timeline, ends)
     timeline.compute(ys := loop.needed(split.used)[1])
-    finals = list(map(jaxprs.conform, map(ends.get, loop.carries), carry_types(split)))
+    finals = list(map(jaxprs.conform, [ends[c] for c in loop.carries], carry_types(split)))
     return finals, list(map(timeline.steps, ys))
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxrnn._fuse.domain import Domain
-from jaxrnn._fuse.reading import Weights
+from jaxrnn._fuse.reading import Block
 from jaxrnn._fuse.recognise import Reading
 from jaxrnn._fuse.scalars import REALS
 from jaxrnn._step.rounding import narrows
@@ -27,7 +27,7 @@ class Gate(NamedTuple):
     """The label of a port of "products". That of "gates" is a sequence's place, or None for 0."""
 
     product: int  # which of the step's operands it multiplies
-    weights: tuple[Weights, ...]  # their sum
+    weights: tuple[Block, ...]  # their sum
     added: bool  # the step reads the product only with its sequence added
 
 

@@ -23,8 +23,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrnn._core.jaxprs import Obstacle
-
-Shape = tuple[int, ...]
+from jaxrnn._step.step import Shape
 
 
 class View(NamedTuple):

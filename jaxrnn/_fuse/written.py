@@ -59,7 +59,7 @@ def in_chunks(eqn: JaxprEqn, operands: Arrays, size: int) -> Arrays:
     finals, ys = chunks.run(
         run, given[:first], given[first : first + count], given[first + count :]
     )
-    return [jaxprs.conform(x, v.aval) for x, v in zip([*finals, *ys], eqn.outvars, strict=True)]
+    return list(map(jaxprs.conform, [*finals, *ys], jaxprs.types_of(eqn.outvars)))
 
 
 def _is_ref(aval: object) -> bool:

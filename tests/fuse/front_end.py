@@ -16,7 +16,7 @@ from jaxrnn._fuse import contents
 from jaxrnn._fuse.graph import Graph, ancestors
 from jaxrnn._fuse.loop import Loop
 from jaxrnn._fuse.passes import PASSES
-from jaxrnn._fuse.split import Split
+from jaxrnn._fuse.split import SplitLoop
 from jaxrnn._step.functions import Custom
 from jaxrnn._step.operations import OPERATIONS
 from jaxrnn._step.step import depth_first
@@ -25,10 +25,10 @@ NAMES = [one.__name__ for one in PASSES]
 
 
 def start(fn, *args, **options):
-    """The `Split` of the function's first scan, before any pass."""
+    """The `SplitLoop` of the function's first scan, before any pass."""
     eqns = (eqn for top in jax.make_jaxpr(fn)(*args).eqns for eqn in jaxprs.nested(top))
     eqn = next(filter(contents.float_carries, eqns))
-    return Split(Loop(eqn, Graph()), [True] * len(eqn.outvars), "native", **options)
+    return SplitLoop(Loop(eqn, Graph()), [True] * len(eqn.outvars), "native", **options)
 
 
 def checked(fn, *args, last="save_sums", **options):

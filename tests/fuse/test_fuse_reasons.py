@@ -1,5 +1,6 @@
 """A reason names the user's operation and its line, whatever the sizes are."""
 
+import re
 import time
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from answers import loop, obstacle
+from jax.extend.core import Primitive
 
 import jaxrnn
 
@@ -60,3 +62,43 @@ def test_the_time_to_split_a_product_grows_in_step_with_the_operations_before_it
     (record,) = jaxrnn.explain(jaxrnn.fuse(fn, implementation="native"), *args)
     assert record.implementation == "native"
     assert time.process_time() - start < 1.5
+
+
+def many_obstacles(h, x, r):
+    h = jax.lax.lgamma(h @ r + x)
+    h = jax.nn.standardize(h, axis=0)
+    h = jnp.sort(h)
+    h = jnp.roll(h, 1, 1)
+    jax.debug.print("{}", h)
+    h = jnp.cumsum(h, 1)
+    return h @ (r * x[0])
+
+
+def test_a_reason_gives_every_obstacle_once_with_its_line():
+    reason = obstacle(*loop(many_obstacles, rows=6, dtype="float32"))
+    given = re.split(r"\(\d\) ", reason)[1:]
+    first = many_obstacles.__code__.co_firstlineno
+    words = ("`lgamma`", "over rows", "`sort`", "roll", "effects", "`cumsum`", "step to step")
+    for line, word in enumerate(words, first + 1):
+        (own,) = (one for one in given if word in one)
+        assert f"{HERE}{line})" in own
+    assert len(given) == len(words)
+    assert "mask the operand and not the weights" in reason
+
+
+def test_the_obstacles_of_two_layers_are_both_given():
+    def fn(r, h, xs):
+        def step(carries, x):
+            low = jax.lax.lgamma(carries[0] @ r + x)
+            return (low, jax.lax.digamma(carries[1] @ r + low)), None
+
+        return jax.lax.scan(step, (h, h), xs)
+
+    reason = obstacle(fn, *loop(None, dtype="float32")[1:])
+    assert re.search(r"\(1\) .*`lgamma`.* \(2\) .*`digamma`", reason)
+
+
+def test_another_librarys_primitive_is_not_taken_for_an_operation_of_its_name():
+    own = Primitive("same")
+    own.def_abstract_eval(lambda x: x)
+    assert "`same`" in obstacle(*loop(lambda h, x, r: own.bind(h @ r + x), dtype="float32"))

@@ -90,6 +90,28 @@ def test_a_loop_that_is_no_recurrent_scan_has_a_record_and_is_no_error(fn, op, r
     assert [r.reason for r in records(fn, implementation="xla")] == ['implementation="xla"']
 
 
+def test_a_record_has_the_step_that_its_kernel_runs():
+    (taken,) = records(elman, implementation="native")
+    assert taken.step.splitlines()[1:3] == [
+        "  v0: f32 = add(products[0], gates[0])",
+        "  v1: f32 = tanh(v0)",
+    ]
+    assert [record.step for record in records(elman, implementation="xla")] == [None]
+
+
+@pytest.mark.parametrize("implementation", ["native", "xla"])
+def test_so_has_that_of_a_named_layer_in_both_passes(implementation):
+    def loss(params, x):
+        return jaxrnn.gru(params, x, implementation=implementation)[0].sum()
+
+    report = jaxrnn.explain(jax.grad(loss), jaxrnn.init_gru(jax.random.key(0), I, H), problem()[3])
+    steps = [record.step for record in report if record.op.startswith("gru")]
+    if implementation == "native":
+        assert [step.count("logistic(") for step in steps] == [3, 3]
+    else:
+        assert steps == [None, None]
+
+
 def test_a_loop_with_no_float_carry_has_no_record():
     def fn(w, r, h, x):
         return lax.map(jnp.sin, x), jnp.searchsorted(h[0], x)
