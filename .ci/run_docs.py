@@ -1,4 +1,7 @@
-"""Runs the `python` code blocks of Markdown pages: each page is one program, in an empty folder."""
+"""Runs the `python` code blocks of Markdown pages: each page is one program, in an empty folder.
+
+The text of each `output` block must be among the lines that its page prints.
+"""
 
 import re
 import subprocess
@@ -22,8 +25,14 @@ def passes(page: Path) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, f"{page.stem}_md.py")
         script.write_text(program(page), encoding="utf-8")
-        run = subprocess.run([sys.executable, script], cwd=folder, stdout=subprocess.DEVNULL)
-    return run.returncode == 0
+        command = [sys.executable, "-X", "utf8", script]
+        run = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, encoding="utf-8")
+    shown = re.findall(r"^```output(\n.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    for text in (stale := [text for text in shown if text not in f"\n{run.stdout}"]):
+        print(f"{page} shows:{text}")
+    if stale:
+        print(f"but it prints:\n{run.stdout}")
+    return run.returncode == 0 and not stale
 
 
 if __name__ == "__main__":

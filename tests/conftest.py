@@ -66,8 +66,10 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_terminal_summary(terminalreporter):
-    properties = [dict(report.user_properties) for report in terminalreporter.getreports("passed")]
-    if fused := [own["fused"] for own in properties if "fused" in own]:
+    pairs = [
+        pair for report in terminalreporter.getreports("passed") for pair in report.user_properties
+    ]
+    if fused := [value for name, value in pairs if name == "fused"]:
         terminalreporter.write_line(f"Of {len(fused)} right random loops, {sum(fused)} were fused.")
 
 
