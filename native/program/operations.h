@@ -45,44 +45,48 @@
   X(kExp, "exp", 1)                                                          \
   X(kSqrt, "sqrt", 1)
 
-// X(code, function, operands): functions of C's <math.h>.
-#define JAXRNN_LIBRARY(X) \
-  X(kLog, log, 1)         \
-  X(kLog1p, log1p, 1)     \
-  X(kExpm1, expm1, 1)     \
-  X(kExp2, exp2, 1)       \
-  X(kPow, pow, 2)         \
-  X(kCbrt, cbrt, 1)       \
-  X(kSin, sin, 1)         \
-  X(kCos, cos, 1)         \
-  X(kTan, tan, 1)         \
-  X(kAsin, asin, 1)       \
-  X(kAcos, acos, 1)       \
-  X(kAtan, atan, 1)       \
-  X(kAtan2, atan2, 2)     \
-  X(kSinh, sinh, 1)       \
-  X(kCosh, cosh, 1)       \
-  X(kAsinh, asinh, 1)     \
-  X(kAcosh, acosh, 1)     \
-  X(kAtanh, atanh, 1)     \
-  X(kErf, erf, 1)         \
-  X(kErfc, erfc, 1)       \
-  X(kFloor, floor, 1)     \
-  X(kCeil, ceil, 1)       \
-  X(kRint, rint, 1)       \
-  X(kRound, round, 1)     \
-  X(kFmod, fmod, 2)       \
-  X(kCopysign, copysign, 2)
+// X(code, function, operands): functions of C's <math.h>. A new one is a line at the end.
+//
+// Stored programs fix the place of one OTHER operation among them: `a` with a shorter mantissa,
+// rounded to the nearest even, where `b` is the next such number after 1.
+#define JAXRNN_FUNCTIONS(X, OTHER) \
+  X(kLog, log, 1)                  \
+  X(kLog1p, log1p, 1)              \
+  X(kExpm1, expm1, 1)              \
+  X(kExp2, exp2, 1)                \
+  X(kPow, pow, 2)                  \
+  X(kCbrt, cbrt, 1)                \
+  X(kSin, sin, 1)                  \
+  X(kCos, cos, 1)                  \
+  X(kTan, tan, 1)                  \
+  X(kAsin, asin, 1)                \
+  X(kAcos, acos, 1)                \
+  X(kAtan, atan, 1)                \
+  X(kAtan2, atan2, 2)              \
+  X(kSinh, sinh, 1)                \
+  X(kCosh, cosh, 1)                \
+  X(kAsinh, asinh, 1)              \
+  X(kAcosh, acosh, 1)              \
+  X(kAtanh, atanh, 1)              \
+  X(kErf, erf, 1)                  \
+  X(kErfc, erfc, 1)                \
+  X(kFloor, floor, 1)              \
+  X(kCeil, ceil, 1)                \
+  X(kRint, rint, 1)                \
+  X(kRound, round, 1)              \
+  X(kFmod, fmod, 2)                \
+  X(kCopysign, copysign, 2)        \
+  OTHER(kShorten, "shorten", 2)
 
-// `a` with a shorter mantissa, rounded to the nearest even. `b` is the next such number after 1.
-#define JAXRNN_ROUNDING(X) X(kShorten, "shorten", 2)
+#define JAXRNN_SKIP(code, name, operands)
+#define JAXRNN_LIBRARY(X) JAXRNN_FUNCTIONS(X, JAXRNN_SKIP)
 
 namespace jaxrnn {
 
 #define JAXRNN_OPERATIONS(X, FUNCTION) \
   JAXRNN_LEAVES(X)                     \
   JAXRNN_REDUCTIONS(X)                 \
-  JAXRNN_PREDICATES(X) JAXRNN_ARITHMETIC(X) JAXRNN_LIBRARY(FUNCTION) JAXRNN_ROUNDING(X)
+  JAXRNN_PREDICATES(X) JAXRNN_ARITHMETIC(X) JAXRNN_FUNCTIONS(FUNCTION, X)
 
 #define JAXRNN_CODE(code, name, operands) code,
 enum class Code { JAXRNN_OPERATIONS(JAXRNN_CODE, JAXRNN_CODE) };
@@ -102,6 +106,6 @@ inline constexpr CodeInfo kCodes[] = {JAXRNN_OPERATIONS(JAXRNN_NAMED, JAXRNN_FUN
 constexpr const CodeInfo& info(Code code) { return kCodes[static_cast<int>(code)]; }
 constexpr bool is_reduction(Code code) { return code == Code::kSum || code == Code::kLargest; }
 constexpr bool is_predicate(Code code) { return code >= Code::kLess && code < Code::kAdd; }
-constexpr bool is_library(Code code) { return code >= Code::kLog && code < Code::kShorten; }
+constexpr bool is_library(Code code) { return code >= Code::kLog && code != Code::kShorten; }
 
 }  // namespace jaxrnn

@@ -29,7 +29,7 @@ JAXRNN_INLINE constexpr A round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
 
-// The limits of a program. jaxrnn/_cells/program.py holds cells to them.
+// The limits of a program. jaxrnn/_dense/program.py holds cells to them.
 constexpr int kMostGates = 16, kMostStates = 24, kMostVectors = 48, kMostSequences = 40;
 constexpr int kMostProducts = 8;
 
