@@ -35,7 +35,7 @@ def convert_rows(array, exponents, floors):
     return pending, None, jnp.where(done, jnp.ldexp(jnp.float32(1), own), 1)
 
 
-def finish(m, product, a, b, of_rows, of_columns=None, terms=None, *, note=None):
+def finish(m, product, a, b, of_rows, of_columns, terms, *, note=None):
     """It has no sample of terms to clear an element. `note` gets the share that are doubtful."""
 
     def lines(array, count, across):

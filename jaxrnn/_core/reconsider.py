@@ -103,9 +103,8 @@ class Use:
 
         def pruned(*arrays: Array) -> Arrays:
             given = dict(zip(self.operands, arrays, strict=True))
-            results = function(
-                *(given[i] if i in given else zeros(t) for i, t in enumerate(self.types))
-            )
+            operands = (given[i] if i in given else zeros(t) for i, t in enumerate(self.types))
+            results = function(*operands)
             return [results[i] for i in self.results]
 
         run: Function = pruned
@@ -261,9 +260,7 @@ class _Outside:
         return "outside"
 
 
-def _note_vmap(
-    axis: AxisData, flat: Arrays, dims: Dims, *, outside: _Outside
-) -> tuple[Arrays, Arrays]:
+def _note_vmap(axis: AxisData, flat: Arrays, dims: Dims, *, outside: _Outside) -> Arrays:
     if axis.size != 0 and any(dim is not None for dim in dims):
         outside.maps.append(_Mapped(axis, dict(zip(outside.operands, dims, strict=True)), {}))
         outside.avals = list(map(jax.typeof, flat))
@@ -278,7 +275,4 @@ _look_outside.def_impl(lambda *_, outside: [])
 _look_outside.def_abstract_eval(lambda *_, outside: [])
 mlir.register_lowering(_look_outside, lambda *_, outside: [])
 batching.fancy_primitive_batchers[_look_outside] = _note_vmap
-ad.primitive_jvps[_look_outside] = lambda flat, _, **params: (
-    _look_outside.bind(*flat, **params),
-    [],
-)
+ad.primitive_jvps[_look_outside] = lambda flat, _, **kw: (_look_outside.bind(*flat, **kw), [])

@@ -11,11 +11,8 @@ A pair is (on a CPU, on a GPU). The planners' own costs are in native/plan.
 # rows of W or R, and *columns* are those of the gates, in all directions.
 
 # float32 as float16, on CUDA. Below these, converting costs more than the product gains.
-HALF_POSITIONS = 512
-HALF_FEATURES = 256
-HALF_MULTIPLICATIONS = 10**9
-HALF_COLUMNS = 1024  # of x·W
-HALF_GRADIENT_COLUMNS = 1536
+HALF_POSITIONS, HALF_FEATURES, HALF_MULTIPLICATIONS = 512, 256, 10**9
+HALF_COLUMNS, HALF_GRADIENT_COLUMNS = 1024, 1536  # of x·W, and of the gradients
 HALF_COPY_BYTES = 32 * 2**20  # a float16 copy of up to this size adds little to the peak memory
 HALF_LARGE_COPY_FEATURES = 512  # a narrower layer gains too little for a larger copy
 HALF_LOOP_SLOWDOWN = 1.02  # the factor by which a loop may slow down to take x·W's scales
@@ -40,8 +37,7 @@ INSIDE_CPU_BYTES = 8 * 2**20  # of W and R together, so that they stay in the ca
 # A long loop with no `chunk_size` runs in chunks of time. A chunk takes CHUNK_BYTES, but has enough
 # steps to pay for starting its kernels and loading their weights, and no more than that needs.
 CHUNK_BYTES = 120 * 2**20
-CHUNK_FEWEST_STEPS = 256
-CHUNK_MOST_STEPS = 2048
+CHUNK_FEWEST_STEPS, CHUNK_MOST_STEPS = 256, 2048
 UNCHUNKED_BYTES = 16 * 2**20  # a loop that takes no more stays whole, however long it is
 
 # Stacked layers side by side, on CUDA.
@@ -57,6 +53,7 @@ OVERLAP_INFERENCE = 1, 10, 5, 2
 OVERLAP_TRAINING = 2.2, 25, 30, 6
 
 SCAN_UNROLL = 4  # of the scan that runs where no kernel does
+SMALL_SCAN_UNROLL = 8  # of one beside a fused loop, so that XLA makes one kernel of those steps
 TYPICAL_SIZE = 32  # stands for a symbolic one in an estimate
 
 # How much `fuse` distrusts its estimates. It promises to lose at most a tenth and 20 µs.

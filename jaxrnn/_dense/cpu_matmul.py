@@ -14,16 +14,14 @@ from jaxrnn._dense.calls import Problem
 from jaxrnn._dense.einsum import Einsum, Matrices, Shaped, is_plain
 from jaxrnn._runtime import native
 
+_FAST = "avx2", "avx512"  # the instruction sets on which the kernel beats XLA
+_TYPES = np.float32, np.float64
+
 
 def gains(einsum: Einsum, a: Shaped, b: Shaped) -> Matrices | None:
     """The product as the kernel would take it; None if the kernel cannot, or would not gain."""
-    if (
-        native.why_unavailable("cpu")
-        or native.modules["cpu"].instruction_set() not in ("avx2", "avx512")
-        or a.dtype not in (np.float32, np.float64)
-        or not is_plain(a, b)
-        or not (m := einsum.as_matrices(a, b))
-    ):
+    usable = not native.why_unavailable("cpu") and native.modules["cpu"].instruction_set() in _FAST
+    if not (usable and a.dtype in _TYPES and is_plain(a, b) and (m := einsum.as_matrices(a, b))):
         return None
     deep = m.depth >= tuning.CPU_SIDE or m.rows >= tuning.CPU_SHALLOW_ROWS
     large = math.prod(m[:5]) >= tuning.CPU_MULTIPLICATIONS
@@ -38,7 +36,7 @@ def gains_in_loop(problem: Problem, w: Shaped) -> bool:
     features, columns = w.shape[-3], w.shape[-1]
     return bool(
         problem.inference
-        and w.dtype in (np.float32, np.float64)
+        and w.dtype in _TYPES
         and problem.steps > 1
         and problem.batch >= tuning.INSIDE_CPU_ROWS
         and problem.groups * problem.batch >= tuning.INSIDE_CPU_ROWS * (os.cpu_count() or 1)

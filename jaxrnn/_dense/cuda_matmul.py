@@ -19,10 +19,6 @@ def is_usable(platform: str) -> bool:
     return platform == "cuda" and not native.why_unavailable(platform)
 
 
-def gains(platform: str, einsum: Einsum, a: Array, b: Array) -> bool:
-    return is_usable(platform) and einsum.positions(a, b) >= tuning.ARRANGED_POSITIONS
-
-
 def _padding(einsum: Einsum, a: Array, b: Array) -> dict[str, int]:
     """How many zeros to add, by letter, to the features and to the columns of the gates' gradient.
 
@@ -40,17 +36,14 @@ def _padding(einsum: Einsum, a: Array, b: Array) -> dict[str, int]:
     return {c: -n % ((64 if n >= tuning.PADDED_LONG_ROW else 16) // item) for c, n in odd.items()}
 
 
-def product(
-    einsum: Einsum, a: Array, b: Array, keep_padding: bool = False, **options: Any
-) -> Array:
-    """The product, of padded operands if that gains. `keep_padding` leaves the features' in it."""
+def product(einsum: Einsum, a: Array, b: Array, cut: bool = True, **options: Any) -> Array:
+    """The product, of padded operands if that gains. Without `cut`, its features stay padded."""
     sizes, padding = einsum.sizes(a, b), _padding(einsum, a, b)
 
     def padded(array: Array, letters: str, has_features: bool) -> Array:
         if (einsum.features in letters) == has_features and padding.keys() & set(letters):
-            array = lax.optimization_barrier(
-                jnp.pad(array, [(0, padding.get(c, 0)) for c in letters])
-            )
+            zeros = [(0, padding.get(c, 0)) for c in letters]
+            array = lax.optimization_barrier(jnp.pad(array, zeros))
         return array
 
     deep = sizes[einsum.features] >= tuning.APART_FEATURES or a.dtype.itemsize > 2
@@ -61,5 +54,5 @@ def product(
     if einsum.features in einsum.out and (padding or (apart and einsum.gates[-1] in einsum.out)):
         a, b = lax.optimization_barrier((a, b))
     result = einsum(padded(a, einsum.a, True), padded(b, einsum.b, True), **options)
-    ends = [None if keep_padding and c == einsum.features else sizes[c] for c in einsum.out]
+    ends = [sizes[c] if cut or c != einsum.features else None for c in einsum.out]
     return result[tuple(map(slice, ends))]

@@ -53,11 +53,11 @@ class Einsum(NamedTuple):
     def summed_wide(self, a: Array, b: Array, **options: Any) -> Array:
         """The product in the operands' type. It and its gradients sum in at least float32."""
 
-        def product(a: Array, b: Array) -> Array:
-            return self(a, b, **options)
+        def product(a: Array, b: Array, **more: Any) -> Array:
+            return self(a, b, **options, **more)
 
         def widened(a: Array, b: Array) -> Array:
-            return self(a, b, preferred_element_type=jnp.float32, **options).astype(a.dtype)
+            return product(a, b, preferred_element_type=jnp.float32).astype(a.dtype)
 
         if a.dtype.itemsize >= 4:
             return product(a, b)
@@ -83,11 +83,9 @@ class Einsum(NamedTuple):
         leading = min(map(of_a.index, rows + depth), default=0)
         sets, directions = batch[:leading], batch[leading:]
         plain_a, plain_b = sets + rows + directions + depth, sets + depth + directions + columns
-        if (
-            of_a not in (plain_a, sets + depth + directions + rows)
-            or of_b not in (plain_b, sets + columns + directions + depth)
-            or of_out != batch + rows + columns
-        ):
+        fits_a = of_a in (plain_a, sets + depth + directions + rows)
+        fits_b = of_b in (plain_b, sets + columns + directions + depth)
+        if not (fits_a and fits_b and of_out == batch + rows + columns):
             return None
         groups = sets, directions, rows, columns, depth
         counts = (math.prod(sizes[c] for c in group) for group in groups)

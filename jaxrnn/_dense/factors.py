@@ -1,8 +1,8 @@
-"""x and W beside their product, for a forward kernel that has a faster way to x·W.
+"""Offers x and W, beside their product, to a forward kernel that has a faster way to x·W.
 
-It may form that itself, or take it from float16 and undo the scales. The product stays in the
-program, and the gradients flow through it. Where the factors are taken, nothing reads it, and XLA
-drops it.
+The kernel may form the product itself, or take it from float16 and undo the scales. The product
+stays in the program, and the gradients flow through it. Where the lowering takes the factors,
+nothing reads the product, and XLA drops it.
 """
 
 from jax import Array, lax
@@ -22,11 +22,10 @@ def offered(settings: Recurrence, a: Operands, x: Array, w: Array) -> Operands:
     cell, rows = settings.cell, x.shape[settings.time_major]
     known = all(isinstance(n, int) for n in (*x.shape, *w.shape))
     whole = len(a.gates) == 1 and w.shape[-1] == a.gates[0].shape[-1]
-    if not (known and whole and x.dtype == cell.real):
+    on_kernels = settings.implementation != "xla" and not cell.refusal
+    if not (known and whole and on_kernels and x.dtype == cell.real):
         return a
     w = w.astype(cell.real)
-    if settings.implementation == "xla" or cell.refusal:
-        return a
 
     def taken_on(platform: str) -> bool:
         if native.why_unavailable(platform):
@@ -34,7 +33,7 @@ def offered(settings: Recurrence, a: Operands, x: Array, w: Array) -> Operands:
         problem, _ = passes.forward.problem(settings, platform, arrays.flat(a._replace(x=x, w=w)))
         return bool(problem.features or problem.scaled)
 
-    on_cpu = matmul.fastest_method(Einsum.parse("ijk,kdw->ijdw"), x, w, None) == "cpu"
+    on_cpu = matmul.method_for(Einsum.parse("ijk,kdw->ijdw"), x, w, None) == "cpu"
     positions = x.shape[0] * x.shape[1]
     large = rows >= tuning.INSIDE_GPU_ROWS or half_matmul.gains_in_gates("cuda", positions, w)
     taken = (on_cpu and taken_on("cpu")) or (large and taken_on("cuda"))

@@ -18,7 +18,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn._core import checks, tuning
+from jaxrnn._core import tuning
 from jaxrnn._dense import cuda_matmul, to_half
 from jaxrnn._dense.einsum import Einsum, Matrices, Shaped
 from jaxrnn._runtime import native
@@ -27,25 +27,22 @@ IN_FLOAT32: dict[str, Any] = {"precision": "default", "preferred_element_type": 
 _TF32 = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.TF32_TF32_F32)
 
 
-def _has_tensor_cores(platform: str) -> bool:
+def has_tensor_cores(platform: str) -> bool:
     device = cuda_matmul.is_usable(platform) and native.device(platform)
     return bool(device and device["tensor_cores"])
 
 
 def _pays(positions: int, features: int, columns: int, fewest_columns: int) -> bool:
-    return (
-        positions >= tuning.HALF_POSITIONS
-        and features >= tuning.HALF_FEATURES
-        and columns >= fewest_columns
-        and positions * features * columns >= tuning.HALF_MULTIPLICATIONS
-    )
+    large = positions * features * columns >= tuning.HALF_MULTIPLICATIONS
+    deep = positions >= tuning.HALF_POSITIONS and features >= tuning.HALF_FEATURES
+    return large and deep and columns >= fewest_columns
 
 
 def gains_in_gates(platform: str, positions: int, w: Shaped) -> bool:
     """Whether `gates` is faster than TF32, for a w that ends in [I, D, G*H]."""
     features, directions, width = w.shape[-3:]
     pays = _pays(positions, features, directions * width, tuning.HALF_COLUMNS)
-    return pays and w.dtype == jnp.float32 and _has_tensor_cores(platform)
+    return pays and w.dtype == jnp.float32 and has_tensor_cores(platform)
 
 
 def gates(x: Array, w: Array) -> tuple[Array, Array]:
@@ -55,36 +52,32 @@ def gates(x: Array, w: Array) -> tuple[Array, Array]:
     The time loop multiplies by that scale as it reads the gates, so step 3 need not touch them.
     """
     sets, features = w.shape[:2]
-    weights, floors = to_half.weights(w.reshape(sets, features, -1))
-    inputs, scales = to_half.inputs(x.reshape(sets, -1, features), weights.exponents, floors)
+    weights, floors = to_half.rows(w.reshape(sets, features, -1))
+    inputs, scales = to_half.rows(x.reshape(sets, -1, features), weights.exponents, floors)
     halves = inputs.values.reshape(x.shape), weights.values.reshape(w.shape)
     product = cuda_matmul.product(Einsum.parse("vabi,vidw->vabdw"), *halves, **IN_FLOAT32)
     m = Matrices(sets, 1, scales.shape[1], weights.values.shape[2], features, False, False)
-    result = to_half.finish(m, product.reshape(m[:4]), x, w, inputs.exponents)
+    result = to_half.finish(m, product.reshape(m[:4]), x, w, inputs.exponents, None, None)
     scales = jnp.broadcast_to(scales.reshape(*x.shape[:-1], 1), product.shape[:-1])
     return result.reshape(product.shape), scales
 
 
-def gains_in_gradients(
-    platform: str, einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike
-) -> bool:
+def gains(einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike) -> bool:
     """Whether `gradient` is faster than TF32, for the two gradients of x·W or for that of R."""
-    if not _has_tensor_cores(platform) or a.dtype != jnp.float32:
-        return False
     sizes, positions = einsum.sizes(a, b), einsum.positions(a, b)
     features, (directions, width) = a.shape[-1], (sizes[c] for c in einsum.gates[-2:])
     wide = features >= tuning.HALF_LARGE_COPY_FEATURES and width >= tuning.HALF_GRADIENT_COLUMNS
-    asked = checks.precision("matmul", precision)
     return (
-        _pays(positions, features, directions * width, tuning.HALF_GRADIENT_COLUMNS)
+        a.dtype == jnp.float32
+        and _pays(positions, features, directions * width, tuning.HALF_GRADIENT_COLUMNS)
         and (wide or 2 * positions * directions * width <= tuning.HALF_COPY_BYTES)
-        and all(p in _TF32 for p in (asked if isinstance(asked, tuple) else [asked]))
+        and all(p in _TF32 for p in (precision if isinstance(precision, tuple) else [precision]))
     )
 
 
 def fits(platform: str, einsum: Einsum, a: Shaped, b: Shaped) -> bool:
     """Whether it is a gradient, dG·Wᵀ or xᵀ·dG, whose axes lie as `gradient` needs them."""
-    if not (_has_tensor_cores(platform) and a.size and b.size and (m := einsum.as_matrices(a, b))):
+    if not (has_tensor_cores(platform) and a.size and b.size and (m := einsum.as_matrices(a, b))):
         return False
     features, gates = einsum.sizes(a, b)[einsum.features], set(einsum.gates)
     if m.transposed_a:
@@ -109,10 +102,10 @@ def gradient(einsum: Einsum, a: Array, b: Array) -> Array:
         if 2 * b.size >= tuning.HALF_COPY_BYTES:
             # Converts W again: XLA would hold the forward pass's copy through the peak of memory.
             left, b = lax.optimization_barrier((left, b))
-        right, _ = to_half.weights(b.reshape(m.sets, m.columns, m.depth))
+        right, _ = to_half.rows(b.reshape(m.sets, m.columns, m.depth))
         of_columns, terms = right.exponents, None
     halves = left.values.reshape(a.shape), right.values.reshape(b.shape)
-    product = cuda_matmul.product(einsum, *halves, keep_padding=True, **IN_FLOAT32)
+    product = cuda_matmul.product(einsum, *halves, cut=False, **IN_FLOAT32)
     product = product.reshape(*m[:2], *((-1, m.columns) if m.transposed_a else (m.rows, -1)))
     result = to_half.finish(m, product, a, b, left.exponents, of_columns, terms)
     return result.reshape([einsum.sizes(a, b)[c] for c in einsum.out])

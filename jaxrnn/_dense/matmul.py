@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jaxrnn._core import checks
+from jaxrnn._core import tuning
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes
 from jaxrnn._core.sharding import Axes
 from jaxrnn._dense import cpu_matmul, cuda_matmul, half_matmul
@@ -32,41 +32,32 @@ Method = Literal[
 class MatmulSettings(NamedTuple):
     einsum: Einsum
     method: Method
-    precision: lax.PrecisionLike
+    precision: lax.PrecisionLike  # resolved, so that it no longer follows JAX's default
     implementation: str | None = None  # a layer's "native" asks only for its time loop
 
 
-def fastest_method(
-    einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike
-) -> Method | None:
-    """For x·W, or the gradient of R, on the default device. None if `jnp.einsum` is as fast."""
+def method_for(einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike) -> Method | None:
+    """The fastest for x·W, or the gradient of R, on the default device. None: `jnp.einsum`."""
     platform = native.platform_of(native.default_device())
-    if not is_plain(a, b):
-        return None
     if platform == "cpu" and cpu_matmul.gains(einsum, a, b):
         return "cpu"
-    if half_matmul.gains_in_gradients(platform, einsum, a, b, precision):
+    if not (cuda_matmul.is_usable(platform) and is_plain(a, b)):
+        return None
+    if half_matmul.has_tensor_cores(platform) and half_matmul.gains(einsum, a, b, precision):
         return "scaled"
-    return "arranged" if cuda_matmul.gains(platform, einsum, a, b) else None
+    return "arranged" if einsum.positions(a, b) >= tuning.ARRANGED_POSITIONS else None
 
 
-def matmul(
-    method: Method, einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike
-) -> Array:
+def matmul(settings: MatmulSettings, a: Array, b: Array) -> Array:
     """The product of two arrays of one dtype."""
-    return operation.multiply(
-        MatmulSettings(einsum, method, checks.precision("matmul", precision)), a, b
-    )
+    fits = settings.method != "cpu" or cpu_matmul.gains(settings.einsum, a, b)
+    result: Array = (_matmul if fits else _matmul.reference)(settings, a, b)[0]
+    return result
 
 
 class _Matmul(Operation[MatmulSettings]):
     bilinear = True
     optional = True  # XLA partitions its own products, and an export should name few targets
-
-    def multiply(self, settings: MatmulSettings, a: Array, b: Array) -> Array:
-        fits = settings.method != "cpu" or cpu_matmul.gains(settings.einsum, a, b)
-        result: Array = (self if fits else self.reference)(settings, a, b)[0]
-        return result
 
     def label(self, settings: MatmulSettings, transposed: bool = False) -> str:
         return "matmul"
@@ -91,17 +82,15 @@ class _Matmul(Operation[MatmulSettings]):
         einsum = Einsum(label * mapped[0] + a, label * mapped[1] + b, label + out, *rest)
         return settings._replace(einsum=einsum), label
 
-    def transpose(
-        self, settings: MatmulSettings, cotangents: Arrays, *operands: Array
-    ) -> Arrays | None:
-        (a, b), (cotangent,), einsum = operands, cotangents, settings.einsum
+    def transpose(self, settings: MatmulSettings, cotangents: Arrays, *pair: Array) -> Arrays:
+        (a, b), (cotangent,), einsum = pair, cotangents, settings.einsum
         if cotangent is None:
-            return None
+            return None, None
         if isinstance(a, ShapedArray):
             of_a = settings._replace(einsum=einsum._replace(a=einsum.out, out=einsum.a))
-            return self.multiply(of_a, cotangent, b), None
+            return matmul(of_a, cotangent, b), None
         of_b = settings._replace(einsum=einsum._replace(b=einsum.out, out=einsum.b))
-        return None, self.multiply(of_b, a, cotangent)
+        return None, matmul(of_b, a, cotangent)
 
     def reference(self, settings: MatmulSettings, /, *operands: Array) -> Arrays:
         return [settings.einsum.summed_wide(*operands, precision=settings.precision)]
@@ -127,4 +116,4 @@ class _Matmul(Operation[MatmulSettings]):
         return [einsum(a.astype(jnp.float16), b.astype(jnp.float16), **half_matmul.IN_FLOAT32)]
 
 
-operation = _Matmul("own_matmul")
+_matmul = _Matmul("own_matmul")

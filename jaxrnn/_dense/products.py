@@ -1,7 +1,6 @@
 """The large matrix products around the time loop."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,43 +10,39 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
+from jaxrnn._core import checks
 from jaxrnn._dense.einsum import Einsum, is_plain
-from jaxrnn._dense.matmul import fastest_method, matmul
+from jaxrnn._dense.matmul import MatmulSettings, matmul, method_for
 
 
 def asks_for_float64(precision: lax.PrecisionLike) -> bool:
     """Whether it is an algorithm that multiplies or sums in float64, whatever the operands are."""
-    if not isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        return False
-    return precision.accumulation_type == jnp.float64
+    return bool(getattr(precision, "accumulation_type", None) == jnp.float64)
 
 
-def _with_wide_gradient(
-    einsum: Einsum,
-    x: Array,
-    w: Array,
-    out_sharding: NamedSharding | None,
-    product: Callable[[Array, Array], Array],
-) -> Array:
-    """`product(x, w.astype(x.dtype))`, but the gradient of w never passes through x's type.
+def _with_wide_gradient(spec: str, x: Array, w: Array, **options: Any) -> Array:
+    """`contract` of x and `w.astype(x.dtype)`, but the gradient of w never passes through x's type.
 
     That gradient is a sum over all steps and rows. It can overflow float16 where no step's does.
     """
 
+    def product(x: Array, w: Array) -> Array:
+        return contract(spec, x, w.astype(x.dtype), **options)
+
     def along_w(x: Array, dw: Array) -> Array:
-        is_half = (x.dtype, dw.dtype) == (jnp.float16, jnp.float32)
+        einsum, is_half = Einsum.parse(spec), (x.dtype, dw.dtype) == (jnp.float16, jnp.float32)
         precision = lax.Precision.HIGH if is_half else lax.Precision.HIGHEST  # TF32 holds float16
         if is_half and is_plain(x, dw):
-            return matmul("narrowed", einsum, x.astype(dw.dtype), dw, precision)
-        return einsum(x.astype(dw.dtype), dw, precision=precision, out_sharding=out_sharding)
+            return matmul(MatmulSettings(einsum, "narrowed", precision), x.astype(dw.dtype), dw)
+        return einsum(x.astype(dw.dtype), dw, precision=precision, out_sharding=sharding)
 
     def jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
         (x, w), (dx, dw), y = primals, tangents, narrowed(*primals)
-        terms = [] if isinstance(dx, SymbolicZero) else [product(dx, w.astype(x.dtype))]
+        terms = [] if isinstance(dx, SymbolicZero) else [product(dx, w)]
         terms += [] if isinstance(dw, SymbolicZero) else [along_w(x, dw).astype(y.dtype)]
         return y, functools.reduce(lax.add, terms)
 
-    narrowed = jax.custom_jvp(lambda x, w: product(x, w.astype(x.dtype)))
+    narrowed, sharding = jax.custom_jvp(product), options["out_sharding"]
     narrowed.defjvp(jvp, symbolic_zeros=True)
     result: Array = narrowed(x, w)
     return result
@@ -73,11 +68,11 @@ def contract(
     if dtype is not None and dtype != a.dtype:
         return einsum(a, b, preferred_element_type=dtype, **options)
     if b.dtype != a.dtype:
-        narrow = functools.partial(contract, spec, native=native, **options)
-        return _with_wide_gradient(einsum, a, b, out_sharding, narrow)
-    ours = native and not asks_for_float64(precision)
-    if ours and (method := fastest_method(einsum, a, b, precision)):
-        return matmul(method, einsum, a, b, precision)
+        return _with_wide_gradient(spec, a, b, native=native, **options)
+    if native and not asks_for_float64(precision):
+        precision = checks.precision("matmul", precision)
+        if method := method_for(einsum, a, b, precision):
+            return matmul(MatmulSettings(einsum, method, precision), a, b)
     return einsum.summed_wide(a, b, **options)
 
 

@@ -4,7 +4,7 @@ native/gpu/to_half/call.h describes the kernels and their arrays. What runs down
 left to XLA, and follows the same rules.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -22,19 +22,14 @@ class Halves(NamedTuple):
     exponents: Array  # int32, one for each row or one for each column
 
 
-def weights(w: Array) -> tuple[Halves, Array]:
-    """W with an exponent for each row, and the rows' floors, which `inputs` takes."""
-    rows, _, floors = _convert_rows(w, None, None)
-    return rows, floors
+def rows(a: Array, *of_weights: Array) -> tuple[Halves, Array]:
+    """W with an exponent for each row, and those rows' floors.
 
-
-def inputs(x: Array, exponents: Array, floors: Array) -> tuple[Halves, Array]:
-    """x times 2 to W's `exponents`, and the scale of each row of x·W.
-
-    Only the rows that `finish` must look at get an exponent, and their scale is 1.
+    Given these exponents and floors too, it converts x for x·W, and gives each row's scale. Only
+    the rows that `finish` must then look at have an exponent, and their scale is 1.
     """
-    rows, _, scales = _convert_rows(x, exponents, floors)
-    return rows, scales
+    halves, _, summary = _convert_rows(a, *(of_weights or (None, None)))
+    return halves, summary
 
 
 def gradient(d: Array) -> tuple[Halves, Halves, Array]:
@@ -42,8 +37,8 @@ def gradient(d: Array) -> tuple[Halves, Halves, Array]:
     # Multiplying by at least 1 is exact. This evens out the columns between 2^-107 and 2^20.
     largest = _exponents(d).max(1)
     shifts = jnp.clip(20 - largest, 0, 127)
-    rows, balanced, _ = _convert_rows(d, shifts, None)
-    return rows, balanced, jnp.where(_is_exponent(largest), -shifts, NO_EXPONENT)
+    plain, balanced, _ = _convert_rows(d, shifts, None)
+    return plain, balanced, jnp.where(_is_exponent(largest), -shifts, NO_EXPONENT)
 
 
 def columns(x: Array, of_rows: Array) -> tuple[Halves, Array]:
@@ -65,19 +60,15 @@ def columns(x: Array, of_rows: Array) -> tuple[Halves, Array]:
     return Halves(scaled.astype(jnp.float16), jnp.where(known, own, NO_EXPONENT)), terms
 
 
-def finish(
-    m: Matrices,
-    product: Array,
-    a: Array,
-    b: Array,
-    of_rows: Array,
-    of_columns: Array | None = None,
-    terms: Array | None = None,
-) -> Array:
-    """a·b, from the `product` of their float16 copies, which may have more rows or columns."""
+def finish(m: Matrices, product: Array, a: Array, b: Array, *of_lines: Array | None) -> Array:
+    """a·b, from the `product` of their float16 copies, which may have more rows or columns.
+
+    `of_lines` are the exponents of the result's rows, those of its columns, and how many terms of
+    each row are not zero. The last two may be None.
+    """
     result: Array = call_kernel(
         "jaxrnn_finish_product",
-        [product, a, b, of_rows, of_columns, terms],
+        [product, a, b, *of_lines],
         [ShapeDtypeStruct(m[:4], jnp.float32)],
         aliases={0: 0} if product.shape == m[:4] else None,
         transposed_a=m.transposed_a,
@@ -86,15 +77,12 @@ def finish(
     return result
 
 
-def _convert_rows(
-    array: Array, exponents: Array | None, floors: Array | None
-) -> tuple[Halves, Halves, Array]:
+def _convert_rows(a: Array, shifts: Array | None, floors: Array | None) -> tuple[Any, ...]:
     """The kernel's `output`, its `balanced` copy and its `summary`. One of the last two is None."""
-    rows = array.shape[:2]
-    copy = [ShapeDtypeStruct(array.shape, jnp.float16), ShapeDtypeStruct(rows, jnp.int32)]
-    is_gradient = exponents is not None and floors is None
-    more = [*copy, None] if is_gradient else [None, None, ShapeDtypeStruct(rows, jnp.float32)]
-    results = call_kernel("jaxrnn_to_half", [array, exponents, floors], [*copy, *more])
+    copy = [ShapeDtypeStruct(a.shape, jnp.float16), ShapeDtypeStruct(a.shape[:2], jnp.int32)]
+    summary = ShapeDtypeStruct(a.shape[:2], jnp.float32)
+    more = [*copy, None] if shifts is not None and floors is None else [None, None, summary]
+    results = call_kernel("jaxrnn_to_half", [a, shifts, floors], [*copy, *more])
     return Halves(*results[:2]), Halves(*results[2:4]), results[4]
 
 

@@ -34,10 +34,8 @@ def cautious_times(plain: Estimate, fused: Estimate, machine: Machine) -> tuple[
     """
     fresh = max(fused.work["fresh_byte"] - plain.work["fresh_byte"], 0)
     steps = fused.work["step"] * (1 if machine.is_cpu else 2)
-    return (
-        machine.nanoseconds({**plain.work, "fresh_byte": 0}),
-        machine.nanoseconds({**fused.work, "fresh_byte": fresh, "step": steps}),
-    )
+    as_written = machine.nanoseconds({**plain.work, "fresh_byte": 0})
+    return as_written, machine.nanoseconds({**fused.work, "fresh_byte": fresh, "step": steps})
 
 
 def is_faster(plain: float, fused: float, machine: Machine, repeated: bool) -> bool:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import jaxprs, tuning
 from jaxrnn._core.jaxprs import Arrays, Bind
 from jaxrnn._dense.cell import accumulator
 from jaxrnn._fuse.clocks import is_clock, last_factors
@@ -17,7 +17,6 @@ from jaxrnn._fuse.timeline import Timeline, outside_inputs
 from jaxrnn._step.operations import of_primitive
 
 Carries = Mapping[Tensor, Array]
-_UNROLLED = 8  # steps of a small scan, so that XLA makes one kernel of them
 
 
 def _widened(aval: ShapedArray) -> ShapedArray:
@@ -97,7 +96,7 @@ def _scan(stage: Stage, timeline: Timeline, starts: Carries) -> Carries:
     # If floats were unrolled, XLA would turn (t + dt) + dt into t + 2·dt, which has other bits.
     exact = not stage.has_floats and isinstance(timeline.length, int)
     first, xs = [jaxprs.conform(starts[v], v.aval) for v in carries], [timeline[v] for v in varying]
-    unroll = _UNROLLED if light and exact else 1
+    unroll = tuning.SMALL_SCAN_UNROLL if light and exact else 1
     ends, sequences = lax.scan(step, first, xs, timeline.length, timeline.reverse, unroll)
     timeline.arrays.update(zip(stage.wanted, sequences, strict=True))
     return dict(zip(carries, ends, strict=True))

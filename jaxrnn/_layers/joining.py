@@ -49,12 +49,9 @@ def _typical(settings: Recurrence, a: Operands, machine: Machine) -> Operands:
     def shape(layout: str, array: Array | None) -> jax.ShapeDtypeStruct | None:
         if array is None:
             return None
-        sizes = [
-            n
-            if isinstance(n, int) and (machine.is_cpu or (c, n) != ("b", 1))
-            else tuning.TYPICAL_SIZE
-            for c, n in zip(settings.letters(layout)[1:], array.shape, strict=True)
-        ]
+        pairs = zip(settings.letters(layout)[1:], array.shape, strict=True)
+        known = [isinstance(n, int) and (machine.is_cpu or (c, n) != ("b", 1)) for c, n in pairs]
+        sizes = [n if k else tuning.TYPICAL_SIZE for n, k in zip(array.shape, known, strict=True)]
         return jax.ShapeDtypeStruct(sizes, array.dtype)
 
     typical: Operands = jax.tree.map(shape, arrays.forward_layouts(settings.cell)[0], a)

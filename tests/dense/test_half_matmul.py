@@ -22,7 +22,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxrnn
 from jaxrnn._core import tuning
-from jaxrnn._dense import cpu_matmul, half_matmul, passes, to_half, wavefront
+from jaxrnn._dense import cpu_matmul, cuda_matmul, half_matmul, passes, to_half, wavefront
 from jaxrnn._dense.products import contract
 from jaxrnn._runtime import native
 
@@ -37,7 +37,8 @@ def as_on_a_gpu(monkeypatch):
         return own(self, settings, "cuda", *rest)
 
     if jax.default_backend() == "cpu":
-        monkeypatch.setattr(half_matmul, "_has_tensor_cores", lambda _: True)
+        monkeypatch.setattr(half_matmul, "has_tensor_cores", lambda _: True)
+        monkeypatch.setattr(cuda_matmul, "is_usable", lambda _: True)
         monkeypatch.setattr(cpu_matmul, "gains", lambda *_: None)
         monkeypatch.setattr(to_half, "_convert_rows", half_products.convert_rows)
         monkeypatch.setattr(to_half, "finish", half_products.finish)
@@ -376,7 +377,7 @@ def test_only_products_that_gain_and_add_little_memory_take_them(batch, hidden, 
 def test_large_weights_are_converted_again_for_the_gradient(monkeypatch):
     x, w, d = draw(*SHAPES)
     monkeypatch.setattr(tuning, "HALF_COPY_BYTES", 2 * w.size)
-    monkeypatch.setattr(half_matmul, "gains_in_gradients", lambda *_: True)
+    monkeypatch.setattr(half_matmul, "gains", lambda *_: True)
     assert "optimization_barrier" in jax.jit(gradients).lower(x, w, d).as_text()
     assert_close(jax.jit(gradients)(x, w, d), exact(x, w, d), BOUND)
 
