@@ -78,16 +78,16 @@ Failure launch_ordered(const Module& module, TensorLaunch call, const std::optio
 
 Failure launch_portable(const Module& module, const PortableLaunch& call, Stream stream) {
   const PortablePlan& plan = call.plan;
-  Geometry loop{plan.teams, kPortableThreads, kPortableThreads * size_of_acc(call.problem.dtype)};
-  if (plan.kind == PortableKind::kPointwise) loop = {plan.teams, kPointwiseThreads};
-  if (plan.kind == PortableKind::kResident) {
+  if (plan.packed_bytes + plan.mailbox_bytes > 0) {
     const int64_t blocks = ceil_div(plan.packed_bytes + plan.mailbox_bytes, 16 * kPortableThreads);
     const Geometry pack{std::min<int64_t>(blocks, call.arrays.unfinished ? 128 : 4096),
                         kPortableThreads};
     if (Failure failure = launch_kernel(module, "portable_pack", pack, stream, &call))
       return failure;
-    loop = {int64_t{plan.teams} * plan.team, kPortableThreads, plan.shared_bytes, 1, plan.team > 1};
   }
+  const int threads = plan.kind == PortableKind::kPointwise ? kPointwiseThreads : kPortableThreads;
+  const Geometry loop{int64_t{plan.teams} * plan.team, threads, plan.shared_bytes, 1,
+                      plan.team > 1};
   const char* name = call.problem.backward ? "portable_backward" : "portable_forward";
   return launch_kernel(module, name, loop, stream, &call);
 }

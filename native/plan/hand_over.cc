@@ -10,6 +10,12 @@ std::optional<HandOver> plan_hand_over(const Problem& p, const Device& device,
   PortablePlan backup = plan_portable(p, device);
   // Idle blocks cost time too, so there are no more than can run at once.
   backup.teams = std::min(backup.teams, device.multiprocessors);
+  // Weights that do not fit the chip take all of it to read. Tensor-core plans leave room for the
+  // words of that team's barrier.
+  if (backup.kind == PortableKind::kGeneral && device.cooperative) {
+    backup.teams = 1, backup.team = device.multiprocessors;
+    backup.mailbox_bytes = backup.team * sizeof(uint64_t);
+  }
   // The end of the workspace is free. It has at least 8 bytes for each row, for the general
   // portable kernel, which as a backup needs them only for the rows that run at once.
   const int64_t words = gpu_workspace(p).bytes(p) / sizeof(int32_t);

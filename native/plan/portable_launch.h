@@ -31,6 +31,9 @@ JAXRNN_INLINE constexpr int general_lines(const CellSizes& cell) {
   return 1 + cell.gates + cell.carried;
 }
 
+// Its product stages this many rows in shared memory, at this pitch, for each thread of a block.
+constexpr int kGeneralRows = 16, kGeneralPitch = kGeneralRows + 4;
+
 enum class PortableKind {
   kGeneral,    // any size: a block to a row, and everything in global memory
   kResident,   // tiles and teams, with the weights on chip as far as they fit
@@ -38,7 +41,7 @@ enum class PortableKind {
 };
 
 struct PortablePlan {
-  PortableKind kind;  // only a resident plan uses more of the fields than `teams`
+  PortableKind kind;  // only a resident plan uses more fields than the teams' and the bytes
   int rows;           // in a tile
   int units;          // owned by a block
   int team;           // blocks in a team

@@ -141,7 +141,9 @@ PortablePlan plan_portable(const Problem& problem, const Device& device) {
   p.batch = p.batch == kUnknown ? kMostRows : std::max<int64_t>(p.batch, 1);
 
   PortablePlan best{};
+  best.team = 1;
   best.teams = static_cast<int>(std::min(p.groups * p.batch, kMostTeams));
+  if (!is_pointwise(p)) best.shared_bytes = kPortableThreads * kGeneralPitch * size_of_acc(p.dtype);
   if (is_pointwise(p)) {
     best.kind = PortableKind::kPointwise;
     best.teams = static_cast<int>(

@@ -1,46 +1,55 @@
 // The portable time loop for any size: a block runs one row, and keeps nothing on chip. A unit's
-// state waits between steps in the arrays that will hold its final value.
+// state waits between steps in the arrays that will hold its final value. The blocks of a team
+// share the products of their rows, so that each weight is read once for many rows.
 #pragma once
 
-#include "gpu/portable/unit.cuh"
-#include "plan/portable_launch.h"
+#include "gpu/portable/general_product.cuh"
 
 namespace jaxrnn::gpu::portable {
 
-// Needs a number per thread of shared memory. The whole block calls each of its functions.
+// The whole block calls each of its functions.
 template <class Cell, class Real>
 class GeneralRow {
   using Acc = AccOf<Real>;
   static constexpr int kPhases = Cell::sizes().phases(), kProducts = Cell::sizes().products;
 
  public:
-  __device__ __forceinline__ GeneralRow(const Problem& p, const Arrays& a, int64_t index)
-      : p_(p),
-        a_(a),
-        group_(index / p.batch),
-        row_(index % p.batch),
-        hidden_(p.hidden),
-        narrow_(static_cast<Acc*>(a.workspace) +
-                blockIdx.x * general_lines(Cell::sizes()) * hidden_),
-        wide_(narrow_ + hidden_),
-        carried_(wide_ + Cell::sizes().gates * hidden_) {}
+  __device__ __forceinline__ GeneralRow(const PortableLaunch& call, GeneralProduct<Acc>& product,
+                                        int64_t tile)
+      : p_(call.problem),
+        a_(call.arrays),
+        product_(product),
+        member_(blockIdx.x % call.plan.team),
+        group_(tile / ceil_div(p_.batch, call.plan.team)),
+        first_row_(tile % ceil_div(p_.batch, call.plan.team) * call.plan.team),
+        hidden_(p_.hidden),
+        rows_(std::min<int64_t>(call.plan.team, p_.batch - first_row_)),
+        narrow_(static_cast<Acc*>(a_.workspace) + call.plan.mailbox_bytes / sizeof(Acc) +
+                int64_t{blockIdx.x} * general_lines(Cell::sizes()) * hidden_) {}
 
   __device__ __forceinline__ void run() {
-    const int64_t steps = Row(p_, a_, group_, row_).length;
-    if (a_.unfinished && steps == 0) return;
+    int64_t steps = 0, longest = 0;
+#pragma unroll 1
+    for (int r = 0; r < rows_; ++r) {
+      const int64_t length = Row(p_, a_, group_, first_row_ + r).length;
+      longest = std::max(longest, length);
+      if (r == member_) steps = length;
+    }
+    runs_ = member_ < rows_;
     each([&](auto& unit, int64_t) {
       unit.start();
       unit.save();
       unit.zero_padding();
     });
-    for (int64_t i = 0; i < steps; ++i) {
+    for (int64_t i = 0; i < longest; ++i) {
+      runs_ = i < steps;
       for_indices<kPhases>([&](auto phase) {
         run_phase<decltype(phase)::value>(Cell::kBackward ? steps - 1 - i : i);
       });
       if constexpr (Cell::kBackward && kProducts > 0) {
         each([&](auto& unit, int64_t j) {
           unit.restore();
-          unit.receive(steps - 1 - i, narrow_[j]);
+          unit.receive(steps - 1 - i, received(Cell::product(0), j));
           unit.save();
         });
       }
@@ -52,8 +61,8 @@ class GeneralRow {
   template <class Visitor>
   __device__ __forceinline__ void each(Visitor visit) const {
 #pragma unroll 1
-    for (int64_t j = threadIdx.x; j < hidden_; j += kPortableThreads) {
-      Unit<Cell, Real> unit(p_, a_, group_, row_, j);
+    for (int64_t j = threadIdx.x; runs_ && j < hidden_; j += kPortableThreads) {
+      Unit<Cell, Real> unit(p_, a_, group_, first_row_ + member_, j);
       visit(unit, j);
     }
   }
@@ -67,16 +76,11 @@ class GeneralRow {
           narrow_[j] = unit.template operand<0>();
         });
       }
-      __syncthreads();
       multiply<kPhase>();
-      __syncthreads();
     }
     for_segments<Cell, kPhase>([&](auto segment) { run_segment<decltype(segment)::value>(step); },
                                [&](auto segment) { reduce<decltype(segment)::value>(); });
-    if constexpr (Cell::kBackward && kProducts > 0) {
-      __syncthreads();
-      multiply_transposed<kProducts - 1 - kPhase>();
-    }
+    if constexpr (Cell::kBackward && kProducts > 0) multiply<kProducts - 1 - kPhase>();
   }
 
   template <int kSegment>
@@ -94,9 +98,11 @@ class GeneralRow {
       for (int k = 0; kSegment > 0 && k < Cell::sizes().carried; ++k)
         work.carried[k] = carried_[k * hidden_ + j];
       for (int i = 0; !kBegins && i < kMostReduced; ++i) work.passed[i] = passed_[i];
-      if (kBegins && Cell::kBackward && kOwn.phase > 0) work.passed[0] = narrow_[j];
+      if constexpr (kBegins && Cell::kBackward && kOwn.phase > 0)
+        work.passed[0] = received(Cell::product(kProducts - kOwn.phase), j);
       for (int g = 0; kBegins && !Cell::kBackward && g < Cell::sizes().gates; ++g) {
-        if (Cell::product(kOwn.phase).has(g)) work.product[g] = wide_[g * hidden_ + j];
+        const ProductShape shape = Cell::product(kOwn.phase);
+        if (shape.has(g)) work.product[g] = j < shape.units(hidden_) ? wide_[g * hidden_ + j] : 0;
       }
 
       unit.template advance<kSegment>(step, unit.prepare(inputs));
@@ -129,71 +135,63 @@ class GeneralRow {
     });
   }
 
-  template <int kProduct>
-  __device__ __forceinline__ const Real* weights() const {
-    constexpr ProductShape kShape = Cell::product(kProduct);
-    return static_cast<const Real*>(a_.recurrent[kProduct]) +
-           group_ * kShape.rows(hidden_) * kShape.columns(hidden_);
+  // Where another row of the tile has the line that begins at `own` in this block's workspace.
+  __device__ __forceinline__ Acc* of_row(Acc* own, int row) const {
+    return own + int64_t{row - member_} * general_lines(Cell::sizes()) * hidden_;
   }
 
-  // wide = narrow · weights. A thread takes its own units' columns.
+  // Forward, wide = narrow · weights. Backward, narrow = weights · wide. Both are for all the rows
+  // of the tile. Units past a narrow product keep what they held, and `run_segment` takes zeros.
   template <int kProduct>
-  __device__ __forceinline__ void multiply() const {
+  __device__ __forceinline__ void multiply() {
     constexpr ProductShape kShape = Cell::product(kProduct);
-    const int64_t units = kShape.units(hidden_);
-#pragma unroll 1
-    for (int64_t j = threadIdx.x; j < hidden_; j += kPortableThreads) {
-      Acc sums[kShape.gates] = {};
-#pragma unroll 4
-      for (int64_t k = 0; k < (j < units ? kShape.rows(hidden_) : 0); ++k) {
-        for (int g = 0; g < kShape.gates; ++g)
-          sums[g] += narrow_[k] * to_float(weights<kProduct>()[(k * kShape.gates + g) * units + j]);
-      }
-      for (int g = 0; g < kShape.gates; ++g) wide_[(kShape.first_gate + g) * hidden_ + j] = sums[g];
+    const int64_t rows = kShape.rows(hidden_), columns = kShape.columns(hidden_);
+    const Real* weights =
+        static_cast<const Real*>(a_.recurrent[kProduct]) + group_ * rows * columns;
+    const auto gate = [&](int row, int64_t column) -> Acc& {
+      if (kShape.width) column = column / kShape.units(1) * hidden_ + column % kShape.units(1);
+      return of_row(wide_, row)[kShape.first_gate * hidden_ + column];
+    };
+    if constexpr (Cell::kBackward) {
+      product_.template run<true>(
+          rows_, columns, rows, gate,
+          [&](int64_t k, int64_t unit) { return to_float(weights[unit * columns + k]); },
+          [&](int row, int64_t unit, Acc sum) { of_row(narrow_, row)[unit] = sum; });
+    } else {
+      product_.template run<false>(
+          rows_, rows, columns, [&](int row, int64_t k) { return of_row(narrow_, row)[k]; },
+          [&](int64_t k, int64_t column) { return to_float(weights[k * columns + column]); },
+          [&](int row, int64_t column, Acc sum) { gate(row, column) = sum; });
     }
   }
 
-  // narrow = weights · wide. Neighbouring threads share a row of weights, to read it together.
-  template <int kProduct>
-  __device__ __forceinline__ void multiply_transposed() const {
-    constexpr ProductShape kShape = Cell::product(kProduct);
-    constexpr int kTogether = 16;
-    const int part = threadIdx.x % kTogether;
-    const int64_t units = kShape.units(hidden_);
-    for (int64_t first = 0; first < hidden_; first += kPortableThreads / kTogether) {
-      const int64_t j = first + threadIdx.x / kTogether;
-      Acc sum = 0;
-#pragma unroll 1
-      for (int g = 0; g < (j < kShape.rows(hidden_) ? kShape.gates : 0); ++g) {
-        const Real* line = weights<kProduct>() + (j * kShape.gates + g) * units;
-        const Acc* gradient = wide_ + (kShape.first_gate + g) * hidden_;
-#pragma unroll 8
-        for (int64_t n = part; n < units; n += kTogether) sum += gradient[n] * to_float(line[n]);
-      }
-      partials_[threadIdx.x] = sum;
-      __syncthreads();
-      if (part == 0 && j < hidden_) {
-        for (int i = 1; i < kTogether; ++i) sum += partials_[threadIdx.x + i];
-        narrow_[j] = sum;
-      }
-      __syncthreads();
-    }
+  // Backward: what a product has given to unit j of its operand.
+  __device__ __forceinline__ Acc received(const ProductShape& shape, int64_t j) const {
+    return j < shape.rows(hidden_) ? narrow_[j] : 0;
   }
 
   const Problem& p_;
   const Arrays& a_;
-  const int64_t group_, row_, hidden_;
-  Acc *const narrow_, *const wide_,
-                          *const carried_;  // the block's workspace: [H], [G·H], [carried·H]
+  GeneralProduct<Acc>& product_;
+  const int member_;  // this block's place in its team, and its row's in the tile
+  const int64_t group_, first_row_, hidden_;
+  const int rows_;
+  Acc* const narrow_;  // the block's workspace: [H], then [G·H], then [carried·H]
+  Acc* const wide_ = narrow_ + hidden_;
+  Acc* const carried_ = wide_ + Cell::sizes().gates * hidden_;
   Acc* const partials_ = static_cast<Acc*>(shared_memory());
   Acc passed_[kMostReduced] = {};
+  bool runs_;  // whether the block has a row, and that has this step
 };
 
 template <class Cell, class Real>
 __device__ __forceinline__ void general_loop(const PortableLaunch& call) {
   const Problem& p = call.problem;
-  for (int64_t index = blockIdx.x; index < p.groups * p.batch; index += call.plan.teams)
-    GeneralRow<Cell, Real>(p, call.arrays, index).run();
+  GeneralProduct<AccOf<Real>> product(call);
+  for (int64_t index = blockIdx.x / call.plan.team;
+       index < p.groups * ceil_div(p.batch, call.plan.team); index += call.plan.teams) {
+    GeneralRow<Cell, Real>(call, product, index).run();
+  }
 }
 
 }  // namespace jaxrnn::gpu::portable

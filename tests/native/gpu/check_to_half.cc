@@ -32,14 +32,14 @@ double nearest_half(double x) {
 
 // How the magnitudes of an array spread: by how many binades for each row, for each column and for
 // each number, and around which.
-struct Spread {
+struct FactorSpread {
   const char* name;
   int rows, columns, numbers, middle;
   double zeros = 0, not_finite = 0;  // their shares
   bool ordinary = false;             // then next to nothing may be multiplied again
 };
 
-const Spread kSpreads[] = {
+const FactorSpread kFactorSpreads[] = {
     {"even", 0, 0, 0, 0, 0, 0, true},
     {"rows", 50, 0, 0, 0, 1e-5, 0, true},
     {"columns", 0, 50, 0, 0},
@@ -62,7 +62,7 @@ struct Converted {
 
 class Trial {
  public:
-  Trial(const Sizes& sizes, const Spread& spread, Memory& memory)
+  Trial(const Sizes& sizes, const FactorSpread& spread, Memory& memory)
       : s_(sizes), spread_(spread), memory_(memory), random_(sizes.depth + spread.rows) {
     require(gpu::load_module(0, gpu::kToHalfSource, module_));
   }
@@ -239,7 +239,7 @@ class Trial {
   }
 
   Sizes s_;
-  const Spread& spread_;
+  const FactorSpread& spread_;
   Memory& memory_;
   std::mt19937 random_;
   const gpu::Module* module_ = nullptr;
@@ -247,7 +247,7 @@ class Trial {
   bool a_across_ = false, b_across_ = false;
 };
 
-Faults check(Sizes sizes, const Spread& spread, Memory& memory) {
+Faults check(Sizes sizes, const FactorSpread& spread, Memory& memory) {
   Faults faults;
   const auto add = [&](const char* product, const Faults& found) {
     for (const std::string& fault : found) {
@@ -268,19 +268,20 @@ Faults check(Sizes sizes, const Spread& spread, Memory& memory) {
 void add_to_half_jobs(Jobs& jobs) {
   jobs.push_back({"to_half", "every spread of magnitudes, and rows of up to three pieces", [] {
                     Faults faults;
-                    const auto add = [&](const Sizes& sizes, const Spread& spread, Memory& memory) {
+                    const auto add = [&](const Sizes& sizes, const FactorSpread& spread,
+                                         Memory& memory) {
                       for (const auto& fault : check(sizes, spread, memory))
                         faults.push_back(fault);
                     };
-                    for (const Spread& spread : kSpreads) {
+                    for (const FactorSpread& spread : kFactorSpreads) {
                       add({1, 1, 37, 140, 68}, spread, card_memory());
                       add({2, 2, 5, 33, 7}, spread, card_memory());
                     }
                     for (int width : {1, 260, 650, 2052, 4099, 17000}) {
-                      add({1, 1, 3, 2, width}, kSpreads[3], card_memory());
-                      add({2, 1, 2, width, 3}, kSpreads[1], card_memory());
+                      add({1, 1, 3, 2, width}, kFactorSpreads[3], card_memory());
+                      add({2, 1, 2, width, 3}, kFactorSpreads[1], card_memory());
                     }
-                    add({2, 2, 8, 40, 12}, kSpreads[3], sliced_card_memory());
+                    add({2, 2, 8, 40, 12}, kFactorSpreads[3], sliced_card_memory());
                     return faults;
                   }});
 }
