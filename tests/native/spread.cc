@@ -18,6 +18,7 @@ Magnitudes::Magnitudes(Spread spread, int hidden, bool scale_free, std::mt19937&
     : spread_(spread), scale_free_(scale_free), head_(hidden), units_(hidden, 1) {
   if (spread == Spread::kHeads) head_ = 32;
   if (spread == Spread::kSmallHeads) head_ = hidden % 2 ? 1 : std::min(2 + hidden % 19, hidden / 2);
+  if (spread == Spread::kLoneUnit) head_ = hidden - 1;
   for (int unit = 0; unit < hidden; ++unit) {
     if (spread == Spread::kUnits)
       units_[unit] = scale_free ? power_of_ten(-4, 4, random) : power_of_ten(-12, 0, random);
@@ -72,7 +73,8 @@ std::string Magnitudes::note() const {
                                     ", with faint rows",
                                     ", spread over units",
                                     ", with faint heads",
-                                    ", with small faint heads"};
+                                    ", with small faint heads",
+                                    ", with a lone faint unit"};
   return kNotes[static_cast<int>(spread_)];
 }
 

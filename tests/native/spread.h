@@ -15,9 +15,10 @@ enum class Spread {
   kUnits,         // each has a magnitude, and the weights match those
   kHeads,         // of 32 units that never meet, each either ordinary or near 1e-12
   kSmallHeads,    // likewise, of 1 to 20 units
+  kLoneUnit,      // one unit near 1e-12, which meets no other
 };
-constexpr Spread kSpreads[] = {Spread::kRowsAndSteps, Spread::kFaintRows, Spread::kUnits,
-                               Spread::kHeads, Spread::kSmallHeads};
+constexpr Spread kSpreads[] = {Spread::kRowsAndSteps, Spread::kFaintRows,  Spread::kUnits,
+                               Spread::kHeads,        Spread::kSmallHeads, Spread::kLoneUnit};
 
 class Magnitudes {
  public:

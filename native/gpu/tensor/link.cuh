@@ -122,7 +122,7 @@ struct GlobalMailboxes {
   // A reader may multiply a float16 with the tag still in it. If that `keeps_zeros`, the tag is the
   // lowest bit XOR the sign, so that a zero can carry it and stay zero. Otherwise, a row of zeros
   // would give products that drown inputs under 1e-10.
-  static JAXRNN_DEVICE Packet tagged(const Packet& p, uint32_t round, bool keeps_zeros) {
+  static JAXRNN_DEVICE Packet tagged(const Packet& p, uint32_t round, bool keeps_zeros = false) {
     const uint32_t x = p.x & ~1u, flip = (tag_in(x, keeps_zeros) ^ tag(round)) & 1;
     return {keeps_zeros ? x ^ flip << (x & 0x7fff ? 0 : 15) : x | tag(round), p.y, p.z, p.w};
   }

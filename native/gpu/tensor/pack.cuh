@@ -171,7 +171,8 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
     if (pass < kFragments)
       packed[own.fragment * 32 + own.lane] = {word(0), word(1), word(2), word(3)};
     if constexpr (T::kScaled)
-      survey.add(values[n], existing >> 4 * n & 15, [&] { return weight_at(n, 0); });
+      survey.template add<kLayout.wide() ? 4 : 2>(values[n], existing >> 4 * n & 15,
+                                                  [&] { return weight_at(n, 0); });
   });
 
   if constexpr (T::kScaled) survey.store(holder);

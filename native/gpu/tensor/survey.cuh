@@ -14,6 +14,7 @@ struct Weight {
 //
 //   two heads of 64 units     half of the packets are empty, each in an empty tile     kBlocks
 //   a diagonal                most are empty, also in tiles that are not               kSparse
+//   a unit on its own         its runs are empty, among weights that are not zeros     kSparse
 //   dropout of one half       one in 256 is empty                                      kDense
 //   one weight of 1e9         nearly all others are under a thousandth of the largest  kUneven
 template <class T, int kSurveyWarps>
@@ -24,18 +25,23 @@ class WeightSurvey {
       : call_(call), group_(group), largest_(largest) {}
 
   // Takes a packet, of which `existing` weights exist and the others are zeros. `first()` says
-  // which its first weight is.
-  template <class First>
+  // which its first weight is. It has two *runs* of four weights from one line of the matrix, and
+  // they take turns after every kTogether values.
+  template <int kTogether, class First>
   JAXRNN_DEVICE void add(const float (&values)[8], int existing, First first) {
-    const int before = counts_[kNonzero];
+    uint32_t runs[2] = {};
     for_each<8>([&](int i) {
       const uint32_t size = magnitude(values[i]);
+      runs[i / kTogether % 2] |= size;
       counts_[kNonzero] += size != 0;
       counts_[kAlike] += size > below(kAlikeBinades);
       counts_[kClear] += size > below(kClearBinades);
     });
     counts_[kExisting] += existing;
-    if (existing == 8 && counts_[kNonzero] == before) {
+    if (existing < 4 || (runs[0] && runs[1])) return;
+    if (existing < 8 || runs[0] || runs[1]) {
+      counts_[kEmptyRuns] += existing == 8 || !(runs[0] || runs[1]);
+    } else {
       counts_[kInEmptyPackets] += 8;
       counts_[kStrayPackets] += corner_of_tile(first()) != 0;
     }
@@ -62,7 +68,16 @@ class WeightSurvey {
   }
 
  private:
-  enum Count { kExisting, kNonzero, kAlike, kClear, kInEmptyPackets, kStrayPackets, kCounts };
+  enum Count {
+    kExisting,
+    kNonzero,
+    kAlike,
+    kClear,
+    kEmptyRuns,
+    kInEmptyPackets,
+    kStrayPackets,
+    kCounts
+  };
 
   // A weight further below the largest is *faint*: it may lose its own digits, or be meant for an
   // operand so large that the others lose theirs. Operands in packets have the least range.
@@ -87,11 +102,13 @@ class WeightSurvey {
     const int by_chance = std::min(11, (T::hidden - 1) / 4) + (nonzero >> (kClearBinades - 5));
     if (largest_ >= kInfinite || 2 * counts_[kAlike] < nonzero || faint > by_chance)
       return Mixing::kUneven;
-    const bool few_weights =
-        T::hidden <= kSmallHidden ? 8 * nonzero < 7 * existing : 4 * nonzero < existing;
-    if (!few_weights && 4 * empty <= existing) return Mixing::kDense;
-    if (counts_[kStrayPackets] == 0 && 8 * nonzero >= 7 * (existing - empty))
-      return Mixing::kBlocks;
+    const float rest = existing - empty, zeros = (rest - nonzero) / max(existing - empty, 1);
+    // Among the other packets, zeros lie apart, or no closer than chance would put them.
+    const bool scattered = T::hidden <= kSmallHidden
+                               ? zeros < 1.f / 33
+                               : counts_[kEmptyRuns] <= 2 + zeros * zeros * zeros * zeros * rest;
+    if (scattered && 4 * empty <= existing && 4 * nonzero >= existing) return Mixing::kDense;
+    if (scattered && zeros < 0.125f && counts_[kStrayPackets] == 0) return Mixing::kBlocks;
     return faint ? Mixing::kUneven : Mixing::kSparse;  // a faint weight may be a result's only term
   }
 

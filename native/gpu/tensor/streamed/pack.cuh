@@ -36,7 +36,7 @@ class SlabPacker {
         store_global_if(slab_.template has<true>(piece, stage), packed + at / 8,
                         Packet{word(0), word(1), word(2), word(3)});
         if constexpr (T::kScaled)
-          survey.add(v, existing, [&] { return slab_.weight(piece, stage, 0); });
+          survey.template add<4>(v, existing, [&] { return slab_.weight(piece, stage, 0); });
       });
     }
     if constexpr (T::kScaled) survey.store(rank_);
