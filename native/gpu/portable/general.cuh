@@ -89,6 +89,7 @@ class GeneralRow {
     constexpr bool kBegins = kSegment == 0 || !Cell::segment(kSegment - 1).reduced();  // its phase
     constexpr bool kLast = kSegment + 1 == Cell::sizes().segments();
     constexpr bool kEnds = !kOwn.reduced();  // its phase
+    constexpr int kPhase = kOwn.phase;
     Acc parts[kMostReduced];
     for (int i = 0; i < kMostReduced; ++i) parts[i] = neutral<Acc>(kOwn, i);
     each([&](auto& unit, int64_t j) {
@@ -98,10 +99,10 @@ class GeneralRow {
       for (int k = 0; kSegment > 0 && k < Cell::sizes().carried; ++k)
         work.carried[k] = carried_[k * hidden_ + j];
       for (int i = 0; !kBegins && i < kMostReduced; ++i) work.passed[i] = passed_[i];
-      if constexpr (kBegins && Cell::kBackward && kOwn.phase > 0)
-        work.passed[0] = received(Cell::product(kProducts - kOwn.phase), j);
+      if constexpr (kBegins && Cell::kBackward && kPhase > 0)
+        work.passed[0] = received(Cell::product(kProducts - kPhase), j);
       for (int g = 0; kBegins && !Cell::kBackward && g < Cell::sizes().gates; ++g) {
-        const ProductShape shape = Cell::product(kOwn.phase);
+        const ProductShape shape = Cell::product(kPhase);
         if (shape.has(g)) work.product[g] = j < shape.units(hidden_) ? wide_[g * hidden_ + j] : 0;
       }
 

@@ -115,9 +115,9 @@ class Unit {
       using Port = decltype(port);
       using N = Number<Port>;
       const void* array = a_.inputs[Port::array];
-      if constexpr (chosen::kFormsGates && Port::array == 0)
-        return form_gates(position, in.wide + Port::first);
-      for (int k = 0; k < Port::slots; ++k) {
+      constexpr bool kFormed = chosen::kFormsGates && Port::array == 0;
+      if constexpr (kFormed) form_gates(position, in.wide + Port::first);
+      for (int k = 0; k < (kFormed ? 0 : Port::slots); ++k) {
         const N x = Port::shared ? static_cast<const N*>(array)[position]
                                  : at<N>(array, position * Port::slots + k);
         if constexpr (sizeof(N) == 1) {
