@@ -72,7 +72,7 @@ class CellReader(CallReader):
         self.read(self.seed)
         nexts: dict[Place, Value] = {}
         exports: dict[Place, Value] = {}
-        unread, pending = list(self.cycle.nexts), list(wanted)
+        unread, pending, asked = list(self.cycle.nexts), list(wanted), set(wanted)
         while not self.finer:
             if found := [s for tiles in self.states.values() for s in tiles if s not in nexts]:
                 nexts |= {s: self._read_float(s.within(self.cycle.nexts[s.tensor])) for s in found}
@@ -87,18 +87,20 @@ class CellReader(CallReader):
                     self._misfit(self.cycle.nexts[carry].node)
             elif not pending:
                 break
-            elif (node := pending[-1].node) and self._is_made_again(pending[-1], node):
-                pending[-1:] = [v for v in node.inputs if v.carries & self.cycle.carries]
-            elif tiles := self._tiles_by_flow(pending.pop()):
+            elif tiles := self._tiles_by_flow(tensor := pending.pop()):
                 exports |= {tile: self._read_float(tile) for tile in tiles}
+            elif tensor.node and has_linear_gradient(tensor.node):  # it is made again later
+                inputs = [v for v in tensor.node.inputs if v.carries & self.cycle.carries]
+                pending += [v for v in inputs if v not in asked]
+                asked.update(inputs)
             else:
-                self._misfit(node)
+                self._misfit(tensor.node)
         states = [self.scalars.port(place, self.scalars.dtype) for place in nexts]
         outputs = list(dict.fromkeys(exports.values()))
         values = depth_first([*nexts.values(), *outputs])
-        inputs = [v for v in values if v.op == "port" and v not in states]
+        ports = [v for v in values if v.op == "port" and v not in states]
         results = {"states": list(nexts.values()), "outputs": outputs}
-        step = Step({"states": states, "inputs": inputs}, results)
+        step = Step({"states": states, "inputs": ports}, results)
         return step, {tile: outputs.index(value) for tile, value in exports.items()}
 
     def note(self, obstacle: Obstacle) -> None:
@@ -172,10 +174,6 @@ class CellReader(CallReader):
                 if 0 < len(tiles := Place(tensor, view, domain).tiles()) <= _MOST_PIECES:
                     return tiles
         return []
-
-    def _is_made_again(self, wanted: Tensor, node: Node) -> bool:
-        """Whether the kernel cannot write it, but its node may run once more after the loop."""
-        return not self._tiles_by_flow(wanted) and has_linear_gradient(node)
 
     def _misfit(self, node: Node | None) -> None:
         if not self.obstacles:  # or it may only follow from one of those

@@ -67,9 +67,10 @@ def _is_complex(node: Node) -> bool:
 
 def _hides_the_units(node: Node, cycle: Cycle) -> bool:
     """Whether a reading would meet only obstacles that follow from this node's."""
-    if node.name == "dot_general" and all(v.carries & cycle.carries for v in node.inputs):
-        return True
-    return _is_complex(node) or (node.name == "dot_general" and not depth_of(node))
+    if node.name != "dot_general":
+        return _is_complex(node)
+    has_weights = not all(v.carries & cycle.carries for v in node.inputs)
+    return not (has_weights and depth_of(node) and is_float(node.outputs[0].aval))
 
 
 def _obstacles(node: Node, cycle: Cycle, real: np.dtype | None) -> Iterator[Obstacle]:
@@ -87,8 +88,8 @@ def _obstacles(node: Node, cycle: Cycle, real: np.dtype | None) -> Iterator[Obst
         elif weights.varying:
             yield Obstacle(
                 f"the weights of a product{node.where} differ from step to step, or their gradient "
-                "is clipped or rounded at each; mask the operand and not the weights, and clip or "
-                "round before the loop"
+                "is clipped or rounded at each; if they are fixed but for that or for a mask, clip "
+                "or round them before the loop, and mask the operand"
             )
         if not is_float(node.outputs[0].aval) or not depth_of(node):
             yield Obstacle(f"a product is empty or not of real floats{node.where}")

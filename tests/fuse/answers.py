@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from fused import with_gradients
 from helpers import FORWARD, kernels
+from interpreter import interpret
 from jax import lax
 
 import jaxrnn
@@ -65,6 +66,23 @@ def same_answer(fn, *args, bound=1e-9, **options):
     actual = program(*args)
     assert worst_error(actual, as_compiled(with_gradients(fn), *args)) <= bound
     return actual
+
+
+def same_by_numpy(fn, *args):
+    """As `same_answer` in float64, with NumPy in the place of XLA and of the kernels."""
+    with jax.enable_x64(True):
+        args = jax.tree.map(np.float64, args)
+        fused = with_gradients(jaxrnn.fuse(fn, implementation="native"))
+        assert worst_error(interpret(fused, *args), interpret(with_gradients(fn), *args)) <= 1e-9
+
+
+def in_turns(cases, variants):
+    """`(case, variant, check)` for each pair. Each case runs one variant on the kernels."""
+    return [
+        (case, variant, same_answer if i % len(variants) == j else same_by_numpy)
+        for i, case in enumerate(cases)
+        for j, variant in enumerate(variants)
+    ]
 
 
 def obstacle(fn, *args):

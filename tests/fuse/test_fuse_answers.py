@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from answers import (
     as_compiled,
+    in_turns,
     loop,
     normal,
     obstacle,
@@ -136,10 +137,12 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("rule", [clip, penalty, constant], ids=["clip", "penalty", "constant"])
-@pytest.mark.parametrize("place", PLACES)
-def test_each_use_of_a_rule_counts_once(place, rule):
-    same_answer(*loop(PLACES[place](rule)))
+RULES = {"clip": clip, "penalty": penalty, "constant": constant}
+
+
+@pytest.mark.parametrize(("place", "rule", "same"), in_turns(PLACES, RULES))
+def test_each_use_of_a_rule_counts_once(place, rule, same):
+    same(*loop(PLACES[place](RULES[rule])))
 
 
 @pytest.mark.parametrize("mapped", [0, 2], ids=["weights", "inputs"])

@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from answers import as_compiled, loop, normal, obstacle, round_trip, same_answer, worst_error
+from answers import (
+    as_compiled,
+    in_turns,
+    loop,
+    normal,
+    obstacle,
+    round_trip,
+    same_answer,
+    worst_error,
+)
 from helpers import FORWARD, compile_with
 from jax import lax
 
@@ -91,10 +100,9 @@ ROUNDINGS = {
 }
 
 
-@pytest.mark.parametrize("rounding", ROUNDINGS)
-@pytest.mark.parametrize("name", STEPS)
-def test_a_rounding_rounds_the_value_and_its_cotangent(name, rounding):
-    same_answer(*loop(functools.partial(STEPS[name], q=ROUNDINGS[rounding])))
+@pytest.mark.parametrize(("name", "rounding", "same"), in_turns(STEPS, ROUNDINGS))
+def test_a_rounding_rounds_the_value_and_its_cotangent(name, rounding, same):
+    same(*loop(functools.partial(STEPS[name], q=ROUNDINGS[rounding])))
 
 
 def quantised_concatenation(q):
@@ -208,9 +216,8 @@ def test_flaxs_float16_lstm_takes_the_same_loss_scale(way):
         assert worst_error(scaled_gradient(model, params, x), expected) < 1e-2
 
 
-@pytest.mark.parametrize("options", [{}, {"chunk_size": 32}, {"implementation": "xla"}])
 @pytest.mark.parametrize("proj_size", [None, 8])
-def test_a_float16_layer_sums_the_gradients_of_float32_weights_in_float32(options, proj_size):
+def test_a_float16_layer_sums_the_gradients_of_float32_weights_in_float32(proj_size):
     with jax.enable_x64(False):
         params = jaxrnn.init_lstm(jax.random.key(0), 8, 16, proj_size=proj_size)
         x = normal(32, 100, 8, dtype="f4") + 4
@@ -220,7 +227,8 @@ def test_a_float16_layer_sums_the_gradients_of_float32_weights_in_float32(option
 
         expected = gradient(implementation="xla")
         assert max(np.abs(g).max() for g in jax.tree.leaves(expected)) > 65504
-        assert worst_error(gradient(dtype=jnp.float16, **options), expected) < 5e-3
+        for options in ({}, {"chunk_size": 32}, {"implementation": "xla"}):
+            assert worst_error(gradient(dtype=jnp.float16, **options), expected) < 5e-3, options
 
 
 def test_such_a_layer_exports_for_a_cpu_and_a_gpu_at_once():

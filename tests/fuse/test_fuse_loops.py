@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from answers import obstacle, same_by_numpy
 from fused import B, H, I, T, as_written, check, check_left, draw, elman, looped, problem, reasons
 from jax import lax
 
@@ -59,7 +60,9 @@ PRODUCTS = {
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_ways_to_write_the_product(name):
-    check(looped(PRODUCTS[name]), *problem(2))
+    # Most differ only before the kernel's call.
+    compiled = name in ("heads", "two operands", "a gate for each row", "writes to some units")
+    (check if compiled else same_by_numpy)(looped(PRODUCTS[name]), *problem(2))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +83,7 @@ def test_the_unit_axis_comes_from_the_product(state, product):
     def fn(r, bias, h, x):
         return lax.scan(lambda h, x: (jnp.tanh(product(r, h) + x + bias),) * 2, h, x)
 
-    check(fn, *draw((H, H), state[-1:], state, (T, *state)))
+    same_by_numpy(fn, *draw((H, H), state[-1:], state, (T, *state)))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,7 @@ def test_the_unit_axis_comes_from_the_product(state, product):
     ],
 )
 def test_a_square_state_is_not_mistaken_for_its_transpose(step):
-    check_left(looped(step), *problem(rows=H), reason="between units or rows")
+    assert "between units or rows" in obstacle(looped(step), *problem(rows=H))
 
 
 def test_weights_that_differ_by_step_or_by_row_are_never_shared():

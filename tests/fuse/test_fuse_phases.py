@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from answers import obstacle
 from fused import B, H, T, check, check_left, draw, looped, problem
 from helpers import BACKWARD, FORWARD, kernels_in
 from jax import lax
@@ -146,7 +147,7 @@ def test_heads_cost_their_blocks():
     ],
 )
 def test_other_reductions_are_left(step, reason):
-    check_left(looped(step), *problem(rows=6, hidden=12), reason=reason)
+    assert reason in obstacle(looped(step), *problem(rows=6, hidden=12))
 
 
 def advantages(rewards, values, done):

@@ -83,7 +83,7 @@ def test_a_reason_gives_every_obstacle_once_with_its_line():
         (own,) = (one for one in given if word in one)
         assert f"{HERE}{line})" in own
     assert len(given) == len(words)
-    assert "mask the operand and not the weights" in reason
+    assert "mask the operand" in reason
 
 
 def test_the_obstacles_of_two_layers_are_both_given():
@@ -102,3 +102,18 @@ def test_another_librarys_primitive_is_not_taken_for_an_operation_of_its_name():
     own = Primitive("same")
     own.def_abstract_eval(lambda x: x)
     assert "`same`" in obstacle(*loop(lambda h, x, r: own.bind(h @ r + x), dtype="float32"))
+
+
+def test_what_lies_behind_an_obstacle_is_looked_at_only_once():
+    def fn(r, h, xs):
+        def step(h, x):
+            v = h @ r[:, :5]
+            for _ in range(40):
+                v = jnp.sin(v) + jnp.cos(v)
+            return jnp.tanh(x + r[v.argmax(1)]), v
+
+        return jax.lax.scan(step, h, xs)
+
+    start = time.process_time()
+    assert "`argmax`" in obstacle(fn, *loop(None, dtype="float32")[1:])
+    assert time.process_time() - start < 5

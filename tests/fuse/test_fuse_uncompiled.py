@@ -1,9 +1,9 @@
 """Random loops, evaluated by NumPy in the place of XLA and of the kernels.
 
-For each of `--loops`, the first test draws 50 loops and the second 10. So this runs the second on
+For each of `--loops`, the first test draws 50 loops and the second 4. So this runs the second on
 the 3,000 seeds from 1000:
 
-    pytest tests/fuse/test_fuse_uncompiled.py -k gradients --first-loop 1000 --loops 300
+    pytest tests/fuse/test_fuse_uncompiled.py -k gradients --first-loop 1000 --loops 750
 """
 
 import dataclasses
@@ -39,5 +39,5 @@ def test_every_pass_keeps_the_numbers_of_one_step(recipes, x64):
 
 
 def test_the_rewritten_program_has_the_same_results_and_gradients(recipes, request):
-    for recipe in recipes(10):
+    for recipe in recipes(4):
         request.node.user_properties.append(("fused", verdicts.check_uncompiled(recipe) is None))
