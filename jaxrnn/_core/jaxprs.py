@@ -9,7 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jax.interpreters import partial_eval
 
 from jaxrnn._core import hijax
 
+T = TypeVar("T")
 Arrays = Sequence[Any]
 Dims = tuple[int | None, ...]  # where a `vmap` has its axis in each array, if anywhere
 Bind = Callable[[JaxprEqn, Arrays], Arrays]
@@ -138,6 +139,12 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
         consts, carries, _ = eqn.params["ft_in"].unpack()
         return len(consts), len(carries)
     raise Obstacle(f"jax {jax.__version__} writes a scan in a form that this jaxrnn does not know")
+
+
+def scan_parts(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """Something for each of a scan's operands, as its constants, its carries and its sequences."""
+    (first, count), some = scan_counts(eqn), list(operands)
+    return some[:first], some[first : first + count], some[first + count :]
 
 
 @contextlib.contextmanager

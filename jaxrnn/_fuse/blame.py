@@ -40,8 +40,6 @@ def obstacle_behind(error: Exception, loop: Loop) -> str | None:
 def _map_over_steps(node: Node) -> None:
     def mapped(*operands: Array) -> None:
         steps = {i: lax.broadcast(operands[i], [2]) for i, v in enumerate(node.inputs) if v.varying}
-        jax.vmap(lambda some: jaxprs.bind(node.eqn, jaxprs.replaced(operands, some)), axis_size=2)(
-            steps
-        )
+        jax.vmap(lambda s: jaxprs.bind(node.eqn, jaxprs.replaced(operands, s)), axis_size=2)(steps)
 
     jax.make_jaxpr(mapped)(*(value.aval for value in node.inputs))

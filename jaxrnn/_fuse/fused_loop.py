@@ -22,19 +22,14 @@ class FusedLoop:
     def __init__(self, split: SplitLoop, bind: Bind, chunk_size: int | None) -> None:
         self.split, self.used, self.bind, self.chunk_size = split, split.used, bind, chunk_size
         self.loop = loop = split.loop
-        self.operands = [v.aval for v in loop.eqn.invars]
+        self.operands = jaxprs.types_of(loop.eqn.invars)
         self.results = list(itertools.compress(jaxprs.types_of(loop.eqn.outvars), self.used))
         self._chunks: dict[int, ClosedJaxpr] = {}
-
-    def _apart(self, operands: Arrays) -> tuple[Arrays, Arrays, Arrays]:
-        """The constants, the carries and the sequences."""
-        first, end = self.loop.first, self.loop.first + len(self.loop.carries)
-        return operands[:first], operands[first:end], operands[end:]
 
     def _chunk(self, steps: int) -> ClosedJaxpr:
         """So many steps, with the carries in `carry_types`."""
         if steps not in self._chunks:
-            consts, _, xs = self._apart(self.operands)
+            consts, _, xs = jaxprs.scan_parts(self.loop.eqn, self.operands)
 
             def chunk(consts: Arrays, carries: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
                 run = functools.partial(run_stages, self.split, self.bind, steps, consts)
@@ -63,7 +58,7 @@ class FusedLoop:
 
         If they are `recomputed`, a gradient keeps only each chunk's first carry.
         """
-        loop, (consts, carries, xs) = self.loop, self._apart(operands)
+        loop, (consts, carries, xs) = self.loop, jaxprs.scan_parts(self.loop.eqn, operands)
         size = longest if recomputed else self.chunk_size
         launches = sum(bool(stage.reading) for stage in self.split.stages)
         chunks = Chunks(loop.length, 0, loop.reverse, size, self.step_bytes, longest, launches)

@@ -193,14 +193,13 @@ def _sub_steps(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
         return None
 
     def unrolled(*operands: Array) -> list[Array]:
-        first, count = jaxprs.scan_counts(eqn)
-        consts, carries, xs = operands[:first], operands[first:][:count], operands[first + count :]
+        consts, carries, xs = jaxprs.scan_parts(eqn, operands)
         step, order, ys = jaxpr_as_fun(eqn.params["jaxpr"]), -1 if eqn.params["reverse"] else 1, []
         for t in range(length)[::order]:
             results = step(*consts, *carries, *(lax.index_in_dim(x, t, 0, False) for x in xs))
             # Unrolled outside a kernel, a clock's (t + dt) + dt would become XLA's t + 2·dt.
-            carries = tuple(map(lax.optimization_barrier, results[:count]))
-            ys.append(results[count:])
+            carries = list(map(lax.optimization_barrier, results[: len(carries)]))
+            ys.append(results[len(carries) :])
         return [*carries, *map(jnp.stack, zip(*ys[::order], strict=True))]
 
     return unrolled, inputs

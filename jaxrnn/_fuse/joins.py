@@ -84,7 +84,11 @@ class Joins:
         return self._again(node.eqn, parts)
 
     def _find_cuts(self, value: Tensor, axis: int, reach: int) -> frozenset[int]:
-        """Where along an axis the pieces of a concatenation meet, if a carry reaches either."""
+        """Where along an axis the pieces of a concatenation meet, if a carry reaches either.
+
+        Example: {5} for `tanh(concatenate([x, h], 1))`, if x has 5 features. It looks back through
+        at most `reach` operations.
+        """
         node = value.node
         if node is None or not value.carries or not reach or _rounds_coarsely(node):
             return frozenset()

@@ -67,17 +67,18 @@ class Loop:
     ) -> None:
         self.eqn, self.graph = eqn, graph
         self.length, self.reverse = eqn.params["length"], eqn.params["reverse"]
-        self.first, count = jaxprs.scan_counts(eqn)
         avals = jaxprs.types_of(jaxprs.opened(eqn.params["jaxpr"])[0].invars)
+        consts, carries, xs = jaxprs.scan_parts(eqn, avals)
+        self.first, count = len(consts), len(carries)
+        pairs = zip(eqn.invars, consts, strict=False)
         self.consts = [
-            constant(atom.val, aval) if isinstance(atom, Literal) else Tensor(aval)
-            for atom, aval in zip(eqn.invars[: self.first], avals, strict=False)
+            constant(v.val, a) if isinstance(v, Literal) else Tensor(a) for v, a in pairs
         ]
         self.carries: list[Tensor] = []
-        for i, aval in enumerate(avals[self.first : self.first + count]):
+        for i, aval in enumerate(carries):
             own = Tensor(aval) if i in standing else Tensor(aval, carries=1 << i, varying=True)
             self.carries.append(self.carries[twins[i]] if twins and i in twins else own)
-        self.xs = [Tensor(aval, varying=True) for aval in avals[self.first + count :]]
+        self.xs = [Tensor(aval, varying=True) for aval in xs]
         results = graph.inline(eqn.params["jaxpr"], [*self.consts, *self.carries, *self.xs])
         self.nexts, self.ys = results[:count], results[count:]
         # For each carry, those that it depends on after any number of steps.

@@ -65,6 +65,7 @@ class SimpleGraph(Graph):
         return self._invariant(eqn, inputs)
 
     def _rewritten(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """The results by the first rewrite that applies, if any does."""
         name, carried = eqn.primitive.name, [bool(value.carries) for value in inputs]
         is_product = name == "dot_general" and sum(carried) == 1
         if is_product and (total := self._joins.split_product(eqn, inputs, carried.index(True))):
@@ -82,7 +83,13 @@ class SimpleGraph(Graph):
         return None
 
     def _invariant(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """An equation whose inputs have the same numbers at every step."""
+        """An equation whose inputs have the same numbers at every step.
+
+        Mostly it is computed once. If its gradient is not linear, as in `clip_gradient(w)`, its
+        result counts as varying, and so does all that is made of it. `_once` then holds a fixed
+        copy, for the uses that need no such gradient: `stop_gradient`, a comparison, and a product
+        whose weights were only rounded to 16 bits.
+        """
         if round_trip := self._round_trip(eqn, inputs):
             return round_trip
         stepwise = [v for v in inputs if v.varying]
@@ -113,7 +120,11 @@ class SimpleGraph(Graph):
         return Node(eqn, inputs, self._calls, at_each_step=True).outputs
 
     def _with_casts_delayed(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The results of an equation that does not vary. A narrow one has a `wide_source`."""
+        """The results of an equation that does not vary. A narrow one has a `wide_source`.
+
+        Example: `w.astype(float16) / 2` becomes `rounded(rounded(w) / 2).astype(float16)`, which
+        has the same numbers.
+        """
         wide = [wide_source(v) or v for v in inputs]
         with jaxprs.context_of(eqn):
             if eqn.primitive.name == "convert_element_type":
@@ -165,7 +176,11 @@ class SimpleGraph(Graph):
         return self.call(_or_stopped, taken, value)[0]
 
     def _guarded(self, eqn: JaxprEqn, inputs: Sequence[Tensor], taken: Tensor) -> Sequence[Tensor]:
-        """Within a branch. Weights are guarded as late as can be, so that they stay the same."""
+        """Adds an equation within a branch, with guards on the inputs that have none yet.
+
+        A guard varies with the step, and a product's weights must not. So `h @ r` becomes
+        `guard(where(taken, h, 0) @ r)`, and linear work on weights gets no guard at all.
+        """
         # One that varies only on account of its gradient has passed no guard yet.
         self._taken, varying = None, [v.varying and v not in self._once for v in inputs]
         pairs = list(zip(inputs, varying, strict=True))

@@ -45,20 +45,16 @@ def in_chunks(eqn: JaxprEqn, operands: Arrays, size: int) -> Arrays:
         with jax.named_scope(jaxprs.REPEAT):
             without_gradient(eqn, operands)
         body = _without_prints(body)
-    first, count = jaxprs.scan_counts(eqn)
 
     def run(
         consts: Arrays, carries: Arrays, xs: Arrays, _: Array, steps: int
     ) -> tuple[Arrays, Arrays]:
         shorter = eqn.replace(params={**eqn.params, "jaxpr": body, "length": steps})
         results = list(jaxprs.bind(shorter, [*consts, *carries, *xs]))
-        return results[:count], results[count:]
+        return results[: len(carries)], results[len(carries) :]
 
-    given = list(map(jnp.asarray, operands))
     chunks = Chunks(eqn.params["length"], 0, eqn.params["reverse"], size, None)
-    finals, ys = chunks.run(
-        run, given[:first], given[first : first + count], given[first + count :]
-    )
+    finals, ys = chunks.run(run, *jaxprs.scan_parts(eqn, list(map(jnp.asarray, operands))))
     return list(map(jaxprs.conform, [*finals, *ys], jaxprs.types_of(eqn.outvars)))
 
 
