@@ -161,6 +161,7 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
     scale = Scale(largest).apply();
   }
   WeightSurvey<T, kPackers> survey(call, group, largest);
+  uint32_t empty = 0;  // a bit for each packet
   packed += (holder * kParts * kFragments + first) * 32;
   for_each<kEach>([&](int n) {
     const uint32_t pass = n * kPackers + warp;
@@ -171,11 +172,15 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
     if (pass < kFragments)
       packed[own.fragment * 32 + own.lane] = {word(0), word(1), word(2), word(3)};
     if constexpr (T::kScaled)
-      survey.template add<kLayout.wide() ? 4 : 2>(values[n], existing >> 4 * n & 15,
-                                                  [&] { return weight_at(n, 0); });
+      empty |= survey.template add<kLayout.wide() ? 4 : 2>(values[n], existing >> 4 * n & 15) << n;
   });
-
-  if constexpr (T::kScaled) survey.store(holder);
+  if constexpr (T::kScaled) {
+#pragma unroll 1
+    for (int n = 0; empty >> n; ++n) {
+      if (empty >> n & 1) survey.add_empty(weight_at(n, 0));
+    }
+    survey.store(holder);
+  }
 
   const int64_t ring = call.items * kLayout.ring_packets(T::blocks, call.plan.tiles);
   constexpr int64_t kBlockThreads = kPackingThreads<T>;

@@ -24,11 +24,11 @@ class WeightSurvey {
   JAXRNN_DEVICE WeightSurvey(const TensorLaunch& call, int64_t group, uint32_t largest)
       : call_(call), group_(group), largest_(largest) {}
 
-  // Takes a packet, of which `existing` weights exist and the others are zeros. `first()` says
-  // which its first weight is. It has two *runs* of four weights from one line of the matrix, and
-  // they take turns after every kTogether values.
-  template <int kTogether, class First>
-  JAXRNN_DEVICE void add(const float (&values)[8], int existing, First first) {
+  // Takes a packet, of which `existing` weights exist and the others are zeros. It has two *runs*
+  // of four weights from one line of the matrix, and they take turns after every kTogether values.
+  // If this returns true, the packet is empty, and `add_empty` must follow.
+  template <int kTogether>
+  JAXRNN_DEVICE bool add(const float (&values)[8], int existing) {
     uint32_t runs[2] = {};
     for_each<8>([&](int i) {
       const uint32_t size = magnitude(values[i]);
@@ -38,13 +38,17 @@ class WeightSurvey {
       counts_[kClear] += size > below(kClearBinades);
     });
     counts_[kExisting] += existing;
-    if (existing < 4 || (runs[0] && runs[1])) return;
-    if (existing < 8 || runs[0] || runs[1]) {
-      counts_[kEmptyRuns] += existing == 8 || !(runs[0] || runs[1]);
-    } else {
-      counts_[kInEmptyPackets] += 8;
-      counts_[kStrayPackets] += corner_of_tile(first()) != 0;
-    }
+    const int full_runs = (runs[0] != 0) + (runs[1] != 0);
+    counts_[kEmptyRuns] += existing / 4 - full_runs == 1;
+    return existing == 8 && full_runs == 0;
+  }
+
+  // Takes an empty packet's first weight, and looks at the corner of its tile.
+  JAXRNN_DEVICE void add_empty(Weight w) {
+    const auto corner = find_weight<typename T::Cell, float>(
+        call_.arrays, T::hidden, group_, w.from / 32 * 32, w.gate, w.to / 32 * 32);
+    counts_[kInEmptyPackets] += 8;
+    counts_[kStrayPackets] += *corner.address != 0;
   }
 
   // The whole block calls this at the end. The call's first block also notes that no row has been
@@ -87,12 +91,6 @@ class WeightSurvey {
 
   JAXRNN_DEVICE uint32_t below(uint32_t binades) const {
     return max(largest_, binades << 23) - (binades << 23);
-  }
-
-  JAXRNN_DEVICE float corner_of_tile(Weight w) const {
-    return *find_weight<typename T::Cell, float>(call_.arrays, T::hidden, group_, w.from / 32 * 32,
-                                                 w.gate, w.to / 32 * 32)
-                .address;
   }
 
   JAXRNN_DEVICE Mixing mixing() const {

@@ -140,7 +140,7 @@ struct Team : BlockPlace {
       : BlockPlace(call, blocks, kOrdered, layout().grid()),
         call(call),
         shared(shared),
-        mixing(runs ? find_mixing<Team>(call, group) : Mixing::kDense) {}
+        mixing(runs ? find_mixing<Team>(call, group) : Mixing::kUneven) {}
 
   // The same, for a role. The assembler may spill what lives across a change of registers.
   JAXRNN_DEVICE Team anew() const { return {call, shared, true}; }

@@ -21,26 +21,38 @@ class RangeWatch {
   // part, but they share one in the product, which matters only between blocks of weights.
   static constexpr bool kExists = T::kBounded || (T::layout().packet_scales() && T::kPhases == 1);
 
-  // `neighbours` are the lanes that have units of the same row, in the same run of 32.
-  JAXRNN_DEVICE RangeWatch(const T& team, uint32_t neighbours) {
-    constexpr bool kAligned = 32 % T::kUnits == 0 || T::kUnits % 32 == 0;
-    const bool mixed = team.mixing <= (kAligned ? Mixing::kBlocks : Mixing::kDense);
-    witnesses_ = (T::kBounded ? mixed : team.mixing == Mixing::kBlocks) ? neighbours : 0;
+  JAXRNN_DEVICE explicit RangeWatch(const T& team)
+      : mixes_(T::kBounded ? team.mixing <= (kAligned ? Mixing::kBlocks : Mixing::kDense)
+                           : team.mixing == Mixing::kBlocks) {}
+
+  // What a warp knows of its operand, a bit for each lane.
+  struct Votes {
+    uint32_t small, large;
+
+    // A small number does no harm if the weights mix it with a large one. `lanes` are those that
+    // have units of one row, in one run of 32.
+    JAXRNN_DEVICE bool lose_digits(uint32_t lanes) const {
+      return small & lanes && !(large & lanes);
+    }
+  };
+
+  // Takes kCount neighbouring units, already under the row's scale. The whole warp must call it.
+  template <int kCount>
+  JAXRNN_DEVICE Votes vote(const float* operand) const {
+    bool small = false, large = false;
+    for_each<kCount>([&](int i) {
+      small |= operand[i] != 0 && ::fabsf(operand[i]) < kFloor;
+      large |= ::fabsf(operand[i]) >= kFloor;
+    });
+    return {__ballot_sync(kAllLanes, small), __ballot_sync(kAllLanes, large && mixes_)};
   }
 
-  // Takes neighbouring units, already under the row's scale. The whole warp must call it. A small
-  // number does no harm if the weights mix it with a neighbour that is not small.
+  // Votes, and puts NaN in the place of a number that would lose its digits.
   template <int kCount>
-  JAXRNN_DEVICE void check(float* operand) const {
+  JAXRNN_DEVICE void check(float* operand, uint32_t lanes) const {
     if (!active()) return;
-    uint32_t largest = 0, smallest = ~0u;  // less one, so that zeros are not the smallest
-    for_each<kCount>([&](int i) {
-      largest = max(largest, magnitude(operand[i]));
-      smallest = min(smallest, magnitude(operand[i]) - 1);
-    });
-    const bool drowned = __ballot_sync(kAllLanes, largest >= kFloor) & witnesses_;
-    if ((smallest < kFloor - 1 && !drowned) || (!T::kBounded && largest >= kCeiling))
-      operand[0] = __uint_as_float(~0u);
+    const bool too_large = !T::kBounded && ::fabsf(operand[0]) >= kLargestOperand;
+    if (vote<kCount>(operand).lose_digits(lanes) | too_large) operand[0] = __uint_as_float(~0u);
   }
 
   JAXRNN_DEVICE bool stops(float product) const {
@@ -49,12 +61,12 @@ class RangeWatch {
 
  private:
   // float16 has all its digits from 2^-14 up, and for 28 binades.
-  static constexpr uint32_t kFloor = (127 - (T::kBounded ? 13 : 16)) << 23, kCeiling = (127 + 12)
-                                                                                       << 23;
+  static constexpr float kFloor = T::kBounded ? 0x1p-13f : 0x1p-16f;
+  static constexpr bool kAligned = 32 % T::kUnits == 0 || T::kUnits % 32 == 0;
 
-  JAXRNN_DEVICE bool active() const { return T::kBounded || (kExists && witnesses_); }
+  JAXRNN_DEVICE bool active() const { return T::kBounded || (kExists && mixes_); }
 
-  uint32_t witnesses_;
+  const bool mixes_;  // whether the weights mix the units within each run of 32, and need a watch
 };
 
 // The mask of the aligned run of kLanes lanes that this thread is in.

@@ -24,8 +24,7 @@ class DirectCells {
   using Taken = float[kWidth][T::layout().taken()];
 
  public:
-  JAXRNN_DEVICE explicit DirectCells(const T& team)
-      : team_(team), watch_(team, Own::lanes_of_row(team)) {
+  JAXRNN_DEVICE explicit DirectCells(const T& team) : team_(team), watch_(team) {
     for_each<kWidth>([&](int i) {
       addresses_[i] = Ring::address(team, Own::row(team, i), Own::local_unit(team, i));
       load_vectors(team, unit(i - i % kOwnRows), vectors_[i]);
@@ -144,9 +143,17 @@ class DirectCells {
     for_each<kWidth>([&](int i) {
       const float scale = kBounded ? scales_[turn.tile][i % kOwnRows].apply() : 1.f;
       given[i][0] = within(i, Cell::product(0).rows(T::hidden)) ? states[i][0] * scale : 0;
-      watch_.template check<1>(given[i]);
+      if (T::kBlock) watch_.template check<1>(given[i], Own::lanes_of_row(team_.lane));
     });
-    product.give(turn, given);
+    // A cluster votes while its packets pass through shared memory, where that delays nothing.
+    product.give(turn, given, [&](int row) {
+      auto votes = watch_.template vote<1>(given[0]);
+      if constexpr (kOwnRows == 2) {
+        const auto second = watch_.template vote<1>(given[1]);
+        if (row % 2) votes = second;
+      }
+      return votes.lose_digits(Own::lanes_of_row(row / kOwnRows));
+    });
   }
 
   // Backward: takes what came through the product from the round before.

@@ -48,7 +48,10 @@ class Gather {
     });
   }
 
-  JAXRNN_DEVICE void give(Turn turn, const float (&given)[kWidth][kGiven]) const {
+  // In a cluster, a bounded operand's packet gets a NaN if `is_lost(its row)` (../watch.cuh).
+  template <class IsLost = int>
+  JAXRNN_DEVICE void give(Turn turn, const float (&given)[kWidth][kGiven],
+                          IsLost is_lost = {}) const {
     const float s = kPartScales ? scale(turn, given[0]) : 1;
     const uint32_t offset =
         T::kCluster ? turn.tile * kStagedBytes : turn.slot() * Mailboxes::kMailboxBytes;
@@ -67,7 +70,8 @@ class Gather {
     });
     if constexpr (T::kCluster) {
       __syncwarp();
-      const Packet packet = load_shared<Packet>(outgoing_ + offset);
+      Packet packet = load_shared<Packet>(outgoing_ + offset);
+      if constexpr (T::kBounded) packet.x |= is_lost(team_.lane % kRows) ? 0x7fff : 0;
       for_each<kPorts>(
           [&](int port) { outbox_.send_if(port * kPeerStep < receivers_, port, turn, packet); });
     }

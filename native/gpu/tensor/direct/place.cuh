@@ -19,9 +19,9 @@ struct OwnCells {
   static JAXRNN_DEVICE int row(const T& team, int i) {
     return kScatters ? team.tile_row : row_of_column(team.lane % 4 * 2 + i % kOwnRows);
   }
-  // Forward, the lanes whose cell i is in the same row as this thread's.
-  static JAXRNN_DEVICE uint32_t lanes_of_row(const T& team) {
-    return T::kBlock ? 0x55555555u << team.lane % 2 : 0x11111111u << team.lane % 4;
+  // Forward, the lanes whose cell i is in the same row as that lane's.
+  static JAXRNN_DEVICE uint32_t lanes_of_row(int lane) {
+    return T::kBlock ? 0x55555555u << lane % 2 : 0x11111111u << lane % 4;
   }
   // In a lone block, whether it is in the MMA's row g + 8. In a cluster, that is another gate.
   static JAXRNN_DEVICE int lower(const T& team) { return team.lane / 2 % 2; }

@@ -35,8 +35,9 @@ class SlabPacker {
         const uint32_t at = slab_.template offset<true>(piece) + stage * Slab<T>::kPackedStride;
         store_global_if(slab_.template has<true>(piece, stage), packed + at / 8,
                         Packet{word(0), word(1), word(2), word(3)});
-        if constexpr (T::kScaled)
-          survey.template add<4>(v, existing, [&] { return slab_.weight(piece, stage, 0); });
+        if constexpr (T::kScaled) {
+          if (survey.template add<4>(v, existing)) survey.add_empty(slab_.weight(piece, stage, 0));
+        }
       });
     }
     if constexpr (T::kScaled) survey.store(rank_);
