@@ -101,10 +101,12 @@ class WeightSurvey {
     if (largest_ >= kInfinite || 2 * counts_[kAlike] < nonzero || faint > by_chance)
       return Mixing::kUneven;
     const float rest = existing - empty, zeros = (rest - nonzero) / max(existing - empty, 1);
-    // Among the other packets, zeros lie apart, or no closer than chance would put them.
+    // Whether zeros are few, or leave no more runs and packets empty than chance would.
+    const float empty_run = zeros * zeros * zeros * zeros;
     const bool scattered = T::hidden <= kSmallHidden
-                               ? zeros < 1.f / 33
-                               : counts_[kEmptyRuns] <= 2 + zeros * zeros * zeros * zeros * rest;
+                               ? zeros < 1.f / 33 && counts_[kStrayPackets] == 0
+                               : counts_[kEmptyRuns] <= 2 + empty_run * rest &&
+                                     counts_[kStrayPackets] <= 2 + empty_run * empty_run * rest;
     if (scattered && 4 * empty <= existing && 4 * nonzero >= existing) return Mixing::kDense;
     if (scattered && zeros < 0.125f && counts_[kStrayPackets] == 0) return Mixing::kBlocks;
     return faint ? Mixing::kUneven : Mixing::kSparse;  // a faint weight may be a result's only term
