@@ -1,4 +1,4 @@
-"""Runs a JAX function with NumPy, so that a test compiles nothing.
+"""Runs a JAX function with NumPy, so that a test compiles no loop.
 
 `interpret(f, *args)` traces f and evaluates the jaxpr one equation at a time, each in its own type.
 One of jaxrnn's operations is evaluated as its reference, which is what its kernels are held to.
@@ -173,6 +173,8 @@ def apply(eqn, operands):
     if name in RULES:
         results = RULES[name](*operands, **params)
         return results if isinstance(results, list) else [results]
+    if name in ("gather", "scatter", "scatter-add"):  # rare, and long to spell out
+        return [np.asarray(eqn.primitive.bind(*operands, **params))]
     if name == "scan":
         return _scan(eqn, operands)
     if name == "cond":

@@ -14,7 +14,7 @@ from interpreter import interpret
 
 import jaxrnn
 from random_loops import programs
-from random_loops.twists import IN_16_BITS, Reduce, Round, selecting
+from random_loops.twists import IN_16_BITS, Branch, Reduce, Round, selecting
 
 # By default XLA may drop a cast and its cast back: on a GPU always, on a CPU in large arrays.
 KEEP_CASTS = {"xla_allow_excess_precision": False}
@@ -142,21 +142,29 @@ def check(recipe):
     return None
 
 
+def _interpreted_answers(recipe):
+    """As `_right_answers`, by NumPy."""
+    # XLA selects where a factor is boolean, and NumPy must be told to.
+    twists = tuple((site, selecting(twist)) for site, twist in recipe.twists)
+    selected = dataclasses.replace(recipe, twists=twists)
+    yield (scanned := interpret(*programs.build(selected)))
+    yield _or_else(interpret(*programs.build(selected, scan=programs.python_loop)), scanned)
+    # A `cond` that `fuse` hoists whole keeps its factor, which only XLA makes a select.
+    if selected != recipe and any(isinstance(twist, Branch) for _, twist in recipe.twists):
+        yield interpret(*programs.build(recipe))
+
+
 def check_uncompiled(recipe):
     """As `check`, with NumPy in the place of XLA and of the kernels."""
     fuse = functools.partial(jaxrnn.fuse, implementation="native", chunk_size=recipe.chunk_size)
-    # XLA selects where a factor is boolean, and NumPy must be told to.
-    twists = tuple((site, selecting(twist)) for site, twist in recipe.twists)
-    written = dataclasses.replace(recipe, twists=twists)
     with jax.enable_x64(True):
         try:
             actual = interpret(*programs.build(recipe, fuse))
         except jaxrnn.NotFused as refusal:
             return _checked_reason(recipe, str(refusal))
-        scanned = interpret(*programs.build(written))
-        if differences := _differences(recipe, actual, scanned):
-            looped = interpret(*programs.build(written, scan=programs.python_loop))
-            assert not _differences(recipe, actual, _or_else(looped, scanned)), differences
+        if all(_differences(recipe, actual, answer) for answer in _interpreted_answers(recipe)):
+            scanned = next(_interpreted_answers(recipe))
+            raise AssertionError("\n".join(_differences(recipe, actual, scanned)))
     return None
 
 
