@@ -136,7 +136,8 @@ except (ValueError, RuntimeError) as error:
     print(error)
 """)
     assert "factors" in output
-    assert re.findall(r"launch (\w+)", output) == ["tensor_pack", "tensor_forward"]
+    launches = re.findall(r"launch (\w+)", output)
+    assert launches == ["tensor_pack", "tensor_forward", "portable_pack", "portable_forward"]
     assert "compiled for another kind of GPU" in output
 
 
@@ -166,9 +167,9 @@ for moved in "01102":
         print(error)
 """)
     _, *calls, refused = output.split("call\n")
-    assert [call.count("load\n") for call in calls] == [1, 1, 0, 0]
+    assert [call.count("load\n") for call in calls] == [2, 1, 0, 0]  # the backup has no variant
     (launches,) = {tuple(re.findall("launch .*", call)) for call in calls}
-    assert launches[-1].startswith("launch tensor_forward")
+    assert launches[1].startswith("launch tensor_forward")
     assert "the workspace's address is not a multiple of 16 bytes" in refused
     assert "launch" not in refused
 
@@ -176,7 +177,7 @@ for moved in "01102":
 @pytest.mark.parametrize("shared", [0, 1])
 def test_under_mps_the_recurrence_stays_out_of_graphs(on_fake, shared):
     traits = dict(re.findall(r"traits (\d) (\d)", on_fake("jax.devices()", FAKE_MPS=shared)))
-    assert traits == {"0": str(1 - shared), "1": str(1 - shared), "2": "1", "3": "1"}
+    assert traits == dict.fromkeys("012345", "1") | dict.fromkeys("01", str(1 - shared))
 
 
 def test_an_exported_program_needs_no_lowering_and_follows_later_settings(on_fake, tmp_path):
