@@ -8,6 +8,8 @@ import pytest
 from helpers import BACKWARD, FORWARD, assert_close, make_problem
 from processes import PATH, python
 
+from jaxrnn._runtime import native
+
 pytestmark = pytest.mark.gpu
 
 PREAMBLE = """
@@ -90,7 +92,9 @@ np.savez("results", *program.call(*np.load("arguments.npz").values()))
         with np.load(tmp_path / "results.npz") as results:
             assert_close(list(results.values()), problem.expected(), problem.bound)
         states.append({path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*")})
-    assert len(states[0]) == 3  # both passes, and the stand-in of the device query
+    # Both passes, their backups if they run on tensor cores, and the stand-in of the device query.
+    device = native.device(native.platform_of(jax.devices()[0]))
+    assert len(states[0]) == 3 + 2 * device["tensor_cores"]
     assert states[1] == states[0]
 
 
