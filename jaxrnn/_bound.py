@@ -4,8 +4,6 @@ Pickles and exported programs store this module's path, these classes' names and
 keys of `_FORMULAS`. Add to them, and change none.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any

@@ -16,7 +16,7 @@ import numpy as np
 import jaxrnn
 from jaxrnn._core.types import PyTree
 from jaxrnn._runtime import native as _native
-from jaxrnn._runtime import toolchain as _toolchain
+from jaxrnn._runtime import toolchain
 
 # The bound on the relative error by type; "tf32" is float32 at a GPU's default precision.
 _BOUNDS = {"float64": 1e-12, "float32": 1e-5, "tf32": 1e-3, "float16": 1.5e-3, "bfloat16": 1e-2}
@@ -120,7 +120,7 @@ def _compiler(name: str, needed: bool) -> str:
     if name not in _native.modules:
         return "none"
     try:
-        return str(_native.modules[name].compiler(_toolchain.current(name)))
+        return str(_native.modules[name].compiler(toolchain.current(name)))
     except RuntimeError as error:
         return str(error) if needed else "none"
 
@@ -143,7 +143,7 @@ def _describe(devices: dict[str, jax.Device]) -> None:
         name for name in _native.GPU_PLATFORMS if name in devices
     ] or _native.GPU_PLATFORMS:
         print(f"  {name}: {_compiler(name, needed=name in devices)}")
-    folder = _toolchain.cache_folder()
+    folder = toolchain.cache_folder()
     count = len(glob.glob("*.kernel", root_dir=folder))
     print(f"Kernel cache: {f'{folder} ({count} entries)' if folder else 'none'}")
 

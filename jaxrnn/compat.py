@@ -4,8 +4,6 @@
 for each direction of each layer in turn, and then `b_ih` and `b_hh` `[4H]` likewise.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping

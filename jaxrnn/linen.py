@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 from jax.typing import DTypeLike
@@ -24,7 +23,7 @@ with _extras.needs("jaxrnn.linen", "flax"):
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
 
-class _Stack(_stack.Options, nn.Module):
+class _Stack(_stack.StackOptions, nn.Module):
     hidden_features: int
     num_layers: int = 1
     _: dataclasses.KW_ONLY
@@ -50,7 +49,7 @@ class _Stack(_stack.Options, nn.Module):
         x = _checks.array(self._functions[1].__name__, "x", x)
         # A scalar x gets its error from the layer.
         sizes = x.shape[-1] if x.ndim else 1, self.hidden_features, self.num_layers
-        layers = _stack.slots(self, sizes, *inits)
+        layers = _stack.slots(_stack.shapes(self, sizes), *inits)
         stored = {
             name: _Parameters(layer, self.param_dtype, name=name)()
             for name, layer in layers.items()
@@ -59,7 +58,7 @@ class _Stack(_stack.Options, nn.Module):
         if self.dropout and not nn.merge_param("deterministic", self.deterministic, deterministic):
             key = self.make_rng(self.rng_collection)
         arrays = {"lengths": lengths, "mask": mask, "resets": resets, "reset_state": reset_state}
-        return _stack.apply(self, stored, x, state, key, **arrays)
+        return _stack.apply(self, stored, key, x=x, state=state, **arrays)
 
 
 class _Parameters(nn.Module):
@@ -94,7 +93,7 @@ class GRU(_Stack, _stack.GRUOptions):
     _: dataclasses.KW_ONLY
 
 
-class SimpleRNN(_Stack, _stack.RNNOptions):
+class SimpleRNN(_Stack, _stack.SimpleRNNOptions):
     """A stack of Elman layers, `y, h = module(x)`, with the shared options of `LSTM`."""
 
     _: dataclasses.KW_ONLY
@@ -124,7 +123,7 @@ class RNN(nn.RNN):
     ) -> PyTree:
         """Returns the outputs, or `(carry, outputs)` with `return_carry`."""
         call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
-        return _unroll.run(self, _runner(self, init_key), call, reverse, keep_order)
+        return _unroll.run(_Runner(self, init_key), call, reverse, keep_order)
 
 
 class Bidirectional(nn.Bidirectional):
@@ -148,12 +147,8 @@ class Bidirectional(nn.Bidirectional):
     ) -> PyTree:
         """As in Flax, `reverse` and `keep_order` are accepted and have no effect."""
         call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
-        return _unroll.run_both_ways(
-            self,
-            _API,
-            call,
-            (None, None) if init_key is None else tuple(jax.random.split(init_key)),
-        )
+        keys = [None, None] if init_key is None else list(jax.random.split(init_key))
+        return _unroll.run_both_ways(self, _Runner, call, keys)
 
 
 _CELLS: _cells.Table = {
@@ -162,27 +157,6 @@ _CELLS: _cells.Table = {
     nn.GRUCell: (jaxrnn.gru, "ir iz in", "hr hz hn"),
     nn.SimpleCell: (jaxrnn.rnn, "i", "h"),
 }
-
-
-def _fused_cell(
-    rnn: nn.RNN, fuse: Callable[..., _cells.FusedCell] = _cells.fuse
-) -> _cells.FusedCell:
-    cell: Any = rnn.cell
-    function, inputs, recurrents = _cells.look_up(_CELLS, cell)
-    if rnn.variable_axes or not in_filter(rnn.variable_broadcast, "params"):
-        raise _cells.NotFusableError("its variables differ from step to step")
-    # Linen adapts and quantises sublayers by interception, which has no public query.
-    if nn.module._global_interceptor_stack:
-        raise _cells.NotFusableError("nn.intercept_methods may change it")
-    params = nn.meta.unbox(cell.variables.get("params", {}))
-    if not all(name in params for name in inputs + recurrents):
-        raise _cells.NotFusableError("its parameters are missing")
-
-    def dense(name: str) -> _cells.Dense:
-        return _cells.Dense(params[name]["kernel"], params[name].get("bias"))
-
-    blocks = [dense(name) for name in inputs], [dense(name) for name in recurrents]
-    return fuse(function, cell, *blocks, dtype=cell.dtype)
 
 
 def _lifted_fuse(
@@ -200,40 +174,37 @@ def _lifted_fuse(
     return lift.pack(packed, (True,), (True,), (True,))
 
 
-def _runner(rnn: nn.RNN, init_key: jax.Array | None) -> _unroll.Runner:
-    implementation = getattr(rnn, "implementation", None)
+class _Runner(_unroll.Runner):
+    rnn_types = (nn.RNN, RNN)
+    random_argument = "init_key"
+    concatenate = nn.Bidirectional.merge_fn
 
-    def initial_carry(shape: tuple[int, ...]) -> PyTree:
-        key = jax.random.key(0) if init_key is None else init_key
-        return rnn.cell.initialize_carry(key, shape)
+    def initial_carry(self, shape: tuple[int, ...]) -> PyTree:
+        key = jax.random.key(0) if self.random is None else self.random
+        return self.rnn.cell.initialize_carry(key, shape)
 
-    def scan(step: _unroll.Step, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
-        loop = nn.scan(
-            step,
-            unroll=rnn.unroll,
-            variable_axes=rnn.variable_axes,
-            variable_broadcast=rnn.variable_broadcast,
-            variable_carry=rnn.variable_carry,
-            split_rngs=rnn.split_rngs,
-        )
-        if rnn.is_initializing():
-            return loop(rnn.cell, carry, inputs)
-        fused = nn.transforms.lift_transform(_lifted_fuse, loop, implementation)
-        return fused(rnn.cell, carry, inputs)
+    def read_cell(self) -> _cells.FusedCell:
+        rnn, cell = self.rnn, self.rnn.cell
+        function, inputs, recurrents = _cells.look_up(_CELLS, cell)
+        if rnn.variable_axes or not in_filter(rnn.variable_broadcast, "params"):
+            raise _cells.NotFusableError("its variables differ from step to step")
+        # Linen adapts and quantises sublayers by interception, which has no public query.
+        if nn.module._global_interceptor_stack:
+            raise _cells.NotFusableError("nn.intercept_methods may change it")
+        # `init` finds no parameters and so takes Flax's scan, which draws Flax's values.
+        params = nn.meta.unbox(cell.variables.get("params", {}))
+        if not all(name in params for name in inputs + recurrents):
+            raise _cells.NotFusableError("its parameters are missing")
 
-    # `init` finds no parameters and so takes Flax's scan, which draws Flax's values.
-    return _unroll.Runner(
-        feature_axes=rnn.cell.num_feature_axes,
-        implementation=implementation,
-        initial_carry=initial_carry,
-        fused_cell=lambda: _fused_cell(rnn),
-        scan=scan,
-    )
+        def dense(name: str) -> _cells.Dense:
+            return _cells.Dense(params[name]["kernel"], params[name].get("bias"))
 
+        weights = _cells.joined(map(dense, inputs), map(dense, recurrents))
+        return _cells.FusedCell(function, weights, {"dtype": cell.dtype})
 
-_API = _unroll.Api(
-    rnn_types=(nn.RNN, RNN),
-    runner=_runner,
-    random_argument="init_key",
-    concatenate=nn.Bidirectional.merge_fn,
-)
+    def scan(self, step: _unroll.ScanBody, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        names = "unroll", "variable_axes", "variable_broadcast", "variable_carry", "split_rngs"
+        loop = nn.scan(step, **{name: getattr(self.rnn, name) for name in names})
+        if not self.rnn.is_initializing():
+            loop = nn.transforms.lift_transform(_lifted_fuse, loop, self.implementation)
+        return loop(self.rnn.cell, carry, inputs)

@@ -1,7 +1,7 @@
 """Flax NNX modules: whole stacks, and stand-ins for `nnx.RNN` and `nnx.Bidirectional`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
 
 import jax
@@ -13,8 +13,7 @@ from jaxrnn._flax import cells as _cells
 from jaxrnn._flax import stack as _stack
 from jaxrnn._flax import unroll as _unroll
 from jaxrnn._fuse.functions import fuse_quietly as _fuse_quietly
-from jaxrnn._layers.option_codec import picklable as _picklable
-from jaxrnn._layers.option_codec import shallow_copy as _shallow_copy
+from jaxrnn._layers import option_codec as _codec
 
 with _extras.needs("jaxrnn.nnx", "flax"):
     from flax import nnx
@@ -26,7 +25,7 @@ __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class _Stack(_stack.Options, nnx.Module):
+class _Stack(_stack.StackOptions, nnx.Module):
     in_features: int
     hidden_features: int
     num_layers: int = 1
@@ -48,7 +47,7 @@ class _Stack(_stack.Options, nnx.Module):
             )
 
         sizes = self.in_features, self.hidden_features, self.num_layers
-        for name, layer in _stack.slots(self, sizes, *inits).items():
+        for name, layer in _stack.slots(_stack.shapes(self, sizes), *inits).items():
             setattr(self, name, _tabulate.Dict((d, direction(layer[d])) for d in layer))
         stream = rngs[self.rng_collection].fork() if self.dropout else None
         self.rngs = nnx.data(stream)  # type: ignore[attr-defined]  # mypy knows only the InitVar
@@ -76,14 +75,14 @@ class _Stack(_stack.Options, nnx.Module):
                 )
             key = stream[self.rng_collection]() if isinstance(stream, nnx.Rngs) else stream()
         arrays = {"lengths": lengths, "mask": mask, "resets": resets, "reset_state": reset_state}
-        y, final = _stack.apply(self, vars(self), x, state, key, **arrays)
+        y, final = _stack.apply(self, vars(self), key, x=x, state=state, **arrays)
         return y, _tabulate.printable(self, final)
 
     def __getstate__(self) -> dict[str, object]:
         names = {"activation", "gate_activation"} & vars(self).keys()
-        return vars(self) | {name: _picklable(getattr(self, name)) for name in names}
+        return vars(self) | {name: _codec.picklable(getattr(self, name)) for name in names}
 
-    __copy__ = _shallow_copy
+    __copy__ = _codec.shallow_copy
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets `nnx.view` switch dropout.
@@ -111,7 +110,7 @@ class GRU(_Stack, _stack.GRUOptions):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class SimpleRNN(_Stack, _stack.RNNOptions):
+class SimpleRNN(_Stack, _stack.SimpleRNNOptions):
     """A stack of Elman layers, `y, h = module(x)`, with the shared options of `LSTM`."""
 
 
@@ -163,7 +162,7 @@ class RNN(nnx.RNN):
     ) -> PyTree:
         """Returns the outputs, or `(carry, outputs)` with `return_carry`."""
         call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
-        return _unroll.run(self, _runner(self, rngs), call, reverse, keep_order)
+        return _unroll.run(_Runner(self, rngs), call, reverse, keep_order)
 
 
 class Bidirectional(nnx.Bidirectional):
@@ -190,7 +189,7 @@ class Bidirectional(nnx.Bidirectional):
         if isinstance(stream, nnx.Rngs):
             stream = stream.carry
         call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
-        return _unroll.run_both_ways(self, _API, call, (stream, stream))
+        return _unroll.run_both_ways(self, _Runner, call, [stream, stream])
 
 
 _CELLS: _cells.Table = {
@@ -201,67 +200,50 @@ _CELLS: _cells.Table = {
 }
 
 
-def _fused_cell(
-    rnn: nnx.RNN, fuse: Callable[..., _cells.FusedCell] = _cells.fuse
-) -> _cells.FusedCell:
-    cell: Any = rnn.cell
-    function, inputs, recurrents = _cells.look_up(_CELLS, cell)
-    if any(isinstance(axis, int) for axis in rnn.state_axes.values()):
-        raise _cells.NotFusableError("state_axes scans over its state")
-    if rnn.broadcast_rngs is not None and cell.rngs is not None:
-        raise _cells.NotFusableError("broadcast_rngs splits its random stream")
-    first = getattr(cell, inputs[0])
+class _Runner(_unroll.Runner):
+    rnn_types = (nnx.RNN, RNN)
+    random_argument = "rngs"
+    concatenate = nnx.Bidirectional.merge_fn
 
-    def dense(name: str) -> _cells.Dense:
-        linear = getattr(cell, name)
-        if not (
-            type(linear) is nnx.Linear
-            and linear.dot_general is jax.lax.dot_general
-            and linear.promote_dtype is dtypes.promote_dtype
-            and linear.preferred_element_type is None
-            and (linear.dtype, linear.precision) == (first.dtype, first.precision)
-        ):
-            raise _cells.NotFusableError(
-                f"its sublayer {name} is not a plain nnx.Linear like the others"
-            )
-        bias = None if linear.bias is None else linear.bias[...]
-        return _cells.Dense(linear.kernel[...], bias)
+    def __init__(self, rnn: nnx.RNN, rngs: nnx.Rngs | nnx.RngStream | None) -> None:
+        stream = rnn.rngs if rngs is None else rngs
+        super().__init__(rnn, stream.carry.fork() if isinstance(stream, nnx.Rngs) else stream)
 
-    blocks = [dense(name) for name in inputs], [dense(name) for name in recurrents]
-    return fuse(function, cell, *blocks, dtype=first.dtype, precision=first.precision)
+    def initial_carry(self, shape: tuple[int, ...]) -> PyTree:
+        return _tabulate.initialize_carry(self.rnn.cell, shape, self.random)
 
+    def read_cell(self) -> _cells.FusedCell:
+        rnn, cell = self.rnn, self.rnn.cell
+        function, inputs, recurrents = _cells.look_up(_CELLS, cell)
+        if any(isinstance(axis, int) for axis in rnn.state_axes.values()):
+            raise _cells.NotFusableError("state_axes scans over its state")
+        if rnn.broadcast_rngs is not None and cell.rngs is not None:
+            raise _cells.NotFusableError("broadcast_rngs splits its random stream")
+        first = getattr(cell, inputs[0])
 
-def _runner(rnn: nnx.RNN, rngs: nnx.Rngs | nnx.RngStream | None) -> _unroll.Runner:
-    stream = rnn.rngs if rngs is None else rngs
-    if isinstance(stream, nnx.Rngs):
-        stream = stream.carry.fork()
-    implementation = getattr(rnn, "implementation", None)
+        def dense(name: str) -> _cells.Dense:
+            linear = getattr(cell, name)
+            if not (
+                type(linear) is nnx.Linear
+                and linear.dot_general is jax.lax.dot_general
+                and linear.promote_dtype is dtypes.promote_dtype
+                and linear.preferred_element_type is None
+                and (linear.dtype, linear.precision) == (first.dtype, first.precision)
+            ):
+                raise _cells.NotFusableError(
+                    f"its sublayer {name} is not a plain nnx.Linear like the others"
+                )
+            bias = None if linear.bias is None else linear.bias[...]
+            return _cells.Dense(linear.kernel[...], bias)
 
-    def scan(step: _unroll.Step, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        weights = _cells.joined(map(dense, inputs), map(dense, recurrents))
+        options = {"dtype": first.dtype, "precision": first.precision}
+        return _cells.FusedCell(function, weights, options)
+
+    def scan(self, step: _unroll.ScanBody, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        rnn = self.rnn
         broadcast: dict[Any, Any] = {nnx.All(nnx.RngState, rnn.broadcast_rngs): None}
-        state_axes = nnx.StateAxes(broadcast | dict(rnn.state_axes))
-        loop = nnx.compat.scan(
-            step,
-            in_axes=(state_axes, nnx.Carry, 0),
-            out_axes=(nnx.Carry, 0),
-            unroll=rnn.unroll,
-        )
+        in_axes = nnx.StateAxes(broadcast | dict(rnn.state_axes)), nnx.Carry, 0
+        loop = nnx.compat.scan(step, in_axes=in_axes, out_axes=(nnx.Carry, 0), unroll=rnn.unroll)
         fresh_keys = nnx.split_rngs(splits=1, only=rnn.broadcast_rngs, squeeze=True)
-        fused = _fuse_quietly(fresh_keys(loop), implementation)
-        return fused(rnn.cell, carry, inputs)
-
-    return _unroll.Runner(
-        feature_axes=rnn.cell.num_feature_axes,
-        implementation=implementation,
-        initial_carry=lambda shape: _tabulate.initialize_carry(rnn.cell, shape, stream),
-        fused_cell=lambda: _fused_cell(rnn),
-        scan=scan,
-    )
-
-
-_API = _unroll.Api(
-    rnn_types=(nnx.RNN, RNN),
-    runner=_runner,
-    random_argument="rngs",
-    concatenate=nnx.Bidirectional.merge_fn,
-)
+        return _fuse_quietly(fresh_keys(loop), self.implementation)(rnn.cell, carry, inputs)

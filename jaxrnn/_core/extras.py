@@ -1,7 +1,5 @@
 """Imports of the packages that jaxrnn does not depend on."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

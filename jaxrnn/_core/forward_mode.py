@@ -16,14 +16,14 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.explain import DESCRIBERS, Record
+from jaxrnn._core.jaxprs import Arrays
 
-Arrays = Sequence[Any]
 # From which results have a cotangent, to which arguments then get one.
 Reach = Callable[[Sequence[bool]], Sequence[bool]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Linear:
+class _LinearMap:
     """A linear map, whose operands are `count` residuals and then the tangents."""
 
     push: Callable[..., Arrays]  # (*operands) -> the results' tangents
@@ -66,15 +66,15 @@ def jvp(
 
     count = len(residuals)
     return results, _tangent.bind(
-        *residuals, *tangents, by=_Linear(push, pull, count, types, record, reach)
+        *residuals, *tangents, by=_LinearMap(push, pull, count, types, record, reach)
     )
 
 
-def _evaluate(*operands: Any, by: _Linear) -> Arrays:
+def _evaluate(*operands: Any, by: _LinearMap) -> Arrays:
     return by.push(*operands)
 
 
-def _transpose(cotangents: Arrays, *operands: Any, by: _Linear) -> Arrays:
+def _transpose(cotangents: Arrays, *operands: Any, by: _LinearMap) -> Arrays:
     given = [None if type(c) is ad.Zero else c for c in cotangents]
     if all(c is None for c in given):
         return [None] * len(operands)
@@ -87,7 +87,7 @@ def _transpose(cotangents: Arrays, *operands: Any, by: _Linear) -> Arrays:
 
 def _drop_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn]:
     """Drops the tangents that no used result needs, so that a scan around it drops them too."""
-    by: _Linear = equation.params["by"]
+    by: _LinearMap = equation.params["by"]
     reached = by.reach(used)
     kept, avals = [True] * by.count + list(reached), [v.aval for v in equation.invars]
     if all(kept):
@@ -108,19 +108,19 @@ def _drop_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], Jaxp
     return kept, equation.replace(invars=invars, params={"by": fewer})
 
 
-def _jvp(operands: Arrays, tangents: Arrays, *, by: _Linear) -> Any:
+def _jvp(operands: Arrays, tangents: Arrays, *, by: _LinearMap) -> Any:
     moving = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
     if all(i >= by.count for i in moving):
         again = *operands[: by.count], *map(ad.instantiate_zeros, tangents[by.count :])
         return _tangent.bind(*operands, by=by), _tangent.bind(*again, by=by)
 
     def of_moving(values: dict[int, Any]) -> Arrays:
-        return by.push(*(values.get(i, a) for i, a in enumerate(operands)))
+        return by.push(*jaxprs.replaced(operands, values))
 
     return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))
 
 
-def _batch(operands: Arrays, dims: Arrays, *, by: _Linear) -> Any:
+def _batch(operands: Arrays, dims: Arrays, *, by: _LinearMap) -> Any:
     def pull(residuals: Arrays, cotangents: Arrays) -> Arrays:
         axes = list(dims[: by.count]), 0
         found = jax.vmap(by.pull, axes)(list(residuals), cotangents)

@@ -13,11 +13,10 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 
-from jaxrnn._core import forward_mode, jaxprs
-from jaxrnn._core import sharding as _sharding
+from jaxrnn._core import forward_mode, jaxprs, sharding
 from jaxrnn._core.explain import DESCRIBERS, Figures, Record, tag
-from jaxrnn._core.sharding import Axes
-from jaxrnn._runtime import native as _native
+from jaxrnn._core.sharding import Axes, Sides
+from jaxrnn._runtime import native
 
 Arrays = Sequence[Any]  # arrays, or anything with a shape and a dtype; None where one is absent
 Shapes = Sequence[jax.ShapeDtypeStruct | None]
@@ -49,6 +48,18 @@ def count_bytes(arrays: Iterable[Any]) -> int:
     return sum(math.prod(a.shape) * a.dtype.itemsize for a in arrays if a is not None)
 
 
+def like_operand(name: str, function: Callable[..., jax.Array]) -> Primitive:
+    """A primitive that runs `function`, whose result has the type of its first operand.
+
+    The caller adds the rules that make it differ from the plain function.
+    """
+    primitive = Primitive(name)
+    primitive.def_impl(function)
+    primitive.def_abstract_eval(lambda x, *_, **__: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+    return primitive
+
+
 def call_kernel(
     target: str,
     operands: Arrays,
@@ -62,16 +73,14 @@ def call_kernel(
     arrays = [jnp.zeros(nothing.shape, nothing.dtype) if a is None else a for a in operands]
     shapes = [nothing if r is None else r for r in results]
     call = jax.ffi.ffi_call(target, shapes, input_output_aliases=aliases)
-    values = call(*_sharding.vary_alike(arrays), **attributes)
+    values = call(*sharding.vary_alike(arrays), **attributes)
     return [None if r is None else v for r, v in zip(results, values, strict=True)]
 
 
-def _present(values: Iterable[object], among: Iterable[object] | None = None) -> list[Any]:
+def _present(values: Sequence[object], among: Iterable[object] | None = None) -> list[Any]:
     """The values that are not None, or whose partner in `among` is not."""
-    values = list(values)
-    return [
-        v for v, p in zip(values, values if among is None else among, strict=True) if p is not None
-    ]
+    pairs = zip(values, values if among is None else among, strict=True)
+    return [value for value, partner in pairs if partner is not None]
 
 
 def _spread(values: Iterable[object], among: Iterable[object]) -> list[Any]:
@@ -98,7 +107,7 @@ class _Call:
         of_operands, of_results = self.operation.axes(self.settings)
         return _present(of_operands, self.slots), _present(of_results, self.results(flat))
 
-    def flatten(self, method: Callable[..., Arrays]) -> _sharding.Function:
+    def flatten(self, method: Callable[..., Arrays]) -> sharding.Function:
         return lambda *flat: _present(method(self.settings, *self.operands(flat)))
 
 
@@ -125,7 +134,7 @@ class Operation(abc.ABC, Generic[S]):
         ad.primitive_transposes[primitive] = self._transpose
         jaxprs.on_unused_results(primitive, self._drop_unused)
         mlir.register_lowering(primitive, functools.partial(self._lower, None))
-        for platform in _native.PLATFORMS:
+        for platform in native.PLATFORMS:
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
         DESCRIBERS[primitive] = self._describe
         self._jitted = jax.jit(primitive.bind, static_argnames=("call", "marker"))
@@ -133,8 +142,8 @@ class Operation(abc.ABC, Generic[S]):
     def __call__(self, settings: S, *operands: Any) -> list[Any]:
         call = _Call(self, settings, tuple(None if a is None else True for a in operands))
         flat = _present(operands)
-        flat = _sharding.vary_alike(_sharding.align(flat, call.axes(flat)[0]))
-        values = self.primitive.bind(*flat, call=call, marker=_sharding.DEVICE_LIST_MARKER)
+        flat = sharding.vary_alike(sharding.align(flat, call.axes(flat)[0]))
+        values = self.primitive.bind(*flat, call=call, marker=sharding.DEVICE_LIST_MARKER)
         return _spread(values, call.results(flat))
 
     # What a subclass defines.
@@ -148,7 +157,7 @@ class Operation(abc.ABC, Generic[S]):
         """The results' shapes and dtypes, from those of the operands."""
 
     @abc.abstractmethod
-    def axes(self, settings: S) -> tuple[Sequence[Axes], Sequence[Axes]]:
+    def axes(self, settings: S) -> Sides:
         """The axes of every operand and of every result, absent ones included."""
 
     @abc.abstractmethod
@@ -226,7 +235,7 @@ class Operation(abc.ABC, Generic[S]):
         wanted = call.settings.implementation
         if wanted == "xla":
             return Plan(None, 'implementation="xla"')
-        if why := _native.why_unavailable(platform):
+        if why := native.why_unavailable(platform):
             plan = Plan(None, why)
         else:
             plan = self.plan(call.settings, platform, *call.operands(flat))
@@ -261,29 +270,24 @@ class Operation(abc.ABC, Generic[S]):
     def _abstract_eval(self, *flat: Any, call: _Call, marker: object) -> list[Any]:
         operand_axes, result_axes = call.axes(flat)
         shardings = [a.sharding for a in flat]
-        mesh, split = _sharding.mesh_of(shardings), _sharding.split_of(shardings, operand_axes)
+        mesh, split = sharding.mesh_of(shardings), sharding.split_of(shardings, operand_axes)
         return [
             flat[0].update(  # keeps the mesh axes along which the operands vary
                 shape=result.shape,
                 dtype=result.dtype,
                 weak_type=False,
-                sharding=NamedSharding(mesh, _sharding.spec_of(split, labels)),
+                sharding=NamedSharding(mesh, sharding.spec_of(split, labels)),
             )
             for result, labels in zip(_present(call.results(flat)), result_axes, strict=True)
         ]
 
-    @_sharding.mixing_freely
+    @sharding.mixing_freely
     def _lower(
-        self,
-        platform: str | None,
-        context: Any,
-        *values: object,
-        call: _Call,
-        **_: object,
+        self, platform: str | None, context: Any, *values: object, call: _Call, marker: object
     ) -> Any:
         name = platform or "/".join(context.platforms or context.module_context.platforms)
         if call.settings.implementation is None:
-            _native.warn_if_unavailable(name)
+            native.warn_if_unavailable(name)
         if context.module_context.lowering_parameters.for_export:
             call = dataclasses.replace(call, settings=self.for_export(call.settings))
 
@@ -293,35 +297,34 @@ class Operation(abc.ABC, Generic[S]):
             return _present(self.kernel(call.settings, name, *call.operands(flat)))
 
         axes = call.axes(context.avals_in)
-        mesh = _sharding.mesh_of([a.sharding for a in context.avals_in])
+        mesh = sharding.mesh_of([a.sharding for a in context.avals_in])
         # XLA partitions plain operations itself, and a custom partitioner costs a program its
         # place in the persistent compilation cache.
-        opaque = call.settings.implementation != "xla" and not _native.why_unavailable(name)
+        opaque = call.settings.implementation != "xla" and not native.why_unavailable(name)
         program_mesh = getattr(context.module_context.axis_context, "abstract_mesh", None)
         several = program_mesh is not None and program_mesh.size > 1
-        run: _sharding.Function = local
+        run: sharding.Function = local
         if self.optional and not _is_local(context.module_context):
             run = call.flatten(self.reference)
         elif mesh.explicit_axes and (not mesh.auto_axes or _is_split(context.avals_in)):
-            run = _sharding.split_explicitly(local, *axes)
+            run = sharding.split_explicitly(local, axes)
         elif opaque and several and not mesh.manual_axes:
-            run = _sharding.split_automatically(local, *axes)
+            run = sharding.split_automatically(local, axes)
         kept_alive = context.module_context.keepalives
         before = len(kept_alive)
         results = mlir.lower_fun(run, multiple_results=True)(context, *values)
-        kept_alive[before:] = map(_sharding.UntilCompiled, kept_alive[before:])
+        kept_alive[before:] = map(sharding.UntilCompiled, kept_alive[before:])
         return results
 
-    @_sharding.mixing_freely
+    @sharding.mixing_freely
     def _batch(self, axis: Any, flat: Arrays, dims: Arrays, *, call: _Call, marker: object) -> Any:
         if all(dim is None for dim in dims):
             values = self.primitive.bind(*flat, call=call, marker=marker)
             return values, [None] * len(values)
         mapped = [dim is not None for dim in call.operands(dims)]
         if other := self.for_vmap(call.settings, mapped):
-            values = jax.vmap(call.flatten(other), tuple(dims), spmd_axis_name=axis.spmd_name)(
-                *flat
-            )
+            each = jax.vmap(call.flatten(other), tuple(dims), spmd_axis_name=axis.spmd_name)
+            values = each(*flat)
             return values, [0] * len(values)
         settings, label = self.with_mapped_axis(call.settings, mapped)
         operand_axes, result_axes = self.axes(settings)
@@ -330,25 +333,21 @@ class Operation(abc.ABC, Generic[S]):
             if array is None or label not in labels:
                 return array
             if dim is None:
-                array, dim = (
-                    batching.bdim_at_front(array, None, axis.size, axis.explicit_mesh_axis),
-                    0,
-                )
-            return jnp.moveaxis(array, dim, labels.index(label))
+                array = batching.bdim_at_front(array, None, axis.size, axis.explicit_mesh_axis)
+            return jnp.moveaxis(array, dim or 0, labels.index(label))
 
         results = self(
             settings, *map(place, call.operands(flat), call.operands(dims), operand_axes)
         )
         return _present(results), [labels.index(label) for labels in _present(result_axes, results)]
 
-    @_sharding.mixing_freely
+    @sharding.mixing_freely
     def _jvp(self, flat: Arrays, tangents: Arrays, *, call: _Call, marker: object) -> Any:
         flat = list(flat)
+        apply = call.flatten(self)
         if self.linear:
-            apply = call.flatten(self)
             return apply(*flat), apply(ad.instantiate_zeros(tangents[0]), *flat[1:])
         if self.bilinear:
-            apply = call.flatten(self)
             pairs = ((tangents[0], flat[1]), (flat[0], tangents[1]))
             terms = [apply(*pair)[0] for pair in pairs if ad.Zero not in map(type, pair)]
             return apply(*flat), [functools.reduce(jnp.add, terms)]
@@ -371,7 +370,7 @@ class Operation(abc.ABC, Generic[S]):
             jvp = functools.partial(forward_mode.jvp, record=record, reach=reach)
         else:
             reference = call.flatten(self.reference)
-            function, jvp = _sharding.leave_to_xla(reference, *call.axes(flat)), jax.jvp
+            function, jvp = sharding.leave_to_xla(reference, call.axes(flat)), jax.jvp
             if moving:
                 shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in flat)
                 first = min(moving)
@@ -379,12 +378,11 @@ class Operation(abc.ABC, Generic[S]):
                 moving[first] = tag(moving[first], None, _Derivative(call, shapes, True))
 
         def of_moving(*values: Any) -> list[Any]:
-            moved = dict(zip(moving, values, strict=True))
-            return list(function(*(moved.get(i, a) for i, a in enumerate(flat))))
+            return list(function(*jaxprs.replaced(flat, dict(zip(moving, values, strict=True)))))
 
         return jvp(of_moving, [flat[i] for i in moving], list(moving.values()))
 
-    @_sharding.mixing_freely
+    @sharding.mixing_freely
     def _transpose(self, cotangents: Arrays, *flat: Any, call: _Call, marker: object) -> Arrays:
         shapes = [a.aval if ad.is_undefined_primal(a) else a for a in flat]
         given = _spread(

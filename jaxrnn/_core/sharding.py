@@ -4,9 +4,8 @@ An array's `Axes` has one entry per axis: a label if the work splits along that 
 every device needs the axis whole. Axes that share a label are split alike.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -17,8 +16,7 @@ Axes = tuple[str | None, ...]
 Split = dict[str | None, str | tuple[str, ...]]  # the mesh axes of each label
 Specs = tuple[PartitionSpec, ...]
 Function = Callable[..., Sequence[jax.Array]]
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+Sides = tuple[Sequence[Axes], Sequence[Axes]]  # of a function's operands, and of its results
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
@@ -53,19 +51,16 @@ def _varying_where_reduced(array: jax.Array) -> jax.Array:
     return jax.lax.pcast(array, tuple(sorted(reduced)), to="varying") if reduced else array
 
 
-def mixing_freely(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Inside `shard_map`, lets `function` mix varying arrays with others, such as its constants.
+@contextlib.contextmanager
+def _auto_pcast() -> Iterator[None]:
+    with jax.auto_pcast(True):
+        yield
 
-    `jax_auto_pcast=False` asks for every such cast to be written out. That is a check of the
-    user's own code, and our results have the same types either way.
-    """
 
-    @functools.wraps(function)
-    def run(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
-        with jax.auto_pcast(True):
-            return function(*arguments, **options)
-
-    return run
+# A decorator. Inside `shard_map`, it lets a function mix varying arrays with others, such as its
+# constants. `jax_auto_pcast=False` asks for every such cast to be written out. That is a check of
+# the user's own code, and our results have the same types either way.
+mixing_freely = _auto_pcast()
 
 
 def mesh_of(shardings: Sequence[NamedSharding]) -> Mesh | AbstractMesh:
@@ -110,7 +105,7 @@ def align(arrays: Sequence[jax.Array], axes: Sequence[Axes]) -> list[jax.Array]:
     ]
 
 
-def _by_types(wrap: Callable[..., Function], function: Function, *axes: Sequence[Axes]) -> Function:
+def _by_types(wrap: Callable[..., Function], function: Function, axes: Sides) -> Function:
     """`wrap(function, mesh, operand specs, result specs)`, if the operands' types are sharded."""
 
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
@@ -124,9 +119,7 @@ def _by_types(wrap: Callable[..., Function], function: Function, *axes: Sequence
     return run
 
 
-def split_explicitly(
-    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes]
-) -> Function:
+def split_explicitly(function: Function, axes: Sides) -> Function:
     """`function` on each shard of aligned operands in an Explicit mesh."""
 
     def wrap(f: Function, mesh: Mesh, operands: Specs, results: Specs) -> Function:
@@ -135,19 +128,17 @@ def split_explicitly(
             f, mesh=mesh, axis_names=names, in_specs=operands, out_specs=results, check_vma=False
         )
 
-    return _by_types(wrap, function, operand_axes, result_axes)
+    return _by_types(wrap, function, axes)
 
 
-def leave_to_xla(
-    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes]
-) -> Function:
+def leave_to_xla(function: Function, axes: Sides) -> Function:
     """For plain operations in an Explicit mesh: `function` sees no shardings; XLA infers them."""
 
     def wrap(f: Function, mesh: Mesh, _: Specs, results: Specs) -> Function:
         placed = tuple(NamedSharding(mesh, spec) for spec in results)
         return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=placed)
 
-    return _by_types(wrap, function, operand_axes, result_axes)
+    return _by_types(wrap, function, axes)
 
 
 class UntilCompiled:
@@ -165,9 +156,7 @@ class UntilCompiled:
         return tuple, ()
 
 
-def split_automatically(
-    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes]
-) -> Function:
+def split_automatically(function: Function, axes: Sides) -> Function:
     """`function` on each shard, however the compiler comes to shard the labelled axes."""
 
     def local(*arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -178,17 +167,18 @@ def split_automatically(
     ) -> tuple[object, ...]:
         # An exception here aborts the process. The older partitioner may give no sharding.
         shardings = [o.sharding or NamedSharding(mesh, PartitionSpec()) for o in operands]
-        split = split_of(shardings, operand_axes)
+        split = split_of(shardings, axes[0])
 
-        def place(axes: Sequence[Axes]) -> tuple[NamedSharding, ...]:
-            return tuple(NamedSharding(mesh, spec_of(split, a)) for a in axes)
+        operands_at, results_at = (
+            tuple(NamedSharding(mesh, spec_of(split, labels)) for labels in side) for side in axes
+        )
 
         def on_shard(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             # The compiler calls this, perhaps within `jax.set_mesh`; a shard has no sharding.
             with jax.sharding.use_abstract_mesh(_NO_MESH):
                 return local(*arrays)
 
-        return mesh, on_shard, place(result_axes), place(operand_axes)
+        return mesh, on_shard, results_at, operands_at
 
     whole: list[str] = []
 
@@ -197,10 +187,8 @@ def split_automatically(
             whole.append(f"whole{len(whole)}")
         return label or whole[-1]
 
-    rule = " -> ".join(
-        ", ".join(" ".join(map(factor, labels)) for labels in axes)
-        for axes in (operand_axes, result_axes)
-    )
+    sides = (", ".join(" ".join(map(factor, labels)) for labels in side) for side in axes)
+    rule = " -> ".join(sides)
     partitioned = custom_partitioning(local)
     partitioned.def_partition(
         partition,

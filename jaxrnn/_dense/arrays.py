@@ -114,6 +114,10 @@ class Results(NamedTuple, Generic[T]):
     states: Sequence[T]
     residuals: Residuals[T]
 
+    def written_by_step(self) -> tuple[Residuals[T], Sequence[T | None]]:
+        """The sequences among them, in the order of a program's."""
+        return self.residuals, self.outputs
+
 
 class Cotangents(NamedTuple, Generic[T]):
     """What the backward pass takes. `outputs` and `states` are the cotangents of those."""

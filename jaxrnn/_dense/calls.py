@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrnn._core.primitive import call_kernel
+from jaxrnn._core.primitive import Arrays, call_kernel
+from jaxrnn._core.types import PyTree
 from jaxrnn._dense import half_matmul, program
 from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, Size
 from jaxrnn._dense.cell import Kind, TypedCell
@@ -72,17 +73,15 @@ def written_in_place(loop: Recurrence, problem: Problem, backward: bool) -> int:
 
 
 def _call(
-    loop: Recurrence,
-    problem: Problem,
-    workspace: Size,
-    operands: Sequence[Array | None],
-    *,
-    written: Any,
-    states: Sequence[jax.ShapeDtypeStruct],
-    totals: jax.ShapeDtypeStruct | None = None,
-    backward: bool = False,
-) -> tuple[Any, list[Array], Array]:
-    """Gives arrays for the shapes of the `written` sequences, the final states and the totals."""
+    loop: Recurrence, problem: Problem, workspace: Size, operands: Arrays, shapes: PyTree
+) -> tuple[PyTree, list[Array], Array]:
+    """Calls the pass whose `Results` or `Gradients` have these shapes.
+
+    Returns the sequences that it writes step by step, the final states and any totals.
+    """
+    backward = isinstance(shapes, Gradients)
+    written, states = shapes.written_by_step(), shapes.states
+    totals = shapes.totals if backward else None
     held = sum(i.kind is Kind.HELD for i in loop.cell.inputs)
     scratch = jax.ShapeDtypeStruct((workspace,), jnp.uint8)
     fields = (_DTYPES.index(problem.dtype), problem.exact, *problem.sizes)
@@ -110,8 +109,7 @@ def forward(
     if problem.features:
         x, w = (_padded(factor, axis, problem.features) for factor, axis in ((a.x, 3), (a.w, 1)))
         operands = [x, *operands[1:], w]
-    results: Any = {"written": (shapes.residuals, shapes.outputs), "states": shapes.states}
-    (residuals, outputs), states, _ = _call(loop, problem, workspace, operands, **results)
+    (residuals, outputs), states, _ = _call(loop, problem, workspace, operands, shapes)
     return Results(outputs, states, residuals)
 
 
@@ -121,11 +119,5 @@ def backward(
     sequences, held = _split_inputs(loop.cell, a.inputs)
     read = jax.tree.leaves([a.residuals.read_by_loop(), sequences, a.outputs])
     operands = [*read, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
-    results: Any = {
-        "written": shapes.written_by_step(),
-        "states": shapes.states,
-        "totals": shapes.totals,
-    }
-    written, states, totals = _call(loop, problem, workspace, operands, **results, backward=True)
-    gates, products, inputs = written
+    (gates, products, inputs), states, totals = _call(loop, problem, workspace, operands, shapes)
     return Gradients(gates, products, totals, inputs, states)

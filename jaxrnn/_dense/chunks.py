@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
 from jaxrnn._core import hijax, tuning
@@ -27,6 +28,8 @@ Start = Any  # the position of a chunk's first step: an int or an array
 # (shared arrays, carry, sequences, their start, their steps) -> (carry, outputs). Sequences and
 # outputs have a time axis. In the first carry, None stands for zeros.
 Run = Callable[[PyTree, PyTree, PyTree, Start, Size], tuple[PyTree, PyTree]]
+
+Arguments = tuple[PyTree, PyTree, PyTree]  # the first three of a `Run`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,13 +64,13 @@ class Chunks:
             if automatic and copies:
                 growth = tuning.OVERLAP_MEMORY if front else 1
                 size = min(size, self._fitting(steps, copies * growth))
-            own: Run = functools.partial(self._overlapped, run, front, copies) if front else run
+            own = self._overlapped(run, front, copies) if front else run
             if size >= steps:
                 return own(shared, carry, sequences, 0, steps)
             divided = self._stacked if copies is None else self._in_place
-            return divided(own, size, shared, carry, sequences)
+            return divided(own, size, (shared, carry, sequences))
 
-        return two_ways(ways, shared, carry, sequences)  # type: ignore[no-any-return]
+        return two_ways(ways, shared, carry, sequences)
 
     def _wavefront(self, run: Run, *arguments: PyTree) -> wavefront.Wavefront | None:
         """The time loops within `run`, if they may gain from running side by side."""
@@ -77,38 +80,31 @@ class Chunks:
         front = wavefront.Wavefront(jax.make_jaxpr(run, (3, 4))(*arguments, 0, steps), steps)
         return front if front.pieces(steps, 1) > 1 else None
 
-    def _overlapped(
-        self,
-        run: Run,
-        front: wavefront.Wavefront,
-        copies: int | None,
-        shared: PyTree,
-        carry: PyTree,
-        sequences: PyTree,
-        start: Start,
-        steps: int,
-    ) -> PyTree:
-        """With `run`, `front` and `copies` bound, this is a `Run` whose loops overlap."""
-        count = front.pieces(steps, copies)
-        if count == 1:
-            return run(shared, carry, sequences, start, steps)
-        size, rest = divmod(steps, count)
+    def _overlapped(self, run: Run, front: wavefront.Wavefront, copies: int | None) -> Run:
+        """`run`, but in as many pieces of time as are fastest, with its loops side by side."""
+
+        def whole(shared: PyTree, carry: PyTree, xs: PyTree, start: Start, steps: int) -> PyTree:
+            if (count := front.pieces(steps, copies)) == 1:
+                return run(shared, carry, xs, start, steps)
+            in_turn = functools.partial(self._in_pieces, run, steps, count)
+            return wavefront.side_by_side(in_turn, (shared, carry, xs), jnp.int32(start))
+
+        return whole
+
+    def _in_pieces(self, run: Run, steps: int, count: int, given: Arguments, start: Start) -> Any:
+        """Calls `run` for `count` equal pieces of `steps` in turn, and then for any rest."""
+        (shared, _, sequences), (size, rest) = given, divmod(steps, count)
         # The shorter piece, which can join no other, comes last.
         spans = [(k * size, size) for k in range(count)] + [(count * size, rest)] * bool(rest)
-        order = -1 if self.reverse else 1
-
-        def in_turn(shared: PyTree, carry: PyTree, sequences: PyTree, start: Start) -> PyTree:
-            carry, _ = self._typed(run, size, shared, carry, sequences)
-            outputs = []
-            for done, own in spans:
-                first = steps - done - own if self.reverse else done
-                part = self._part(sequences, first, own)
-                piece = jax.named_scope(REPEAT)(run) if done else run
-                carry, output = piece(shared, carry, part, start + first, own)
-                outputs.append(output)
-            return carry, jax.tree.map(lambda *a: jnp.concatenate(a, self.axis), *outputs[::order])
-
-        return wavefront.side_by_side(in_turn, shared, carry, sequences, jnp.int32(start))
+        carry, _ = self._typed(run, size, given)
+        outputs, order = [], -1 if self.reverse else 1
+        for done, own in spans:
+            first = steps - done - own if self.reverse else done
+            piece = jax.named_scope(REPEAT)(run) if done else run
+            part = self._part(sequences, first, own)
+            carry, output = piece(shared, carry, part, start + first, own)
+            outputs.append(output)
+        return carry, jax.tree.map(lambda *a: jnp.concatenate(a, self.axis), *outputs[::order])
 
     def _fitting(self, steps: int, copies: float) -> int:
         """The steps of a chunk that fits `CHUNK_BYTES`, when `vmap` makes `copies` of the loop.
@@ -133,35 +129,31 @@ class Chunks:
             lambda a: lax.slice_in_dim(a, start, start + size, 1, self.axis), sequences
         )
 
-    def _typed(
-        self, run: Run, size: int, shared: PyTree, carry: PyTree, sequences: PyTree
-    ) -> PyTree:
+    def _typed(self, run: Run, size: int, given: Arguments) -> PyTree:
         """The carry in the types that a chunk returns, and zeros for all steps' outputs."""
 
         def first(shared: PyTree, carry: PyTree, sequences: PyTree) -> PyTree:
             return run(shared, carry, self._slice(sequences, 0, size), 0, size)
 
         trace: Any = jax.make_jaxpr
-        jaxpr, shapes = trace(first, return_shape=True)(shared, carry, sequences)
+        jaxpr, shapes = trace(first, return_shape=True)(*given)
         states, outputs = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
 
-        def start(aval: Any, given: Array | None) -> PyTree:
-            if given is not None and jax.typeof(given) == aval:
-                return given
-            return zeros(aval) if given is None else zeros(aval) + given
+        def start(aval: ShapedArray, part: Array | None) -> Array:
+            if part is not None and jax.typeof(part) == aval:
+                return part
+            return zeros(aval) if part is None else zeros(aval) + part
 
-        def whole(aval: Any) -> PyTree:
+        def whole(aval: ShapedArray) -> Array:
             shape = list(aval.shape)
             shape[self.axis] = self.steps
             return zeros(aval.update(shape=tuple(shape)))
 
-        return jax.tree.map(start, states, carry), jax.tree.map(whole, outputs)
+        return jax.tree.map(start, states, given[1]), jax.tree.map(whole, outputs)
 
-    def _in_place(
-        self, run: Run, size: int, shared: PyTree, carry: PyTree, sequences: PyTree
-    ) -> PyTree:
+    def _in_place(self, run: Run, size: int, given: Arguments) -> PyTree:
         """Reads and writes each chunk where it lies. This form's derivative is quadratic in T."""
-        count, rest = divmod(self.steps, size)
+        (shared, _, sequences), (count, rest) = given, divmod(self.steps, size)
 
         def chunk(size: int, loop: PyTree, start: Array) -> PyTree:
             def write(whole: Array, part: Array) -> Array:
@@ -178,16 +170,15 @@ class Chunks:
             # Given its start as a constant, XLA would form its x·W early, beside the others'.
             return chunk(rest, loop, loop[2])
 
-        loop = *self._typed(run, size, shared, carry, sequences), jnp.int32(count * size)
+        loop = *self._typed(run, size, given), jnp.int32(count * size)
         return self._in_order(loop, most, rest and last)[0][:2]
 
-    def _stacked(
-        self, run: Run, size: int, shared: PyTree, carry: PyTree, sequences: PyTree
-    ) -> PyTree:
+    def _stacked(self, run: Run, size: int, given: Arguments) -> PyTree:
         """Scans over the chunks as a new axis, which is the form to differentiate.
 
         With `chunk_size`, the derivative keeps only each chunk's first carry, and runs it again.
         """
+        shared, _, sequences = given
         (count, rest), axis = divmod(self.steps, size), self.axis
         wide = jax.tree.map(_widened, shared)  # their gradients are sums over the chunks
 
@@ -221,7 +212,7 @@ class Chunks:
             tail = self._part(sequences, start, rest)
             return recomputed(rest)(wide, carry, tail, jnp.int32(start))
 
-        carry, _ = self._typed(run, size, shared, carry, sequences)
+        carry, _ = self._typed(run, size, given)
         carry, *outputs = self._in_order(carry, most, rest and last)
         return carry, jax.tree.map(joined, *outputs)
 

@@ -20,7 +20,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxrnn._core import tuning
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
-from jaxrnn._core.sharding import Axes
+from jaxrnn._core.sharding import Sides
 from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference
 from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, Size
 from jaxrnn._dense.calls import Problem
@@ -125,7 +125,7 @@ class _Pass(Operation[Recurrence]):
     def source(self, settings: Recurrence) -> str | None:
         return settings.source
 
-    def axes(self, settings: Recurrence) -> tuple[Sequence[Axes], Sequence[Axes]]:
+    def axes(self, settings: Recurrence) -> Sides:
         operands, results = map(arrays.flat, self.layouts(settings.cell))
         return list(map(settings.labels, operands)), list(map(settings.labels, results))
 
@@ -274,7 +274,7 @@ class _Backward(_Pass):
 
     def dtypes(self, settings: Recurrence) -> Gradients:
         gradients = derive(settings.cell, settings.needs_gradient).gradients
-        return jax.tree.map(lambda stream: stream.dtype, gradients)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda stream: stream.dtype, gradients)
 
     def program(self, settings: Recurrence, a: Cotangents) -> program.Words:
         return program.backward(settings.cell, settings.needs_gradient, a.absent())

@@ -113,7 +113,7 @@ def _products(
     return list(map(product, loop.cell.products, recurrent))
 
 
-class _Inputs:
+class _CellInputs:
     """A cell's inputs: those that the loop scans over, and those that it closes over."""
 
     def __init__(self, loop: Recurrence, gates: PyTree, a: _Arguments, state: Any) -> None:
@@ -161,7 +161,7 @@ def _side_by_side(loop: Recurrence, blocks: Sequence[Array]) -> list[Array]:
 
 def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
     """With several products, the step runs once for each operand. XLA drops what is not used."""
-    cell, given = loop.cell, _Inputs(loop, a.gates, a, shapes.states[0])
+    cell, given = loop.cell, _CellInputs(loop, a.gates, a, shapes.states[0])
     multiply = _products(loop, a.recurrent, given.zeros.shape[-1])
 
     def residuals(old: PortArrays, new: PortArrays) -> Residuals:
@@ -200,7 +200,7 @@ def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
 
 def backward(loop: Recurrence, a: Cotangents, shapes: Gradients) -> Gradients:
     """Unlike a kernel, it forms the sums over units again, and does not read the saved ones."""
-    cell, given = loop.cell, _Inputs(loop, a.residuals.gates, a, shapes.states[0])
+    cell, given = loop.cell, _CellInputs(loop, a.residuals.gates, a, shapes.states[0])
     multiply = _products(loop, a.recurrent, given.zeros.shape[-1], transposed=True)
     needs_gradient = loop.needs_gradient or ()
     silent = silent_results(cell, needs_gradient, a.absent())

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import ArrayInput
 
 
@@ -87,7 +87,7 @@ def checked_batch(
     time_major: bool,
 ) -> Batch:
     """The arguments of `RNN.__call__`, checked against one another."""
-    x = jnp.asarray(_checks.array("RNN", "inputs", inputs))
+    x = jnp.asarray(checks.array("RNN", "inputs", inputs))
     if x.ndim <= feature_axes:
         raise ValueError(
             f"RNN: inputs has shape {x.shape}, but needs a time axis before the cell's "
@@ -99,10 +99,10 @@ def checked_batch(
     if seq_lengths is not None:
         batch = batch._replace(lengths=_checked_lengths(seq_lengths, batch))
     if resets is not None:
-        resets = jnp.asarray(_checks.array("RNN", "resets", resets))
+        resets = jnp.asarray(checks.array("RNN", "resets", resets))
         if resets.dtype != bool or resets.shape != positions:
             raise ValueError(
-                f"RNN: resets is {_checks.describe(resets)}, but must be booleans of shape "
+                f"RNN: resets is {checks.describe(resets)}, but must be booleans of shape "
                 f"{positions}: inputs without its feature axes."
             )
     return batch._replace(resets=resets)
@@ -110,7 +110,7 @@ def checked_batch(
 
 def _checked_lengths(given: ArrayInput, batch: Batch) -> jax.Array | None:
     """One length for each row, or None if there is no step to choose."""
-    lengths = jnp.asarray(_checks.array("RNN", "seq_lengths", given))
+    lengths = jnp.asarray(checks.array("RNN", "seq_lengths", given))
     if lengths.dtype == bool:
         lengths = lengths.astype(int)
     if lengths.size == 1:
@@ -119,7 +119,7 @@ def _checked_lengths(given: ArrayInput, batch: Batch) -> jax.Array | None:
     fits = lengths.ndim == len(batch.shape) and all(size in (1, rows) for size, rows in sizes)
     if not jnp.issubdtype(lengths.dtype, jnp.integer) or not fits:
         raise ValueError(
-            f"RNN: seq_lengths is {_checks.describe(lengths)}, but must be integers of shape "
+            f"RNN: seq_lengths is {checks.describe(lengths)}, but must be integers of shape "
             f"{batch.shape}, the batch axes of inputs {batch.x.shape} with "
             f"time_major={batch.time_major}."
         )

@@ -14,16 +14,9 @@ from jax.nn import initializers
 from jax.typing import DTypeLike
 
 import jaxrnn
-from jaxrnn._core.types import (
-    ActivationFn,
-    ArrayInput,
-    Implementation,
-    LayerFunction,
-    Merge,
-    PyTree,
-)
+from jaxrnn._core.types import ActivationFn, Implementation, LayerFunction, Merge, PyTree
 from jaxrnn._layers.holders import DIRECTIONS, from_tree
-from jaxrnn._layers.params import Params
+from jaxrnn._layers.params import Params, Weights
 
 T = TypeVar("T")
 Tree = dict[str, dict[str, dict[str, T]]]
@@ -31,7 +24,7 @@ Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]  # (key, sh
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class Options:
+class StackOptions:
     """The options of every stack. A pickle that lacks a newer one finds its default here."""
 
     bidirectional: bool = False
@@ -53,7 +46,7 @@ class Options:
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class LSTMOptions(Options):
+class LSTMOptions(StackOptions):
     proj_size: int | None = None
     peephole: bool = False
     cell_clip: float | None = None
@@ -64,7 +57,7 @@ class LSTMOptions(Options):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class GRUOptions(Options):
+class GRUOptions(StackOptions):
     reset_after: bool = True
     activation: ActivationFn | None = None
     gate_activation: ActivationFn | None = None
@@ -73,7 +66,7 @@ class GRUOptions(Options):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class RNNOptions(Options):
+class SimpleRNNOptions(StackOptions):
     activation: Literal["tanh", "relu"] | ActivationFn = "tanh"
 
     _functions = jaxrnn.init_rnn, jaxrnn.rnn
@@ -96,30 +89,21 @@ lecun_normal = initializers.lecun_normal()
 zeros = initializers.zeros
 
 
-def slots(
-    module: Options,
-    sizes: tuple[int, int, int],
-    kernel_init: Initializer,
-    recurrent_kernel_init: Initializer,
-    bias_init: Initializer,
-) -> Tree[Slot]:
-    """The stored tree, `layer_{l}/{forward,backward}/{field}`, for the sizes of `init_lstm`."""
+def shapes(module: StackOptions, sizes: tuple[int, int, int]) -> Params:
+    """The shapes of the module's parameters, for the sizes of `init_lstm`."""
     make = module._functions[0]
     options = _options_for(make, module, but="dtype")
-    shapes = jax.eval_shape(lambda: make(jax.random.key(0), *sizes, **options))
-    init = {
-        "input": kernel_init,
-        "recurrent": recurrent_kernel_init,
-        "bias": bias_init,
-        "recurrent_bias": bias_init,
-        "peephole": zeros,
-        "projection": kernel_init,
-    }
-    return as_tree(shapes, lambda field, array: Slot(init[field], array.shape))
+    return jax.eval_shape(lambda: make(jax.random.key(0), *sizes, **options))
+
+
+def slots(shapes: Params, kernel: Initializer, recurrent: Initializer, bias: Initializer) -> Tree:
+    """The stored tree, with a `Slot` for each parameter."""
+    inits = dict(zip(Weights._fields, (kernel, recurrent, bias, bias, zeros, kernel), strict=True))
+    return as_tree(shapes, lambda field, array: Slot(inits[field], array.shape))
 
 
 def as_tree(params: Params, leaf: Callable[[str, jax.Array], T]) -> Tree[T]:
-    """The stored tree, with `leaf(field, array)` for each array of `params`."""
+    """The stored tree, `layer_{l}/{forward,backward}/{field}`, of `leaf(field, array)`."""
     return {
         f"layer_{index}": {
             direction: {f: leaf(f, a) for f, a in weights._asdict().items() if a is not None}
@@ -130,25 +114,22 @@ def as_tree(params: Params, leaf: Callable[[str, jax.Array], T]) -> Tree[T]:
 
 
 def apply(
-    module: Options,
-    stored: Mapping[str, PyTree],
-    x: ArrayInput,
-    state: ArrayInput | None,
-    key: jax.Array | None,
-    **arrays: ArrayInput | None,
+    module: StackOptions, stored: Mapping[str, PyTree], key: jax.Array | None, **arrays: PyTree
 ) -> tuple[jax.Array, PyTree]:
-    """Runs the stack on the `stored` tree. No `key` means no dropout."""
+    """Runs the stack on the `stored` tree and the call's `arrays`. No `key` means no dropout."""
     dropout = {} if key is None else {"dropout": module.dropout, "key": key}
     params = from_tree(type(module).__name__, stored)
-    return module._functions[1](params, x, state, **arrays, **call_options(module), **dropout)
+    return module._functions[1](params, **arrays, **call_options(module), **dropout)
 
 
-def call_options(module: Options) -> dict[str, object]:
+def call_options(module: StackOptions) -> dict[str, object]:
     """Without `dropout`, which depends on `deterministic`."""
     return _options_for(module._functions[1], module, but="dropout")
 
 
-def _options_for(function: Callable[..., object], module: Options, but: str) -> dict[str, object]:
+def _options_for(
+    function: Callable[..., object], module: StackOptions, but: str
+) -> dict[str, object]:
     ours = next(c for c in type(module).__mro__ if c.__module__ == __name__)  # not a user's fields
     names = [field.name for field in dataclasses.fields(ours) if field.name != but]
     taken = function.__kwdefaults__ or {}

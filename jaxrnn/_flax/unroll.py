@@ -1,51 +1,50 @@
 """What the stand-ins `RNN` and `Bidirectional` do, for NNX and Linen alike."""
 
-from __future__ import annotations
-
+import abc
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 import jaxrnn
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import ArrayInput, Implementation, PyTree
 from jaxrnn._flax.batch import Batch, checked_batch
-from jaxrnn._flax.cells import FusedCell, NotFusableError
+from jaxrnn._flax.cells import FusedCell, NotFusableError, named_options
 
 Carry: TypeAlias = PyTree
 Module: TypeAlias = Any  # of NNX or Linen, which share no base
 Random: TypeAlias = Any  # what seeds a default carry: NNX's stream, or Linen's key
-Step = Callable[[Module, Carry, PyTree], tuple[Carry, PyTree]]
+ScanBody = Callable[[Module, Carry, PyTree], tuple[Carry, PyTree]]
 MergeFunction = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-class Runner(NamedTuple):
-    """The parts of an `RNN` module that differ between the two APIs."""
+class Runner(abc.ABC):
+    """An `RNN` module during one call. NNX and Linen each have a subclass."""
 
-    feature_axes: int
-    implementation: Implementation
-    # The shape of one step's input -> the default carry.
-    initial_carry: Callable[[tuple[int, ...]], Carry]
-    # Raises `NotFusableError` for a cell that we do not know in full.
-    fused_cell: Callable[[], FusedCell]
-    # (step, carry, inputs) -> (carry, outputs), time major, by Flax's own scan under `fuse`.
-    scan: Callable[[Step, Carry, PyTree], tuple[Carry, PyTree]]
+    rnn_types: ClassVar[tuple[type, ...]]  # Flax's `RNN` and ours
+    random_argument: ClassVar[str]  # the keyword by which those take `random`
+    concatenate: ClassVar[MergeFunction]  # the default `merge_fn` of `Bidirectional`
 
+    def __init__(self, rnn: Module, random: Random) -> None:
+        self.rnn, self.random = rnn, random
+        self.implementation: Implementation = getattr(rnn, "implementation", None)
 
-class Api(NamedTuple):
-    """What `Bidirectional` needs to know of NNX or Linen."""
+    @abc.abstractmethod
+    def initial_carry(self, shape: tuple[int, ...]) -> Carry:
+        """The default carry, for one step's input of this shape."""
 
-    rnn_types: tuple[type, ...]
-    # (RNN, its random argument) -> Runner
-    runner: Callable[[Module, Random], Runner]
-    random_argument: str
-    # The default `merge_fn`.
-    concatenate: MergeFunction
+    @abc.abstractmethod
+    def read_cell(self) -> FusedCell:
+        """The cell, but for its activations. Raises `NotFusableError` if it is not all known."""
+
+    @abc.abstractmethod
+    def scan(self, step: ScanBody, carry: Carry, inputs: PyTree) -> tuple[Carry, PyTree]:
+        """Flax's own scan under `fuse`. The inputs and the outputs are time major."""
 
 
 class Call(NamedTuple):
@@ -64,22 +63,21 @@ def setting(module: Module, name: str, override: bool | None) -> bool:
     return getattr(module, name) if override is None else override
 
 
-def run(
-    module: Module, runner: Runner, call: Call, reverse: bool | None, keep_order: bool | None
-) -> PyTree:
+def run(runner: Runner, call: Call, reverse: bool | None, keep_order: bool | None) -> PyTree:
     """`RNN.__call__`."""
+    module, feature_axes = runner.rnn, runner.rnn.cell.num_feature_axes
     time_major = setting(module, "time_major", call.time_major)
     reverse = setting(module, "reverse", reverse)
     keep_order = setting(module, "keep_order", keep_order)
     return_carry = setting(module, "return_carry", call.return_carry)
     lengths = call.seq_lengths if reverse or return_carry else None  # Flax reads them only then.
-    batch = checked_batch(call.inputs, lengths, call.resets, runner.feature_axes, time_major)
+    batch = checked_batch(call.inputs, lengths, call.resets, feature_axes, time_major)
     direction = _prepare(runner, batch, call.initial_carry, return_carry)
     carry, outputs = _run_direction(direction, batch, reverse, keep_order)
     return (carry, outputs) if return_carry else outputs
 
 
-def run_both_ways(module: Module, api: Api, call: Call, randoms: Sequence[Random]) -> PyTree:
+def run_both_ways(module: Module, api: type[Runner], call: Call, randoms: list[Random]) -> PyTree:
     """`Bidirectional.__call__`; `randoms` seeds each direction's default carry."""
     inputs, initial_carry, seq_lengths, resets, return_carry, time_major = call
     time_major = setting(module, "time_major", time_major)
@@ -92,14 +90,12 @@ def run_both_ways(module: Module, api: Api, call: Call, randoms: Sequence[Random
         )
     rnns = (module.forward_rnn, module.backward_rnn)
     if all(type(rnn) in api.rnn_types for rnn in rnns):
-        runners = list(map(api.runner, rnns, randoms))
-        feature_axes = runners[0].feature_axes
+        runners = list(map(api, rnns, randoms))
+        feature_axes = rnns[0].cell.num_feature_axes
         batch = checked_batch(inputs, seq_lengths, resets, feature_axes, time_major)
-        forward, backward = (
-            _prepare(runner, batch, carry, return_carry)
-            for runner, carry in zip(runners, carries, strict=True)
-        )
-        carries, outputs = _run_pair(forward, backward, batch, module.merge_fn, api)
+        forward = _prepare(runners[0], batch, carries[0], return_carry)
+        backward = _prepare(runners[1], batch, carries[1], return_carry)
+        carries, outputs = _run_pair(forward, backward, batch, module.merge_fn)
     else:
         # Other modules follow only the protocol of Flax's RNN, which has no resets.
         shared: dict[str, object] = {} if resets is None else {"resets": resets}
@@ -115,7 +111,9 @@ def run_both_ways(module: Module, api: Api, call: Call, randoms: Sequence[Random
     return (carries, outputs) if return_carry else outputs
 
 
-class _Direction(NamedTuple):
+class _Prepared(NamedTuple):
+    """One direction of a call, ready to run."""
+
     runner: Runner
     carry: Carry
     cell: FusedCell | None  # None: no named layer computes it
@@ -123,32 +121,31 @@ class _Direction(NamedTuple):
     picks_carry: bool
 
 
-def _prepare(runner: Runner, batch: Batch, carry: Carry, return_carry: bool) -> _Direction:
-    _checks.implementation("RNN", runner.implementation)
+def _prepare(runner: Runner, batch: Batch, carry: Carry, return_carry: bool) -> _Prepared:
+    checks.implementation("RNN", runner.implementation)
     if carry is None:
         carry = runner.initial_carry(batch.step_shape)
     carry = jax.tree.map(_read_carry, carry)
-    scanned = _Direction(runner, carry, None, return_carry and batch.lengths is not None)
+    scanned = _Prepared(runner, carry, None, return_carry and batch.lengths is not None)
     try:
-        cell = runner.fused_cell()
-        h = _states(cell, carry, batch)[0]
-        dtype = cell.options["dtype"]
-        if dtype is None:
-            dtype = jnp.result_type(batch.x, h, *jax.tree.leaves(cell.weights))
-        if not {jnp.dtype(dtype), h.dtype} <= set(_checks.FLOAT_TYPES):
-            return scanned
+        cell = runner.read_cell()
     except NotFusableError:
         return scanned
-    options = cell.options | {
-        "dtype": jax.dtypes.canonicalize_dtype(dtype),
-        "implementation": runner.implementation,
-    }
-    return scanned._replace(cell=cell._replace(options=options))
+    if (options := named_options(cell.function, runner.rnn.cell)) is None:
+        return scanned
+    h, dtype = _states(cell, carry, batch)[0], cell.options["dtype"]
+    if dtype is None:
+        dtype = jnp.result_type(batch.x, h, *jax.tree.leaves(cell.weights))
+    if not {jnp.dtype(dtype), h.dtype} <= set(checks.FLOAT_TYPES):
+        return scanned
+    options["dtype"] = jax.dtypes.canonicalize_dtype(dtype)
+    options["implementation"] = runner.implementation
+    return scanned._replace(cell=cell._replace(options=cell.options | options))
 
 
 def _read_carry(leaf: ArrayInput) -> ArrayInput:
     # A Python number keeps its weak type.
-    return _checks.array("RNN", "initial_carry", leaf) if hasattr(leaf, "shape") else leaf
+    return checks.array("RNN", "initial_carry", leaf) if hasattr(leaf, "shape") else leaf
 
 
 def _states(cell: FusedCell, carry: Carry, batch: Batch) -> list[jax.Array]:
@@ -167,7 +164,7 @@ def _states(cell: FusedCell, carry: Carry, batch: Batch) -> list[jax.Array]:
     return states
 
 
-def _signature(direction: _Direction) -> object:
+def _signature(direction: _Prepared) -> object:
     """Equal for two directions that one call of a layer can run."""
     if direction.cell is None:
         return None
@@ -177,7 +174,7 @@ def _signature(direction: _Direction) -> object:
 
 
 def _run_pair(
-    forward: _Direction, backward: _Direction, batch: Batch, merge_fn: MergeFunction, api: Api
+    forward: _Prepared, backward: _Prepared, batch: Batch, merge_fn: MergeFunction
 ) -> tuple[tuple[Carry, ...], PyTree]:
     carries: tuple[Carry, ...]
     halves: Sequence[PyTree]
@@ -191,14 +188,14 @@ def _run_pair(
         carries, halves = _run_side_by_side(forward, backward, batch)
     else:
         carries, outputs = _run_fused((forward, backward), batch, reverse=False)
-        if merge_fn is api.concatenate:
+        if merge_fn is type(forward.runner).concatenate:
             return carries, outputs
         halves = jnp.split(outputs, 2, axis=-1)
     return carries, jax.tree.map(merge_fn, *halves)
 
 
 def _run_side_by_side(
-    forward: _Direction, backward: _Direction, batch: Batch
+    forward: _Prepared, backward: _Prepared, batch: Batch
 ) -> tuple[tuple[Carry, ...], tuple[jax.Array, ...]]:
     """Both directions in one launch, where each row has its own order of steps going backwards.
 
@@ -228,7 +225,7 @@ def _run_side_by_side(
 
 
 def _run_direction(
-    direction: _Direction, batch: Batch, reverse: bool, keep_order: bool
+    direction: _Prepared, batch: Batch, reverse: bool, keep_order: bool
 ) -> tuple[Carry, PyTree]:
     """The carry and the outputs of one `RNN`."""
     # A named layer can run backwards in place, if all rows take the same order. Otherwise we flip
@@ -245,7 +242,7 @@ def _run_direction(
 
 
 def _run_fused(
-    directions: Sequence[_Direction], batch: Batch, reverse: bool
+    directions: Sequence[_Prepared], batch: Batch, reverse: bool
 ) -> tuple[tuple[Carry, ...], jax.Array]:
     """One call of a named layer over all steps: each direction's carry, and the joined outputs."""
     cells = [direction.cell for direction in directions if direction.cell]
@@ -290,7 +287,7 @@ def _run_fused(
     return carries, y.reshape(*batch.x.shape[:-1], y.shape[-1])
 
 
-def _scan(direction: _Direction, batch: Batch) -> tuple[Carry, PyTree]:
+def _scan(direction: _Prepared, batch: Batch) -> tuple[Carry, PyTree]:
     def per_row(leaf: jax.Array) -> bool:
         return jnp.shape(leaf)[: len(batch.shape)] == batch.shape
 

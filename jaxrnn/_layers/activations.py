@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,15 +39,33 @@ class Activation:
         whole = Elementwise(self.function)
         if self.refusal:
             return call("activation", whole, [x], [(x.dtype, ())])[0]
-        return traced(whole, [x], None)[0]  # type: ignore[no-any-return]
+        return traced(whole, [x], None)[0]
 
 
 TANH, SIGMOID, RELU = Activation(lax.tanh), Activation(lax.logistic), Activation(jax.nn.relu)
-_KNOWN = (
-    *((spelling, TANH) for spelling in (jnp.tanh, lax.tanh)),
-    *((spelling, SIGMOID) for spelling in (jax.nn.sigmoid, lax.logistic)),
-    (jax.nn.relu, RELU),
-)
+NAMED = {"tanh": TANH, "sigmoid": SIGMOID, "relu": RELU}
+_SPELLINGS = {
+    "tanh": (jax.nn.tanh, jnp.tanh, lax.tanh),
+    "sigmoid": (jax.nn.sigmoid, lax.logistic),
+    "relu": (jax.nn.relu,),
+}
+
+
+def name_of(function: object) -> str | None:
+    """The key of `NAMED` for which this is one of JAX's own spellings, if there is one."""
+    plain = _unwrapped(function)
+    names = (name for name, same in _SPELLINGS.items() for f in same if _unwrapped(f) is plain)
+    return next(names, None)
+
+
+def _unwrapped(function: object) -> object:
+    """The plain function within JAX's wrappers, which `copy.deepcopy` of a model replaces."""
+    if type(function) is jax.custom_jvp:
+        return function.jvp or function
+    if type(function) is type(jnp.tanh):
+        state: Any = function.__getstate__()
+        return state.get("fun", function)
+    return function
 
 
 def read(name: str, argument: str, function: object) -> Activation:
@@ -65,9 +84,8 @@ def read(name: str, argument: str, function: object) -> Activation:
             f"{name}: {argument} is {describe(function)}, which is not hashable, but must be "
             "static. Call it from a plain function."
         ) from None
-    known = (activation for spelling, activation in _KNOWN if function is spelling)
-    if activation := next(known, None):
-        return activation
+    if known := name_of(function):
+        return NAMED[known]
     subject = f"{name}: {argument}"
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         is_fixed = type(function) is Formula or any(function is f for f in vars(jax.nn).values())

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.checks import describe
 from jaxrnn._core.types import ArrayInput, CheckedArray, PyTree
 from jaxrnn._dense.cell import accumulator
-from jaxrnn._layers.params import GATES, Params, Weights
+from jaxrnn._layers.params import GATES, Params, Weights, shapes_of
 
 _LAYOUT = "x is [batch, time, features] unless time_major=True."
 
@@ -49,7 +49,7 @@ def _read_weights(name: str, path: str, value: Any) -> Weights:
             f"may add only {list(Weights._fields[2:])}. jaxrnn.convert reads other "
             "frameworks' weights."
         )
-    arrays: PyTree = {key: _checks.floats(name, f"{path}.{key}", a) for key, a in given.items()}
+    arrays: PyTree = {key: checks.floats(name, f"{path}.{key}", a) for key, a in given.items()}
     return Weights(**arrays)
 
 
@@ -104,16 +104,9 @@ def read_params(name: str, params: object, layer: str | None = None) -> Stack:
     for i, directions in enumerate(params):
         for d, weights in enumerate(directions):
             path = f"params[{i}][{d}]"
-            inputs = directions[0].input.shape[:1] or (1,)
-            shapes = (
-                (*inputs, width),
-                (output, width),
-                (width,),
-                (width,),
-                (3, hidden),
-                (hidden, output),
-            )
-            for field, a, shape in zip(Weights._fields, weights, shapes, strict=True):
+            (inputs,) = directions[0].input.shape[:1] or (1,)
+            shapes = shapes_of(GATES[fits], inputs, hidden, output)
+            for (field, shape), a in zip(shapes.items(), weights, strict=True):
                 if a is not None and fits != "lstm" and field in ("peephole", "projection"):
                     raise ValueError(f"{name}: {path}.{field} is set, but only an LSTM has one.")
                 if a is not None and a.shape != shape:
@@ -132,7 +125,7 @@ def read_params(name: str, params: object, layer: str | None = None) -> Stack:
 
 def read_x(stack: Stack, x: ArrayInput, merge: str) -> CheckedArray:
     name = stack.layer
-    x = _checks.floats(name, "x", x, "Embed or one-hot encode tokens; cast anything else.")
+    x = checks.floats(name, "x", x, "Embed or one-hot encode tokens; cast anything else.")
     if x.ndim not in (2, 3):
         raise ValueError(
             f"{name}: x has shape {x.shape}, but needs [batch, time, features], [time, batch, "
@@ -187,7 +180,7 @@ def read_state(
         shapes.items(), state if name == "lstm" else [state], strict=True
     ):
         path = path.replace("state", argument)
-        part = _checks.floats(name, path, part)
+        part = checks.floats(name, path, part)
         shared = (shape[0], *[1] * len(batch), shape[-1])
         if part.shape not in (shape, shared):
             factors = [
@@ -224,7 +217,7 @@ def for_every_row(part: CheckedArray, x: CheckedArray, time_major: bool) -> Chec
 def read_lengths(
     name: str, lengths: ArrayInput, batch: tuple[int, ...], steps: int
 ) -> CheckedArray:
-    lengths = _checks.array(name, "lengths", lengths)
+    lengths = checks.array(name, "lengths", lengths)
     if isinstance(lengths, np.ndarray) and lengths.size == 0:  # NumPy takes [] for floats
         lengths = lengths.astype(np.int32)
     if not jnp.issubdtype(lengths.dtype, jnp.integer):
@@ -237,7 +230,7 @@ def read_lengths(
             f"{name}: lengths has shape {lengths.shape}, but needs {batch}: one length per row of "
             f"x. {_LAYOUT}"
         )
-    known = _checks.known_values(lengths)
+    known = checks.known_values(lengths)
     if known.size:
         least, most = int(known.min()), int(known.max())
         if least < 0 or (isinstance(steps, int) and most > steps):
@@ -253,7 +246,7 @@ _FLAGS = {"resets": "a step starts a new sequence", "mask": "a step is to be tak
 
 def read_flags(name: str, argument: str, flags: ArrayInput, x: CheckedArray) -> CheckedArray:
     """`resets` or `mask`."""
-    flags = _checks.array(name, argument, flags)
+    flags = checks.array(name, argument, flags)
     if flags.dtype != bool:
         raise TypeError(
             f"{name}: {argument} has dtype {flags.dtype}, but must be booleans, True where "

@@ -7,12 +7,10 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.sharding import mixing_freely
 from jaxrnn._core.types import ActivationFn, ArrayInput, CheckedArray, Implementation, Merge
-from jaxrnn._layers import activations as _activations
-from jaxrnn._layers import arguments as _arguments
-from jaxrnn._layers import cells as _cells
+from jaxrnn._layers import activations, arguments, cells
 from jaxrnn._layers.activations import SIGMOID, TANH
 from jaxrnn._layers.level import Options
 from jaxrnn._layers.params import LSTMState, ParamsLike
@@ -26,19 +24,17 @@ def _apply(
     """Checks the arguments that the three layers share, and runs the stack."""
     named, time_major, reverse, merge = options[:4]
     name, implementation, precision = named.name, options.implementation, options.precision
-    _checks.flags(
-        name, time_major=time_major, reverse=reverse, return_all_states=options.all_states
-    )
-    chunk_size = _checks.chunk_size(name, options.chunk_size)
-    _checks.choice(name, "merge", merge, ("concat", "sum"))
-    _checks.implementation(name, implementation)
+    checks.flags(name, time_major=time_major, reverse=reverse, return_all_states=options.all_states)
+    chunk_size = checks.chunk_size(name, options.chunk_size)
+    checks.choice(name, "merge", merge, ("concat", "sum"))
+    checks.implementation(name, implementation)
     if named.refusal and implementation == "native":
         raise ValueError(
             f'{name}: implementation="native" has no kernel here: {named.refusal}. '
             "implementation=None runs it as plain JAX operations."
         )
-    dtype = None if options.dtype is None else _checks.float_type(name, options.dtype)
-    dropout = _checks.number(name, "dropout", options.dropout)
+    dtype = None if options.dtype is None else checks.float_type(name, options.dtype)
+    dropout = checks.number(name, "dropout", options.dropout)
     if not 0 <= dropout < 1:
         raise ValueError(
             f"{name}: dropout is {dropout}, but must be at least 0 and less than 1. "
@@ -50,30 +46,30 @@ def _apply(
             "Pass key=jax.random.key(seed) to train, or dropout=0 to evaluate."
         )
     if key is not None:
-        key = _checks.key(name, key)
+        key = checks.key(name, key)
 
-    stack = _arguments.read_params(name, params, name)
+    stack = arguments.read_params(name, params, name)
     if reverse and stack.directions == 2:
         raise ValueError(
             f"{name}: reverse is True, but params have two directions, and the second already "
             "runs backwards. Leave reverse out."
         )
-    x = _arguments.read_x(stack, rows.x, merge)
+    x = arguments.read_x(stack, rows.x, merge)
     batch = list(x.shape[:-1])
     steps = batch.pop(0 if time_major else -1)
 
     def read_state(argument: str, state: ArrayInput) -> tuple[CheckedArray, ...]:
-        parts = _arguments.read_state(stack, state, tuple(batch), argument)
-        return tuple(_arguments.for_every_row(part, x, time_major) for part in parts)
+        parts = arguments.read_state(stack, state, tuple(batch), argument)
+        return tuple(arguments.for_every_row(part, x, time_major) for part in parts)
 
     _, state, reset_state, lengths, mask, resets = rows
     rows = Rows(
         x,
         None if state is None else read_state("state", state),
         None if reset_state is None else read_state("reset_state", reset_state),
-        None if lengths is None else _arguments.read_lengths(name, lengths, tuple(batch), steps),
-        None if mask is None else _arguments.read_flags(name, "mask", mask, x),
-        None if resets is None else _arguments.read_flags(name, "resets", resets, x),
+        None if lengths is None else arguments.read_lengths(name, lengths, tuple(batch), steps),
+        None if mask is None else arguments.read_flags(name, "mask", mask, x),
+        None if resets is None else arguments.read_flags(name, "resets", resets, x),
     )
     options = options._replace(
         time_major=bool(time_major),
@@ -154,15 +150,15 @@ def lstm(
       y, shaped like x but `D*P` wide (P with `merge="sum"`), and the final state in the container
       and dtypes of `state`; by default an `LSTMState` of at least float32.
     """
-    clip = math.inf if cell_clip is None else _checks.number("lstm", "cell_clip", cell_clip)
+    clip = math.inf if cell_clip is None else checks.number("lstm", "cell_clip", cell_clip)
     if not clip > 0:
         raise ValueError(
             f"lstm: cell_clip is {cell_clip}, but must be positive. None turns it off."
         )
-    cell = _cells.LSTM(
+    cell = cells.LSTM(
         clip,
-        _activations.read_each("lstm", "activation", activation, TANH, ("g", "c")),
-        _activations.read_each("lstm", "gate_activation", gate_activation, SIGMOID, (*"ifo",)),
+        activations.read_each("lstm", "activation", activation, TANH, ("g", "c")),
+        activations.read_each("lstm", "gate_activation", gate_activation, SIGMOID, (*"ifo",)),
     )
     rows = Rows(x, state, reset_state, lengths, mask, resets)
     shared = time_major, reverse, merge, dropout, dtype, precision, implementation
@@ -208,13 +204,13 @@ def gru(
     Returns:
       y and the final h.
     """
-    _checks.flags("gru", reset_after=reset_after)
-    cell = _cells.GRU(
+    checks.flags("gru", reset_after=reset_after)
+    cell = cells.GRU(
         bool(reset_after),
-        TANH if activation is None else _activations.read("gru", "activation", activation),
+        TANH if activation is None else activations.read("gru", "activation", activation),
         SIGMOID
         if gate_activation is None
-        else _activations.read("gru", "gate_activation", gate_activation),
+        else activations.read("gru", "gate_activation", gate_activation),
     )
     rows = Rows(x, state, reset_state, lengths, mask, resets)
     shared = time_major, reverse, merge, dropout, dtype, precision, implementation
@@ -255,12 +251,12 @@ def rnn(
       y and the final h.
     """
     if callable(activation):
-        cell = _cells.Elman(_activations.read("rnn", "activation", activation))
-    elif isinstance(activation, str) and activation in _cells.RNN:
-        cell = _cells.RNN[activation]
+        cell = cells.Elman(activations.read("rnn", "activation", activation))
+    elif isinstance(activation, str) and activation in cells.RNN:
+        cell = cells.RNN[activation]
     else:
         raise ValueError(
-            f"rnn: activation is {_checks.describe(activation)}, but must be 'tanh' or 'relu', or "
+            f"rnn: activation is {checks.describe(activation)}, but must be 'tanh' or 'relu', or "
             "an elementwise function such as jax.nn.gelu."
         )
     rows = Rows(x, state, reset_state, lengths, mask, resets)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxrnn._bound import Join, PerDirection, for_direction
 from jaxrnn._core.types import ArrayInput, LayerFunction, PyTree
-from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers import arguments
 
 _JOINS: dict[str | Join, Callable[[Array, Array], Array]] = {
     "concat": lambda a, b: jnp.concatenate([a, b], axis=-1),
@@ -28,7 +28,7 @@ def run(
     function: LayerFunction, params: PyTree, x: ArrayInput, state: PyTree, options: dict[str, Any]
 ) -> tuple[Array, PyTree]:
     name, merge = function.__name__, options.get("merge", "concat")
-    params = _arguments.read_params(name, params, name).params
+    params = arguments.read_params(name, params, name).params
     if list(map(len, params)) != [2]:
         raise ValueError(
             f"{name}: params have {len(params)} × {len(params[0])} layers × directions, but "

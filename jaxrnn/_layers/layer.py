@@ -12,7 +12,7 @@ from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from jaxrnn._bound import Undecided
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import (
     ActivationFn,
     ArrayInput,
@@ -21,8 +21,7 @@ from jaxrnn._core.types import (
     Merge,
     PyTree,
 )
-from jaxrnn._layers import halves as _halves
-from jaxrnn._layers import option_codec as _codec
+from jaxrnn._layers import halves, option_codec
 from jaxrnn._layers.functions import gru, lstm, rnn
 from jaxrnn._layers.params import ParamsLike
 
@@ -58,7 +57,7 @@ class _Static(tuple[Any, ...]):
     name: str | None
 
     def __getnewargs__(self) -> tuple[tuple[Any, ...]]:
-        return (_codec.picklable(tuple(self)),)
+        return (option_codec.picklable(tuple(self)),)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -111,14 +110,14 @@ class Layer:
         """Runs the layer on `x` and returns `(y, state)`, as its function does."""
         given = _decided(self._function.__name__, {**self._options, **options}, x, state)
         state = self.state if state is None else state
-        if _halves.special(given):
-            return _halves.run(self._function, self.params, x, state, given)
+        if halves.special(given):
+            return halves.run(self._function, self.params, x, state, given)
         return self._function(self.params, x, state, **given)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_options": _codec.picklable(self._options)}
+        return vars(self) | {"_options": option_codec.picklable(self._options)}
 
-    __copy__ = _codec.shallow_copy
+    __copy__ = option_codec.shallow_copy
 
     def __repr__(self) -> str:
         count = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self))
@@ -158,7 +157,7 @@ def _decided(name: str, options: dict[str, Any], x: ArrayInput, state: PyTree) -
     for key, value in undecided.items():
         if key == "state" and state is not None:
             continue
-        if key == "time_major" and _checks.array(name, "x", x).ndim != 3:
+        if key == "time_major" and checks.array(name, "x", x).ndim != 3:
             continue  # One sequence, [time, features], has only one layout.
         raise ValueError(
             f"{name}: {key} is not given, but this layer was converted from {value.source}. "
@@ -175,13 +174,13 @@ def _static(function: LayerFunction, options: dict[str, Any], name: str | None) 
 
 def _serialize(static: _Static) -> bytes:
     function, options = static
-    encoded = {option: _codec.encode(option, value) for option, value in options}
+    encoded = {option: option_codec.encode(option, value) for option, value in options}
     return json.dumps([function.__name__, encoded, static.name]).encode()
 
 
 def _deserialize(data: bytes) -> _Static:
     function, encoded, name = json.loads(bytes(data))
-    options = {option: _codec.decode(value) for option, value in encoded.items()}
+    options = {option: option_codec.decode(value) for option, value in encoded.items()}
     return _static(_FUNCTIONS[function], options, name)
 
 

@@ -35,11 +35,8 @@ _FUNCTIONS = {
 
 def _public_path(function: object) -> tuple[str, str] | None:
     """For example ("jax.nn", "relu"). None for what is not one of JAX's functions."""
-    for module, functions in _FUNCTIONS.items():
-        for name, known in functions.items():
-            if function is known:
-                return module, name
-    return None
+    paths = ((module, name) for module, named in _FUNCTIONS.items() for name in named)
+    return next(((m, name) for m, name in paths if _FUNCTIONS[m][name] is function), None)
 
 
 def encode(option: str, value: Any) -> Any:

@@ -5,13 +5,13 @@ A plain `where` would take another pass over it.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
+from jaxrnn._core.jaxprs import AxisData, Dims
+from jaxrnn._core.primitive import like_operand
 from jaxrnn._core.sharding import mixing_freely, vary_alike
 
 
@@ -26,9 +26,7 @@ def cleared_for_a_loop(x: Array, running: Array) -> Array:
     return _primitive.bind(*vary_alike([x, running]))
 
 
-def _batch(
-    axis: Any, arrays: Sequence[Array], dims: Sequence[int | None]
-) -> tuple[Array, int | None]:
+def _batch(axis: AxisData, arrays: Sequence[Array], dims: Dims) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
         return cleared_for_a_loop(*arrays), None
     pairs = zip(arrays, dims, strict=True)
@@ -36,10 +34,7 @@ def _batch(
     return cleared_for_a_loop(*mapped), 0
 
 
-_primitive = Primitive("cleared")
-_primitive.def_impl(cleared)
-_primitive.def_abstract_eval(lambda x, _: x)
-mlir.register_lowering(_primitive, mlir.lower_fun(cleared, multiple_results=False))
+_primitive = like_operand("cleared", cleared)
 batching.fancy_primitive_batchers[_primitive] = _batch
 ad.defjvp(_primitive, lambda dx, _, running: cleared_for_a_loop(dx, running), None)
 ad.primitive_transposes[_primitive] = lambda cotangent, *_: (cotangent, None)

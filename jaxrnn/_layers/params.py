@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import Merge
 
 
@@ -54,6 +54,13 @@ ParamsLike = WeightsLike | Sequence[Sequence[WeightsLike]]
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 
 
+def shapes_of(gates: int, inputs: int, hidden: int, output: int) -> dict[str, tuple[int, ...]]:
+    """The shape of each field of `Weights`."""
+    width = gates * hidden
+    shapes = (inputs, width), (output, width), (width,), (width,), (3, hidden), (hidden, output)
+    return dict(zip(Weights._fields, shapes, strict=True))
+
+
 def _init(
     layer: str,
     key: Array,
@@ -68,35 +75,29 @@ def _init(
     peephole: bool = False,
 ) -> Params:
     name = f"init_{layer}"
-    key = _checks.key(name, key)
-    _checks.count(name, "input_size", input_size, least=1)
-    _checks.count(name, "hidden_size", hidden_size, least=1)
-    _checks.count(name, "num_layers", num_layers, least=1)
+    key = checks.key(name, key)
+    checks.count(name, "input_size", input_size, least=1)
+    checks.count(name, "hidden_size", hidden_size, least=1)
+    checks.count(name, "num_layers", num_layers, least=1)
     if proj_size is not None:
-        _checks.count(name, "proj_size", proj_size, least=0)
-    _checks.flags(name, bidirectional=bidirectional, bias=bias, peephole=peephole)
-    _checks.choice(name, "merge", merge, ("concat", "sum"))
-    dtype = _checks.float_type(name, dtype)
+        checks.count(name, "proj_size", proj_size, least=0)
+    checks.flags(name, bidirectional=bidirectional, bias=bias, peephole=peephole)
+    checks.choice(name, "merge", merge, ("concat", "sum"))
+    dtype = checks.float_type(name, dtype)
 
     directions = 2 if bidirectional else 1
-    width, output = GATES[layer] * hidden_size, proj_size or hidden_size
+    output = proj_size or hidden_size
     bound = 1 / math.sqrt(hidden_size)
     # Uniform draws in 16 bits have too few distinct values, and lean to one side.
     drawn = jnp.float64 if dtype == jnp.float64 else jnp.float32
 
     def draw(index: int, inputs: int) -> Weights:
-        shapes = (
-            (inputs, width),
-            (output, width),
-            (width,) if bias else None,
-            (width,) if bias and layer == "gru" else None,
-            (3, hidden_size) if peephole else None,
-            (hidden_size, output) if proj_size else None,
-        )
+        shapes = shapes_of(GATES[layer], inputs, hidden_size, output).values()
+        present = True, True, bias, bias and layer == "gru", peephole, proj_size
         keys = jax.random.split(jax.random.fold_in(key, index), len(shapes))
         return Weights._make(
-            shape and jax.random.uniform(k, shape, drawn, -bound, bound).astype(dtype)
-            for k, shape in zip(keys, shapes, strict=True)
+            jax.random.uniform(k, shape, drawn, -bound, bound).astype(dtype) if has else None
+            for k, shape, has in zip(keys, shapes, present, strict=True)
         )
 
     joined = output * directions if merge == "concat" else output

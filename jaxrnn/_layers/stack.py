@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core import sharding as _sharding
+from jaxrnn._core.types import PyTree
+from jaxrnn._dense.arrays import Size
 from jaxrnn._dense.cell import accumulator
-from jaxrnn._dense.chunks import Chunks
+from jaxrnn._dense.chunks import Chunks, Start
 from jaxrnn._layers.level import Options, run_level
 from jaxrnn._layers.padding import cleared, cleared_for_a_loop
 from jaxrnn._layers.params import Params
@@ -32,6 +34,15 @@ class Rows(NamedTuple):
     resets: Any
 
 
+class _Layers(NamedTuple):
+    """Some layers of a stack. Each field has an entry for each layer."""
+
+    params: Params
+    states: States
+    reset_states: States
+    kept: list[Array | None]  # what dropout keeps of the layer's input, or None
+
+
 def _merged(options: Options, y: Array) -> Array:
     """[*, D, P] -> [*, D*P or P]"""
     if options.merge == "sum" and y.shape[2] == 2:
@@ -40,28 +51,22 @@ def _merged(options: Options, y: Array) -> Array:
 
 
 def _run(
-    options: Options,
-    schedule: Schedule,
-    params: Params,
-    x: Array,
-    states: States,
-    reset_states: States,
-    kept: list[Array | None],  # for each layer, what dropout keeps of its input, or None
-    below: bool = True,  # whether x is the caller's, and not a layer's output
+    options: Options, schedule: Schedule, layers: _Layers, x: Array, is_input: bool = True
 ) -> tuple[Array, States, States]:
     """As `run_level`, for layers in turn, and with the directions of y merged.
 
     With one direction, each chunk of time passes through all the layers before the next starts.
+    `is_input` says that x is the caller's, and not a layer's output.
     """
     time, backwards, real = schedule.time_axis, schedule.backwards, options.dtype
 
-    def run(shared: Any, states: States, sequences: Any, start: Any, steps: Any) -> Any:
+    def run(shared: PyTree, states: States, sequences: PyTree, start: Start, steps: Size) -> PyTree:
         (params, reset_states, lengths), (x, kept, mask, restarts) = shared, sequences
         if lengths is not None and not (isinstance(start, int) and start == 0):
             lengths = jnp.maximum(lengths, start) - start
         part = Schedule(time, steps, backwards, lengths, mask, restarts)
         x, results = x.astype(real), []
-        if lengths is not None and below:
+        if lengths is not None and is_input:
             # The loop skips these steps, but in xᵀ·d_gates a NaN would survive its zero factor.
             # The kernels also count on zeros in x·W, which they leave there as its gradient.
             by_kernels = mask is None and options.implementation != "xla"
@@ -76,6 +81,7 @@ def _run(
         final, every = map(list, zip(*results, strict=True))
         return final, (x, every)
 
+    params, states, reset_states, kept = layers
     shared = params, reset_states, schedule.lengths
     sequences = x, kept, schedule.mask, schedule.restarts
     if len(backwards) == 2:
@@ -92,23 +98,18 @@ def _run(
 
 
 def _run_apart(
-    options: Options,
-    schedule: Schedule,
-    params: Params,
-    x: Array,
-    states: States,
-    reset_states: States,
-    kept: list[Array | None],
+    options: Options, schedule: Schedule, layers: _Layers, x: Array
 ) -> tuple[Array, States, States]:
     """`_run` for each layer and direction alone. Directions take chunks in opposite orders."""
 
-    def half(i: int, d: int, x: Array) -> Any:
-        own, resets = jax.tree.map(lambda a: a[d : d + 1], ([states[i]], [reset_states[i]]))
-        layer = (params[i][d : d + 1],)
-        return _run(options, schedule.direction(d), layer, x, own, resets, kept[i : i + 1], i == 0)
+    def half(i: int, d: int, x: Array) -> PyTree:
+        both = [layers.states[i]], [layers.reset_states[i]]
+        states, resets = jax.tree.map(lambda a: a[d : d + 1], both)
+        own = _Layers((layers.params[i][d : d + 1],), states, resets, layers.kept[i : i + 1])
+        return _run(options, schedule.direction(d), own, x, is_input=i == 0)
 
     final, every = [], []
-    for i in range(len(params)):
+    for i in range(len(layers.params)):
         ys, finals, everys = zip(half(i, 0, x), half(i, 1, x), strict=True)
         x = _merged(options, jnp.stack(ys, axis=2))
         final += jax.tree.map(lambda *parts: jnp.concatenate(parts), *finals)
@@ -137,7 +138,7 @@ def _shard_by_rows(options: Options, a: Rows, params: Params) -> tuple[Rows, Par
         for array in jax.tree.leaves(group)
     ]
     arrays, structure = jax.tree.flatten((a, params))
-    return jax.tree.unflatten(structure, _sharding.align(arrays, axes))  # type: ignore[no-any-return]
+    return jax.tree.unflatten(structure, _sharding.align(arrays, axes))
 
 
 def _cast(params: Params, real: np.dtype) -> Params:
@@ -147,14 +148,15 @@ def _cast(params: Params, real: np.dtype) -> Params:
     all steps and rows, which overflow float16 long before the gradient of any gate does.
     """
     if real == jnp.float16 and any(w.dtype != real for w in jax.tree.leaves(params)):
-        return jax.tree.map(lambda w: rounded(w.astype(jnp.float32), real), params)  # type: ignore[no-any-return]
-    return jax.tree.map(lambda w: w.astype(real), params)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda w: rounded(w.astype(jnp.float32), real), params)
+    return jax.tree.map(lambda w: w.astype(real), params)
 
 
-def _restarted(fresh: Array, state: Any, reset_state: Any) -> Any:
+def _restarted(fresh: Array, state: Array | None, reset_state: Array | None) -> Array | None:
     if state is None and reset_state is None:
         return None
-    return jnp.where(fresh, *(0 if part is None else part for part in (reset_state, state)))
+    new, old = (0 if part is None else part for part in (reset_state, state))
+    return jnp.where(fresh, new, old)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -163,7 +165,7 @@ def run_stack(
 ) -> tuple[Array, tuple[Array, ...]]:
     """A layer function on checked arguments. Returns y, and the parts of the state as a tuple."""
     name, batched = options.named.name, a.x.ndim == 3
-    options = options._replace(precision=_checks.precision(name, options.precision))
+    options = options._replace(precision=checks.precision(name, options.precision))
     if not batched:
         options = options._replace(time_major=False)
         axes = Rows(0, 1, 1, 0, 0, 0)
@@ -184,15 +186,8 @@ def run_stack(
         states = [list(map(restart, *pair)) for pair in zip(states, reset_states, strict=True)]
     size, steps = options.chunk_size, schedule.steps
     apart = len(backwards) == 2 and size and isinstance(steps, int) and size < steps
-    y, final, every = (_run_apart if apart else _run)(
-        options,
-        schedule,
-        params,
-        a.x,
-        states,
-        reset_states,
-        _dropout_masks(options, params, a.x, key),
-    )
+    layers = _Layers(params, states, reset_states, _dropout_masks(options, params, a.x, key))
+    y, final, every = (_run_apart if apart else _run)(options, schedule, layers, a.x)
 
     if options.all_states:
         final = jax.tree.map(lambda part: jnp.moveaxis(part, 2, 0), every)

@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import PyTree
 from jaxrnn._dense.cell import accumulator
-from jaxrnn._layers import arguments as _arguments
-from jaxrnn._layers import holders as _holders
+from jaxrnn._layers import arguments, holders
 from jaxrnn._layers.params import LSTMState
 
 
@@ -31,12 +30,12 @@ def zero_state(
       Zeros `[L*D, B, P]` in float32 (float64 for float64 parameters, or for that `dtype` option);
       for an LSTM, an `LSTMState`.
     """
-    params, chosen = _holders.read("zero_state", params)
-    stack = _arguments.read_params("zero_state", params)
+    params, chosen = holders.read("zero_state", params)
+    stack = arguments.read_params("zero_state", params)
     if batch_size is not None:
-        _checks.count("zero_state", "batch_size", batch_size, least=0)
+        checks.count("zero_state", "batch_size", batch_size, least=0)
     widest = max((a.dtype for a in jax.tree.leaves(stack.params)), key=lambda t: t.itemsize)
     dtype = accumulator(jax.dtypes.canonicalize_dtype(widest if chosen is None else chosen))
-    shapes = _arguments.state_shapes(stack, () if batch_size is None else (batch_size,))
+    shapes = arguments.state_shapes(stack, () if batch_size is None else (batch_size,))
     parts = [jnp.zeros(shape, dtype, out_sharding=out_sharding) for shape in shapes.values()]
     return LSTMState(*parts) if stack.layer == "lstm" else parts[0]

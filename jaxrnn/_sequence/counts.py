@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import ArrayInput
 
 Counts = np.ndarray | jax.Array  # int64 in NumPy if concrete; otherwise int32 or int64
@@ -33,7 +33,7 @@ def whole(array: jax.Array, *axes: int) -> jax.Array:
 
 def read(name: str, argument: str, value: ArrayInput) -> Counts:
     """Integers of any shape. Concrete ones must not be negative."""
-    value = _checks.array(name, argument, value)
+    value = checks.array(name, argument, value)
     if isinstance(value, np.ndarray) and value.size == 0:  # NumPy makes [] a float array
         return value.astype(np.int64)
     if not jnp.issubdtype(value.dtype, jnp.integer):
@@ -41,7 +41,7 @@ def read(name: str, argument: str, value: ArrayInput) -> Counts:
             f"{name}: {argument} has dtype {value.dtype}, but must be integers. "
             "Round it, and cast it with astype(int)."
         )
-    known = _checks.known_values(value)
+    known = checks.known_values(value)
     if known.size and int(known.min()) < 0:
         raise ValueError(
             f"{name}: {argument} holds {known.min()} at index {known.argmin()}, but must not be "
@@ -109,14 +109,16 @@ def read_repeats(name: str, value: ArrayInput, sequences: int, source: str) -> C
     return repeats
 
 
-def total(name: str, repeats: np.ndarray, lengths: np.ndarray | int) -> int:
-    """The sum of `repeats * lengths`."""
+def total(name: str, repeats: Counts, offsets: Counts | None, rows: int) -> int:
+    """The rows that concrete counts ask for. With no offsets, each of the `rows` is a sequence."""
+    lengths = 1 if offsets is None else np.diff(offsets)
     if np.sum(repeats.astype(np.float64) * lengths) > 2.0**62:
         raise ValueError(
             f"{name}: repeats, which reaches {repeats.max()}, asks for more than 2**62 rows. "
             "Clip it to what the output can hold."
         )
-    return int(np.sum(repeats * lengths))
+    copies = rows if offsets is None and repeats.ndim == 0 else 1  # `rows` may be symbolic
+    return int(np.sum(repeats * lengths)) * copies
 
 
 def output_size(
@@ -130,7 +132,7 @@ def output_size(
                 f"a static upper bound, or keep {traced} concrete, as NumPy arrays stay under jit."
             )
         return needed
-    _checks.count(name, argument, given, least=0)
+    checks.count(name, argument, given, least=0)
     if not isinstance(given, numbers.Integral):  # symbolic
         return given
     if isinstance(needed, int) and given < needed:

@@ -1,18 +1,18 @@
 """Sequences of unlike lengths, packed end to end: expanding, padding and unpadding them."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import ArrayInput, Implementation, PyTree
 from jaxrnn._sequence import counts, kernels
 from jaxrnn._sequence import rows as _rows
-from jaxrnn._sequence.counts import Counts
 
 
 def sequence_expand(
@@ -48,11 +48,11 @@ def sequence_expand(
       `[total_rows, ...]`, of the dtype of `x`; for a tree, that of each leaf.
     """
     name = "sequence_expand"
-    _checks.implementation(name, implementation)
+    checks.implementation(name, implementation)
     arrays, structure = _rows.read_tree(name, "x", x, "[N, ...]", 1)
 
     def expand(path: str, x: jax.Array) -> jax.Array:
-        _checks.count(name, "axis", axis, least=-x.ndim)
+        checks.count(name, "axis", axis, least=-x.ndim)
         if axis >= x.ndim:
             raise ValueError(
                 f"{name}: axis is {axis}, but {path} has shape {x.shape}, with no such axis."
@@ -66,7 +66,9 @@ def sequence_expand(
             source = f"offsets makes {sequences} sequences"
         times = counts.read_repeats(name, repeats, sequences, source)
 
-        needed = _true_total(name, times, edges, rows) if counts.is_concrete(times, edges) else None
+        needed = (
+            counts.total(name, times, edges, rows) if counts.is_concrete(times, edges) else None
+        )
         traced = "offsets" if counts.is_concrete(times) else "repeats"
         total = counts.output_size(name, "total_rows", total_rows, needed, traced)
         fill = _rows.read_fill(name, fill_value, x.dtype)
@@ -75,28 +77,22 @@ def sequence_expand(
         times = counts.narrowed(times, index)
         edges = None if edges is None else counts.narrowed(edges, index)
         fill = None if needed is not None and needed == total else fill
-        return _expand(x, times, edges, fill, along, total, implementation)
+        return _expand(kernels.Layout(x.ndim, along, total, implementation), x, times, edges, fill)
 
     return structure.unflatten([expand(path, array) for path, array in arrays.items()])
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=0)
 def _expand(
-    x: jax.Array,
-    repeats: jax.Array,
-    offsets: jax.Array | None,
-    fill: jax.Array | None,
-    axis: int,
-    total: int,
-    implementation: Implementation,
-) -> jax.Array:
-    rows = x.shape[axis]
+    layout: kernels.Layout, x: Array, repeats: Array, offsets: Array | None, fill: Array | None
+) -> Array:
+    axis, rows, total = layout.axis, x.shape[layout.axis], layout.rows
     repeats, offsets = jax.tree.map(counts.opaque, (repeats, offsets))
     repeats = jnp.broadcast_to(repeats, (rows if offsets is None else offsets.shape[0] - 1,))
 
-    def expand(data: jax.Array) -> jax.Array:
-        settings = kernels.Settings(data.ndim, axis, total, implementation)
-        return kernels.expand(settings, data, repeats, offsets)[0]
+    def expand(data: Array) -> Array:
+        own = dataclasses.replace(layout, ndim=data.ndim)  # a PRNG key's bits add axes
+        return kernels.expand(own, data, repeats, offsets)[0]
 
     out = _rows.on_data(expand, x)
     if fill is None:
@@ -126,10 +122,10 @@ def expanded_offsets(
     offsets = counts.read_offsets(name, offsets, None)
     sequences = offsets.shape[0] - 1
     repeats = counts.read_repeats(name, repeats, sequences, f"offsets makes {sequences} sequences")
-    needed = _true_total(name, repeats, None, sequences) if counts.is_concrete(repeats) else None
+    needed = counts.total(name, repeats, None, sequences) if counts.is_concrete(repeats) else None
     total = counts.output_size(name, "total_sequences", total_sequences, needed, "repeats")
     if isinstance(repeats, np.ndarray) and isinstance(offsets, np.ndarray):
-        index = kernels.index_type(0, _true_total(name, repeats, offsets, 0))
+        index = kernels.index_type(0, counts.total(name, repeats, offsets, 0))
         ends = np.cumsum(np.repeat(np.diff(offsets), repeats))
         return counts.constant(np.pad(np.pad(ends, (1, 0)), (0, total - len(ends)), "edge"), index)
     index = kernels.index_type(int(offsets[-1]) if counts.is_concrete(offsets) else 0, total)
@@ -223,11 +219,3 @@ def sequence_unpad(
     indices, valid = (sequence, lax.iota(index, total) - starts[sequence]), sequence < sequences
     packed = [_rows.take(name, a, indices, valid, fill_value) for a in arrays.values()]
     return structure.unflatten(packed), offsets
-
-
-def _true_total(name: str, repeats: Counts, offsets: Counts | None, rows: int) -> int:
-    """The rows that concrete counts ask for."""
-    repeats = np.asarray(repeats)
-    if offsets is None and repeats.ndim == 0:
-        return counts.total(name, repeats, 1) * rows  # which may be symbolic
-    return counts.total(name, repeats, 1 if offsets is None else np.diff(offsets))

@@ -15,21 +15,32 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, call_kernel, count_bytes
-from jaxrnn._core.sharding import Axes
+from jaxrnn._core.sharding import Sides
 
 # As in native/plan/expansion.h. The handlers refuse a workspace that is too small.
 _FOLD, _SCAN_WORDS = 64, 272
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Layout:
+    """Where the rows lie in the array that is expanded or summed, and how many the result has."""
+
     ndim: int  # of the array
     axis: int  # along which its rows lie
     rows: int  # of the result
     implementation: str | None
     group_axes: int = 0  # leading axes that the counts have too: one per `vmap` over them
+
+    def flat(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape as [groups, planes, rows, width]."""
+        first, axis = self.group_axes, self.axis
+        parts = shape[:first], shape[first:axis], shape[axis : axis + 1], shape[axis + 1 :]
+        return tuple(map(math.prod, parts))
+
+    def result(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return *shape[: self.axis], self.rows, *shape[self.axis + 1 :]
 
 
 def running_total(sizes: jax.Array, limit: int) -> jax.Array:
@@ -80,58 +91,47 @@ def _sources(repeats: jax.Array, offsets: jax.Array | None, rows: int, total: in
     return jnp.where(sequence < repeats.shape[0], offsets[sequence] + within, rows)
 
 
-class _Linear(Operation[Settings]):
+class _Linear(Operation[Layout]):
     linear = True
     target: str
 
-    def _flat(self, settings: Settings, run: Callable[..., jax.Array], *operands: Any) -> Arrays:
+    def _flat(self, settings: Layout, run: Callable[..., jax.Array], *operands: Any) -> Arrays:
         """`run` on an array [groups, planes, rows, width] and counts [groups, n]."""
         array, *counts = operands
-        counts = [
-            None if c is None else c.reshape(math.prod(c.shape[:-1]), c.shape[-1]) for c in counts
-        ]
-        value = run(array.reshape(self._flat_shape(settings, array)), *counts)
-        return [value.reshape(self._result(settings, array).shape)]
-
-    def _flat_shape(self, settings: Settings, array: jax.Array) -> tuple[int, ...]:
-        shape, first, axis = array.shape, settings.group_axes, settings.axis
-        parts = shape[:first], shape[first:axis], shape[axis : axis + 1], shape[axis + 1 :]
-        return tuple(map(math.prod, parts))
-
-    def _result(self, settings: Settings, array: jax.Array) -> jax.ShapeDtypeStruct:
-        shape = (*array.shape[: settings.axis], settings.rows, *array.shape[settings.axis + 1 :])
-        return jax.ShapeDtypeStruct(shape, array.dtype)
+        counts = jax.tree.map(lambda c: c.reshape(math.prod(c.shape[:-1]), c.shape[-1]), counts)
+        value = run(array.reshape(settings.flat(array.shape)), *counts)
+        return [value.reshape(settings.result(array.shape))]
 
     def _workspace(
-        self, settings: Settings, platform: str, array: jax.Array, repeats: jax.Array
+        self, settings: Layout, platform: str, array: jax.Array, repeats: jax.Array
     ) -> Shapes:
-        groups, planes, rows, width = self._flat_shape(settings, array)
+        groups, planes, rows, width = settings.flat(array.shape)
         scratch = 8 * _SCAN_WORDS
         if self is sum_copies:
             scratch += planes * (rows // (_FOLD - 1)) * width * max(array.dtype.itemsize, 4)
         sizes = 8 * (repeats.shape[-1] + 1), 0 if platform == "cpu" else scratch
         return [jax.ShapeDtypeStruct((groups * size,), jnp.uint8) for size in sizes]
 
-    def label(self, settings: Settings, transposed: bool = False) -> str:
+    def label(self, settings: Layout, transposed: bool = False) -> str:
         gradient = (self is sum_copies) != transposed
         return "sequence_expand_backward" if gradient else "sequence_expand"
 
-    def results(self, settings: Settings, /, *operands: Any) -> Shapes:
-        return [self._result(settings, operands[0])]
+    def results(self, settings: Layout, /, *operands: Any) -> Shapes:
+        return [jax.ShapeDtypeStruct(settings.result(operands[0].shape), operands[0].dtype)]
 
-    def axes(self, settings: Settings) -> tuple[Sequence[Axes], Sequence[Axes]]:
+    def axes(self, settings: Layout) -> Sides:
         array = tuple(None if i == settings.axis else f"axis{i}" for i in range(settings.ndim))
         counts = (*array[: settings.group_axes], None)
         return [array, counts, counts], [array]
 
-    def with_mapped_axis(self, settings: Settings, mapped: Sequence[bool]) -> tuple[Settings, str]:
+    def with_mapped_axis(self, settings: Layout, mapped: Sequence[bool]) -> tuple[Layout, str]:
         group_axes = settings.group_axes + any(mapped[1:])
         grown = dataclasses.replace(
             settings, ndim=settings.ndim + 1, axis=settings.axis + 1, group_axes=group_axes
         )
         return grown, f"axis{0 if any(mapped[1:]) else group_axes}"
 
-    def transpose(self, settings: Settings, cotangents: Arrays, *operands: Any) -> Arrays | None:
+    def transpose(self, settings: Layout, cotangents: Arrays, *operands: Any) -> Arrays | None:
         if cotangents[0] is None:
             return None
         array, *counts = operands
@@ -139,17 +139,17 @@ class _Linear(Operation[Settings]):
         other = expand if self is sum_copies else sum_copies
         return [*other(back, cotangents[0], *counts), None, None]
 
-    def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
+    def plan(self, settings: Layout, platform: str, /, *operands: Any) -> Plan:
         array, repeats, _ = operands
         if self is sum_copies:
-            if array.dtype not in _checks.FLOAT_TYPES and array.dtype.kind != "c":
+            if array.dtype not in checks.FLOAT_TYPES and array.dtype.kind != "c":
                 return Plan(None, f"no kernel adds numbers of type {array.dtype}")
         elif jax.dtypes.itemsize_bits(array.dtype) % 8 and array.dtype != bool:
             return Plan(None, f"the kernels move whole bytes, and {array.dtype} is narrower")
         workspace = count_bytes(self._workspace(settings, platform, array, repeats))
         return Plan(self.target.removeprefix("jaxrnn_"), "", workspace_bytes=workspace)
 
-    def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:
+    def kernel(self, settings: Layout, platform: str, /, *operands: Any) -> Arrays:
         workspace = self._workspace(settings, platform, *operands[:2])
 
         def run(array: jax.Array, *counts: jax.Array | None) -> jax.Array:
@@ -167,7 +167,7 @@ class _Linear(Operation[Settings]):
 class _Expand(_Linear):
     target = "jaxrnn_expand"
 
-    def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
+    def reference(self, settings: Layout, /, *operands: Any) -> Arrays:
         def one(x: jax.Array, repeats: jax.Array, offsets: jax.Array | None) -> jax.Array:
             sources = _sources(repeats, offsets, x.shape[1], settings.rows)
             return jnp.pad(x, ((0, 0), (0, 1), (0, 0))).at[:, sources].get(mode="clip")
@@ -178,7 +178,7 @@ class _Expand(_Linear):
 class _SumCopies(_Linear):
     target = "jaxrnn_sum_copies"
 
-    def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
+    def reference(self, settings: Layout, /, *operands: Any) -> Arrays:
         def one(dy: jax.Array, repeats: jax.Array, offsets: jax.Array | None) -> jax.Array:
             sources = _sources(repeats, offsets, settings.rows, dy.shape[1])
             wide = dy.astype(jnp.float32) if dy.dtype.itemsize < 4 else dy

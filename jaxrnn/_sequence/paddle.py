@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import ArrayInput, CheckedArray, Implementation
-from jaxrnn._sequence import counts
-from jaxrnn._sequence import functions as _sequence
+from jaxrnn._sequence import counts, functions
 
 Lod = Sequence[ArrayInput] | np.ndarray
 
@@ -49,7 +48,7 @@ def sequence_expand(
         raise ValueError(
             f"{name}: y_lod is empty, but needs a level whose lengths are the repeats."
         )
-    _checks.count(name, "ref_level", ref_level, least=-1)
+    checks.count(name, "ref_level", ref_level, least=-1)
     if ref_level >= len(y_levels):
         raise ValueError(
             f"{name}: ref_level is {ref_level}, but y_lod has {len(y_levels)} levels, so it must "
@@ -58,10 +57,10 @@ def sequence_expand(
     offsets = x_levels[0] if x_levels else None
     sequences = rows if offsets is None else len(offsets) - 1
     repeats = _repeats(name, f"y_lod[{ref_level}]", y_levels[ref_level], sequences)
-    out = _sequence.sequence_expand(array, repeats, offsets=offsets, implementation=implementation)
+    out = functions.sequence_expand(array, repeats, offsets=offsets, implementation=implementation)
     if offsets is None:
         return out, []
-    return out, [np.asarray(_sequence.expanded_offsets(offsets, repeats)).tolist()]
+    return out, [np.asarray(functions.expanded_offsets(offsets, repeats)).tolist()]
 
 
 def sequence_expand_as(
@@ -84,11 +83,11 @@ def sequence_expand_as(
             "To choose among several, use sequence_expand with ref_level."
         )
     repeats = _repeats(name, "y_lod[0]", levels[0], rows)
-    return _sequence.sequence_expand(array, repeats, implementation=implementation)
+    return functions.sequence_expand(array, repeats, implementation=implementation)
 
 
 def _read_x(name: str, x: ArrayInput) -> CheckedArray:
-    x = _checks.array(name, "x", x)
+    x = checks.array(name, "x", x)
     if x.ndim < 2:
         raise ValueError(
             f"{name}: x has shape {x.shape}, but Paddle needs at least two axes. "
@@ -101,7 +100,7 @@ def _read_lod(name: str, argument: str, lod: Lod, rows: int | None = None) -> li
     listed = isinstance(lod, list | tuple) or getattr(lod, "ndim", 0) == 2
     if not listed or any(np.isscalar(level) for level in lod):
         raise TypeError(
-            f"{name}: {argument} is {_checks.describe(lod)}, but must be a list of levels of "
+            f"{name}: {argument} is {checks.describe(lod)}, but must be a list of levels of "
             "offsets, such as [[0, 2, 5]], or [] for none."
         )
     levels = []

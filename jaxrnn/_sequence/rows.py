@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import PyTree
 from jaxrnn._sequence import counts
 
@@ -41,7 +41,7 @@ def read_tree(
     arrays = {}
     for keys, leaf in leaves:
         path = argument + jax.tree_util.keystr(keys)
-        array = arrays[path] = jnp.asarray(_checks.array(name, path, leaf))
+        array = arrays[path] = jnp.asarray(checks.array(name, path, leaf))
         if array.ndim < least:
             raise ValueError(f"{name}: {path} has shape {array.shape}, but must be {form}.")
     return arrays, structure
@@ -63,10 +63,10 @@ def read_fill(name: str, value: ArrayLike, dtype: np.dtype) -> jax.Array | None:
     """A scalar for that dtype, or None for bits that are all zero."""
     if isinstance(value, numbers.Integral) and value == 0:
         return None
-    value = _checks.array(name, "fill_value", value)
+    value = checks.array(name, "fill_value", value)
     if value.ndim or ((_is_key(dtype) or _is_key(value.dtype)) and value.dtype != dtype):
         raise TypeError(
-            f"{name}: fill_value is {_checks.describe(value)}, but must be a scalar for the "
+            f"{name}: fill_value is {checks.describe(value)}, but must be a scalar for the "
             f"dtype {dtype}."
         )
     if isinstance(value, np.ndarray):

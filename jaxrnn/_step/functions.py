@@ -126,7 +126,7 @@ class Custom(Equation):
 def part_of(eqn: JaxprEqn, differentiated: Sequence[int], part: Part) -> ClosedJaxpr:
     """The jaxpr of a part of a custom function. This runs the user's rule, which may raise."""
     if part == "primal":
-        return eqn.params["call_jaxpr"]  # type: ignore[no-any-return]
+        return eqn.params["call_jaxpr"]
 
     def rule(args: Sequence[Array], more: list[Array]) -> Any:
         def function(*some: Array) -> tuple[list[Array], Sequence[Array]]:

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
+
+from jaxrnn._core.primitive import like_operand
 
 
 @jax.custom_jvp
@@ -37,14 +39,11 @@ def _reduction(name: str, reduce: Callable[..., Array]) -> Primitive:
     def over_units(x: Array) -> Array:
         return jnp.broadcast_to(reduce(x, -1, keepdims=True), x.shape)
 
-    primitive = Primitive(name)
-    primitive.def_impl(over_units)
-    primitive.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(primitive, mlir.lower_fun(over_units, multiple_results=False))
-    batching.primitive_batchers[primitive] = lambda x, axes: (
-        primitive.bind(jnp.moveaxis(x[0], axes[0], 0)),
-        0,
-    )
+    def batched(operands: Sequence[Array], axes: Sequence[int]) -> tuple[Array, int]:
+        return primitive.bind(jnp.moveaxis(operands[0], axes[0], 0)), 0
+
+    primitive = like_operand(name, over_units)
+    batching.primitive_batchers[primitive] = batched
     return primitive
 
 
@@ -53,12 +52,12 @@ ad.deflinear2(_sum, lambda cotangent, _: [_sum.bind(cotangent)])
 
 
 def unit_sum(*parts: Array) -> Array:
-    return _sum.bind(functools.reduce(lax.add, parts))  # type: ignore[no-any-return]
+    return _sum.bind(functools.reduce(lax.add, parts))
 
 
 @jax.custom_jvp
 def unit_max(*parts: Array) -> Array:
-    return _largest.bind(functools.reduce(lax.max, parts))  # type: ignore[no-any-return]
+    return _largest.bind(functools.reduce(lax.max, parts))
 
 
 @unit_max.defjvp

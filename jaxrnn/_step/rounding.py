@@ -7,9 +7,10 @@ same arithmetic serves outside the kernels, where XLA would drop a pair of casts
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 from jax.typing import DTypeLike
+
+from jaxrnn._core.primitive import like_operand
 
 # Those that round to the nearest even number, and overflow to infinity or, lacking that, to NaN.
 _NAMES = """
@@ -38,8 +39,7 @@ def rounded(x: Array, dtype: DTypeLike, *, gradient_too: bool = False) -> Array:
     """
     if not narrows(x.dtype, dtype):
         return x
-    result: Array = rounded_p.bind(x, dtype=jnp.dtype(dtype), gradient_too=gradient_too)
-    return result
+    return rounded_p.bind(x, dtype=jnp.dtype(dtype), gradient_too=gradient_too)
 
 
 def by_arithmetic(x: Array, dtype: np.dtype, gradient_too: bool = False) -> Array:
@@ -70,10 +70,7 @@ def _transpose(cotangent: Array, x: object, *, dtype: np.dtype, gradient_too: bo
     return [rounded(cotangent, dtype, gradient_too=gradient_too)]
 
 
-rounded_p = Primitive("rounded")
-rounded_p.def_impl(by_arithmetic)
-rounded_p.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(rounded_p, mlir.lower_fun(by_arithmetic, multiple_results=False))
+rounded_p = like_operand("rounded", by_arithmetic)
 batching.defvectorized(rounded_p)
 ad.defjvp(rounded_p, _jvp)
 ad.primitive_transposes[rounded_p] = _transpose

@@ -1,11 +1,7 @@
 """Steps that every converter takes."""
 
-from __future__ import annotations
-
-import inspect
-import warnings
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +9,20 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._bound import JAX_FUNCTIONS, Formula, PerDirection, Undecided
-from jaxrnn._core import checks as _checks
+from jaxrnn._core import checks
 from jaxrnn._core.types import LayerFunction
-from jaxrnn._flax.cells import activation_name
+from jaxrnn._layers.activations import name_of
 
 _Array = TypeVar("_Array", bound=jax.Array | np.ndarray)
 
 
-def warn(message: str) -> None:
-    """Warns at the line that called the converter."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__package__") == __package__:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+class Direction(NamedTuple):
+    """What a converter has read of one direction of a layer."""
+
+    function: LayerFunction
+    options: dict[str, Any]
+    weights: jaxrnn.Weights
+    activations: tuple[object, object]  # its `activation` and its `gate_activation`
 
 
 def reorder_gates(array: _Array, theirs: str, ours: str) -> _Array:
@@ -36,7 +33,7 @@ def reorder_gates(array: _Array, theirs: str, ours: str) -> _Array:
 
 def check_float(what: str, array: _Array) -> _Array:
     """Returns `array`, unless it is quantised."""
-    if array.dtype not in _checks.FLOAT_TYPES:
+    if array.dtype not in checks.FLOAT_TYPES:
         raise ValueError(
             f"{what} has type {array.dtype}, but must be bfloat16, float16, float32 or "
             "float64. Convert the model as it was before quantisation."
@@ -49,7 +46,7 @@ def by_value(function: Any) -> Any:
     if type(function) in (tuple, list):
         return tuple(map(by_value, function))
     names = (name for name in JAX_FUNCTIONS if getattr(jax.nn, name) is function)
-    return JAX_FUNCTIONS.get(next(names, activation_name(function) or ""), function)
+    return JAX_FUNCTIONS.get(next(names, name_of(function) or ""), function)
 
 
 def activation_options(
@@ -82,10 +79,9 @@ def build_layer(
     """
     params = tuple(tuple(directions) for directions in layers)
     layer = jax.tree.map(jnp.array, jaxrnn.Layer(function, params, **options))
-    kernel = params[0][0].input
-    x = jax.ShapeDtypeStruct((1, 1, kernel.shape[0]), layer.params[0][0].input.dtype)
-    static = {key: value for key, value in options.items() if key != "state"}
-    static |= {"dropout": 0.0, "lengths": None}
+    kernel = layer.params[0][0].input
+    x = jax.ShapeDtypeStruct((1, 1, kernel.shape[0]), kernel.dtype)
+    static: dict[str, Any] = options | {"state": None, "dropout": 0.0, "lengths": None}
     if isinstance(static.get("time_major"), Undecided):
         static["time_major"] = False
     trial = jaxrnn.Layer(function, layer.params, **static)

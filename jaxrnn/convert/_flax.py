@@ -14,9 +14,7 @@ import jaxrnn
 from jaxrnn._core.checks import describe
 from jaxrnn._core.types import PyTree
 from jaxrnn._flax import stack as _flax_stack
-from jaxrnn._layers import arguments as _arguments
-from jaxrnn._layers import halves as _halves
-from jaxrnn._layers import holders as _holders
+from jaxrnn._layers import arguments, halves, holders
 from jaxrnn._layers.params import Params, ParamsLike
 from jaxrnn.convert import _flax_cells
 from jaxrnn.convert._common import build_layer, by_value
@@ -54,10 +52,8 @@ def from_flax(
     else:
         raise TypeError(f"from_flax: needs an NNX or Linen module, but got {describe(module)}.")
     if type(module) in (api.ours.LSTM, api.ours.GRU, api.ours.SimpleRNN):
-        function, (params, options) = (
-            module._functions[1],
-            _read_stack(what, module, api.flax is nnx),
-        )
+        function = module._functions[1]
+        params, options = _read_stack(what, module, is_nnx=api.flax is nnx)
     else:
         function, params, options = _flax_cells.read(what, api, module)
     for name, parameter in inspect.signature(function).parameters.items():
@@ -85,12 +81,11 @@ def _bind(what: str, module: Any, variables: Mapping[str, PyTree] | None) -> Any
 
 def _read_stack(what: str, module: Any, is_nnx: bool) -> tuple[Params, dict[str, Any]]:
     source = module if is_nnx else module.variables
-    params = _arguments.read_params(what, _holders.read(what, source)[0]).params
+    params = arguments.read_params(what, holders.read(what, source)[0]).params
     if not is_nnx:
         sizes = params[0][0].input.shape[0], module.hidden_features, module.num_layers
-        slots = _flax_stack.slots(module, sizes, *[_flax_stack.zeros] * 3)
-        needed = jax.tree.map(lambda s: s.shape, slots, is_leaf=lambda s: hasattr(s, "shape"))
-        found = _flax_stack.as_tree(params, lambda _, array: array.shape)
+        both = _flax_stack.shapes(module, sizes), params
+        needed, found = (_flax_stack.as_tree(p, lambda _, array: array.shape) for p in both)
         if found != needed:
             raise ValueError(f"{what} needs parameters of the shapes {needed}, but got {found}.")
     options = _flax_stack.call_options(module)
@@ -113,14 +108,14 @@ def to_flax(layer_or_params: jaxrnn.Layer | ParamsLike) -> dict[str, PyTree]:
         layer_or_params: A `Layer`, or the `params` of `lstm`, `gru` or `rnn`.
     """
     if isinstance(layer := layer_or_params, jaxrnn.Layer):
-        lost = list(_halves.special(layer._options).items())
+        lost = list(halves.special(layer._options).items())
         if lost or layer.state is not None:
             came = "{}={}".format(*lost[0]) if lost else "a learned initial state"
             raise ValueError(
                 f"to_flax: the layer has {came}, and the stacks have no place for it. Pass "
                 "layer.params to convert the weights alone."
             )
-    stack = _arguments.read_params("to_flax", _holders.read("to_flax", layer_or_params)[0])
+    stack = arguments.read_params("to_flax", holders.read("to_flax", layer_or_params)[0])
     every = [weights for directions in stack.params for weights in directions]
     has_bias = any(w.bias is not None or w.recurrent_bias is not None for w in every)
     has_peephole = any(w.peephole is not None for w in every)

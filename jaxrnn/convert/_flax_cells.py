@@ -1,23 +1,21 @@
 """Reads Flax's own cells, and `RNN` and `Bidirectional` around them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxrnn
 from jaxrnn._bound import Join
-from jaxrnn._core.types import LayerFunction
-from jaxrnn._flax import cells as _cells
+from jaxrnn._core.types import LayerFunction, PyTree
+from jaxrnn._flax import cells
 from jaxrnn._step.lowering import Simplifier
 from jaxrnn._step.step import UnsupportedStep
-from jaxrnn.convert._common import activation_options, by_value
+from jaxrnn.convert._common import Direction, activation_options, by_value
 
-_MERGES: list[tuple[Any, Callable[..., Any]]] = [
+_MERGES: list[tuple[str | Join, Callable[..., jax.Array]]] = [
     ("sum", jnp.add),
     (Join("product"), jnp.multiply),
     (Join("mean"), lambda a, b: (a + b) / 2),
@@ -26,30 +24,23 @@ _MERGES: list[tuple[Any, Callable[..., Any]]] = [
 
 
 class Api(NamedTuple):
-    flax: Any  # flax.nnx or flax.linen
-    ours: Any  # jaxrnn's module of that name
+    flax: ModuleType  # flax.nnx or flax.linen
+    ours: ModuleType  # jaxrnn's module of that name
 
 
-class _Direction(NamedTuple):
-    function: LayerFunction
-    options: dict[str, Any]
-    weights: jaxrnn.Weights
-    activations: tuple[Any, Any]
-
-
-def read(what: str, api: Api, module: Any) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+def read(what: str, api: Api, module: Any) -> tuple[LayerFunction, PyTree, dict[str, Any]]:
     """The function, the `params` and the options."""
     if type(module) in (api.flax.Bidirectional, api.ours.Bidirectional):
         # It overrides the time_major, reverse and keep_order of both.
-        directions = [_direction(what, api, module.forward_rnn)]
-        directions.append(_direction(what, api, module.backward_rnn))
+        directions = [_direction(what, api, r) for r in (module.forward_rnn, module.backward_rnn)]
         forward, backward = ((d.function, d.options, d.weights.recurrent.shape) for d in directions)
         if forward != backward:
             raise ValueError(
                 f"{what} has a backward_rnn of another type or size, or with other options. "
                 "Convert its forward_rnn and its backward_rnn separately."
             )
-        options = {"merge": _merge(what, module.merge_fn, directions[0].weights.recurrent.shape[0])}
+        hidden = directions[0].weights.recurrent.shape[0]
+        options: dict[str, Any] = {"merge": _merge(what, module.merge_fn, hidden)}
     else:
         if isinstance(module, api.flax.RNNCellBase):
             module = api.flax.RNN(module)
@@ -65,7 +56,7 @@ def read(what: str, api: Api, module: Any) -> tuple[Callable[..., Any], Any, dic
     return function, [[direction.weights for direction in directions]], options
 
 
-def _direction(what: str, api: Api, rnn: Any) -> _Direction:
+def _direction(what: str, api: Api, rnn: Any) -> Direction:
     if type(rnn) not in (api.flax.RNN, api.ours.RNN):
         raise TypeError(
             f"from_flax: got a {type(rnn).__module__}.{type(rnn).__name__}, but needs one of "
@@ -73,9 +64,10 @@ def _direction(what: str, api: Api, rnn: Any) -> _Direction:
             "may compute anything: copy its weights into a plain one. From a model, pass the "
             "submodule."
         )
+    runner = api.ours._Runner(rnn, None)
     try:
-        function, weights, options = api.ours._fused_cell(rnn, _any_activation)
-    except _cells.NotFusableError as reason:
+        function, weights, options = runner.read_cell()
+    except cells.NotFusableError as reason:
         hint = " Pass this module's own part of the variables." if "missing" in str(reason) else ""
         raise ValueError(f"{what} cannot be converted, because {reason}.{hint}") from None
     cell = rnn.cell
@@ -102,16 +94,12 @@ def _direction(what: str, api: Api, rnn: Any) -> _Direction:
             )
         identity = jnp.eye(hidden, dtype=weights.recurrent.dtype)
         weights = weights._replace(recurrent=weights.recurrent + identity)
-    options["implementation"] = getattr(rnn, "implementation", None)
+    options["implementation"] = runner.implementation
     activation, gate = map(by_value, activations.values())
-    return _Direction(function, options, weights, (activation, gate))
+    return Direction(function, options, weights, (activation, gate))
 
 
-def _any_activation(function: Any, _: Any, *blocks: Any, **options: Any) -> _cells.FusedCell:
-    return _cells.FusedCell(function, _cells.joined(*blocks), options)
-
-
-def _merge(what: str, merge_fn: Any, hidden: int) -> Any:
+def _merge(what: str, merge_fn: Callable[..., jax.Array], hidden: int) -> str | Join:
     """The `merge` that has the same operations."""
     halves = [jax.ShapeDtypeStruct((2, 3, hidden), np.float32)] * 2
     theirs, concat = (

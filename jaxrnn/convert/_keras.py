@@ -1,10 +1,8 @@
 """Keras's recurrent layers, read through their attributes."""
 
-from __future__ import annotations
-
 import re
 import sys
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +10,10 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._bound import JAX_FUNCTIONS, Formula, Join, Undecided
-from jaxrnn._core import checks as _checks
-from jaxrnn._core.types import (
-    CheckedArray,
-    LayerFunction,
-    PyTree,
-)
-from jaxrnn.convert._common import activation_options, build_layer, check_float, reorder_gates
+from jaxrnn._core import checks
+from jaxrnn._core.types import CheckedArray, LayerFunction, PyTree
+from jaxrnn.convert import _common
+from jaxrnn.convert._common import Direction
 
 KerasLayer: TypeAlias = Any  # Keras is not imported, and tf_keras has classes of its own.
 
@@ -55,14 +50,6 @@ _HARMLESS = re.compile(
 )
 
 
-class _Direction(NamedTuple):
-    function: LayerFunction
-    options: dict[str, Any]
-    weights: jaxrnn.Weights
-    activations: tuple[Formula, Formula | None]
-    held: list[CheckedArray]  # the h and perhaps c of a stateful layer, each [B, H]
-
-
 def from_keras(layer: KerasLayer, *, time_major: bool | None = None) -> jaxrnn.Layer:
     """Converts a built Keras LSTM, GRU or SimpleRNN, or a Bidirectional of one.
 
@@ -80,19 +67,19 @@ def from_keras(layer: KerasLayer, *, time_major: bool | None = None) -> jaxrnn.L
             of Keras 2, it refuses a batched x until this is given, here or to the call.
     """
     if _kind(layer) == "Bidirectional":
-        directions = _both_directions(layer)
+        directions, halves = _both_directions(layer), [layer.forward_layer, layer.backward_layer]
         options: dict[str, Any] = {"merge": _MERGES[layer.merge_mode]}
     else:
-        directions = [_read(layer)]
+        directions, halves = [_read(layer)], [layer]
         options = {"reverse": True} if layer.go_backwards else {}
     function = directions[0].function
-    options |= activation_options(function, [d.activations for d in directions])
+    options |= _common.activation_options(function, [d.activations for d in directions])
     options |= directions[0].options | ({} if time_major is None else {"time_major": time_major})
-    weights, state = [[d.weights for d in directions]], _state([d.held for d in directions])
-    return build_layer(_what(layer), function, weights, name=layer.name, state=state, **options)
+    options |= {"name": layer.name, "state": _state(halves)}
+    return _common.build_layer(_what(layer), function, [[d.weights for d in directions]], **options)
 
 
-def _both_directions(layer: KerasLayer) -> list[_Direction]:
+def _both_directions(layer: KerasLayer) -> list[Direction]:
     _refuse_overrides(_what(layer), layer)
     if layer.merge_mode not in _MERGES:
         raise ValueError(
@@ -110,7 +97,7 @@ def _both_directions(layer: KerasLayer) -> list[_Direction]:
     return [forward, backward]
 
 
-def _read(layer: KerasLayer) -> _Direction:
+def _read(layer: KerasLayer) -> Direction:
     if _kind(layer) not in _LAYERS:
         raise TypeError(
             "from_keras: needs a Keras LSTM, GRU or SimpleRNN, or a "
@@ -137,23 +124,23 @@ def _read(layer: KerasLayer) -> _Direction:
     for part in (layer, cell):
         if part.compute_dtype != part.variable_dtype:
             options["dtype"] = jnp.dtype(part.compute_dtype)
-    states = layer.states if layer.stateful else None
-    held = [_array(state) for state in states or () if state is not None]
 
     names = ("kernel", "recurrent_kernel", "bias")[: 3 if cell.use_bias else 2]
-    arrays: list[Any] = [check_float(what, _array(getattr(cell, name))) for name in names]
+    arrays: list[Any] = [_common.check_float(what, _array(getattr(cell, name))) for name in names]
     if function is jaxrnn.gru:
         options["reset_after"] = bool(cell.reset_after)
-        arrays = [reorder_gates(array, "zrn", "rzn") for array in arrays]
+        arrays = [_common.reorder_gates(array, "zrn", "rzn") for array in arrays]
         if cell.use_bias and cell.reset_after:
             arrays[2:] = arrays[2]  # [2, 3H]: the input's bias, then the recurrent one
-    return _Direction(function, options, jaxrnn.Weights(*arrays), activations, held)
+    return Direction(function, options, jaxrnn.Weights(*arrays), activations)
 
 
-def _state(directions: list[list[CheckedArray]]) -> PyTree:
+def _state(layers: list[KerasLayer]) -> PyTree:
     """What Keras's next call would start from. Zeros are None, which fits any batch size."""
+    states = [layer.states if layer.stateful else None for layer in layers]  # h, and perhaps c
+    directions = [[_array(part) for part in own or () if part is not None] for own in states]
     arrays = jax.tree.leaves(directions)
-    if not any(isinstance(a, jax.core.Tracer) or _checks.known_values(a).any() for a in arrays):
+    if not any(isinstance(a, jax.core.Tracer) or checks.known_values(a).any() for a in arrays):
         return None
     zeros = [jnp.zeros_like(part) for part in max(directions, key=len)]
     parts = list(map(jnp.stack, zip(*(held or zeros for held in directions), strict=True)))

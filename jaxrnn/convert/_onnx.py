@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import jaxrnn
-from jaxrnn._core import extras as _extras
+from jaxrnn._core import extras
+from jaxrnn._core.jaxprs import warn_the_caller
 from jaxrnn.convert import _onnx_activations
-from jaxrnn.convert._common import build_layer, check_float, reorder_gates, warn
+from jaxrnn.convert._common import build_layer, check_float, reorder_gates
 from jaxrnn.convert._onnx_operators import OPERATORS, Operator
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
     import onnx
 
-    from jaxrnn.convert._onnx_graph import Node
+    from jaxrnn.convert._onnx_graph import OnnxNode
     from jaxrnn.convert._onnx_inputs import Inputs
 
 # Of every operator. output_sequence only says whether Y is needed.
@@ -43,7 +44,7 @@ def from_onnx(model_or_path: onnx.ModelProto | str | os.PathLike[str]) -> list[j
     Args:
         model_or_path: An `onnx.ModelProto`, or the path of an ONNX file.
     """
-    with _extras.needs("from_onnx", "onnx"):
+    with extras.needs("from_onnx", "onnx"):
         from jaxrnn.convert import _onnx_graph, _onnx_inputs
 
     layers = []
@@ -56,7 +57,7 @@ def from_onnx(model_or_path: onnx.ModelProto | str | os.PathLike[str]) -> list[j
                 "quantised, convert the model as it was before quantisation."
             )
     if not layers:
-        warn(
+        warn_the_caller(
             "from_onnx: the model has no LSTM, GRU or RNN node, so there is nothing to convert. "
             "Exporters spell out some layers as separate operations, such as PyTorch's cells "
             "and Keras's loops. Convert the original with from_torch or from_keras."
@@ -64,7 +65,7 @@ def from_onnx(model_or_path: onnx.ModelProto | str | os.PathLike[str]) -> list[j
     return layers
 
 
-def _convert(node: Node, inputs: Inputs) -> jaxrnn.Layer:
+def _convert(node: OnnxNode, inputs: Inputs) -> jaxrnn.Layer:
     operator = OPERATORS[node.op_type]
     direction = node.attributes.get("direction", "forward")
     if direction not in ("forward", "reverse", "bidirectional"):
@@ -81,7 +82,7 @@ def _convert(node: Node, inputs: Inputs) -> jaxrnn.Layer:
     return build_layer(str(node), operator.function, [weights], name=name, **options)
 
 
-def _options(node: Node, operator: Operator, directions: int) -> dict[str, Any]:
+def _options(node: OnnxNode, operator: Operator, directions: int) -> dict[str, Any]:
     attributes = node.attributes
     for name, value in attributes.items():
         if name not in _ATTRIBUTES + operator.attributes:
@@ -97,7 +98,7 @@ def _options(node: Node, operator: Operator, directions: int) -> dict[str, Any]:
 
 
 def _weights(
-    node: Node, operator: Operator, inputs: Inputs, directions: int
+    node: OnnxNode, operator: Operator, inputs: Inputs, directions: int
 ) -> list[jaxrnn.Weights]:
     arrays: dict[str, np.ndarray] = {}
     for role in ("W", "R", "B", "P"):

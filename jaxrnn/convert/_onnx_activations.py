@@ -1,7 +1,5 @@
 """ONNX's `activations`, their alphas and betas, `clip` and `input_forget`, in both directions."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator

@@ -51,7 +51,7 @@ def _with_defaults(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def walk(model: onnx.ModelProto) -> Iterator[Node]:
+def walk(model: onnx.ModelProto) -> Iterator[OnnxNode]:
     """Every node in order, each followed by those of its subgraphs."""
     opsets = {opset.domain: opset.version for opset in model.opset_import}
     opsets.setdefault("", opsets.get("ai.onnx", 1))
@@ -82,7 +82,7 @@ def _with_types(model: onnx.ModelProto) -> onnx.GraphProto:
         return light  # A fault elsewhere in the model is no reason to refuse its layers.
 
 
-class Node:
+class OnnxNode:
     """A node, within the graph that gives its inputs their meaning."""
 
     def __init__(self, proto: onnx.NodeProto, typed: onnx.NodeProto, scope: Scope) -> None:
@@ -125,11 +125,11 @@ class Scope:
         graph: onnx.GraphProto,
         typed: onnx.GraphProto,
         opsets: dict[str, int],
-        parent: Node | None = None,
+        parent: OnnxNode | None = None,
     ) -> None:
         self.opsets = opsets
         self.parent = parent
-        self.nodes = [Node(*twins, self) for twins in zip(graph.node, typed.node, strict=True)]
+        self.nodes = [OnnxNode(*twins, self) for twins in zip(graph.node, typed.node, strict=True)]
         self.tensors: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         self.tensors |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
         self.producers = {name: node for node in self.nodes for name in node.proto.output}
@@ -140,7 +140,7 @@ class Scope:
             for value in (*typed.output, *typed.value_info, *typed.input)
         }
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[OnnxNode]:
         for node in self.nodes:
             yield node
             for scope in node.subgraphs.values():
@@ -165,7 +165,7 @@ class Value(NamedTuple):
         return self.scope.tensors.get(self.name)
 
     @property
-    def producer(self) -> Node | None:
+    def producer(self) -> OnnxNode | None:
         return self.scope.producers.get(self.name)
 
     @property

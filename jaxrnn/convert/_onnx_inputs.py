@@ -1,7 +1,5 @@
 """The inputs of a recurrent ONNX node: their shapes, and those that the model itself fixes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +10,7 @@ import jaxrnn
 from jaxrnn._bound import Undecided
 from jaxrnn.convert import _onnx_values
 from jaxrnn.convert._common import check_float
-from jaxrnn.convert._onnx_graph import Node
+from jaxrnn.convert._onnx_graph import OnnxNode
 
 _ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 # Free sizes at which to evaluate what depends on shapes. Neither broadcasts, as 1 would.
@@ -23,7 +21,7 @@ Shape = tuple[int | None, ...]  # None is a free size
 
 
 class Inputs:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: OnnxNode) -> None:
         roles = _ROLES if node.op_type == "LSTM" else _ROLES[:6]
         if max(node.inputs, default=0) >= len(roles):
             raise ValueError(f"{node} has more inputs than ONNX's {', '.join(roles)}.")

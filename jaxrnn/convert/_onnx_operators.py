@@ -3,8 +3,6 @@
 Where onnxruntime differs from the specification, this follows onnxruntime.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jaxrnn

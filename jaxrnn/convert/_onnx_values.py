@@ -1,7 +1,5 @@
 """Evaluates the values of an ONNX model that need the contents of none of its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy as np
 import onnx
 import onnx.reference
 
-from jaxrnn.convert._onnx_graph import Node, Value
+from jaxrnn.convert._onnx_graph import OnnxNode, Value
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # The position of an input of which only the shape or the type is read.
@@ -65,7 +63,7 @@ def evaluate(target: Value, free: int | None = None) -> np.ndarray | None:
     return np.asarray(values[target])
 
 
-def _rows_equal(gather: Node, values: dict[Value, Any]) -> bool:
+def _rows_equal(gather: OnnxNode, values: dict[Value, Any]) -> bool:
     data = values[gather.inputs[0]]
     axis = gather.attributes.get("axis", 0)
     return -data.ndim <= axis < data.ndim and bool((data == data.take([0], axis)).all())
@@ -179,7 +177,7 @@ def _stored(name: str, tensor: Any) -> np.ndarray:
     return onnx.numpy_helper.to_array(tensor)
 
 
-def _run(node: Node, name: str, feeds: dict[str, Any]) -> Any:
+def _run(node: OnnxNode, name: str, feeds: dict[str, Any]) -> Any:
     try:
         untyped = onnx.helper.make_empty_tensor_value_info
         inputs = list(map(untyped, feeds))

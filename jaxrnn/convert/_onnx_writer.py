@@ -1,7 +1,5 @@
 """Builds the graph around a stack's recurrent nodes: layout, defaults and merging."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +14,9 @@ _OPSET, _IR_VERSION = 17, 8
 _REDUCTIONS: dict[str | Join, str] = {Join("product"): "ReduceProd", Join("mean"): "ReduceMean"}
 
 
-class Stack(NamedTuple):
+class Contents(NamedTuple):
+    """All that goes into the model of a stack."""
+
     name: str
     op_type: str
     attributes: dict[str, Any]
@@ -28,7 +28,7 @@ class Stack(NamedTuple):
     time_major: bool  # of the model's x and y
 
 
-class _Graph:
+class _Builder:
     def __init__(self) -> None:
         self.proto = onnx.GraphProto()
 
@@ -58,8 +58,8 @@ def _declare(name: str, shape: list[int | str]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, shape)
 
 
-def model(stack: Stack) -> onnx.ModelProto:
-    g = _Graph()
+def model(stack: Contents) -> onnx.ModelProto:
+    g = _Builder()
     directions, _, features = stack.layers[0]["W"].shape
     count, _, hidden = stack.states[0].shape
     parts = "hc"[: len(stack.states)]
@@ -114,7 +114,7 @@ def model(stack: Stack) -> onnx.ModelProto:
     )
 
 
-def _merge(g: _Graph, y: str, directions: int, hidden: int, merge: str | Join) -> str:
+def _merge(g: _Builder, y: str, directions: int, hidden: int, merge: str | Join) -> str:
     """[T, D, B, H] -> [T, B, D*H or H]"""
     if directions == 1:
         return g("Squeeze", y, [1])

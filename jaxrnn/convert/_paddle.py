@@ -1,7 +1,5 @@
 """PaddlePaddle's state dicts."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, Unpack
 

@@ -1,7 +1,5 @@
 """Finds one recurrent layer in a PyTorch or Paddle state dict."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -11,7 +9,7 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._core.types import ArrayInput
-from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers import arguments
 from jaxrnn._layers.layer import LayerOptions
 from jaxrnn.convert._common import build_layer, check_float
 
@@ -88,7 +86,7 @@ def read_layer(
         return jaxrnn.Weights(**arrays)
 
     layers = [[weights(keys[n, d]) for d in directions] for n in range(depth)]
-    function = getattr(jaxrnn, _arguments.read_params(form.caller, layers).layer)
+    function = getattr(jaxrnn, arguments.read_params(form.caller, layers).layer)
     return build_layer(form.caller, function, layers, **options)
 
 
@@ -120,12 +118,9 @@ def _find(form: Format, state_dict: Mapping[str, object], prefix: str) -> _Keys:
 
 def _prefixes(form: Format, keys: list[str]) -> list[str]:
     patterns = [rf"(?P<prefix>(.*?\.)??){naming}" for naming in form.namings]
-    found = []
-    for key in keys:
-        matches = (re.fullmatch(pattern, key) for pattern in patterns)
-        if match := next(filter(None, matches), None):
-            found.append(match["prefix"])
-    return list(dict.fromkeys(found))
+    matches = ([re.fullmatch(pattern, key) for pattern in patterns] for key in keys)
+    best = (next(filter(None, own), None) for own in matches)
+    return list(dict.fromkeys(match["prefix"] for match in best if match))
 
 
 def _hint(form: Format, state_dict: Mapping[str, object], known: list[str]) -> str:

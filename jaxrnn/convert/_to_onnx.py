@@ -12,9 +12,8 @@ from jax.typing import DTypeLike
 
 import jaxrnn
 from jaxrnn._bound import Undecided
-from jaxrnn._core import checks as _checks
-from jaxrnn._core import extras as _extras
-from jaxrnn._layers import arguments as _arguments
+from jaxrnn._core import checks, extras
+from jaxrnn._layers import arguments
 from jaxrnn._layers.params import Params
 from jaxrnn.convert import _onnx_activations
 from jaxrnn.convert._common import reorder_gates
@@ -46,17 +45,17 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> onnx.Mode
     """
     if not isinstance(layer, jaxrnn.Layer):
         raise TypeError(
-            f"to_onnx: needs a jaxrnn.Layer, but got {_checks.describe(layer)}. Make one with "
+            f"to_onnx: needs a jaxrnn.Layer, but got {checks.describe(layer)}. Make one with "
             "Layer(jaxrnn.lstm, params), or with a converter such as from_flax."
         )
-    with _extras.needs("to_onnx", "onnx"):
+    with extras.needs("to_onnx", "onnx"):
         from jaxrnn.convert import _onnx_writer
 
     name, bound = layer._function.__name__, layer._options
     required = [key for key in ("lengths", "state") if isinstance(bound.get(key), Undecided)]
     options = {key: value for key, value in bound.items() if key not in required}
     if time_major is not None:
-        _checks.flags("to_onnx", time_major=time_major)
+        checks.flags("to_onnx", time_major=time_major)
     elif layout := options.get("time_major"):
         came = f"comes from {layout.source}" if isinstance(layout, Undecided) else "is time major"
         raise ValueError(
@@ -70,7 +69,7 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> onnx.Mode
                 f"to_onnx: the layer has {option}={value!r}, which ONNX's {name.upper()} cannot "
                 "express. Make a Layer without it."
             )
-    stack = _arguments.read_params("to_onnx", layer.params, name)
+    stack = arguments.read_params("to_onnx", layer.params, name)
     if stack.params[0][0].projection is not None:
         raise ValueError("to_onnx: the weights have a projection, which ONNX's LSTM does not have.")
     states = _states(layer, stack, options.get("lengths"))
@@ -92,7 +91,7 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> onnx.Mode
                 "input gate's, negated."
             )
     return _onnx_writer.model(
-        _onnx_writer.Stack(
+        _onnx_writer.Contents(
             name=layer.name or name,
             op_type=name.upper(),
             attributes=attributes,
@@ -107,7 +106,7 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> onnx.Mode
 
 
 def _states(
-    layer: jaxrnn.Layer, stack: _arguments.Stack, bound: tuple[int, ...] | None
+    layer: jaxrnn.Layer, stack: arguments.Stack, bound: tuple[int, ...] | None
 ) -> list[np.ndarray]:
     """The default h and c, `[L*D, 1 or B, H]`, once a trial call has checked the whole layer."""
     state = jaxrnn.zero_state(stack.params, 1) if layer.state is None else layer.state
@@ -145,8 +144,7 @@ def _arrays(operator: Operator, layer: tuple[jaxrnn.Weights, ...]) -> dict[str, 
         return np.stack([np.zeros(size, np.float32) if a is None else a for a in arrays])
 
     def gates(field: str) -> np.ndarray:
-        array: np.ndarray = reorder_gates(stacked(field), operator.our_gates, operator.their_gates)
-        return array
+        return reorder_gates(stacked(field), operator.our_gates, operator.their_gates)
 
     arrays = {"W": gates("input").swapaxes(1, 2), "R": gates("recurrent").swapaxes(1, 2)}
     if any(w.bias is not None or w.recurrent_bias is not None for w in layer):

@@ -12,9 +12,9 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._bound import Formula
-from jaxrnn._layers import arguments as _arguments
+from jaxrnn._layers import arguments
 from jaxrnn._layers.params import ParamsLike
-from jaxrnn.convert import _state_dict, _torch_module, _torch_weights
+from jaxrnn.convert import _state_dict, _torch_weights
 from jaxrnn.convert._common import by_value
 
 if TYPE_CHECKING:
@@ -56,7 +56,9 @@ def from_torch(
     bound = {"name": prefix or None, **options}
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.nn.Module):
-        source, prefix, recorded = _torch_module.read(torch, source, prefix)
+        from jaxrnn.convert import _torch_module  # which imports PyTorch
+
+        source, prefix, recorded = _torch_module.read(source, prefix)
         bound = recorded | bound
     if isinstance(source, Mapping):
         source = _torch_weights.effective(source)
@@ -77,7 +79,7 @@ def to_torch(layer_or_params: jaxrnn.Layer | ParamsLike, *, prefix: str = "") ->
     if isinstance(layer_or_params, jaxrnn.Layer):
         params = layer_or_params.params
         _check_options(layer_or_params)
-    stack = _arguments.read_params("to_torch", params)
+    stack = arguments.read_params("to_torch", params)
     layers = stack.params
     every = [weights for layer in layers for weights in layer]
     if any(weights.peephole is not None for weights in every):

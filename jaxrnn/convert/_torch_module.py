@@ -1,20 +1,16 @@
 """Reads a live PyTorch module: which weights and options it would really compute with."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from jaxrnn._bound import Undecided
-
-# PyTorch is not imported here: the caller has done so, and passes it.
-Module: TypeAlias = Any
-Tensor: TypeAlias = Any
 
 _MODULES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 _METHODS = ("forward", "__call__", "_call_impl", "permute_hidden")
@@ -48,18 +44,16 @@ _TIME_MAJOR = Undecided("a PyTorch module with batch_first=False")
 _NOT_TRACED = Undecided("a PyTorch trace that does not record batch_first")
 
 
-def read(
-    torch: ModuleType, root: Module, prefix: str
-) -> tuple[dict[str, Any], str, dict[str, Any]]:
+def read(root: Module, prefix: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
     """A state dict, the layer's prefix in it, and its options."""
     modules = dict(root.named_modules(remove_duplicate=False))
-    path = _find(torch, modules, prefix)
+    path = _find(modules, prefix)
     module, start = modules[path], f"{path}." if path else ""
     what = f"from_torch: the {_class_name(module)} at prefix {prefix!r}"
     if isinstance(module, torch.jit.ScriptModule):
         weights, options = module.state_dict(), _scripted_options(what, module)
     else:
-        weights, options = _weights(torch, what, module), _options(module)
+        weights, options = _weights(what, module), _options(module)
     state_dict = {start + name: weight for name, weight in weights.items()}
     # Weight drop keeps the true weight beside the dropped one, or in a wrapper.
     for owner in {path, path.rpartition(".")[0]}:
@@ -69,13 +63,10 @@ def read(
     return state_dict, start, options
 
 
-def _find(torch: ModuleType, modules: dict[str, Module], prefix: str) -> str:
+def _find(modules: dict[str, Module], prefix: str) -> str:
     def unwrapped(path: str) -> str:
         """Past the wrappers that change nothing of what is computed."""
-        module = modules.get(path)
-        parallel = isinstance(
-            module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
-        )
+        parallel = isinstance(modules.get(path), DataParallel | DistributedDataParallel)
         inner = f"{path}.{'module' if parallel else '_orig_mod'}".lstrip(".")
         return unwrapped(inner) if inner in modules else path
 
@@ -85,10 +76,10 @@ def _find(torch: ModuleType, modules: dict[str, Module], prefix: str) -> str:
         for step in steps:
             path = f"{unwrapped(path)}.{step}".lstrip(".")
     path = unwrapped(path)
-    if path in modules and _is_plain(torch, modules[path]):
+    if path in modules and _is_plain(modules[path]):
         return path
     found = f"a {_class_name(modules[path])}" if path in modules else "nothing"
-    plain = [f"{name}." if name else "" for name, m in modules.items() if _is_plain(torch, m)]
+    plain = [f"{name}." if name else "" for name, m in modules.items() if _is_plain(m)]
     if ".quantiz" in found:
         hint = "Convert the model as it was before quantisation."
     elif plain:
@@ -107,7 +98,7 @@ def _class_name(module: Module) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"
 
 
-def _is_plain(torch: ModuleType, module: Module) -> bool:
+def _is_plain(module: Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return bool(_SCRIPTED.fullmatch(module._c.qualified_name))
 
@@ -165,14 +156,14 @@ def _scripted_options(what: str, module: Module) -> dict[str, Any]:
     return options
 
 
-def _weights(torch: ModuleType, what: str, module: Module) -> dict[str, Any]:
-    """As a call in evaluation mode would find them: after its hooks and parametrizations."""
+def _current(module: Module) -> dict[str, torch.Tensor]:
     names = getattr(module, "_flat_weights_names", _CELL_WEIGHTS)
+    weights = {name: getattr(module, name, None) for name in names}
+    return {name: weight for name, weight in weights.items() if weight is not None}
 
-    def current() -> dict[str, Tensor]:
-        weights = {name: getattr(module, name, None) for name in names}
-        return {name: weight for name, weight in weights.items() if weight is not None}
 
+def _weights(what: str, module: Module) -> dict[str, torch.Tensor]:
+    """As a call in evaluation mode would find them: after its hooks and parametrizations."""
     modes = {part: part.training for part in module.modules()}
     try:
         for part in modes:
@@ -188,32 +179,26 @@ def _weights(torch: ModuleType, what: str, module: Module) -> dict[str, Any]:
         for key, hook in (every._global_forward_hooks | module._forward_hooks).items():
             others.append((hook, key in by_name, True))
         for hook, with_kwargs, after in others:
-            with torch.no_grad():
-                _check_observer(torch, what, module, current, hook, with_kwargs, after)
-        return current()
+            _check_observer(what, module, hook, with_kwargs=with_kwargs, after=after)
+        return _current(module)
     finally:
         for part, training in modes.items():
             part.training = training
 
 
+@torch.no_grad()
 def _check_observer(
-    torch: ModuleType,
-    what: str,
-    module: Module,
-    weights: Callable[[], dict[str, Tensor]],
-    hook: Callable[..., object],
-    with_kwargs: bool,
-    after: bool,
+    what: str, module: Module, hook: Callable[..., object], *, with_kwargs: bool, after: bool
 ) -> None:
     """Calls a hook once, and refuses it if it replaces or alters anything that it can see."""
-    like = next(iter(weights().values()))
+    like = next(iter(_current(module).values()))
     shape = (1, -1) if isinstance(module, torch.nn.RNNCellBase) else (1, 1, -1)
     x = torch.linspace(-1, 2, module.input_size).to(like).reshape(shape)
     output = module.forward(x)
     arguments = [module, (x,)] + [{}] * with_kwargs + [output] * after
 
-    def visible() -> list[Tensor]:
-        return jax.tree.leaves((x, output, weights()))
+    def visible() -> list[torch.Tensor]:
+        return jax.tree.leaves((x, output, _current(module)))
 
     tensors = visible()
     before = [tensor.clone() for tensor in tensors]

@@ -1,7 +1,5 @@
 """PyTorch's tensors, and the weights that a state dict stores in several parts."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Mapping
