@@ -99,9 +99,5 @@ JAX_FUNCTIONS = {
 
 def for_direction(options: dict[str, Any], direction: int) -> dict[str, Any]:
     """`options` as direction 0 or 1 sees them."""
-    return {
-        name: (value.forward, value.backward)[direction]
-        if isinstance(value, PerDirection)
-        else value
-        for name, value in options.items()
-    }
+    differing = {name: v for name, v in options.items() if isinstance(v, PerDirection)}
+    return options | {name: (v.forward, v.backward)[direction] for name, v in differing.items()}

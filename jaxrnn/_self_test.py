@@ -15,8 +15,7 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._core.types import PyTree
-from jaxrnn._runtime import native as _native
-from jaxrnn._runtime import toolchain
+from jaxrnn._runtime import native, toolchain
 
 # The bound on the relative error by type; "tf32" is float32 at a GPU's default precision.
 _BOUNDS = {"float64": 1e-12, "float32": 1e-5, "tf32": 1e-3, "float16": 1.5e-3, "bfloat16": 1e-2}
@@ -48,12 +47,9 @@ def _layer_check(
         precision="highest" if kind == "float32" else "default",
         **options,
     )
-    arguments = (
-        _random(shapes, hidden**-0.5),
-        _random(jax.ShapeDtypeStruct((batch, 7, 13), dtype)),
-    )
+    x = _random(jax.ShapeDtypeStruct((batch, 7, 13), dtype))
     name = " ".join([layer, *extra, *options.values(), kind, f"H={hidden}"])
-    return _Check(name, function, arguments, _BOUNDS[kind])
+    return _Check(name, function, (_random(shapes, hidden**-0.5), x), _BOUNDS[kind])
 
 
 def _checks(on_gpu: bool) -> Iterator[_Check]:
@@ -86,10 +82,10 @@ def _measure(check: _Check) -> tuple[str, float]:
     def widen(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda a: np.asarray(a).astype(np.float64), tree)
 
-    native, reference = (functools.partial(with_gradients, name) for name in ("native", "xla"))
+    ours, reference = (functools.partial(with_gradients, name) for name in ("native", "xla"))
     inputs = (check.arguments, _random(jax.eval_shape(check.function, *check.arguments)))
-    kernels = dict.fromkeys(record.kernel for record in jaxrnn.explain(native, *inputs))
-    actual, expected = widen((jax.jit(native)(*inputs), jax.jit(reference)(*widen(inputs))))
+    kernels = dict.fromkeys(record.kernel for record in jaxrnn.explain(ours, *inputs))
+    actual, expected = widen((jax.jit(ours)(*inputs), jax.jit(reference)(*widen(inputs))))
     errors = jax.tree.map(lambda a, e: np.linalg.norm(a - e) / np.linalg.norm(e), actual, expected)
     return ", ".join(kernels), float(np.max(jax.tree.leaves(errors)))
 
@@ -102,10 +98,8 @@ def _passes(check: _Check) -> bool:
         return False
     good = error <= check.bound
     verdict = "ok" if good else "FAILED"
-    print(
-        f"  {verdict:6}  {check.name:27} error {error:.0e}, bound {check.bound:g} ({kernels})",
-        flush=True,
-    )
+    figures = f"error {error:.0e}, bound {check.bound:g}"
+    print(f"  {verdict:6}  {check.name:27} {figures} ({kernels})", flush=True)
     return good
 
 
@@ -117,10 +111,10 @@ def _version(package: str) -> str:
 
 
 def _compiler(name: str, needed: bool) -> str:
-    if name not in _native.modules:
+    if name not in native.modules:
         return "none"
     try:
-        return str(_native.modules[name].compiler(toolchain.current(name)))
+        return str(native.modules[name].compiler(toolchain.current(name)))
     except RuntimeError as error:
         return str(error) if needed else "none"
 
@@ -131,17 +125,16 @@ def _describe(devices: dict[str, jax.Device]) -> None:
     )
     print(f"Package: {Path(__file__).parent}")
     print("Back ends:")
-    for name in _native.PLATFORMS:
-        module = _native.modules.get(name)
+    for name in native.PLATFORMS:
+        module = native.modules.get(name)
         detail = f" ({module.instruction_set()})" if module and name == "cpu" else ""
         print(f"  {name}: {f'{module.__file__}{detail}' if module else 'none'}")
     print("Devices:")
     for name, device in devices.items():
         print(f"  {name}: {jax.local_device_count(device.platform)} x {device.device_kind}")
     print("Compiler of GPU kernels:")
-    for name in [
-        name for name in _native.GPU_PLATFORMS if name in devices
-    ] or _native.GPU_PLATFORMS:
+    gpus = [name for name in native.GPU_PLATFORMS if name in devices]
+    for name in gpus or native.GPU_PLATFORMS:
         print(f"  {name}: {_compiler(name, needed=name in devices)}")
     folder = toolchain.cache_folder()
     count = len(glob.glob("*.kernel", root_dir=folder))
@@ -154,15 +147,15 @@ def main() -> int:
         prog="python -m jaxrnn",
         description="Describes this installation, and checks each kernel against float64.",
     ).parse_args()
-    candidates = [_native.default_device()]
+    candidates = [native.default_device()]
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
         candidates.append(jax.local_devices(backend="cpu")[0])
-    devices = {_native.platform_of(device): device for device in candidates}
+    devices = {native.platform_of(device): device for device in candidates}
     _describe(devices)
 
     verdicts: list[bool] = []
     for name, device in devices.items():
-        if why := _native.why_unavailable(name):
+        if why := native.why_unavailable(name):
             print(f"No kernels on {name}: {why}.")
             continue
         print(f"Kernels on {name}, forward and backward:")

@@ -56,7 +56,7 @@ def lstm(
     """
     arrays = unpack_lstm_weights(weights, input_size, hidden_size, num_layers, bidirectional)
     y, (h_n, c_n) = jaxrnn.lstm(
-        _params(*arrays, num_layers, bidirectional),
+        _params(arrays, bidirectional),
         x,
         (h_0, c_0),
         lengths=seq_lengths,
@@ -97,7 +97,7 @@ def lstm_ref(
                 f"lstm_ref: {name} has the shapes {found}, but {input_size=}, {hidden_size=}, "
                 f"{num_layers=} and {bidirectional=} need {needed}, as from unpack_lstm_weights."
             )
-    params = _params(W_ih, W_hh, b_ih, b_hh, num_layers, bidirectional)
+    params = _params((W_ih, W_hh, b_ih, b_hh), bidirectional)
     y, (h_n, c_n) = jaxrnn.lstm(params, x, (h_0, c_0), lengths=seq_lengths, implementation="xla")
     return y, h_n, c_n
 
@@ -147,12 +147,10 @@ def _by_kind(flat: list[_T]) -> tuple[dict[int, _T], dict[int, _T], dict[int, _T
     return w_ih, w_hh, b_ih, b_hh
 
 
-def _params(
-    w_ih: _Arrays, w_hh: _Arrays, b_ih: _Arrays, b_hh: _Arrays, num_layers: int, bidirectional: bool
-) -> list[list[jaxrnn.Weights]]:
-    directions = 2 if bidirectional else 1
+def _params(arrays: tuple[_Arrays, ...], bidirectional: bool) -> list[list[jaxrnn.Weights]]:
+    (w_ih, w_hh, b_ih, b_hh), directions = arrays, 2 if bidirectional else 1
     every = [jaxrnn.Weights(w_ih[n].T, w_hh[n].T, b_ih[n], b_hh[n]) for n in range(len(w_ih))]
-    return [every[n * directions : (n + 1) * directions] for n in range(num_layers)]
+    return [every[n : n + directions] for n in range(0, len(every), directions)]
 
 
 def _shapes(

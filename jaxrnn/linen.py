@@ -122,7 +122,7 @@ class RNN(nn.RNN):
         keep_order: bool | None = None,
     ) -> PyTree:
         """Returns the outputs, or `(carry, outputs)` with `return_carry`."""
-        call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
+        call = _unroll.Args(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
         return _unroll.run(_Runner(self, init_key), call, reverse, keep_order)
 
 
@@ -146,7 +146,7 @@ class Bidirectional(nn.Bidirectional):
         keep_order: bool | None = None,
     ) -> PyTree:
         """As in Flax, `reverse` and `keep_order` are accepted and have no effect."""
-        call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
+        call = _unroll.Args(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
         keys = [None, None] if init_key is None else list(jax.random.split(init_key))
         return _unroll.run_both_ways(self, _Runner, call, keys)
 

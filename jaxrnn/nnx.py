@@ -161,7 +161,7 @@ class RNN(nnx.RNN):
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> PyTree:
         """Returns the outputs, or `(carry, outputs)` with `return_carry`."""
-        call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
+        call = _unroll.Args(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
         return _unroll.run(_Runner(self, rngs), call, reverse, keep_order)
 
 
@@ -188,7 +188,7 @@ class Bidirectional(nnx.Bidirectional):
         stream = self.rngs if rngs is None else rngs
         if isinstance(stream, nnx.Rngs):
             stream = stream.carry
-        call = _unroll.Call(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
+        call = _unroll.Args(inputs, initial_carry, seq_lengths, resets, return_carry, time_major)
         return _unroll.run_both_ways(self, _Runner, call, [stream, stream])
 
 

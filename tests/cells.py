@@ -12,7 +12,12 @@ from jaxrnn._dense.cell import Cell, Input, Kind, Product, Silent, TypedCell, ac
 from jaxrnn._layers import cells as named
 from jaxrnn._step.maths import unit_max, unit_sum
 from jaxrnn._step.step import Step, port
-from jaxrnn._step.tracing import trace
+from jaxrnn._step.tracing import traced
+
+
+def trace(function, **inputs):
+    """The step of a function that takes a list of arrays for each port, and gives a dict."""
+    return Step(inputs, traced(lambda given: function(**given), inputs))
 
 
 def traced_cell(function, products, states, inputs=(), acc="float32", operand=None):

@@ -65,6 +65,12 @@ class _Same:
         return isinstance(other, _Same) and other.array is self.array
 
 
+# The keys of the custom rules that a jaxpr was traced from. None says to leave out the rules of the
+# jaxpr's own custom functions.
+_Rules = tuple[Key, ...] | None
+_Atoms = Sequence[Var | Literal]
+
+
 class _Read(NamedTuple):
     key: Key
     has_rules: bool
@@ -85,22 +91,15 @@ class Fingerprint:
         self.has_rules = False
         self.has_data = False  # a large constant or a callback, which a cache would keep alive
         self._rereads_rules = may_be_differentiated
-        self._read_now: dict[tuple[Jaxpr | ClosedJaxpr, tuple[Key, ...] | None], _Read] = {}
+        self._read_now: dict[tuple[Jaxpr | ClosedJaxpr, _Rules], _Read] = {}
         self.key = self._program(_variables(eqn.invars), [eqn], eqn.outvars, ())
 
-    # In what follows, `rules` are the keys of the custom rules that the jaxpr was traced from.
-    # None says to leave out the rules of its own custom functions.
-
     def _program(
-        self,
-        inputs: Sequence[Var],
-        eqns: Sequence[JaxprEqn],
-        outputs: Sequence[Var | Literal],
-        rules: tuple[Key, ...] | None,
+        self, inputs: Sequence[Var], eqns: Sequence[JaxprEqn], outputs: _Atoms, rules: _Rules
     ) -> Key:
         numbers = {v: i for i, v in enumerate([*inputs, *(v for e in eqns for v in e.outvars)])}
 
-        def atoms(some: Sequence[Var | Literal]) -> Hashable:
+        def atoms(some: _Atoms) -> Hashable:
             return tuple(
                 (a.aval, self._constant(a.val)) if isinstance(a, Literal) else numbers[a]
                 for a in some
@@ -111,7 +110,7 @@ class Fingerprint:
         ]
         return Key(tuple(v.aval for v in numbers), *steps, atoms(outputs))
 
-    def _jaxpr(self, closed: Jaxpr | ClosedJaxpr, rules: tuple[Key, ...] | None) -> Key:
+    def _jaxpr(self, closed: Jaxpr | ClosedJaxpr, rules: _Rules) -> Key:
         had_rules, had_data = self.has_rules, self.has_data
         read = _read.get(closed)
         if not read or (read.has_rules and (self._rereads_rules or rules != ())):
@@ -129,7 +128,7 @@ class Fingerprint:
         self.has_rules, self.has_data = had_rules or read.has_rules, had_data or read.has_data
         return read.key
 
-    def _params(self, eqn: JaxprEqn, rules: tuple[Key, ...] | None) -> Hashable:
+    def _params(self, eqn: JaxprEqn, rules: _Rules) -> Hashable:
         if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
             return self._value(eqn.params, rules)
         self.has_rules = True
@@ -150,7 +149,7 @@ class Fingerprint:
             raise NoFingerprint
         return function, self._value(derivative, (*rules, shallow))
 
-    def _value(self, value: object, rules: tuple[Key, ...] | None) -> Hashable:
+    def _value(self, value: object, rules: _Rules) -> Hashable:
         if isinstance(value, ClosedJaxpr | Jaxpr):
             return self._jaxpr(value, rules)
         if type(value) is dict:
@@ -167,20 +166,20 @@ class Fingerprint:
         """By its bits, which tell -0.0 from 0.0 and make NaN equal to itself."""
         if isinstance(value, jax.core.Tracer):
             raise NoFingerprint
-        if isinstance(value, Array | jax.Ref):
-            if (
-                isinstance(value, jax.Ref)
-                or not value.is_fully_addressable
-                or value.nbytes > _SMALL_BYTES
-            ):
-                self.has_data = True
-                return _Same(value)
-            if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-                value = jax.random.key_data(value)
+        if isinstance(value, jax.Ref) or (isinstance(value, Array) and not _is_at_hand(value)):
+            self.has_data = True
+            return _Same(value)
+        if isinstance(value, Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
         array = np.asarray(value)
         if array.nbytes > _SMALL_BYTES:
             self.has_data = True
         return array.dtype, array.shape, hashlib.blake2b(array.tobytes()).digest()
+
+
+def _is_at_hand(array: Array) -> bool:
+    """Whether its bits are cheap to read."""
+    return array.is_fully_addressable and array.nbytes <= _SMALL_BYTES
 
 
 def _may_close_over_data(value: object) -> bool:
@@ -189,7 +188,7 @@ def _may_close_over_data(value: object) -> bool:
     return callable(value) and not isinstance(value, type | jax.sharding.Mesh)
 
 
-def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:
+def _variables(atoms: _Atoms) -> list[Var]:
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
 
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._core.sharding import Axes
+from jaxrnn._core.types import PyTree
 from jaxrnn._dense.cell import Kind, Silent, TypedCell
 
 T = TypeVar("T")  # an array, its type or its layout
@@ -40,7 +41,7 @@ class Recurrence:
     reverse: bool  # direction d runs backwards in time if d == 1 or `reverse`
     precision: lax.PrecisionLike
     implementation: str | None
-    # Which of the cell's inputs do. None in a forward pass that saves no residuals.
+    # For each of the cell's inputs. None in a forward pass that saves no residuals.
     needs_gradient: Flags | None = None
     source: str | None = None  # the user's file and line, for a fused loop
     set_axes: int = 0  # how many axes V is
@@ -115,7 +116,7 @@ class Results(NamedTuple, Generic[T]):
     residuals: Residuals[T]
 
     def written_by_step(self) -> tuple[Residuals[T], Sequence[T | None]]:
-        """The sequences among them, in the order of a program's."""
+        """The arrays that have a time axis, in the order in which a program writes them."""
         return self.residuals, self.outputs
 
 
@@ -145,22 +146,22 @@ class Gradients(NamedTuple, Generic[T]):
     states: Sequence[T]
 
     def written_by_step(self) -> tuple[Sequence[T | None], ...]:
-        """The sequences among them, in the order of a program's."""
+        """The arrays that have a time axis, in the order in which a program writes them."""
         return self.gates, self.products, self.inputs
 
 
-def flat(arrays: Any) -> list[Any]:
+def flat(arrays: PyTree) -> list[Any]:
     """The arrays in order, absent ones too."""
     return jax.tree.leaves(arrays, is_leaf=lambda a: a is None)
 
 
-def named(layouts: Any, arrays: Sequence[Any]) -> Any:
-    """Undoes `flat`."""
+def named(layouts: PyTree, arrays: Sequence[object]) -> PyTree:
+    """Undoes `flat`: puts the arrays into the structure of `layouts`, such as `Operands`."""
     return jax.tree.unflatten(jax.tree.structure(layouts), arrays)
 
 
 def letters_of(product: int) -> tuple[str, ...]:
-    """Those of its gates' units, and of its matrix's rows and columns."""
+    """A product's letters for its gates' units and its matrix's rows and columns: ABC, DEF..."""
     return tuple(chr(ord("A") + 3 * product + i) for i in range(3))
 
 

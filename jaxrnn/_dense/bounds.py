@@ -19,7 +19,10 @@ from jaxrnn._step.step import Value
 
 
 class Bound(NamedTuple):
-    """As in native/program/program.h."""
+    """None of the `states` ever exceeds both `limit` and the largest of them at the start.
+
+    After a step in which `restart` is true, none exceeds `limit`. See native/program/program.h.
+    """
 
     states: tuple[int, ...]  # empty if there is none
     limit: float

@@ -28,8 +28,7 @@ Start = Any  # the position of a chunk's first step: an int or an array
 # (shared arrays, carry, sequences, their start, their steps) -> (carry, outputs). Sequences and
 # outputs have a time axis. In the first carry, None stands for zeros.
 Run = Callable[[PyTree, PyTree, PyTree, Start, Size], tuple[PyTree, PyTree]]
-
-Arguments = tuple[PyTree, PyTree, PyTree]  # the first three of a `Run`
+Arguments = tuple[PyTree, PyTree, PyTree]  # the shared arrays, the carry and the sequences
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +46,10 @@ class Chunks:
     def run(
         self, run: Run, shared: PyTree, carry: PyTree, sequences: PyTree
     ) -> tuple[PyTree, PyTree]:
-        """`run` over all steps. It may close over no tracer."""
+        """Calls `run` on each chunk, and gives the last carry and all steps' outputs.
+
+        `run` must not close over a tracer: what it needs goes into `shared`.
+        """
         steps = self.steps
         if not isinstance(steps, int):
             return run(shared, carry, sequences, 0, steps)
@@ -120,11 +122,13 @@ class Chunks:
         return next((size for size in range(most, most * 3 // 4, -1) if steps % size == 0), even)
 
     def _slice(self, sequences: PyTree, start: Start, size: int) -> PyTree:
+        """The `size` steps from a `start` that may be traced."""
         return jax.tree.map(
             lambda a: lax.dynamic_slice_in_dim(a, start, size, self.axis), sequences
         )
 
     def _part(self, sequences: PyTree, start: int, size: int) -> PyTree:
+        """The `size` steps from a `start` that is known."""
         return jax.tree.map(
             lambda a: lax.slice_in_dim(a, start, start + size, 1, self.axis), sequences
         )

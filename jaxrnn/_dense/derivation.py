@@ -53,7 +53,9 @@ def to_differentiate(cell: TypedCell, needs_gradient: Flags, silent: Silent) -> 
 
 @functools.lru_cache(maxsize=256)
 def derive(cell: TypedCell, needs_gradient: Flags | None, silent: Silent = _NOTHING) -> Derived:
-    """`needs_gradient` says which of the inputs do. With None, there is no derivative at all.
+    """Lowers the cell's step together with its derivative, and finds what must be saved.
+
+    `needs_gradient` has a flag for each input. With None, there is no derivative at all.
 
     The forward pass saves its residuals before it is known which results are `silent`, so those
     change only the gradients.
@@ -84,7 +86,7 @@ def _joined(cell: TypedCell, step: Step) -> Flags:
             users[argument].append(value)
 
     def sums(value: Value) -> set[Value]:
-        """The chain of sums to which the value, and then each of them, is only added."""
+        """Follows the value while its one use is an addition: for p, `p + x` and `p + x + b`."""
         found = set()
         while len(users[value]) == 1 and (user := users[value][0]):
             if not (user.op == "add" or (user.op == "sub" and user.args[0] is value)):
@@ -100,7 +102,11 @@ def _joined(cell: TypedCell, step: Step) -> Flags:
 
 
 def _residuals(cell: TypedCell, step: Step, whole: Step) -> Residuals[Stream]:
-    """The values of `step` whose counterparts the gradients of the `whole` derivative read."""
+    """What the forward pass must save: the values that the gradients read.
+
+    Those are found in `whole`, the derivative with no silent results, so that every backward pass
+    gets the same arrays. The streams hold the values of `step` at the same ports.
+    """
     needed = set(depth_first(v for name in _INPUTS for v in whole.outputs.get(f"d_{name}", ())))
 
     def if_needed(values: Sequence[Value], own: Sequence[Value]) -> list[Stream | None]:

@@ -20,7 +20,7 @@ from jaxrnn._step.step import Step, port
 
 
 def _kind(x: Array) -> Kind | None:
-    """None for a vector."""
+    """What an input [T, B, H] varies with. None is a vector: floats that vary only by unit."""
     by_step, by_row, by_unit = map(varies, x.shape)
     if by_step or (by_row and not by_unit):
         return Kind.SEQUENCE if by_unit else Kind.ROW

@@ -341,12 +341,9 @@ def _gradient(settings: Recurrence, saved: Any, cotangents: Any) -> tuple[Operan
 
     cell, sets, rows = settings.cell, settings.set_axes, settings.row_axes
     operands = [a.residuals.states[0], *a.residuals.operands]
-    d_recurrent = [
-        _weight_gradient(settings, weights, shape, operand, gates if own is None else own)
-        for weights, shape, operand, gates, own in zip(
-            a.recurrent, cell.products, operands, d.gates, d.products, strict=False
-        )
-    ]
+    d_products = [g if own is None else own for g, own in zip(d.gates, d.products, strict=True)]
+    of_product = functools.partial(_weight_gradient, settings)
+    d_recurrent = list(map(of_product, a.recurrent, cell.products, operands, d_products))
     d_vectors, d_inputs, held = None, list(d.inputs), iter(range(cell.vectors, settings.totals))
     if cell.vectors:
         d_vectors = d.totals[..., : cell.vectors, :].sum(tuple(range(sets + 1, sets + 1 + rows)))

@@ -160,7 +160,10 @@ def _side_by_side(loop: Recurrence, blocks: Sequence[Array]) -> list[Array]:
 
 
 def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
-    """With several products, the step runs once for each operand. XLA drops what is not used."""
+    """The forward pass as a scan.
+
+    With several products, the step runs once for each operand. XLA drops what is not used.
+    """
     cell, given = loop.cell, _CellInputs(loop, a.gates, a, shapes.states[0])
     multiply = _products(loop, a.recurrent, given.zeros.shape[-1])
 
@@ -199,7 +202,10 @@ def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
 
 
 def backward(loop: Recurrence, a: Cotangents, shapes: Gradients) -> Gradients:
-    """Unlike a kernel, it forms the sums over units again, and does not read the saved ones."""
+    """The backward pass as a scan in the opposite order, over the `vjp` of the step.
+
+    Unlike a kernel, it forms the sums over units again, and does not read the saved ones.
+    """
     cell, given = loop.cell, _CellInputs(loop, a.residuals.gates, a, shapes.states[0])
     multiply = _products(loop, a.recurrent, given.zeros.shape[-1], transposed=True)
     needs_gradient = loop.needs_gradient or ()

@@ -39,6 +39,7 @@ def _is_loop(eqn: JaxprEqn) -> bool:
 
 
 def _named(eqn: JaxprEqn, values: Iterable[Any], factors: bool) -> Operands:
+    """A value for each of a loop's operands, by name. x and W are kept only with `factors`."""
     call = eqn.params["call"]
     a: Operands = arrays.named(passes.forward.layouts(call.settings.cell)[0], call.operands(values))
     return a if factors else a._replace(x=None, w=None)
@@ -158,6 +159,7 @@ class Wavefront:
 
 
 def _runs(eqn: JaxprEqn) -> bool:
+    """Whether the loop runs on a kernel, and on arrays of known sizes outside any mesh."""
     settings = eqn.params["call"].settings
     on_kernels = settings.implementation != "xla" and not settings.cell.refusal
     return on_kernels and is_plain(*(v.aval for v in eqn.invars))

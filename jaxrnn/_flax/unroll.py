@@ -47,7 +47,7 @@ class Runner(abc.ABC):
         """Flax's own scan under `fuse`. The inputs and the outputs are time major."""
 
 
-class Call(NamedTuple):
+class Args(NamedTuple):
     """The arguments that `RNN.__call__` and `Bidirectional.__call__` share."""
 
     inputs: ArrayInput
@@ -63,7 +63,7 @@ def setting(module: Module, name: str, override: bool | None) -> bool:
     return getattr(module, name) if override is None else override
 
 
-def run(runner: Runner, call: Call, reverse: bool | None, keep_order: bool | None) -> PyTree:
+def run(runner: Runner, call: Args, reverse: bool | None, keep_order: bool | None) -> PyTree:
     """`RNN.__call__`."""
     module, feature_axes = runner.rnn, runner.rnn.cell.num_feature_axes
     time_major = setting(module, "time_major", call.time_major)
@@ -77,7 +77,7 @@ def run(runner: Runner, call: Call, reverse: bool | None, keep_order: bool | Non
     return (carry, outputs) if return_carry else outputs
 
 
-def run_both_ways(module: Module, api: type[Runner], call: Call, randoms: list[Random]) -> PyTree:
+def run_both_ways(module: Module, api: type[Runner], call: Args, randoms: list[Random]) -> PyTree:
     """`Bidirectional.__call__`; `randoms` seeds each direction's default carry."""
     inputs, initial_carry, seq_lengths, resets, return_carry, time_major = call
     time_major = setting(module, "time_major", time_major)
@@ -279,11 +279,8 @@ def _run_fused(
             return part.reshape(*batch.shape, hidden)
         return batch.at_last_step(part.reshape(*batch.x.shape[:-1], hidden), batch.time_axis)
 
-    def carry(index: int) -> Carry:
-        h, *c = (final(part[index]) for part in parts)
-        return (*c, h) if is_lstm else h
-
-    carries = tuple(carry(index) for index in range(len(directions)))
+    by_direction = ([final(part[d]) for part in parts] for d in range(len(directions)))
+    carries = tuple((*c, h) if is_lstm else h for h, *c in by_direction)
     return carries, y.reshape(*batch.x.shape[:-1], y.shape[-1])
 
 

@@ -12,14 +12,14 @@ from jaxrnn._core.sharding import mixing_freely
 from jaxrnn._core.types import ActivationFn, ArrayInput, CheckedArray, Implementation, Merge
 from jaxrnn._layers import activations, arguments, cells
 from jaxrnn._layers.activations import SIGMOID, TANH
-from jaxrnn._layers.level import Options
+from jaxrnn._layers.level import CallOptions
 from jaxrnn._layers.params import LSTMState, ParamsLike
 from jaxrnn._layers.stack import Rows, run_stack
 
 
 @mixing_freely
 def _apply(
-    options: Options, params: ParamsLike, rows: Rows, key: Array | None
+    options: CallOptions, params: ParamsLike, rows: Rows, key: Array | None
 ) -> tuple[Array, tuple[Array, ...]]:
     """Checks the arguments that the three layers share, and runs the stack."""
     named, time_major, reverse, merge = options[:4]
@@ -162,7 +162,7 @@ def lstm(
     )
     rows = Rows(x, state, reset_state, lengths, mask, resets)
     shared = time_major, reverse, merge, dropout, dtype, precision, implementation
-    options = Options(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
+    options = CallOptions(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
     y, final = _apply(options, params, rows, key)
     container: Any = LSTMState if state is None else type(state)
     return y, getattr(container, "_make", container)(final)
@@ -214,7 +214,7 @@ def gru(
     )
     rows = Rows(x, state, reset_state, lengths, mask, resets)
     shared = time_major, reverse, merge, dropout, dtype, precision, implementation
-    options = Options(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
+    options = CallOptions(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
     y, (h,) = _apply(options, params, rows, key)
     return y, h
 
@@ -261,6 +261,6 @@ def rnn(
         )
     rows = Rows(x, state, reset_state, lengths, mask, resets)
     shared = time_major, reverse, merge, dropout, dtype, precision, implementation
-    options = Options(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
+    options = CallOptions(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
     y, (h,) = _apply(options, params, rows, key)
     return y, h

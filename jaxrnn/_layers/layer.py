@@ -127,13 +127,12 @@ class Layer:
         return f"Layer({', '.join(parts)})"
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[object, PyTree]], _Static]:
-        children = [
-            (jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("params", "state")
-        ]
+        key = jax.tree_util.GetAttrKey
+        children = (key("params"), self.params), (key("state"), self.state)
         return children, _static(self._function, self._options, self.name)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Iterable[PyTree]) -> Layer:
+    def tree_unflatten(cls, static: _Static, children: Iterable[PyTree]) -> Layer:
         layer = object.__new__(cls)
         layer.params, layer.state = children
         layer._function, layer._options = static[0], dict(static[1])

@@ -19,7 +19,7 @@ from jaxrnn._layers.projected import recur_projected
 from jaxrnn._layers.schedule import Schedule
 
 
-class Options(NamedTuple):
+class CallOptions(NamedTuple):
     """The static arguments of a call, checked."""
 
     named: cells.Named
@@ -35,7 +35,7 @@ class Options(NamedTuple):
 
 
 def run_level(
-    options: Options,
+    options: CallOptions,
     schedule: Schedule,
     layer: tuple[Weights, ...],
     x: Array,
@@ -93,7 +93,7 @@ def _vectors(named: cells.Named, layer: tuple[Weights, ...], acc: DTypeLike) -> 
 
 
 def _configured(
-    options: Options, schedule: Schedule, cell: TypedCell, reset_states: list[Array | None]
+    options: CallOptions, schedule: Schedule, cell: TypedCell, reset_states: list[Array | None]
 ) -> tuple[Recurrence, list[Array]]:
     """The loop's settings, and the inputs that the options add to its cell."""
     inputs = []

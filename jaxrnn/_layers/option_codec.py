@@ -43,9 +43,8 @@ def encode(option: str, value: Any) -> Any:
     """A plain value as it is, and any other as `[kind, content]`."""
     if isinstance(value, np.generic):
         value = value.item()
-    for kind, enum in _ENUMS.items():
-        if isinstance(value, enum):
-            return [kind, value.name]  # type: ignore[attr-defined]
+    if type(value) in _ENUMS.values():
+        return [type(value).__name__, value.name]
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, tuple):

@@ -50,6 +50,7 @@ jax.export.register_namedtuple_serialization(LSTMState, serialized_name="jaxrnn.
 Params = tuple[tuple[Weights, ...], ...]  # layers, then directions
 WeightsLike = Weights | Mapping[str, ArrayLike | None]
 ParamsLike = WeightsLike | Sequence[Sequence[WeightsLike]]
+_Sizes = tuple[int, int, int, int | None]  # input_size, hidden_size, num_layers and proj_size
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 
@@ -62,30 +63,21 @@ def shapes_of(gates: int, inputs: int, hidden: int, output: int) -> dict[str, tu
 
 
 def _init(
-    layer: str,
-    key: Array,
-    input_size: int,
-    hidden_size: int,
-    num_layers: int,
-    bidirectional: bool,
-    merge: Merge,
-    bias: bool,
-    dtype: DTypeLike,
-    proj_size: int | None = None,
-    peephole: bool = False,
+    layer: str, key: Array, sizes: _Sizes, merge: Merge, dtype: DTypeLike, **flags: bool
 ) -> Params:
-    name = f"init_{layer}"
+    """The `flags` are "bidirectional", "bias" and, for an LSTM, "peephole"."""
+    name, (input_size, hidden_size, num_layers, proj_size) = f"init_{layer}", sizes
     key = checks.key(name, key)
     checks.count(name, "input_size", input_size, least=1)
     checks.count(name, "hidden_size", hidden_size, least=1)
     checks.count(name, "num_layers", num_layers, least=1)
     if proj_size is not None:
         checks.count(name, "proj_size", proj_size, least=0)
-    checks.flags(name, bidirectional=bidirectional, bias=bias, peephole=peephole)
+    checks.flags(name, **flags)
     checks.choice(name, "merge", merge, ("concat", "sum"))
     dtype = checks.float_type(name, dtype)
 
-    directions = 2 if bidirectional else 1
+    directions, bias = 2 if flags["bidirectional"] else 1, flags["bias"]
     output = proj_size or hidden_size
     bound = 1 / math.sqrt(hidden_size)
     # Uniform draws in 16 bits have too few distinct values, and lean to one side.
@@ -93,7 +85,7 @@ def _init(
 
     def draw(index: int, inputs: int) -> Weights:
         shapes = shapes_of(GATES[layer], inputs, hidden_size, output).values()
-        present = True, True, bias, bias and layer == "gru", peephole, proj_size
+        present = True, True, bias, bias and layer == "gru", flags.get("peephole"), proj_size
         keys = jax.random.split(jax.random.fold_in(key, index), len(shapes))
         return Weights._make(
             jax.random.uniform(k, shape, drawn, -bound, bound).astype(dtype) if has else None
@@ -137,8 +129,9 @@ def init_lstm(
     Returns:
       A tuple of layers, each a tuple of one `Weights` per direction.
     """
-    sizes = (input_size, hidden_size, num_layers)
-    return _init("lstm", key, *sizes, bidirectional, merge, bias, dtype, proj_size, peephole)
+    sizes = input_size, hidden_size, num_layers, proj_size
+    flags = {"bidirectional": bidirectional, "bias": bias, "peephole": peephole}
+    return _init("lstm", key, sizes, merge, dtype, **flags)
 
 
 def init_gru(
@@ -153,7 +146,8 @@ def init_gru(
     dtype: DTypeLike = jnp.float32,
 ) -> Params:
     """Parameters for `gru`, with a `recurrent_bias` beside `bias`. See `init_lstm`."""
-    return _init("gru", key, input_size, hidden_size, num_layers, bidirectional, merge, bias, dtype)
+    sizes = input_size, hidden_size, num_layers, None
+    return _init("gru", key, sizes, merge, dtype, bidirectional=bidirectional, bias=bias)
 
 
 def init_rnn(
@@ -168,4 +162,5 @@ def init_rnn(
     dtype: DTypeLike = jnp.float32,
 ) -> Params:
     """Parameters for `rnn`. See `init_lstm`."""
-    return _init("rnn", key, input_size, hidden_size, num_layers, bidirectional, merge, bias, dtype)
+    sizes = input_size, hidden_size, num_layers, None
+    return _init("rnn", key, sizes, merge, dtype, bidirectional=bidirectional, bias=bias)

@@ -5,7 +5,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +58,7 @@ def recur_projected(
 
 
 def _by_joining(
-    settings: Recurrence, schedule: Schedule, a: Operands, projection: Array, reset_h: Any
+    settings: Recurrence, schedule: Schedule, a: Operands, projection: Array, reset_h: Array | None
 ) -> tuple[list[Array], list[Array]]:
     """Recurs on the output before its projection, as an LSTM without one does.
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxrnn._core import checks
-from jaxrnn._core import sharding as _sharding
+from jaxrnn._core.sharding import align
 from jaxrnn._core.types import PyTree
 from jaxrnn._dense.arrays import Size
 from jaxrnn._dense.cell import accumulator
 from jaxrnn._dense.chunks import Chunks, Start
-from jaxrnn._layers.level import Options, run_level
+from jaxrnn._layers.level import CallOptions, run_level
 from jaxrnn._layers.padding import cleared, cleared_for_a_loop
 from jaxrnn._layers.params import Params
 from jaxrnn._layers.schedule import Schedule, schedule_of
@@ -43,7 +43,7 @@ class _Layers(NamedTuple):
     kept: list[Array | None]  # what dropout keeps of the layer's input, or None
 
 
-def _merged(options: Options, y: Array) -> Array:
+def _merged(options: CallOptions, y: Array) -> Array:
     """[*, D, P] -> [*, D*P or P]"""
     if options.merge == "sum" and y.shape[2] == 2:
         return y.sum(axis=2)
@@ -51,7 +51,7 @@ def _merged(options: Options, y: Array) -> Array:
 
 
 def _run(
-    options: Options, schedule: Schedule, layers: _Layers, x: Array, is_input: bool = True
+    options: CallOptions, schedule: Schedule, layers: _Layers, x: Array, is_input: bool = True
 ) -> tuple[Array, States, States]:
     """As `run_level`, for layers in turn, and with the directions of y merged.
 
@@ -98,7 +98,7 @@ def _run(
 
 
 def _run_apart(
-    options: Options, schedule: Schedule, layers: _Layers, x: Array
+    options: CallOptions, schedule: Schedule, layers: _Layers, x: Array
 ) -> tuple[Array, States, States]:
     """`_run` for each layer and direction alone. Directions take chunks in opposite orders."""
 
@@ -117,18 +117,20 @@ def _run_apart(
     return x, final, every
 
 
-def _dropout_masks(options: Options, params: Params, x: Array, key: Any) -> list[Array | None]:
+def _dropout_masks(
+    options: CallOptions, params: Params, x: Array, key: Array | None
+) -> list[Array | None]:
     sharding = jax.typeof(x).sharding
     placed = sharding if sharding.mesh.explicit_axes else None
 
-    def draw(i: int) -> Array:
+    def draw(i: int, key: Array) -> Array:
         shape, share = (*x.shape[:2], params[i][0].input.shape[0]), np.float32(1 - options.dropout)
         return jax.random.bernoulli(jax.random.fold_in(key, i), share, shape, out_sharding=placed)
 
-    return [draw(i) if i and options.dropout else None for i in range(len(params))]
+    return [draw(i, key) if i and key is not None else None for i in range(len(params))]
 
 
-def _shard_by_rows(options: Options, a: Rows, params: Params) -> tuple[Rows, Params]:
+def _shard_by_rows(options: CallOptions, a: Rows, params: Params) -> tuple[Rows, Params]:
     """In an Explicit mesh, splits the batch of every argument as x's is, and nothing else."""
     plane, state = (None, "rows") if options.time_major else ("rows", None), (None, "rows")
     leading = (*Rows(plane, state, state, ("rows",), plane, plane), ())
@@ -138,7 +140,7 @@ def _shard_by_rows(options: Options, a: Rows, params: Params) -> tuple[Rows, Par
         for array in jax.tree.leaves(group)
     ]
     arrays, structure = jax.tree.flatten((a, params))
-    return jax.tree.unflatten(structure, _sharding.align(arrays, axes))
+    return jax.tree.unflatten(structure, align(arrays, axes))
 
 
 def _cast(params: Params, real: np.dtype) -> Params:
@@ -161,9 +163,12 @@ def _restarted(fresh: Array, state: Array | None, reset_state: Array | None) -> 
 
 @functools.partial(jax.jit, static_argnums=0)
 def run_stack(
-    options: Options, params: Params, a: Rows, key: Any
+    options: CallOptions, params: Params, a: Rows, key: Array | None
 ) -> tuple[Array, tuple[Array, ...]]:
-    """A layer function on checked arguments. Returns y, and the parts of the state as a tuple."""
+    """A layer function on checked arguments. Returns y, and the parts of the state as a tuple.
+
+    `key` is None unless there is dropout.
+    """
     name, batched = options.named.name, a.x.ndim == 3
     options = options._replace(precision=checks.precision(name, options.precision))
     if not batched:

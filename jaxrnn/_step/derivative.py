@@ -20,7 +20,11 @@ Wanted = Mapping[str, Sequence[bool]]  # for some input ports, which values need
 def vjp(
     step: Step, arguments: PortArrays, wanted: Wanted, of: Sequence[str], like: Array | None = None
 ) -> tuple[PortArrays, Callable[[PortArrays], PortArrays]]:
-    """As `evaluate`, and a function from cotangents of the ports `of` to the wanted gradients."""
+    """`jax.vjp` of `evaluate`.
+
+    Returns all the outputs, and a function from cotangents of the output ports named in `of` to
+    the gradients of the `wanted` inputs.
+    """
 
     def of_wanted(chosen: PortArrays) -> tuple[PortArrays, PortArrays]:
         merged = dict(arguments)

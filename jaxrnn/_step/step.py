@@ -67,12 +67,12 @@ class Value:
 
     @property
     def number(self) -> Any:
-        """A constant's; None for any other value."""
+        """The number, if this is a constant; otherwise None."""
         return self.params[0] if self.op == "constant" else None
 
     @property
     def label(self) -> Any:
-        """A port's; None for any other value."""
+        """The label, if this is a port; otherwise None."""
         return self.params[0] if self.op == "port" else None
 
     @property
@@ -142,7 +142,7 @@ def depth_first(roots: Iterable[Value], known: Container[Value] = ()) -> list[Va
 
 
 def ordered(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
-    """The same values, in the order in which they were made."""
+    """The roots and all that they need, as in `depth_first`, but in the order of their making."""
     return sorted(depth_first(roots, known), key=lambda value: value.serial)
 
 
@@ -193,12 +193,12 @@ class Step:
         return tuple(ordered(self.roots))
 
     def bound(self, arguments: Mapping[str, Sequence[Any]]) -> dict[Value, Any]:
-        """Each input port's value, with its entry among the arguments."""
+        """Maps each input to its argument: `{"x": [a]}` gives `{inputs["x"][0]: a}`."""
         pairs = (zip(some, arguments[name], strict=True) for name, some in self.inputs.items())
         return dict(itertools.chain(*pairs))
 
     def read(self, known: Mapping[Value, Any]) -> dict[str, list[Any]]:
-        """For each output port, the entries of its values."""
+        """Looks up each output in `known`, as in `{"y": [known[outputs["y"][0]]]}`."""
         return {name: [known[v] for v in some] for name, some in self.outputs.items()}
 
     def copy(self, replaced: Mapping[Value, Value]) -> dict[str, list[Value]]:

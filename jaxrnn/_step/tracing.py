@@ -1,12 +1,11 @@
 """Makes a step of a JAX function or of a jaxpr. Calls are opened, and nothing is merged."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxrnn._core import hijax, jaxprs
@@ -23,16 +22,6 @@ def _on_one_device(values: Sequence[Any]) -> Iterator[None]:
     wide = jax.config.values["jax_enable_x64"] or any(v.dtype == np.float64 for v in values)
     with jax.enable_x64(wide), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         yield
-
-
-def trace(
-    function: Callable[..., Mapping[str, Sequence[Array]]], **inputs: Sequence[Value]
-) -> Step:
-    """The step of a function that takes a list of arrays for each port, and gives a dict of them.
-
-    Example: `trace(lambda states: {"states": [jnp.tanh(states[0])]}, states=[port("float32")])`.
-    """
-    return Step(inputs, traced(lambda given: function(**given), inputs))
 
 
 def traced(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
@@ -74,6 +63,7 @@ def _constant(variable: Any, array: Any) -> Value:
 
 
 def _results(eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+    """One equation as values: an inlined call, an operation of the table, or an opaque call."""
     name = ALIASES.get(eqn.primitive.name, eqn.primitive.name)
     types: list[Any] = [(v.aval.dtype, v.aval.shape) for v in eqn.outvars]  # type: ignore[attr-defined]
     if odd := [dtype for dtype, _ in types if not isinstance(dtype, np.dtype)]:

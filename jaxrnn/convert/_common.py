@@ -12,6 +12,7 @@ from jaxrnn._bound import JAX_FUNCTIONS, Formula, PerDirection, Undecided
 from jaxrnn._core import checks
 from jaxrnn._core.types import LayerFunction
 from jaxrnn._layers.activations import name_of
+from jaxrnn._layers.params import Params
 
 _Array = TypeVar("_Array", bound=jax.Array | np.ndarray)
 
@@ -39,6 +40,21 @@ def check_float(what: str, array: _Array) -> _Array:
             "float64. Convert the model as it was before quantisation."
         )
     return array
+
+
+def with_zeros(layers: Params) -> Params:
+    """Gives every direction both biases if any direction has one, and likewise the peepholes."""
+    every = [weights for layer in layers for weights in layer]
+    has_bias = any(w.bias is not None or w.recurrent_bias is not None for w in every)
+    shapes = {name: every[0].input.shape[1:] for name in ("bias", "recurrent_bias") if has_bias}
+    if peepholes := [w.peephole for w in every if w.peephole is not None]:
+        shapes["peephole"] = peepholes[0].shape
+
+    def filled(w: jaxrnn.Weights) -> jaxrnn.Weights:
+        zeros: Any = {name: np.zeros(shape, w.input.dtype) for name, shape in shapes.items()}
+        return w._replace(**{name: a for name, a in zeros.items() if getattr(w, name) is None})
+
+    return tuple(tuple(map(filled, layer)) for layer in layers)
 
 
 def by_value(function: Any) -> Any:

@@ -17,7 +17,7 @@ from jaxrnn._flax import stack as _flax_stack
 from jaxrnn._layers import arguments, halves, holders
 from jaxrnn._layers.params import Params, ParamsLike
 from jaxrnn.convert import _flax_cells
-from jaxrnn.convert._common import build_layer, by_value
+from jaxrnn.convert._common import build_layer, by_value, with_zeros
 
 if TYPE_CHECKING:
     import flax.linen
@@ -116,19 +116,11 @@ def to_flax(layer_or_params: jaxrnn.Layer | ParamsLike) -> dict[str, PyTree]:
                 "layer.params to convert the weights alone."
             )
     stack = arguments.read_params("to_flax", holders.read("to_flax", layer_or_params)[0])
-    every = [weights for directions in stack.params for weights in directions]
-    has_bias = any(w.bias is not None or w.recurrent_bias is not None for w in every)
-    has_peephole = any(w.peephole is not None for w in every)
 
-    def stored(w: jaxrnn.Weights) -> jaxrnn.Weights:
-        if has_bias:
-            zeros = jnp.zeros(w.input.shape[1], w.input.dtype)
-            first, second = (zeros if b is None else b for b in (w.bias, w.recurrent_bias))
-            biases = (first, second) if stack.layer == "gru" else (first + second, None)
-            w = w._replace(bias=biases[0], recurrent_bias=biases[1])
-        if has_peephole and w.peephole is None:
-            w = w._replace(peephole=jnp.zeros((3, stack.hidden), w.input.dtype))
+    def stored(w: PyTree) -> jaxrnn.Weights:
+        if w.bias is not None and stack.layer != "gru":
+            w = w._replace(bias=w.bias + w.recurrent_bias, recurrent_bias=None)
         return jax.tree.map(jnp.array, w)
 
-    params = tuple(tuple(map(stored, directions)) for directions in stack.params)
+    params = tuple(tuple(map(stored, directions)) for directions in with_zeros(stack.params))
     return _flax_stack.as_tree(params, lambda _, array: array)

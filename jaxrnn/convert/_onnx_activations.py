@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxrnn
 from jaxrnn._bound import JAX_FUNCTIONS, Formula, for_direction
+from jaxrnn._core.types import ActivationFn
 from jaxrnn._step.lowering import Simplifier
 from jaxrnn._step.step import UnsupportedStep, Value, ordered
 from jaxrnn.convert._common import activation_options
@@ -112,10 +113,8 @@ def _formulas(options: dict[str, Any], option: str, default: str, count: int) ->
 
 
 def _formula(option: str, activation: Any) -> Formula:
-    if isinstance(activation, str):
-        formula: Formula | None = Formula(activation)
-    else:
-        formula = activation if isinstance(activation, Formula) else _recognise(activation)
+    activation = Formula(activation) if isinstance(activation, str) else activation
+    formula = activation if isinstance(activation, Formula) else _recognise(activation)
     if formula is None or formula.name not in _ONNX_NAMES:
         raise ValueError(
             f"to_onnx: the layer has {option}={getattr(activation, '__name__', activation)}, but "
@@ -125,7 +124,7 @@ def _formula(option: str, activation: Any) -> Formula:
     return formula
 
 
-def _recognise(function: Any) -> Formula | None:
+def _recognise(function: ActivationFn) -> Formula | None:
     """One of ONNX's formulas that has the same operations as `function`."""
     s = Simplifier(np.float32)
     try:
@@ -135,7 +134,7 @@ def _recognise(function: Any) -> Formula | None:
     return next((f for f, spelling in _candidates(target) if s.traced(spelling, x) is target), None)
 
 
-def _candidates(target: Value) -> Iterator[tuple[Formula, Any]]:
+def _candidates(target: Value) -> Iterator[tuple[Formula, ActivationFn]]:
     for name, formula in JAX_FUNCTIONS.items():
         if formula.name in _ONNX_NAMES:
             yield formula, getattr(jax.nn, name)

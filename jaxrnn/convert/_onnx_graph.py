@@ -97,7 +97,7 @@ class OnnxNode:
         return f"from_onnx: {self.op_type} node {name!r}"
 
     @functools.cached_property
-    def inputs(self) -> dict[int, Value]:
+    def inputs(self) -> dict[int, OnnxValue]:
         """By position, without those that are left out."""
         return {i: self.scope.value(name) for i, name in enumerate(self.proto.input) if name}
 
@@ -146,14 +146,14 @@ class Scope:
             for scope in node.subgraphs.values():
                 yield from scope.walk()
 
-    def value(self, name: str) -> Value:
+    def value(self, name: str) -> OnnxValue:
         defined = (self.tensors, self.producers, self.inputs)
         if self.parent is None or any(name in names for names in defined):
-            return Value(self, name)
+            return OnnxValue(self, name)
         return self.parent.scope.value(name)
 
 
-class Value(NamedTuple):
+class OnnxValue(NamedTuple):
     """A name, in the graph that defines it."""
 
     scope: Scope
@@ -176,7 +176,7 @@ class Value(NamedTuple):
             return None
         return tuple(dim.dim_value if dim.dim_value > 0 else None for dim in known.shape.dim)
 
-    def in_branch(self, branch: str) -> Value:
+    def in_branch(self, branch: str) -> OnnxValue:
         """What this output of an `If` is when that branch is taken."""
         node = self.scope.producers[self.name]
         scope = node.subgraphs[branch]

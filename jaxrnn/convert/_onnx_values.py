@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx.reference
 
-from jaxrnn.convert._onnx_graph import OnnxNode, Value
+from jaxrnn.convert._onnx_graph import OnnxNode, OnnxValue
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # The position of an input of which only the shape or the type is read.
@@ -25,23 +25,23 @@ class EvaluationError(Exception):
     pass
 
 
-def evaluate(target: Value, free: int | None = None) -> np.ndarray | None:
+def evaluate(target: OnnxValue, free: int | None = None) -> np.ndarray | None:
     """The value, or None if it can change from run to run.
 
     With `free`, it may also depend on shapes, in which each free size is taken to be that.
     """
     # Which of several equal rows is picked does not matter. Packed sequences sort the state so.
     picks = {v for v in ingredients(target) if free and _is(v, "Gather")}
-    varies: dict[Value, bool] = {}
+    varies: dict[OnnxValue, bool] = {}
     for value in _in_order(target, lambda value: _operands(value, measured=True)):
         needed = _operands(value, measured=free is None)[: 1 if value in picks else None]
         varies[value] = _is_source(value) or any(varies[other] for other in needed)
     if varies[target]:
         return None
 
-    values: dict[Value, Any] = {}
+    values: dict[OnnxValue, Any] = {}
 
-    def needs(value: Value) -> list[Value]:
+    def needs(value: OnnxValue) -> list[OnnxValue]:
         node = value.producer
         if node is None or varies[value]:
             return []
@@ -63,13 +63,13 @@ def evaluate(target: Value, free: int | None = None) -> np.ndarray | None:
     return np.asarray(values[target])
 
 
-def _rows_equal(gather: OnnxNode, values: dict[Value, Any]) -> bool:
+def _rows_equal(gather: OnnxNode, values: dict[OnnxValue, Any]) -> bool:
     data = values[gather.inputs[0]]
     axis = gather.attributes.get("axis", 0)
     return -data.ndim <= axis < data.ndim and bool((data == data.take([0], axis)).all())
 
 
-def stand_in(value: Value, free: int) -> np.ndarray:
+def stand_in(value: OnnxValue, free: int) -> np.ndarray:
     """Zeros of its type and shape. Where the rank is unknown, it is that of a sequence."""
     shape = (None,) * 3 if value.shape is None else value.shape
     code = getattr(value.scope.types.get(value.name), "elem_type", 0) or onnx.TensorProto.FLOAT
@@ -77,10 +77,10 @@ def stand_in(value: Value, free: int) -> np.ndarray:
     return np.broadcast_to(zero, [size or free for size in shape])
 
 
-def ingredients(target: Value) -> set[Value]:
+def ingredients(target: OnnxValue) -> set[OnnxValue]:
     """The values whose elements may go into it, short of what a recurrent node has read."""
 
-    def sources(value: Value) -> list[Value]:
+    def sources(value: OnnxValue) -> list[OnnxValue]:
         node, scope = value.producer, value.scope
         if node is None:  # A loop's variable starts as the loop's input at the same position.
             start = scope.parent and scope.parent.inputs.get(scope.inputs.get(value.name, -1))
@@ -97,18 +97,18 @@ def ingredients(target: Value) -> set[Value]:
     return set(_in_order(target, sources))
 
 
-def holds_sizes(values: set[Value]) -> bool:
+def holds_sizes(values: set[OnnxValue]) -> bool:
     return any(_is(value, "Shape", "Size") for value in values)
 
 
-def only_zeros(values: set[Value]) -> bool:
+def only_zeros(values: set[OnnxValue]) -> bool:
     """Whether they are stored zeros, and operations that compute no new number."""
     nodes = filter(None, (value.producer for value in values))
     moved = all(node.op_type in (*_MOVES, *_FILLS, "Concat") for node in nodes)
     return moved and not any(array.any() for array in _constants(values))
 
 
-def holds_learned(values: set[Value]) -> bool:
+def holds_learned(values: set[OnnxValue]) -> bool:
     """Whether a non-zero number may be stored among them, other than sizes and indices."""
     # The arguments of a function that was not inlined are defined nowhere.
     if any(_is_source(v) and not v.producer and v.name not in v.scope.inputs for v in values):
@@ -116,7 +116,7 @@ def holds_learned(values: set[Value]) -> bool:
     return any(jnp.issubdtype(a.dtype, jnp.floating) and a.any() for a in _constants(values))
 
 
-def _constants(values: set[Value]) -> Iterator[np.ndarray]:
+def _constants(values: set[OnnxValue]) -> Iterator[np.ndarray]:
     for value in values:
         node = value.producer
         if node is None and value.tensor is not None:
@@ -127,11 +127,11 @@ def _constants(values: set[Value]) -> Iterator[np.ndarray]:
             yield _stored(value.name, node.attributes["value"])
 
 
-def _is(value: Value, *op_types: str) -> bool:
+def _is(value: OnnxValue, *op_types: str) -> bool:
     return value.producer is not None and value.producer.op_type in op_types
 
 
-def _is_source(value: Value) -> bool:
+def _is_source(value: OnnxValue) -> bool:
     """Whether it varies by itself. Loops are not evaluated."""
     node = value.producer
     if node is None:
@@ -139,7 +139,7 @@ def _is_source(value: Value) -> bool:
     return node.op_type.startswith(_RANDOM) or (bool(node.subgraphs) and node.op_type != "If")
 
 
-def _operands(value: Value, *, measured: bool) -> list[Value]:
+def _operands(value: OnnxValue, *, measured: bool) -> list[OnnxValue]:
     node = value.producer
     if node is None:
         return []
@@ -148,9 +148,11 @@ def _operands(value: Value, *, measured: bool) -> list[Value]:
     return operands + [value.in_branch(name) for name in node.subgraphs if node.op_type == "If"]
 
 
-def _in_order(target: Value, needs: Callable[[Value], list[Value]]) -> Iterator[Value]:
+def _in_order(
+    target: OnnxValue, needs: Callable[[OnnxValue], list[OnnxValue]]
+) -> Iterator[OnnxValue]:
     """Each value once, after those that it needs. `needs` may grow as they are yielded."""
-    done: set[Value] = set()
+    done: set[OnnxValue] = set()
     path = {target: None}  # a stack that is quick to search
     while path:
         value = next(reversed(path))

@@ -1,31 +1,20 @@
 """Builds the graph around a stack's recurrent nodes: layout, defaults and merging."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 from onnx import helper
 
-from jaxrnn._bound import Join
+import jaxrnn
+from jaxrnn._bound import Join, Undecided
 
 # Old enough for any onnxruntime that is in use.
 _OPSET, _IR_VERSION = 17, 8
 _REDUCTIONS: dict[str | Join, str] = {Join("product"): "ReduceProd", Join("mean"): "ReduceMean"}
-
-
-class Contents(NamedTuple):
-    """All that goes into the model of a stack."""
-
-    name: str
-    op_type: str
-    attributes: dict[str, Any]
-    layers: list[dict[str, np.ndarray]]  # W, R and perhaps B and P
-    merge: str | Join
-    lengths: tuple[int, ...] | None  # the default, or None
-    states: list[np.ndarray]  # the default h and perhaps c, [L*D, 1 or B, H]
-    required: list[str]  # "lengths" and "state", if they are to have no default
-    time_major: bool  # of the model's x and y
+Attributes = dict[str, Any]
+Arrays = dict[str, np.ndarray]
 
 
 class _Builder:
@@ -58,56 +47,65 @@ def _declare(name: str, shape: list[int | str]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, shape)
 
 
-def model(stack: Contents) -> onnx.ModelProto:
-    g = _Builder()
-    directions, _, features = stack.layers[0]["W"].shape
-    count, _, hidden = stack.states[0].shape
-    parts = "hc"[: len(stack.states)]
+def model(
+    layer: jaxrnn.Layer, attributes: Attributes, nodes: list[Arrays], states: Arrays, plane: str
+) -> onnx.ModelProto:
+    """The model of a checked layer.
 
-    plane = ["T", "B"] if stack.time_major else ["B", "T"]
+    Args:
+      layer: Gives the name, the `merge`, the default lengths and which inputs have no default.
+      attributes: Of every recurrent node.
+      nodes: For each recurrent node, its W, R and perhaps B and P.
+      states: The default "h" and perhaps "c", each [L*D, 1 or B, H].
+      plane: The first two axes of the model's x and y: "BT" or "TB".
+    """
+    g, kind, bound = _Builder(), layer._function.__name__, layer._options
+    title, merge = layer.name or kind, bound.get("merge", "concat")
+    directions, _, features = nodes[0]["W"].shape
+    count, _, hidden = states["h"].shape
+
     x = g.input("x", [*plane, features])
     rows, steps = (g("Shape", x, start=axis, end=axis + 1) for axis in map(plane.index, "BT"))
     # No default can be T or have B rows, so lengths are clamped and states are broadcast.
-    default = np.array([2**31 - 1] if stack.lengths is None else stack.lengths, np.int32)
-    lengths = g.input("lengths", ["lengths_rows"], None if "lengths" in stack.required else default)
+    fixed = [2**31 - 1] if bound.get("lengths") is None else bound["lengths"]
+    default = None if isinstance(fixed, Undecided) else np.array(fixed, np.int32)
+    lengths = g.input("lengths", ["lengths_rows"], default)
     lengths = g("Min", lengths, g("Cast", steps, to=onnx.TensorProto.INT32))
     lengths = g("Expand", lengths, rows)
     shape = g("Concat", [count], rows, [hidden], axis=0)
-    defaults = [None if "state" in stack.required else state for state in stack.states]
-    starts = [
-        g("Expand", g.input(f"initial_{part}", [count, f"{part}_rows", hidden], state), shape)
-        for part, state in zip(parts, defaults, strict=True)
-    ]
+    defaults = {} if isinstance(bound.get("state"), Undecided) else states
+    given = (g.input(f"initial_{p}", [count, f"{p}_rows", hidden], defaults.get(p)) for p in states)
+    starts = [g("Expand", state, shape) for state in given]
 
-    if not stack.time_major:
+    if plane == "BT":
         x = g("Transpose", x, perm=[1, 0, 2])  # onnxruntime has no layout=1
     ends = []
-    for index, arrays in enumerate(stack.layers):
-        name = f"{stack.name}/layer_{index}"
+    for index, arrays in enumerate(nodes):
+        name = f"{title}/layer_{index}"
         span = [index * directions], [(index + 1) * directions]
         stored = {role: g.constant(f"{name}/{role}", array) for role, array in arrays.items()}
         inputs = [x, stored["W"], stored["R"], stored.get("B", ""), lengths]
         inputs += [g("Slice", start, *span) for start in starts]
         inputs += [stored["P"]] if "P" in stored else []
-        y, *finals = (f"{name}/{role}" for role in ("y", *parts))
-        label = stack.name if len(stack.layers) == 1 else name
-        node = helper.make_node(stack.op_type, inputs, [y, *finals], label, **stack.attributes)
+        y, *finals = (f"{name}/{role}" for role in ("y", *states))
+        label = title if len(nodes) == 1 else name
+        node = helper.make_node(kind.upper(), inputs, [y, *finals], label, **attributes)
         g.proto.node.append(node)
         ends.append(finals)
-        x = _merge(g, y, directions, hidden, stack.merge)
+        x = _merge(g, y, directions, hidden, merge)
 
-    if stack.time_major:
+    if plane == "TB":
         g("Identity", x, result="y")
     else:
         g("Transpose", x, perm=[1, 0, 2], result="y")
-    width = hidden * (directions if stack.merge == "concat" else 1)
+    width = hidden * (directions if merge == "concat" else 1)
     g.proto.output.append(_declare("y", [*plane, width]))
     # A row of length 0 keeps its initial state, where onnxruntime gives zeros.
     ran = g("Unsqueeze", g("Greater", lengths, np.int32(0)), [1])
-    for part, start, layers in zip(parts, starts, zip(*ends, strict=True), strict=True):
+    for part, start, layers in zip(states, starts, zip(*ends, strict=True), strict=True):
         g("Where", ran, g("Concat", *layers, axis=0), start, result=part)
         g.proto.output.append(_declare(part, [count, "B", hidden]))
-    g.proto.name = stack.name
+    g.proto.name = title
     opsets = [helper.make_opsetid("", _OPSET)]
     return helper.make_model(
         g.proto, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="jaxrnn"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxrnn._core import checks, extras
 from jaxrnn._layers import arguments
 from jaxrnn._layers.params import Params
 from jaxrnn.convert import _onnx_activations
-from jaxrnn.convert._common import reorder_gates
+from jaxrnn.convert._common import reorder_gates, with_zeros
 from jaxrnn.convert._onnx_operators import OPERATORS, Operator
 
 if TYPE_CHECKING:
@@ -90,24 +90,13 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> onnx.Mode
                 "expresses only as input_forget, but its forget gate's weights are no longer the "
                 "input gate's, negated."
             )
-    return _onnx_writer.model(
-        _onnx_writer.Contents(
-            name=layer.name or name,
-            op_type=name.upper(),
-            attributes=attributes,
-            layers=[_arrays(operator, directions) for directions in params],
-            merge=options.get("merge", "concat"),
-            lengths=options.get("lengths"),
-            states=states,
-            required=required,
-            time_major=bool(time_major),
-        )
-    )
+    nodes = [_arrays(operator, directions) for directions in params]
+    return _onnx_writer.model(layer, attributes, nodes, states, "TB" if time_major else "BT")
 
 
 def _states(
     layer: jaxrnn.Layer, stack: arguments.Stack, bound: tuple[int, ...] | None
-) -> list[np.ndarray]:
+) -> dict[str, np.ndarray]:
     """The default h and c, `[L*D, 1 or B, H]`, once a trial call has checked the whole layer."""
     state = jaxrnn.zero_state(stack.params, 1) if layer.state is None else layer.state
     parts = [np.asarray(part, np.float32) for part in jax.tree.leaves(state)]
@@ -122,10 +111,10 @@ def _states(
         jax.eval_shape(lambda x: trial(x, given, lengths=bound), x)
     except ValueError as error:
         raise ValueError(f"to_onnx: {error}") from None
-    return parts
+    return dict(zip("hc", parts, strict=False))
 
 
-def _in_float32(params: Params, dtype: DTypeLike | None) -> Any:
+def _in_float32(params: Params, dtype: DTypeLike | None) -> Params:
     """The values that the layer computes with. onnxruntime's nodes have no other type."""
     types = {a.dtype for a in jax.tree.leaves(params)} if dtype is None else {jnp.dtype(dtype)}
     if np.dtype(np.float64) in map(jax.dtypes.canonicalize_dtype, types):
@@ -138,18 +127,17 @@ def _in_float32(params: Params, dtype: DTypeLike | None) -> Any:
 
 def _arrays(operator: Operator, layer: tuple[jaxrnn.Weights, ...]) -> dict[str, np.ndarray]:
     """A node's W and R, and its B and P if it needs them."""
+    (layer,) = with_zeros((layer,))
 
-    def stacked(field: str, size: int | tuple[int, int] = layer[0].input.shape[1]) -> np.ndarray:
-        arrays = [getattr(weights, field) for weights in layer]
-        return np.stack([np.zeros(size, np.float32) if a is None else a for a in arrays])
+    def stacked(field: str) -> np.ndarray:
+        return np.stack([getattr(weights, field) for weights in layer])
 
     def gates(field: str) -> np.ndarray:
         return reorder_gates(stacked(field), operator.our_gates, operator.their_gates)
 
     arrays = {"W": gates("input").swapaxes(1, 2), "R": gates("recurrent").swapaxes(1, 2)}
-    if any(w.bias is not None or w.recurrent_bias is not None for w in layer):
+    if layer[0].bias is not None:
         arrays["B"] = np.concatenate([gates("bias"), gates("recurrent_bias")], axis=1)
-    if any(w.peephole is not None for w in layer):
-        peepholes = stacked("peephole", (3, arrays["R"].shape[2])).reshape(len(layer), -1)
-        arrays["P"] = reorder_gates(peepholes, "ifo", "iof")
+    if layer[0].peephole is not None:
+        arrays["P"] = reorder_gates(stacked("peephole").reshape(len(layer), -1), "ifo", "iof")
     return arrays

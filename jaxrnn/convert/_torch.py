@@ -15,7 +15,7 @@ from jaxrnn._bound import Formula
 from jaxrnn._layers import arguments
 from jaxrnn._layers.params import ParamsLike
 from jaxrnn.convert import _state_dict, _torch_weights
-from jaxrnn.convert._common import by_value
+from jaxrnn.convert._common import by_value, with_zeros
 
 if TYPE_CHECKING:
     from torch import nn
@@ -80,27 +80,21 @@ def to_torch(layer_or_params: jaxrnn.Layer | ParamsLike, *, prefix: str = "") ->
         params = layer_or_params.params
         _check_options(layer_or_params)
     stack = arguments.read_params("to_torch", params)
-    layers = stack.params
-    every = [weights for layer in layers for weights in layer]
-    if any(weights.peephole is not None for weights in every):
+    layers = with_zeros(stack.params)
+    if layers[0][0].peephole is not None:
         raise ValueError("to_torch: torch.nn.LSTM has no peephole weights.")
     if any(layer[0].input.shape[0] != stack.directions * stack.output for layer in layers[1:]):
         raise ValueError(
             "to_torch: the later layers' inputs do not fit merge='concat', and PyTorch's layers "
             "compute only that."
         )
-    has_bias = any(w.bias is not None or w.recurrent_bias is not None for w in every)
 
     names = _state_dict.FIELDS | {_FORMAT.projection: "projection"}
     arrays = {}
     for index, layer in enumerate(layers):
         for suffix, weights in zip(("", "_reverse"), layer, strict=False):
-            zeros = np.zeros(weights.input.shape[1], weights.input.dtype)
             for name, field in names.items():
-                array = getattr(weights, field)
-                if array is None and has_bias and name.startswith("bias"):
-                    array = zeros
-                if array is not None:
+                if (array := getattr(weights, field)) is not None:
                     key = f"{prefix}{name}_l{index}{suffix}"
                     arrays[key] = np.array(np.asarray(array).T, order="C")
     if importlib.util.find_spec("torch") is None:

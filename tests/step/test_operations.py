@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cells import trace
 from jax import lax
 from lowered import lower_and_run, spelled
 
@@ -13,7 +14,6 @@ from jaxrnn._runtime import native
 from jaxrnn._step.derivative import differentiate
 from jaxrnn._step.operations import OPERATIONS, of_primitive
 from jaxrnn._step.step import Step, UnsupportedStep, apply, port
-from jaxrnn._step.tracing import trace
 
 pytestmark = pytest.mark.usefixtures("x64")
 NUMBERS = [-np.inf, -70000.0, -2.5, -1.0, -0.3, -0.0, 0.0, 1e-6, 0.5, 1.0, 1.5, 7.0, np.inf, np.nan]

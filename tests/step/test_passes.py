@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cells import trace
 from lowered import lower_and_run, run
 
 from jaxrnn._dense.derivation import derive
@@ -14,7 +15,6 @@ from jaxrnn._step.derivative import differentiate, factored
 from jaxrnn._step.lowering import Simplifier, lower
 from jaxrnn._step.ranges import Ranges
 from jaxrnn._step.step import Step, apply, port
-from jaxrnn._step.tracing import trace
 
 pytestmark = pytest.mark.usefixtures("x64")
 UNITS, H = 5, 1e-6

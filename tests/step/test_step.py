@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cells import trace
 
 from jaxrnn._step import step as module
 from jaxrnn._step.evaluation import evaluate
 from jaxrnn._step.step import Step, UnsupportedStep, Value, apply, port
-from jaxrnn._step.tracing import from_jaxpr, trace
+from jaxrnn._step.tracing import from_jaxpr
 
 
 def step_of(function, dtype="float32"):
