@@ -15,6 +15,12 @@ template <class Acc>
 class GeneralProduct {
   static constexpr int kOutputs = 32, kParts = kPortableThreads / kOutputs;
   static constexpr int kRows = kGeneralRows, kPitch = kGeneralPitch, kDepth = kPortableThreads;
+  // Hopper's assembler finds registers for the loads of all rows at once. Others may spill.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+  static constexpr int kRowsInFlight = kRows;
+#else
+  static constexpr int kRowsInFlight = 4;
+#endif
 
  public:
   __device__ __forceinline__ explicit GeneralProduct(const PortableLaunch& call)
@@ -44,7 +50,7 @@ class GeneralProduct {
           weights[n] =
               k < depth && first_output + own < outputs ? weight(k, first_output + own) : 0;
         }
-#pragma unroll
+#pragma unroll kRowsInFlight
         for (int r = 0; r < kRows; ++r) {
           const bool exists = first_row + r < rows && first + threadIdx.x < depth;
           staged_[threadIdx.x * kPitch + r] =
