@@ -17,7 +17,7 @@ constexpr Call kCalls[] = {
 };
 
 int check(const TestCell& cell, const Call& call, bool mixed_scales) {
-  const Case test(cell, call, /*exact=*/true, mixed_scales);
+  const Case test(cell, call, /*exact=*/true, mixed_scales ? Spread::kRowsAndSteps : Spread::kNone);
   return on_every_set(cell.title(), call, [&](const auto& set) {
     return test.check(cpu_backend(set, 1), cpu_backend(set, 5), {Mode::kApart, Mode::kInference});
   });
