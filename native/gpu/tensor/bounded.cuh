@@ -27,8 +27,7 @@ JAXRNN_DEVICE uint32_t largest_initial(const T& team, const TileRow<T>& row, int
 // would lose its digits beside it.
 template <class Cell>
 JAXRNN_DEVICE bool starts_in_range(Scale first) {
-  const float largest = kLargestOperand * CommonMath::max<float>(Cell::bound(), 1);
-  return first.exponent() < Scale(magnitude(largest)).exponent();
+  return first.exponent() < Scale(magnitude(largest_initial_state<Cell>())).exponent();
 }
 
 template <class Cell>

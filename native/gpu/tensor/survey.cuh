@@ -73,20 +73,20 @@ class WeightSurvey {
 
  private:
   enum Count {
-    kExisting,
-    kNonzero,
-    kAlike,
-    kClear,
-    kEmptyRuns,
-    kInEmptyPackets,
-    kStrayPackets,
+    kExisting,        // weights
+    kNonzero,         // of those
+    kAlike,           // within kAlikeBinades of the largest
+    kClear,           // within kClearBinades of it, and so not faint
+    kEmptyRuns,       // runs of zeros, in packets that are not empty
+    kInEmptyPackets,  // weights
+    kStrayPackets,    // empty packets in a tile of 32 × 32 whose first weight is not zero
     kCounts
   };
 
   // A weight further below the largest is *faint*: it may lose its own digits, or be meant for an
   // operand so large that the others lose theirs. Operands in packets have the least range.
   static constexpr int kClearBinades = T::layout().packet_scales() ? 17 : 24;
-  // Up to this size, few zeros can part the units, and true float32 costs little.
+  // Up to this size, a few zeros may cut some units off from the rest, and true float32 is cheap.
   static constexpr int kSmallHidden = 64;
 
   JAXRNN_DEVICE uint32_t below(uint32_t binades) const {

@@ -34,8 +34,14 @@ struct BlockPlace {
   }
 };
 
-// An initial state may be this many times its cell's bound, and a watched operand this large.
+// The tensor cores hand over a row whose watched operand reaches this size (watch.cuh).
 constexpr float kLargestOperand = 0x1p12f;
+
+// The same limit for the initial state of a cell that has a bound.
+template <class Cell>
+JAXRNN_DEVICE float largest_initial_state() {
+  return kLargestOperand * CommonMath::max<float>(Cell::bound(), 1);
+}
 
 // The scales of a group's packed weights, with what the packing kernel found.
 template <class T>
@@ -44,12 +50,12 @@ JAXRNN_DEVICE Packet* survey_words(const TensorLaunch& call, int64_t group) {
          weight_scales_at(T::layout(), T::blocks);
 }
 
-// The whole warp must call this.
+// How a group's weights mix the units, by the packing kernel's survey. The whole warp must call it.
 template <class T>
 JAXRNN_DEVICE Mixing find_mixing(const TensorLaunch& call, int group) {
   if constexpr (T::kScaled) {
     float reach = kLargestOperand;
-    if constexpr (T::kBounded) reach *= CommonMath::max<float>(T::Cell::bound(), 1);
+    if constexpr (T::kBounded) reach = largest_initial_state<typename T::Cell>();
     return mixing_of<weight_scales(T::layout(), T::blocks)>(survey_words<T>(call, group), reach);
   }
   return Mixing::kDense;
@@ -133,8 +139,9 @@ struct Team : BlockPlace {
   static constexpr bool kAllCellWarps = kCluster && !kBackward;
   const bool plays_cells = warp * 32 / kCrewThreads < tiles && (kAllCellWarps || warp_has_rows);
 
-  // Until its warps have their roles, a team that gives them some runs no step, and need not wait
-  // to read the survey of the weights.
+  // A kernel whose warps split into roles makes a Team twice: once to open its barriers, and again
+  // by `anew` for each role. Only a Team that `runs` steps waits to read the survey of the weights.
+  // The first is given the mixing that no kernel takes, and so has no steps.
   JAXRNN_DEVICE Team(const TensorLaunch& call, uint32_t shared,
                      bool runs = kBulk || !(kRolesApart || kDirect))
       : BlockPlace(call, blocks, kOrdered, layout().grid()),

@@ -6,8 +6,8 @@
 // states from before the step, and stores nothing more. The portable kernel goes on from there
 // (plan/hand_over.h). A row whose operand really is NaN goes the same way.
 //
-// For example, a GRU with no bias and no input shrinks by half in each step. After about 27 steps,
-// all of some warp's units are under 2^-27, and the rest of that row runs in true float32.
+// For example, the state of a GRU with no bias and no input shrinks in every step. Once all of some
+// warp's units are under 2^-27, the rest of that row runs in true float32.
 #pragma once
 
 #include "gpu/tensor/team.cuh"
