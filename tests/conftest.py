@@ -78,6 +78,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture
+def fresh_traces():
+    """For a test that patches what tracing decides: it shares no cached trace with other tests."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(params=["native", "xla"])
 def implementation(request):
     return request.param

@@ -15,13 +15,10 @@ from jaxrnn._dense.products import contract
 
 
 @pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch):
+def as_on_a_gpu(monkeypatch, fresh_traces):
     if jax.default_backend() == "cpu":
         monkeypatch.setattr(cuda_matmul, "is_usable", lambda _: True)
         monkeypatch.setattr(cpu_matmul, "gains", lambda *_: None)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 @pytest.fixture

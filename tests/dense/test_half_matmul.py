@@ -30,7 +30,7 @@ BOUND = 1e-3
 
 
 @pytest.fixture
-def as_on_a_gpu(monkeypatch):
+def as_on_a_gpu(monkeypatch, fresh_traces):
     own = type(passes.forward).fastest
 
     def fastest(self, settings, platform, *rest):
@@ -44,9 +44,6 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setattr(to_half, "finish", half_products.finish)
         monkeypatch.setattr(native, "device", {"cuda": CARDS["h100"]}.get)
         monkeypatch.setattr(type(passes.forward), "fastest", fastest)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 @pytest.fixture

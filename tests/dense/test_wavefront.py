@@ -13,11 +13,8 @@ from jaxrnn._dense import chunks, wavefront
 
 
 @pytest.fixture(autouse=True)
-def as_on_an_h100(monkeypatch):
+def as_on_an_h100(monkeypatch, fresh_traces):
     monkeypatch.setattr(wavefront, "device", lambda: CARDS["h100"])
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 @pytest.fixture
