@@ -20,14 +20,20 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "rows"))
 
 import jax
 from cards import CARDS, card
 from cells import NAMED, problem_of
+from jax.extend.core import jaxpr_as_fun
 from kernel_shapes import BULK_SHAPE, DIRECT_SHAPES, STREAMED_SHAPES, WIDE_SHAPE
+from row_moves import MOVES, loop_of
 
+from jaxrnn._core import jaxprs
+from jaxrnn._rows import kernel, lowering, operation, scans
 from jaxrnn._runtime import native, toolchain
 
 PLAIN = {"tensor_cores": False}
@@ -46,6 +52,7 @@ DEVICES = {
 DTYPES = ("bfloat16", "float32", "float16", "float64")
 HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
 FEATURES = (8, 64, 24)
+IN_16_BITS_TOO = ("functions", "integers", "log_space", "products", "reductions", "shifts")
 STREAMED = "gpu/tensor/streamed/"
 # What NVRTC 12.1, the oldest that JAX accepts, and NVRTC 13 do not know.
 UNKNOWN_CARDS = {"libnvrtc.so.12": ("sm_100", "sm_120"), "libnvrtc.so.13": ("sm_60",)}
@@ -132,6 +139,30 @@ def misaligned(device: dict[str, Any]) -> dict[str, str]:
     return sources
 
 
+def row_kernels(turn: random.Random, every: bool) -> dict[str, str]:
+    """Both passes of loops that hold every kind of operation, with types and teams taking turns."""
+    always = ["complex_numbers", "functions", "integers"]  # between them, all of the header
+    sources = {}
+    for name in MOVES if every else dict.fromkeys(always + turn.sample(list(MOVES), 3)):
+        dtype = turn.choice(DTYPES if name in IN_16_BITS_TOO else DTYPES[1::2])
+        team, size = turn.choice([(32, 5), (96, 9), (1, 2)][: 2 + (name not in always)])
+        shapes = (size, size), (3, size, size), (5, 3, size, size)
+        arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+        kernel.fastest.cache_clear()
+        with mock.patch.object(kernel, "teams", return_value=[team]):
+            plain = jax.make_jaxpr(loop_of(MOVES[name]))(arrays)
+            run = jaxpr_as_fun(
+                scans.on_row_kernels(plain, lowering.Options("cuda", "native", None))
+            )
+            both = jax.make_jaxpr(lambda *a, run=run: jax.vjp(run, *a)[1](run(*a)))(*arrays)
+            for eqn in itertools.chain(*map(jaxprs.nested, both.eqns)):
+                if eqn.primitive is operation.row_scan.primitive:
+                    settings, operands = eqn.params["call"].settings, jaxprs.types_of(eqn.invars)
+                    title = f"rows {settings.name} {name} {dtype} {team=}"
+                    sources[title] = operation.kernel_for(settings.row, "cuda", operands).source
+    return sources
+
+
 def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterator[Job]:
     expansions = list(native.modules["cuda"].expand_sources().items())
     for i, (architecture, library) in enumerate(itertools.product(architectures, libraries)):
@@ -147,6 +178,7 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
         is_old = library.endswith("libnvrtc.so.12")
         yield from (Job(architecture, library, *entry, is_old) for entry in sources.items())
         spilling = general(DEVICES[architecture], turn) | misaligned(DEVICES[architecture])
+        spilling |= row_kernels(turn, every)
         for entry in spilling.items():
             yield Job(architecture, library, *entry, may_spill=True)
 

@@ -55,7 +55,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_generate_tests(metafunc):
     first, loops = map(metafunc.config.getoption, ("first_loop", "loops"))
-    for name, count in (("loop_seed", loops), ("mixed_loop_seed", (loops + 4) // 5)):
+    fewer = dict.fromkeys(["mixed_loop_seed", "row_loop_seed"], (loops + 4) // 5)
+    for name, count in {"loop_seed": loops, **fewer}.items():
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, range(first, first + count))
     if "draw_seed" in metafunc.fixturenames:
@@ -84,6 +85,12 @@ def fresh_traces():
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def row_kernels(monkeypatch):
+    """Only tests/rows has them. The others expect of a GPU the kernels and reasons of a CPU."""
+    monkeypatch.setattr("jaxrnn._rows.operation.PLATFORMS", ())
 
 
 @pytest.fixture(params=["native", "xla"])

@@ -16,6 +16,7 @@ ELSEWHERE = {
     "dense/test_plan.py": (),
     "layers/test_errors.py": (),
     "replay/": (),
+    "rows/test_row_choice.py": (),
     "step/": (),
     "runtime/test_gpu_host.py": (),
     "runtime/test_kernel_cache.py": (),

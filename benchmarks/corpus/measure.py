@@ -146,16 +146,16 @@ def _build(job: Job, changed_only: bool) -> Built:
     return Built(job, record, programs, [(c.shape, c.dtype) for c in shapes[1]])
 
 
-def _error(actual: Tree, expected: Tree) -> float:
+def error(actual: Tree, expected: Tree) -> float:
     """The worst relative norm among the float results."""
 
-    def error(a: jax.Array, e: jax.Array) -> float:
+    def of_leaf(a: jax.Array, e: jax.Array) -> float:
         every = max(1, a.size // 10**6) | 1  # a sample of a large array is enough
         x, y = (np.asarray(v).ravel()[::every].astype(np.float64) for v in (a, e))
         return float(np.linalg.norm(x - y) / (np.linalg.norm(y) or 1))
 
     with np.errstate(all="ignore"):
-        errors = list(map(error, _floats(actual), _floats(expected)))
+        errors = list(map(of_leaf, _floats(actual), _floats(expected)))
     return float(np.nan_to_num(np.max(errors, initial=0), nan=1e30))
 
 
@@ -175,7 +175,7 @@ def run(built: Built, budget: float) -> Record:
             least[k] = min(least[k], time.perf_counter() - start)
             return results
 
-        error = _error(call(1), call(0)) if len(programs) == 2 else 0
+        wrong = error(call(1), call(0)) if len(programs) == 2 else 0
         calls, end = 0, time.perf_counter() + budget
         while calls < _FEWEST_CALLS or time.perf_counter() < end:
             calls += 1
@@ -183,4 +183,4 @@ def run(built: Built, budget: float) -> Record:
                 # The first call of our kernels may have had to compile them.
                 if not _LONG_CALL < least[k] < math.inf or (k, calls) == (1, 1):
                     call(k)
-    return {"plain_ms": 1e3 * least[0], "fused_ms": 1e3 * least[-1], "error": error}
+    return {"plain_ms": 1e3 * least[0], "fused_ms": 1e3 * least[-1], "error": wrong}

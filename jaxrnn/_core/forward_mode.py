@@ -5,6 +5,7 @@ The tangents come from one linear primitive. Reverse mode transposes it, which c
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,15 +60,31 @@ def jvp(
 
         return list(jax.linear_transpose(of_live, *given)(live))
 
-    def push(*operands: Any) -> Arrays:
-        zeros = [ad.instantiate_zeros(ad.Zero(t)) for t in types]
-        _, transposed = jax.vjp(lambda *c: pull(operands[:count], c), *zeros)
-        return list(transposed(list(operands[count:])))
+    push = functools.partial(transposed, pull, types, len(residuals))
+    return results, linear_map(residuals, tangents, push, pull, types, record, reach)
 
-    count = len(residuals)
-    return results, _tangent.bind(
-        *residuals, *tangents, by=_LinearMap(push, pull, count, types, record, reach)
-    )
+
+def transposed(
+    pull: Callable[[Arrays, Arrays], Arrays], types: Sequence[Any], count: int, *operands: Any
+) -> Arrays:
+    """The `push` that belongs to a `pull`. `_LinearMap` describes the arguments."""
+    zeros = [ad.instantiate_zeros(ad.Zero(t)) for t in types]
+    _, push = jax.vjp(lambda *c: pull(operands[:count], c), *zeros)
+    return list(push(list(operands[count:])))
+
+
+def linear_map(
+    residuals: Arrays,
+    tangents: Arrays,
+    push: Callable[..., Arrays],
+    pull: Callable[[Arrays, Arrays], Arrays],
+    types: Sequence[Any],
+    record: Record,
+    reach: Reach,
+) -> Arrays:
+    """`push(*residuals, *tangents)`, whose transpose is `pull`. `_LinearMap` describes the rest."""
+    by = _LinearMap(push, pull, len(residuals), types, record, reach)
+    return _tangent.bind(*residuals, *tangents, by=by)  # type: ignore[no-any-return]
 
 
 def _evaluate(*operands: Any, by: _LinearMap) -> Arrays:

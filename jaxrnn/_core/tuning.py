@@ -56,6 +56,10 @@ SCAN_UNROLL = 4  # of the scan that runs where no kernel does
 SMALL_SCAN_UNROLL = 8  # of one beside a fused loop, so that XLA makes one kernel of those steps
 TYPICAL_SIZE = 32  # stands for a symbolic one in an estimate
 
+# Row kernels, by the numbers in a matrix that all rows share.
+ROWS_SMALL_MATRIX = 1024  # the kernels with shared weights multiply a larger one faster
+ROWS_OUTSIDE_MATRIX = 2048  # XLA multiplies a larger one outside the loop, or adds up its gradient
+
 # How much `fuse` distrusts its estimates. It promises to lose at most a tenth and 20 µs.
 TIME_MARGIN = 1.1, 1.25  # the kernels may take so many times their estimate, beside the scan
 NEGLIGIBLE_NANOSECONDS = 10e3, 5e3  # that a loop may lose
@@ -135,5 +139,6 @@ RATES: dict[str, tuple[float, float]] = {
     "own_packed_byte": (0.017, 0),
     "tensor_microsecond": (0, 1900),  # of the planner's estimate for the tensor-core kernels
     "resident_clock": (0, 1),  # and of that for the portable kernel with its weights on chip
+    "row_cycle": (0, 0.75),  # of the printer's estimate for a row kernel
     "general_step": (0, 1600),  # of the portable kernel that gives a block to each row
 }

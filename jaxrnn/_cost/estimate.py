@@ -15,12 +15,15 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxrnn._core import jaxprs, tuning
-from jaxrnn._cost import fusion, launches, rates, time_loops
+from jaxrnn._cost import fusion, launches, rates, row_loops, time_loops
 from jaxrnn._cost.flat import Buffer, Instruction, flatten, local_bytes, type_of
 from jaxrnn._cost.fusion import Cost, Kernel
 from jaxrnn._cost.rates import Machine, Work
 
 _HOST_WORK = ("step", "step_copy", "branch", "launch", "library_launch", "key")
+_LOOPS = dict.fromkeys(time_loops.PRIMITIVES, time_loops.describe) | {
+    row_loops.PRIMITIVE: row_loops.describe
+}
 
 
 class Estimate(NamedTuple):
@@ -63,9 +66,9 @@ def _describe(machine: Machine, kernel: Kernel) -> list[Buffer]:
     """Fills in a kernel that is no fusion, and returns the buffers that it reads."""
     op, eqn = kernel.root, kernel.root.eqn
     assert eqn is not None
-    if eqn.primitive in time_loops.PRIMITIVES:
+    if loops := _LOOPS.get(eqn.primitive):
         if (scan := time_loops.reference(eqn, machine)) is None:
-            return time_loops.describe(kernel, eqn, machine)
+            return loops(kernel, eqn, machine)
         kernel.own = _of_jaxpr(scan.jaxpr, machine)
     elif op.name == "scan":
         kernel.own, kernel.in_place = _of_scan(eqn, machine), jaxprs.scan_counts(eqn)[1]

@@ -25,7 +25,7 @@ _RESHAPES = names(
     "broadcast_in_dim concatenate dynamic_slice pad reduce_sum reshape slice split squeeze stack "
     "unstack"
 )
-_CALLS = jaxprs.CALLS | names("custom_jvp_call custom_vjp_call shard_map two_ways")
+_CALLS = jaxprs.CALLS | names("custom_jvp_call custom_vjp_call row_loop shard_map two_ways")
 
 
 def type_of(atom: Var | Literal) -> ShapedArray:

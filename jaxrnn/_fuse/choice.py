@@ -73,6 +73,7 @@ class Choice:
     stay: Stay
     forced: bool  # the user has asked for the kernels, or for their chunks, whatever the time
     repeated: bool  # the loop is in the body of another
+    beats_stay: bool = False  # `stay` may run kernels too, so its time is the one to beat
     machine: Machine = dataclasses.field(default_factory=Machine.default)
     _answers: dict[Hashable, _Way] = dataclasses.field(default_factory=dict)
 
@@ -126,7 +127,8 @@ class Choice:
             needed = fused.bytes * length // steps
 
         what = "for the gradient" if differentiated else "for the forward pass"
-        times = cautious_times(plain, fused, self.machine)
+        other = self._estimate(use, _Way(self)) if self.beats_stay else plain
+        times = cautious_times(other, fused, self.machine)
         if fused.bytes > limit:
             reason = (
                 f"{what} the kernels would take an estimated {_megabytes(fused.bytes)} of scratch "

@@ -23,8 +23,9 @@ def fuse(
 
     A recurrent loop is a `scan`, in any library and at any depth, whose floating-point carry
     depends on itself. It is taken if the carry passes only through matrix products with fixed
-    weights, reductions over a row's units, and pointwise operations. Any other stays as written,
-    and `explain` says why.
+    weights, reductions over a row's units, and pointwise operations. On a GPU, so is almost any
+    loop in which each row has a small state of its own. Any other stays as written, and `explain`
+    says why.
 
     `fn` is traced at every call, so `jit(fuse(fn))` is the fastest; outside `jit`, each loop is
     compiled once for its shapes. Put `fuse` inside `grad`. A call that fuses nothing because of an

@@ -13,7 +13,7 @@ from jaxrnn._fuse.passes import run_passes
 from jaxrnn._fuse.split import SplitLoop
 
 
-def _not_worth_reading(loop: Loop, implementation: str | None) -> Obstacle | None:
+def not_worth_reading(loop: Loop, implementation: str | None) -> Obstacle | None:
     shapes = (getattr(v.aval, "shape", ()) for v in (*loop.eqn.invars, *loop.eqn.outvars))
     if any(jax.export.is_symbolic_dim(n) for shape in (*shapes, [loop.length]) for n in shape):
         return Obstacle("its shapes are symbolic")
@@ -46,7 +46,7 @@ def replacement(
     `bind` runs what is hoisted, and `stay` runs the loop as written, where the estimate says so.
     `repeated` says that the loop is in the body of another.
     """
-    if obstacle := _not_worth_reading(start.loop, start.implementation):
+    if obstacle := not_worth_reading(start.loop, start.implementation):
         return [obstacle]
     split = run_passes(start)
     if obstacles := _effects(start.loop) + split.obstacles:

@@ -20,6 +20,7 @@ from jaxrnn._fuse.findings import Cause, Findings, Left, NotFused, listed
 from jaxrnn._fuse.graph import Graph
 from jaxrnn._fuse.loop import Loop, union
 from jaxrnn._fuse.replacement import replacement
+from jaxrnn._fuse.row_loop import or_row_kernel
 from jaxrnn._fuse.split import SplitLoop
 
 MOST_OPERATIONS = 5000  # in a loop's body
@@ -239,7 +240,8 @@ class Rewriter:
             return [Obstacle(self.veto)]
         start = SplitLoop(loop, used, self.implementation, self.source, self.backward)
         bind, stay = self.replace(keeps_dead=False).apply, functools.partial(self._stay, loop, used)
-        return replacement(start, bind, stay, self.chunk_size, self.repeated)
+        dense = replacement(start, bind, stay, self.chunk_size, self.repeated)
+        return or_row_kernel(dense, start, bind, stay, self.chunk_size, self.repeated)
 
     def _take(
         self, eqn: JaxprEqn, closed: ClosedJaxpr, operands: Arrays, used: Sequence[bool]

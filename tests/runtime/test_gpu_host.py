@@ -174,6 +174,25 @@ for moved in "01102":
     assert "launch" not in refused
 
 
+def test_a_row_kernel_is_loaded_once_before_it_is_launched(on_fake):
+    output = on_fake(
+        """
+native.platform_of = lambda device: "cuda"
+def sums(h):
+    return jax.lax.scan(lambda h, _: (h.cumsum(1), None), h, length=9)[0]
+run = jax.jit(jaxrnn.fuse(sums, implementation="native"))
+native.device("cuda")
+print("start")
+for _ in range(2):
+    run(np.ones((5, 40), "f4")).block_until_ready()
+"""
+    )
+    words = re.findall(
+        r"^(?:load|initialized|launch row_steps|executed)", output.split("start")[1], re.M
+    )
+    assert words == ["load", *["initialized", "launch row_steps", "executed"] * 2]
+
+
 @pytest.mark.parametrize("shared", [0, 1])
 def test_under_mps_the_recurrence_stays_out_of_graphs(on_fake, shared):
     traits = dict(re.findall(r"traits (\d) (\d)", on_fake("jax.devices()", FAKE_MPS=shared)))

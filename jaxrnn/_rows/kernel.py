@@ -1,0 +1,320 @@
+"""Prints the kernel around a row's step, for the team that an estimate finds fastest.
+
+A team is one thread, or one block of whole warps. It keeps its row's state in registers for all
+steps. Constants that a thread reads at the same place in every step are loaded once. What it reads
+of the sequences is loaded some steps early, so that no step waits for memory.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxrnn._rows import indices, printer, spelling
+from jaxrnn._rows.axes import TIME, Layout, RowScan
+from jaxrnn._rows.carries import Carries
+from jaxrnn._rows.code import MOST_INSTRUCTIONS, Array, Code, Indices, Line, TooLarge, guarded
+from jaxrnn._rows.indices import Index
+from jaxrnn._rows.reductions import WARP
+from jaxrnn._step.step import UnsupportedStep, Value
+
+MOST_SHARED_BYTES = 48 * 1024  # which every card gives a block without being asked
+MOST_ARRAYS = 500  # as in native/ffi/gpu_rows.cc
+_MOST_LOCAL_BYTES = 4096  # of a team of one
+_TEAMS = (1, 32, 64, 128, 256, 512, 1024)
+_REGISTERS, _THREADS, _BLOCKS, _SHARED_BYTES = 65536, 2048, 32, 164 * 1024  # of a multiprocessor
+_SCHEDULERS = 4  # likewise
+_MOST_REGISTERS, _SPARE_REGISTERS = 255, 40  # of a thread; those that a step needs in passing
+_CACHE_CYCLES, _MEMORY_CYCLES = 40, 900
+_CACHE_BYTES = 64 * 1024  # of an array that stays in a multiprocessor's own cache
+# As instructions: a warp's load or store; and more if its numbers lie apart, or are not cached.
+_ACCESS, _STRIDED, _UNCACHED = 4, 28, 12
+_MOST_AHEAD = 16  # steps
+_MOST_UNROLLED = 2000  # instructions, in all the steps that are loaded together
+
+_TEXT = """#include "gpu/rows/operations.cuh"
+
+namespace jaxrnn::gpu::rows {{
+
+static JAXRNN_INLINE void steps({parameters}) {{
+{body}
+}}
+
+struct Addresses {{
+  void* of[{count}];
+}};
+
+extern "C" __global__ void __launch_bounds__({threads}) row_steps(Addresses a) {{
+  steps({arguments});
+}}
+
+}}
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    source: str
+    team: int
+    blocks: int
+    threads: int
+    cycles: float  # an estimate for all steps, if memory is fast enough
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pointer:
+    """An operand or a result, from the first element of this team's row."""
+
+    name: str
+    dtype: np.dtype
+    layout: Layout
+    strides: list[int]
+
+    def stride(self, label: str) -> int:
+        return self.strides[self.layout.index(label)] if label in self.layout else 0
+
+    def offset(self, index: Indices, like: Array | Value) -> tuple[Index, int]:
+        """Of an element within a row and a step; and the greatest that there is."""
+        pairs = zip(self.layout, self.strides, strict=True)
+        own = [(n, stride) for n, stride in pairs if isinstance(n, int)]
+        sizes, strides = [n for n, _ in own], [stride for _, stride in own]
+        last = sum((n - 1) * stride for n, stride in own)
+        if last >= 2**31:
+            raise TooLarge("an array in which one row's numbers lie more than 2³¹ apart")
+        return indices.offset(indices.reshaped(index, like.shape, sizes), strides), last
+
+    def element(self, offset: Index, time: str) -> str:
+        now = f"{time} * {self.stride(TIME)} + " if TIME in self.layout else ""
+        return f"{self.name}[{now}{offset}]"
+
+
+class _Printing:
+    """The kernel for one size of team."""
+
+    def __init__(self, row: RowScan, sizes: Mapping[str, int], team: int) -> None:
+        self.row, self.sizes, self.code = row, sizes, Code(team)
+        self.pointers = [
+            _Pointer(f"p{k}", value.dtype, layout, indices.strides(row.shape(layout, sizes)))
+            for k, (value, layout) in enumerate(row.arrays)
+        ]
+        self.loaded: dict[tuple[_Pointer | str, Index], str] = {}
+        self.opening = Line("", True)  # of the loop, which must know what the step reads
+        self.constants: list[str] = []
+        self.early: list[tuple[str, _Pointer, Index]] = []
+        self.constant_words = self.early_words = self.state_words = 0
+        self.registers = min(_MOST_REGISTERS, _REGISTERS // team) - _SPARE_REGISTERS
+
+    def _reader(self, pointer: _Pointer, port: Value, is_constant: bool) -> Array:
+        code, dtype, is_sequence = self.code, port.dtype, TIME in pointer.layout
+        is_large = math.prod(port.shape) * dtype.itemsize > _CACHE_BYTES
+
+        def at(index: Indices) -> str:
+            place = indices.clamped(*pointer.offset(index, port))
+            key, text = (pointer.name, place), pointer.element(place, "t")
+            free = self.registers - self.state_words - self.constant_words - 2 * self.early_words
+            if key not in self.loaded and indices.ready(place) is None and free > 0:
+                if is_sequence:
+                    self.early.append((name := code.name("x"), pointer, place))
+                    self.loaded[key] = spelling.widened(f"{name}[turn]", dtype)
+                    self.early_words += spelling.words(dtype)
+                    code.count(_ACCESS)
+                elif is_constant and free > self.registers // 4:
+                    name = self.loaded[key] = code.name("c")
+                    text = spelling.widened(text, dtype)
+                    self.constants.append(f"const {spelling.TYPES[dtype]} {name} = {text};")
+                    self.constant_words += spelling.words(dtype)
+            if key in self.loaded:
+                return self.loaded[key]
+            ready = code.when(place) + (_MEMORY_CYCLES if is_sequence else _CACHE_CYCLES)
+            name = code.let(dtype, spelling.widened(text, dtype), ready, _ACCESS)
+            is_apart = not isinstance(place, int) and indices.is_strided(place, code.lane)
+            code.executed += _STRIDED * is_apart + _UNCACHED * is_large
+            return name
+
+        return Array(port.shape, dtype, at, cost=2 * is_sequence)
+
+    def _write(self, pointer: _Pointer, array: Array) -> None:
+        """Rows that differ only along axes that the result lacks agree. The first one writes."""
+        code = self.code
+        lacking = [f"{label} == 0" for label in self.sizes if label not in pointer.layout]
+
+        def write(index: Indices, conditions: list[str]) -> None:
+            element = pointer.element(pointer.offset(index, array)[0], "t")
+            statement = f"{element} = {spelling.narrowed(array.at(index), array.dtype)};"
+            code.emit(guarded([*lacking, *conditions], statement), _ACCESS)
+
+        code.for_own(array.shape, write)
+
+    def _steps(self) -> tuple[int, float]:
+        """Prints the loop. Returns the cycles that a step waits, and its instructions."""
+        code, scan, count = self.code, self.row.scan, len(self.row.scan.ports)
+        consts, carries, _ = scan.apart(scan.ports)
+        given = [
+            self._reader(pointer, port, k < consts.stop)
+            for k, (pointer, port) in enumerate(zip(self.pointers, scan.ports, strict=False))
+        ]
+        state = Carries(code, scan, given[carries])
+        self.state_words, finals = state.words, len(state.first)
+        if state.words > self.registers:
+            raise TooLarge(f"a state of {sum(a.size for a in state.first):,} numbers for each row")
+        present = [k for k, layout in enumerate(self.row.results) if layout is not None]
+        written = dict(zip(present, self.pointers[count:], strict=True))
+        ys = [k for k in present if k >= finals]
+        start, executed = code.latest, code.executed
+        with state.loop(self.opening, 1) as given[carries]:
+            roots = [scan.outputs[k] for k in (*range(finals), *ys)]
+            results = printer.run(code, roots, dict(zip(scan.ports, given, strict=True)))
+            for k, y in zip(ys, results[finals:], strict=True):
+                self._write(written[k], y)
+            state.write(results[:finals])
+        code.emit("}")
+        step = code.latest - start, code.executed - executed
+        for k, final in enumerate(state.read()):
+            if k in written:
+                self._write(written[k], final)
+        return step
+
+    def _time(self, done: str) -> str:
+        return f"({self.row.scan.length - 1} - {done})" if self.row.scan.reverse else done
+
+    def _opening(self, ahead: int) -> list[str]:
+        """Of the loop over steps, in which each turn of an outer loop loads for its next."""
+        length = self.row.scan.length
+        turns = ["#pragma unroll", f"for (int turn = 0; turn < {ahead}; ++turn)"]
+
+        def load(first: str) -> list[str]:
+            done = f"op_min<int64_t>({first} + turn, {length - 1})"
+            loads = [f"  next_{x}[turn] = {p.element(at, 't')};" for x, p, at in self.early]
+            return [
+                turns[0],
+                turns[1] + " {",
+                f"  const int64_t t = {self._time(done)};",
+                *loads,
+                "}",
+            ]
+
+        arrays = [(x, spelling.in_memory(pointer.dtype)) for x, pointer, _ in self.early]
+        return [
+            *(f"{kind} {x}[{ahead}], next_{x}[{ahead}];" for x, kind in arrays),
+            *load("0"),
+            "#pragma unroll 1",
+            f"for (int64_t first = 0; first < {length}; first += {ahead}) {{",
+            turns[0],
+            f"{turns[1]} {{ {' '.join(f'{x}[turn] = next_{x}[turn];' for x, _ in arrays)} }}",
+            *load(f"first + {ahead}"),
+            turns[0],
+            turns[1] + " {",
+            *[f"  if (first + turn >= {length}) break;"] * (length % ahead > 0),
+            f"  const int64_t t = {self._time('(first + turn)')};",
+        ]
+
+    def _place(self, threads: int) -> list[str]:
+        """Finds this team's row. Neighbouring teams take rows that lie side by side in memory."""
+        largest = max(self.pointers, key=lambda p: math.prod(self.row.shape(p.layout, self.sizes)))
+        labels = sorted(self.sizes, key=lambda label: -(largest.stride(label) or math.inf))
+        sizes = [self.sizes[label] for label in labels]
+        if self.code.team > 1:
+            lines = ["const int lane = threadIdx.x;", "const int64_t row = blockIdx.x;"]
+        else:
+            lines = [f"const int64_t row = int64_t(blockIdx.x) * {threads} + threadIdx.x;"]
+            lines += [f"if (row >= {math.prod(sizes)}) return;"]
+        for label, size, stride in zip(labels, sizes, indices.strides(sizes), strict=True):
+            lines.append(f"const int64_t {label} = row / {stride} % {size};")
+        for p in self.pointers:
+            if terms := [f"{label} * {p.stride(label)}" for label in labels if label in p.layout]:
+                lines.append(f"{p.name} += {' + '.join(terms)};")
+        return lines
+
+    @property
+    def _kept_words(self) -> int:
+        return self.state_words + self.constant_words + self.code.inner_words
+
+    def _ahead(self, waits: int, instructions: float) -> int:
+        """How many steps are loaded at once: enough to outlast the wait for memory, if they fit."""
+        limits = (
+            -(-_MEMORY_CYCLES // max(waits // 2 + instructions, 1)),
+            (self.registers - self._kept_words) // max(2 * self.early_words, 1),
+            _MOST_UNROLLED // max(self.code.printed, 1),
+            _MOST_AHEAD if self.early else 1,
+            self.row.scan.length,
+        )
+        return 1 << max(int(min(limits)), 1).bit_length() - 1
+
+    def _cycles(
+        self, waits: int, instructions: float, ahead: int, threads: int, queue: int
+    ) -> float:
+        """Of one step of the `queue` of blocks that each multiprocessor has.
+
+        Blocks that fit it together wait at the same time, and warps take turns at a scheduler.
+        """
+        registers = _SPARE_REGISTERS + self._kept_words + 2 * ahead * self.early_words
+        shared = self.code.memory_bytes * (self.code.team > 1)
+        at_once = min(_BLOCKS, _THREADS // threads, _REGISTERS // (registers * threads))
+        at_once = max(min(at_once, _SHARED_BYTES // max(shared, 1)), 1)
+        waves, warps = -(-queue // at_once), -(-queue * threads // (WARP * _SCHEDULERS))
+        spills = max(self._kept_words / self.registers, 1) ** 2
+        loading = waves * _MEMORY_CYCLES / ahead * bool(self.early)
+        return max(waves * waits + warps * instructions * spills, loading)
+
+    def kernel(self, multiprocessors: int) -> Kernel:
+        code, length, rows = self.code, self.row.scan.length, math.prod(self.sizes.values())
+        waits, instructions = self._steps()
+        if code.memory_bytes > (MOST_SHARED_BYTES if code.team > 1 else _MOST_LOCAL_BYTES):
+            raise TooLarge(f"more than {MOST_SHARED_BYTES // 1024} KB of shared memory")
+        threads = code.team if code.team > 1 else WARP * (4 if rows > 1024 * multiprocessors else 1)
+        blocks = -(-rows * code.team // threads)
+        ahead = self._ahead(waits, instructions)
+        cycles = self._cycles(waits, instructions, ahead, threads, -(-blocks // multiprocessors))
+        self.opening.text = "\n  ".join(self._opening(ahead))
+        body = [
+            *self._place(threads),
+            *code.declarations(),
+            *self.constants,
+            *code.scopes[0].text(),
+        ]
+        types = [
+            f"{'const ' * (k < len(self.row.operands))}{spelling.in_memory(p.dtype)}*"
+            for k, p in enumerate(self.pointers)
+        ]
+        source = _TEXT.format(
+            parameters=", ".join(f"{kind} __restrict__ p{k}" for k, kind in enumerate(types)),
+            body="\n".join(f"  {line}" for line in body),
+            count=len(types),
+            threads=threads,
+            arguments=", ".join(f"({kind})a.of[{k}]" for k, kind in enumerate(types)),
+        )
+        return Kernel(source, code.team, blocks, threads, length * cycles)
+
+
+def teams(row: RowScan) -> Sequence[int]:
+    """Those that are worth printing: none leaves most threads idle, or has too much for each."""
+    states = (math.prod(v.shape) for v in row.scan.body.inputs["carries"])
+    fitting = -(-max(states, default=1) // WARP) * WARP  # gives each thread one number of the state
+    sizes = sorted({*_TEAMS, min(fitting, _TEAMS[-1])})
+    busy = [team for team in sizes if team < 2 * max(row.work) or team == WARP < 8 * max(row.work)]
+    return [team for team in busy if sum(row.work) <= team * MOST_INSTRUCTIONS] or busy[-1:]
+
+
+@functools.lru_cache(maxsize=64)
+def fastest(row: RowScan, sizes: tuple[tuple[str, int], ...], multiprocessors: int) -> Kernel:
+    """For so many rows along each label. Raises `UnsupportedStep` if no team can run the step."""
+    if len(row.arrays) > MOST_ARRAYS:
+        raise UnsupportedStep(f"it reads and writes more than {MOST_ARRAYS} arrays, the limit")
+    kernels, needs = [], None
+    for team in teams(row):
+        try:
+            kernels.append(_Printing(row, dict(sizes), team).kernel(multiprocessors))
+        except TooLarge as error:
+            needs = error
+            continue
+        if (
+            len(kernels) > 1
+            and kernels[-2].team > 1
+            and kernels[-1].cycles > 1.1 * kernels[-2].cycles
+        ):
+            break  # and a larger team would be slower still
+    if not kernels:
+        raise UnsupportedStep(f"its step needs {needs}, which is past what one block of a GPU has")
+    return min(kernels, key=lambda kernel: kernel.cycles)

@@ -1,0 +1,137 @@
+"""The primitive that runs a `RowScan` on all of its rows."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, call_kernel, count_bytes
+from jaxrnn._core.sharding import Axes
+from jaxrnn._rows import kernel
+from jaxrnn._rows.axes import TIME, Layout, RowScan
+from jaxrnn._runtime import native
+from jaxrnn._step.step import UnsupportedStep
+
+TARGET = "jaxrnn_rows"
+# XLA's CPU back end compiles such a loop well by itself.
+PLATFORMS: tuple[str, ...] = native.GPU_PLATFORMS
+_TYPICAL_MULTIPROCESSORS = 108  # of a card that is not at hand
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    row: RowScan = dataclasses.field(repr=False)
+    name: str
+    implementation: str | None
+    source: str | None
+    reserve: int  # the bytes that only the backward pass reads
+
+
+def kernel_for(row: RowScan, platform: str, operands: Arrays) -> kernel.Kernel:
+    """Raises `UnsupportedStep` if there is none."""
+    sizes = row.sizes([a.shape for a in operands])
+    if not 0 < math.prod(sizes.values()) < 2**31:
+        raise UnsupportedStep("it has no rows, or more than 2³¹")
+    device = native.device(platform)
+    multiprocessors = device["multiprocessors"] if device else _TYPICAL_MULTIPROCESSORS
+    return kernel.fastest(row, tuple(sizes.items()), multiprocessors)
+
+
+def _labels(layout: Layout | None) -> Axes:
+    return tuple(a if isinstance(a, str) and a != TIME else None for a in layout or ())
+
+
+class _RowScan(Operation[Settings]):
+    """Its step has lost the user's custom rules, so `scans` maps and differentiates for it."""
+
+    def label(self, settings: Settings, transposed: bool = False) -> str:
+        return f"transpose({settings.name})" if transposed else settings.name
+
+    def source(self, settings: Settings) -> str | None:
+        return settings.source
+
+    def step(self, settings: Settings) -> str | None:
+        return str(settings.row.scan.body)
+
+    def results(self, settings: Settings, /, *operands: Any) -> Shapes:
+        row = settings.row
+        sizes = row.sizes([a.shape for a in operands])
+        return [
+            None if layout is None else jax.ShapeDtypeStruct(row.shape(layout, sizes), value.dtype)
+            for value, layout in zip(row.scan.outputs, row.results, strict=True)
+        ]
+
+    def axes(self, settings: Settings) -> tuple[Sequence[Axes], Sequence[Axes]]:
+        return list(map(_labels, settings.row.operands)), list(map(_labels, settings.row.results))
+
+    def with_mapped_axis(self, settings: Settings, mapped: Sequence[bool]) -> tuple[Settings, str]:
+        raise NotImplementedError("`scans` maps the scan, and finds its rows anew")
+
+    def without_unused(self, settings: Settings, used: Sequence[bool]) -> Settings:
+        pairs = zip(settings.row.results, used, strict=True)
+        results = tuple(layout if is_used else None for layout, is_used in pairs)
+        return dataclasses.replace(settings, row=dataclasses.replace(settings.row, results=results))
+
+    def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
+        row, scan = settings.row, settings.row.scan
+        labels = list(row.sizes([a.shape for a in operands]))
+
+        def one_row(*arrays: Array) -> list[Array]:
+            triples = zip(arrays, scan.ports, row.operands, strict=True)
+            return scan(
+                *(a.reshape((scan.length,) * (TIME in own) + v.shape) for a, v, own in triples)
+            )
+
+        run = one_row
+        for k, label in reversed(list(enumerate(labels))):
+            remaining = ([a for a in layout if a not in labels[:k]] for layout in row.operands)
+            run = jax.vmap(run, tuple(r.index(label) if label in r else None for r in remaining))
+
+        def arranged(array: Array, layout: Layout) -> Array:
+            array = array[tuple(slice(None) if label in layout else 0 for label in labels)]
+            places = [layout.index(label) for label in labels if label in layout]
+            rest = row.shape(tuple(axis for axis in layout if axis not in labels), {})
+            array = array.reshape(array.shape[: len(places)] + rest)
+            return jnp.moveaxis(array, range(len(places)), places)
+
+        pairs = zip(run(*operands), row.results, strict=True)
+        return [None if layout is None else arranged(array, layout) for array, layout in pairs]
+
+    def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
+        if platform not in PLATFORMS:
+            return Plan(None, "row kernels are for GPUs")
+        try:
+            chosen = kernel_for(settings.row, platform, operands)
+        except UnsupportedStep as obstacle:
+            return Plan(None, str(obstacle))
+        rows = math.prod(settings.row.sizes([a.shape for a in operands]).values())
+        reason = f"rows={rows}, each on a team={chosen.team} of threads"
+        return Plan("rows", reason, figures={"rows": rows, "team": chosen.team})
+
+    def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:
+        chosen, results = (
+            kernel_for(settings.row, platform, operands),
+            self.results(settings, *operands),
+        )
+        present = [result for result in results if result is not None]
+        found = call_kernel(
+            TARGET,
+            operands,
+            present,
+            source=chosen.source,
+            blocks=np.int64(chosen.blocks),
+            threads=np.int64(chosen.threads),
+            bytes=np.array([count_bytes([a]) for a in (*operands, *present)], np.int64),
+        )
+        return [None if result is None else found.pop(0) for result in results]
+
+    def reserve_bytes(self, settings: Settings, *operands: Any) -> int:
+        return settings.reserve
+
+
+row_scan = _RowScan("row_scan")
