@@ -101,9 +101,9 @@ def or_row_kernel(
     repeated: bool,
 ) -> ClosedJaxpr | list[Obstacle]:
     """The loop's replacement or its obstacles, given those for the kernels with shared weights."""
-    loop, is_forced = start.loop, start.implementation == "native" or chunk_size is not None
-    is_taken = not isinstance(dense, list)
-    if not _is_offered(start) or (is_taken and (is_forced or _has_large_weights(loop))):
+    loop, is_native = start.loop, start.implementation == "native"
+    is_settled = is_native or chunk_size is not None or _has_large_weights(loop)
+    if not _is_offered(start) or (is_settled and not isinstance(dense, list)):
         return dense
     rows = RowLoop(start, bind, chunk_size)
     if obstacle := rows.obstacle():
@@ -118,5 +118,5 @@ def or_row_kernel(
         return [next(results) if is_used else None for is_used in start.used]
 
     # An inner loop may run far better on kernels of its own, so that is always estimated.
-    is_forced &= not loop.on_recurrence & Holds.INNER_LOOP
+    is_forced = is_native and not loop.on_recurrence & Holds.INNER_LOOP
     return Choice(rows, otherwise, is_forced, repeated, beats_stay=True).traced()

@@ -33,12 +33,13 @@ def test_the_benchmarks_loops_are_taken(loop, h100):
     assert [record.kernel for record in records_of("rows", loop, trains)] == ["rows"] * (1 + trains)
 
 
-def test_a_loop_with_large_weights_is_not(h100):
+@pytest.mark.parametrize("chunk_size", [None, 10])
+def test_a_loop_with_large_weights_is_not(chunk_size, h100):
     def fn(w, xs):
         return lax.scan(lambda h, x: (jnp.tanh(jnp.sort(h) @ w + x),) * 2, xs[0], xs)
 
     shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((1024, 1024), (100, 512, 1024)))
-    (record,) = jaxrnn.explain(jaxrnn.fuse(fn), *shapes)
+    (record,) = jaxrnn.explain(jaxrnn.fuse(fn, chunk_size=chunk_size), *shapes)
     assert record.kernel == "as written"
     assert "would not be clearly faster" in record.reason
 
