@@ -139,6 +139,6 @@ RATES: dict[str, tuple[float, float]] = {
     "own_packed_byte": (0.017, 0),
     "tensor_microsecond": (0, 1900),  # of the planner's estimate for the tensor-core kernels
     "resident_clock": (0, 1),  # and of that for the portable kernel with its weights on chip
-    "row_cycle": (0, 0.75),  # of the printer's estimate for a row kernel
+    "row_cycle": (0, 1.1),  # of the printer's estimate for a row kernel
     "general_step": (0, 1600),  # of the portable kernel that gives a block to each row
 }

@@ -25,7 +25,7 @@ from jaxrnn._rows.indices import Index
 from jaxrnn._step.step import Shape
 
 Indices = tuple[Index, ...]
-MOST_INSTRUCTIONS = 24_000  # in a kernel's text. NVRTC takes about a second for every 5,000.
+MOST_INSTRUCTIONS = 12_000  # in a kernel's text. NVRTC takes 5 s for so many, and 16 s for twice.
 MOST_HELD = 128  # elements of one array in one thread
 _MOST_KEPT = 32  # likewise, if the array could also be computed again
 _CROWDED_BYTES = 8192  # of shared memory in one loop, from which arrays take turns in it

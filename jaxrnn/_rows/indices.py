@@ -22,6 +22,7 @@ class Atom(NamedTuple):
     high: int
     # The cycle of a step at which it is known. None if it depends only on the thread.
     ready: int | None
+    source: tuple[Index, int] = (0, 1)  # it is about this index, over this divisor
 
 
 class Sum:
@@ -100,14 +101,20 @@ def ready(index: Index) -> int | None:
     return max((atom.ready for atom in atoms if atom.ready is not None), default=None)
 
 
-def is_strided(index: Sum, lane: Index) -> bool:
-    """Whether neighbouring threads may read far apart."""
-    own = {} if isinstance(lane, int) else lane.terms
-    return any(atom in own and abs(factor) > 1 for atom, factor in index.terms.items())
+def on_lane(index: Index, lane: int) -> int:
+    """About what it is on that thread, if all other variables are zero."""
+    if isinstance(index, int):
+        return index
+    return index.offset + sum(
+        factor * (lane if atom.text == "lane" else on_lane(atom.source[0], lane) // atom.source[1])
+        for atom, factor in index.terms.items()
+    )
 
 
-def variable(text: str, low: int, high: int, ready: int | None) -> Index:
-    return low if low == high else Sum({Atom(text, low, high, ready): 1}, 0, low, high)
+def variable(
+    text: str, low: int, high: int, ready: int | None, source: tuple[Index, int] = (0, 1)
+) -> Index:
+    return low if low == high else Sum({Atom(text, low, high, ready, source): 1}, 0, low, high)
 
 
 def _sum(terms: Mapping[Atom, int], offset: int) -> Index:
@@ -127,14 +134,14 @@ def _within(index: Index, least: int, most: int) -> Index:
 def _quotient(index: Index, divisor: int) -> Index:
     """Toward zero, as in C."""
     least, most = (n // divisor if n >= 0 else -(-n // divisor) for n in (low(index), high(index)))
-    return variable(f"({index} / {divisor})", least, most, ready(index))
+    return variable(f"({index} / {divisor})", least, most, ready(index), (index, divisor))
 
 
 def clamped(index: Index, last: int) -> Index:
     least, most = (min(max(n, 0), last) for n in (low(index), high(index)))
     if (least, most) == (low(index), high(index)):
         return index
-    return variable(f"clamped({index}, {last})", least, most, ready(index))
+    return variable(f"clamped({index}, {last})", least, most, ready(index), (index, 1))
 
 
 def strides(shape: Sequence[int]) -> list[int]:

@@ -29,8 +29,9 @@ _SCHEDULERS = 4  # likewise
 _MOST_REGISTERS, _SPARE_REGISTERS = 255, 40  # of a thread; those that a step needs in passing
 _CACHE_CYCLES, _MEMORY_CYCLES = 40, 900
 _CACHE_BYTES = 64 * 1024  # of an array that stays in a multiprocessor's own cache
-# As instructions: a warp's load or store; and more if its numbers lie apart, or are not cached.
-_ACCESS, _STRIDED, _UNCACHED = 4, 28, 12
+_LINE_BYTES, _SECTOR_BYTES = 128, 32  # what a cycle moves from that cache, and from the next
+# As instructions: a load or a store that no step waits for; and each such cycle of any other load.
+_ACCESS, _TRANSFER = 4, 8
 _MOST_AHEAD = 16  # steps
 _MOST_UNROLLED = 2000  # instructions, in all the steps that are loaded together
 
@@ -90,6 +91,14 @@ class _Pointer:
         return f"{self.name}[{now}{offset}]"
 
 
+def _transfers(place: Index, dtype: np.dtype, is_large: bool) -> int:
+    """The cycles that a warp's load takes, from how far apart its threads read."""
+    unit = _SECTOR_BYTES if is_large else _LINE_BYTES
+    places = [indices.on_lane(place, lane) * dtype.itemsize for lane in range(WARP)]
+    first = min(places)
+    return len({(own - first) // unit for own in places})
+
+
 class _Printing:
     """The kernel for one size of team."""
 
@@ -108,7 +117,7 @@ class _Printing:
 
     def _reader(self, pointer: _Pointer, port: Value, is_constant: bool) -> Array:
         code, dtype, is_sequence = self.code, port.dtype, TIME in pointer.layout
-        is_large = math.prod(port.shape) * dtype.itemsize > _CACHE_BYTES
+        is_large = math.prod(port.shape) * dtype.itemsize >= _CACHE_BYTES
 
         def at(index: Indices) -> str:
             place = indices.clamped(*pointer.offset(index, port))
@@ -129,8 +138,7 @@ class _Printing:
                 return self.loaded[key]
             ready = code.when(place) + (_MEMORY_CYCLES if is_sequence else _CACHE_CYCLES)
             name = code.let(dtype, spelling.widened(text, dtype), ready, _ACCESS)
-            is_apart = not isinstance(place, int) and indices.is_strided(place, code.lane)
-            code.executed += _STRIDED * is_apart + _UNCACHED * is_large
+            code.executed += _TRANSFER * _transfers(place, dtype, is_large) - _ACCESS
             return name
 
         return Array(port.shape, dtype, at, cost=2 * is_sequence)
