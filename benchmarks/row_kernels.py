@@ -130,7 +130,7 @@ def run(size: Size, loop: str, built: dict[str, tuple[Any, Record]]) -> Record:
 
 
 def speed_up(record: Record) -> float:
-    return float(min(record["plain_ms"], record["unrolled_ms"]) / record["fused_ms"])
+    return float(min(record["plain_ms"], record.get("unrolled_ms", math.inf)) / record["fused_ms"])
 
 
 def table(results: Sequence[Record]) -> str:
@@ -141,7 +141,7 @@ def table(results: Sequence[Record]) -> str:
                 report.digits(r.get(f"{way}_ms"))
                 for way in ("plain", "unrolled", "pytorch", "fused")
             ),
-            f"{speed_up(r):.0f}×",
+            f"{speed_up(r):.3g}×",
             *(report.digits(r[f"{way}_bytes"], 1e6) for way in ("plain", "fused")),
             f"{r['error']:.0e}",
         ]
@@ -161,7 +161,7 @@ def chart(saved: Record, path: Path) -> None:
     labels = {"plain": "as written", "unrolled": "unroll=8", "fused": "jaxrnn.fuse"}
     for k, (way, color) in enumerate(zip(WAYS, ("0.75", "0.5", "C0"), strict=True)):
         places = np.arange(len(results)) + 0.27 * (k - 1)
-        times = [r[f"{way}_ms"] for r in results]
+        times = [r.get(f"{way}_ms", math.nan) for r in results]
         bars = axes.barh(places, times, 0.27, color=color, label=labels[way], log=True)
     axes.bar_label(bars, [f"{speed_up(r):.0f}×" for r in results], padding=3, fontsize=9)
     axes.set_yticks(range(len(results)), [r["loop"] for r in results])

@@ -9,7 +9,6 @@
 #include <map>
 #include <mutex>
 
-
 #include "emulated/machine.h"
 #include "ffi/targets.h"
 #include "gpu/compile/driver.h"
@@ -61,7 +60,9 @@ namespace {
 class Guarded {
  public:
   Guarded(void* buffer, bool is_result)
-      : buffer_(*static_cast<XLA_FFI_Buffer*>(buffer)), usual_(buffer_.data), is_result_(is_result) {
+      : buffer_(*static_cast<XLA_FFI_Buffer*>(buffer)),
+        usual_(buffer_.data),
+        is_result_(is_result) {
     bytes_ = xla::ffi::AnyBuffer(&buffer_).size_bytes();
     const size_t page = getpagesize(), room = (bytes_ + page - 1) / page * page;
     mapped_ = room + 2 * page;
