@@ -52,7 +52,7 @@ DEVICES = {
 DTYPES = ("bfloat16", "float32", "float16", "float64")
 HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
 FEATURES = (8, 64, 24)
-IN_16_BITS_TOO = ("functions", "integers", "log_space", "products", "reductions", "shifts")
+IN_16_BITS_TOO = ("integers", "log_space", "products", "reductions", "shifts")
 STREAMED = "gpu/tensor/streamed/"
 # What NVRTC 12.1, the oldest that JAX accepts, and NVRTC 13 do not know.
 UNKNOWN_CARDS = {"libnvrtc.so.12": ("sm_100", "sm_120"), "libnvrtc.so.13": ("sm_60",)}

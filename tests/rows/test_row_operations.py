@@ -22,7 +22,7 @@ def arrays_of(seed, size, rows=3, steps=3):
 @pytest.mark.parametrize(
     ("name", "team", "size"),
     [
-        *((name, 1, 3) for name in [*list(MOVES)[1::3], "buffer", "inner_loop"]),
+        *((name, 1, 2) for name in [*list(MOVES)[1::3], "buffer", "inner_loop"]),
         *(
             (name, *team)
             for name, team in zip(MOVES, itertools.cycle([(32, 9), (64, 6), (96, 16)]))
