@@ -152,7 +152,7 @@ def row_kernels(turn: random.Random, every: bool) -> dict[str, str]:
         with mock.patch.object(kernel, "teams", return_value=[team]):
             plain = jax.make_jaxpr(loop_of(MOVES[name]))(arrays)
             run = jaxpr_as_fun(
-                scans.on_row_kernels(plain, lowering.Options("cuda", "native", None))
+                scans.on_row_kernels(plain, lowering.RowOptions("cuda", "native", None))
             )
             both = jax.make_jaxpr(lambda *a, run=run: jax.vjp(run, *a)[1](run(*a)))(*arrays)
             for eqn in itertools.chain(*map(jaxprs.nested, both.eqns)):

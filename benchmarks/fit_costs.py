@@ -23,7 +23,7 @@ from scipy import optimize
 
 from benchmarks import timing
 from jaxrnn._dense import arrays, passes
-from jaxrnn._layers.cells import LSTM
+from jaxrnn._layers.cells import LSTMCell
 from jaxrnn._runtime import native
 
 planner = native.modules["plan"]
@@ -47,7 +47,7 @@ class Case(NamedTuple):
 def case(backward: bool, dtype: str, steps: int, batch: int, hidden: int) -> Case:
     real = jnp.dtype(dtype)
     settings = arrays.Recurrence(
-        cell=LSTM().cell(real, vectors=4),
+        cell=LSTMCell().cell(real, vectors=4),
         time_major=True,
         reverse=False,
         precision=jax.lax.Precision.DEFAULT,

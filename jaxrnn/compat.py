@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 _T = TypeVar("_T")
-_Arrays = dict[int, jax.Array]
+_ByLayer = dict[int, jax.Array]
 
 
 def lstm(
@@ -72,10 +72,10 @@ def lstm_ref(
     x: ArrayInput,
     h_0: ArrayLike,
     c_0: ArrayLike,
-    W_ih: _Arrays,
-    W_hh: _Arrays,
-    b_ih: _Arrays,
-    b_hh: _Arrays,
+    W_ih: _ByLayer,
+    W_hh: _ByLayer,
+    b_ih: _ByLayer,
+    b_hh: _ByLayer,
     seq_lengths: ArrayInput,
     input_size: int,
     hidden_size: int,
@@ -121,7 +121,7 @@ def init_lstm_weight(
 
 def unpack_lstm_weights(
     weights: ArrayInput, input_size: int, hidden_size: int, num_layers: int, bidirectional: bool
-) -> tuple[_Arrays, _Arrays, _Arrays, _Arrays]:
+) -> tuple[_ByLayer, _ByLayer, _ByLayer, _ByLayer]:
     """`(W_ih, W_hh, b_ih, b_hh)`, each keyed by `layer * D + direction`."""
     return _by_kind(_split(weights, input_size, hidden_size, num_layers, bidirectional))
 
@@ -147,7 +147,7 @@ def _by_kind(flat: list[_T]) -> tuple[dict[int, _T], dict[int, _T], dict[int, _T
     return w_ih, w_hh, b_ih, b_hh
 
 
-def _params(arrays: tuple[_Arrays, ...], bidirectional: bool) -> list[list[jaxrnn.Weights]]:
+def _params(arrays: tuple[_ByLayer, ...], bidirectional: bool) -> list[list[jaxrnn.Weights]]:
     (w_ih, w_hh, b_ih, b_hh), directions = arrays, 2 if bidirectional else 1
     every = [jaxrnn.Weights(w_ih[n].T, w_hh[n].T, b_ih[n], b_hh[n]) for n in range(len(w_ih))]
     return [every[n : n + directions] for n in range(0, len(every), directions)]

@@ -374,8 +374,10 @@ class Operation(abc.ABC, Generic[S]):
             if moving:
                 shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in flat)
                 first = min(moving)
-                flat[0] = tag(flat[0], _Derivative(call, shapes, False), None)
-                moving[first] = tag(moving[first], None, _Derivative(call, shapes, True))
+                flat[0] = tag(flat[0], _DifferentiatedReference(call, shapes, False), None)
+                moving[first] = tag(
+                    moving[first], None, _DifferentiatedReference(call, shapes, True)
+                )
 
         def of_moving(*values: Any) -> list[Any]:
             return list(function(*jaxprs.replaced(flat, dict(zip(moving, values, strict=True)))))
@@ -412,7 +414,7 @@ def _is_split(avals: Arrays) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Derivative:
+class _DifferentiatedReference:
     """Describes a reference that JAX differentiated, of which no primitive is left to find."""
 
     call: _Call

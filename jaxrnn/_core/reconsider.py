@@ -182,7 +182,7 @@ def _jvp(flat: Arrays, tangents: Arrays, *, choice: _Decision) -> tuple[Arrays, 
     nonzero = {k: tangent for k, tangent in enumerate(tangents[:count]) if not _is_zero(tangent)}
     if not nonzero or all(map(_is_zero, old)):
         return results, old
-    outside = _Outside(use.operands, use.avals)
+    outside = _OuterMaps(use.operands, use.avals)
     _look_outside.bind(*operands, outside=outside)
     differentiated = dataclasses.replace(
         use,
@@ -245,7 +245,7 @@ jaxprs.on_unused_results(_reconsider, _drop_unused)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class _Outside:
+class _OuterMaps:
     """The `vmap`s around a derivative, which reach its operands only after the choice is final.
 
     `look_outside` has no results. Bound to the operands, it passes through the rule of each
@@ -260,7 +260,7 @@ class _Outside:
         return "outside"
 
 
-def _note_vmap(axis: AxisData, flat: Arrays, dims: Dims, *, outside: _Outside) -> Arrays:
+def _note_vmap(axis: AxisData, flat: Arrays, dims: Dims, *, outside: _OuterMaps) -> Arrays:
     if axis.size != 0 and any(dim is not None for dim in dims):
         outside.maps.append(_Mapped(axis, dict(zip(outside.operands, dims, strict=True)), {}))
         outside.avals = list(map(jax.typeof, flat))

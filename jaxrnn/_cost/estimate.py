@@ -17,7 +17,7 @@ from jax.interpreters import partial_eval
 from jaxrnn._core import jaxprs, tuning
 from jaxrnn._cost import fusion, launches, rates, row_loops, time_loops
 from jaxrnn._cost.flat import Buffer, Instruction, flatten, local_bytes, type_of
-from jaxrnn._cost.fusion import Cost, Kernel
+from jaxrnn._cost.fusion import Cost, Fusion
 from jaxrnn._cost.rates import Machine, Work
 
 _HOST_WORK = ("step", "step_copy", "branch", "launch", "library_launch", "key")
@@ -43,11 +43,11 @@ def estimate(closed: ClosedJaxpr, machine: Machine) -> Estimate:
 
 def _kernels(
     ops: Sequence[Instruction], results: Sequence[Buffer], machine: Machine
-) -> list[Kernel]:
+) -> list[Fusion]:
     return fusion.kernels_of(ops, results, functools.partial(_describe, machine))
 
 
-def _peak(kernels: Sequence[Kernel], results: Sequence[Buffer], machine: Machine) -> int:
+def _peak(kernels: Sequence[Fusion], results: Sequence[Buffer], machine: Machine) -> int:
     """`fusion.peak`, and on a CPU the arrays that its library for reductions wants as operands.
 
     If an operand is a multiplication by a broadcast, XLA writes out the broadcast, and early.
@@ -62,7 +62,7 @@ def _peak(kernels: Sequence[Kernel], results: Sequence[Buffer], machine: Machine
     return early + fusion.peak(kernels, results)
 
 
-def _describe(machine: Machine, kernel: Kernel) -> list[Buffer]:
+def _describe(machine: Machine, kernel: Fusion) -> list[Buffer]:
     """Fills in a kernel that is no fusion, and returns the buffers that it reads."""
     op, eqn = kernel.root, kernel.root.eqn
     assert eqn is not None
@@ -128,7 +128,7 @@ def _add_loop_overhead(step: Work, unroll: int) -> None:
     step["launch"] /= min(unroll, 2) if step["library_launch"] else unroll
 
 
-def _step_on_cpu(step: Work, kernels: Collection[Kernel], unroll: int, machine: Machine) -> None:
+def _step_on_cpu(step: Work, kernels: Collection[Fusion], unroll: int, machine: Machine) -> None:
     """Turns the work of a loop's kernels into that of one step."""
     arrays = [n for k in kernels for n in (*k.reads.values(), *(b.bytes for b in k.root.outputs))]
     if unroll * sum(arrays) < tuning.INLINED_LOOP_BYTES and not step["call"]:
@@ -139,7 +139,7 @@ def _step_on_cpu(step: Work, kernels: Collection[Kernel], unroll: int, machine: 
         step["scheduled_launch"] += len(kernels)
 
 
-def _step_on_gpu(step: Work, kernels: Collection[Kernel], unroll: int, machine: Machine) -> None:
+def _step_on_gpu(step: Work, kernels: Collection[Fusion], unroll: int, machine: Machine) -> None:
     """Turns the work of a loop's kernels into that of one step.
 
     The host launches the next kernels while the device runs, so only the slower of them counts.

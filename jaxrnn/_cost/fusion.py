@@ -41,7 +41,7 @@ class Cost:
 
 
 @dataclasses.dataclass(eq=False)
-class Kernel:
+class Fusion:
     """An operation whose results are stored, and the operations that are fused into it."""
 
     root: Instruction
@@ -83,7 +83,7 @@ def elements(op: Instruction) -> int:
     return local_size(type_of(variables[0]))
 
 
-def _joins(op: Instruction, users: Iterable[Kernel]) -> bool:
+def _joins(op: Instruction, users: Iterable[Fusion]) -> bool:
     """Whether XLA computes a fusible operation inside each of the kernels that use it."""
     roots = [kernel.root for kernel in users]
     if rates.rate_of(op.name) == "cheap":
@@ -95,14 +95,14 @@ def _joins(op: Instruction, users: Iterable[Kernel]) -> bool:
 def kernels_of(
     ops: Sequence[Instruction],
     results: Sequence[Buffer],
-    describe: Callable[[Kernel], list[Buffer]],
-) -> list[Kernel]:
+    describe: Callable[[Fusion], list[Buffer]],
+) -> list[Fusion]:
     """The live operations as kernels, in order. It works backward from the results.
 
     `describe` fills in a kernel that is no fusion, and returns the buffers that it reads.
     """
     stored, found = set(results), []
-    readers: dict[Buffer, dict[Kernel, None]] = {}
+    readers: dict[Buffer, dict[Fusion, None]] = {}
     for op in reversed(ops):
         users = {kernel: None for output in op.outputs for kernel in readers.get(output, ())}
         inputs, is_stored = op.inputs, not stored.isdisjoint(op.outputs)
@@ -114,7 +114,7 @@ def kernels_of(
                 for output in op.outputs:
                     kernel.reads.pop(output, None)
         else:
-            found.append(kernel := Kernel(op, in_place=int(is_fusion(op))))
+            found.append(kernel := Fusion(op, in_place=int(is_fusion(op))))
             users = {kernel: None}
             if not is_fusion(op):
                 stored.update(inputs := describe(kernel))
@@ -129,7 +129,7 @@ def kernels_of(
     return found[::-1]
 
 
-def peak(kernels: Sequence[Kernel], results: Iterable[Buffer]) -> int:
+def peak(kernels: Sequence[Fusion], results: Iterable[Buffer]) -> int:
     """The most bytes that are held at once, in buffers that are neither operands nor results."""
     last = {b: kernel for kernel in kernels for b in (*kernel.root.outputs, *kernel.reads)}
     scratch = {b for kernel in kernels for b in kernel.root.outputs}.difference(results)

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jaxrnn._core import tuning
 from jaxrnn._cost import fusion, rates
 from jaxrnn._cost.flat import Instruction, local_bytes, local_shape, local_size, type_of
-from jaxrnn._cost.fusion import REDUCTIONS, UPDATES, Cost, Kernel
+from jaxrnn._cost.fusion import REDUCTIONS, UPDATES, Cost, Fusion
 from jaxrnn._cost.rates import Machine, Work
 
 _DRAWS = ("random_", "threefry")
@@ -111,7 +111,7 @@ def _add_arithmetic(work: Work, op: Instruction, pieced: bool) -> None:
         work["narrow"] += count * (result.ndim > 0 and 1 < result.shape[-1] < tuning.SHORT_ROW)
 
 
-def work_of(kernel: Kernel, machine: Machine) -> Work:
+def work_of(kernel: Fusion, machine: Machine) -> Work:
     """All the work of a kernel: its arithmetic, its reading and writing, and its launch."""
     op, work = kernel.root, kernel.own.work.copy()
     if kernel.is_control_flow:

@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxrnn._core import tuning
 from jaxrnn._cost import rates
 from jaxrnn._cost.flat import Buffer, local_shape, type_of
-from jaxrnn._cost.fusion import Cost, Kernel
+from jaxrnn._cost.fusion import Cost, Fusion
 from jaxrnn._cost.rates import Machine, Work
 from jaxrnn._dense import arrays, calls, passes
 from jaxrnn._dense.calls import Problem
@@ -34,7 +34,7 @@ def reference(eqn: JaxprEqn, machine: Machine) -> ClosedJaxpr | None:
         return jax.make_jaxpr(call.flatten(call.operation.reference))(*shards)
 
 
-def describe(kernel: Kernel, eqn: JaxprEqn, machine: Machine) -> list[Buffer]:
+def describe(kernel: Fusion, eqn: JaxprEqn, machine: Machine) -> list[Buffer]:
     """Fills in the kernel of a forward or a backward pass, and returns the buffers it reads."""
     call, shards = eqn.params["call"], _shards(eqn)
     operation, settings = call.operation, call.settings

@@ -27,7 +27,7 @@ from jaxrnn._dense.cell import accumulator
 Start = Any  # the position of a chunk's first step: an int or an array
 # (shared arrays, carry, sequences, their start, their steps) -> (carry, outputs). Sequences and
 # outputs have a time axis. In the first carry, None stands for zeros.
-Run = Callable[[PyTree, PyTree, PyTree, Start, Size], tuple[PyTree, PyTree]]
+RunChunk = Callable[[PyTree, PyTree, PyTree, Start, Size], tuple[PyTree, PyTree]]
 Arguments = tuple[PyTree, PyTree, PyTree]  # the shared arrays, the carry and the sequences
 
 
@@ -44,7 +44,7 @@ class Chunks:
     loops: int = 1  # how many time loops one call of `run` holds
 
     def run(
-        self, run: Run, shared: PyTree, carry: PyTree, sequences: PyTree
+        self, run: RunChunk, shared: PyTree, carry: PyTree, sequences: PyTree
     ) -> tuple[PyTree, PyTree]:
         """Calls `run` on each chunk, and gives the last carry and all steps' outputs.
 
@@ -74,7 +74,7 @@ class Chunks:
 
         return two_ways(ways, shared, carry, sequences)
 
-    def _wavefront(self, run: Run, *arguments: PyTree) -> wavefront.Wavefront | None:
+    def _wavefront(self, run: RunChunk, *arguments: PyTree) -> wavefront.Wavefront | None:
         """The time loops within `run`, if they may gain from running side by side."""
         steps = self.steps
         if self.loops < 2 or self.size or steps < tuning.OVERLAP_STEPS or not wavefront.device():
@@ -82,7 +82,9 @@ class Chunks:
         front = wavefront.Wavefront(jax.make_jaxpr(run, (3, 4))(*arguments, 0, steps), steps)
         return front if front.pieces(steps, 1) > 1 else None
 
-    def _overlapped(self, run: Run, front: wavefront.Wavefront, copies: int | None) -> Run:
+    def _overlapped(
+        self, run: RunChunk, front: wavefront.Wavefront, copies: int | None
+    ) -> RunChunk:
         """`run`, but in as many pieces of time as are fastest, with its loops side by side."""
 
         def whole(shared: PyTree, carry: PyTree, xs: PyTree, start: Start, steps: int) -> PyTree:
@@ -93,7 +95,9 @@ class Chunks:
 
         return whole
 
-    def _in_pieces(self, run: Run, steps: int, count: int, given: Arguments, start: Start) -> Any:
+    def _in_pieces(
+        self, run: RunChunk, steps: int, count: int, given: Arguments, start: Start
+    ) -> Any:
         """Calls `run` for `count` equal pieces of `steps` in turn, and then for any rest."""
         (shared, _, sequences), (size, rest) = given, divmod(steps, count)
         # The shorter piece, which can join no other, comes last.
@@ -133,7 +137,7 @@ class Chunks:
             lambda a: lax.slice_in_dim(a, start, start + size, 1, self.axis), sequences
         )
 
-    def _typed(self, run: Run, size: int, given: Arguments) -> PyTree:
+    def _typed(self, run: RunChunk, size: int, given: Arguments) -> PyTree:
         """The carry in the types that a chunk returns, and zeros for all steps' outputs."""
 
         def first(shared: PyTree, carry: PyTree, sequences: PyTree) -> PyTree:
@@ -155,7 +159,7 @@ class Chunks:
 
         return jax.tree.map(start, states, given[1]), jax.tree.map(whole, outputs)
 
-    def _in_place(self, run: Run, size: int, given: Arguments) -> PyTree:
+    def _in_place(self, run: RunChunk, size: int, given: Arguments) -> PyTree:
         """Reads and writes each chunk where it lies. This form's derivative is quadratic in T."""
         (shared, _, sequences), (count, rest) = given, divmod(self.steps, size)
 
@@ -177,7 +181,7 @@ class Chunks:
         loop = *self._typed(run, size, given), jnp.int32(count * size)
         return self._in_order(loop, most, rest and last)[0][:2]
 
-    def _stacked(self, run: Run, size: int, given: Arguments) -> PyTree:
+    def _stacked(self, run: RunChunk, size: int, given: Arguments) -> PyTree:
         """Scans over the chunks as a new axis, which is the form to differentiate.
 
         With `chunk_size`, the derivative keeps only each chunk's first carry, and runs it again.

@@ -35,7 +35,7 @@ _MOST_STATES = 16  # with held inputs, which take registers as states do
 Sizes = dict[str, tuple[Size, ...]]  # a letter of a layout -> the sizes of its axes
 
 
-class _Pass(Operation[Recurrence]):
+class _PassOperation(Operation[Recurrence]):
     """What the forward and the backward pass share."""
 
     is_backward: bool
@@ -164,7 +164,7 @@ class _Pass(Operation[Recurrence]):
         return self._merged(settings, operands, call)
 
 
-class _Forward(_Pass):
+class _Forward(_PassOperation):
     is_backward = False
     layouts = staticmethod(arrays.forward_layouts)
     by_scan = staticmethod(reference.forward)
@@ -266,7 +266,7 @@ class _Forward(_Pass):
         return count_bytes(arrays.flat(results.residuals))
 
 
-class _Backward(_Pass):
+class _Backward(_PassOperation):
     is_backward = True
     layouts = staticmethod(arrays.backward_layouts)
     by_scan = staticmethod(reference.backward)

@@ -20,7 +20,7 @@ from jaxrnn._dense.products import resized
 from jaxrnn._step.derivative import PortArrays, vjp
 from jaxrnn._step.evaluation import evaluate
 
-_Arguments = Operands | Cotangents
+_PassOperands = Operands | Cotangents
 Multiply = Callable[[Array], Array]
 
 
@@ -116,7 +116,7 @@ def _products(
 class _CellInputs:
     """A cell's inputs: those that the loop scans over, and those that it closes over."""
 
-    def __init__(self, loop: Recurrence, gates: PyTree, a: _Arguments, state: Any) -> None:
+    def __init__(self, loop: Recurrence, gates: PyTree, a: _PassOperands, state: Any) -> None:
         cell, self._ports = loop.cell, loop.cell.step.inputs
         pairs = list(zip(a.inputs, (i.kind for i in cell.inputs), strict=True))
         self.scanned = [

@@ -212,22 +212,22 @@ class Fused:
     def __repr__(self) -> str:
         return f"fuse({self.__wrapped__!r})"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], "_Static"]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], "_FusedStructure"]:
         # A pytree gives its own children, so that the paths in its checkpoints stay.
         root = self._holders[0] if self._template is _hole else self._holders
         children, structure = jax.tree.flatten_with_path(root, lambda node: node is not root)
-        return [(path[0], c) for path, c in children], _Static(
+        return [(path[0], c) for path, c in children], _FusedStructure(
             self._fuser, self._template, structure
         )
 
     @classmethod
-    def tree_unflatten(cls, static: "_Static", children: Iterable[object]) -> "Fused":
+    def tree_unflatten(cls, static: "_FusedStructure", children: Iterable[object]) -> "Fused":
         root = static.structure.unflatten(children)
         return cls(static.fuser, static.template, [root] if static.template is _hole else root)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Static:
+class _FusedStructure:
     fuser: Fuser
     template: AnyFunction
     structure: jax.tree_util.PyTreeDef

@@ -25,7 +25,7 @@ from jaxrnn._fuse.loop import Loop, union
 from jaxrnn._fuse.replacement import not_worth_reading
 from jaxrnn._fuse.split import SplitLoop
 from jaxrnn._rows import operation
-from jaxrnn._rows.lowering import Options
+from jaxrnn._rows.lowering import RowOptions
 from jaxrnn._rows.scans import on_row_kernels
 from jaxrnn._runtime import native
 
@@ -48,7 +48,7 @@ class RowLoop(FusedLoop):
                 return list(itertools.compress(jaxprs.bind(shorter, operands), used))
 
             xs = [aval.update(shape=(steps, *aval.shape[1:])) for aval in xs]
-            options = Options(Machine.default().platform, split.implementation, split.source)
+            options = RowOptions(Machine.default().platform, split.implementation, split.source)
             self._chunks[steps] = on_row_kernels(
                 jax.make_jaxpr(scan)(*consts, *carries, *xs), options
             )

@@ -17,7 +17,7 @@ from jaxrnn._layers.params import GATES, Params, Weights, shapes_of
 _LAYOUT = "x is [batch, time, features] unless time_major=True."
 
 
-class Stack(NamedTuple):
+class CheckedParams(NamedTuple):
     """Checked parameters, and the sizes that they imply."""
 
     params: Params
@@ -80,7 +80,7 @@ def _read_tree(name: str, params: object) -> Params:
     )
 
 
-def read_params(name: str, params: object, layer: str | None = None) -> Stack:
+def read_params(name: str, params: object, layer: str | None = None) -> CheckedParams:
     """Checks `params` for the function `layer`; by default, for the one that their shapes fit."""
     params = _read_tree(name, params)
     first = params[0][0]
@@ -120,10 +120,10 @@ def read_params(name: str, params: object, layer: str | None = None) -> Stack:
                     f"{name}: only one of {path}.projection and params[0][0].projection is set. "
                     "Give every layer and direction a projection, or none."
                 )
-    return Stack(params, fits, len(params[0]), hidden, output)
+    return CheckedParams(params, fits, len(params[0]), hidden, output)
 
 
-def read_x(stack: Stack, x: ArrayInput, merge: str) -> CheckedArray:
+def read_x(stack: CheckedParams, x: ArrayInput, merge: str) -> CheckedArray:
     name = stack.layer
     x = checks.floats(name, "x", x, "Embed or one-hot encode tokens; cast anything else.")
     if x.ndim not in (2, 3):
@@ -149,7 +149,7 @@ def read_x(stack: Stack, x: ArrayInput, merge: str) -> CheckedArray:
     return x
 
 
-def state_shapes(stack: Stack, batch: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+def state_shapes(stack: CheckedParams, batch: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
     """The shape of each part of the state, by the name that errors give it."""
     lead = (len(stack.params) * stack.directions, *batch)
     if stack.layer != "lstm":
@@ -158,7 +158,7 @@ def state_shapes(stack: Stack, batch: tuple[int, ...]) -> dict[str, tuple[int, .
 
 
 def read_state(
-    stack: Stack, state: Any, batch: tuple[int, ...], argument: str = "state"
+    stack: CheckedParams, state: Any, batch: tuple[int, ...], argument: str = "state"
 ) -> tuple[CheckedArray, ...]:
     """`(h, c)` or `(h,)`. A part may have one row in place of B: see `for_every_row`."""
     name, shapes = stack.layer, state_shapes(stack, batch)

@@ -65,7 +65,7 @@ def _sums(products: Values, gates: Values, biases: Values) -> list[Value]:
 
 
 @dataclasses.dataclass(frozen=True)
-class LSTM(Named):
+class LSTMCell(Named):
     name, gates, states = "lstm", 4, 2
     clip: float = math.inf
     activations: tuple[Activation, ...] = (TANH, TANH)
@@ -90,7 +90,7 @@ class LSTM(Named):
 
 
 @dataclasses.dataclass(frozen=True)
-class GRU(Named):
+class GRUCell(Named):
     name, gates = "gru", 3
     reset_after: bool = True
     activation: Activation = TANH
@@ -119,7 +119,7 @@ class GRU(Named):
 
 
 @dataclasses.dataclass(frozen=True)
-class Elman(Named):
+class ElmanCell(Named):
     name, gates = "rnn", 1
     activation: Activation
 
@@ -127,7 +127,7 @@ class Elman(Named):
         return [self.activation(*_sums(products, gates, vectors))]
 
 
-RNN = {"tanh": Elman(TANH), "relu": Elman(RELU)}
+RNN = {"tanh": ElmanCell(TANH), "relu": ElmanCell(RELU)}
 
 
 def with_projection(cell: TypedCell, narrow: int) -> TypedCell:

@@ -14,12 +14,12 @@ from jaxrnn._layers import activations, arguments, cells
 from jaxrnn._layers.activations import SIGMOID, TANH
 from jaxrnn._layers.level import CallOptions
 from jaxrnn._layers.params import LSTMState, ParamsLike
-from jaxrnn._layers.stack import Rows, run_stack
+from jaxrnn._layers.stack import RowArguments, run_stack
 
 
 @mixing_freely
 def _apply(
-    options: CallOptions, params: ParamsLike, rows: Rows, key: Array | None
+    options: CallOptions, params: ParamsLike, rows: RowArguments, key: Array | None
 ) -> tuple[Array, tuple[Array, ...]]:
     """Checks the arguments that the three layers share, and runs the stack."""
     named, time_major, reverse, merge = options[:4]
@@ -63,7 +63,7 @@ def _apply(
         return tuple(arguments.for_every_row(part, x, time_major) for part in parts)
 
     _, state, reset_state, lengths, mask, resets = rows
-    rows = Rows(
+    rows = RowArguments(
         x,
         None if state is None else read_state("state", state),
         None if reset_state is None else read_state("reset_state", reset_state),
@@ -155,12 +155,12 @@ def lstm(
         raise ValueError(
             f"lstm: cell_clip is {cell_clip}, but must be positive. None turns it off."
         )
-    cell = cells.LSTM(
+    cell = cells.LSTMCell(
         clip,
         activations.read_each("lstm", "activation", activation, TANH, ("g", "c")),
         activations.read_each("lstm", "gate_activation", gate_activation, SIGMOID, (*"ifo",)),
     )
-    rows = Rows(x, state, reset_state, lengths, mask, resets)
+    rows = RowArguments(x, state, reset_state, lengths, mask, resets)
     shared = time_major, reverse, merge, dropout, dtype, precision, implementation
     options = CallOptions(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
     y, final = _apply(options, params, rows, key)
@@ -205,14 +205,14 @@ def gru(
       y and the final h.
     """
     checks.flags("gru", reset_after=reset_after)
-    cell = cells.GRU(
+    cell = cells.GRUCell(
         bool(reset_after),
         TANH if activation is None else activations.read("gru", "activation", activation),
         SIGMOID
         if gate_activation is None
         else activations.read("gru", "gate_activation", gate_activation),
     )
-    rows = Rows(x, state, reset_state, lengths, mask, resets)
+    rows = RowArguments(x, state, reset_state, lengths, mask, resets)
     shared = time_major, reverse, merge, dropout, dtype, precision, implementation
     options = CallOptions(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
     y, (h,) = _apply(options, params, rows, key)
@@ -251,7 +251,7 @@ def rnn(
       y and the final h.
     """
     if callable(activation):
-        cell = cells.Elman(activations.read("rnn", "activation", activation))
+        cell = cells.ElmanCell(activations.read("rnn", "activation", activation))
     elif isinstance(activation, str) and activation in cells.RNN:
         cell = cells.RNN[activation]
     else:
@@ -259,7 +259,7 @@ def rnn(
             f"rnn: activation is {checks.describe(activation)}, but must be 'tanh' or 'relu', or "
             "an elementwise function such as jax.nn.gelu."
         )
-    rows = Rows(x, state, reset_state, lengths, mask, resets)
+    rows = RowArguments(x, state, reset_state, lengths, mask, resets)
     shared = time_major, reverse, merge, dropout, dtype, precision, implementation
     options = CallOptions(cell, *shared, all_states=return_all_states, chunk_size=chunk_size)
     y, (h,) = _apply(options, params, rows, key)

@@ -12,10 +12,10 @@ from jaxrnn._dense import arrays, passes
 from jaxrnn._dense.arrays import Operands, Recurrence
 from jaxrnn._dense.products import contract
 
-Call = tuple[Recurrence, Operands]
+RecurrenceCall = tuple[Recurrence, Operands]
 
 
-def joins(plain: Call, apart: Call) -> bool:
+def joins(plain: RecurrenceCall, apart: RecurrenceCall) -> bool:
     """Compares the estimates of the two forward passes.
 
     `plain` is the loop of the cell without its projection, and `apart` that of two products a step.

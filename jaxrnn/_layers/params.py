@@ -50,7 +50,7 @@ jax.export.register_namedtuple_serialization(LSTMState, serialized_name="jaxrnn.
 Params = tuple[tuple[Weights, ...], ...]  # layers, then directions
 WeightsLike = Weights | Mapping[str, ArrayLike | None]
 ParamsLike = WeightsLike | Sequence[Sequence[WeightsLike]]
-_Sizes = tuple[int, int, int, int | None]  # input_size, hidden_size, num_layers and proj_size
+_LayerSizes = tuple[int, int, int, int | None]  # input_size, hidden_size, num_layers and proj_size
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 
@@ -63,7 +63,7 @@ def shapes_of(gates: int, inputs: int, hidden: int, output: int) -> dict[str, tu
 
 
 def _init(
-    layer: str, key: Array, sizes: _Sizes, merge: Merge, dtype: DTypeLike, **flags: bool
+    layer: str, key: Array, sizes: _LayerSizes, merge: Merge, dtype: DTypeLike, **flags: bool
 ) -> Params:
     """The `flags` are "bidirectional", "bias" and, for an LSTM, "peephole"."""
     name, (input_size, hidden_size, num_layers, proj_size) = f"init_{layer}", sizes

@@ -23,7 +23,7 @@ from jaxrnn._step.rounding import rounded
 States = list[list[Array | None]]  # for each layer, each part: [D, B, P or H], or None for zeros
 
 
-class Rows(NamedTuple):
+class RowArguments(NamedTuple):
     """The arguments that have a row for each of x's. A state is its parts; any may be None."""
 
     x: Any
@@ -130,10 +130,12 @@ def _dropout_masks(
     return [draw(i, key) if i and key is not None else None for i in range(len(params))]
 
 
-def _shard_by_rows(options: CallOptions, a: Rows, params: Params) -> tuple[Rows, Params]:
+def _shard_by_rows(
+    options: CallOptions, a: RowArguments, params: Params
+) -> tuple[RowArguments, Params]:
     """In an Explicit mesh, splits the batch of every argument as x's is, and nothing else."""
     plane, state = (None, "rows") if options.time_major else ("rows", None), (None, "rows")
-    leading = (*Rows(plane, state, state, ("rows",), plane, plane), ())
+    leading = (*RowArguments(plane, state, state, ("rows",), plane, plane), ())
     axes = [
         (*labels, *[None] * (array.ndim - len(labels)))
         for group, labels in zip((*a, params), leading, strict=True)
@@ -163,7 +165,7 @@ def _restarted(fresh: Array, state: Array | None, reset_state: Array | None) -> 
 
 @functools.partial(jax.jit, static_argnums=0)
 def run_stack(
-    options: CallOptions, params: Params, a: Rows, key: Array | None
+    options: CallOptions, params: Params, a: RowArguments, key: Array | None
 ) -> tuple[Array, tuple[Array, ...]]:
     """A layer function on checked arguments. Returns y, and the parts of the state as a tuple.
 
@@ -173,8 +175,10 @@ def run_stack(
     options = options._replace(precision=checks.precision(name, options.precision))
     if not batched:
         options = options._replace(time_major=False)
-        axes = Rows(0, 1, 1, 0, 0, 0)
-        a = Rows(*map(lambda axis, v: jax.tree.map(lambda p: jnp.expand_dims(p, axis), v), axes, a))
+        axes = RowArguments(0, 1, 1, 0, 0, 0)
+        a = RowArguments(
+            *map(lambda axis, v: jax.tree.map(lambda p: jnp.expand_dims(p, axis), v), axes, a)
+        )
     real = jnp.dtype(options.dtype or jnp.result_type(a.x, *jax.tree.leaves(params)))
     options = options._replace(dtype=real)
     a, params = _shard_by_rows(options, a, _cast(params, real))

@@ -23,7 +23,7 @@ RESULT = -1
 # Axes that are one and the same, each as (an operand's position or RESULT, its axis). An axis that
 # is in no such group is moved along or indexed. A group without the result is summed over.
 Group = list[tuple[int, int]]
-Axes = tuple[int, ...]
+AxisNumbers = tuple[int, ...]
 
 
 class ArrayOp(abc.ABC):
@@ -59,7 +59,7 @@ def others(rank: int, *taken: Iterable[int]) -> list[int]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Function(ArrayOp):
+class LaxFunction(ArrayOp):
     """An elementwise function of `lax` that only row kernels have."""
 
     name: str
@@ -90,7 +90,7 @@ class Iota(ArrayOp):
 class Broadcast(ArrayOp):
     """Axis k of the operand becomes `axes[k]`. These may be in any order, as in a transpose."""
 
-    axes: Axes
+    axes: AxisNumbers
 
     def __call__(self, result: Value, *arrays: Array) -> Array:
         in_order = lax.transpose(arrays[0], np.argsort(self.axes).tolist())
@@ -119,8 +119,8 @@ class Reshape(ArrayOp):
 class Slice(ArrayOp):
     """Element i of an axis is element `start + i * stride` of the operand. A stride may be -1."""
 
-    starts: Axes
-    strides: Axes
+    starts: AxisNumbers
+    strides: AxisNumbers
 
     def __call__(self, result: Value, *arrays: Array) -> Array:
         spans = zip(self.starts, self.strides, result.shape, strict=True)
@@ -155,7 +155,7 @@ class Concatenate(ArrayOp):
 @dataclasses.dataclass(frozen=True)
 class Reduce(ArrayOp):
     join: str  # an elementwise operation
-    axes: Axes
+    axes: AxisNumbers
     JOINS: ClassVar = {"sum": "add", "prod": "mul"} | {
         name: name for name in ("max", "min", "and", "or", "xor")
     }
@@ -172,8 +172,8 @@ class Reduce(ArrayOp):
 
 @dataclasses.dataclass(frozen=True)
 class Dot(ArrayOp):
-    summed: tuple[Axes, Axes]
-    batch: tuple[Axes, Axes]
+    summed: tuple[AxisNumbers, AxisNumbers]
+    batch: tuple[AxisNumbers, AxisNumbers]
     precision: Hashable = None  # for XLA. A kernel multiplies exactly.
     linear = "each"
 
@@ -199,15 +199,15 @@ class Windows:
     the contents of all the windows.
     """
 
-    inner: Axes  # the axes of the contents that run within a window
-    dropped: Axes  # the axes of the table along which a window has one element, and no axis
-    indexed: Axes  # the axis of the table for each entry of a start
-    table_batch: Axes
-    index_batch: Axes
+    inner: AxisNumbers  # the axes of the contents that run within a window
+    dropped: AxisNumbers  # the axes of the table along which a window has one element, and no axis
+    indexed: AxisNumbers  # the axis of the table for each entry of a start
+    table_batch: AxisNumbers
+    index_batch: AxisNumbers
     clips: bool  # a window that would reach outside is moved inside, or else it is skipped
 
     @property
-    def numbers(self) -> tuple[Axes, Axes, Axes, Axes, Axes]:
+    def numbers(self) -> tuple[AxisNumbers, AxisNumbers, AxisNumbers, AxisNumbers, AxisNumbers]:
         return self.inner, self.dropped, self.indexed, self.table_batch, self.index_batch
 
     @property
@@ -367,7 +367,7 @@ def linearity(value: Value) -> str | None:
         )  # if it does not round
     if value.op == "div" and is_exact:
         return None
-    if isinstance(op, Function):
+    if isinstance(op, LaxFunction):
         return "all" if op.name in op.LINEAR else None
     if isinstance(op, Reduce | Scatter) and op.join not in (None, "add", "sub"):
         return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxrnn._rows import spelling, windows
 from jaxrnn._rows.arrays import Scan
-from jaxrnn._rows.code import Array, Code, Line, Memory, Update
+from jaxrnn._rows.code import Code, LazyArray, Line, Memory, Update
 from jaxrnn._rows.indices import Index
 from jaxrnn._step.step import Value
 
@@ -29,10 +29,10 @@ def _is_buffer(old: Value, new: Value, team: int) -> bool:
     )
 
 
-class Carries:
+class CarryStorage:
     """Each thread holds its own elements in variables. A buffer stays in memory."""
 
-    def __init__(self, code: Code, scan: Scan, first: Sequence[Array]) -> None:
+    def __init__(self, code: Code, scan: Scan, first: Sequence[LazyArray]) -> None:
         self.code, self.first = code, first
         self.places: list[Memory | dict[Index, str]] = []
         self.names: list[str] = []
@@ -47,7 +47,7 @@ class Carries:
             self.names += own.values()
             self.words += len(own) * spelling.words(array.dtype)
 
-    def read(self) -> list[Array]:
+    def read(self) -> list[LazyArray]:
         code, state = self.code, []
         code.begin_phase()
         for like, place in zip(self.first, self.places, strict=True):
@@ -60,7 +60,7 @@ class Carries:
                 state.append(code.holding(like.shape, like.dtype, own))
         return state
 
-    def write(self, new: Sequence[Array]) -> None:
+    def write(self, new: Sequence[LazyArray]) -> None:
         """Ends a step. Buffers come last, when nothing is left that could read their old values."""
         code = self.code
         changes: list[tuple[Memory, Update]] = []
@@ -78,7 +78,7 @@ class Carries:
             windows.write(code, memory, update)
 
     @contextlib.contextmanager
-    def loop(self, opening: Line, trips: int) -> Iterator[list[Array]]:
+    def loop(self, opening: Line, trips: int) -> Iterator[list[LazyArray]]:
         """Gives the state within the loop, in which earlier writes need no barrier."""
         self.code.barrier()
         with self.code.repeated(opening, trips, self.names):

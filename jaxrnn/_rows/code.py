@@ -1,6 +1,6 @@
 """The statements of a row kernel, the memory that they use, and an estimate of their time.
 
-A team of threads runs one row. An `Array` is a function from an index to the name of a number,
+A team of threads runs one row. A `LazyArray` is a function from an index to the name of a number,
 which prints whatever statements that takes, so slices, shifts and transposes cost nothing. An array
 that is *kept* is computed once: thread `lane` holds elements `lane`, `lane + team`, ... in
 registers. Only if some thread then reads another's element is the array also written to shared
@@ -38,7 +38,7 @@ class TooLarge(Exception):
 
 
 @dataclasses.dataclass(eq=False)
-class Array:
+class LazyArray:
     shape: Shape
     dtype: np.dtype
     at: Callable[[Indices], str]
@@ -62,9 +62,9 @@ class Update:
     """A scatter, with its operands."""
 
     op: Scatter
-    starts: Array
-    table: Array
-    contents: Array
+    starts: LazyArray
+    table: LazyArray
+    contents: LazyArray
 
     @property
     def is_of_buffer(self) -> bool:
@@ -226,8 +226,8 @@ class Code:
         dtype: np.dtype,
         at: Callable[[Indices], str],
         cost: int,
-        operands: Sequence[Array],
-    ) -> Array:
+        operands: Sequence[LazyArray],
+    ) -> LazyArray:
         """An array of which each element is computed at most once in a scope."""
 
         def remembered(index: Indices) -> str:
@@ -236,7 +236,7 @@ class Code:
             return str(name)
 
         depth = 1 + max((a.depth for a in operands), default=0)
-        array = Array(shape, dtype, remembered, cost + sum(a.cost for a in operands), depth)
+        array = LazyArray(shape, dtype, remembered, cost + sum(a.cost for a in operands), depth)
         return array
 
     def own(self, size: int) -> Sequence[Index]:
@@ -249,33 +249,33 @@ class Code:
         """The conditions under which this thread is the one to write an element that it holds."""
         return indices.inside(self.lane if size == 1 else flat, size) or []
 
-    def elements(self, array: Array) -> dict[Index, str]:
+    def elements(self, array: LazyArray) -> dict[Index, str]:
         """Computes this thread's, in a phase of their own."""
         self.begin_phase()
         return {flat: array.at(indices.unravel(flat, array.shape)) for flat in self.own(array.size)}
 
-    def keep(self, array: Array) -> Array:
+    def keep(self, array: LazyArray) -> LazyArray:
         if (kept := self.recall(array)) is None:
             kept = self.holding(array.shape, array.dtype, self.elements(array))
             self.scopes[-1].known[array], kept.factors = kept, array.factors
-        assert isinstance(kept, Array)
+        assert isinstance(kept, LazyArray)
         return kept
 
-    def held(self, array: Array) -> Array:
+    def held(self, array: LazyArray) -> LazyArray:
         """An array of which each element is about to be read often, or one at a varying index."""
         is_worth = array.cost >= 2 and array.size <= _MOST_KEPT * self.team
         return self.keep(array) if is_worth else array
 
-    def reused(self, array: Array, reads: int) -> Array:
+    def reused(self, array: LazyArray, reads: int) -> LazyArray:
         """If each thread reads one element, it may as well compute that, and save a barrier."""
         return self.held(array) if self.team > 1 and reads > max(array.size, self.team) else array
 
     def holding(
         self, shape: Shape, dtype: np.dtype, held: Mapping[Index, str], writes: Sequence[str] = ()
-    ) -> Array:
+    ) -> LazyArray:
         """The array of which this thread holds these elements, and `writes` them if these hold."""
         if (size := math.prod(shape)) == 1:
-            return Array(shape, dtype, lambda _: held[0])
+            return LazyArray(shape, dtype, lambda _: held[0])
         memory = self.memory(shape, dtype)
         for flat, number in held.items():
             conditions = [*writes, *self.is_own(flat, size)]
@@ -284,7 +284,7 @@ class Code:
         def at(index: Indices) -> str:
             return held.get(indices.ravel(index, shape)) or self.read(memory, index)
 
-        return Array(shape, dtype, at)
+        return LazyArray(shape, dtype, at)
 
     # Memory and barriers.
 
@@ -309,7 +309,7 @@ class Code:
         self.scopes[-1].lines.append(line)
         memory.written, memory.ready = self._phase, max(memory.ready, self.when(number))
 
-    def fill(self, memory: Memory, array: Array, *before: Index) -> None:
+    def fill(self, memory: Memory, array: LazyArray, *before: Index) -> None:
         """Writes the array to the part of the memory whose index begins with `before`."""
 
         def write(index: Indices, conditions: list[str]) -> None:
@@ -329,8 +329,8 @@ class Code:
             flat = self.lane + turn * self.team
             do(indices.unravel(flat, shape), self.is_own(flat, size))
 
-    def reader(self, memory: Memory, shape: Shape) -> Array:
-        return Array(shape, memory.dtype, functools.partial(self.read, memory))
+    def reader(self, memory: Memory, shape: Shape) -> LazyArray:
+        return LazyArray(shape, memory.dtype, functools.partial(self.read, memory))
 
     def change(
         self, memory: Memory, index: Indices, new: Callable[[str], str], conditions: Sequence[str]

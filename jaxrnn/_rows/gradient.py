@@ -24,10 +24,10 @@ from jaxrnn._core import forward_mode, jaxprs
 from jaxrnn._core.explain import Record
 from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._core.sharding import mixing_freely
-from jaxrnn._rows.lowering import Options
+from jaxrnn._rows.lowering import RowOptions
 
 # Runs a jaxpr on its operands, with its scans on row kernels.
-Run = Callable[[ClosedJaxpr, Options, Arrays], Arrays]
+RunOnRows = Callable[[ClosedJaxpr, RowOptions, Arrays], Arrays]
 
 # The gradient reads the results of these, which are small beside the work that makes them. It
 # computes all else again. A maximum is not among them: its gradient looks for the element that
@@ -104,8 +104,8 @@ class _Derivative:
     linear: ClosedJaxpr  # which gives those of all results
     count: int  # of the residuals
     live: Sequence[int]
-    options: Options
-    run: Run
+    options: RowOptions
+    run: RunOnRows
 
     def push(self, *operands: Array) -> Arrays:
         with jax.named_scope(jaxprs.PASSED_OVER):
@@ -136,7 +136,7 @@ class _Derivative:
 
 @mixing_freely
 def jvp(
-    eqn: JaxprEqn, options: Options, run: Run, primals: Arrays, tangents: Arrays
+    eqn: JaxprEqn, options: RowOptions, run: RunOnRows, primals: Arrays, tangents: Arrays
 ) -> tuple[Arrays, Arrays]:
     """The scan's results, and their tangents. One that no tangent reaches has a symbolic zero."""
     avals, count = jaxprs.types_of(eqn.invars), len(eqn.outvars)

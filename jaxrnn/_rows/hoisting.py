@@ -21,7 +21,7 @@ from jaxrnn._rows.arrays import ArrayOp, Foreign, Scan, Scatter, evaluate, opera
 from jaxrnn._rows.reading import dependents, free_values
 from jaxrnn._step.step import Step, UnsupportedStep, Value, ordered, port, rewritten
 
-Run = Callable[[Scan, Sequence[Array]], Sequence[Array]]
+RunScan = Callable[[Scan, Sequence[Array]], Sequence[Array]]
 
 
 def _size(value: Value) -> int:
@@ -127,7 +127,7 @@ class _Outside:
         return lax.dot_general(a, b, (summed, batch), op.precision, dtype)  # type: ignore[arg-type]
 
 
-def with_less_inside(scan: Scan, operands: Sequence[Array], run: Run) -> list[Array]:
+def with_less_inside(scan: Scan, operands: Sequence[Array], run: RunScan) -> list[Array]:
     """The scan's results, from `run` of a scan that holds only what must be in the loop."""
     body, given = scan.body, dict(zip(scan.ports, operands, strict=True))
     values, carries, nexts = body.values, body.inputs["carries"], body.outputs["carries"]

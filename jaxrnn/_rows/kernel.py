@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxrnn._rows import indices, printer, spelling
 from jaxrnn._rows.axes import TIME, Layout, RowScan
-from jaxrnn._rows.carries import Carries
-from jaxrnn._rows.code import MOST_INSTRUCTIONS, Array, Code, Indices, Line, TooLarge, guarded
+from jaxrnn._rows.carries import CarryStorage
+from jaxrnn._rows.code import MOST_INSTRUCTIONS, Code, Indices, LazyArray, Line, TooLarge, guarded
 from jaxrnn._rows.indices import Index
 from jaxrnn._rows.reductions import WARP
 from jaxrnn._step.step import UnsupportedStep, Value
@@ -76,7 +76,7 @@ class _Pointer:
     def stride(self, label: str) -> int:
         return self.strides[self.layout.index(label)] if label in self.layout else 0
 
-    def offset(self, index: Indices, like: Array | Value) -> tuple[Index, int]:
+    def offset(self, index: Indices, like: LazyArray | Value) -> tuple[Index, int]:
         """Of an element within a row and a step; and the greatest that there is."""
         pairs = zip(self.layout, self.strides, strict=True)
         own = [(n, stride) for n, stride in pairs if isinstance(n, int)]
@@ -115,7 +115,7 @@ class _Printing:
         self.constant_words = self.early_words = self.state_words = 0
         self.registers = min(_MOST_REGISTERS, _REGISTERS // team) - _SPARE_REGISTERS
 
-    def _reader(self, pointer: _Pointer, port: Value, is_constant: bool) -> Array:
+    def _reader(self, pointer: _Pointer, port: Value, is_constant: bool) -> LazyArray:
         code, dtype, is_sequence = self.code, port.dtype, TIME in pointer.layout
         is_large = math.prod(port.shape) * dtype.itemsize >= _CACHE_BYTES
 
@@ -141,9 +141,9 @@ class _Printing:
             code.executed += _TRANSFER * _transfers(place, dtype, is_large) - _ACCESS
             return name
 
-        return Array(port.shape, dtype, at, cost=2 * is_sequence)
+        return LazyArray(port.shape, dtype, at, cost=2 * is_sequence)
 
-    def _write(self, pointer: _Pointer, array: Array) -> None:
+    def _write(self, pointer: _Pointer, array: LazyArray) -> None:
         """Rows that differ only along axes that the result lacks agree. The first one writes."""
         code = self.code
         lacking = [f"{label} == 0" for label in self.sizes if label not in pointer.layout]
@@ -163,7 +163,7 @@ class _Printing:
             self._reader(pointer, port, k < consts.stop)
             for k, (pointer, port) in enumerate(zip(self.pointers, scan.ports, strict=False))
         ]
-        state = Carries(code, scan, given[carries])
+        state = CarryStorage(code, scan, given[carries])
         self.state_words, finals = state.words, len(state.first)
         if state.words > self.registers:
             raise TooLarge(f"a state of {sum(a.size for a in state.first):,} numbers for each row")

@@ -18,7 +18,7 @@ from jaxrnn._rows.arrays import Scan
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class RowOptions:
     platform: str
     implementation: str | None
     source: str | None
@@ -28,14 +28,14 @@ class Options:
 
 
 @mixing_freely
-def lowered(eqn: JaxprEqn, options: Options) -> ClosedJaxpr:
+def lowered(eqn: JaxprEqn, options: RowOptions) -> ClosedJaxpr:
     """It has lost the user's custom rules. Raises an `Obstacle` if there is no kernel."""
     types = jaxprs.types_of(eqn.outvars)
     sizes = (n for aval in (*jaxprs.types_of(eqn.invars), *types) for n in aval.shape)
     if any(map(jax.export.is_symbolic_dim, sizes)):
         raise Obstacle("its shapes are symbolic")
     reserve = 0 if options.outputs is None else count_bytes(types[options.outputs :])
-    reader = reading.Reader(options.platform)
+    reader = reading.ScanReader(options.platform)
     scan, first = reader.scan(eqn, options.masks), jaxprs.scan_counts(eqn)[0]
 
     def run(*operands: Array) -> list[Array]:
@@ -53,7 +53,7 @@ def lowered(eqn: JaxprEqn, options: Options) -> ClosedJaxpr:
         return jax.make_jaxpr(typed)(*jaxprs.types_of(eqn.invars))
 
 
-def _by_rows(options: Options, reserve: int, scan: Scan, operands: Sequence[Array]) -> Arrays:
+def _by_rows(options: RowOptions, reserve: int, scan: Scan, operands: Sequence[Array]) -> Arrays:
     if not scan.outputs:
         return []
     for value in (*scan.ports, *scan.outputs):
@@ -74,7 +74,7 @@ def _by_rows(options: Options, reserve: int, scan: Scan, operands: Sequence[Arra
     ]
     given = [*numbers, *consts, *carries, *xs]
     operation.kernel_for(rows.row, options.platform, given)  # which meets any obstacle that is left
-    settings = operation.Settings(
+    settings = operation.RowSettings(
         rows.row, options.name, options.implementation, options.source, reserve
     )
     results = operation.row_scan(settings, *given)

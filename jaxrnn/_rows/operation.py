@@ -24,7 +24,7 @@ _TYPICAL_MULTIPROCESSORS = 108  # of a card that is not at hand
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class RowSettings:
     row: RowScan = dataclasses.field(repr=False)
     name: str
     implementation: str | None
@@ -46,19 +46,19 @@ def _labels(layout: Layout | None) -> Axes:
     return tuple(a if isinstance(a, str) and a != TIME else None for a in layout or ())
 
 
-class _RowScan(Operation[Settings]):
+class _RowOperation(Operation[RowSettings]):
     """Its step has lost the user's custom rules, so `scans` maps and differentiates for it."""
 
-    def label(self, settings: Settings, transposed: bool = False) -> str:
+    def label(self, settings: RowSettings, transposed: bool = False) -> str:
         return f"transpose({settings.name})" if transposed else settings.name
 
-    def source(self, settings: Settings) -> str | None:
+    def source(self, settings: RowSettings) -> str | None:
         return settings.source
 
-    def step(self, settings: Settings) -> str | None:
+    def step(self, settings: RowSettings) -> str | None:
         return str(settings.row.scan.body)
 
-    def results(self, settings: Settings, /, *operands: Any) -> Shapes:
+    def results(self, settings: RowSettings, /, *operands: Any) -> Shapes:
         row = settings.row
         sizes = row.sizes([a.shape for a in operands])
         return [
@@ -66,18 +66,20 @@ class _RowScan(Operation[Settings]):
             for value, layout in zip(row.scan.outputs, row.results, strict=True)
         ]
 
-    def axes(self, settings: Settings) -> tuple[Sequence[Axes], Sequence[Axes]]:
+    def axes(self, settings: RowSettings) -> tuple[Sequence[Axes], Sequence[Axes]]:
         return list(map(_labels, settings.row.operands)), list(map(_labels, settings.row.results))
 
-    def with_mapped_axis(self, settings: Settings, mapped: Sequence[bool]) -> tuple[Settings, str]:
+    def with_mapped_axis(
+        self, settings: RowSettings, mapped: Sequence[bool]
+    ) -> tuple[RowSettings, str]:
         raise NotImplementedError("`scans` maps the scan, and finds its rows anew")
 
-    def without_unused(self, settings: Settings, used: Sequence[bool]) -> Settings:
+    def without_unused(self, settings: RowSettings, used: Sequence[bool]) -> RowSettings:
         pairs = zip(settings.row.results, used, strict=True)
         results = tuple(layout if is_used else None for layout, is_used in pairs)
         return dataclasses.replace(settings, row=dataclasses.replace(settings.row, results=results))
 
-    def reference(self, settings: Settings, /, *operands: Any) -> Arrays:
+    def reference(self, settings: RowSettings, /, *operands: Any) -> Arrays:
         row, scan = settings.row, settings.row.scan
         labels = list(row.sizes([a.shape for a in operands]))
 
@@ -102,7 +104,7 @@ class _RowScan(Operation[Settings]):
         pairs = zip(run(*operands), row.results, strict=True)
         return [None if layout is None else arranged(array, layout) for array, layout in pairs]
 
-    def plan(self, settings: Settings, platform: str, /, *operands: Any) -> Plan:
+    def plan(self, settings: RowSettings, platform: str, /, *operands: Any) -> Plan:
         if platform not in PLATFORMS:
             return Plan(None, "row kernels are for GPUs")
         try:
@@ -113,7 +115,7 @@ class _RowScan(Operation[Settings]):
         reason = f"rows={rows}, each on a team={chosen.team} of threads"
         return Plan("rows", reason, figures={"rows": rows, "team": chosen.team})
 
-    def kernel(self, settings: Settings, platform: str, /, *operands: Any) -> Arrays:
+    def kernel(self, settings: RowSettings, platform: str, /, *operands: Any) -> Arrays:
         chosen, results = (
             kernel_for(settings.row, platform, operands),
             self.results(settings, *operands),
@@ -130,8 +132,8 @@ class _RowScan(Operation[Settings]):
         )
         return [None if result is None else found.pop(0) for result in results]
 
-    def reserve_bytes(self, settings: Settings, *operands: Any) -> int:
+    def reserve_bytes(self, settings: RowSettings, *operands: Any) -> int:
         return settings.reserve
 
 
-row_scan = _RowScan("row_scan")
+row_scan = _RowOperation("row_scan")

@@ -1,4 +1,4 @@
-"""Prints one row's step: a rule for each operation, from `Array`s to an `Array`."""
+"""Prints one row's step: a rule for each operation, from `LazyArray`s to a `LazyArray`."""
 
 import collections
 import itertools
@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxrnn._rows import indices, reductions, spelling, windows
 from jaxrnn._rows.arrays import Scan, operation_of, others
-from jaxrnn._rows.carries import Carries
-from jaxrnn._rows.code import Array, Code, Indices, Line
+from jaxrnn._rows.carries import CarryStorage
+from jaxrnn._rows.code import Code, Indices, LazyArray, Line
 from jaxrnn._rows.indices import Index
 from jaxrnn._step.step import Value, ordered
 
@@ -29,10 +29,10 @@ _COMPARISONS = {
 }
 
 
-def run(code: Code, roots: Sequence[Value], given: Mapping[Value, Array]) -> list[Array]:
+def run(code: Code, roots: Sequence[Value], given: Mapping[Value, LazyArray]) -> list[LazyArray]:
     values, known = ordered(roots), dict(given)
     readers = collections.Counter([*roots, *(arg for value in values for arg in value.args)])
-    results: dict[Value, list[Array]] = {}
+    results: dict[Value, list[LazyArray]] = {}
     for value in values:
         op = operation_of(value)
         if isinstance(op, Scan):
@@ -45,7 +45,7 @@ def run(code: Code, roots: Sequence[Value], given: Mapping[Value, Array]) -> lis
     return [known[root] for root in roots]
 
 
-def _settled(code: Code, value: Value, array: Array, readers: int) -> Array:
+def _settled(code: Code, value: Value, array: LazyArray, readers: int) -> LazyArray:
     """The array, kept if its readers would otherwise each compute too much of it again."""
     if array.update and array.update.is_of_buffer:
         return array
@@ -66,21 +66,21 @@ def _integer(code: Code, index: Index, dtype: np.dtype) -> str:
     return text
 
 
-def _constant(code: Code, value: Value) -> Array:
+def _constant(code: Code, value: Value) -> LazyArray:
     if value.dtype.kind == "i" and abs(value.number) < _SMALL:
         text = _integer(code, int(value.number), value.dtype)
     else:
         text = spelling.literal(value.number, value.dtype)
-    return Array(value.shape, value.dtype, lambda _: text)
+    return LazyArray(value.shape, value.dtype, lambda _: text)
 
 
-def _iota(code: Code, value: Value) -> Array:
+def _iota(code: Code, value: Value) -> LazyArray:
     def at(index: Indices) -> str:
         return convert(
             code, _integer(code, index[value.params[0].axis], _INDEX), _INDEX, value.dtype
         )
 
-    return Array(value.shape, value.dtype, at)
+    return LazyArray(value.shape, value.dtype, at)
 
 
 def convert(code: Code, number: str, source: np.dtype, dtype: np.dtype, rounds: bool = True) -> str:
@@ -109,7 +109,7 @@ def _folded(code: Code, value: Value, numbers: Sequence[str]) -> str | None:
     return None
 
 
-def _elementwise(code: Code, value: Value, *operands: Array) -> Array:
+def _elementwise(code: Code, value: Value, *operands: LazyArray) -> LazyArray:
     """A sum absorbs its first product, kept or not, so that every kernel gives it the same bits."""
     name, dtype = spelling.function_of(value), value.dtype
     operands = tuple(code.reused(a, math.prod(value.shape)) for a in operands)
@@ -139,7 +139,7 @@ def _elementwise(code: Code, value: Value, *operands: Array) -> Array:
     return array
 
 
-def _select(code: Code, value: Value, which: Array, *cases: Array) -> Array:
+def _select(code: Code, value: Value, which: LazyArray, *cases: LazyArray) -> LazyArray:
     which, *reused = (code.reused(a, math.prod(value.shape)) for a in (which, *cases))
 
     def at(index: Indices) -> str:
@@ -163,27 +163,29 @@ def _select(code: Code, value: Value, which: Array, *cases: Array) -> Array:
 # Operations that only move elements.
 
 
-def _view(value: Value, x: Array, source: Callable[[Indices], Indices]) -> Array:
-    return Array(value.shape, value.dtype, lambda index: x.at(source(index)), x.cost, x.depth + 1)
+def _view(value: Value, x: LazyArray, source: Callable[[Indices], Indices]) -> LazyArray:
+    return LazyArray(
+        value.shape, value.dtype, lambda index: x.at(source(index)), x.cost, x.depth + 1
+    )
 
 
-def _broadcast(code: Code, value: Value, x: Array) -> Array:
+def _broadcast(code: Code, value: Value, x: LazyArray) -> LazyArray:
     axes, x = value.params[0].axes, code.reused(x, math.prod(value.shape))
     return _view(value, x, lambda index: x.fitted(tuple(index[k] for k in axes)))
 
 
-def _reshape(code: Code, value: Value, x: Array) -> Array:
+def _reshape(code: Code, value: Value, x: LazyArray) -> LazyArray:
     return _view(value, x, lambda index: indices.reshaped(index, value.shape, x.shape))
 
 
-def _slice(code: Code, value: Value, x: Array) -> Array:
+def _slice(code: Code, value: Value, x: LazyArray) -> LazyArray:
     spans = list(zip(value.params[0].starts, value.params[0].strides, strict=True))
     return _view(
         value, x, lambda index: tuple(i * by + a for i, (a, by) in zip(index, spans, strict=True))
     )
 
 
-def _pad(code: Code, value: Value, x: Array, fill: Array) -> Array:
+def _pad(code: Code, value: Value, x: LazyArray, fill: LazyArray) -> LazyArray:
     def at(index: Indices) -> str:
         source, conditions = [], []
         for i, size, (before, _, gap) in zip(index, x.shape, value.params[0].widths, strict=True):
@@ -198,7 +200,7 @@ def _pad(code: Code, value: Value, x: Array, fill: Array) -> Array:
     return code.lazy(value.shape, value.dtype, at, 1, [x, fill])
 
 
-def _concatenate(code: Code, value: Value, *parts: Array) -> Array:
+def _concatenate(code: Code, value: Value, *parts: LazyArray) -> LazyArray:
     axis = value.params[0].axis
     starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
 
@@ -217,7 +219,7 @@ def _concatenate(code: Code, value: Value, *parts: Array) -> Array:
 # Reductions and products.
 
 
-def _reduce(code: Code, value: Value, x: Array) -> Array:
+def _reduce(code: Code, value: Value, x: LazyArray) -> LazyArray:
     op = value.params[0]
     kept = others(len(x.shape), op.axes)
     order = np.argsort([*kept, *op.axes])
@@ -238,7 +240,7 @@ def _reduce(code: Code, value: Value, x: Array) -> Array:
     return reductions.reduced(code, value.shape, value.dtype, over, op.join, term)
 
 
-def _dot(code: Code, value: Value, *sides: Array) -> Array:
+def _dot(code: Code, value: Value, *sides: LazyArray) -> LazyArray:
     groups, dtype = list(value.params[0].groups(value)), value.dtype
     over = tuple(sides[0].shape[group[0][1]] for group in groups[len(value.shape) :])
     place = {member: k for k, group in enumerate(groups) for member in group}
@@ -263,10 +265,10 @@ def _dot(code: Code, value: Value, *sides: Array) -> Array:
 # Loops.
 
 
-def _inner_scan(code: Code, scan: Scan, operands: Sequence[Array]) -> list[Array]:
+def _inner_scan(code: Code, scan: Scan, operands: Sequence[LazyArray]) -> list[LazyArray]:
     consts, first, xs = (operands[part] for part in scan.apart(operands))
     consts, xs = [code.held(a) for a in consts], [code.held(a) for a in xs]
-    carries, counter, last = Carries(code, scan, first), code.name("j"), scan.length - 1
+    carries, counter, last = CarryStorage(code, scan, first), code.name("j"), scan.length - 1
     stacks = [code.memory((scan.length, *y.shape), y.dtype) for y in scan.body.outputs["ys"]]
     code.inner_words = max(code.inner_words, carries.words)
     opening = Line(
@@ -276,8 +278,8 @@ def _inner_scan(code: Code, scan: Scan, operands: Sequence[Array]) -> list[Array
         time = indices.variable(counter, 0, last, code.latest)
         time = last - time if scan.reverse else time
 
-        def now(x: Array) -> Array:
-            return Array(x.shape[1:], x.dtype, lambda i: x.at((time, *i)), x.cost, x.depth + 1)
+        def now(x: LazyArray) -> LazyArray:
+            return LazyArray(x.shape[1:], x.dtype, lambda i: x.at((time, *i)), x.cost, x.depth + 1)
 
         given = dict(zip(scan.ports, [*consts, *state, *map(now, xs)], strict=True))
         results = run(code, scan.outputs, given)
@@ -288,7 +290,7 @@ def _inner_scan(code: Code, scan: Scan, operands: Sequence[Array]) -> list[Array
     return [*carries.read(), *(code.reader(stack, (scan.length, *y.shape)) for stack, y in ys)]
 
 
-_RULES: dict[str, Callable[..., Array]] = {
+_RULES: dict[str, Callable[..., LazyArray]] = {
     "broadcast": _broadcast,
     "concatenate": _concatenate,
     "constant": _constant,

@@ -31,7 +31,7 @@ _IDENTITIES = {
 }  # fmt: skip
 _IMMOVABLE = ("ffi_call", "pure_callback", "rng_bit_generator", "rng_uniform", "while")
 _NO_MESH = jax.sharding.AbstractMesh((), ())
-Params = Mapping[str, Any]
+EquationParams = Mapping[str, Any]
 
 
 def _type(atom: Var | Literal) -> ShapedArray:
@@ -82,7 +82,7 @@ def _can_move(eqn: JaxprEqn) -> bool:
     return not (has_other_keys or eqn.primitive.name in _IMMOVABLE)
 
 
-class Reader:
+class ScanReader:
     def __init__(self, platform: str) -> None:
         self.platform, self.count = platform, 0
         self.literals: dict[Value, Array] = {}  # the arrays that the jaxprs hold, by their ports
@@ -248,9 +248,9 @@ def converted(x: Value, dtype: np.dtype) -> Value:
     return x if x.dtype == dtype else apply("convert_element_type", x, params=(dtype,))
 
 
-def _elementwise(name: str, params: Params, aval: ShapedArray, *args: Value) -> Value:
-    if name in arrays.Function.NAMES:
-        return arrays.Function(name).of(args, aval.dtype, aval.shape)
+def _elementwise(name: str, params: EquationParams, aval: ShapedArray, *args: Value) -> Value:
+    if name in arrays.LaxFunction.NAMES:
+        return arrays.LaxFunction(name).of(args, aval.dtype, aval.shape)
     if name in ("mul", "pow"):  # whose operands may have other types than the result
         args = tuple(converted(arg, aval.dtype) for arg in args)
     kept = tuple(params[key] for key in OPERATIONS[name].parameters)
@@ -269,48 +269,48 @@ def _transpose(x: Value, order: Sequence[int]) -> Value:
     return broadcast(x, np.argsort(order).tolist(), [x.shape[k] for k in order])
 
 
-def _reshape(params: Params, aval: ShapedArray, x: Value) -> Value:
+def _reshape(params: EquationParams, aval: ShapedArray, x: Value) -> Value:
     order = params.get("dimensions") if "new_sizes" in params else None
     return Reshape().of([_transpose(x, order) if order else x], x.dtype, aval.shape)
 
 
-def _slice(params: Params, aval: ShapedArray, x: Value) -> Value:
+def _slice(params: EquationParams, aval: ShapedArray, x: Value) -> Value:
     strides = params["strides"] or [1] * aval.ndim
     return Slice(_ints(params["start_indices"]), _ints(strides)).of([x], x.dtype, aval.shape)
 
 
-def _reverse(params: Params, aval: ShapedArray, x: Value) -> Value:
+def _reverse(params: EquationParams, aval: ShapedArray, x: Value) -> Value:
     flipped = [k in params["dimensions"] for k in range(aval.ndim)]
     starts = tuple((n - 1) * flips for n, flips in zip(aval.shape, flipped, strict=True))
     return Slice(starts, tuple(1 - 2 * flips for flips in flipped)).of([x], x.dtype, aval.shape)
 
 
-def _pad(params: Params, aval: ShapedArray, x: Value, fill: Value) -> Value:
+def _pad(params: EquationParams, aval: ShapedArray, x: Value, fill: Value) -> Value:
     if 0 in x.shape:
         return broadcast(fill, (), aval.shape)
     widths = tuple((int(a), int(b), int(c)) for a, b, c in params["padding_config"])
     return arrays.Pad(widths).of([x, fill], x.dtype, aval.shape)
 
 
-def _concatenate(params: Params, aval: ShapedArray, *parts: Value) -> Value:
+def _concatenate(params: EquationParams, aval: ShapedArray, *parts: Value) -> Value:
     kept = [part for part in parts if 0 not in part.shape]
     op = arrays.Concatenate(params["dimension"])
     return op.of(kept, aval.dtype, aval.shape) if len(kept) > 1 else kept[0]
 
 
-def _reduce(join: str, params: Params, aval: ShapedArray, x: Value) -> Value:
+def _reduce(join: str, params: EquationParams, aval: ShapedArray, x: Value) -> Value:
     if 0 in x.shape:
         return constant(spelling.neutral(join, aval.dtype), aval.dtype, aval.shape)
     axes = _ints(sorted(params["axes"]))
     return Reduce(join, axes).of([x], aval.dtype, aval.shape) if axes else x
 
 
-def _dot(params: Params, aval: ShapedArray, *sides: Value) -> Value:
+def _dot(params: EquationParams, aval: ShapedArray, *sides: Value) -> Value:
     summed, batch = ((_ints(a), _ints(b)) for a, b in params["dimension_numbers"])
     return arrays.Dot(summed, batch, params["precision"]).of(sides, aval.dtype, aval.shape)
 
 
-def _windows(params: Params) -> Windows:
+def _windows(params: EquationParams) -> Windows:
     """XLA clips a gather whose indices were promised to be in bounds, and skips such a scatter."""
     numbers, mode = params["dimension_numbers"], params["mode"]
     is_gather = isinstance(numbers, lax.GatherDimensionNumbers)
@@ -319,7 +319,7 @@ def _windows(params: Params) -> Windows:
     return Windows(inner, dropped, indexed, table_batch, index_batch, clips)
 
 
-def _gather(params: Params, aval: ShapedArray, table: Value, indices: Value) -> Value:
+def _gather(params: EquationParams, aval: ShapedArray, table: Value, indices: Value) -> Value:
     windows = _windows(params)
     fill = 0 if windows.clips else np.asarray(params["fill_value"]).astype(aval.dtype).item()
     args = [indices, table, constant(fill, aval.dtype)]
@@ -327,7 +327,12 @@ def _gather(params: Params, aval: ShapedArray, table: Value, indices: Value) -> 
 
 
 def _scatter(
-    join: str | None, params: Params, aval: ShapedArray, table: Value, indices: Value, new: Value
+    join: str | None,
+    params: EquationParams,
+    aval: ShapedArray,
+    table: Value,
+    indices: Value,
+    new: Value,
 ) -> Value:
     if 0 in new.shape:
         return table
@@ -344,7 +349,9 @@ def _one_window(
     return Windows(tuple(range(len(sizes))), (), indexed, (), (), True), indices
 
 
-def _dynamic_slice(params: Params, aval: ShapedArray, table: Value, *starts: Value) -> Value:
+def _dynamic_slice(
+    params: EquationParams, aval: ShapedArray, table: Value, *starts: Value
+) -> Value:
     if table.shape == aval.shape:
         return table
     windows, indices = _one_window(table, aval.shape, starts)
@@ -353,7 +360,7 @@ def _dynamic_slice(params: Params, aval: ShapedArray, table: Value, *starts: Val
 
 
 def _dynamic_update(
-    params: Params, aval: ShapedArray, table: Value, new: Value, *starts: Value
+    params: EquationParams, aval: ShapedArray, table: Value, new: Value, *starts: Value
 ) -> Value:
     if new.shape == table.shape or 0 in new.shape:
         return table if 0 in new.shape else new

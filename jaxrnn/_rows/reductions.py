@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxrnn._rows import indices, spelling
-from jaxrnn._rows.code import MOST_HELD, Array, Code, Indices
+from jaxrnn._rows.code import MOST_HELD, Code, Indices, LazyArray
 from jaxrnn._rows.indices import Index
 from jaxrnn._step.step import Shape
 
@@ -34,7 +34,9 @@ def _group(team: int, count: int, depth: int) -> int:
     return min((group for group in (1, 2, 4, 8, 16, WARP) if group <= team), key=cycles)
 
 
-def reduced(code: Code, shape: Shape, dtype: np.dtype, over: Shape, join: str, term: Term) -> Array:
+def reduced(
+    code: Code, shape: Shape, dtype: np.dtype, over: Shape, join: str, term: Term
+) -> LazyArray:
     """An array of that shape, of which each element joins the terms of an array of shape `over`."""
     count, depth = math.prod(shape), math.prod(over)
     if count == 1 and code.team > WARP and depth > 2 * WARP:
@@ -55,7 +57,7 @@ def reduced(code: Code, shape: Shape, dtype: np.dtype, over: Shape, join: str, t
 
 def _of_whole_team(
     code: Code, shape: Shape, dtype: np.dtype, over: Shape, join: str, term: Term
-) -> Array:
+) -> LazyArray:
     """One result of many terms. Each warp joins those of its own threads, and then the warps'."""
     code.begin_phase()
     only = (0,) * len(shape)

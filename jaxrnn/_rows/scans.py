@@ -22,9 +22,9 @@ from jaxrnn._core.explain import Record, tag
 from jaxrnn._core.jaxprs import Arrays, Obstacle
 from jaxrnn._core.sharding import mixing_freely
 from jaxrnn._rows import gradient
-from jaxrnn._rows.lowering import Options, lowered
+from jaxrnn._rows.lowering import RowOptions, lowered
 
-Take = Callable[[JaxprEqn, Options, Arrays], Arrays]
+Take = Callable[[JaxprEqn, RowOptions, Arrays], Arrays]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,7 +32,7 @@ class _Written:
     """The user's scan, and which of its results the primitive still has."""
 
     eqn: JaxprEqn
-    options: Options
+    options: RowOptions
     kept: Sequence[int]
 
     def __repr__(self) -> str:
@@ -42,7 +42,7 @@ class _Written:
         return [results[k] for k in self.kept]
 
 
-def on_row_kernels(plain: ClosedJaxpr, options: Options) -> ClosedJaxpr:
+def on_row_kernels(plain: ClosedJaxpr, options: RowOptions) -> ClosedJaxpr:
     """The jaxpr, with a row kernel for each scan of its own. Raises an `Obstacle` if it cannot."""
     return jax.make_jaxpr(lambda *operands: _run(_take, plain, options, operands))(*plain.in_avals)
 
@@ -63,7 +63,7 @@ def _masks(closed: ClosedJaxpr) -> set[Var]:
     return found
 
 
-def _run(take: Take, closed: ClosedJaxpr, options: Options, operands: Arrays) -> Arrays:
+def _run(take: Take, closed: ClosedJaxpr, options: RowOptions, operands: Arrays) -> Arrays:
     masks = _masks(live := _pruned(closed, [True] * len(closed.out_avals)))
 
     def apply(eqn: JaxprEqn, operands: Arrays, used: Sequence[bool]) -> Arrays:
@@ -75,16 +75,16 @@ def _run(take: Take, closed: ClosedJaxpr, options: Options, operands: Arrays) ->
     return jaxprs.evaluate(live, operands, apply)
 
 
-def _bind(eqn: JaxprEqn, options: Options, operands: Arrays, jaxpr: ClosedJaxpr) -> Arrays:
+def _bind(eqn: JaxprEqn, options: RowOptions, operands: Arrays, jaxpr: ClosedJaxpr) -> Arrays:
     written = _Written(eqn, options, range(len(eqn.outvars)))
     return list(_row_loop.bind(*operands, jaxpr=jaxpr, written=written))
 
 
-def _take(eqn: JaxprEqn, options: Options, operands: Arrays) -> Arrays:
+def _take(eqn: JaxprEqn, options: RowOptions, operands: Arrays) -> Arrays:
     return _bind(eqn, options, operands, lowered(eqn, options))
 
 
-def _take_or_leave(eqn: JaxprEqn, options: Options, operands: Arrays) -> Arrays:
+def _take_or_leave(eqn: JaxprEqn, options: RowOptions, operands: Arrays) -> Arrays:
     """For a scan that JAX has made. The estimate sees the outcome, and `explain` the reason."""
     try:
         jaxpr = lowered(eqn, options)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._rows.arrays import Function
+from jaxrnn._rows.arrays import LaxFunction
 from jaxrnn._step.operations import OPERATIONS, of_primitive
 from jaxrnn._step.step import Value
 
@@ -25,7 +25,7 @@ TYPES: dict[np.dtype, str] = {
     **{np.dtype(f"{u}int{n}"): f"{u}int{n}_t" for u in ("", "u") for n in (8, 16, 32, 64)},
 }
 FUSES = (np.dtype("float32"), np.dtype("float64"))  # a product and a sum into one operation
-COMPLEX = Function.LINEAR | {
+COMPLEX = LaxFunction.LINEAR | {
     "abs", "add", "div", "eq", "exp", "log", "mul", "ne", "neg", "select_n", "stop_gradient", "sub",
 }  # fmt: skip
 
@@ -35,7 +35,7 @@ _COSTS = {"cheap": (4, 1), "quotient": (36, 8), "curve": (50, 13), "libm": (110,
 
 def is_spelled(name: str) -> bool:
     """Of a primitive that is none of `expansions`."""
-    if name in Function.NAMES or name == "lgamma":
+    if name in LaxFunction.NAMES or name == "lgamma":
         return True
     op = of_primitive(name)
     return op is not None and op.runs_on_kernels and not op.across_units and name != "rounded"
@@ -44,14 +44,14 @@ def is_spelled(name: str) -> bool:
 def function_of(value: Value) -> str:
     if value.op == "round":
         return "rint" if value.params[0] == lax.RoundingMethod.TO_NEAREST_EVEN else "round"
-    return str(value.params[0].name) if value.op == "function" else value.op
+    return str(value.params[0].name) if value.op == "laxfunction" else value.op
 
 
 def cost(name: str, dtype: np.dtype) -> tuple[int, int]:
     latency, instructions = _COSTS[OPERATIONS[name].cost if name in OPERATIONS else "cheap"]
     if dtype.kind in "iu" and name in ("div", "rem"):
         return 60, 15
-    parts = 3 if dtype.kind == "c" and name not in Function.LINEAR else 1
+    parts = 3 if dtype.kind == "c" and name not in LaxFunction.LINEAR else 1
     wide = 2 if dtype.name in ("float64", "complex128") else 1
     rounds = dtype in _NARROW
     return latency * wide * min(parts, 2) + 12 * rounds, instructions * wide**2 * parts + 2 * rounds

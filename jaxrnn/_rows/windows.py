@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrnn._rows import indices, spelling
 from jaxrnn._rows.arrays import Windows, others
-from jaxrnn._rows.code import Array, Code, Indices, Memory, Update
+from jaxrnn._rows.code import Code, Indices, LazyArray, Memory, Update
 from jaxrnn._rows.indices import Index
 from jaxrnn._step.step import Shape, Value
 
@@ -18,7 +18,12 @@ _MOST_COMPARED = 4  # elements in a thread that each look through several window
 
 
 def _window(
-    code: Code, windows: Windows, starts: Array, which: Indices, table: Shape, sizes: Sequence[int]
+    code: Code,
+    windows: Windows,
+    starts: LazyArray,
+    which: Indices,
+    table: Shape,
+    sizes: Sequence[int],
 ) -> tuple[list[Index], list[str]]:
     """Where a window begins on each axis of the table, and the conditions for it to be used."""
     corner: list[Index] = [0] * len(table)
@@ -38,7 +43,7 @@ def _window(
 
 
 def _in_table(
-    code: Code, windows: Windows, starts: Array, table: Shape, contents: Shape, index: Indices
+    code: Code, windows: Windows, starts: LazyArray, table: Shape, contents: Shape, index: Indices
 ) -> tuple[Indices, list[str]]:
     """Where an element of the contents lies in the table, and the conditions for it to be used."""
     which = tuple(index[k] for k in others(len(contents), windows.inner))
@@ -48,7 +53,9 @@ def _in_table(
     return tuple(place), conditions
 
 
-def gather(code: Code, value: Value, starts: Array, table: Array, fill: Array) -> Array:
+def gather(
+    code: Code, value: Value, starts: LazyArray, table: LazyArray, fill: LazyArray
+) -> LazyArray:
     is_buffer = table.update and table.update.is_of_buffer
     table = table if is_buffer else code.held(table)
     starts = code.reused(starts, math.prod(value.shape))
@@ -61,7 +68,9 @@ def gather(code: Code, value: Value, starts: Array, table: Array, fill: Array) -
     return code.lazy(value.shape, value.dtype, at, 4, [starts, table])
 
 
-def scatter(code: Code, value: Value, starts: Array, table: Array, contents: Array) -> Array:
+def scatter(
+    code: Code, value: Value, starts: LazyArray, table: LazyArray, contents: LazyArray
+) -> LazyArray:
     """Windows are written in their order, so the bits repeat where they overlap."""
     update = Update(value.params[0], starts, table, contents)
     count, is_wide = update.op.windows.count(starts.shape), table.size > _MOST_COMPARED * code.team
@@ -75,7 +84,7 @@ def scatter(code: Code, value: Value, starts: Array, table: Array, contents: Arr
     return code.held(array) if count > 1 and not update.is_of_buffer else array
 
 
-def _overlaid(code: Code, update: Update) -> Array:
+def _overlaid(code: Code, update: Update) -> LazyArray:
     """Each element looks through the windows for those that cover it. Nothing is written."""
     table, windows, join = update.table, update.op.windows, update.op.join
     counted, shape = windows.counted(update.starts.shape), update.contents.shape

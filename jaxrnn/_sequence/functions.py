@@ -77,14 +77,20 @@ def sequence_expand(
         times = counts.narrowed(times, index)
         edges = None if edges is None else counts.narrowed(edges, index)
         fill = None if needed is not None and needed == total else fill
-        return _expand(kernels.Layout(x.ndim, along, total, implementation), x, times, edges, fill)
+        return _expand(
+            kernels.RowPlacement(x.ndim, along, total, implementation), x, times, edges, fill
+        )
 
     return structure.unflatten([expand(path, array) for path, array in arrays.items()])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _expand(
-    layout: kernels.Layout, x: Array, repeats: Array, offsets: Array | None, fill: Array | None
+    layout: kernels.RowPlacement,
+    x: Array,
+    repeats: Array,
+    offsets: Array | None,
+    fill: Array | None,
 ) -> Array:
     axis, rows, total = layout.axis, x.shape[layout.axis], layout.rows
     repeats, offsets = jax.tree.map(counts.opaque, (repeats, offsets))

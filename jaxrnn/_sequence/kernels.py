@@ -24,7 +24,7 @@ _FOLD, _SCAN_WORDS = 64, 272
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class RowPlacement:
     """Where the rows lie in the array that is expanded or summed, and how many the result has."""
 
     ndim: int  # of the array
@@ -91,11 +91,13 @@ def _sources(repeats: jax.Array, offsets: jax.Array | None, rows: int, total: in
     return jnp.where(sequence < repeats.shape[0], offsets[sequence] + within, rows)
 
 
-class _Linear(Operation[Layout]):
+class _LinearOperation(Operation[RowPlacement]):
     linear = True
     target: str
 
-    def _flat(self, settings: Layout, run: Callable[..., jax.Array], *operands: Any) -> Arrays:
+    def _flat(
+        self, settings: RowPlacement, run: Callable[..., jax.Array], *operands: Any
+    ) -> Arrays:
         """`run` on an array [groups, planes, rows, width] and counts [groups, n]."""
         array, *counts = operands
         counts = jax.tree.map(lambda c: c.reshape(math.prod(c.shape[:-1]), c.shape[-1]), counts)
@@ -103,7 +105,7 @@ class _Linear(Operation[Layout]):
         return [value.reshape(settings.result(array.shape))]
 
     def _workspace(
-        self, settings: Layout, platform: str, array: jax.Array, repeats: jax.Array
+        self, settings: RowPlacement, platform: str, array: jax.Array, repeats: jax.Array
     ) -> Shapes:
         groups, planes, rows, width = settings.flat(array.shape)
         scratch = 8 * _SCAN_WORDS
@@ -112,26 +114,30 @@ class _Linear(Operation[Layout]):
         sizes = 8 * (repeats.shape[-1] + 1), 0 if platform == "cpu" else scratch
         return [jax.ShapeDtypeStruct((groups * size,), jnp.uint8) for size in sizes]
 
-    def label(self, settings: Layout, transposed: bool = False) -> str:
+    def label(self, settings: RowPlacement, transposed: bool = False) -> str:
         gradient = (self is sum_copies) != transposed
         return "sequence_expand_backward" if gradient else "sequence_expand"
 
-    def results(self, settings: Layout, /, *operands: Any) -> Shapes:
+    def results(self, settings: RowPlacement, /, *operands: Any) -> Shapes:
         return [jax.ShapeDtypeStruct(settings.result(operands[0].shape), operands[0].dtype)]
 
-    def axes(self, settings: Layout) -> Sides:
+    def axes(self, settings: RowPlacement) -> Sides:
         array = tuple(None if i == settings.axis else f"axis{i}" for i in range(settings.ndim))
         counts = (*array[: settings.group_axes], None)
         return [array, counts, counts], [array]
 
-    def with_mapped_axis(self, settings: Layout, mapped: Sequence[bool]) -> tuple[Layout, str]:
+    def with_mapped_axis(
+        self, settings: RowPlacement, mapped: Sequence[bool]
+    ) -> tuple[RowPlacement, str]:
         group_axes = settings.group_axes + any(mapped[1:])
         grown = dataclasses.replace(
             settings, ndim=settings.ndim + 1, axis=settings.axis + 1, group_axes=group_axes
         )
         return grown, f"axis{0 if any(mapped[1:]) else group_axes}"
 
-    def transpose(self, settings: Layout, cotangents: Arrays, *operands: Any) -> Arrays | None:
+    def transpose(
+        self, settings: RowPlacement, cotangents: Arrays, *operands: Any
+    ) -> Arrays | None:
         if cotangents[0] is None:
             return None
         array, *counts = operands
@@ -139,7 +145,7 @@ class _Linear(Operation[Layout]):
         other = expand if self is sum_copies else sum_copies
         return [*other(back, cotangents[0], *counts), None, None]
 
-    def plan(self, settings: Layout, platform: str, /, *operands: Any) -> Plan:
+    def plan(self, settings: RowPlacement, platform: str, /, *operands: Any) -> Plan:
         array, repeats, _ = operands
         if self is sum_copies:
             if array.dtype not in checks.FLOAT_TYPES and array.dtype.kind != "c":
@@ -149,7 +155,7 @@ class _Linear(Operation[Layout]):
         workspace = count_bytes(self._workspace(settings, platform, array, repeats))
         return Plan(self.target.removeprefix("jaxrnn_"), "", workspace_bytes=workspace)
 
-    def kernel(self, settings: Layout, platform: str, /, *operands: Any) -> Arrays:
+    def kernel(self, settings: RowPlacement, platform: str, /, *operands: Any) -> Arrays:
         workspace = self._workspace(settings, platform, *operands[:2])
 
         def run(array: jax.Array, *counts: jax.Array | None) -> jax.Array:
@@ -164,10 +170,10 @@ class _Linear(Operation[Layout]):
         return self._flat(settings, run, *operands)
 
 
-class _Expand(_Linear):
+class _Expand(_LinearOperation):
     target = "jaxrnn_expand"
 
-    def reference(self, settings: Layout, /, *operands: Any) -> Arrays:
+    def reference(self, settings: RowPlacement, /, *operands: Any) -> Arrays:
         def one(x: jax.Array, repeats: jax.Array, offsets: jax.Array | None) -> jax.Array:
             sources = _sources(repeats, offsets, x.shape[1], settings.rows)
             return jnp.pad(x, ((0, 0), (0, 1), (0, 0))).at[:, sources].get(mode="clip")
@@ -175,10 +181,10 @@ class _Expand(_Linear):
         return self._flat(settings, jax.vmap(one), *operands)
 
 
-class _SumCopies(_Linear):
+class _SumCopies(_LinearOperation):
     target = "jaxrnn_sum_copies"
 
-    def reference(self, settings: Layout, /, *operands: Any) -> Arrays:
+    def reference(self, settings: RowPlacement, /, *operands: Any) -> Arrays:
         def one(dy: jax.Array, repeats: jax.Array, offsets: jax.Array | None) -> jax.Array:
             sources = _sources(repeats, offsets, settings.rows, dy.shape[1])
             wide = dy.astype(jnp.float32) if dy.dtype.itemsize < 4 else dy

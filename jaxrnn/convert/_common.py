@@ -14,7 +14,7 @@ from jaxrnn._core.types import LayerFunction
 from jaxrnn._layers.activations import name_of
 from jaxrnn._layers.params import Params
 
-_Array = TypeVar("_Array", bound=jax.Array | np.ndarray)
+_SameArray = TypeVar("_SameArray", bound=jax.Array | np.ndarray)
 
 
 class Direction(NamedTuple):
@@ -26,13 +26,13 @@ class Direction(NamedTuple):
     activations: tuple[object, object]  # its `activation` and its `gate_activation`
 
 
-def reorder_gates(array: _Array, theirs: str, ours: str) -> _Array:
+def reorder_gates(array: _SameArray, theirs: str, ours: str) -> _SameArray:
     """Permutes the gate blocks of the last axis; an order is one letter per gate."""
     blocks = np.arange(array.shape[-1]).reshape(len(theirs), -1)
-    return cast(_Array, array[..., blocks[[theirs.index(gate) for gate in ours]].ravel()])
+    return cast(_SameArray, array[..., blocks[[theirs.index(gate) for gate in ours]].ravel()])
 
 
-def check_float(what: str, array: _Array) -> _Array:
+def check_float(what: str, array: _SameArray) -> _SameArray:
     """Returns `array`, unless it is quantised."""
     if array.dtype not in checks.FLOAT_TYPES:
         raise ValueError(

@@ -55,11 +55,11 @@ def walk(model: onnx.ModelProto) -> Iterator[OnnxNode]:
     """Every node in order, each followed by those of its subgraphs."""
     opsets = {opset.domain: opset.version for opset in model.opset_import}
     opsets.setdefault("", opsets.get("ai.onnx", 1))
-    yield from Scope(model.graph, _with_types(model), opsets).walk()
+    yield from GraphScope(model.graph, _with_types(model), opsets).walk()
     # The inliner leaves a function whose operator set differs from the model's.
     for function in model.functions:
         body = onnx.GraphProto(node=function.node)
-        yield from Scope(body, body, opsets).walk()
+        yield from GraphScope(body, body, opsets).walk()
 
 
 def _with_types(model: onnx.ModelProto) -> onnx.GraphProto:
@@ -85,7 +85,7 @@ def _with_types(model: onnx.ModelProto) -> onnx.GraphProto:
 class OnnxNode:
     """A node, within the graph that gives its inputs their meaning."""
 
-    def __init__(self, proto: onnx.NodeProto, typed: onnx.NodeProto, scope: Scope) -> None:
+    def __init__(self, proto: onnx.NodeProto, typed: onnx.NodeProto, scope: GraphScope) -> None:
         self.proto = proto
         self.scope = scope
         self.op_type: str = proto.op_type
@@ -109,15 +109,15 @@ class OnnxNode:
         }
 
     @functools.cached_property
-    def subgraphs(self) -> dict[str, Scope]:
+    def subgraphs(self) -> dict[str, GraphScope]:
         return {
-            attribute.name: Scope(attribute.g, typed.g, self.scope.opsets, self)
+            attribute.name: GraphScope(attribute.g, typed.g, self.scope.opsets, self)
             for attribute, typed in zip(self.proto.attribute, self._typed.attribute, strict=True)
             if attribute.HasField("g")
         }
 
 
-class Scope:
+class GraphScope:
     """A graph. `typed` is its twin after shape inference, and `parent` the node that holds it."""
 
     def __init__(
@@ -156,7 +156,7 @@ class Scope:
 class OnnxValue(NamedTuple):
     """A name, in the graph that defines it."""
 
-    scope: Scope
+    scope: GraphScope
     name: str
 
     @property

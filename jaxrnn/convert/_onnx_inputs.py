@@ -17,7 +17,7 @@ _ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _PROBES = (2, 5)
 _PROJECTION = " PyTorch exports an LSTM with proj_size wrongly: convert that with from_torch."
 
-Shape = tuple[int | None, ...]  # None is a free size
+PartialShape = tuple[int | None, ...]  # None is a free size
 
 
 class Inputs:
@@ -35,7 +35,9 @@ class Inputs:
         with self._reading(role):
             return _onnx_values.evaluate(self.values[role])
 
-    def check_shape(self, role: str, shape: Shape | None, needed: Shape, hidden: int) -> None:
+    def check_shape(
+        self, role: str, shape: PartialShape | None, needed: PartialShape, hidden: int
+    ) -> None:
         if shape is None or (
             len(shape) == len(needed)
             and all(None in (a, b) or a == b for a, b in zip(shape, needed, strict=True))

@@ -14,7 +14,7 @@ from jaxrnn._bound import Join, Undecided
 _OPSET, _IR_VERSION = 17, 8
 _REDUCTIONS: dict[str | Join, str] = {Join("product"): "ReduceProd", Join("mean"): "ReduceMean"}
 Attributes = dict[str, Any]
-Arrays = dict[str, np.ndarray]
+NamedArrays = dict[str, np.ndarray]
 
 
 class _Builder:
@@ -48,7 +48,11 @@ def _declare(name: str, shape: list[int | str]) -> onnx.ValueInfoProto:
 
 
 def model(
-    layer: jaxrnn.Layer, attributes: Attributes, nodes: list[Arrays], states: Arrays, plane: str
+    layer: jaxrnn.Layer,
+    attributes: Attributes,
+    nodes: list[NamedArrays],
+    states: NamedArrays,
+    plane: str,
 ) -> onnx.ModelProto:
     """The model of a checked layer.
 

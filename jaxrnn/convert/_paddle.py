@@ -11,7 +11,9 @@ from jaxrnn.convert import _state_dict
 
 
 def from_paddle(
-    state_dict: Mapping[str, object], prefix: str = "", **options: Unpack[_state_dict.Options]
+    state_dict: Mapping[str, object],
+    prefix: str = "",
+    **options: Unpack[_state_dict.AllLayerOptions],
 ) -> jaxrnn.Layer:
     """Converts a Paddle LSTM, GRU or SimpleRNN, one of their cells, or a wrapped cell.
 

@@ -32,7 +32,7 @@ _ALTERED = re.compile(r"(raw_)?(weight|bias)_[^.]*$|parametrizations\.|_all_weig
 _Keys = dict[tuple[int, bool], dict[str, str]]
 
 
-class Options(LayerOptions, total=False):
+class AllLayerOptions(LayerOptions, total=False):
     """All the keyword arguments of `Layer`."""
 
     state: ArrayInput | None

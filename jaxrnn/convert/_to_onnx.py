@@ -95,7 +95,7 @@ def to_onnx(layer: jaxrnn.Layer, *, time_major: bool | None = None) -> onnx.Mode
 
 
 def _states(
-    layer: jaxrnn.Layer, stack: arguments.Stack, bound: tuple[int, ...] | None
+    layer: jaxrnn.Layer, stack: arguments.CheckedParams, bound: tuple[int, ...] | None
 ) -> dict[str, np.ndarray]:
     """The default h and c, `[L*D, 1 or B, H]`, once a trial call has checked the whole layer."""
     state = jaxrnn.zero_state(stack.params, 1) if layer.state is None else layer.state

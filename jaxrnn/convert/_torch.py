@@ -32,7 +32,7 @@ _FIXED_OPTIONS = {
 def from_torch(
     source: nn.Module | Mapping[str, object],
     prefix: str = "",
-    **options: Unpack[_state_dict.Options],
+    **options: Unpack[_state_dict.AllLayerOptions],
 ) -> jaxrnn.Layer:
     """Converts a `torch.nn` LSTM, GRU or RNN, one of their cells, or a state dict.
 

@@ -9,7 +9,7 @@ from row_checks import check, normal, team_of
 from row_moves import MOVES, loop_of
 
 from jaxrnn._rows import spelling
-from jaxrnn._rows.arrays import Function
+from jaxrnn._rows.arrays import LaxFunction
 from jaxrnn._rows.expansions import EXPANSIONS
 from jaxrnn._runtime import native
 from jaxrnn._step.operations import OPERATIONS
@@ -49,6 +49,6 @@ def test_every_operation_of_the_table_that_is_admitted_has_a_function():
     header = native.modules["cuda"].headers()["gpu/rows/operations.cuh"]
     defined = set(re.findall(r"(?:op_|SAME\(|ARY\(|OPERATOR\(\w+, )(\w+)", header))
     printed = {"convert_element_type", "copy", "fma", "select_n", "stop_gradient"}
-    admitted = set(filter(spelling.is_spelled, [*OPERATIONS, *Function.NAMES]))
+    admitted = set(filter(spelling.is_spelled, [*OPERATIONS, *LaxFunction.NAMES]))
     assert "tanh" in admitted
     assert admitted - defined - printed - set(EXPANSIONS) == set()
