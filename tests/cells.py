@@ -130,13 +130,13 @@ def _linear(products, gates, states, inputs):
 
 
 _NAMED = {  # with their numbers of vectors
-    "lstm": (named.LSTM(), 4),
-    "peephole": (named.LSTM(3.0), 7),
-    "low_clip": (named.LSTM(0.6), 7),  # low enough for a few steps to reach it
-    "gru": (named.GRU(), 4),
+    "lstm": (named.LSTMCell(), 4),
+    "peephole": (named.LSTMCell(3.0), 7),
+    "low_clip": (named.LSTMCell(0.6), 7),  # low enough for a few steps to reach it
+    "gru": (named.GRUCell(), 4),
     "tanh": (named.RNN["tanh"], 1),
     "relu": (named.RNN["relu"], 1),
-    "early_gru": (named.GRU(reset_after=False), 3),
+    "early_gru": (named.GRUCell(reset_after=False), 3),
 }
 
 
