@@ -1,4 +1,9 @@
-"""Descriptions of NVIDIA cards, as the planner takes them."""
+"""Descriptions of cards, as the planner takes them."""
+
+import contextlib
+from unittest import mock
+
+from jaxrnn._runtime import native
 
 
 def card(multiprocessors, shared_kib, clusters=(), warpgroups=False):
@@ -22,3 +27,12 @@ CARDS = {
     "rtx_3060": card(28, 99),
     "small_clusters": card(170, 99, [0, 0, 85, 55, 40, 33, 22, 22, 20]),
 }
+AMD = card(104, 64) | {"tensor_cores": False}
+
+
+@contextlib.contextmanager
+def as_if_on(device):
+    """Programs are traced and explained as on a CUDA card of that description. None can run."""
+    stand_ins = {"platform_of": lambda _: "cuda", "why_unavailable": lambda _: None}
+    with mock.patch.multiple(native, device={"cuda": device}.get, **stand_ins):
+        yield

@@ -45,7 +45,6 @@ OVERLAP_STEPS = 128  # no shorter loop gains enough to pay for its launches
 OVERLAP_MOST_PIECES = 8  # each adds to the time that XLA compiles
 OVERLAP_TIME = 0.8  # it must take less than this share of the time of one layer after another
 OVERLAP_MEMORY = 1.6  # the factor by which it grows the scratch memory
-OVERLAP_BYTES_A_MICROSECOND = 3e6
 # In inference, and in training: the time of all passes over that of the forward one; microseconds
 # to gather and split the arrays of one launch; those of each loop's small kernels; and how many
 # times an operand is copied.
@@ -81,6 +80,8 @@ SHORT_ROW = 8  # numbers, below which a CPU's vectors do not fill
 EXACT_PRODUCT = 16  # on a GPU, the time of a product in true float32 or float64 over TF32's
 DRAW_COPIES = 4  # of its result that a random draw takes
 LATENCIES = {"cheap": 1, "quotient": 4, "curve": 4, "libm": 20}  # for which a GPU's thread waits
+
+RATED_MULTIPROCESSORS = 132  # of the GPU on which `RATES` were measured
 
 # The nanoseconds that each unit of work takes, on one core of a CPU and on a GPU. Only their ratios
 # matter.

@@ -16,6 +16,8 @@ Work = collections.defaultdict[str, float]  # a name in `tuning.RATES` -> how ma
 
 # The rate of each operation of a kernel's program, by its name there.
 PROGRAM_RATES = {op.spelling: op.cost for op in OPERATIONS.values()}
+# XLA's work that a GPU's multiprocessors share, so that a smaller card takes longer over it.
+_THROUGHPUT = frozenset({"multiply_add", "vector_multiply_add", "near_byte", "byte", "far_byte"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Machine:
 
     platform: str  # as lowering rules spell it
     cores: int = 1  # of a CPU
+    multiprocessors: int = tuning.RATED_MULTIPROCESSORS  # of a GPU
 
     @classmethod
     def default(cls) -> "Machine":
@@ -36,7 +39,18 @@ class Machine:
         return self.platform == "cpu"
 
     def nanoseconds(self, work: Mapping[str, float]) -> float:
-        return sum(tuning.RATES[name][not self.is_cpu] * count for name, count in work.items())
+        slowdown = tuning.RATED_MULTIPROCESSORS / self.multiprocessors
+        return sum(
+            tuning.RATES[name][not self.is_cpu] * count * (slowdown if name in _THROUGHPUT else 1)
+            for name, count in work.items()
+        )
+
+    def nanoseconds_with_large_weights(self, work: Mapping[str, float]) -> float:
+        """The time without "factor_byte", which was fitted to small weights.
+
+        On large ones that rate comes to several times the time of reading them.
+        """
+        return self.nanoseconds({**work, "factor_byte": 0})
 
     def threads(self, nanoseconds: float) -> int:
         """How many threads share a task that would take one thread so long."""

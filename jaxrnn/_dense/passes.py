@@ -21,6 +21,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxrnn._core import tuning
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Sides
+from jaxrnn._cost.rates import Machine
 from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference
 from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, Size
 from jaxrnn._dense.calls import Problem
@@ -31,6 +32,7 @@ from jaxrnn._runtime import native
 from jaxrnn._step.step import Step, UnsupportedStep
 
 _MOST_STATES = 16  # with held inputs, which take registers as states do
+_SCAN_IS_FASTER = "one matrix product a step is faster for so few steps or so many rows"
 
 Sizes = dict[str, tuple[Size, ...]]  # a letter of a layout -> the sizes of its axes
 
@@ -150,8 +152,16 @@ class _PassOperation(Operation[Recurrence]):
             return Plan(None, f"precision={settings.precision} asks for products in float64")
         problem, workspace = self.problem(settings, platform, operands)
         plan = native.modules["plan"].plan(problem._asdict(), platform, native.device(platform))
-        reason = "; ".join(filter(None, (plan["reason"], plan["detail"])))
-        return Plan(plan["kernel"], reason, plan["preferred"], workspace, plan["figures"])
+        preferred, why = plan["preferred"], plan["reason"]
+        if "microseconds" in plan and settings.implementation != "native":
+            from jaxrnn._cost import reference_time  # which imports this module
+
+            machine = Machine(platform, multiprocessors=plan["multiprocessors"])
+            scan = reference_time.microseconds(settings, plan["sizes"], problem.ragged, machine)
+            if scan < plan["microseconds"]:
+                preferred, why = False, _SCAN_IS_FASTER
+        reason = "; ".join(filter(None, (why, plan["detail"])))
+        return Plan(plan["kernel"], reason, preferred, workspace, plan["figures"])
 
     def kernel(self, settings: Recurrence, platform: str, /, *operands: Any) -> Arrays:
         problem = self.problem(settings, platform, operands)

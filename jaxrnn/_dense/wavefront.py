@@ -19,6 +19,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxrnn._core import jaxprs, tuning
 from jaxrnn._core.primitive import count_bytes
+from jaxrnn._cost.rates import Machine
 from jaxrnn._dense import arrays, calls, passes
 from jaxrnn._dense.arrays import Operands
 from jaxrnn._dense.einsum import is_plain
@@ -154,7 +155,7 @@ class Wavefront:
         if count > 1:
             moved = count_bytes(a.recurrent) + count_bytes(a.gates) * steps / self._steps
             moved *= count * (copies or 1) * copying
-            total += joining + moved / tuning.OVERLAP_BYTES_A_MICROSECOND
+            total += joining + Machine("cuda").nanoseconds({"byte": moved}) / 1e3
         return float(total)
 
 

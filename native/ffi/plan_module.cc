@@ -52,9 +52,15 @@ nb::dict plan(const nb::dict& problem, const std::string& platform,
               const std::optional<nb::dict>& device) {
   const Problem p = to_problem(problem);
   const Device typical = platform == "rocm" ? kTypicalRocmDevice : kTypicalCudaDevice;
-  const Choice choice =
-      platform == "cpu" ? cpu_choice(p) : gpu_choice(p, device ? to_device(*device) : typical);
+  const Device gpu = device ? to_device(*device) : typical;
+  const Choice choice = platform == "cpu" ? cpu_choice(p) : gpu_choice(p, gpu);
   nb::dict dict;
+  if (choice.microseconds) {  // with the sizes and the device that the estimate assumes
+    const Problem a = with_typical_sizes(p);
+    dict["microseconds"] = choice.microseconds;
+    dict["sizes"] = nb::make_tuple(a.groups, a.batch, a.steps, a.hidden);
+    dict["multiprocessors"] = gpu.multiprocessors;
+  }
   dict["kernel"] = choice.kernel;
   dict["detail"] = choice.detail;
   dict["preferred"] = choice.preferred;
@@ -94,7 +100,7 @@ nb::dict estimates(const nb::dict& problem, const nb::dict& device, const nb::di
   return found;
 }
 
-// What a pass has to do, from which jaxrnn/_cost/kernels.py estimates its time. A GPU's `device`
+// What a pass has to do, from which jaxrnn/_cost/time_loops.py estimates its time. A GPU's `device`
 // adds the planner's own estimate, for the kernels that have one. All sizes must be positive.
 nb::dict work(const nb::dict& problem, const std::optional<nb::dict>& limits) {
   const Problem p = to_problem(problem);
@@ -118,7 +124,7 @@ nb::dict work(const nb::dict& problem, const std::optional<nb::dict>& limits) {
     dict["tensor_microseconds"] = tensor->microseconds;
   } else if (const auto& other = std::get<PortablePlan>(plan);
              other.kind == PortableKind::kResident) {
-    dict["resident_clocks"] = p.steps * resident_step_clocks(other, p, device);
+    dict["resident_clocks"] = p.steps * other.step_clocks;
   }
   return dict;
 }

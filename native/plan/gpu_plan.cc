@@ -17,8 +17,7 @@ Workspace gpu_workspace(const Problem& p) {
           std::max(a.per_row, b.per_row)};
 }
 
-Choice gpu_choice(const Problem& p, const Device& device) {
-  // A symbolic size stands for a typical one, and an empty problem for the smallest.
+Problem with_typical_sizes(const Problem& p) {
   const auto settled = [](int64_t size, int64_t typical) {
     return size == kUnknown ? typical : std::max<int64_t>(size, 1);
   };
@@ -27,6 +26,11 @@ Choice gpu_choice(const Problem& p, const Device& device) {
   assumed.batch = settled(p.batch, 32);
   assumed.hidden = settled(p.hidden, 1);
   assumed.steps = p.steps == kUnknown ? kTypicalSteps : p.steps;
+  return assumed;
+}
+
+Choice gpu_choice(const Problem& p, const Device& device) {
+  const Problem assumed = with_typical_sizes(p);
   const GpuPlan first = plan_gpu(assumed, device);
   Choice choice = std::visit([&](const auto& plan) { return describe(plan, assumed); }, first);
   if (const auto spare = plan_spare(assumed, device, first); spare && pays_for_ordering(first))

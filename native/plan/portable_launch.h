@@ -56,7 +56,7 @@ struct PortablePlan {
 
   // The workspace holds the packed weights, and then the teams' mailboxes.
   int64_t packed_bytes, mailbox_bytes;
-  double speedup;  // estimated, over the XLA lowering
+  double step_clocks;  // estimated, for one step of all rows
 
   JAXRNN_INLINE int workers() const { return quads * slices; }
   JAXRNN_INLINE int inputs() const { return kPatchSide * slices * patches; }

@@ -48,19 +48,10 @@ int64_t mailbox_budget(const Problem& p) {
 // The models below count clocks per step, with the rates of a recent data-centre GPU.
 constexpr double kLanes = 128;  // float32 multiply-adds per clock and multiprocessor
 constexpr double kSharedBytesPerClock = 128, kCacheBytesPerClock = 40;
+constexpr double kClocksPerMicrosecond = 1750;
 
 double multiply_clocks(const Problem& p, double multiply_adds) {
   return multiply_adds * (p.dtype == Dtype::kFloat64 ? 2 : 1) / kLanes;
-}
-
-double scan_clocks(const Problem& p, const Device& device) {
-  const bool matrix_units = p.dtype != Dtype::kFloat32 || !p.exact;
-  const double weights = static_cast<double>(p.groups) * p.cell.gates * p.hidden * p.hidden;
-  const double multiply = multiply_clocks(p, weights * p.batch) * (matrix_units ? 0.4 : 2);
-  const double read = 2 * weights * size_of(p.dtype) / kCacheBytesPerClock;
-  const double launches =
-      (p.batch == 1 ? 7000 : 11000) * p.cell.phases() + 4000 * p.cell.reductions;
-  return launches + std::max(multiply, read) / device.multiprocessors;
 }
 
 int streamed_patches(const PortablePlan& plan, const Problem& p) {
@@ -125,7 +116,7 @@ std::optional<PortablePlan> plan_resident(const Problem& p, const Device& device
   const int room = (device.shared_bytes - plan.rows * row_bytes) / layer_bytes;
   plan.shared_patches = std::clamp(plan.patches - register_patches(acc), 0, room);
   plan.shared_bytes = plan.rows * row_bytes + plan.shared_patches * layer_bytes;
-  plan.speedup = scan_clocks(p, device) / (waves * resident_clocks(plan, p));
+  plan.step_clocks = waves * resident_clocks(plan, p);
   return plan;
 }
 
@@ -156,13 +147,10 @@ PortablePlan plan_portable(const Problem& problem, const Device& device) {
     if (units == previous) continue;
     previous = units;
     const auto plan = plan_resident(p, device, units, mailbox_budget(p));
-    if (plan && plan->speedup > best.speedup) best = *plan;
+    const bool is_first = best.kind != PortableKind::kResident;
+    if (plan && (is_first || plan->step_clocks < best.step_clocks)) best = *plan;
   }
   return best;
-}
-
-double resident_step_clocks(const PortablePlan& plan, const Problem& p, const Device& device) {
-  return scan_clocks(p, device) / plan.speedup;
 }
 
 Workspace portable_workspace(const Problem& p) {
@@ -186,16 +174,16 @@ Choice describe(const PortablePlan& plan, const Problem& p) {
   const char* where = streamed_patches(plan, p) ? "on chip and streamed"
                       : plan.shared_patches     ? "in registers and shared memory"
                                                 : "in registers";
-  const bool preferred = plan.speedup >= 1;
   return {"portable",
           counted(plan.rows, "row") + " on " + counted(plan.team, "block") + ", weights " + where,
-          preferred,
-          preferred ? "" : "at this size a matrix product per step is faster",
+          true,
+          "",
           {{"teams", plan.teams},
            {"blocks", plan.team},
            {"units", plan.units},
            {"rows", plan.rows},
-           {"shared_bytes", plan.shared_bytes}}};
+           {"shared_bytes", plan.shared_bytes}},
+          p.steps * plan.step_clocks / kClocksPerMicrosecond};
 }
 
 }  // namespace jaxrnn

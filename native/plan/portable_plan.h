@@ -9,9 +9,6 @@ namespace jaxrnn {
 
 PortablePlan plan_portable(const Problem& p, const Device& device);
 
-// An estimate of the clocks that one step of all rows takes, for a plan that is resident.
-double resident_step_clocks(const PortablePlan& plan, const Problem& p, const Device& device);
-
 Workspace portable_workspace(const Problem& p);
 
 Choice describe(const PortablePlan& plan, const Problem& p);

@@ -185,13 +185,4 @@ double gates_microseconds(const Problem& p, const StepCosts& costs) {
   return costs.megabyte * bytes * p.groups * p.batch * p.steps / 1e6;
 }
 
-double scan_microseconds(const Problem& p) {
-  const double size = size_of(p.dtype), gates = p.cell.gates;
-  const double elements = static_cast<double>(p.groups) * p.batch * p.hidden;
-  const double weights = weights_of(p);
-  const double product = std::max(weights * p.batch * size / 5e8, weights * size / 3e6);
-  const double bytes = elements * (gates * (3 * size + 8) + 24) * (p.inference ? 0.63 : 1);
-  return p.steps * (7 * p.cell.phases() + 2.5 * p.cell.reductions + product + bytes / 2.5e6);
-}
-
 }  // namespace jaxrnn

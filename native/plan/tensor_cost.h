@@ -23,7 +23,4 @@ double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepC
 // x·W as a product of its own, which memory paces.
 double gates_microseconds(const Problem& p, const StepCosts& costs = {});
 
-// The XLA lowering: one matrix product and one fusion a step.
-double scan_microseconds(const Problem& p);
-
 }  // namespace jaxrnn

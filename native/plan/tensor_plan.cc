@@ -176,28 +176,27 @@ Choice describe(const TensorPlan& plan, const Problem& p) {
   const auto count = [](int n, const char* noun) {
     return std::to_string(n) + " " + noun + (n == 1 ? "" : "s");
   };
-  const bool preferred = plan.microseconds <= scan_microseconds(p);
   const auto [reason, note] = with_layout(
       p, plan.shape, [](const auto& family) { return std::pair(family.kReason, family.kNote); });
-  return {
-      layout.grid()      ? "grid"
-      : layout.cluster() ? "cluster"
-                         : "block",
-      count(plan.teams, "team") + " of " + count(plan.blocks, "block") + " of " +
-          count(layout.units, "unit") + ", " + count(plan.tiles, "tile") + " of " +
-          count(plan.rows, "row") + ", " + count(plan.waves, "wave") +
-          (p.features ? ", x·W inside" : "") + note,
-      preferred,
-      preferred ? reason : "one matrix product a step is faster for so few steps or so many rows",
-      {{"teams", plan.teams},
-       {"blocks", plan.blocks},
-       {"units", layout.units},
-       {"tiles", plan.tiles},
-       {"rows", plan.rows},
-       {"waves", plan.waves},
-       {"shape", plan.shape},
-       {"features", p.features},
-       {"shared_bytes", plan.shared_bytes}}};
+  return {layout.grid()      ? "grid"
+          : layout.cluster() ? "cluster"
+                             : "block",
+          count(plan.teams, "team") + " of " + count(plan.blocks, "block") + " of " +
+              count(layout.units, "unit") + ", " + count(plan.tiles, "tile") + " of " +
+              count(plan.rows, "row") + ", " + count(plan.waves, "wave") +
+              (p.features ? ", x·W inside" : "") + note,
+          true,
+          reason,
+          {{"teams", plan.teams},
+           {"blocks", plan.blocks},
+           {"units", layout.units},
+           {"tiles", plan.tiles},
+           {"rows", plan.rows},
+           {"waves", plan.waves},
+           {"shape", plan.shape},
+           {"features", p.features},
+           {"shared_bytes", plan.shared_bytes}},
+          plan.microseconds};
 }
 
 }  // namespace jaxrnn

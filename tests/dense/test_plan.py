@@ -3,11 +3,13 @@
 import itertools
 import math
 
+import jax
 import pytest
-from cards import CARDS
+from cards import AMD, CARDS, as_if_on
 from cells import problem_of
 from kernel_shapes import DIRECT_SHAPES, STREAMED_SHAPES, WIDE_SHAPE
 
+import jaxrnn
 from jaxrnn._runtime import native as _native
 
 planner = _native.modules["plan"]
@@ -18,6 +20,7 @@ HIDDEN += [513, 650, 768, 1024, 1150, 1536, 2048]  # past any cluster
 HIDDEN += [2049, 4096, 8192]  # past any chip
 BATCH = [1, 2, 7, 8, 9, 33, 100, 256, 1023, 4096]
 FIGURES = ("teams", "blocks", "units", "tiles", "rows", "waves")
+EXACT = {"dtype": "float32", "precision": "highest"}
 
 
 def problem(hidden, batch=32, **changes):
@@ -103,7 +106,7 @@ def test_wide_batches_get_tall_tiles_only_where_there_are_warpgroups(hidden, bac
 def test_weights_are_streamed_only_where_the_card_cannot_hold_them_well(dtype, backward):
     def streams(name, hidden, batch, cell="lstm"):
         chosen = plan(name, hidden, batch, cell=cell, dtype=dtype, backward=backward)
-        return chosen["preferred"] and chosen["figures"]["shape"] in STREAMED_SHAPES
+        return chosen["figures"].get("shape") in STREAMED_SHAPES
 
     assert all(streams("h100", hidden, 32) for hidden in (2049, 3000, 4096, 8192))
     assert all(streams(name, 2048, 64) for name in ("a100", "rtx_4090"))
@@ -180,16 +183,36 @@ def test_positions_past_32_bits_are_portable():
     assert plan("h100", 8, 2**15, steps=2**17)["kernel"] == "portable"
 
 
-def test_the_default_leaves_to_xla_what_xla_does_faster():
-    assert all(plan("h100", hidden, 64)["preferred"] for hidden in HIDDEN if hidden <= 4096)
-    for losing in (
-        plan("h100", 1024, steps=1),
-        plan("h100", 4096, steps=1),
-        plan("h100", 4096, 1024),
-        plan("rtx_3060", 2048),
-    ):
-        assert not losing["preferred"]
-        assert losing["reason"]
+def default_records(card, hidden, batch=32, steps=200, dtype="bfloat16", **options):
+    """What `explain` says of an LSTM's two passes on a card."""
+    params = jax.eval_shape(lambda: jaxrnn.init_lstm(jax.random.key(0), 8, hidden, dtype=dtype))
+    x = jax.ShapeDtypeStruct((batch, steps, 8), dtype)
+    with as_if_on(card):
+        gradient = jax.grad(lambda p, x: jaxrnn.lstm(p, x, **options)[0].sum())
+        return jaxrnn.explain(gradient, params, x)
+
+
+@pytest.mark.parametrize(
+    ("card", "sizes", "faster"),
+    [
+        *(("h100", {"hidden": hidden, "batch": 64}, "native") for hidden in (1, 257, 1150, 2048)),
+        ("h100", {"hidden": 4096, "steps": 25}, "native"),
+        ("h100", {"hidden": 1024, "steps": 1}, "xla"),
+        ("h100", {"hidden": 4096, "steps": 1, "batch": 8}, "xla"),
+        ("h100", {"hidden": 4096, "batch": 1024}, "xla"),
+        ("rtx_3060", {"hidden": 2048}, "xla"),
+        ("mi210", {"hidden": 128, "batch": 1, **EXACT}, "native"),
+        ("mi210", {"hidden": 256, **EXACT}, "native"),
+        ("mi210", {"hidden": 2048, **EXACT}, "xla"),
+        ("lone_blocks", {"hidden": 512, **EXACT}, "xla"),
+    ],
+)
+def test_the_default_leaves_to_xla_what_xla_does_faster(card, sizes, faster):
+    cards = CARDS | {"mi210": AMD, "lone_blocks": AMD | {"cooperative": False}}
+    records = default_records(cards[card], **sizes)
+    loops = [record for record in records if record.op.startswith("lstm")]
+    assert [record.implementation for record in loops] == [faster] * 2
+    assert all(record.reason for record in loops)
 
 
 @pytest.mark.parametrize("backward", [False, True])

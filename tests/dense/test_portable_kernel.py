@@ -2,20 +2,13 @@
 
 import jax
 import pytest
+from cards import AMD
 from cells import problem_of
 from helpers import assert_same_bits, make_problem, restricted
 
 import jaxrnn
 from jaxrnn._runtime import native as _native
 
-AMD = {
-    "multiprocessors": 104,
-    "shared_bytes": 64 * 1024,
-    "tensor_cores": False,
-    "cooperative": True,
-    "warpgroups": False,
-    "clusters": [0] * 17,
-}
 GENERAL = "state in global memory"
 
 
@@ -35,14 +28,6 @@ def test_every_size_up_to_1024_keeps_its_state_on_chip(cell, dtype, backward):
             h: plan(h, groups=groups, batch=batch, **options)["detail"] for h in range(1, 1026)
         }
         assert [h for h, detail in details.items() if GENERAL in detail] == [1025]
-
-
-def test_the_default_is_xla_where_the_kernel_would_lose():
-    assert plan(128, batch=1)["preferred"]
-    assert plan(256, groups=2)["preferred"]
-    for losing in (plan(2048), plan(256, cooperative=False), plan(512, cooperative=False)):
-        assert (losing["kernel"], losing["preferred"]) == ("portable", False)
-        assert losing["reason"]
 
 
 FEW, ALONE = {"multiprocessors": 9}, {"cooperative": False}

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from cards import CARDS
+from cards import CARDS, as_if_on
 from jax import lax
 
 import jaxrnn
@@ -14,10 +14,9 @@ from jaxrnn._runtime import native
 
 
 @pytest.fixture
-def h100(monkeypatch):
-    monkeypatch.setattr(native, "platform_of", lambda _: "cuda")
-    monkeypatch.setattr(native, "device", {"cuda": CARDS["h100"]}.get)
-    monkeypatch.setattr(native, "why_unavailable", lambda _: None)
+def h100():
+    with as_if_on(CARDS["h100"]):
+        yield
 
 
 def records_of(table, loop, training):
