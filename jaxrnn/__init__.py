@@ -3,8 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
+from jaxrnn._core.asked import NotFused
 from jaxrnn._core.explain import explain
-from jaxrnn._fuse.findings import NotFused
+from jaxrnn._fuse.compare import compare
 from jaxrnn._fuse.functions import fuse, scan
 from jaxrnn._layers.functions import gru, lstm, rnn
 from jaxrnn._layers.layer import Layer
@@ -25,6 +26,7 @@ __all__ = [
     "Layer",
     "NotFused",
     "Weights",
+    "compare",
     "expanded_offsets",
     "explain",
     "fuse",

@@ -1,7 +1,7 @@
 """Flax Linen modules: whole stacks, and stand-ins for `nn.RNN` and `nn.Bidirectional`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 from jax.typing import DTypeLike
@@ -13,11 +13,11 @@ from jaxrnn._core.types import ArrayInput, Implementation, PyTree
 from jaxrnn._flax import cells as _cells
 from jaxrnn._flax import stack as _stack
 from jaxrnn._flax import unroll as _unroll
-from jaxrnn._fuse.functions import fuse_quietly as _fuse_quietly
+from jaxrnn._fuse.fuser import Fuser as _Fuser
+from jaxrnn._fuse.linen_methods import call_lifted as _call_lifted
 
 with _extras.needs("jaxrnn.linen", "flax"):
     from flax import linen as nn
-    from flax.core import lift
     from flax.core.scope import in_filter
 
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
@@ -159,21 +159,6 @@ _CELLS: _cells.Table = {
 }
 
 
-def _lifted_fuse(
-    fn: Callable[..., PyTree], implementation: Implementation
-) -> Callable[..., PyTree]:
-    """`fuse` of a function of scopes, whose variables and random streams become its arguments."""
-
-    def packed(enter: Callable[..., PyTree], leave: Callable[..., PyTree], *args: PyTree) -> PyTree:
-        def pure(variables: PyTree, streams: PyTree, *args: PyTree) -> PyTree:
-            scopes = enter(variables, streams)
-            return fn(scopes, *args), leave(scopes)
-
-        return _fuse_quietly(pure, implementation)(*args)
-
-    return lift.pack(packed, (True,), (True,), (True,))
-
-
 class _Runner(_unroll.Runner):
     rnn_types = (nn.RNN, RNN)
     random_argument = "init_key"
@@ -205,6 +190,7 @@ class _Runner(_unroll.Runner):
     def scan(self, step: _unroll.ScanBody, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         names = "unroll", "variable_axes", "variable_broadcast", "variable_carry", "split_rngs"
         loop = nn.scan(step, **{name: getattr(self.rnn, name) for name in names})
-        if not self.rnn.is_initializing():
-            loop = nn.transforms.lift_transform(_lifted_fuse, loop, self.implementation)
-        return loop(self.rnn.cell, carry, inputs)
+        if self.rnn.is_initializing():
+            return loop(self.rnn.cell, carry, inputs)
+        fuser = _Fuser(self.implementation, None, quiet=True)
+        return _call_lifted(fuser, loop, self.rnn.cell, carry, inputs)

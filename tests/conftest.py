@@ -108,3 +108,9 @@ def hidden(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def short_timing(monkeypatch):
+    """`compare` calls each program only a few times."""
+    monkeypatch.setattr("jaxrnn._fuse.compare._TIMING_SECONDS", 1e-3)

@@ -23,6 +23,7 @@ ELSEWHERE = {
     "sequence/test_sequence_helpers.py": (),
     # These check Python code that ends in the same calls of the kernels as the other tests.
     "frameworks/": ("test_compat_lstm.py", "test_flax_stacks.py"),
+    "fuse/test_compare.py": ("only_the_fused_side",),
     "fuse/test_fuse_answers.py": ("clock",),
     "fuse/test_fuse_calls.py": (),
     "fuse/test_fuse_chunks.py": (),

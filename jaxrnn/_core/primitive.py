@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 
 from jaxrnn._core import forward_mode, jaxprs, sharding
+from jaxrnn._core.asked import NotFused
 from jaxrnn._core.explain import DESCRIBERS, Figures, Record, tag
 from jaxrnn._core.sharding import Axes, Sides
 from jaxrnn._runtime import native
@@ -240,7 +241,7 @@ class Operation(abc.ABC, Generic[S]):
         else:
             plan = self.plan(call.settings, platform, *call.operands(flat))
         if plan.kernel is None and wanted == "native":
-            raise ValueError(
+            raise NotFused(
                 f'{self.label(call.settings)}: implementation="native" cannot run on {platform}: '
                 f"{plan.reason}. implementation=None uses plain JAX operations where it must."
             )

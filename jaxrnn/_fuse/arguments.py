@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from jaxrnn._core.jaxprs import replaced
 from jaxrnn._core.types import PyTree
+from jaxrnn._fuse import leaks
 from jaxrnn._fuse.containers import RunJaxpr
 
 Rebuild = Callable[[Iterator[object]], PyTree]  # a tree, from its leaves
@@ -52,7 +54,7 @@ def _flatten_dict(
     return leaves, lambda given: empty | dict(zip(keys, values(given), strict=True))
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "OSUTMm"
     return isinstance(value, jax.Array)
@@ -65,7 +67,7 @@ def call_traced(run: RunJaxpr, fn: Callable[..., PyTree], *arguments: object) ->
     Python's and NumPy's scalars are not traced, so they promote exactly as they do in `fn`.
     """
     leaves, rebuild = flatten(arguments)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
     returned: list[Any] = []
 
     def traced(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
@@ -74,24 +76,11 @@ def call_traced(run: RunJaxpr, fn: Callable[..., PyTree], *arguments: object) ->
         returned[:] = [tree, replaced(results, dict.fromkeys(own)), list(own)]
         return own
 
-    made = _haiku_parameters()
-    closed = jax.make_jaxpr(traced)(arrays)
-    if _haiku_parameters() != made:
-        raise ValueError(
-            "fuse: fn made Haiku parameters, but must be pure. "
-            "Wrap the transformed function's apply, not code inside hk.transform."
-        )
+    with leaks.refused():
+        closed = jax.make_jaxpr(traced)(arrays)
     tree, others, positions = returned
     results = map(jnp.asarray, run(closed, list(arrays.values())))
     return tree(iter(replaced(others, dict(zip(positions, results, strict=True)))))
-
-
-def _haiku_parameters() -> int:
-    """How many the Haiku transform around us has, if there is one."""
-    try:
-        return len(jax.tree.leaves(sys.modules["haiku"].get_params()))
-    except (KeyError, ValueError):
-        return 0
 
 
 def call_with_objects(
@@ -102,23 +91,47 @@ def call_with_objects(
     objects = {i: leaf for i, leaf in enumerate(leaves) if is_nnx_object(leaf)}
     if not objects:
         return call_traced(run, lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
-    nnx = sys.modules["flax.nnx"]
-    graph, state = nnx.split(objects)
+    nnx, tag = sys.modules["flax.nnx"], object()
 
     def pure(state: PyTree, others: list[object]) -> PyTree:
-        copies = nnx.merge(graph, state, copy=True)
-        before = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(state)}
+        with nnx.merge_context(tag, True) as inner:
+            copies = inner.merge(graph, state)
+        structure = nnx.graphdef(copies)
+        before = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(nnx.state(copies))}
         args, kwargs = rebuild(iter(replaced(others, copies)))
-        result = fn(*args, **kwargs)
+        results, tree = flatten(fn(*args, **kwargs), is_nnx_object)
+        # An argument that is returned stays the caller's own object.
+        originals = {id(own): _Opaque(objects[position]) for position, own in copies.items()}
+        results = [originals.get(id(result), result) for result in results]
+        if nnx.graphdef(copies) != structure:  # as after `model.eval()`, `sow` or `nnx.pop`
+            with nnx.split_context(tag) as inner:
+                new_graph, new_state = inner.split(copies)
+            return results, _Opaque((tree, new_graph)), new_state
         # Only what changed goes back: under `grad`, the rest may not be written to.
         changed = {
             path: v
             for path, v in nnx.to_flat_state(nnx.state(copies))
-            if list(map(id, jax.tree.leaves(v))) != list(map(id, before.get(path, ())))
+            if list(map(id, jax.tree.leaves(v))) != list(map(id, before[path]))
         }
-        return result, nnx.from_flat_state(changed)
+        return results, _Opaque((tree, None)), nnx.from_flat_state(changed)
 
-    result, updates = call_traced(run, pure, state, replaced(leaves, dict.fromkeys(objects)))
-    for position, update in updates.items():
-        nnx.update(objects[position], update)
-    return result
+    with nnx.update_context(tag):
+        with nnx.split_context(tag) as outer:
+            graph, state = outer.split(objects)
+        others = replaced(leaves, dict.fromkeys(objects))
+        results, static, updates = call_traced(run, pure, state, others)
+        tree, new_graph = static.value
+        if new_graph is None:
+            for position, update in updates.items():
+                nnx.update(objects[position], update)
+        else:
+            with nnx.merge_context(tag, False) as outer:
+                outer.merge(new_graph, updates)  # into the caller's objects
+    return tree(r.value if isinstance(r, _Opaque) else r for r in results)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Opaque:
+    """Passes a value out of a trace as one leaf, even if it is a pytree."""
+
+    value: Any

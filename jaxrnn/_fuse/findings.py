@@ -6,11 +6,8 @@ from collections.abc import Callable, Iterable
 
 from jax.core import ShapedArray
 
+from jaxrnn._core.asked import NotFused
 from jaxrnn._core.explain import Record
-
-
-class NotFused(ValueError):
-    """implementation="native" cannot be met."""
 
 
 class Cause(enum.Enum):

@@ -1,14 +1,17 @@
 """`fuse` and `scan`."""
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from types import EllipsisType
+from typing import ParamSpec, TypeVar, cast, overload
 
 from jax import lax
 
 from jaxrnn._core import checks
 from jaxrnn._core.types import Implementation, PyTree
-from jaxrnn._fuse import modules
+from jaxrnn._fuse import linen_methods, modules
 from jaxrnn._fuse.fuser import Fuser
 
 P = ParamSpec("P")
@@ -16,9 +19,24 @@ R = TypeVar("R")
 Carry = TypeVar("Carry")
 
 
+@overload
 def fuse(
     fn: Callable[P, R], *, implementation: Implementation = None, chunk_size: int | None = None
-) -> Callable[P, R]:
+) -> Callable[P, R]: ...
+
+
+@overload
+def fuse(
+    *, implementation: Implementation = None, chunk_size: int | None = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+
+
+def fuse(
+    fn: Callable[P, R] | EllipsisType = ...,
+    *,
+    implementation: Implementation = None,
+    chunk_size: int | None = None,
+) -> Callable[P, R] | Callable[[Callable[P, R]], Callable[P, R]]:
     """`fn`, with each recurrent loop in it running on the kernels.
 
     A recurrent loop is a `scan`, in any library and at any depth, whose floating-point carry
@@ -33,21 +51,27 @@ def fuse(
 
     Args:
       fn: A pure function, such as a model's `apply`; or an NNX or Equinox module, which stays a
-        module with the same parameters; or a module's method. Arrays among its arguments are
-        traced, NNX objects keep their updates, and the rest is passed as it is.
-      implementation: "native" raises a ValueError if a recurrent loop is left or there is none,
+        module with the same parameters; or a method of an NNX, Equinox or Linen module. Arrays
+        among its arguments are traced, NNX objects keep their updates, and the rest is passed as it
+        is. Without `fn`, the result is a decorator: `@fuse(chunk_size=64)`.
+      implementation: "native" raises `NotFused` if a recurrent loop is left or there is none,
         and "xla" leaves them all. None takes those that the kernels speed up.
       chunk_size: In each recurrent loop, taken or left, keep one carry for every so many steps,
         and recompute the rest for the gradient. "xla" ignores it.
+
+    A named layer within `fn`, such as `lstm`, follows both options unless it has its own.
     """
+    checks.implementation("fuse", implementation)
+    chunk_size = checks.chunk_size("fuse", chunk_size)
+    if fn is ...:
+        return functools.partial(fuse, implementation=implementation, chunk_size=chunk_size)
     if not callable(fn):
         raise TypeError(
-            f"fuse: fn is of type {type(fn).__name__}, but must be callable. "
-            "Pass the function, not its result: fuse(fn)(*args)."
+            f"fuse: fn is of type {type(fn).__name__}, but must be callable. Pass the function, "
+            "not its result: fuse(fn)(*args). Options go by name: @fuse(chunk_size=64)."
         )
-    modules.refuse_hidden_weights(fn)
-    checks.implementation("fuse", implementation)
-    fuser = Fuser(implementation, checks.chunk_size("fuse", chunk_size))
+    modules.refuse_hidden_weights("fuse", fn)
+    fuser = Fuser(implementation, chunk_size)
     if (holder := modules.fused_with_weights(fn, fuser)) is not None:
         return holder
     return _fused_function(fn, fuser)
@@ -61,8 +85,15 @@ def fuse_quietly(fn: Callable[P, R], implementation: Implementation) -> Callable
 def _fused_function(fn: Callable[P, R], fuser: Fuser) -> Callable[P, R]:
     @functools.wraps(fn, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
+        method, given = (fn.__func__, (fn.__self__, *args)) if inspect.ismethod(fn) else (fn, args)
+        if given and inspect.isfunction(method) and linen_methods.is_bound_module(given[0]):
+            if hasattr(fused, "compact"):  # `@nn.compact` was written above `@fuse`
+                method = sys.modules["flax.linen"].compact(method)
+            return cast(R, linen_methods.call_lifted(fuser, method, *given, **kwargs))
         return fuser.call(fn, args, kwargs, owner=getattr(fn, "__self__", fn))
 
+    # Lifting enters a Linen method's scope itself. This keeps Linen from doing so a second time.
+    vars(fused)["method_handler_wrapped"] = True
     return fused
 
 

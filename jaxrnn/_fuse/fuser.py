@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import jax
 
-from jaxrnn._core import jaxprs
+from jaxrnn._core import asked, jaxprs
 from jaxrnn._core.types import Implementation
 from jaxrnn._fuse import eager
 from jaxrnn._fuse.arguments import call_with_objects
@@ -16,10 +16,6 @@ from jaxrnn._fuse.findings import Cause, Findings, Left
 from jaxrnn._fuse.rewrite import Rewriter
 
 R = TypeVar("R")
-
-# What the nearest `fuse` around us asked for. `jit` keys its caches by it.
-_asked = jax.make_user_context(None)
-_asked_size = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +40,7 @@ class Fuser:
         owner: object,
     ) -> R:
         """`fn(*args, **kwargs)`. `owner` is the user's object, which may keep arrays alive."""
-        chosen, size = self.implementation or _asked.value, self.chunk_size or _asked_size.value
+        chosen, size = asked.implementation(self.implementation), asked.chunk_size(self.chunk_size)
         no_jit = jax.config.values["jax_disable_jit"]
         if no_jit and chosen != "native":
             return fn(*args, **kwargs)
@@ -53,13 +49,12 @@ class Fuser:
         with contextlib.ExitStack() as stack:
             if no_jit:  # or no scan would be traced
                 stack.enter_context(jax.disable_jit(False))
-            stack.enter_context(_asked(chosen))
-            stack.enter_context(_asked_size(size))
+            stack.enter_context(asked.by_fuse(chosen, size))
             is_eager = eager.is_eager()
             stack.callback(eager.in_eager_call.reset, eager.in_eager_call.set(is_eager))
             run = functools.partial(eager.run, rewriter, owner) if is_eager else rewriter.run
             result: R = call_with_objects(run, fn, args, kwargs)
-        if self.implementation == "native":
+        if self.implementation == chosen == "native":
             findings.require_a_loop()
         if not self.quiet:
             findings.warn_if_nothing_was_fused()

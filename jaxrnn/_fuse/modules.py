@@ -34,19 +34,19 @@ def _is_module(value: object) -> bool:
     return is_nnx_object(value) or _is_instance(value, "equinox", "Module")
 
 
-def refuse_hidden_weights(fn: AnyFunction) -> None:
+def refuse_hidden_weights(caller: str, fn: AnyFunction) -> None:
     """Raises for the modules whose weights no fused object could hold."""
     name = type(fn).__name__
     if _is_instance(fn, "keras", "Layer"):
         raise TypeError(
-            f"fuse: fn is a Keras {name}, whose weights would be neither trained nor saved, but "
-            "must be pure. Wrap its pure form: fuse(layer.stateless_call)."
+            f"{caller}: fn is a Keras {name}, whose weights would be neither trained nor saved, "
+            f"but must be pure. Pass its pure form: {caller}(layer.stateless_call)."
         )
     # A Linen module can only be called while it is bound, and is pure only if nothing is mutable.
     if _is_instance(fn, "flax.linen", "Module") and getattr(vars(fn).get("scope"), "mutable", True):
         raise TypeError(
-            f"fuse: fn is a Linen {name}, whose variables would be lost, but must be pure. "
-            "Wrap the outermost module's apply: fuse(model.apply)."
+            f"{caller}: fn is a Linen {name}, whose variables would be lost, but must be pure. "
+            f"Pass the outermost module's apply: {caller}(model.apply)."
         )
 
 
@@ -54,13 +54,7 @@ def fused_with_weights(fn: AnyFunction, fuser: Fuser) -> AnyFunction | None:
     """`fn` under `fuser`, holding what `fn` holds. None if `fn` holds no weights."""
     if _is_module(fn):
         return _fused_module(fn, fuser)
-    holders: list[object] = []
-
-    def take(holder: object) -> AnyFunction:
-        holders.append(holder)
-        return _hole
-
-    template = _substitute(fn, take)
+    template, holders = taken_apart(fn)
     if not holders:
         return None
     if nnx := sys.modules.get("flax.nnx"):
@@ -167,7 +161,19 @@ def _substitute(fn: Any, change: Callable[[Any], object]) -> Any:
     return fn
 
 
-def _filled(template: AnyFunction, holders: Iterable[object]) -> Any:
+def taken_apart(fn: AnyFunction) -> tuple[AnyFunction, list[object]]:
+    """A template of `fn` with a hole for each thing in it that holds weights, and those things."""
+    holders: list[object] = []
+
+    def take(holder: object) -> AnyFunction:
+        holders.append(holder)
+        return _hole
+
+    return _substitute(fn, take), holders
+
+
+def filled(template: AnyFunction, holders: Iterable[object]) -> Any:
+    """The inverse of `taken_apart`."""
     remaining = iter(holders)
     return _substitute(template, lambda _: next(remaining))
 
@@ -185,7 +191,7 @@ def _call(
 
     def fn(objects: dict[int, object], /, *args: object, **kwargs: object) -> object:
         own = jax.tree.unflatten(structure, replaced(leaves, objects)) if objects else holders
-        return _filled(template, own)(*args, **kwargs)
+        return filled(template, own)(*args, **kwargs)
 
     return fuser.call(fn, (objects, *args), kwargs, owner=holders[0])
 
@@ -202,7 +208,7 @@ class Fused:
 
     @property
     def __wrapped__(self) -> Any:
-        return _filled(self._template, self._holders)
+        return filled(self._template, self._holders)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and name not in ("__name__", "__qualname__"):

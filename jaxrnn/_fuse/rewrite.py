@@ -10,13 +10,14 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._core import jaxprs
+from jaxrnn._core.asked import NotFused
 from jaxrnn._core.explain import tag
 from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
 from jaxrnn._core.sharding import mixing_freely
 from jaxrnn._core.two_ways import two_ways
 from jaxrnn._fuse import blame, containers, contents, written
 from jaxrnn._fuse.contents import Holds
-from jaxrnn._fuse.findings import Cause, Findings, Left, NotFused, listed
+from jaxrnn._fuse.findings import Cause, Findings, Left, listed
 from jaxrnn._fuse.graph import Graph
 from jaxrnn._fuse.loop import Loop, union
 from jaxrnn._fuse.replacement import replacement

@@ -1,13 +1,14 @@
 """The public recurrent layers."""
 
+import contextlib
 import math
 from typing import Any, Literal
 
-from jax import Array
+from jax import Array, named_scope
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jaxrnn._core import checks
+from jaxrnn._core import asked, checks, jaxprs
 from jaxrnn._core.sharding import mixing_freely
 from jaxrnn._core.types import ActivationFn, ArrayInput, CheckedArray, Implementation, Merge
 from jaxrnn._layers import activations, arguments, cells
@@ -28,8 +29,11 @@ def _apply(
     chunk_size = checks.chunk_size(name, options.chunk_size)
     checks.choice(name, "merge", merge, ("concat", "sum"))
     checks.implementation(name, implementation)
+    implementation = asked.implementation(implementation)
+    if implementation != "xla":  # which ignores the `chunk_size` of a `fuse`
+        chunk_size = asked.chunk_size(chunk_size)
     if named.refusal and implementation == "native":
-        raise ValueError(
+        raise asked.NotFused(
             f'{name}: implementation="native" has no kernel here: {named.refusal}. '
             "implementation=None runs it as plain JAX operations."
         )
@@ -77,8 +81,12 @@ def _apply(
         all_states=bool(options.all_states),
         precision=tuple(precision) if isinstance(precision, list) else precision,
     )
-    options = options._replace(dropout=dropout, dtype=dtype, chunk_size=chunk_size)
-    return run_stack(options, stack.params, rows, key if dropout else None)
+    options = options._replace(
+        dropout=dropout, dtype=dtype, chunk_size=chunk_size, implementation=implementation
+    )
+    # By this scope, a `fuse` with implementation="native" counts the layer as a loop.
+    with named_scope(jaxprs.DECIDED) if asked.is_explicit() else contextlib.nullcontext():
+        return run_stack(options, stack.params, rows, key if dropout else None)
 
 
 def lstm(
@@ -144,7 +152,7 @@ def lstm(
         Sums and the carried state are at least float32.
       precision: As in `jnp.dot`. On a GPU, float32 is TF32-class unless this is "highest".
       implementation: None for the fastest that applies, "native" for jaxrnn's kernels or an error,
-        "xla" for plain JAX operations.
+        "xla" for plain JAX operations. Within `fuse`, None follows the choice made there.
 
     Returns:
       y, shaped like x but `D*P` wide (P with `merge="sum"`), and the final state in the container

@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxrnn._core import jaxprs
+from jaxrnn._core.asked import NotFused
 from jaxrnn._core.explain import Record, tag
 from jaxrnn._core.jaxprs import Arrays, Obstacle
 from jaxrnn._core.sharding import mixing_freely
@@ -91,7 +92,7 @@ def _take_or_leave(eqn: JaxprEqn, options: RowOptions, operands: Arrays) -> Arra
     except Obstacle as obstacle:
         reason = str(obstacle)
         if options.implementation == "native":
-            raise ValueError(
+            raise NotFused(
                 f'fuse: implementation="native" cannot take {options.name} of the loop at '
                 f"{options.source}: {reason}. implementation=None runs it as JAX writes it."
             ) from None

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxrnn._core import checks
+from jaxrnn._core import asked, checks
 from jaxrnn._core.types import ArrayInput, Implementation, PyTree
 from jaxrnn._sequence import counts, kernels
 from jaxrnn._sequence import rows as _rows
@@ -49,6 +49,7 @@ def sequence_expand(
     """
     name = "sequence_expand"
     checks.implementation(name, implementation)
+    implementation = asked.unless_plain(implementation)
     arrays, structure = _rows.read_tree(name, "x", x, "[N, ...]", 1)
 
     def expand(path: str, x: jax.Array) -> jax.Array:

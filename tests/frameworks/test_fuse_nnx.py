@@ -15,6 +15,7 @@ from helpers import assert_close
 import jaxrnn
 import jaxrnn.linen
 import jaxrnn.nnx
+from jaxrnn._core import asked
 
 native = functools.partial(jaxrnn.fuse, implementation="native")
 
@@ -51,6 +52,34 @@ def test_nnx_objects_keep_their_updates(given_as):
         return twice, nnx.state(model, (nnx.BatchStat, nnx.Intermediate))
 
     assert_close(history(native), history(lambda fn: fn), 1e-5)
+
+
+def test_a_change_of_structure_reaches_the_callers_object():
+    def fn(model, x):
+        model.eval()
+        model.calls += 1
+        del model.spare
+        return model, model(x)
+
+    model, x = nnx.BatchNorm(I, rngs=nnx.Rngs(0)), problem()[3]
+    model.calls, model.spare, scale = 0, nnx.Intermediate(x), model.scale
+    returned, _ = jaxrnn.fuse(fn)(model, x)
+    assert (returned is model, model.scale is scale) == (True, True)
+    assert (model.use_running_average, model.calls, hasattr(model, "spare")) == (True, 1, False)
+
+
+@pytest.mark.usefixtures("short_timing")
+def test_compare_sees_the_updates_of_nnx_objects_and_makes_none():
+    def step(model, x):
+        model(x if asked.implementation(None) == "xla" else 1.5 * x)  # the two sides differ
+
+    model, x = nnx.BatchNorm(I, rngs=nnx.Rngs(0)), problem()[3]
+    result = jaxrnn.compare(nnx.jit(step, donate_argnums=0), model, x)
+    assert result.forward.error == pytest.approx(0.5, 1e-3)
+    assert "mean" in repr(result)
+    # A module's weights count as arguments.
+    assert jaxrnn.compare(model, x.astype(int)).gradient.error == 0
+    assert not model.mean[...].any()
 
 
 class Parent(nnx.Module):

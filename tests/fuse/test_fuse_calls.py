@@ -254,6 +254,41 @@ def test_a_named_layer_is_left_to_itself():
     assert jaxrnn.explain(jaxrnn.fuse(layer), params, x) == jaxrnn.explain(layer, params, x)
 
 
+def test_a_named_layer_follows_an_explicit_choice_and_counts_as_a_loop():
+    args = jaxrnn.init_gru(jax.random.key(0), I, H), problem()[3]
+    xla = functools.partial(jaxrnn.fuse, implementation="xla")
+    for layer in (jaxrnn.gru, jax.jit(jaxrnn.gru), jaxrnn.fuse(jaxrnn.gru)):
+        assert [ran(outer(layer), *args) for outer in (native, xla)] == [["native"], ["xla"]]
+    assert ran(native(with_gradients(jaxrnn.gru)), *args) == ["native"] * 2
+    assert ran(xla(functools.partial(jaxrnn.gru, implementation="native")), *args) == ["native"]
+    assert ran(native(functools.partial(jaxrnn.gru, implementation="xla")), *args) == ["xla"]
+    with pytest.raises(jaxrnn.NotFused, match='gru: implementation="native" has no kernel'):
+        native(jaxrnn.gru)(*args, activation=lax.lgamma)
+    with pytest.raises(jaxrnn.NotFused, match="found no recurrent loop"):
+        native(lambda x: jaxrnn.sequence_expand(x, 2))(args[1])
+
+
+def test_a_named_layer_follows_chunk_size():
+    args = jaxrnn.init_gru(jax.random.key(0), I, H), problem()[3]
+
+    def reserve(outer, **own):
+        layer = jaxrnn.fuse(functools.partial(jaxrnn.gru, **own), chunk_size=outer)
+        return max(record.reserve_bytes for record in jaxrnn.explain(with_gradients(layer), *args))
+
+    assert reserve(2) == reserve(None, chunk_size=2) == reserve(3, chunk_size=2) < reserve(None)
+
+
+def test_with_only_options_it_is_a_decorator():
+    options = {"implementation": "native", "chunk_size": 2}
+    decorated, called = jaxrnn.fuse(**options)(elman), jaxrnn.fuse(elman, **options)
+    assert program(decorated, *problem()) == program(called, *problem())
+    assert program(decorated, *problem()) != program(native(elman), *problem())
+    with pytest.raises(ValueError, match="fuse: chunk_size is 0"):
+        jaxrnn.fuse(chunk_size=0)
+    with pytest.raises(TypeError, match="fuse: fn is of type NoneType"):
+        jaxrnn.fuse(None)
+
+
 def test_a_dict_keeps_its_order():
     def fn(parts, **more):
         return {"z": jnp.concatenate([*parts.values(), *more.values()]), "a": 0}

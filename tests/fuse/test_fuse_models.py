@@ -212,10 +212,3 @@ def test_the_inputs_of_all_gates_are_one_product_and_nothing_is_joined_after_it(
     assert not {"concatenate", "add"} & set(names)
     (record,) = jaxrnn.explain(fused, *args)
     assert record.source.startswith(f"{__file__}:")
-
-
-def test_parameters_made_inside_fuse_are_an_error():
-    hk = library("haiku")
-    model = hk.transform(lambda x: jaxrnn.fuse(lambda x: hk.Linear(2)(x))(x))
-    with pytest.raises(ValueError, match="made Haiku parameters"):
-        jax.eval_shape(model.init, KEY, X)

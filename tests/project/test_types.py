@@ -47,6 +47,9 @@ jaxrnn.Layer(jaxrnn.gru, params, name="first", «reset_after|reset_before»=Fals
 layer(x, «lengths|length»=[1, 2])
 jaxrnn.fuse(double, implementation=«"native"|"fused"»)
 jaxrnn.fuse(double)(«x|x, x»)
+jaxrnn.fuse(«chunk_size|chunks»=2)(double)(x)
+jaxrnn.fuse(chunk_size=2)(double)(«x|x, x»)
+jaxrnn.compare(double, x).forward.«error|eror»
 jaxrnn.scan(lambda h, x: (h + x, h), x[0], x, «chunk_size|chunks»=2)
 jaxrnn.explain(double, x)[0].«kernel|kernal»
 jaxrnn.sequence_expand({"a": x}, [1, 2], implementation=«"xla"|"numpy"»)

@@ -25,6 +25,10 @@ def assert_same_interface(module):
     for name, old in (item for released in INTERFACES for item in released[module].items()):
         assert name in today
         placed = [p for p in old if p.startswith("POSITIONAL")]
+        # A parameter that had no default may have gained one.
+        today[name] = [
+            p.partition("=")[0] if p.partition("=")[0] in old else p for p in today[name]
+        ]
         assert today[name][: len(placed)] == placed, name
         # An NNX stack's **options are spelled out, and `old` already lists each of them.
         spelled_out = {"VAR_KEYWORD"} if "KEYWORD_ONLY rngs" in old else set()
