@@ -14,7 +14,8 @@ def _f64(a):
 
 
 def _sigmoid(a):
-    return np.exp(-np.logaddexp(0, -a))
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-a))
 
 
 def _slope(a):

@@ -136,7 +136,9 @@ def test_the_default_mixes_kernels_and_scans(layer, options, kept, monkeypatch):
     def plan(problem, *target):
         is_backward = problem["program"][1]
         preferred = (BACKWARD if is_backward else FORWARD) in kept
-        return {**planner.plan(problem, *target), "preferred": preferred}
+        found = planner.plan(problem, *target)
+        found.pop("microseconds", None)  # which a GPU would weigh against the scan's
+        return found | {"preferred": preferred}
 
     biased = types.SimpleNamespace(**vars(planner) | {"plan": plan})
     monkeypatch.setitem(_native.modules, "plan", biased)
