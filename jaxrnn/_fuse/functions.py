@@ -87,13 +87,14 @@ def _fused_function(fn: Callable[P, R], fuser: Fuser) -> Callable[P, R]:
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         method, given = (fn.__func__, (fn.__self__, *args)) if inspect.ismethod(fn) else (fn, args)
         if given and inspect.isfunction(method) and linen_methods.is_bound_module(given[0]):
-            if hasattr(fused, "compact"):  # `@nn.compact` was written above `@fuse`
+            if "compact" in attributes:  # `@nn.compact` was written above `@fuse`
                 method = sys.modules["flax.linen"].compact(method)
             return cast(R, linen_methods.call_lifted(fuser, method, *given, **kwargs))
         return fuser.call(fn, args, kwargs, owner=getattr(fn, "__self__", fn))
 
+    attributes = vars(fused)  # `fused` does not name itself, or only the collector would free `fn`
     # Lifting enters a Linen method's scope itself. This keeps Linen from doing so a second time.
-    vars(fused)["method_handler_wrapped"] = True
+    attributes["method_handler_wrapped"] = True
     return fused
 
 
