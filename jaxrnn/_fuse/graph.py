@@ -179,6 +179,10 @@ class Graph:
 
     def __init__(self) -> None:
         self.recomputes = False  # some of it was under `jax.checkpoint`
+        # For a node that rounds a piece of a concatenation, the whole that the user rounded. Each
+        # `vmap` that maps the whole must map the piece, so that its members' cotangents are each
+        # rounded before they are summed.
+        self.mapped_as: dict[Node, Tensor] = {}
         self._calls: tuple[JaxprEqn, ...] = ()
         self._known: dict[Hashable, Sequence[Tensor]] = {}
 

@@ -3,12 +3,14 @@
 `concatenate([x, h]) @ W` becomes `x @ W[:n] + h @ W[n:]`, which only reorders the product's sum.
 Elementwise operations between the two, such as dropout, are applied to each piece. That repeats
 them if the whole concatenation is used too, and `vmap` may share a piece where it maps the whole.
-So a custom rule must be linear to be passed, and a rounding must keep 16 bits.
+Either sums cotangents at another point than the loop does, so a custom rule must be linear to be
+passed. A rounding to 16 bits is not linear, but is common there. It is applied to the pieces once,
+for all its uses, and each piece is mapped as the whole is: see `Graph.mapped_as`.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,7 +20,7 @@ from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Obstacle
 from jaxrnn._fuse.custom import as_elementwise, has_linear_gradient
 from jaxrnn._fuse.domain import Place
-from jaxrnn._fuse.graph import Graph, Node, Tensor, rounds_its_gradient
+from jaxrnn._fuse.graph import Graph, Node, Tensor, is_narrowed, rounds_its_gradient
 from jaxrnn._step.functions import CUSTOM
 from jaxrnn._step.operations import of_primitive
 
@@ -43,7 +45,7 @@ class Joins:
         if not cuts:
             return None
         total = None
-        for start, stop in itertools.pairwise([0, *sorted(cuts), inputs[side].shape[axis]]):
+        for start, stop in _pieces(inputs[side], axis, cuts):
             pair = [
                 self._slice(inputs[side], axis, start, stop, _MOST_STEPS_TO_A_JOIN),
                 self._slice(inputs[1 - side], depth, start, stop, 0),
@@ -51,6 +53,18 @@ class Joins:
             part = self._again(eqn, pair[::-1] if side else pair)
             total = part if total is None else self._graph.call(lax.add, total, part)[0]
         return total
+
+    def split_rounding(self, rounded: Tensor) -> Tensor:
+        """A rounded concatenation as the concatenation of its rounded pieces; else the same."""
+        for axis in range(len(rounded.shape)):
+            if cuts := self._cuts(rounded, axis, _MOST_STEPS_TO_A_JOIN):
+                pieces = [
+                    self._slice(rounded, axis, *ends, _MOST_STEPS_TO_A_JOIN)
+                    for ends in _pieces(rounded, axis, cuts)
+                ]
+                join = functools.partial(lax.concatenate, dimension=axis)
+                return self._graph.call(lambda *arrays, join=join: join(arrays), *pieces)[0]
+        return rounded
 
     def _again(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Tensor:
         """The equation's operation, on operands of other shapes."""
@@ -81,7 +95,10 @@ class Joins:
             function = _unary(node)
             assert function is not None
             return self._graph.call(function, parts[node.inputs.index(spanning[0])])[0]
-        return self._again(node.eqn, parts)
+        piece = self._again(node.eqn, parts)
+        if piece.node and piece.varying and (rounds_its_gradient(node.eqn) or is_narrowed(value)):
+            self._graph.mapped_as[piece.node] = value
+        return piece
 
     def _find_cuts(self, value: Tensor, axis: int, reach: int) -> frozenset[int]:
         """Where along an axis the pieces of a concatenation meet, if a carry reaches either.
@@ -104,6 +121,11 @@ class Joins:
         inner, spanning = _spanning(value, axis)
         cuts = cuts.union(*(self._cuts(v, inner, reach - 1) for v in spanning))
         return frozenset(() if cuts and node.name in CUSTOM and not _unary(node) else cuts)
+
+
+def _pieces(value: Tensor, axis: int, cuts: frozenset[int]) -> Iterator[tuple[int, int]]:
+    """The start and the stop of each piece between the cuts."""
+    return itertools.pairwise([0, *sorted(cuts), value.shape[axis]])
 
 
 def _unary(node: Node) -> Callable[[Array], list[Array]] | None:

@@ -170,7 +170,10 @@ class Loop:
 
     def live_operands(self, used: Sequence[bool]) -> list[int]:
         """The positions of the scan's operands on which its `used` results depend."""
-        carries, ys = self.needed(used)
-        results = [*ys, *itertools.chain(*self.cycle(carries).nexts.items())]
+        return self.operands_of(*self.needed(used))
+
+    def operands_of(self, carries: int, tensors: Sequence[Tensor]) -> list[int]:
+        """The positions of the scan's operands that these carries and tensors read in a step."""
+        results = [*tensors, *itertools.chain(*self.cycle(carries).nexts.items())]
         read = {*results, *(v for node in ancestors(results) for v in node.inputs)}
         return [i for i, v in enumerate([*self.consts, *self.carries, *self.xs]) if v in read]

@@ -1,9 +1,10 @@
-"""Gives what a cell's first operand reads the axes that `vmap` gives it in a scan.
+"""Gives an array that has left a scan the axes that `vmap` would have given it there.
 
 A scan maps a carry as soon as anything that it depends on is mapped. A cell's first operand is
 computed before the kernel, from arrays that `vmap` may have left shared. In
 `h = tanh(clip_gradient(h) @ R + x)` with only x mapped, the rule would then clip the sum of all the
-copies' cotangents, where the scan clips each.
+copies' cotangents, where the scan clips each. The same goes for the x of a rounded
+`concatenate([x, h])`, if only h is mapped.
 """
 
 from collections.abc import Sequence

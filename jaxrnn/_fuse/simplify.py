@@ -70,6 +70,8 @@ class SimpleGraph(Graph):
         is_product = name == "dot_general" and sum(carried) == 1
         if is_product and (total := self._joins.split_product(eqn, inputs, carried.index(True))):
             return [total]
+        if rounds_its_gradient(eqn) and any(carried):
+            return [self._joins.split_rounding(*self._node(eqn, inputs))]
         if name == "cond" and any(carried) and _can_be_selects(eqn):
             return self._select(eqn, inputs)
         if found := boolean_factor(eqn, inputs):

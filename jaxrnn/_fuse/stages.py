@@ -38,6 +38,10 @@ def run_stages(
     timeline.arrays.update(zip([*loop.consts, *loop.xs], [*consts, *xs], strict=True))
     ends = {carry: jnp.asarray(a) for carry, a in zip(loop.carries, carries, strict=True)}
     timeline.arrays.update((carry, a) for carry, a in ends.items() if not carry.varying)
+    operands = [*consts, *carries, *xs]
+    for node, whole in loop.graph.mapped_as.items():
+        sources = loop.operands_of(loop.reach(whole.carries), [whole])
+        timeline.mapped_with[node] = [operands[i] for i in sources]
     for stage in split.stages:
         if stage.reading:
             ends |= split.launch(stage.reading)(timeline, ends, split.cyclic)

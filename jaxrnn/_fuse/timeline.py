@@ -14,6 +14,7 @@ from jaxrnn._core.jaxprs import Arrays, Bind
 from jaxrnn._fuse import casts
 from jaxrnn._fuse.custom import has_linear_gradient
 from jaxrnn._fuse.graph import Node, Tensor, ancestors, rounds_its_gradient, wide_source
+from jaxrnn._fuse.mapped import mapped_with
 
 # Under `vmap` these draw other bits, run both branches, or may not work at all.
 _STEP_BY_STEP = frozenset(
@@ -55,6 +56,8 @@ class Timeline:
     def __init__(self, length: int, reverse: bool, bind: Bind) -> None:
         self.length, self.reverse = length, reverse
         self.arrays: dict[Tensor, Array] = {}
+        # The nodes whose operand must be mapped by every `vmap` that maps one of these arrays.
+        self.mapped_with: dict[Node, Arrays] = {}
         self._bind = bind
 
     def __getitem__(self, value: Tensor) -> Array:
@@ -81,7 +84,8 @@ class Timeline:
         self.run([node for node in nodes if not node.outputs[0].varying], self.arrays)
         for node in filter(_only_rounds_each_step, nodes):
             with jaxprs.context_of(node.eqn):
-                self.write(node.outputs[0], jaxprs.bind(node.eqn, [self.steps(node.inputs[0])])[0])
+                steps = self._mapped(node, [self.steps(node.inputs[0])])
+                self.write(node.outputs[0], jaxprs.bind(node.eqn, steps)[0])
         varying = (n for n in nodes if n.outputs[0].varying and n.outputs[0] not in self.arrays)
         for mappable, run in itertools.groupby(varying, _is_mappable):
             self._map(list(run), mappable)
@@ -97,8 +101,12 @@ class Timeline:
                 if results is None:
                     triples = zip(operands, sources, node.inputs, strict=True)
                     narrow = [a if s is v else a.astype(v.dtype) for a, s, v in triples]
-                    results = list(self._bind(node.eqn, narrow))
+                    results = list(self._bind(node.eqn, self._mapped(node, narrow)))
                 known.update(zip(node.outputs, results, strict=True))
+
+    def _mapped(self, node: Node, operands: Arrays) -> Arrays:
+        others = self.mapped_with.get(node)
+        return [mapped_with(others, x) for x in operands] if others else operands
 
     def _map(self, nodes: Sequence[Node], at_once: bool) -> None:
         """Runs the nodes for every step: `at_once` by `vmap`, or by a scan with no carry."""

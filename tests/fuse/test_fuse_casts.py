@@ -17,7 +17,9 @@ from answers import (
     same_answer,
     worst_error,
 )
+from fused import with_gradients
 from helpers import FORWARD, compile_with
+from interpreter import interpret
 from jax import lax
 
 import jaxrnn
@@ -113,8 +115,60 @@ def test_a_concatenation_that_is_rounded_to_16_bits_is_split():
     same_answer(*quantised_concatenation(round_trip))
 
 
+def two_layers(q, r, hs, xs):
+    """The second layer's concatenation is of two carries, and is an output too."""
+    joined = jnp.vstack([r[1], r[1].T])
+
+    def step(hs, x):
+        first = jnp.tanh(q(jnp.hstack([x, hs[0]])) @ jnp.vstack([r[0], r[0].T]))
+        both = q(jnp.hstack([first, hs[1]]))
+        return (first, jnp.tanh(both @ joined)), jnp.sin(both)
+
+    return lax.scan(step, hs, xs)
+
+
+@pytest.mark.parametrize(
+    ("mapped", "q"),
+    [("r0", round_trip), ("h1", round_trip), ("xs", lambda x: lax.reduce_precision(x, 5, 10))],
+)
+def test_each_member_of_a_vmap_rounds_its_own_cotangent_of_a_concatenation(mapped, q):
+    shapes = {"r0": (8, 8), "r1": (8, 8), "h0": (2, 8), "h1": (2, 8), "xs": (4, 2, 8)}
+    args = [
+        normal(*(3,) * (name == mapped), *shape, seed=seed) / 3
+        for seed, (name, shape) in enumerate(shapes.items())
+    ]
+
+    def members(wrap):
+        fn = wrap(lambda r0, r1, h0, h1, xs: two_layers(q, (r0, r1), (h0, h1), xs))
+        axes = [0 if name == mapped else None for name in shapes]
+        return interpret(with_gradients(jax.vmap(fn, axes)), *args)
+
+    assert worst_error(members(native), members(lambda fn: fn)) <= 1e-9
+
+
+def test_the_members_cotangents_of_a_float16_concatenation_are_summed_in_float32():
+    """Each is about 4e4, and float16 ends at 65504."""
+
+    def fn(r, xs):
+        def step(h, x):
+            joined = jnp.hstack([x, h]).astype("float16")
+            return (jnp.dot(joined, r, preferred_element_type="float32"),) * 2
+
+        return lax.scan(step, jnp.zeros_like(xs[0]), xs)[1]
+
+    r = np.float16(np.tile(np.vstack([np.eye(8), np.eye(8) / 64]), (3, 1, 1)))
+    xs = np.ones((4, 2, 8), "float32")
+
+    def gradient(fn):
+        return jax.grad(lambda xs: 4e4 * jax.vmap(fn, (0, None))(r, xs).sum())
+
+    expected = as_compiled(gradient(fn), xs)
+    assert expected.min() > 1e5
+    assert worst_error(jax.jit(gradient(native(fn)))(xs), expected) <= 1.5e-3
+
+
 @pytest.mark.parametrize("rounding", ["float8", "reduce_precision"])
-def test_one_that_is_rounded_to_fewer_is_left_since_vmap_would_round_a_sum_of_cotangents(rounding):
+def test_a_concatenation_that_is_rounded_to_fewer_bits_is_left(rounding):
     assert "between units" in obstacle(*quantised_concatenation(ROUNDINGS[rounding]))
 
 
