@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -115,7 +114,7 @@ class _Call:
             arrays = {place: inputs[name] for name, place in self._places.items()}
             state, leaves = self._rebuild(iter(jaxprs.replaced(self._leaves, arrays)))
             nnx = sys.modules.get("flax.nnx")
-            copies = nnx.merge(self._graph, state, copy=True) if nnx and state is not None else {}
+            copies = nnx.merge(self._graph, state) if nnx and state is not None else {}
             given = self._rebuild_arguments(iter(jaxprs.replaced(leaves, copies)))
             fused = fuse(modules.filled(self._template, given["fn"]))
             made = _by_name({"result": fused(*given["args"], **given["kwargs"])})
@@ -221,7 +220,7 @@ def _scratch_bytes(program: Compiled) -> int:
 
 
 def _seconds(calls: Sequence[Callable[[], object]], budget: float) -> tuple[float, float]:
-    """The median time of each of two calls. They take turns, so other load slows both alike."""
+    """The least time of each of two calls. They take turns, so other load slows both alike."""
 
     def timed(call: Callable[[], object], count: int) -> float:
         start = time.perf_counter()
@@ -237,5 +236,5 @@ def _seconds(calls: Sequence[Callable[[], object]], budget: float) -> tuple[floa
     rounds: list[list[float]] = []
     while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _FEWEST_ROUNDS):
         rounds.append(list(map(timed, calls, counts)))
-    first, second = map(statistics.median, zip(*rounds, strict=True))
+    first, second = map(min, zip(*rounds, strict=True))
     return first, second

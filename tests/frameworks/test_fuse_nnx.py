@@ -59,13 +59,30 @@ def test_a_change_of_structure_reaches_the_callers_object():
         model.eval()
         model.calls += 1
         del model.spare
-        return model, model(x)
+        return model, model.scale, model(x)
 
     model, x = nnx.BatchNorm(I, rngs=nnx.Rngs(0)), problem()[3]
     model.calls, model.spare, scale = 0, nnx.Intermediate(x), model.scale
-    returned, _ = jaxrnn.fuse(fn)(model, x)
-    assert (returned is model, model.scale is scale) == (True, True)
+    returned, part, _ = jaxrnn.fuse(fn)(model, x)
+    assert returned is model
+    assert part is model.scale is scale
     assert (model.use_running_average, model.calls, hasattr(model, "spare")) == (True, 1, False)
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.jit])
+@pytest.mark.parametrize("changes_structure", [False, True])
+def test_a_variable_that_holds_a_ref_keeps_its_updates(around, changes_structure):
+    def add(model, x):
+        model.total[...] += x
+        if changes_structure:
+            model.seen = True
+
+    model = nnx.Module()
+    model.total = nnx.Variable(jnp.ones(2), ref=True)
+    ref = model.total.get_raw_value()
+    around(jaxrnn.fuse(add))(model, jnp.ones(2))
+    assert model.total.get_raw_value() is ref
+    assert ref[...].tolist() == [2, 2]
 
 
 @pytest.mark.usefixtures("short_timing")
