@@ -72,8 +72,9 @@ class Report(list[Record]):
         )
 
 
-# For each of our primitives: (equation, platform) -> its record, if it has one.
-DESCRIBERS: dict[Primitive, Callable[[JaxprEqn, str], Record | None]] = {}
+# For each of our primitives: (equation, platform) -> its record, if it has one, or else the jaxpr
+# that it stands for.
+DESCRIBERS: dict[Primitive, Callable[[JaxprEqn, str], Record | Jaxpr | None]] = {}
 
 Note = Callable[[Any], Record] | None  # from the type of the tagged array
 _tag = Primitive("tag")
@@ -115,7 +116,8 @@ def _records(outermost: Jaxpr, platform: str) -> list[Record]:
             if is_marked(equation, REPEAT):
                 continue
             if describe := DESCRIBERS.get(equation.primitive):
-                records += [record] if (record := describe(equation, platform)) else []
+                if found := describe(equation, platform):
+                    records += [found] if isinstance(found, Record) else within(found)
             else:
                 for inner in jaxprs_in_params(equation.params):
                     records += within(inner)

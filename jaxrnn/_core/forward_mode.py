@@ -12,8 +12,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.explain import DESCRIBERS, Record
@@ -21,6 +21,8 @@ from jaxrnn._core.jaxprs import Arrays
 
 # From which results have a cotangent, to which arguments then get one.
 Reach = Callable[[Sequence[bool]], Sequence[bool]]
+# Runs the jaxpr of a `push` on its operands, by kernels that cannot be transposed.
+Kernels = Callable[[ClosedJaxpr, Arrays], Arrays]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -31,8 +33,9 @@ class _LinearMap:
     pull: Callable[[Arrays, Arrays], Arrays]  # (residuals, cotangents or None) -> the tangents'
     count: int
     types: Sequence[Any]  # of the results
-    record: Record
+    record: Record  # of a `push` that has no `kernels`
     reach: Reach
+    kernels: Kernels | None
 
     def __repr__(self) -> str:
         return self.record.op
@@ -81,14 +84,25 @@ def linear_map(
     types: Sequence[Any],
     record: Record,
     reach: Reach,
+    kernels: Kernels | None = None,
 ) -> Arrays:
     """`push(*residuals, *tangents)`, whose transpose is `pull`. `_LinearMap` describes the rest."""
-    by = _LinearMap(push, pull, len(residuals), types, record, reach)
+    by = _LinearMap(push, pull, len(residuals), types, record, reach, kernels)
     return _tangent.bind(*residuals, *tangents, by=by)  # type: ignore[no-any-return]
 
 
 def _evaluate(*operands: Any, by: _LinearMap) -> Arrays:
-    return by.push(*operands)
+    if by.kernels is None:
+        return by.push(*operands)
+    return by.kernels(jax.make_jaxpr(by.push)(*map(jax.typeof, operands)), operands)
+
+
+def _describe(equation: JaxprEqn, platform: str) -> Record | Jaxpr:
+    by: _LinearMap = equation.params["by"]
+    if by.kernels is None:
+        return by.record
+    closed = jax.make_jaxpr(functools.partial(_evaluate, by=by))(*jaxprs.types_of(equation.invars))
+    return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(by.types))[0]
 
 
 def _transpose(cotangents: Arrays, *operands: Any, by: _LinearMap) -> Arrays:
@@ -160,4 +174,4 @@ ad.primitive_transposes[_tangent] = _transpose
 ad.primitive_jvps[_tangent] = _jvp
 batching.primitive_batchers[_tangent] = _batch
 jaxprs.on_unused_results(_tangent, _drop_unused)
-DESCRIBERS[_tangent] = lambda equation, platform: equation.params["by"].record
+DESCRIBERS[_tangent] = _describe

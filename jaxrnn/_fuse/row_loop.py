@@ -5,13 +5,12 @@ written with its inner loops fused. A `Choice` takes the row kernel only if it b
 """
 
 import itertools
-import math
 
 import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxrnn._core import jaxprs, tuning
+from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Bind, Obstacle, Slower, Stay
 from jaxrnn._cost.rates import Machine
 from jaxrnn._dense.chunks import Chunks
@@ -21,10 +20,11 @@ from jaxrnn._fuse.contents import Holds
 from jaxrnn._fuse.findings import listed
 from jaxrnn._fuse.fused_loop import FusedLoop
 from jaxrnn._fuse.graph import ancestors
-from jaxrnn._fuse.loop import Loop, union
+from jaxrnn._fuse.loop import union
 from jaxrnn._fuse.replacement import not_worth_reading
 from jaxrnn._fuse.split import SplitLoop
 from jaxrnn._rows import operation
+from jaxrnn._rows.gradient import has_large_weights
 from jaxrnn._rows.lowering import RowOptions
 from jaxrnn._rows.scans import on_row_kernels
 from jaxrnn._runtime import native
@@ -75,15 +75,6 @@ class RowLoop(FusedLoop):
         return list(map(jaxprs.conform, results, self.results))
 
 
-def _has_large_weights(loop: Loop) -> bool:
-    """Whether the loop has a product, and a constant that may be a large matrix of it."""
-    shapes = [getattr(v.aval, "shape", ()) for v in loop.eqn.invars[: loop.first]]
-    is_large = any(
-        math.prod(shape[-2:]) > tuning.ROWS_SMALL_MATRIX for shape in shapes if len(shape) > 1
-    )
-    return is_large and any(eqn.primitive.name == "dot_general" for eqn in jaxprs.nested(loop.eqn))
-
-
 def _is_offered(start: SplitLoop) -> bool:
     platform = Machine.default().platform
     if platform not in operation.PLATFORMS or native.why_unavailable(platform):
@@ -102,7 +93,7 @@ def or_row_kernel(
 ) -> ClosedJaxpr | list[Obstacle]:
     """The loop's replacement or its obstacles, given those for the kernels with shared weights."""
     loop, is_native = start.loop, start.implementation == "native"
-    is_settled = is_native or chunk_size is not None or _has_large_weights(loop)
+    is_settled = is_native or chunk_size is not None or has_large_weights(loop.eqn)
     if not _is_offered(start) or (is_settled and not isinstance(dense, list)):
         return dense
     rows = RowLoop(start, bind, chunk_size)

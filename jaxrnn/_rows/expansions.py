@@ -6,6 +6,7 @@ selection, never a product with a mask, so a NaN that the primitive ignores is i
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -189,6 +190,26 @@ def _split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
     return [lax.slice_in_dim(x, end - n, end, 1, axis) for n, end in zip(sizes, ends, strict=True)]
 
 
+# Random keys.
+
+
+def _threefry(key0: Array, key1: Array, a: Array, b: Array) -> list[Array]:
+    """Threefry-2x32 with 20 rounds, of Salmon and others, 2011."""
+    keys = key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA)
+    a, b = a + key0, b + key1
+    for group in range(1, 6):
+        for by in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a += b
+            b = a ^ (b << np.uint32(by) | b >> np.uint32(32 - by))
+        a, b = a + keys[group % 3], b + keys[(group + 1) % 3] + np.uint32(group)
+    return [a, b]
+
+
+def _counters(*, shape: Sequence[int]) -> list[Array]:
+    """The high and the low word of each element's flat index."""
+    return [jnp.zeros(shape, jnp.uint32), lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)]
+
+
 # XLA has a better way for these, so one that is the same at every step is left to it.
 LONG: dict[str, Callable[..., Any]] = {
     "cholesky": _cholesky,
@@ -207,12 +228,14 @@ EXPANSIONS: dict[str, Callable[..., Any]] = LONG | {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "fmuladd": lambda a, b, c: a * b + c,
     "integer_pow": _integer_pow,
+    "iota_2x32_shape": _counters,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "polynomial": lambda x, *cs: functools.reduce(lambda rest, c: c + x * rest, cs[::-1]),
     "reduce_precision": _reduce_precision,
     "split": _split,
     "square": lambda x: x * x,
     "stack": lambda *xs, axis: lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis),
+    "threefry2x32": _threefry,
     "tile": _tile,
     "unstack": lambda x, axis: [lax.index_in_dim(x, i, axis, False) for i in range(x.shape[axis])],
 }

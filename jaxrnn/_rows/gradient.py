@@ -9,6 +9,7 @@ them again.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_
 from jax.extend.core.primitives import remat_p
 from jax.interpreters import ad, partial_eval
 
-from jaxrnn._core import forward_mode, jaxprs
+from jaxrnn._core import forward_mode, jaxprs, tuning
 from jaxrnn._core.explain import Record
 from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._core.sharding import mixing_freely
@@ -41,11 +42,20 @@ _EXACT_RULES = (
     "_det", "_log_ndtr", "_logit", "_ndtr", "_sinc_maclaurin", "_slogdet_lu", "_softmax",
     "log1mexp", "log_ndtr", "logaddexp", "logaddexp2", "logit", "relu", "relu6", "xlog1py", "xlogy",
 )  # fmt: skip
-_FORWARD_MODE = "no kernel computes a forward-mode derivative"
+_FORWARD_MODE = "XLA multiplies many tangents by a large matrix faster than a row kernel does"
 
 
 def _holds(eqn: JaxprEqn, *names: str) -> bool:
     return any(inner.primitive.name in names for inner in jaxprs.nested(eqn))
+
+
+def has_large_weights(scan: JaxprEqn) -> bool:
+    """Whether the scan has a product, and a constant that may be a large matrix of it."""
+    shapes = [getattr(v.aval, "shape", ()) for v in jaxprs.scan_parts(scan, scan.invars)[0]]
+    is_large = any(
+        math.prod(shape[-2:]) > tuning.ROWS_SMALL_MATRIX for shape in shapes if len(shape) > 1
+    )
+    return is_large and _holds(scan, "dot_general")
 
 
 def _is_saved(saved: set[str], primitive: Primitive, *types: ShapedArray, **params: Any) -> bool:
@@ -113,6 +123,11 @@ class _Derivative:
         return [every[k] for k in self.live]
 
     @mixing_freely
+    def on_kernels(self, push: ClosedJaxpr, operands: Arrays) -> Arrays:
+        options = dataclasses.replace(self.options, name=f"jvp({self.options.name})", outputs=None)
+        return self.run(push, options, operands)
+
+    @mixing_freely
     def pull(self, residuals: Arrays, cotangents: Arrays) -> Arrays:
         present = {k: c for k, c in zip(self.live, cotangents, strict=True) if c is not None}
 
@@ -167,8 +182,10 @@ def jvp(
         push = functools.partial(forward_mode.transposed, derivative.pull, types, len(residuals))
     name = f"jvp({options.name})"
     record = Record(name, "xla", "reference", _FORWARD_MODE, 0, 0, source=options.source)
+    kernels = None if has_large_weights(eqn) else derivative.on_kernels
+    arrays = residuals, [*moving.values()]
     found = forward_mode.linear_map(
-        residuals, [*moving.values()], push, derivative.pull, types, record, derivative.reach
+        *arrays, push, derivative.pull, types, record, derivative.reach, kernels
     )
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     return results, jaxprs.replaced(zeros, dict(zip(live, found, strict=True)))

@@ -8,7 +8,7 @@ of the sequences is loaded some steps early, so that no step waits for memory.
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from jaxrnn._rows.indices import Index
 from jaxrnn._rows.reductions import WARP
 from jaxrnn._step.step import UnsupportedStep, Value
 
+Sizes = tuple[tuple[str, int], ...]  # how many rows there are along each label
 MOST_SHARED_BYTES = 48 * 1024  # which every card gives a block without being asked
 MOST_ARRAYS = 500  # as in native/ffi/gpu_rows.cc
 _MOST_LOCAL_BYTES = 4096  # of a team of one
@@ -32,6 +33,7 @@ _CACHE_BYTES = 64 * 1024  # of an array that stays in a multiprocessor's own cac
 _LINE_BYTES, _SECTOR_BYTES = 128, 32  # what a cycle moves from that cache, and from the next
 # As instructions: a load or a store that no step waits for; and each such cycle of any other load.
 _ACCESS, _TRANSFER = 4, 8
+_INSTRUCTIONS_PER_TERM = 3  # about the least in a large step: a product and the loads of its factors
 _MOST_AHEAD = 16  # steps
 _MOST_UNROLLED = 2000  # instructions, in all the steps that are loaded together
 
@@ -302,27 +304,40 @@ def teams(row: RowScan) -> Sequence[int]:
     fitting = -(-max(states, default=1) // WARP) * WARP  # gives each thread one number of the state
     sizes = sorted({*_TEAMS, min(fitting, _TEAMS[-1])})
     busy = [team for team in sizes if team < 2 * max(row.work) or team == WARP < 8 * max(row.work)]
-    return [team for team in busy if sum(row.work) <= team * MOST_INSTRUCTIONS] or busy[-1:]
+    most = MOST_INSTRUCTIONS // _INSTRUCTIONS_PER_TERM
+    return [team for team in busy if sum(row.work) <= team * most] or busy[-3:]
+
+
+def _kernels(
+    row: RowScan, sizes: Sizes, multiprocessors: int, tried: Iterable[int]
+) -> Iterator[Kernel]:
+    """For each of these teams that can run the step. Raises `UnsupportedStep` if none can."""
+    if len(row.arrays) > MOST_ARRAYS:
+        raise UnsupportedStep(f"it reads and writes more than {MOST_ARRAYS} arrays, the limit")
+    needs, has_any = {}, False
+    for team in tried:
+        try:
+            yield _Printing(row, dict(sizes), team).kernel(multiprocessors)
+            has_any = True
+        except TooLarge as error:
+            needs[team] = error
+    if not has_any:
+        raise UnsupportedStep(
+            f"its step needs {needs[max(needs)]}, which is past what one block of a GPU has"
+        )
+
+
+def check(row: RowScan, sizes: Sizes) -> None:
+    """Raises `UnsupportedStep` if no team can run the step. A large team has the shortest text."""
+    next(_kernels(row, sizes, 1, reversed(teams(row))))
 
 
 @functools.lru_cache(maxsize=64)
-def fastest(row: RowScan, sizes: tuple[tuple[str, int], ...], multiprocessors: int) -> Kernel:
-    """For so many rows along each label. Raises `UnsupportedStep` if no team can run the step."""
-    if len(row.arrays) > MOST_ARRAYS:
-        raise UnsupportedStep(f"it reads and writes more than {MOST_ARRAYS} arrays, the limit")
-    kernels, needs = [], None
-    for team in teams(row):
-        try:
-            kernels.append(_Printing(row, dict(sizes), team).kernel(multiprocessors))
-        except TooLarge as error:
-            needs = error
-            continue
-        if (
-            len(kernels) > 1
-            and kernels[-2].team > 1
-            and kernels[-1].cycles > 1.1 * kernels[-2].cycles
-        ):
+def fastest(row: RowScan, sizes: Sizes, multiprocessors: int) -> Kernel:
+    """Raises `UnsupportedStep` if no team can run the step."""
+    kernels: list[Kernel] = []
+    for kernel in _kernels(row, sizes, multiprocessors, teams(row)):
+        if kernels and kernels[-1].team > 1 and kernel.cycles > 1.1 * kernels[-1].cycles:
             break  # and a larger team would be slower still
-    if not kernels:
-        raise UnsupportedStep(f"its step needs {needs}, which is past what one block of a GPU has")
+        kernels.append(kernel)
     return min(kernels, key=lambda kernel: kernel.cycles)

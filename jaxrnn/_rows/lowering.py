@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Obstacle
 from jaxrnn._core.primitive import count_bytes
 from jaxrnn._core.sharding import mixing_freely
-from jaxrnn._rows import axes, hoisting, operation, reading, spelling
+from jaxrnn._rows import axes, hoisting, keys, operation, reading, spelling
 from jaxrnn._rows.arrays import Scan
 
 
@@ -38,9 +38,12 @@ def lowered(eqn: JaxprEqn, options: RowOptions) -> ClosedJaxpr:
     reader = reading.ScanReader(options.platform)
     scan, first = reader.scan(eqn, options.masks), jaxprs.scan_counts(eqn)[0]
 
-    def run(*operands: Array) -> list[Array]:
+    by_rows = functools.partial(_by_rows, options, reserve)
+    hoisted = functools.partial(hoisting.with_less_inside, run=by_rows)
+
+    def run(*operands: Array) -> Sequence[Array]:
         given = [*operands[:first], *map(jnp.asarray, reader.literals.values()), *operands[first:]]
-        return hoisting.with_less_inside(scan, given, functools.partial(_by_rows, options, reserve))
+        return keys.with_keys_ahead(scan, given, functools.partial(_of_keys, options), hoisted)
 
     def typed(*operands: Array) -> list[Array]:
         mesh, placed = jax.sharding.get_abstract_mesh(), run
@@ -51,6 +54,17 @@ def lowered(eqn: JaxprEqn, options: RowOptions) -> ClosedJaxpr:
 
     with jax.numpy_rank_promotion("allow"):
         return jax.make_jaxpr(typed)(*jaxprs.types_of(eqn.invars))
+
+
+def _of_keys(options: RowOptions, scan: Scan, operands: Sequence[Array]) -> Arrays:
+    own = RowOptions(options.platform, options.implementation, options.source, f"keys({options.name})")
+
+    def apply(eqn: JaxprEqn, operands: Arrays, used: Sequence[bool]) -> Arrays:
+        if eqn.primitive.name != "scan":
+            return jaxprs.bind(eqn, operands)
+        return list(jaxpr_as_fun(lowered(eqn, own))(*operands))
+
+    return jaxprs.evaluate(jax.make_jaxpr(scan)(*operands), operands, apply)
 
 
 def _by_rows(options: RowOptions, reserve: int, scan: Scan, operands: Sequence[Array]) -> Arrays:
@@ -73,7 +87,7 @@ def _by_rows(options: RowOptions, reserve: int, scan: Scan, operands: Sequence[A
         in_first_row(a, own) if own else a for a, own in zip(carries, rows.shares, strict=False)
     ]
     given = [*numbers, *consts, *carries, *xs]
-    operation.kernel_for(rows.row, options.platform, given)  # which meets any obstacle that is left
+    operation.check(rows.row, given)
     settings = operation.RowSettings(
         rows.row, options.name, options.implementation, options.source, reserve
     )

@@ -32,14 +32,23 @@ class RowSettings:
     reserve: int  # the bytes that only the backward pass reads
 
 
-def kernel_for(row: RowScan, platform: str, operands: Arrays) -> kernel.Kernel:
-    """Raises `UnsupportedStep` if there is none."""
+def _sizes(row: RowScan, operands: Arrays) -> kernel.Sizes:
     sizes = row.sizes([a.shape for a in operands])
     if not 0 < math.prod(sizes.values()) < 2**31:
         raise UnsupportedStep("it has no rows, or more than 2³¹")
+    return tuple(sizes.items())
+
+
+def check(row: RowScan, operands: Arrays) -> None:
+    """Raises `UnsupportedStep` if there is no kernel. That is quicker than finding the best."""
+    kernel.check(row, _sizes(row, operands))
+
+
+def kernel_for(row: RowScan, platform: str, operands: Arrays) -> kernel.Kernel:
+    """Raises `UnsupportedStep` if there is none."""
     device = native.device(platform)
     multiprocessors = device["multiprocessors"] if device else _TYPICAL_MULTIPROCESSORS
-    return kernel.fastest(row, tuple(sizes.items()), multiprocessors)
+    return kernel.fastest(row, _sizes(row, operands), multiprocessors)
 
 
 def _labels(layout: Layout | None) -> Axes:

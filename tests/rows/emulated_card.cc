@@ -8,6 +8,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <unordered_map>
 
 #include "emulated/machine.h"
 #include "ffi/targets.h"
@@ -18,6 +19,57 @@
 extern "C" {
 const char* (*compile_kernel)(const char*);
 int launches;
+}
+
+// The check for races. `-fsanitize=thread` makes the compiler call these functions at every load and
+// store of a kernel. They replace ThreadSanitizer's own, which know nothing of a block's barriers.
+namespace {
+
+struct Access {
+  static constexpr unsigned kSeveral = ~0u;  // threads
+  unsigned block = ~0u, thread = 0, barriers = 0;  // those that the thread had passed
+};
+
+struct Use {
+  Access store, load;
+};
+
+std::unordered_map<const void*, Use> uses;  // of each address, in this launch
+unsigned barriers_passed[1024];             // by each thread of the running block
+
+bool is_unordered(const Access& earlier, const Access& now) {
+  return earlier.block == now.block && earlier.barriers == now.barriers &&
+         earlier.thread != now.thread;
+}
+
+void note(const void* address, bool is_store) {
+  if (address == &threadIdx || address == &blockIdx) return;
+  const Access now{blockIdx.x, threadIdx.x, barriers_passed[threadIdx.x]};
+  Use& use = uses[address];
+  if (is_unordered(use.store, now) || (is_store && is_unordered(use.load, now)))
+    emulation::fail("a race: no barrier lies between this access and another thread's");
+  const bool is_shared_load = !is_store && is_unordered(use.load, now);
+  (is_store ? use.store : use.load) = now;
+  if (is_shared_load) use.load.thread = Access::kSeveral;
+}
+
+}  // namespace
+
+extern "C" {
+#define JAXRNN_HOOKS(suffix)                                              \
+  void __tsan_read##suffix(const void* address) { note(address, false); } \
+  void __tsan_write##suffix(const void* address) { note(address, true); }
+// clang-format off
+JAXRNN_HOOKS(1) JAXRNN_HOOKS(2) JAXRNN_HOOKS(4) JAXRNN_HOOKS(8) JAXRNN_HOOKS(16) JAXRNN_HOOKS(_range)
+void __tsan_init() {}
+// clang-format on
+void __tsan_func_entry(const void*) {}
+void __tsan_func_exit() {}
+
+void pass_barrier() {
+  emulation::wait_at_barrier(0, blockDim.x);
+  ++barriers_passed[threadIdx.x];
+}
 }
 
 namespace jaxrnn::gpu {
@@ -46,8 +98,11 @@ Failure load_module(int, const std::string& source, const Module*& module) {
 Failure launch_kernel(const Module& module, const char*, const Geometry& geometry, Stream,
                       const void* argument) {
   const auto kernel = reinterpret_cast<void (*)(const void*)>(dlsym(module.handle, "start"));
-  emulation::run({unsigned(geometry.blocks), unsigned(geometry.threads), 0},
-                 [&] { kernel(argument); });
+  uses.clear();
+  emulation::run({unsigned(geometry.blocks), unsigned(geometry.threads), 0}, [&] {
+    barriers_passed[threadIdx.x] = 0;
+    kernel(argument);
+  });
   ++launches;
   return {};
 }

@@ -1,6 +1,8 @@
 """What a row's step may do. Each move takes a square state `h`, an input `x` like it, and weights
 `w` like it that all rows share. It gives the next state, of ordinary size."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +17,12 @@ def move(function):
     return function
 
 
-def loop_of(*moves, reverse=False):
-    """A function of `[w, the first h of each row, the x of each step and row]`."""
+def loop_of(*moves, reverse=False, rows="vmap inside"):
+    """A function of `[w, the first h of each row, the x of each step and row]`.
+
+    The `rows` come from a "vmap inside" it, or are the "first axis" or the "last axis" of its
+    scan's state. Otherwise it takes one row, without an axis for it.
+    """
 
     def fn(arrays):
         def step(h, x):
@@ -24,7 +30,10 @@ def loop_of(*moves, reverse=False):
                 h = move(h, x, arrays[0])
             return h, h[0] * x[1]
 
-        return jax.vmap(lambda h, xs: lax.scan(step, h, xs, reverse=reverse), (0, 1))(*arrays[1:])
+        axis = {"first axis": 0, "last axis": -1}.get(rows)
+        body = step if axis is None else jax.vmap(step, axis, axis)
+        scan = functools.partial(lax.scan, body, reverse=reverse)
+        return (jax.vmap(scan, (0, 1)) if rows == "vmap inside" else scan)(*arrays[1:])
 
     return fn
 

@@ -1,18 +1,35 @@
 """Each kind of operation that a row's step may hold, forward and backward, on each kind of team."""
 
 import itertools
+import os
 import re
+import subprocess
+import sys
+from unittest import mock
 
+import emulated_rows
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from row_checks import check, normal, team_of
+from row_checks import check, fused, normal, team_of, trained
 from row_moves import MOVES, loop_of
 
 from jaxrnn._rows import spelling
 from jaxrnn._rows.arrays import LaxFunction
+from jaxrnn._rows.code import Code
 from jaxrnn._rows.expansions import EXPANSIONS
 from jaxrnn._runtime import native
 from jaxrnn._step.operations import OPERATIONS
+
+TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "float16": 3e-2, "bfloat16": 0.15}
+# These turn a last bit of a product into another integer.
+ROUNDING = ("integers", "indices_out_of_range")
+# In 16 bits, states often tie for a maximum, and JAX has no linear algebra or complex numbers.
+SMOOTH = (
+    "shifts", "strides_and_pads", "stacks", "reshapes", "log_space", "products", "slices_that_vary",
+    "buffer", "fixed_indices", "inner_scan", "inner_loop", "branches",
+)  # fmt: skip
 
 
 def arrays_of(seed, size, rows=3, steps=3):
@@ -38,10 +55,33 @@ def test_a_move(name, team, size, x64):
 
 def test_a_random_loop(row_loop_seed, x64):
     rng = np.random.default_rng(row_loop_seed)
-    moves = [MOVES[name] for name in rng.choice(list(MOVES), 2)]
+    dtype = jnp.dtype(rng.choice(list(TOLERANCES), p=[0.55, 0.25, 0.1, 0.1]))
+    names = {2: SMOOTH, 4: [n for n in MOVES if n not in ROUNDING], 8: list(MOVES)}[dtype.itemsize]
+    moves = [MOVES[name] for name in rng.choice(names, 2)]
+    rows = rng.choice(["vmap inside", "vmap outside", "first axis", "last axis", "none"])
     arrays = arrays_of(row_loop_seed, rng.integers(2, 13), rng.integers(1, 40), rng.integers(2, 7))
+    w, h, xs = (a.astype(dtype) for a in arrays)
+    fn = loop_of(*moves, reverse=rng.random() < 0.5, rows=rows)
+    arrays = {"none": [w, h[0], xs[:, 0]], "last axis": [w, h.T, np.moveaxis(xs, 1, -1)]}
+
+    def around(fn):
+        return trained(jax.vmap(fn, ([None, 0, 1],)) if rows == "vmap outside" else fn)
+
     with team_of([None, 32, 64, 160][rng.integers(4)]):
-        check(loop_of(*moves, reverse=rng.random() < 0.5), arrays, tolerance=1e-9)
+        check(fn, arrays.get(rows, [w, h, xs]), around=around, tolerance=TOLERANCES[dtype.name])
+
+
+def test_the_emulator_finds_a_missing_barrier():
+    if jax.default_backend() == "gpu" or emulated_rows.ADDRESSES:
+        pytest.skip("needs the emulator's check for races")
+    arrays, child = arrays_of(0, 5), f"{__file__}::test_the_emulator_finds_a_missing_barrier"
+    if "WITHOUT_BARRIERS" in os.environ:
+        with team_of(32), mock.patch.object(Code, "synchronize"):
+            jax.block_until_ready(fused(loop_of(MOVES["shifts"]))(arrays))
+        return
+    command = [sys.executable, "-m", "pytest", "-s", child]
+    ran = subprocess.run(command, env=os.environ | {"WITHOUT_BARRIERS": "1"}, capture_output=True)
+    assert b"a race" in ran.stdout
 
 
 def test_every_operation_of_the_table_that_is_admitted_has_a_function():

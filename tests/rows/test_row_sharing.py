@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from row_checks import assert_close, check, fused, in_float64, normal, team_of, trained
+from row_checks import assert_close, check, fused, in_float64, kernels, normal, team_of, trained
+
+import jaxrnn
 
 ROWS = 7
 
@@ -124,6 +126,51 @@ def test_random_draws_from_a_sequence_of_keys():
 
     args = jnp.zeros((4, 5)), jax.random.split(jax.random.key(0), 6)
     np.testing.assert_allclose(jax.jit(fused(fn))(*args)[1], fn(*args)[1], atol=1e-6)
+
+
+def split_each_step(key, count):
+    key, sub = jax.random.split(key)
+    return key, sub
+
+
+def fold_in_the_count(key, count):
+    keys = jax.random.split(jax.random.fold_in(key, count), 3)
+    return keys[2], keys[0]
+
+
+@pytest.mark.parametrize(
+    ("advance", "make_key", "is_partitionable"),
+    [
+        (split_each_step, jax.random.key, True),
+        (split_each_step, jax.random.PRNGKey, False),
+        (fold_in_the_count, jax.random.key, True),
+    ],
+)
+def test_a_key_in_the_carry_gives_the_same_draws(advance, make_key, is_partitionable):
+    def one(h, key):
+        def step(state, _):
+            h, key, count = state
+            key, sub = advance(key, count)
+            h = jnp.sin(jnp.roll(h, 1)) + h * jax.random.uniform(sub, h.shape)
+            return (h, key, count + 1), (h, jax.random.bits(sub))
+
+        (_, key, count), ys = lax.scan(step, (h, key, 0), length=5, reverse=True)
+        return jax.random.key_data(key), count, ys
+
+    with jax.threefry_partitionable(is_partitionable):
+        args = *normal(0, (ROWS, 3)), jax.random.split(make_key(0), ROWS)
+        run = trained(jax.vmap(fused(one)))
+        assert [r.op for r in kernels(run, *args)] == ["keys(scan)", "scan", "transpose(scan)"]
+        assert_close(jax.jit(run)(*args), jax.jit(trained(jax.vmap(one)))(*args), 1e-5)
+
+
+def test_a_key_that_depends_on_the_state_is_an_obstacle():
+    def step(state, _):
+        key = jax.random.fold_in(state[1], state[0].argmax())
+        return (jnp.roll(state[0], 1) + jax.random.normal(key, (3,)), key), None
+
+    with pytest.raises(jaxrnn.NotFused, match="cannot compute `random_fold_in`"):
+        fused(lambda h: lax.scan(step, (h, jax.random.key(0)), length=3)[0][0])(jnp.ones(3))
 
 
 def test_a_failed_cholesky_is_nan_in_its_own_row_alone():

@@ -11,7 +11,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from row_checks import assert_close, check, fused, in_float64, kernels, normal, trained
 
-import jaxrnn
 from jaxrnn._rows import operation
 
 
@@ -78,8 +77,9 @@ def test_vmap_outside(axes):
         lambda f: trained(lambda a: trained(f)(a)[0]),
         lambda f: trained(lambda a: lax.scan(lambda h, _: f([a[0], h, a[2]]), a[1], length=2)),
         lambda f: jax.jacrev(lambda a: f(a)[0][0]),
+        lambda f: trained(lambda a: jax.jvp(f, (a,), (a,))),
     ],
-    ids=["checkpoint", "jit", "twice", "in a scan", "jacobian"],
+    ids=["checkpoint", "jit", "twice", "in a scan", "jacobian", "of a jvp"],
 )
 def test_gradients_run_on_kernels(around):
     check(lattice, arrays(), around=around)
@@ -94,13 +94,7 @@ def test_gradients_run_on_kernels(around):
     ids=["jvp", "hessian"],
 )
 def test_forward_mode(around):
-    given = arrays(2, 2)
-    records = jaxrnn.explain(around(fused(lattice)), given)
-    assert {(r.op.startswith("jvp"), r.kernel) for r in records} == {
-        (False, "rows"),
-        (True, "reference"),
-    }
-    assert_close(jax.jit(around(fused(lattice)))(given), in_float64(around(lattice), given), 1e-5)
+    assert "jvp(scan)" in [record.op for record in check(lattice, arrays(2, 2), around=around)]
 
 
 def test_a_result_with_no_tangent_stays_without_one():
