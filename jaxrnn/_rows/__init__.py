@@ -4,8 +4,8 @@ A scan passes through these modules in turn. docs/rows.md describes the method.
 
     scans       maps it, and has `gradient` differentiate it, which gives other scans
     lowering    takes one scan through the following
-    reading     its body as a step, in the operations of `arrays`, by way of `expansions` and
-                `simplifying`
+    reading     its body as a step, in the operations of `arrays`, by way of `expansions`,
+                `complex_functions` and `simplifying`
     keys        gives a random key in the carry a loop of its own
     hoisting    moves to XLA what need not be in the loop
     axes        finds the rows, and gives the step of one row

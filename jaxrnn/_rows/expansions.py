@@ -109,6 +109,16 @@ def _lu(a: Array) -> tuple[Array, Array, Array]:
     return a, pivots, order[..., 0]
 
 
+def _permutation(pivots: Array, *, permutation_size: int) -> Array:
+    def exchange(j: Array | int, order: Array) -> Array:
+        place, other = _along(order, -1), _take(pivots, j, -1)
+        moved = jnp.take_along_axis(order, other, -1, mode="clip")
+        return jnp.where(place == j, moved, jnp.where(place == other, _take(order, j, -1), order))
+
+    shape = (*pivots.shape[:-1], permutation_size)
+    return _sweep(pivots.shape[-1], exchange, lax.broadcasted_iota("int32", shape, len(shape) - 1))
+
+
 # Along one axis.
 
 
@@ -150,7 +160,22 @@ def _sort(*arrays: Array, dimension: int, num_keys: int, is_stable: bool) -> lis
     return [jnp.moveaxis(a, -1, dimension) for a in taken]
 
 
+def _top_k(x: Array, *, k: int, axis: int = -1, **_: object) -> list[Array]:
+    axis %= x.ndim
+    every = _sort(~_ranked(x), x, _along(x, axis), dimension=axis, num_keys=1, is_stable=True)[1:]
+    return [lax.slice_in_dim(a, 0, k, 1, axis) for a in every]
+
+
 # Elementwise.
+
+
+def _ranked(x: Array) -> Array:
+    """Integers in the total order of IEEE 754, in which -0 is less than 0, and NaN is outermost."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
 def _integer_pow(x: Array, *, y: int) -> Array:
@@ -205,7 +230,7 @@ def _threefry(key0: Array, key1: Array, a: Array, b: Array) -> list[Array]:
     return [a, b]
 
 
-def _counters(*, shape: Sequence[int]) -> list[Array]:
+def _counters(*, shape: Sequence[int], **_: object) -> list[Array]:
     """The high and the low word of each element's flat index."""
     return [jnp.zeros(shape, jnp.uint32), lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)]
 
@@ -215,7 +240,9 @@ LONG: dict[str, Callable[..., Any]] = {
     "cholesky": _cholesky,
     "triangular_solve": _triangular_solve,
     "lu": _lu,
+    "lu_pivots_to_permutation": _permutation,
     "sort": _sort,
+    "top_k": _top_k,
     "cumsum": functools.partial(_cumulative, lax.add),
     "cumprod": functools.partial(_cumulative, lax.mul),
     "cummax": functools.partial(_cumulative, lax.max),
@@ -226,9 +253,12 @@ EXPANSIONS: dict[str, Callable[..., Any]] = LONG | {
     "argmax": functools.partial(_first_extreme, jnp.max),
     "argmin": functools.partial(_first_extreme, jnp.min),
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+    "eq_to": lambda a, b: _ranked(a) == _ranked(b),
     "fmuladd": lambda a, b, c: a * b + c,
     "integer_pow": _integer_pow,
     "iota_2x32_shape": _counters,
+    "le_to": lambda a, b: _ranked(a) <= _ranked(b),
+    "lt_to": lambda a, b: _ranked(a) < _ranked(b),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "polynomial": lambda x, *cs: functools.reduce(lambda rest, c: c + x * rest, cs[::-1]),
     "reduce_precision": _reduce_precision,

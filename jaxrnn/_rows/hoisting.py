@@ -19,7 +19,7 @@ from jax import Array, lax
 from jaxrnn._core import jaxprs, tuning
 from jaxrnn._rows.arrays import ArrayOp, Foreign, Scan, Scatter, evaluate, operation_of
 from jaxrnn._rows.reading import dependents, free_values
-from jaxrnn._step.step import Step, UnsupportedStep, Value, ordered, port, rewritten
+from jaxrnn._step.step import Step, UnsupportedStep, Value, ordered, rewritten
 
 RunScan = Callable[[Scan, Sequence[Array]], Sequence[Array]]
 
@@ -170,7 +170,7 @@ def with_less_inside(scan: Scan, operands: Sequence[Array], run: RunScan) -> lis
     early |= {v for v in values if v.op == "result" and v.args[0] in early}
     early.update(body.inputs["xs"])
     inside = ordered([*(nexts[k] for k in kept), *written], early)
-    ports = {v: port(v.dtype, v.shape) for v in inside if v in early}
+    ports = {v: Value("port", (), (None,), v.dtype, v.shape) for v in inside if v in early}
     new = rewritten(inside, ports)
     consts, xs = ([v for v in ports if (v in varying) == varies] for varies in (False, True))
     step = Step(

@@ -33,7 +33,9 @@ _CACHE_BYTES = 64 * 1024  # of an array that stays in a multiprocessor's own cac
 _LINE_BYTES, _SECTOR_BYTES = 128, 32  # what a cycle moves from that cache, and from the next
 # As instructions: a load or a store that no step waits for; and each such cycle of any other load.
 _ACCESS, _TRANSFER = 4, 8
-_INSTRUCTIONS_PER_TERM = 3  # about the least in a large step: a product and the loads of its factors
+_INSTRUCTIONS_PER_TERM = (
+    3  # about the least in a large step: a product and the loads of its factors
+)
 _MOST_AHEAD = 16  # steps
 _MOST_UNROLLED = 2000  # instructions, in all the steps that are loaded together
 

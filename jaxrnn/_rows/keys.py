@@ -9,7 +9,7 @@ The first loop holds each key as its two 32-bit words, and so it too can run on 
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,9 @@ from jax.extend.random import threefry_prng_impl
 
 from jaxrnn._core import jaxprs
 from jaxrnn._rows.arrays import Foreign, Scan, operation_of
-from jaxrnn._rows.hoisting import Run
-from jaxrnn._step.step import Step, Value, ordered, rewritten
+from jaxrnn._rows.hoisting import RunScan
+from jaxrnn._rows.reading import dependents
+from jaxrnn._step.step import Step, Value, depth_first, ordered, rewritten
 
 # These only move keys, so they do the same to each word.
 _MOVES = {
@@ -56,23 +57,34 @@ def _on_words(eqn: JaxprEqn, *arrays: Array) -> Sequence[Array]:
 
 
 def _chain(scan: Scan) -> list[int]:
-    """The carries that random keys pass through, and those that these need in turn."""
-    carries, nexts = scan.body.inputs["carries"], scan.body.outputs["carries"]
-    needs = [set(ordered([new])) for new in nexts]
-    found = set()
-    for k, old in enumerate(carries):
-        reached, more = set[int](), {k}
+    """The carries of the first loop: keys, and what random draws are made from, such as a counter.
+
+    None of them may depend on a float carry, or on what no row kernel can compute.
+    """
+    values, carries = scan.body.values, scan.body.inputs["carries"]
+    nexts = dict(zip(carries, scan.body.outputs["carries"], strict=True))
+
+    def needs(roots: Iterable[Value]) -> set[Value]:
+        """After any number of steps."""
+        found, more = set[Value](), list(roots)
         while more:
-            reached |= more
-            more = {j for i in more for j, v in enumerate(carries) if v in needs[i]} - reached
-        eqns = [eqn for i in reached for eqn in map(_foreign, needs[i]) if eqn]
-        if (
-            (eqns or _is_key(old))
-            and all(eqn.primitive.name in _MAKERS or _moves_keys(eqn) for eqn in eqns)
-            and not any(jaxprs.is_inexact(carries[i]) for i in reached)
-        ):
-            found |= reached
-    return sorted(found)
+            found.update(depth_first(more, found))
+            more = [new for old, new in nexts.items() if old in found and new not in found]
+        return found
+
+    def can_run_first(value: Value) -> bool:
+        eqn = _foreign(value)
+        if eqn:
+            return eqn.primitive.name in _MAKERS or _moves_keys(eqn)
+        return not (value in nexts and jaxprs.is_inexact(value))
+
+    if not any(_foreign(value) or _is_key(value) for value in (*carries, *values)):
+        return []
+    later = [v for v in carries if not all(map(can_run_first, needs([v])))]
+    stateful = dependents(values, later)
+    draws = [v for v in depth_first(nexts.values()) if _foreign(v) and v not in stateful]
+    chain = needs([*draws, *(v for v in carries if _is_key(v) and v not in later)])
+    return [k for k, carry in enumerate(carries) if carry in chain]
 
 
 def _moves_keys(eqn: JaxprEqn) -> bool:
@@ -80,7 +92,7 @@ def _moves_keys(eqn: JaxprEqn) -> bool:
 
 
 def with_keys_ahead(
-    scan: Scan, operands: Sequence[Array], run_keys: Run, run: Run
+    scan: Scan, operands: Sequence[Array], run_keys: RunScan, run: RunScan
 ) -> Sequence[Array]:
     """The scan's results, from `run` of a scan that carries no key.
 
@@ -94,9 +106,9 @@ def with_keys_ahead(
     values = ordered([*keys, *nexts])
 
     def on_words(value: Value, args: tuple[Value, ...]) -> Value | None:
-        eqn = _foreign(value)
-        params = (functools.partial(_on_words, eqn),)
-        return dataclasses.replace(value, args=args, params=params) if eqn else None
+        if not (eqn := _foreign(value)):
+            return None
+        return dataclasses.replace(value, args=args, params=(functools.partial(_on_words, eqn),))
 
     new = rewritten(values, {}, on_words)
     read = {name: [v for v in some if v in new] for name, some in inputs.items()}

@@ -57,7 +57,9 @@ def lowered(eqn: JaxprEqn, options: RowOptions) -> ClosedJaxpr:
 
 
 def _of_keys(options: RowOptions, scan: Scan, operands: Sequence[Array]) -> Arrays:
-    own = RowOptions(options.platform, options.implementation, options.source, f"keys({options.name})")
+    own = RowOptions(
+        options.platform, options.implementation, options.source, f"keys({options.name})"
+    )
 
     def apply(eqn: JaxprEqn, operands: Arrays, used: Sequence[bool]) -> Arrays:
         if eqn.primitive.name != "scan":

@@ -17,7 +17,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxrnn._core import hijax, jaxprs
-from jaxrnn._rows import arrays, expansions, spelling
+from jaxrnn._rows import arrays, complex_functions, expansions, spelling
 from jaxrnn._rows.arrays import Broadcast, Foreign, Reduce, Reshape, Scan, Slice, Windows
 from jaxrnn._rows.simplifying import simplified
 from jaxrnn._step.operations import ALIASES, OPERATIONS
@@ -189,9 +189,11 @@ class ScanReader:
         if name == "cond":
             cases = [self._inline(branch, args[1:]) for branch in params["branches"]]
             return [apply("select_n", args[0], *some) for some in zip(*cases, strict=True)]
-        if name in expansions.EXPANSIONS:
-            shapes = tuple(jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args)
-            return self._inline(_expanded(name, shapes, tuple(params.items())), args)
+        shapes = tuple(jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args)
+        if function := expansions.EXPANSIONS.get(name):
+            return self._inline(_expanded(function, shapes, tuple(params.items())), args)
+        if name in complex_functions.FUNCTIONS and types[0].dtype.kind == "c":
+            return self._inline(_expanded(complex_functions.FUNCTIONS[name], shapes, ()), args)
         rule = _RULES.get(name, functools.partial(_elementwise, ALIASES.get(name, name)))
         return [rule(params, types[0], *args)]
 
@@ -216,9 +218,9 @@ class ScanReader:
             return f"{what} by one-hot vectors"
         is_complex = any(np.dtype(dtype).kind == "c" for dtype in dtypes)
         if name in _RULES or name in expansions.EXPANSIONS:
-            can_be_complex = not name.endswith(("max", "min"))
+            can_be_complex = not name.endswith(("max", "min", "_to", "top_k"))
         elif spelling.is_spelled(name):
-            can_be_complex = name in spelling.COMPLEX
+            can_be_complex = name in spelling.COMPLEX or name in complex_functions.FUNCTIONS
         else:
             return what
         return f"{what} of complex numbers" if is_complex and not can_be_complex else None
@@ -230,15 +232,16 @@ def _sums_in_float64(precision: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _expanded(
-    name: str, shapes: tuple[jax.ShapeDtypeStruct, ...], params: tuple[tuple[str, Any], ...]
+    function: Callable[..., Any],
+    shapes: tuple[jax.ShapeDtypeStruct, ...],
+    params: tuple[tuple[str, Any], ...],
 ) -> ClosedJaxpr:
-    function = functools.partial(expansions.EXPANSIONS[name], **dict(params))
     with (
         jax.sharding.use_abstract_mesh(_NO_MESH),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
-        return jax.make_jaxpr(function)(*shapes)
+        return jax.make_jaxpr(functools.partial(function, **dict(params)))(*shapes)
 
 
 # From an equation's parameters, its result's type and its operands, to the result.

@@ -189,6 +189,21 @@ def complex_numbers(h, x, w):
 
 
 @move
+def complex_functions(h, x, w):
+    z = lax.complex(h * w, x)[0] / 3
+    odd = jnp.sin(z) + jnp.sinh(z) + jnp.tanh(z) + jnp.tan(z) + jnp.sign(z) + jnp.expm1(z)
+    z = odd + jnp.cos(z) + lax.logistic(z) + jnp.log1p(z) + jnp.sqrt(z) + z**1.5
+    return 0.5 * h + jnp.sin(z.real + z.imag)
+
+
+@move
+def searches(h, x, w):
+    best, where = lax.top_k(h * w + x, 2)
+    curve = jnp.interp(h[0], jnp.arange(len(h), dtype=h.dtype) - 1.5, w[0])
+    return jnp.tanh(0.5 * h + best[:, 1:] + 0.1 * where[:, :1].astype(h.dtype) + curve)
+
+
+@move
 def inner_scan(h, x, w):
     def step(line, both):
         line = jnp.tanh(line @ w / len(w) + both[0] * both[1] + jnp.roll(line, 1))

@@ -138,12 +138,17 @@ def fold_in_the_count(key, count):
     return keys[2], keys[0]
 
 
+def keep_the_key(key, count):
+    return key, jax.random.fold_in(key, count)
+
+
 @pytest.mark.parametrize(
     ("advance", "make_key", "is_partitionable"),
     [
         (split_each_step, jax.random.key, True),
         (split_each_step, jax.random.PRNGKey, False),
         (fold_in_the_count, jax.random.key, True),
+        (keep_the_key, jax.random.PRNGKey, True),
     ],
 )
 def test_a_key_in_the_carry_gives_the_same_draws(advance, make_key, is_partitionable):
@@ -166,7 +171,7 @@ def test_a_key_in_the_carry_gives_the_same_draws(advance, make_key, is_partition
 
 def test_a_key_that_depends_on_the_state_is_an_obstacle():
     def step(state, _):
-        key = jax.random.fold_in(state[1], state[0].argmax())
+        key = jax.random.fold_in(jax.random.key(0), state[0].argmax())
         return (jnp.roll(state[0], 1) + jax.random.normal(key, (3,)), key), None
 
     with pytest.raises(jaxrnn.NotFused, match="cannot compute `random_fold_in`"):
