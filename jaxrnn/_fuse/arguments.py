@@ -17,7 +17,10 @@ from jaxrnn._fuse import leaks
 from jaxrnn._fuse.containers import RunJaxpr
 
 Rebuild = Callable[[Iterator[object]], PyTree]  # a tree, from its leaves
+Placed = dict[int, jax.Array]  # the arrays among some leaves, by their places
 Objects = dict[int, object]  # the NNX objects among the arguments, by their places
+
+_KERAS_MASKING = "keras.src.backend.common.masking"
 
 
 def is_nnx_object(value: object) -> bool:
@@ -71,17 +74,33 @@ def call_traced(run: RunJaxpr, fn: Callable[..., PyTree], *arguments: object) ->
     arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
     returned: list[Any] = []
 
-    def traced(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
-        results, tree = flatten(fn(*rebuild(iter(replaced(leaves, arrays)))))
+    # JAX's errors give this function's name as that of what was being traced.
+    def fn_under_fuse(tracers: Placed) -> tuple[Placed, Placed]:
+        _set_keras_masks(tracers, _keras_masks(arrays))
+        results, tree = flatten(fn(*rebuild(iter(replaced(leaves, tracers)))))
         own = {i: r for i, r in enumerate(results) if isinstance(r, jax.Array)}
-        returned[:] = [tree, replaced(results, dict.fromkeys(own)), list(own)]
-        return own
+        returned[:] = [tree, replaced(results, dict.fromkeys(own))]
+        return own, _keras_masks(own)
 
     with leaks.refused():
-        closed = jax.make_jaxpr(traced)(arrays)
-    tree, others, positions = returned
-    results = map(jnp.asarray, run(closed, list(arrays.values())))
-    return tree(iter(replaced(others, dict(zip(positions, results, strict=True)))))
+        closed, shapes = jax.make_jaxpr(fn_under_fuse, return_shape=True)(arrays)
+    outputs = map(jnp.asarray, run(closed, list(arrays.values())))
+    own, masks = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    _set_keras_masks(own, masks)
+    tree, others = returned
+    return tree(iter(replaced(others, own)))
+
+
+def _keras_masks(arrays: Placed) -> Placed:
+    """Keras hangs a padding mask on the array object itself, so a new tracer for it has none."""
+    if (masking := sys.modules.get(_KERAS_MASKING)) is None:
+        return {}
+    return {i: m for i, a in arrays.items() if (m := masking.get_keras_mask(a)) is not None}
+
+
+def _set_keras_masks(arrays: Placed, masks: Placed) -> None:
+    for i, mask in masks.items():
+        sys.modules[_KERAS_MASKING].set_keras_mask(arrays[i], mask)
 
 
 def call_with_objects(

@@ -10,7 +10,7 @@ import jax
 
 from jaxrnn._core import asked, jaxprs
 from jaxrnn._core.types import Implementation
-from jaxrnn._fuse import eager
+from jaxrnn._fuse import eager, leaks
 from jaxrnn._fuse.arguments import call_with_objects
 from jaxrnn._fuse.findings import Cause, Findings, Left
 from jaxrnn._fuse.rewrite import Rewriter
@@ -52,6 +52,8 @@ class Fuser:
             stack.enter_context(asked.by_fuse(chosen, size))
             is_eager = eager.is_eager()
             stack.callback(eager.in_eager_call.reset, eager.in_eager_call.set(is_eager))
+            if is_eager:  # under `jit`, such a tracer would be there without `fuse` too
+                stack.enter_context(leaks.refused_in_attributes([owner, *args, *kwargs.values()]))
             run = functools.partial(eager.run, rewriter, owner) if is_eager else rewriter.run
             result: R = call_with_objects(run, fn, args, kwargs)
         if self.implementation == chosen == "native":

@@ -9,7 +9,7 @@ replaced. None of the libraries is imported here.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 
 import jax
@@ -110,3 +110,33 @@ def refused() -> Iterator[None]:
         for name in names:
             if _traced_state(name).keys() - before[name].keys():
                 raise ValueError(f"fuse: fn {_LIBRARIES[name][1]}")
+
+
+@contextlib.contextmanager
+def refused_in_attributes(objects: Iterable[object]) -> Iterator[None]:
+    """Raises if what is traced within stores a tracer in an attribute of one of these objects.
+
+    That is how a method such as NumPyro's `MCMC.run` gives its results. A pytree is passed as a
+    copy, and a Keras layer holds tracers only for the length of a call, so neither is looked at.
+    """
+    layer = getattr(sys.modules.get("keras"), "Layer", ())
+    plain = [x for x in objects if hasattr(x, "__dict__") and not isinstance(x, layer)]
+    before = [(x, dict(vars(x))) for x in plain if jax.tree_util.all_leaves([x])]
+    yield
+    for holder, old in before:
+        for name, value in vars(holder).items():
+            if value is not old.get(name) and _holds_a_tracer(value):
+                raise ValueError(
+                    f"fuse: fn stores an array in {type(holder).__name__}.{name}, but must be "
+                    "pure, as under jit. Return the array, or wrap only the pure function that "
+                    "holds the loop, such as the loss or NumPyro's log_density."
+                )
+
+
+def _holds_a_tracer(value: object) -> bool:
+    for leaf in jax.tree.leaves(value, lambda node: isinstance(node, dict)):
+        if isinstance(leaf, jax.core.Tracer):
+            return True
+        if isinstance(leaf, dict) and _holds_a_tracer(list(leaf.values())):  # keys may not sort
+            return True
+    return False

@@ -24,6 +24,8 @@ from jaxrnn._fuse.fuser import Fuser
 
 AnyFunction = Callable[..., Any]
 
+_KERAS_LOOPS = ("evaluate", "fit", "predict", "predict_on_batch", "test_on_batch", "train_on_batch")
+
 
 def _is_instance(value: object, module: str, name: str) -> bool:
     """Whether it is of a library's class. The library is optional, and is never imported here."""
@@ -36,11 +38,24 @@ def _is_module(value: object) -> bool:
 
 def refuse_hidden_weights(caller: str, fn: AnyFunction) -> None:
     """Raises for the modules whose weights no fused object could hold."""
+    if inspect.isclass(fn) and any("__call__" in vars(base) for base in fn.__mro__):
+        raise TypeError(
+            f"{caller}: fn is the class {fn.__name__}, so only its constructor would be fused. Put "
+            "@fuse on its __call__, or pass an instance, or in Linen an instance's apply."
+        )
     name = type(fn).__name__
     if _is_instance(fn, "keras", "Layer"):
         raise TypeError(
             f"{caller}: fn is a Keras {name}, whose weights would be neither trained nor saved, "
             f"but must be pure. Pass its pure form: {caller}(layer.stateless_call)."
+        )
+    if (
+        _is_instance(getattr(fn, "__self__", None), "keras", "Model")
+        and fn.__name__ in _KERAS_LOOPS
+    ):
+        raise TypeError(
+            f"{caller}: fn is Keras's {fn.__name__}, which cannot be traced. Before you call it, "
+            "set model.stateless_call = fuse(model.stateless_call)."
         )
     # A Linen module can only be called while it is bound, and is pure only if nothing is mutable.
     if _is_instance(fn, "flax.linen", "Module") and getattr(vars(fn).get("scope"), "mutable", True):

@@ -16,6 +16,18 @@ keras = pytest.importorskip("keras")
 def test_a_layer_is_refused_with_the_fix():
     with pytest.raises(TypeError, match=r"Keras LSTM.*fuse\(layer.stateless_call\)"):
         jaxrnn.fuse(keras.layers.LSTM(4))
+    with pytest.raises(TypeError, match=r"Keras's fit.*fuse\(model.stateless_call\)"):
+        jaxrnn.fuse(keras.Sequential().fit)
+
+
+@pytest.mark.filterwarnings("ignore:.*input with a mask attached")  # though the layer obeys it
+def test_a_padding_mask_passes_in_and_out():
+    embed, rnn = keras.layers.Embedding(3, 2, mask_zero=True), keras.layers.SimpleRNN(H)
+    tokens = np.array([[1, 2, 0, 0], [2, 2, 1, 0]])
+    expected = rnn(embed(tokens))
+    assert not np.allclose(expected, rnn(embed(tokens) + 0))
+    embedded = jaxrnn.fuse(lambda tokens: embed(tokens))(tokens)
+    assert_close(jaxrnn.fuse(lambda x: rnn(x), implementation="native")(embedded), expected, 1e-5)
 
 
 def test_fit_runs_the_fused_stateless_call_and_the_model_is_saved(tmp_path):

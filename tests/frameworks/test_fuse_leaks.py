@@ -17,6 +17,17 @@ def library(name):
     return pytest.importorskip(name, exc_type=ImportError)
 
 
+def test_an_attribute_of_any_object():
+    class Sampler:
+        def run(self, x):
+            self.samples = {"a": [x + 1], 0: None}
+
+    for call in (fuse(Sampler().run), lambda x: fuse(Sampler.run)(Sampler(), x)):
+        with pytest.raises(ValueError, match=r"fuse: fn stores an array in Sampler\.samples"):
+            call(X)
+        jax.eval_shape(call, X)  # under a trace, `fuse` changes nothing about it
+
+
 def test_haiku():
     hk = library("haiku")
     for leak in (

@@ -166,6 +166,12 @@ def test_a_linen_module_is_refused_with_the_fix():
         Model().init(jax.random.key(0), problem()[3])
 
 
+@pytest.mark.parametrize("cls", [nnx.RNN, linen.RNN])
+def test_a_class_is_refused_with_the_fix(cls):
+    with pytest.raises(TypeError, match=r"the class RNN.*@fuse on its __call__"):
+        jaxrnn.fuse(cls)
+
+
 def test_a_stand_in_gives_no_warning_for_a_cell_that_it_leaves():
     x = problem()[3]
     model = jaxrnn.nnx.RNN(
