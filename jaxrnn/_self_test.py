@@ -71,6 +71,14 @@ def _checks(on_gpu: bool) -> Iterator[_Check]:
     yield _Check("sequence_expand float32", expand, (rows,), _BOUNDS["float32"])
 
 
+def _devices() -> list[jax.Device]:
+    """The default device, and then the CPU."""
+    devices = [native.default_device()]
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+        devices.append(jax.local_devices(backend="cpu")[0])
+    return devices
+
+
 def _measure(check: _Check) -> tuple[str, float]:
     """The kernels, and their worst relative error in any result or gradient against float64."""
 
@@ -85,7 +93,9 @@ def _measure(check: _Check) -> tuple[str, float]:
     ours, reference = (functools.partial(with_gradients, name) for name in ("native", "xla"))
     inputs = (check.arguments, _random(jax.eval_shape(check.function, *check.arguments)))
     kernels = dict.fromkeys(record.kernel for record in jaxrnn.explain(ours, *inputs))
-    actual, expected = widen((jax.jit(ours)(*inputs), jax.jit(reference)(*widen(inputs))))
+    actual = widen(jax.jit(ours)(*inputs))
+    with jax.default_device(_devices()[-1]):  # a CPU compiles a scan several times as fast
+        expected = widen(jax.jit(reference)(*widen(inputs)))
     errors = jax.tree.map(lambda a, e: np.linalg.norm(a - e) / np.linalg.norm(e), actual, expected)
     return ", ".join(kernels), float(np.max(jax.tree.leaves(errors)))
 
@@ -147,10 +157,7 @@ def main() -> int:
         prog="python -m jaxrnn",
         description="Describes this installation, and checks each kernel against float64.",
     ).parse_args()
-    candidates = [native.default_device()]
-    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
-        candidates.append(jax.local_devices(backend="cpu")[0])
-    devices = {native.platform_of(device): device for device in candidates}
+    devices = {native.platform_of(device): device for device in _devices()}
     _describe(devices)
 
     verdicts: list[bool] = []

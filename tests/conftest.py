@@ -26,7 +26,7 @@ def quickly_compiled(pytestconfig):
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="only the tests that gpu_suite.py selects")
-    parser.addoption("--draws", type=int, default=42, help="random problems in test_properties.py")
+    parser.addoption("--draws", type=int, help="random problems in test_properties.py")
     parser.addoption("--loops", type=int, default=4, help="random loops in tests/fuse")
     parser.addoption("--first-loop", type=int, default=0, help="the seed of the first of them")
     parser.addoption("--rewrite-hashes", action="store_true", help="those of tests/replay")
@@ -48,7 +48,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpu"):
-        selected = gpu_suite.select(items)
+        selected = gpu_suite.select(items, getattr(config, "workerinput", {}).get("workercount", 1))
         config.hook.pytest_deselected(items=list(set(items) - set(selected)))
         items[:] = selected
 
@@ -61,6 +61,8 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, range(first, first + count))
     if "draw_seed" in metafunc.fixturenames:
         draws = metafunc.config.getoption("draws")
+        if draws is None:
+            draws = gpu_suite.DRAWS if metafunc.config.getoption("gpu") else 42
         counts = {"native": draws, "xla": (draws + 1) // 2}  # a scan is far slower to compile
         cases = [(name, seed) for name, count in counts.items() for seed in range(count)]
         metafunc.parametrize(("draw_on", "draw_seed"), cases)
@@ -87,10 +89,13 @@ def fresh_traces():
     jax.clear_caches()
 
 
-@pytest.fixture(autouse=True)
-def row_kernels(monkeypatch):
-    """Only tests/rows has them. The others expect of a GPU the kernels and reasons of a CPU."""
-    monkeypatch.setattr("jaxrnn._rows.operation.PLATFORMS", ())
+@pytest.fixture
+def no_row_kernels():
+    """For a test that expects of a GPU the kernels and the reasons of a CPU."""
+    from helpers import without_row_kernels  # only now, so that its assertions are rewritten
+
+    with without_row_kernels():
+        yield
 
 
 @pytest.fixture(params=["native", "xla"])

@@ -6,7 +6,15 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import BACKWARD, FORWARD, assert_close, kernels, run_on_the_cpu, tolerance
+from helpers import (
+    BACKWARD,
+    FORWARD,
+    assert_close,
+    kernels,
+    run_on_the_cpu,
+    tolerance,
+    without_row_kernels,
+)
 
 import jaxrnn
 
@@ -54,6 +62,7 @@ def in_float64(fn, *args):
         return jax.device_get(run_on_the_cpu(with_gradients(fn), *wide))
 
 
+@without_row_kernels()
 def check(fn, *args, loops=1, expected=None, bound=None, implementation="native"):
     """Holds `fuse(fn)` to the accuracy table, with a launch each way for each of `loops`.
 
@@ -85,6 +94,7 @@ def expecting_a_loop_to_be_left():
         yield
 
 
+@without_row_kernels()
 def reasons(fn, *args, implementation=None):
     """Of the loops that stay as written."""
     with expecting_a_loop_to_be_left():

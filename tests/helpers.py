@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -93,6 +94,13 @@ def restricted(limits):
     finally:
         module.restrict(None)
         _native._describe.cache_clear()
+
+
+@contextlib.contextmanager
+def without_row_kernels():
+    """A context or a decorator, in which a GPU has only the kernels that a CPU has too."""
+    with mock.patch("jaxrnn._rows.operation.PLATFORMS", ()):
+        yield
 
 
 def soft_gate(x):

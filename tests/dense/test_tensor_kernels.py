@@ -222,7 +222,7 @@ while not select.select([sys.stdin], [], [], 0)[0]:
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def busy_gpu():
     """Another process keeps the same GPU at work, until its standard input closes."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

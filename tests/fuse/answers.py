@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from fused import with_gradients
-from helpers import FORWARD, kernels
+from helpers import FORWARD, kernels, without_row_kernels
 from interpreter import interpret
 from jax import lax
 
@@ -85,6 +85,7 @@ def in_turns(cases, variants):
     ]
 
 
+@without_row_kernels()
 def obstacle(fn, *args):
     """Why "native" cannot take the loop."""
     try:

@@ -11,6 +11,7 @@ import math
 import jax
 import numpy as np
 import scipy.special
+from helpers import without_row_kernels
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxrnn._core import jaxprs
@@ -203,6 +204,7 @@ def evaluate(closed, operands):
     return list(map(read, jaxpr.outvars))
 
 
+@without_row_kernels()
 def interpret(function, *arguments):
     """`function(*arguments)`, for trees of arrays."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)

@@ -6,7 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from cards import CARDS
+from cards import CARDS, as_if_on
 from fused import check, draw, elman, in_float64, looped, problem, with_gradients
 from helpers import FORWARD, assert_close, kernels, tolerance
 from jax import lax
@@ -16,7 +16,6 @@ from benchmarks.corpus.measure import Job
 from jaxrnn._cost.estimate import estimate
 from jaxrnn._cost.rates import Machine
 from jaxrnn._fuse import choice, memory
-from jaxrnn._runtime import native
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a CPU's decisions")
 
@@ -41,10 +40,9 @@ def corpus_takes(table, loop, size, training):
 
 
 @pytest.fixture
-def h100(monkeypatch):
-    monkeypatch.setattr(native, "platform_of", lambda _: "cuda")
-    monkeypatch.setattr(native, "device", {"cuda": CARDS["h100"]}.get)
-    monkeypatch.setattr(native, "why_unavailable", lambda _: None)
+def h100():
+    with as_if_on(CARDS["h100"]):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -59,6 +57,7 @@ def h100(monkeypatch):
         ("matrices", "matrix_memory", True, True),
     ],
 )
+@pytest.mark.usefixtures("no_row_kernels")
 def test_the_decisions_for_a_gpu(h100, table, loop, training, expected):
     assert corpus_takes(table, loop, "real", training) == expected
 
@@ -145,6 +144,7 @@ def counting(w, r, h, x):
 
 
 @pytest.mark.parametrize(("first", "then"), [(6, 0), (0, 6), (6, 4)])
+@pytest.mark.usefixtures("no_row_kernels")
 def test_vmap_may_change_the_choice(monkeypatch, first, then):
     decide(monkeypatch, lambda use: then if len(use.maps) == 2 else first)
 
@@ -164,6 +164,7 @@ def test_vmap_may_change_the_choice(monkeypatch, first, then):
 
 @pytest.mark.parametrize(("forward", "gradient"), [(6, 0), (0, 6)])
 @pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint])
+@pytest.mark.usefixtures("no_row_kernels")
 def test_grad_may_change_the_choice(monkeypatch, forward, gradient, around):
     decide(monkeypatch, lambda use: forward if use.with_tangents is None else gradient)
     both = with_gradients(around(jaxrnn.fuse(counting)))

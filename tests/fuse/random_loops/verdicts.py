@@ -13,6 +13,7 @@ from helpers import BACKWARD, FORWARD, assert_close, kernels
 from interpreter import interpret
 
 import jaxrnn
+from jaxrnn._rows.operation import TARGET as ROWS
 from random_loops import programs
 from random_loops.twists import IN_16_BITS, Branch, Reduce, Round, selecting
 
@@ -109,7 +110,7 @@ def _assert_right(recipe, lowered, answers):
         actual, scanned = program(arguments), next(answers())
         assert _types(recipe, actual) == _types(recipe, scanned)
         if any(not _differences(recipe, actual, answer) for answer in answers()):
-            return kernels(program)
+            return re.findall(r'custom_call_target="(jaxrnn_\w+)"', program.as_text())
     raise AssertionError("\n".join(_differences(recipe, actual, scanned)))
 
 
@@ -137,7 +138,7 @@ def check(recipe):
             run(None)
     if reason:
         return _checked_reason(recipe, reason)
-    assert FORWARD in called
+    assert FORWARD in called or (ROWS in called and not recipe.in_scope)
     assert BACKWARD in called or not (recipe.gradient and recipe.in_scope)
     return None
 
