@@ -61,6 +61,7 @@ ROWS_OUTSIDE_MATRIX = 2048  # XLA multiplies a larger one outside the loop, or a
 
 # How much `fuse` distrusts its estimates. It promises to lose at most a tenth and 20 µs.
 TIME_MARGIN = 1.1, 1.25  # the kernels may take so many times their estimate, beside the scan
+ROWS_GAIN = 1.4  # by which a row kernel must also beat another kernel, whose estimate is often high
 NEGLIGIBLE_NANOSECONDS = 10e3, 5e3  # that a loop may lose
 MEMORY_MARGIN = 1.2  # XLA may take so many times the estimated scratch memory
 

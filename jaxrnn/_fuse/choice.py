@@ -8,6 +8,7 @@ Both ways are traced as the program uses them, mapped and differentiated, and es
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable
 
 import jax
@@ -129,12 +130,15 @@ class Choice:
         what = "for the gradient" if differentiated else "for the forward pass"
         other = self._estimate(use, _Way(self)) if self.beats_stay else plain
         times = cautious_times(other, fused, self.machine)
+        as_written = cautious_times(plain, fused, self.machine)[0]
+        displaces = not math.isclose(times[0], as_written, rel_tol=0.01)  # another kernel
+        to_beat = times[0] / tuning.ROWS_GAIN if displaces else times[0]
         if fused.bytes > limit:
             reason = (
                 f"{what} the kernels would take an estimated {_megabytes(fused.bytes)} of scratch "
                 f"memory, and the loop as written {_megabytes(plain.bytes)}"
             )
-        elif not is_faster(*times, self.machine, self.repeated):
+        elif not is_faster(to_beat, times[1], self.machine, self.repeated or displaces):
             reason = (
                 f"the kernels would not be clearly faster: {what} an estimated {_time(times[1])}, "
                 f"against {_time(times[0])} as written"

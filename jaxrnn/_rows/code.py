@@ -392,7 +392,8 @@ class Code:
             self.barrier()
 
     def declarations(self) -> list[str]:
-        space = "__shared__ " * (self.team > 1)
+        """Unaligned, a wide load could take in a word of the next array, and look like a race."""
+        space = "__shared__ __align__(16) " * (self.team > 1)
         return [
             f"auto& {m.name} = {m.host.name};"
             if m.host

@@ -43,6 +43,14 @@ def test_a_loop_with_large_weights_is_not(chunk_size, h100):
     assert "would not be clearly faster" in record.reason
 
 
+def test_another_kernel_is_replaced_only_for_a_clear_gain(h100):
+    assert [record.kernel for record in records_of("matrices", "matrix_memory", True)] == [
+        "rows"
+    ] * 2
+    records = records_of("sweep", "average:2000x256x64:float32", True)
+    assert [record.kernel for record in records] == ["pointwise"] * 2
+
+
 def sorted_loop(size, extra=lambda h: h):
     def fn(h):
         return lax.scan(lambda h, _: (extra(jnp.cumsum(h)), None), h, length=9)[0]
