@@ -21,6 +21,10 @@ Placed = dict[int, jax.Array]  # the arrays among some leaves, by their places
 Objects = dict[int, object]  # the NNX objects among the arguments, by their places
 
 _KERAS_MASKING = "keras.src.backend.common.masking"
+_IS_TRACED = (
+    "jaxrnn.fuse traces its function as jax.jit does, so no array has a value there. Wrap a "
+    "smaller function that holds the loop, and pass sizes and flags as Python numbers."
+)
 
 
 def is_nnx_object(value: object) -> bool:
@@ -82,8 +86,13 @@ def call_traced(run: RunJaxpr, fn: Callable[..., PyTree], *arguments: object) ->
         returned[:] = [tree, replaced(results, dict.fromkeys(own))]
         return own, _keras_masks(own)
 
-    with leaks.refused():
-        closed, shapes = jax.make_jaxpr(fn_under_fuse, return_shape=True)(arrays)
+    try:
+        with leaks.refused():
+            closed, shapes = jax.make_jaxpr(fn_under_fuse, return_shape=True)(arrays)
+    except jax.errors.JAXTypeError as error:  # such as `float(x)` of a tracer
+        if _IS_TRACED not in getattr(error, "__notes__", ()):
+            error.add_note(_IS_TRACED)
+        raise
     outputs = map(jnp.asarray, run(closed, list(arrays.values())))
     own, masks = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
     _set_keras_masks(own, masks)

@@ -220,6 +220,8 @@ def test_native_raises_the_reason():
 def test_bad_arguments():
     with pytest.raises(TypeError, match="fuse: fn is of type int, but must be callable"):
         jaxrnn.fuse(3)
+    with pytest.raises(jax.errors.ConcretizationTypeError, match="traces its function as jax"):
+        jaxrnn.fuse(float)(jnp.ones(()))
     with pytest.raises(ValueError, match="scan: implementation"):
         jaxrnn.scan(lambda c, x: (c, x), 0.0, length=2, implementation="cuda")
 
