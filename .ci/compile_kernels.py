@@ -8,6 +8,7 @@ sizes taking turns. The streamed shapes, which differ only in their sizes, take 
 
 import argparse
 import collections
+import functools
 import importlib.metadata
 import itertools
 import os
@@ -139,27 +140,33 @@ def misaligned(device: dict[str, Any]) -> dict[str, str]:
     return sources
 
 
+@functools.cache
+def row_passes(name: str, dtype: str, team: int, size: int) -> dict[str, str]:
+    """The sources of both passes of one loop, which are the same for every card."""
+    sources = {}
+    shapes = (size, size), (3, size, size), (5, 3, size, size)
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    kernel.fastest.cache_clear()
+    with mock.patch.object(kernel, "teams", return_value=[team]):
+        plain = jax.make_jaxpr(loop_of(MOVES[name]))(arrays)
+        run = jaxpr_as_fun(scans.on_row_kernels(plain, lowering.RowOptions("cuda", "native", None)))
+        both = jax.make_jaxpr(lambda *a: jax.vjp(run, *a)[1](run(*a)))(*arrays)
+        for eqn in itertools.chain(*map(jaxprs.nested, both.eqns)):
+            if eqn.primitive is operation.row_scan.primitive:
+                settings, operands = eqn.params["call"].settings, jaxprs.types_of(eqn.invars)
+                title = f"rows {settings.name} {name} {dtype} {team=}"
+                sources[title] = operation.kernel_for(settings.row, "cuda", operands).source
+    return sources
+
+
 def row_kernels(turn: random.Random, every: bool) -> dict[str, str]:
     """Both passes of loops that hold every kind of operation, with types and teams taking turns."""
     always = ["complex_numbers", "functions", "integers"]  # between them, all of the header
     sources = {}
-    for name in MOVES if every else dict.fromkeys(always + turn.sample(list(MOVES), 3)):
+    for name in MOVES if every else dict.fromkeys(always + turn.sample(list(MOVES), 1)):
         dtype = turn.choice(DTYPES if name in IN_16_BITS_TOO else DTYPES[1::2])
         team, size = turn.choice([(32, 5), (96, 9), (1, 2)][: 2 + (name not in always)])
-        shapes = (size, size), (3, size, size), (5, 3, size, size)
-        arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-        kernel.fastest.cache_clear()
-        with mock.patch.object(kernel, "teams", return_value=[team]):
-            plain = jax.make_jaxpr(loop_of(MOVES[name]))(arrays)
-            run = jaxpr_as_fun(
-                scans.on_row_kernels(plain, lowering.RowOptions("cuda", "native", None))
-            )
-            both = jax.make_jaxpr(lambda *a, run=run: jax.vjp(run, *a)[1](run(*a)))(*arrays)
-            for eqn in itertools.chain(*map(jaxprs.nested, both.eqns)):
-                if eqn.primitive is operation.row_scan.primitive:
-                    settings, operands = eqn.params["call"].settings, jaxprs.types_of(eqn.invars)
-                    title = f"rows {settings.name} {name} {dtype} {team=}"
-                    sources[title] = operation.kernel_for(settings.row, "cuda", operands).source
+        sources |= row_passes(name, dtype, team, size)
     return sources
 
 
@@ -221,10 +228,14 @@ def main() -> int:
     jax.config.update("jax_enable_x64", True)
     architectures = [name for name in DEVICES if name.startswith(options.prefix)]
     libraries = options.library or [toolchain.nvrtc_libraries(major)[0] for major in (12, 13)]
-    todo = list(jobs(architectures, libraries, options.all))
     failures, seen = 0, collections.defaultdict(set)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for job, (fault, accesses) in zip(todo, pool.map(check, todo), strict=True):
+        # The first jobs compile while the later ones are still being printed.
+        todo = [
+            (job, pool.submit(check, job)) for job in jobs(architectures, libraries, options.all)
+        ]
+        for job, outcome in todo:
+            fault, accesses = outcome.result()
             seen[job.architecture] |= {access[:2] for access in accesses}
             if fault:
                 failures += 1

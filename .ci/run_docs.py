@@ -3,10 +3,12 @@
 The text of each `output` block must be among the lines that its page prints.
 """
 
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
@@ -37,6 +39,8 @@ def passes(page: Path) -> bool:
 
 if __name__ == "__main__":
     pages = [page for page in map(Path, sys.argv[1:]) if program(page).strip()]
-    failed = [str(page) for page in pages if not passes(page)]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4)) as pool:
+        verdicts = zip(pages, pool.map(passes, pages), strict=True)
+        failed = [str(page) for page, passed in verdicts if not passed]
     print(f"docs: {len(pages) - len(failed)} passed, {len(failed)} failed", *failed, sep="\n")
     sys.exit(bool(failed))

@@ -1,5 +1,6 @@
 """Runs the suite on JAX's default back end, with four CPU devices for the tests of sharding."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -51,6 +52,12 @@ def pytest_collection_modifyitems(config, items):
         selected = gpu_suite.select(items, getattr(config, "workerinput", {}).get("workercount", 1))
         config.hook.pytest_deselected(items=list(set(items) - set(selected)))
         items[:] = selected
+
+
+def pytest_collection_finish():
+    # Or a sixth of the time that JAX traces goes into searching the imported modules for garbage.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):

@@ -194,9 +194,16 @@ def _differentiated(node: Node) -> list[int]:
     return [i for i, v in own if is_float(v.aval) and v.number is None]
 
 
+_parts: weakref.WeakKeyDictionary[Node, dict[Part, ClosedJaxpr]] = weakref.WeakKeyDictionary()
+
+
 def _traced(node: Node, part: Part) -> ClosedJaxpr:
+    """A part of a custom function, which is traced once for each node."""
+    known = _parts.setdefault(node, {})
     try:
-        return part_of(node.eqn, _differentiated(node), part)
+        if part not in known:
+            known[part] = part_of(node.eqn, _differentiated(node), part)
+        return known[part]
     except Exception as error:  # of the user's rule, which their program may never call
         why = jaxprs.summary(error)
         raise Obstacle(f"JAX cannot differentiate a custom function{node.where} ({why})") from error

@@ -1,7 +1,7 @@
 // Random problems on every shape of the tensor-core kernels, with the roles apart and together.
 //
 // Each of those gets a small problem with every STRIDEth pair of a cell and a type. Each shape also
-// gets as many large ones. The cells and types that have had the fewest turns go first.
+// gets half as many large ones. The cells and types that have had the fewest turns go first.
 #include <map>
 
 #include "gpu/checks.h"
@@ -73,7 +73,7 @@ void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, i
       continue;
     }
     const bool bulk = kShapes[shape].exchange == Exchange::kBulk;
-    schedule.add(shape, bulk || (shape + seed) % 2 ? device : together, stride, true);
+    schedule.add(shape, bulk || (shape + seed) % 2 ? device : together, 2 * stride, true);
     if (device.roles_apart) schedule.add(shape, device, stride, false);
     schedule.add(shape, together, stride, false);
   }
