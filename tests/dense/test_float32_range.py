@@ -83,15 +83,16 @@ def spreads(problem, rng):
     inverse = 1 / units if unbounded else 1.0
     yield "units", scaled(rescaled, 1.0, units, inverse, inverse), units
 
-    for size in (1, 10, 32):
-        head = np.arange(hidden) // size
+    partitions = {f"of {size}": np.arange(hidden) // size for size in (1, 10, 32)}
+    partitions |= {"that alternate": np.arange(hidden) % 2, "mingled": rng.integers(3, size=hidden)}
+    for name, head in partitions.items():
         units, within = np.where(head % 2, 1e-12, 1), np.tile(head[:, None] == head, gates)
         heads = set_weights(
             problem,
             input=lambda w, units=units: w * np.tile(units, gates),
             recurrent=lambda r, within=within: r * within,
         )
-        yield f"heads of {size}", scaled(heads, 1.0, units, units, units), units
+        yield f"heads {name}", scaled(heads, 1.0, units, units, units), units
 
 
 def check_spreads(cell, hidden, batch, seed):
@@ -205,6 +206,15 @@ def test_units_that_are_rescaled_with_their_weights():
     units = np.geomspace(1e-3, 1e3, 72)
     results = three_ways(relu, h * units, x * units, r * units / units[:, None])
     assert_as_accurate("h", *results, units)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_a_huge_unit_that_feeds_only_itself(dropout):
+    h, x, r = draw_loop(relu, 12, 6, 128)
+    units = np.where(np.arange(128) == 41, 1e9, 1)
+    r *= np.random.default_rng(1).random(r.shape) >= dropout
+    r[41] = units > 1
+    assert_as_accurate("h", *three_ways(relu, h * units, x * units, r), units)
 
 
 @pytest.mark.parametrize(

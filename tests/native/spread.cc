@@ -15,15 +15,27 @@ double power_of_ten(double least, double most, std::mt19937& random) {
 }  // namespace
 
 Magnitudes::Magnitudes(Spread spread, int hidden, bool scale_free, std::mt19937& random)
-    : spread_(spread), scale_free_(scale_free), head_(hidden), units_(hidden, 1) {
-  if (spread == Spread::kHeads) head_ = 32;
-  if (spread == Spread::kSmallHeads) head_ = hidden % 2 ? 1 : std::min(2 + hidden % 19, hidden / 2);
-  if (spread == Spread::kLoneUnit) head_ = hidden - 1;
+    : spread_(spread),
+      scale_free_(scale_free),
+      heads_(hidden),
+      dead_end_(hidden / 3),
+      units_(hidden, 1) {
+  int head = hidden;  // its units
+  if (spread == Spread::kHeads) head = 32;
+  if (spread == Spread::kSmallHeads) head = hidden % 2 ? 1 : std::min(2 + hidden % 19, hidden / 2);
+  if (spread == Spread::kLoneUnit) head = hidden - 1;
+  if (spread == Spread::kDeadEnd) ends_backward_ = random() % 2;
+  const bool in_turn = hidden % 3 != 0;
+  const int mingled = 2 + hidden % 2;
   for (int unit = 0; unit < hidden; ++unit) {
+    heads_[unit] = unit / head;
+    if (spread == Spread::kMingledHeads) heads_[unit] = (in_turn ? unit : random()) % mingled;
     if (spread == Spread::kUnits)
       units_[unit] = scale_free ? power_of_ten(-4, 4, random) : power_of_ten(-12, 0, random);
-    if (unit / head_ % 2) units_[unit] = kFaint;
+    if (heads_[unit] % 2 || (spread == Spread::kDeadEnd && unit != dead_end_))
+      units_[unit] = kFaint;
   }
+  gain_ = std::sqrt(1. * hidden / std::count(heads_.begin(), heads_.end(), heads_[0]));
 }
 
 std::vector<std::vector<double>> Magnitudes::of_row(int64_t steps, bool backward,
@@ -45,7 +57,8 @@ std::vector<std::vector<double>> Magnitudes::of_row(int64_t steps, bool backward
 
 double Magnitudes::of_weight(int64_t from, int64_t to) const {
   if (spread_ == Spread::kUnits) return units_[to] / (scale_free_ ? units_[from] : 1);
-  return from / head_ == to / head_ ? std::sqrt(std::max(1., 1. * units_.size() / head_)) : 0;
+  if (spread_ == Spread::kDeadEnd) return from == to || (ends_backward_ ? to : from) != dead_end_;
+  return heads_[from] == heads_[to] ? gain_ : 0;
 }
 
 double Magnitudes::of_product(const std::vector<double>& operand, int64_t unit) const {
@@ -61,6 +74,7 @@ double Magnitudes::of_product(const std::vector<double>& operand, int64_t unit) 
 std::vector<double> Magnitudes::of_units(bool backward) const {
   if (spread_ == Spread::kNone) return {};
   std::vector<double> units = units_;
+  if (spread_ == Spread::kDeadEnd && backward != ends_backward_) units.assign(units.size(), 1);
   if (backward && spread_ == Spread::kUnits) {
     for (double& unit : units) unit = scale_free_ ? 1 / unit : 1;
   }
@@ -74,7 +88,9 @@ std::string Magnitudes::note() const {
                                     ", spread over units",
                                     ", with faint heads",
                                     ", with small faint heads",
-                                    ", with a lone faint unit"};
+                                    ", with a lone faint unit",
+                                    ", with mingled faint heads",
+                                    ", with a dead end"};
   return kNotes[static_cast<int>(spread_)];
 }
 

@@ -16,9 +16,12 @@ enum class Spread {
   kHeads,         // of 32 units that never meet, each either ordinary or near 1e-12
   kSmallHeads,    // likewise, of 1 to 20 units
   kLoneUnit,      // one unit near 1e-12, which meets no other
+  kMingledHeads,  // two or three heads, whose units take turns or are in no order
+  kDeadEnd,       // one unit that is 1e12 times the others, and in one pass reaches only itself
 };
 constexpr Spread kSpreads[] = {Spread::kRowsAndSteps, Spread::kFaintRows,  Spread::kUnits,
-                               Spread::kHeads,        Spread::kSmallHeads, Spread::kLoneUnit};
+                               Spread::kHeads,        Spread::kSmallHeads, Spread::kLoneUnit,
+                               Spread::kMingledHeads, Spread::kDeadEnd};
 
 class Magnitudes {
  public:
@@ -39,7 +42,10 @@ class Magnitudes {
  private:
   const Spread spread_;
   const bool scale_free_;
-  int head_;  // the units in one
+  std::vector<int> heads_;  // of each unit
+  double gain_;             // makes up for the weights between heads
+  const int dead_end_;
+  bool ends_backward_ = false;
   std::vector<double> units_;
 };
 

@@ -30,7 +30,7 @@ class ForwardCells {
         reader_(team),
         sequences_(team),
         reducer_(team),
-        watch_(team) {}
+        watch_(team, run_of_lanes<kRunLanes>()) {}
 
   JAXRNN_DEVICE void begin() {
     records_.begin([&](int tile, const ThreadPlace<T>& place) {
@@ -97,8 +97,7 @@ class ForwardCells {
       const float value = kPhase ? works_[i].passed[0] : records_.states[i][0];
       operand[i] = wanted ? value * (kBounded ? records_.scale.apply() : 1.f) : 0;
     });
-    for_each<kWidth / kRun>(
-        [&](int n) { watch_.template check<kRun>(operand + n * kRun, run_of_lanes<kRunLanes>()); });
+    for_each<kWidth / kRun>([&](int n) { watch_.template check<kRun>(operand + n * kRun); });
     if (Share::has_operand(team_)) sender_.put(turn, operand);
     sender_.publish(turn);
   }

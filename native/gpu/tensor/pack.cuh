@@ -137,7 +137,6 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
   float values[kEach][8];
   uint64_t existing = 0;  // four bits for each packet
   static_assert(kEach <= 16);
-  uint32_t largest = 0;
   for_each<kEach>([&](int n) {
     for_each<8>([&](int i) {
       const Weight w = weight_at(n, i);
@@ -146,21 +145,23 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
       const bool exists = weight.exists && n * kPackers + warp < kFragments;
       values[n][i] = from_bits<Real>(load_bits_if<Real>(exists, weight.address));
       existing += uint64_t{exists} << 4 * n;
-      largest = max(largest, magnitude(values[n][i]));
     });
   });
+  WeightSurvey<T, kPackers> survey(call, group, holder);
 
   Packet* packed = static_cast<Packet*>(call.weights) + group * weight_packets(kLayout, T::blocks);
   float scale = 1;
   if constexpr (T::kScaled) {
     __shared__ uint32_t maxima[kPackers];
+    uint32_t largest = 0;
+    for_each<kEach * 8>([&](int n) { largest = max(largest, magnitude(values[n / 8][n % 8])); });
     largest = largest_of_lanes<32>(largest);
     if (lane == 0) maxima[warp] = largest;
     __syncthreads();
     largest = largest_of_lanes<32>(maxima[lane % kPackers]);
     scale = Scale(largest).apply();
+    survey.begin(largest);
   }
-  WeightSurvey<T, kPackers> survey(call, group, largest);
   uint32_t empty = 0;  // a bit for each packet
   packed += (holder * kParts * kFragments + first) * 32;
   for_each<kEach>([&](int n) {
@@ -179,7 +180,7 @@ JAXRNN_DEVICE void pack_weights(const TensorLaunch& call) {
     for (int n = 0; empty >> n; ++n) {
       if (empty >> n & 1) survey.add_empty(weight_at(n, 0));
     }
-    survey.store(holder);
+    survey.store();
   }
 
   const int64_t ring = call.items * kLayout.ring_packets(T::blocks, call.plan.tiles);

@@ -38,7 +38,7 @@ class TileRow {
   JAXRNN_DEVICE TileRow(const T& team, int tile, int row)
       : call_(team.call),
         block_(team.call, T::blocks, T::kOrdered, T::layout().grid()),
-        runs_(team.takes_weights()),
+        runs_(takes_weights(team)),
         row_(block_.first_row + tile * call_.plan.rows + row),
         exists(row < call_.plan.rows && row_ < call_.problem.batch) {
     if constexpr (T::kOrdered) {

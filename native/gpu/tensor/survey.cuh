@@ -1,7 +1,7 @@
 // Judges the float32 weights that one block packs. mixing.cuh says why, and how the loop reads it.
 #pragma once
 
-#include "gpu/tensor/team.cuh"
+#include "gpu/tensor/zero_patterns.cuh"
 
 namespace jaxrnn::gpu {
 
@@ -15,29 +15,47 @@ struct Weight {
 //   two heads of 64 units     half of the packets are empty, each in an empty tile     kBlocks
 //   a diagonal                most are empty, also in tiles that are not               kSparse
 //   a unit on its own         its runs are empty, among weights that are not zeros     kSparse
+//   heads that alternate      none is empty, and zero_patterns.cuh tells it from chance   kSparse
 //   dropout of one half       one in 256 is empty                                      kDense
 //   one weight of 1e9         nearly all others are under a thousandth of the largest  kUneven
 template <class T, int kSurveyWarps>
 class WeightSurvey {
  public:
-  // `largest` is the magnitude of the block's largest weight.
-  JAXRNN_DEVICE WeightSurvey(const TensorLaunch& call, int64_t group, uint32_t largest)
-      : call_(call), group_(group), largest_(largest) {}
+  // The block is the `holder`th of its group. This reads a few weights of its own, so make it while
+  // the block's loads are on their way.
+  JAXRNN_DEVICE WeightSurvey(const TensorLaunch& call, int64_t group, int holder)
+      : call_(call), group_(group), holder_(holder) {
+    if constexpr (T::kScaled) {
+      constexpr int kHolders = weight_scales(T::layout(), T::blocks);
+      counts_[kDeadEnds] =
+          ZeroPatterns<T>(call, group)
+              .has_dead_end(holder + kHolders * threadIdx.x, kHolders * 32 * kSurveyWarps);
+    }
+  }
+
+  // Takes the magnitude of the block's largest weight, before any packet.
+  JAXRNN_DEVICE void begin(uint32_t largest) { largest_ = largest; }
 
   // Takes a packet, of which `existing` weights exist and the others are zeros. It has two *runs*
   // of four weights from one line of the matrix, and they take turns after every kTogether values.
   // If this returns true, the packet is empty, and `add_empty` must follow.
   template <int kTogether>
   JAXRNN_DEVICE bool add(const float (&values)[8], int existing) {
-    uint32_t runs[2] = {};
+    float least = ::fabsf(values[0]);
     for_each<8>([&](int i) {
-      const uint32_t size = magnitude(values[i]);
-      runs[i / kTogether % 2] |= size;
-      counts_[kNonzero] += size != 0;
-      counts_[kAlike] += size > below(kAlikeBinades);
-      counts_[kClear] += size > below(kClearBinades);
+      least = ::fminf(least, ::fabsf(values[i]));
+      counts_[kAlike] += ::fabsf(values[i]) > below(kAlikeBinades);
     });
     counts_[kExisting] += existing;
+    if (least > below(kClearBinades)) return false;  // as nearly all packets are
+
+    uint32_t runs[2] = {};
+    counts_[kZeros] -= 8 - existing;
+    for_each<8>([&](int i) {
+      runs[i / kTogether % 2] |= magnitude(values[i]);
+      counts_[kZeros] += values[i] == 0;
+      counts_[kFaint] += (values[i] != 0) & (::fabsf(values[i]) <= below(kClearBinades));
+    });
     const int full_runs = (runs[0] != 0) + (runs[1] != 0);
     counts_[kEmptyRuns] += existing / 4 - full_runs == 1;
     return existing == 8 && full_runs == 0;
@@ -53,7 +71,7 @@ class WeightSurvey {
 
   // The whole block calls this at the end. The call's first block also notes that no row has been
   // handed over yet.
-  JAXRNN_DEVICE void store(int holder) {
+  JAXRNN_DEVICE void store() {
     __shared__ int parts[kSurveyWarps][kCounts];
     const uint32_t lane = threadIdx.x % 32;
     for_each<kCounts>([&](int n) {
@@ -65,21 +83,27 @@ class WeightSurvey {
     for_each<kCounts>([&](int n) {
       counts_[n] = __reduce_add_sync(kAllLanes, lane < kSurveyWarps ? parts[lane][n] : 0);
     });
+    // Every block of a matrix with such a pattern has these zeros, so one block is enough to ask.
+    Mixing found = mixing();
+    if (holder_ == 0 && found == Mixing::kDense && !has_few_zeros() &&
+        !ZeroPatterns<T>(call_, group_).zeros_are_random())
+      found = Mixing::kSparse;
     if (lane != 0) return;
-    reinterpret_cast<SurveyWord*>(survey_words<T>(call_, group_))[holder] =
-        SurveyWord::of(Scale(largest_), mixing(), largest_ == 0);
+    reinterpret_cast<SurveyWord*>(survey_words<T>(call_, group_))[holder_] =
+        SurveyWord::of(Scale(largest_), found, largest_ == 0);
     if (call_.first_item == 0 && blockIdx.x == 0) call_.arrays.unfinished[0] = 0;
   }
 
  private:
   enum Count {
     kExisting,        // weights
-    kNonzero,         // of those
+    kZeros,           // among those
     kAlike,           // within kAlikeBinades of the largest
-    kClear,           // within kClearBinades of it, and so not faint
+    kFaint,           // more than kClearBinades below it, but not zeros
     kEmptyRuns,       // runs of zeros, in packets that are not empty
     kInEmptyPackets,  // weights
     kStrayPackets,    // empty packets in a tile of 32 × 32 whose first weight is not zero
+    kDeadEnds,        // threads that have found one, anywhere in the matrix
     kCounts
   };
 
@@ -89,13 +113,15 @@ class WeightSurvey {
   // Up to this size, a few zeros may cut some units off from the rest, and true float32 is cheap.
   static constexpr int kSmallHidden = 64;
 
-  JAXRNN_DEVICE uint32_t below(uint32_t binades) const {
-    return max(largest_, binades << 23) - (binades << 23);
+  JAXRNN_DEVICE float below(uint32_t binades) const {
+    return __uint_as_float(max(largest_, binades << 23) - (binades << 23));
   }
 
+  JAXRNN_DEVICE bool has_few_zeros() const { return 33 * counts_[kZeros] < counts_[kExisting]; }
+
   JAXRNN_DEVICE Mixing mixing() const {
-    const int existing = counts_[kExisting], nonzero = counts_[kNonzero],
-              empty = counts_[kInEmptyPackets], faint = nonzero - counts_[kClear];
+    const int existing = counts_[kExisting], nonzero = existing - counts_[kZeros],
+              empty = counts_[kInEmptyPackets], faint = counts_[kFaint];
     // Chance makes a few weights faint. A faint row or column of the matrix makes more than these.
     const int by_chance = std::min(11, (T::hidden - 1) / 4) + (nonzero >> (kClearBinades - 5));
     if (largest_ >= kInfinite || 2 * counts_[kAlike] < nonzero || faint > by_chance)
@@ -107,14 +133,16 @@ class WeightSurvey {
                                ? zeros < 1.f / 33 && counts_[kStrayPackets] == 0
                                : counts_[kEmptyRuns] <= 2 + empty_run * rest &&
                                      counts_[kStrayPackets] <= 2 + empty_run * empty_run * rest;
-    if (scattered && 4 * empty <= existing && 4 * nonzero >= existing) return Mixing::kDense;
-    if (scattered && zeros < 0.125f && counts_[kStrayPackets] == 0) return Mixing::kBlocks;
+    const bool mixes = scattered && counts_[kDeadEnds] == 0;
+    if (mixes && 4 * empty <= existing && 4 * nonzero >= existing) return Mixing::kDense;
+    if (mixes && zeros < 0.125f && counts_[kStrayPackets] == 0) return Mixing::kBlocks;
     return faint ? Mixing::kUneven : Mixing::kSparse;  // a faint weight may be a result's only term
   }
 
   const TensorLaunch& call_;
   const int64_t group_;
-  const uint32_t largest_;
+  const int holder_;
+  uint32_t largest_ = 0;
   int counts_[kCounts] = {};
 };
 

@@ -61,11 +61,13 @@ JAXRNN_DEVICE Mixing find_mixing(const TensorLaunch& call, int group) {
   return Mixing::kDense;
 }
 
-// The worst mixing with which kernel T runs any step. A bounded operand is watched unit by unit.
+// Whether a kernel runs any step with the weights that it has found. A bounded operand is watched
+// unit by unit.
 template <class T>
-constexpr Mixing kWorstMixing = T::kBounded                      ? Mixing::kSparse
-                                : T::layout().keeps_runs_apart() ? Mixing::kBlocks
-                                                                 : Mixing::kDense;
+JAXRNN_DEVICE bool takes_weights(const T& team) {
+  if (T::kBounded) return team.mixing <= Mixing::kSparse;
+  return team.mixing <= (T::layout().keeps_runs_apart() ? Mixing::kBlocks : Mixing::kDense);
+}
 
 template <class CellType, class RealType, int kShape, int kHidden, bool kApart,
           bool kInOrder = false>
@@ -125,7 +127,8 @@ struct Team : BlockPlace {
   const int thread = (threadIdx.x - kMovers) % kThreads, lane = thread % 32;  // within its role
   const int warp = __shfl_sync(kAllLanes, thread / 32, 0) & (kWarps - 1);     // known to be uniform
   const int rows = call.plan.rows, tiles = kTiles ? kTiles : call.plan.tiles;
-  const uint32_t steps = takes_weights() ? round_up(longest_row(), kDirect ? kUnrolled : 1) : 0,
+  const uint32_t steps =
+                     takes_weights(*this) ? round_up(longest_row(), kDirect ? kUnrolled : 1) : 0,
                  rounds = steps * kPhases;
 
   // A cell thread has kWidth units of one row in each of its crew's tiles. Units run along the
@@ -151,8 +154,6 @@ struct Team : BlockPlace {
 
   // The same, for a role. The assembler may spill what lives across a change of registers.
   JAXRNN_DEVICE Team anew() const { return {call, shared, true}; }
-
-  JAXRNN_DEVICE bool takes_weights() const { return mixing <= kWorstMixing<Team>; }
 
   // The batch row in one of a group's places.
   JAXRNN_DEVICE int row_at(int of_group, int place) const {

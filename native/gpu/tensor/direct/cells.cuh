@@ -24,7 +24,8 @@ class DirectCells {
   using Taken = float[kWidth][T::layout().taken()];
 
  public:
-  JAXRNN_DEVICE explicit DirectCells(const T& team) : team_(team), watch_(team) {
+  JAXRNN_DEVICE explicit DirectCells(const T& team)
+      : team_(team), watch_(team, Own::lanes_of_row(team.lane)) {
     for_each<kWidth>([&](int i) {
       addresses_[i] = Ring::address(team, Own::row(team, i), Own::local_unit(team, i));
       load_vectors(team, unit(i - i % kOwnRows), vectors_[i]);
@@ -113,8 +114,8 @@ class DirectCells {
     product.rearm(turn);
     for_each<kWidth>([&](int i) {
       uint32_t& length = lengths_[turn.tile][i % kOwnRows];
-      if (watch_.stops(taken[i][0])) length = min(length, turn.round);
-      const bool ran = runs(turn, i);
+      const bool ran = runs(turn, i) & !watch_.stops(taken[i][0]);
+      if (kBounded && !ran) length = min(length, turn.round);
       if (kBounded && !ran) works[i].stores[0] = __uint_as_float(Ring::kStopped);
       Ring::write(addresses_[i] + offset, works[i].stores);
       for_each<kStates>(
@@ -143,17 +144,9 @@ class DirectCells {
     for_each<kWidth>([&](int i) {
       const float scale = kBounded ? scales_[turn.tile][i % kOwnRows].apply() : 1.f;
       given[i][0] = within(i, Cell::product(0).rows(T::hidden)) ? states[i][0] * scale : 0;
-      if (T::kBlock) watch_.template check<1>(given[i], Own::lanes_of_row(team_.lane));
+      watch_.template check<1>(given[i]);
     });
-    // A cluster votes while its packets pass through shared memory, where that delays nothing.
-    product.give(turn, given, [&](int row) {
-      auto votes = watch_.template vote<1>(given[0]);
-      if constexpr (kOwnRows == 2) {
-        const auto second = watch_.template vote<1>(given[1]);
-        if (row % 2) votes = second;
-      }
-      return votes.lose_digits(Own::lanes_of_row(row / kOwnRows));
-    });
+    product.give(turn, given);
   }
 
   // Backward: takes what came through the product from the round before.

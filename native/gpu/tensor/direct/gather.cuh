@@ -48,10 +48,7 @@ class Gather {
     });
   }
 
-  // In a cluster, a bounded operand's packet gets a NaN if `is_lost(its row)` (../watch.cuh).
-  template <class IsLost = int>
-  JAXRNN_DEVICE void give(Turn turn, const float (&given)[kWidth][kGiven],
-                          IsLost is_lost = {}) const {
+  JAXRNN_DEVICE void give(Turn turn, const float (&given)[kWidth][kGiven]) const {
     const float s = kPartScales ? scale(turn, given[0]) : 1;
     const uint32_t offset =
         T::kCluster ? turn.tile * kStagedBytes : turn.slot() * Mailboxes::kMailboxBytes;
@@ -70,8 +67,7 @@ class Gather {
     });
     if constexpr (T::kCluster) {
       __syncwarp();
-      Packet packet = load_shared<Packet>(outgoing_ + offset);
-      if constexpr (T::kBounded) packet.x |= is_lost(team_.lane % kRows) ? 0x7fff : 0;
+      const Packet packet = load_shared<Packet>(outgoing_ + offset);
       for_each<kPorts>(
           [&](int port) { outbox_.send_if(port * kPeerStep < receivers_, port, turn, packet); });
     }

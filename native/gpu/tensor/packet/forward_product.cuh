@@ -150,7 +150,7 @@ class ForwardProduct {
     const uint32_t address = inbox_.address(turn);
     if (T::kBlock) team_.meet_cells(turn);
     inbox_.wait(turn);
-    // Units past a narrow product get zeros, but those of a watched operand must see its NaN too.
+    // Units past a narrow product get zeros, but those of a watched operand must see it stop too.
     if (P::kUnits < T::hidden && !RangeWatch<T>::kExists &&
         team_.rank * T::kUnits + team_.warp % kUnitWarps * 16 >= P::kUnits)
       return;

@@ -24,7 +24,8 @@ class SlabPacker {
         static_cast<Packet*>(call_.weights) + group_ * weight_packets(T::layout(), T::blocks);
     const uint32_t size = T::kScaled ? largest() : 0;
     const float scale = T::kScaled ? Scale(size).apply() : 1;
-    WeightSurvey<T, kPackerWarps> survey(call_, group_, size);
+    WeightSurvey<T, kPackerWarps> survey(call_, group_, rank_);
+    survey.begin(size);
     // From the end, which `largest` has left in L2.
 #pragma unroll 1
     for (int turn = kTurns - 1; turn >= 0; --turn) {
@@ -40,7 +41,7 @@ class SlabPacker {
         }
       });
     }
-    if constexpr (T::kScaled) survey.store(rank_);
+    if constexpr (T::kScaled) survey.store();
   }
 
  private:

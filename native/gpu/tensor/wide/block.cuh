@@ -35,7 +35,6 @@ struct WideBlock : BlockPlace {
   JAXRNN_DEVICE WideBlock(const TensorLaunch& call, uint32_t shared)
       : BlockPlace(call, blocks), call(call), shared(shared) {}
 
-  JAXRNN_DEVICE bool takes_weights() const { return mixing <= kWorstMixing<WideBlock>; }
   JAXRNN_DEVICE int own_row(int half) const { return lane / 4 + 8 * half; }
 
   JAXRNN_DEVICE TileRow<WideBlock> row(int tile_row) const { return {*this, 0, tile_row}; }
