@@ -19,11 +19,14 @@ def is_usable(platform: str) -> bool:
     return platform == "cuda" and not native.why_unavailable(platform)
 
 
-def _padding(einsum: Einsum, a: Array, b: Array) -> dict[str, int]:
-    """How many zeros to add, by letter, to the features and to the columns of the gates' gradient.
+def padded_length(length: int, item: int) -> int:
+    """A row that is no multiple of 16 bytes grows to one, and a long one to a multiple of 64."""
+    unit = 64 if length >= tuning.PADDED_LONG_ROW and length * item % 16 else 16
+    return length + -length % (unit // item)
 
-    A row grows to a multiple of 16 bytes, and a long one to a multiple of 64.
-    """
+
+def _padding(einsum: Einsum, a: Array, b: Array) -> dict[str, int]:
+    """How many zeros to add, by letter, to the features and to the columns of the gates' gradient."""
     sizes, column, item = einsum.sizes(a, b), einsum.gates[-1], a.dtype.itemsize
     features = sizes[einsum.features]
     large = math.prod(sizes.values()) >= tuning.PADDED_MULTIPLICATIONS
@@ -32,12 +35,12 @@ def _padding(einsum: Einsum, a: Array, b: Array) -> dict[str, int]:
         einsum.features: large or features * item % 4,
         column: large and wide and einsum.features in einsum.out,
     }
-    odd = {c: sizes[c] for c in wanted if wanted[c] and sizes[c] * item % 16}
-    return {c: -n % ((64 if n >= tuning.PADDED_LONG_ROW else 16) // item) for c, n in odd.items()}
+    zeros = {c: padded_length(sizes[c], item) - sizes[c] for c in wanted if wanted[c]}
+    return {c: count for c, count in zeros.items() if count}
 
 
-def product(einsum: Einsum, a: Array, b: Array, cut: bool = True, **options: Any) -> Array:
-    """The product, of padded operands if that gains. Without `cut`, its features stay padded."""
+def product(einsum: Einsum, a: Array, b: Array, **options: Any) -> Array:
+    """The product, of padded operands if that gains."""
     sizes, padding = einsum.sizes(a, b), _padding(einsum, a, b)
 
     def padded(array: Array, letters: str, has_features: bool) -> Array:
@@ -54,5 +57,4 @@ def product(einsum: Einsum, a: Array, b: Array, cut: bool = True, **options: Any
     if einsum.features in einsum.out and (padding or (apart and einsum.gates[-1] in einsum.out)):
         a, b = lax.optimization_barrier((a, b))
     result = einsum(padded(a, einsum.a, True), padded(b, einsum.b, True), **options)
-    ends = [sizes[c] if cut or c != einsum.features else None for c in einsum.out]
-    return result[tuple(map(slice, ends))]
+    return result[tuple(slice(sizes[c]) for c in einsum.out)]

@@ -45,6 +45,16 @@ def gains_in_gates(platform: str, positions: int, w: Shaped) -> bool:
     return pays and w.dtype == jnp.float32 and has_tensor_cores(platform)
 
 
+def _product(einsum: Einsum, a: Array, b: Array, *copies: to_half.Halves) -> Array:
+    """That of the operands' float16 copies, whose features are padded."""
+    sizes = einsum.sizes(a, b) | {einsum.features: -1}
+    left, right = (
+        copy.values.reshape([sizes[c] for c in letters])
+        for copy, letters in zip(copies, (einsum.a, einsum.b), strict=True)
+    )
+    return cuda_matmul.product(einsum, left, right, **IN_FLOAT32)
+
+
 def gates(x: Array, w: Array) -> tuple[Array, Array]:
     """x [V, *, I] · w [V, I, D, G*H], as an array [V, *, D, G*H] times scales [V, *, D].
 
@@ -52,10 +62,9 @@ def gates(x: Array, w: Array) -> tuple[Array, Array]:
     The time loop multiplies by that scale as it reads the gates, so step 3 need not touch them.
     """
     sets, features = w.shape[:2]
-    weights, floors = to_half.rows(w.reshape(sets, features, -1))
-    inputs, scales = to_half.rows(x.reshape(sets, -1, features), weights.exponents, floors)
-    halves = inputs.values.reshape(x.shape), weights.values.reshape(w.shape)
-    product = cuda_matmul.product(Einsum.parse("vabi,vidw->vabdw"), *halves, **IN_FLOAT32)
+    weights, floors = to_half.weights(w.reshape(sets, features, -1))
+    inputs, scales = to_half.inputs(x.reshape(sets, -1, features), weights.exponents, floors)
+    product = _product(Einsum.parse("vabi,vidw->vabdw"), x, w, inputs, weights)
     m = Matrices(sets, 1, scales.shape[1], weights.values.shape[2], features, False, False)
     result = to_half.finish(m, product.reshape(m[:4]), x, w, inputs.exponents, None, None)
     scales = jnp.broadcast_to(scales.reshape(*x.shape[:-1], 1), product.shape[:-1])
@@ -88,24 +97,20 @@ def fits(platform: str, einsum: Einsum, a: Shaped, b: Shaped) -> bool:
 def gradient(einsum: Einsum, a: Array, b: Array) -> Array:
     """The gradient of x, W or R from that of the gates, dG, for a product that `fits`.
 
-    dG has two float16 copies, which XLA shares among the three products. That of x needs each
-    position's digits, however far the gradient has vanished there. Those of W and R need each
-    column's, however saturated its gate is. No one copy could keep both.
+    XLA shares one float16 copy of dG among the three. It has an exponent for each position, since
+    the gradient may have vanished there, and one for each column, since its gate may be saturated.
+    The other operand takes the exponents along which the product sums.
     """
     m = einsum.as_matrices(a, b)
     assert m is not None
     if m.transposed_a:
-        _, right, of_columns = to_half.gradient(b.reshape(m.sets, m.depth, -1))
-        left, terms = to_half.columns(a.reshape(m.sets, m.depth, -1), right.exponents)
+        right, of_columns = to_half.gradient(b.reshape(m.sets, m.depth, -1))
+        left, terms = to_half.columns(a.reshape(m.sets, m.depth, -1, m.rows), right.exponents)
     else:
-        left, _, _ = to_half.gradient(a.reshape(m.sets, m.rows, m.depth))
-        if 2 * b.size >= tuning.HALF_COPY_BYTES:
-            # Converts W again: XLA would hold the forward pass's copy through the peak of memory.
-            left, b = lax.optimization_barrier((left, b))
-        right, _ = to_half.rows(b.reshape(m.sets, m.columns, m.depth))
+        left, of_gates = to_half.gradient(a.reshape(m.sets, m.rows, m.depth))
+        right, _ = to_half.weights(b.reshape(m.sets, m.columns, m.depth), of_gates)
         of_columns, terms = right.exponents, None
-    halves = left.values.reshape(a.shape), right.values.reshape(b.shape)
-    product = cuda_matmul.product(einsum, *halves, cut=False, **IN_FLOAT32)
+    product = _product(einsum, a, b, left, right)
     product = product.reshape(*m[:2], *((-1, m.columns) if m.transposed_a else (m.rows, -1)))
     result = to_half.finish(m, product, a, b, left.exponents, of_columns, terms)
     return result.reshape([einsum.sizes(a, b)[c] for c in einsum.out])

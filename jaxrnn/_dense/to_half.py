@@ -1,20 +1,19 @@
-"""Converts float32 arrays [sets, rows, width] to float16 and exponents, and their product back.
+"""Converts float32 arrays to float16 and exponents, and their product back.
 
-native/gpu/to_half/call.h describes the kernels and their arrays. What runs down the columns is
-left to XLA, and follows the same rules.
+native/gpu/to_half/call.h describes the kernels and their arrays. The copies of x, h and W have their
+features padded with zeros, as `cuda_matmul` wants them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
 from jaxrnn._core.primitive import call_kernel
+from jaxrnn._dense.cuda_matmul import padded_length
 from jaxrnn._dense.einsum import Matrices
 
-NO_EXPONENT = -4096  # of a row or a column that has only zeros, infinities and NaN
-_TOP = 14  # the exponent of the largest float16 among those that share a power of two
-_LEAST_HALF = 2.0**-24
+_STRETCHES = 64  # kMostStretches
 
 
 class Halves(NamedTuple):
@@ -22,42 +21,41 @@ class Halves(NamedTuple):
     exponents: Array  # int32, one for each row or one for each column
 
 
-def rows(a: Array, *of_weights: Array) -> tuple[Halves, Array]:
-    """W with an exponent for each row, and those rows' floors.
+def weights(w: Array, of_gates: Array | None = None) -> tuple[Halves, Array]:
+    """W [sets, features, gates] with an exponent for each row, and those rows' floors.
 
-    Given these exponents and floors too, it converts x for x·W, and gives each row's scale. Only
-    the rows that `finish` must then look at have an exponent, and their scale is 1.
+    For the gradient of x, it takes the exponents that the gates' gradient has for its columns.
     """
-    halves, _, summary = _convert_rows(a, *(of_weights or (None, None)))
-    return halves, summary
+    return _rows(w, _copy(w, padded_axis=1), of_gates, None)
 
 
-def gradient(d: Array) -> tuple[Halves, Halves, Array]:
-    """Two copies with exponents for their rows, and those of the second copy's columns."""
-    # Multiplying by at least 1 is exact. This evens out the columns between 2^-107 and 2^20.
-    largest = _exponents(d).max(1)
-    shifts = jnp.clip(20 - largest, 0, 127)
-    plain, balanced, _ = _convert_rows(d, shifts, None)
-    return plain, balanced, jnp.where(_is_exponent(largest), -shifts, NO_EXPONENT)
+def inputs(x: Array, of_weights: Array, floors: Array) -> tuple[Halves, Array]:
+    """x [sets, positions, features] for x·W, and each position's scale.
+
+    Only the rows that `finish` must then look at have an exponent, and their scale is 1.
+    """
+    return _rows(x, _copy(x, padded_axis=2), of_weights, floors)
+
+
+def gradient(d: Array) -> tuple[Halves, Array]:
+    """dG [sets, positions, gates] with an exponent for each row, and one for each column."""
+    shapes = ShapeDtypeStruct(d.shape, jnp.float16), _integers(*d.shape[:2])
+    *halves, of_columns, _ = call_kernel(
+        "jaxrnn_to_half", [d, None, None], [*shapes, _integers(*d.shape[::2]), None]
+    )
+    return Halves(*halves), of_columns
 
 
 def columns(x: Array, of_rows: Array) -> tuple[Halves, Array]:
-    """x times 2 to `of_rows`, with an exponent for each column; and each column's nonzero count."""
-    sums = _exponents(x) + of_rows[..., None]
-    largest, terms = lax.reduce(
-        (sums, _is_exponent(sums).astype(jnp.int32)),
-        (jnp.int32(NO_EXPONENT), jnp.int32(0)),
-        lambda a, b: (lax.max(a[0], b[0]), a[1] + b[1]),
-        (1,),
-    )
-    known = _is_exponent(largest)
-    own = jnp.where(known, largest - _TOP, 0)
-    # Neither half of the shift leaves float32's range, and so both products are exact.
-    shift, scaled = jnp.clip(of_rows[..., None] - own[:, None], -252, 252), x
-    for part in (shift >> 1, shift - (shift >> 1)):
-        scaled *= lax.bitcast_convert_type((part + 127) << 23, jnp.float32)
-    scaled = jnp.where(jnp.abs(scaled) < _LEAST_HALF, jnp.sign(x) * _LEAST_HALF, scaled)
-    return Halves(scaled.astype(jnp.float16), jnp.where(known, own, NO_EXPONENT)), terms
+    """x or h [sets, positions, directions, features], for the gradient of its weights.
+
+    It takes the exponents of dG's rows, and has one for each column. The second result counts each
+    column's terms.
+    """
+    each = _integers(x.shape[0], *x.shape[2:])
+    shapes = _copy(x, padded_axis=3), each, each, _integers(2 * _STRETCHES, *each.shape)
+    *halves, terms, _ = call_kernel("jaxrnn_columns_to_half", [x, of_rows], shapes)
+    return Halves(*halves), terms
 
 
 def finish(m: Matrices, product: Array, a: Array, b: Array, *of_lines: Array | None) -> Array:
@@ -77,20 +75,16 @@ def finish(m: Matrices, product: Array, a: Array, b: Array, *of_lines: Array | N
     return result
 
 
-def _convert_rows(a: Array, shifts: Array | None, floors: Array | None) -> tuple[Any, ...]:
-    """The kernel's `output`, its `balanced` copy and its `summary`. One of the last two is None."""
-    copy = [ShapeDtypeStruct(a.shape, jnp.float16), ShapeDtypeStruct(a.shape[:2], jnp.int32)]
-    summary = ShapeDtypeStruct(a.shape[:2], jnp.float32)
-    more = [*copy, None] if shifts is not None and floors is None else [None, None, summary]
-    results = call_kernel("jaxrnn_to_half", [a, shifts, floors], [*copy, *more])
-    return Halves(*results[:2]), Halves(*results[2:4]), results[4]
+def _rows(a: Array, copy: ShapeDtypeStruct, *of_columns: Array | None) -> tuple[Halves, Array]:
+    shapes = copy, _integers(*a.shape[:2]), None, ShapeDtypeStruct(a.shape[:2], jnp.float32)
+    *halves, _, summary = call_kernel("jaxrnn_to_half", [a, *of_columns], shapes)
+    return Halves(*halves), summary
 
 
-def _exponents(array: Array) -> Array:
-    """An e with |x| < 2^(e + 1) for each x. Zeros, infinities and NaN have none."""
-    bits = lax.bitcast_convert_type(array, jnp.int32) & 0x7FFFFFFF
-    return jnp.where((bits > 0) & (bits < 255 << 23), (bits >> 23) - 127, 4 * NO_EXPONENT)
+def _copy(a: Array, padded_axis: int) -> ShapeDtypeStruct:
+    shape = [padded_length(n, 2) if i == padded_axis else n for i, n in enumerate(a.shape)]
+    return ShapeDtypeStruct(shape, jnp.float16)
 
 
-def _is_exponent(sums: Array) -> Array:
-    return sums > NO_EXPONENT // 2
+def _integers(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.int32)

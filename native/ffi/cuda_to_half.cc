@@ -48,32 +48,70 @@ class Arguments {
 
 using Output = ffi::Result<ffi::AnyBuffer>;
 
+// Whether one shape is the other, padded at most in the axes from `first` on.
+bool covers(ffi::Span<const int64_t> padded, ffi::Span<const int64_t> sizes, size_t first) {
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (axis < first ? padded[axis] != sizes[axis] : padded[axis] < sizes[axis]) return false;
+  }
+  return true;
+}
+
+ffi::Error misfit(const std::string& target) {
+  return ffi::Error::InvalidArgument(
+      target + ": the arrays do not have the types and sizes of gpu/to_half/call.h");
+}
+
 ffi::Error to_half(int32_t ordinal, gpu::Stream stream, ffi::BufferR3<ffi::F32> input,
-                   ffi::AnyBuffer exponents, ffi::AnyBuffer floors, Output half, Output of_half,
-                   Output balanced, Output of_balanced, Output summary) {
-  const auto sizes = input.dimensions();
-  const size_t count = input.element_count(), rows = sizes[0] * sizes[1],
-               columns = sizes[0] * sizes[2];
-  const bool inputs = floors.element_count(), gradient = balanced->element_count();
+                   ffi::AnyBuffer exponents, ffi::AnyBuffer floors,
+                   ffi::ResultBufferR3<ffi::F16> half, Output of_rows, Output of_columns,
+                   Output summary) {
+  const auto sizes = input.dimensions(), padded = half->dimensions();
+  const size_t rows = sizes[0] * sizes[1], columns = sizes[0] * sizes[2];
+  const bool inputs = floors.element_count(), gradient = of_columns->element_count();
   Arguments given;
-  const gpu::ToHalf arrays{
-      inputs     ? gpu::Factor::kInputs
-      : gradient ? gpu::Factor::kGradient
-                 : gpu::Factor::kWeights,
+  const gpu::ToHalf arrays{inputs     ? gpu::Factor::kInputs
+                           : gradient ? gpu::Factor::kGradient
+                                      : gpu::Factor::kWeights,
+                           sizes[0],
+                           sizes[1],
+                           sizes[2],
+                           padded[1],
+                           padded[2],
+                           input.typed_data(),
+                           given.take<int32_t>(exponents, ffi::S32, columns,
+                                               inputs || (!gradient && exponents.element_count())),
+                           given.take<float>(floors, ffi::F32, columns, inputs),
+                           half->untyped_data(),
+                           given.take<int32_t>(*of_rows, ffi::S32, rows),
+                           given.take<int32_t>(*of_columns, ffi::S32, columns, gradient),
+                           given.take<float>(*summary, ffi::F32, rows, !gradient)};
+  const bool unpadded = half->element_count() == input.element_count();
+  if (!given.fit() || !columns || !covers(padded, sizes, 1) || (gradient && (inputs || !unpadded)))
+    return misfit("jaxrnn_to_half");
+  return with_module(ordinal, [&](const gpu::Module& module) {
+    return gpu::launch_to_half(module, arrays, stream);
+  });
+}
+
+ffi::Error columns_to_half(int32_t ordinal, gpu::Stream stream, ffi::BufferR4<ffi::F32> input,
+                           ffi::AnyBuffer of_rows, ffi::ResultBufferR4<ffi::F16> half,
+                           Output of_columns, Output terms, Output notes) {
+  const auto sizes = input.dimensions(), padded = half->dimensions();
+  const size_t columns = sizes[0] * sizes[2] * sizes[3];
+  Arguments given;
+  const gpu::ColumnsToHalf arrays{
       sizes[0],
       sizes[1],
       sizes[2],
+      sizes[3],
+      padded[3],
       input.typed_data(),
-      given.take<int32_t>(exponents, ffi::S32, columns, inputs || gradient),
-      given.take<float>(floors, ffi::F32, columns, inputs),
-      {given.take<void>(*half, ffi::F16, count), given.take<int32_t>(*of_half, ffi::S32, rows)},
-      {given.take<void>(*balanced, ffi::F16, count, gradient),
-       given.take<int32_t>(*of_balanced, ffi::S32, rows, gradient)},
-      given.take<float>(*summary, ffi::F32, rows, !gradient)};
-  if (!given.fit() || (inputs && gradient)) {
-    return ffi::Error::InvalidArgument(
-        "jaxrnn_to_half: the arrays do not have the types and sizes of gpu/to_half/call.h");
-  }
+      given.take<int32_t>(of_rows, ffi::S32, sizes[0] * sizes[1]),
+      half->untyped_data(),
+      given.take<int32_t>(*of_columns, ffi::S32, columns),
+      given.take<int32_t>(*terms, ffi::S32, columns),
+      given.take<int32_t>(*notes, ffi::S32, 2 * gpu::kMostStretches * columns)};
+  if (!given.fit() || !covers(padded, sizes, 3)) return misfit("jaxrnn_columns_to_half");
   return with_module(ordinal, [&](const gpu::Module& module) {
     return gpu::launch_to_half(module, arrays, stream);
   });
@@ -100,11 +138,7 @@ ffi::Error finish(int32_t ordinal, gpu::Stream stream, ffi::BufferR4<ffi::F32> p
       padded[2],
       padded[3],
       result->typed_data()};
-  if (!given.fit() || padded[0] != sizes[0] || padded[1] != sizes[1] || padded[2] < sizes[2] ||
-      padded[3] < sizes[3]) {
-    return ffi::Error::InvalidArgument(
-        "jaxrnn_finish_product: the arrays do not have the types and sizes of gpu/to_half/call.h");
-  }
+  if (!given.fit() || !covers(padded, sizes, 2)) return misfit("jaxrnn_finish_product");
   return with_module(ordinal, [&](const gpu::Module& module) {
     return gpu::launch_finish(module, arrays, stream);
   });
@@ -123,8 +157,16 @@ XLA_FFI_DEFINE_HANDLER(kToHalf, to_half,
                            .Arg<ffi::BufferR3<ffi::F32>>()
                            .Arg<ffi::AnyBuffer>()
                            .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::BufferR3<ffi::F16>>()
                            .Ret<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>(),
+                       {kTraits});
+XLA_FFI_DEFINE_HANDLER(kColumnsToHalf, columns_to_half,
+                       bind_device<ffi::ExecutionStage::kExecute>()
+                           .Arg<ffi::BufferR4<ffi::F32>>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::BufferR4<ffi::F16>>()
                            .Ret<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>(),
@@ -143,6 +185,7 @@ XLA_FFI_DEFINE_HANDLER(kFinish, finish,
                        {kTraits});
 
 const Targets targets{{"jaxrnn_to_half", {kToHalf, kInitialize, kInstantiate}},
+                      {"jaxrnn_columns_to_half", {kColumnsToHalf, kInitialize, kInstantiate}},
                       {"jaxrnn_finish_product", {kFinish, kInitialize, kInstantiate}}};
 
 }  // namespace

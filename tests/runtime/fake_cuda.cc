@@ -141,7 +141,7 @@ int cuMemsetD8Async(void*, char, size_t, void*) { return contexts.empty() ? kNoC
 
 // Lets XLA's CPU runtime drive the handlers for CUDA as its GPU runtime
 // would. Python fills this table with each target's `initialize` and `execute`.
-XLA_FFI_Handler* handlers[7][2];
+XLA_FFI_Handler* handlers[8][2];
 
 static XLA_FFI_Error* drive(int target, XLA_FFI_CallFrame* given) {
   if (given->extension_start && given->extension_start->type == XLA_FFI_Extension_Metadata) {
@@ -181,4 +181,5 @@ XLA_FFI_Error* drive_3(XLA_FFI_CallFrame* frame) { return drive(3, frame); }
 XLA_FFI_Error* drive_4(XLA_FFI_CallFrame* frame) { return drive(4, frame); }
 XLA_FFI_Error* drive_5(XLA_FFI_CallFrame* frame) { return drive(5, frame); }
 XLA_FFI_Error* drive_6(XLA_FFI_CallFrame* frame) { return drive(6, frame); }
+XLA_FFI_Error* drive_7(XLA_FFI_CallFrame* frame) { return drive(7, frame); }
 }

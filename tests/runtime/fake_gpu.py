@@ -13,7 +13,16 @@ from jaxrnn._core.explain import DESCRIBERS
 from jaxrnn._core.primitive import Operation
 from jaxrnn._runtime import native
 
-NAMES = ("forward", "backward", "expand", "sum_copies", "to_half", "finish_product", "rows")
+NAMES = (
+    "forward",
+    "backward",
+    "expand",
+    "sum_copies",
+    "to_half",
+    "columns_to_half",
+    "finish_product",
+    "rows",
+)
 TARGETS = [f"jaxrnn_{name}" for name in NAMES]
 
 cuda = native.modules["cuda"]

@@ -150,7 +150,10 @@ loss = lambda *a: jaxrnn.lstm(*a, implementation="native")[0].sum()
 jax.block_until_ready(jax.jit(jax.grad(loss, (0, 1)))(params, x))
 """)
     converted = re.findall(r"launch (\w+_to_half_\d)", output)
-    assert converted == ["weights_to_half_4", "inputs_to_half_1", "gradient_to_half_4"]
+    kinds = ["weights_to_half_4", "inputs_to_half_1", "gradient_to_half_4"]
+    assert converted == [*kinds, "weights_to_half_4"]
+    assert output.count("launch survey_columns") == 1
+    assert re.findall(r"launch convert_stretches_(\d)", output) in (["1", "4"], ["4", "1"])
     assert output.count("launch finish_product") == 4
 
 

@@ -1,9 +1,12 @@
 // Turns a product of float16 rows into the float32 product. call.h says which elements can be
-// trusted. The others are *doubtful*, and are settled in two steps:
+// trusted. The others are *doubtful*, and are settled in three steps:
 //
 //   1. Most are small only because large terms cancel. A warp looks at a sample of the terms, and
 //      one large term clears the element.
-//   2. Otherwise the block multiplies the element's tile from the float32 operands, in TF32.
+//   2. A few have too few terms for a sample to find, as under a one-hot feature. The warp adds
+//      those up in float32.
+//   3. Where there are more, the block multiplies the element's tile from the float32 operands, in
+//   TF32.
 #pragma once
 
 #include "gpu/tensor/ptx.cuh"
@@ -53,7 +56,7 @@ class Finisher {
         first_row_(band_ % call.bands * kTile) {}
 
   JAXRNN_DEVICE bool has_work() const {
-    return f_.result != f_.product ||
+    return f_.b.exponents || f_.result != f_.product ||
            __any_sync(kAllLanes, is_exponent(a().exponent(first_row_ + lane_)));
   }
 
@@ -88,7 +91,7 @@ class Finisher {
     return doubtful;
   }
 
-  // Takes the warp's doubtful elements in turn, and clears those that have a large term. Returns
+  // Takes the warp's doubtful elements in turn, and settles them by the first two steps. Returns
   // a bit for each tile that must be multiplied, whose other elements are then not looked at.
   JAXRNN_DEVICE uint32_t unsettled_tiles(int first, uint32_t& doubtful) const {
     uint32_t tiles = 0;
@@ -99,11 +102,16 @@ class Finisher {
         const int lane =
             int(__reduce_max_sync(kAllLanes, doubtful >> bit & 1 ? lane_ + 1u : 0)) - 1;
         if (lane < 0) break;
-        if (!has_large_term(row_of(bit % kOwn), first + tile * kTile + lane)) {
-          tiles |= 1u << tile;
-        } else if (lane == lane_) {
-          doubtful ^= 1u << bit;
+        const int row = row_of(bit % kOwn), column = first + tile * kTile + lane;
+        if (!has_large_term(row, column)) {
+          if (count_in_tile(doubtful, tile) > kMostAddedUp) {
+            tiles |= 1u << tile;
+            break;
+          }
+          const float sum = added_up(row, column);
+          if (lane == lane_) *result(row, column) = sum;
         }
+        if (lane == lane_) doubtful ^= 1u << bit;
       }
     }
     return tiles;
@@ -148,7 +156,8 @@ class Finisher {
   }
 
  private:
-  static constexpr int kSamples = 8;  // of an element's terms, for each lane
+  static constexpr int kSamples = 8;      // of an element's terms, for each lane
+  static constexpr int kMostAddedUp = 2;  // of a warp's elements in one tile
 
   JAXRNN_DEVICE uint32_t direction() const { return uint32_t(matrix_) % uint32_t(f_.directions); }
   JAXRNN_DEVICE Matrix a() const { return {f_, f_.a, matrix_, direction()}; }
@@ -175,6 +184,28 @@ class Finisher {
     });
     const float term = times_two_to(1, largest - left.exponent(row) - right.exponent(column));
     return __any_sync(kAllLanes, term >= trusted(row));
+  }
+
+  static JAXRNN_DEVICE int count_in_tile(uint32_t doubtful, int tile) {
+    int own = 0;
+    for_each<kOwn>([&](int i) { own += doubtful >> (tile * kOwn + i) & 1; });
+    return __reduce_add_sync(kAllLanes, own);
+  }
+
+  // A doubtful element's terms are finite, so those with a zero on the left need not be read.
+  JAXRNN_DEVICE float added_up(int row, int column) const {
+    constexpr int kAtOnce = 8;
+    const Matrix left = a(), right = b();
+    float sum = 0;
+#pragma unroll 1
+    for (int first = lane_; first - lane_ < left.depth; first += 32 * kAtOnce) {
+      float x[kAtOnce], y[kAtOnce];
+      for_each<kAtOnce>([&](int i) { x[i] = left.at(row, first + 32 * i); });
+      for_each<kAtOnce>([&](int i) { y[i] = x[i] != 0 ? right.at(column, first + 32 * i) : 0; });
+      for_each<kAtOnce>([&](int i) { sum += x[i] * y[i]; });
+    }
+    for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    return sum;
   }
 
   const Finish& f_;

@@ -1,6 +1,8 @@
 // The kernels before and after a float32 product that runs in float16. See call.h.
 #pragma once
 
+#include "gpu/to_half/columns.cuh"
+#include "gpu/to_half/faint_columns.cuh"
 #include "gpu/to_half/finish.cuh"
 #include "gpu/to_half/rows.cuh"
 
@@ -17,6 +19,21 @@ JAXRNN_TO_HALF_KERNEL(inputs, Factor::kInputs, 1)
 JAXRNN_TO_HALF_KERNEL(inputs, Factor::kInputs, 4)
 JAXRNN_TO_HALF_KERNEL(gradient, Factor::kGradient, 1)
 JAXRNN_TO_HALF_KERNEL(gradient, Factor::kGradient, 4)
+
+extern "C" __global__ void __launch_bounds__(32 * kSurveyingWarps, 1)
+    survey_columns(const __grid_constant__ ToHalfCall call) {
+  ColumnSurvey(call.arrays).run();
+}
+
+#define JAXRNN_COLUMNS_KERNEL(stage, count)                                 \
+  extern "C" __global__ void __launch_bounds__(32 * kStretchWarps, 2)       \
+      stage##_stretches_##count(const __grid_constant__ ColumnsCall call) { \
+    ColumnConverter<count>(call).stage();                                   \
+  }
+JAXRNN_COLUMNS_KERNEL(measure, 1)
+JAXRNN_COLUMNS_KERNEL(measure, 4)
+JAXRNN_COLUMNS_KERNEL(convert, 1)
+JAXRNN_COLUMNS_KERNEL(convert, 4)
 
 // Before Hopper, three blocks would leave it too few registers.
 extern "C" __global__ void __launch_bounds__(32 * kFinishWarps, JAXRNN_PTX_ARCH >= 900 ? 3 : 2)

@@ -2,14 +2,9 @@
 // so it is read only once.
 #pragma once
 
-#include "gpu/to_half/exponents.cuh"
+#include "gpu/to_half/packs.cuh"
 
 namespace jaxrnn::gpu {
-
-template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Adjacent {
-  T at[kCount];
-};
 
 // Over each `threads` adjacent ones. The whole block calls this, once for each `slot`.
 JAXRNN_DEVICE int largest_among(int threads, int slot, int value) {
@@ -39,10 +34,10 @@ class RowConverter {
   JAXRNN_DEVICE RowConverter(const ToHalf& a, int threads)
       : a_(a),
         threads_(threads),
-        row_(int64_t{blockIdx.x} * (blockDim.x / threads) + threadIdx.x / threads),
-        packs_(row_ < a.sets * a.rows ? a.width / kCount : 0),
-        row_at_(row_ * packs_),
-        set_at_(a.sets > 1 ? row_ / a.rows * packs_ : 0) {}
+        padded_row_(blockIdx.x * (blockDim.x / threads) + threadIdx.x / threads),
+        set_(a.sets > 1 ? padded_row_ / int(a.padded_rows) : 0),
+        row_(padded_row_ - set_ * int(a.padded_rows - a.rows)),
+        packs_(set_ < a.sets && row_ < (set_ + 1) * int(a.rows) ? a.width / kCount : 0) {}
 
   // A longer row than the registers hold goes in pieces, and all but the last are read again.
   JAXRNN_DEVICE void run() {
@@ -59,25 +54,30 @@ class RowConverter {
       if ((first -= piece) < 0) break;
     }
     describe(packs_ && lane == 0);
+    if (kFactor == Factor::kGradient || padded_row_ >= a_.sets * a_.padded_rows) return;
+#pragma unroll 1
+    for (int at = packs_ + lane; at < padded_packs(); at += threads_) store(at, {}, {});
   }
 
  private:
   template <class T>
   using Pack = Adjacent<T, kCount>;
 
-  static constexpr int kStride = kLineNumbers / kCount;
-  // Whether a copy is made of the row as it is, and of the row times a factor for each column.
-  static constexpr bool kPlain = kFactor != Factor::kInputs, kShifted = kFactor != Factor::kWeights;
-  // A row of x that overflows under those factors is first divided by 2^126, and so again after.
+  static constexpr int kStride = kLineNumbers / kCount, kHeldPacks = held_packs(kFactor);
+  // A row of x that overflows under its columns' factors is first divided by 2^126, and so again
+  // after.
   static constexpr int kOverflowed = 252;
 
   template <class T>
   JAXRNN_DEVICE Pack<T> of_columns(const T* array, int64_t at) const {
-    return reinterpret_cast<const Pack<T>*>(array)[set_at_ + at];
+    return reinterpret_cast<const Pack<T>*>(array)[set_ * packs_ + int(at)];
   }
 
+  JAXRNN_DEVICE int padded_packs() const { return int(a_.padded_width) / kCount; }
+
   JAXRNN_DEVICE void load(int first) {
-    const Pack<float>* input = reinterpret_cast<const Pack<float>*>(a_.input) + row_at_;
+    const Pack<float>* input =
+        reinterpret_cast<const Pack<float>*>(a_.input) + int64_t{row_} * packs_;
     for_held(first, [&](Pack<float>& pack, int64_t at) { pack = input[at]; });
   }
 
@@ -88,117 +88,99 @@ class RowConverter {
     });
   }
 
-  static JAXRNN_DEVICE float factor(int exponent) {
-    return two_to(kFactor == Factor::kInputs ? max(exponent, -126) : exponent);
+  JAXRNN_DEVICE Pack<int> column_exponents(int64_t at) const {
+    if (kFactor == Factor::kWeights && !a_.exponents) return {};
+    return of_columns<int>(kFactor == Factor::kGradient ? a_.of_columns : a_.exponents, at);
   }
 
+  // What a column with that exponent is multiplied by.
+  static JAXRNN_DEVICE float factor(int exponent) {
+    return two_to(kFactor == Factor::kGradient ? min(-exponent, 126) : max(exponent, -126));
+  }
+
+  // W is measured without its factors, which are at most 1 and could make a whole row underflow.
   JAXRNN_DEVICE void measure(const Pack<float>& pack, int64_t at) {
-    Pack<int> exponents{};
-    if constexpr (kShifted) exponents = of_columns(a_.exponents, at);
+    const Pack<int> exponents = kFactor == Factor::kWeights ? Pack<int>{} : column_exponents(at);
     for_each<kCount>([&](int i) {
       const float magnitude = fabsf(pack.at[i]);
       if (!(magnitude <= kLargestFloat)) return;  // it stays what it is under any exponent
-      plain_.largest = fmaxf(plain_.largest, magnitude);
-      shifted_.largest = fmaxf(shifted_.largest, magnitude * factor(exponents.at[i]));
+      largest_ = fmaxf(largest_, magnitude * factor(exponents.at[i]));
     });
   }
 
-  JAXRNN_DEVICE float largest_in_row(int slot, float magnitude) const {
-    return bits_as<float>(largest_among(threads_, slot, bits_as<int>(magnitude)));
-  }
-
-  // Turns what each thread has measured into the row's exponents.
+  // Turns what each thread has measured into the row's exponent.
   JAXRNN_DEVICE void agree() {
-    if constexpr (kPlain) plain_.exponent = exponent_for(largest_in_row(0, plain_.largest));
+    const float largest = bits_as<float>(largest_among(threads_, 0, bits_as<int>(largest_)));
+    exponent_ = exponent_for(largest);
     if constexpr (kFactor == Factor::kWeights) {
-      if (is_exponent(plain_.exponent)) plain_.exponent = max(plain_.exponent, -126);  // `factor`
-    } else if constexpr (kFactor == Factor::kGradient) {
-      shifted_.exponent = exponent_for(largest_in_row(1, shifted_.largest));
-    } else {
+      if (is_exponent(exponent_)) exponent_ = max(exponent_, -126);  // for x's `factor`
+    } else if constexpr (kFactor == Factor::kInputs) {
       // Under the least exponent, a product that has underflowed is no worse than blurred.
-      const float largest = largest_in_row(0, shifted_.largest);
-      shifted_.exponent = largest > kLargestFloat ? kOverflowed : max(exponent_for(largest), -124);
+      exponent_ = largest > kLargestFloat ? kOverflowed : max(exponent_, -124);
     }
   }
+
+  JAXRNN_DEVICE bool has_large_term() const { return term_ >= 2.f * kCount * packs_; }
 
   JAXRNN_DEVICE void convert(const Pack<float>& pack, int64_t at) {
     const float (&x)[kCount] = pack.at;
+    const Pack<int> exponents = column_exponents(at);
     float scaled[kCount];
-    if constexpr (kPlain) {
-      for_each<kCount>([&](int i) { scaled[i] = times_two_to(x[i], -plain_.exponent); });
-      store(a_.output, at, x, scaled);
-    }
     if constexpr (kFactor == Factor::kWeights) {
       for_each<kCount>([&](int i) {
+        scaled[i] = times_two_to(x[i], -exponent_) * factor(exponents.at[i]);
         const float magnitude = fabsf(scaled[i]);
         floor_ = fminf(floor_, (x[i] != 0) & (magnitude < kLeastSharp) ? -1 : magnitude);
       });
     } else if constexpr (kFactor == Factor::kGradient) {
-      const Pack<int> exponents = of_columns(a_.exponents, at);
-      for_each<kCount>([&](int i) {
-        scaled[i] = times_two_to(x[i] * factor(exponents.at[i]), -shifted_.exponent);
-      });
-      store(a_.balanced, at, x, scaled);
+      for_each<kCount>(
+          [&](int i) { scaled[i] = times_two_to(x[i] * factor(exponents.at[i]), -exponent_); });
     } else {
-      const Pack<int> exponents = of_columns(a_.exponents, at);
-      const Pack<float> floors = of_columns(a_.floors, at);
-      const int early = shifted_.exponent == kOverflowed ? 126 : 0;
+      const int early = exponent_ == kOverflowed ? 126 : 0;
       for_each<kCount>([&](int i) {
-        scaled[i] =
-            x[i] * two_to(-early) * factor(exponents.at[i]) * two_to(early - shifted_.exponent);
-        const float magnitude = fabsf(scaled[i]),
-                    own = fminf(magnitude - kLeastSharp, floors.at[i]);
-        floor_ = (x[i] != 0) & is_exponent(exponents.at[i]) ? fminf(floor_, own) : floor_;
-        term_ = fmaxf(term_, magnitude * floors.at[i]);
+        scaled[i] = x[i] * two_to(-early) * factor(exponents.at[i]) * two_to(early - exponent_);
       });
-      store(a_.output, at, x, scaled);
+      // One term that is large in every column outweighs all that are blurred. As a rule, the first
+      // pack has one.
+      if (!has_large_term()) {
+        const Pack<float> floors = of_columns(a_.floors, at);
+        for_each<kCount>([&](int i) {
+          const float magnitude = fabsf(scaled[i]),
+                      own = fminf(magnitude - kLeastSharp, floors.at[i]);
+          floor_ = (x[i] != 0) & is_exponent(exponents.at[i]) ? fminf(floor_, own) : floor_;
+          term_ = fmaxf(term_, magnitude * floors.at[i]);
+        });
+      }
     }
+    store(at, x, scaled);
   }
 
-  // Rounds `scaled`, which is x times powers of two, but to zero only where x is zero.
-  JAXRNN_DEVICE void store(const HalfRows& to, int64_t at, const float (&x)[kCount],
+  JAXRNN_DEVICE void store(int64_t at, const float (&x)[kCount],
                            const float (&scaled)[kCount]) const {
-    const auto kept = [&](int i) {
-      return x[i] != 0 && fabsf(scaled[i]) < kLeastHalf ? copysignf(kLeastHalf, x[i]) : scaled[i];
-    };
-    if constexpr (kCount == 1) {
-      static_cast<Half*>(to.values)[row_at_ + at] = from_float<Half>(kept(0));
-    } else {
-      static_cast<uint2*>(to.values)[row_at_ + at] = {pack_pair<Half>(kept(0), kept(1)),
-                                                      pack_pair<Half>(kept(2), kept(3))};
-    }
+    store_halves(a_.output, int64_t{padded_row_} * padded_packs() + at, x, scaled);
   }
 
   // Writes what there is one of for each row. The whole block calls this.
   JAXRNN_DEVICE void describe(bool writes) const {
+    bool done = false;
     if constexpr (kFactor == Factor::kWeights) {
       const int floor = -largest_among(threads_, 1, -bits_as<int>(floor_));
       if (writes) a_.summary[row_] = bits_as<float>(floor);
-    } else if constexpr (kFactor == Factor::kGradient) {
-      if (writes) a_.balanced.exponents[row_] = shifted_.exponent;
-    } else {
-      // One term that is large in every column outweighs all that are blurred.
-      const bool large = term_ >= 2.f * kCount * packs_;
-      const bool done = largest_among(threads_, 1, large ? 2 : floor_ < 0) != 1 &&
-                        shifted_.exponent != kOverflowed;
-      if (writes) a_.summary[row_] = done ? two_to(shifted_.exponent) : 1;
-      if (writes) a_.output.exponents[row_] = done ? kNoExponent : shifted_.exponent;
+    } else if constexpr (kFactor == Factor::kInputs) {
+      done = largest_among(threads_, 1, has_large_term() ? 2 : floor_ < 0) != 1 &&
+             exponent_ != kOverflowed;
+      if (writes) a_.summary[row_] = done ? two_to(exponent_) : 1;
     }
-    if (kPlain && writes) a_.output.exponents[row_] = plain_.exponent;
+    if (writes) a_.of_rows[row_] = done ? kNoExponent : exponent_;
   }
-
-  struct Range {
-    float largest = 0;  // of the finite numbers that this thread has seen
-    int exponent = 0;   // of the row
-  };
 
   const ToHalf& a_;
   const int threads_;
-  const int64_t row_;
-  const int packs_;  // 0 past the last row
-  const int64_t row_at_, set_at_;
+  const int padded_row_, set_, row_;  // rows are counted through all sets
+  const int packs_;                   // 0 past a set's last row
   Pack<float> held_[kHeldPacks];
-  Range plain_, shifted_;
+  float largest_ = 0;            // of the finite numbers that this thread has seen
+  int exponent_ = 0;             // of the row
   float floor_ = kLargestFloat;  // of W; negative if a number of W, or a term of x, is blurred
   float term_ = 0;               // of x: a magnitude that some term reaches in every column
 };

@@ -11,6 +11,8 @@ constexpr const char* kToHalfSource = "#include \"gpu/to_half/kernels.cuh\"\n";
 
 Failure launch_to_half(const Module& module, const ToHalf& arrays, Stream stream);
 
+Failure launch_to_half(const Module& module, const ColumnsToHalf& arrays, Stream stream);
+
 Failure launch_finish(const Module& module, const Finish& arrays, Stream stream);
 
 }  // namespace jaxrnn::gpu

@@ -67,6 +67,7 @@ const std::pair<std::string_view, void (*)(void*, const void*)> kCallers[] = {
     {"_chunks", call<ScanCall>},     {"copy_rows_", call<CopyCall>},
     {"fold_", call<SumCall>},        {"sum_remainders_", call<SumCall>},
     {"to_half_", call<ToHalfCall>},  {"finish_", call<FinishCall>},
+    {"survey_", call<ToHalfCall>},   {"_stretches_", call<ColumnsCall>},
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
 // The three kinds of float32 product that run in float16, as jaxrnn/_dense/half_matmul.py forms
-// them. The kernels run on the card, and the host does XLA's part.
+// them. The kernels run on the card, and the host multiplies.
 #include <algorithm>
 #include <cmath>
 #include <random>
@@ -11,6 +11,7 @@ namespace jaxrnn {
 namespace {
 
 using gpu::Factor, gpu::kNoExponent;
+constexpr uint16_t kUnwritten = 0x7e00;  // NaN
 using Floats = std::vector<float>;
 using Exponents = std::vector<int32_t>;
 
@@ -20,14 +21,6 @@ double value_of_half(uint16_t bits) {
                           ? (digits ? NAN : INFINITY)
                           : std::ldexp(digits + 1024 * !!exponent, std::max(exponent, 1) - 25);
   return bits >> 15 ? -size : size;
-}
-
-// The nearest float16 that is zero only if x is.
-double nearest_half(double x) {
-  if (x == 0 || !std::isfinite(x)) return x;
-  const int unit = std::max(std::ilogb(x), -14) - 10;
-  return std::copysign(std::ldexp(std::max(std::rint(std::ldexp(std::abs(x), -unit)), 1.), unit),
-                       x);
 }
 
 // How the magnitudes of an array spread: by how many binades for each row, for each column and for
@@ -57,7 +50,7 @@ struct Sizes {
 
 struct Converted {
   std::vector<double> values;
-  Exponents exponents;
+  Exponents exponents, of_columns = {};
 };
 
 class Trial {
@@ -84,9 +77,8 @@ class Trial {
   Faults input_gradient() {
     a_ = draw(s_.rows, s_.depth), b_ = draw(s_.columns, s_.depth);
     Floats none, floors;
-    Exponents shifts(s_.sets * s_.depth, 0);
-    Converted d = convert(Factor::kGradient, a_, s_.depth, &shifts, nullptr, none);
-    Converted w = convert(Factor::kWeights, b_, s_.depth, nullptr, nullptr, floors);
+    Converted d = convert(Factor::kGradient, a_, s_.depth, nullptr, nullptr, none);
+    Converted w = convert(Factor::kWeights, b_, s_.depth, &d.of_columns, nullptr, floors);
     return judge(d, w, {}, {}, 0);
   }
 
@@ -94,19 +86,11 @@ class Trial {
   Faults weight_gradient() {
     const int features = s_.directions * s_.rows, width = s_.directions * s_.columns;
     a_ = draw(s_.depth, features), b_ = draw(s_.depth, width), a_across_ = b_across_ = true;
-    Exponents terms, shifts = column_exponents(b_, width, Exponents(s_.sets * s_.depth), terms);
-    for (int32_t& shift : shifts) shift = std::clamp(20 - shift, 0, 127);
+    Exponents terms;
     Floats none;
-    Converted d = convert(Factor::kGradient, b_, width, &shifts, nullptr, none, true);
-    Converted x{{}, column_exponents(a_, features, d.exponents, terms)};
-    for (int32_t& exponent : x.exponents) exponent -= exponent == kNoExponent ? 0 : 14;
-    for (size_t i = 0; i < a_.size(); ++i) {
-      const int own = x.exponents[i / features / s_.depth * features + i % features];
-      const int shift = d.exponents[i / features] - (own == kNoExponent ? 0 : own);
-      x.values.push_back(nearest_half(std::ldexp(double{a_[i]}, std::max(shift, -500))));
-    }
-    d.exponents = shifts;
-    for (int32_t& exponent : d.exponents) exponent = -exponent;
+    Converted d = convert(Factor::kGradient, b_, width, nullptr, nullptr, none);
+    Converted x = convert_columns(d.exponents, terms);
+    d.exponents = d.of_columns;
     return judge(x, d, terms, {}, 3);
   }
 
@@ -129,47 +113,61 @@ class Trial {
     return array;
   }
 
-  // The largest in each column of [sets, depth, width], and how many numbers have one.
-  Exponents column_exponents(const Floats& array, int width, const Exponents& of_rows,
-                             Exponents& counts) const {
-    Exponents largest(s_.sets * width, kNoExponent);
-    counts.assign(largest.size(), 0);
-    for (size_t i = 0; i < array.size(); ++i) {
-      if (array[i] == 0 || !std::isfinite(array[i]) || of_rows[i / width] == kNoExponent) continue;
-      const size_t at = i / width / s_.depth * width + i % width;
-      largest[at] = std::max(largest[at], std::ilogb(array[i]) + of_rows[i / width]), ++counts[at];
-    }
-    return largest;
-  }
-
   template <class T>
   T* placed(std::vector<T>* array) {
     return array && !array->empty() ? memory_.place_array(*array) : nullptr;
   }
 
   Converted convert(Factor factor, Floats& input, int width, Exponents* exponents, Floats* floors,
-                    Floats& summary, bool balanced = false) {
-    const int rows = input.size() / width, copies = factor == Factor::kGradient ? 2 : 1;
-    std::vector<uint16_t> halves[2];
-    Exponents of_rows[2];
-    for (int k = 0; k < copies; ++k) halves[k].resize(input.size()), of_rows[k].resize(rows);
-    summary.resize(copies == 1 ? rows : 0);
-    require(gpu::launch_to_half(*module_,
-                                {factor,
-                                 s_.sets,
-                                 rows / s_.sets,
-                                 width,
-                                 placed(&input),
-                                 placed(exponents),
-                                 placed(floors),
-                                 {placed(&halves[0]), placed(&of_rows[0])},
-                                 {placed(&halves[1]), placed(&of_rows[1])},
-                                 placed(&summary)},
-                                nullptr));
+                    Floats& summary) {
+    const int rows = input.size() / width;
+    const bool gradient = factor == Factor::kGradient;
+    const int padded_rows = rows / s_.sets + (factor == Factor::kWeights ? 3 : 0),
+              padded_width = factor == Factor::kInputs ? padded(width) : width;
+    std::vector<uint16_t> halves(s_.sets * padded_rows * padded_width, kUnwritten);
+    Converted converted{{}, Exponents(rows), Exponents(gradient ? s_.sets * width : 0)};
+    summary.resize(gradient ? 0 : rows);
+    require(gpu::launch_to_half(
+        *module_,
+        gpu::ToHalf{factor, s_.sets, rows / s_.sets, width, padded_rows, padded_width,
+                    placed(&input), placed(exponents), placed(floors), placed(&halves),
+                    placed(&converted.exponents), placed(&converted.of_columns), placed(&summary)},
+        nullptr));
     memory_.fetch();
-    Converted converted{{}, of_rows[balanced]};
-    for (uint16_t bits : halves[balanced]) converted.values.push_back(value_of_half(bits));
+    converted.values = unpadded(halves, rows / s_.sets, padded_rows, width, padded_width);
     return converted;
+  }
+
+  Converted convert_columns(Exponents& of_rows, Exponents& terms) {
+    const int columns = s_.sets * s_.directions * s_.rows, padded_features = padded(s_.rows);
+    std::vector<uint16_t> halves(a_.size() / s_.rows * padded_features, kUnwritten);
+    Converted converted{{}, Exponents(columns)};
+    Exponents notes(2 * gpu::kMostStretches * columns, INT32_MAX);
+    terms.resize(columns);
+    const gpu::ColumnsToHalf arrays{s_.sets,          s_.depth,        s_.directions,
+                                    s_.rows,          padded_features, placed(&a_),
+                                    placed(&of_rows), placed(&halves), placed(&converted.exponents),
+                                    placed(&terms),   placed(&notes)};
+    require(gpu::launch_to_half(*module_, arrays, nullptr));
+    memory_.fetch();
+    converted.values = unpadded(halves, 1, 1, s_.rows, padded_features);
+    return converted;
+  }
+
+  static int padded(int length) { return length / 8 * 8 + 8; }
+
+  // The values of some matrices, whose padding must be zeros.
+  static std::vector<double> unpadded(const std::vector<uint16_t>& halves, size_t rows,
+                                      int padded_rows, size_t width, int padded_width) {
+    std::vector<double> values;
+    for (size_t i = 0; i < halves.size(); ++i) {
+      if (i / padded_width % padded_rows < rows && i % padded_width < width) {
+        values.push_back(value_of_half(halves[i]));
+      } else if (halves[i]) {
+        require("the padding of a float16 copy is not zeros");
+      }
+    }
+    return values;
   }
 
   // Calls `visit(a's index, b's index)` for each term of one element.
@@ -233,7 +231,9 @@ class Trial {
       again += result[i] != std::ldexp(first, exponent < kNoExponent / 2 ? 0 : exponent);
     }
     if (wrong) return {std::to_string(wrong) + " elements are wrong"};
-    if (spread_.ordinary && s_.depth > 30 && again > result.size() / 1000)
+    // The gradient of W has an exponent for each column of both operands.
+    const bool ordinary = spread_.ordinary || (a_across_ && !spread_.rows && !spread_.numbers);
+    if (ordinary && s_.depth > 30 && again > result.size() / 1000)
       return {std::to_string(again) + " ordinary elements were multiplied again"};
     return {};
   }
@@ -276,6 +276,7 @@ void add_to_half_jobs(Jobs& jobs) {
                     for (const FactorSpread& spread : kFactorSpreads) {
                       add({1, 1, 37, 140, 68}, spread, card_memory());
                       add({2, 2, 5, 33, 7}, spread, card_memory());
+                      add({1, 2, 4, 5, 700}, spread, card_memory());
                     }
                     for (int width : {1, 260, 650, 2052, 4099, 17000}) {
                       add({1, 1, 3, 2, width}, kFactorSpreads[3], card_memory());
