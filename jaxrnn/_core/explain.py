@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import inspect
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -155,8 +157,11 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         args, kwargs = jax.tree.unflatten(
             structure, [arrays.get(*item) for item in enumerate(leaves)]
         )
+        # An NNX module may change itself, and must be a copy to do so under a trace.
+        owner = jax.tree.map(lambda leaf: leaf, fn.__self__ if inspect.ismethod(fn) else fn)
+        own = types.MethodType(fn.__func__, owner) if inspect.ismethod(fn) else owner
         # An NNX training step updates its arguments in place, so they count as results.
-        results = (fn(*args, **kwargs), args, kwargs)
+        results = (own(*args, **kwargs), owner, args, kwargs)
         return list(filter(_is_array, jax.tree.leaves(results)))
 
     jaxpr = jax.make_jaxpr(traced)({i: a for i, a in enumerate(leaves) if _is_array(a)}).jaxpr

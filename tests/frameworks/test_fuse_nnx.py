@@ -99,6 +99,13 @@ def test_compare_sees_the_updates_of_nnx_objects_and_makes_none():
     assert not model.mean[...].any()
 
 
+def test_explain_takes_a_module_that_changes_itself():
+    model = nnx.RNN(nnx.SimpleCell(I, H, rngs=nnx.Rngs(0)))  # which draws a key at every call
+    for fn in (native(model), native(model).__call__, native(model.__call__)):
+        assert [r.implementation for r in jaxrnn.explain(fn, problem()[3])] == ["native"]
+    assert model.rngs.count[...] == 0
+
+
 class Parent(nnx.Module):
     def __init__(self, wrap, seed=0):
         rngs = nnx.Rngs(seed)
