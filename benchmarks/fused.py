@@ -4,8 +4,9 @@
     python -m benchmarks.fused --loops slstm --sizes 128,256,128 --contenders fused --profile fused
 
 "plain" is the scan as written, "tuned" moves x·W out of it and unrolls it eight times, "fused" is
-fuse(plain), and "named" is jaxrnn.lstm or jaxrnn.gru at the same size. A figure counts only if its
-values and gradients agree with the plain scan's and, for "fused", if both kernels ran.
+grad(fuse(plain)), "whole" is fuse(grad(plain)), and "named" is jaxrnn.lstm or jaxrnn.gru at the
+same size. A figure counts only if its values and gradients agree with the plain scan's and, for
+"fused" and "whole", if both kernels ran.
 """
 
 import argparse
@@ -30,7 +31,7 @@ from benchmarks.loops import LOOPS, Forward, Model
 from benchmarks.report import Record
 from benchmarks.workloads import STEPS_PER_EPISODE
 
-CONTENDERS = ["plain", "tuned", "fused", "named"]
+CONTENDERS = ["plain", "tuned", "fused", "whole", "named"]
 MOST_DIVERGED = 0.1  # of a spiking network's rows
 
 
@@ -67,16 +68,18 @@ def _data(size: Size) -> tuple[jax.Array, ...]:
 class Entry:
     """One training step: y, and the gradients of x and of every weight."""
 
-    def __init__(self, pool: Executor, model: Model, forward: Forward, size: Size) -> None:
-        @jax.jit
+    def __init__(
+        self, pool: Executor, model: Model, forward: Forward, size: Size, whole: bool = False
+    ) -> None:
         def train(weights: Any, x: jax.Array, done: jax.Array, dy: jax.Array) -> Any:
             y, pull_back = jax.vjp(lambda weights, x: forward(weights, x, done), weights, x)
             return y, pull_back(dy)
 
         rng = np.random.default_rng(1)
         weights = jax.tree.map(lambda w: _draw(rng, w.shape, size.hidden**-0.5), model.weights)
-        self.train, self.args = train, (weights, *_data(size))
-        self.program = timing.Program.start(pool, train, *self.args)
+        self.train = jax.jit(jaxrnn.fuse(train) if whole else train)
+        self.args = weights, *_data(size)
+        self.program = timing.Program.start(pool, self.train, *self.args)
 
     def results(self, rows: Any = None) -> list[np.ndarray]:
         """On the host, y first. Given `rows`, the others are left out of y and the gradients."""
@@ -117,6 +120,8 @@ def _entry(pool: Executor, size: Size, name: str, contender: str) -> Entry | Non
         model = loops.named(name, size.hidden)
         return Entry(pool, model, model.plain, size)
     model = LOOPS[name].model(size.hidden)
+    if contender == "whole":
+        return Entry(pool, model, model.plain, size, whole=True)
     forward = jaxrnn.fuse(model.plain) if contender == "fused" else getattr(model, contender)
     return forward and Entry(pool, model, forward, size)
 
@@ -124,7 +129,13 @@ def _entry(pool: Executor, size: Size, name: str, contender: str) -> Entry | Non
 def compile_all(args: argparse.Namespace) -> Entries:
     entries: Entries = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for contender in ("tuned", "fused", "named", "plain"):  # the slowest to compile first
+        for contender in (
+            "tuned",
+            "whole",
+            "fused",
+            "named",
+            "plain",
+        ):  # the slowest to compile first
             if contender not in (*args.contenders, "plain"):  # the others are checked against it
                 continue
             names = [LOOPS[n].named if contender == "named" else n for n in args.loops]
@@ -153,10 +164,10 @@ def measure(entries: Entries, args: argparse.Namespace) -> Iterator[Record]:
             jax.block_until_ready(entry.program.compiled(*entry.args))
             record["ms"] = timing.time_jax(entry.program.compiled, *entry.args, budget=args.budget)
             record["peak_bytes"] = entry.program.peak_bytes
-            if contender in ("tuned", "fused"):
+            if contender in ("tuned", "fused", "whole"):
                 plain = ready(size, name, "plain")
                 record |= verdict(entry.error(plain, LOOPS[name].spikes), tolerance)
-            if contender in ("fused", "named"):
+            if contender in ("fused", "whole", "named"):
                 record |= entry.kernels()
         except Exception as error:
             record |= failure(error)
@@ -185,16 +196,18 @@ def tables(saved: Record) -> str:
         found = [
             records.get((size, loop.named if c == "named" else name, c), {}) for c in CONTENDERS
         ]
-        plain, tuned, fused, named = ms = [r.get("status") == "ok" and r["ms"] for r in found]
+        plain, tuned, fused, whole, named = ms = [
+            r.get("status") == "ok" and r["ms"] for r in found
+        ]
         times = [
             report.digits(t) if t else r.get("status", "") for t, r in zip(ms, found, strict=True)
         ]
-        pairs = (plain, fused), (tuned, fused), (fused, named)
+        pairs = (plain, fused), (tuned, fused), (fused, named), (whole, fused)
         ratios = [report.times(a / b if a and b else None) for a, b in pairs]
         return [loop.title, found[2].get("kernel", ""), loop.named, *times, *ratios]
 
     headers = ["loop", "kernel", "named layer", *CONTENDERS]
-    headers += ["plain / fused", "tuned / fused", "fused / named"]
+    headers += ["plain / fused", "tuned / fused", "fused / named", "whole / fused"]
     parts = [f"{report.describe(saved)}. Milliseconds for a float32 training step."]
     for size in saved["sizes"]:
         rows = [row(size, name) for name in saved["loops"]]

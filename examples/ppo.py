@@ -99,10 +99,10 @@ def loss(params: Any, apply: Callable[..., Any], batch: tuple[Array, Transition,
     return jnp.mean(VALUE_WEIGHT * error - gain - ENTROPY_WEIGHT * entropy)
 
 
-def train(options: argparse.Namespace, fuse: bool, key: Array) -> Array:
+def train(options: argparse.Namespace, key: Array) -> Array:
     """Trains one agent, and gives the mean return of each update's episodes."""
     network = ActorCritic()
-    apply = jaxrnn.fuse(network.apply) if fuse else network.apply  # the only change
+    apply = network.apply
     schedule = optax.linear_schedule(
         LEARNING_RATE, 0, options.updates * options.epochs * options.minibatches
     )
@@ -153,7 +153,8 @@ def train(options: argparse.Namespace, fuse: bool, key: Array) -> Array:
 def run(options: argparse.Namespace, fuse: bool) -> float:
     """Trains every seed, prints how it went, and gives the seconds that training took."""
     keys = random.split(random.key(0), options.seeds)
-    program = jax.jit(jax.vmap(functools.partial(train, options, fuse)))
+    everything = jax.vmap(functools.partial(train, options))
+    program = jax.jit(jaxrnn.fuse(everything) if fuse else everything)  # the only change
     begun = time.perf_counter()
     compiled = program.lower(keys).compile()
     if options.compare:

@@ -57,7 +57,7 @@ class Recurrence:
     def totals(self) -> int:
         """How many gradients are accumulated over time: the vectors', then the held inputs'."""
         inputs = zip(self.cell.inputs, self.needs_gradient or (), strict=False)
-        return self.cell.vectors + sum(needs and i.kind is Kind.HELD for i, needs in inputs)
+        return self.cell.trained_vectors + sum(n and i.kind is Kind.HELD for i, n in inputs)
 
     @property
     def exact(self) -> bool:

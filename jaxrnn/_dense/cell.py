@@ -93,6 +93,9 @@ class TypedCell(Cell):
     real: np.dtype  # the type of x·W and of the products' operands
     inputs: tuple[Input, ...]
     outputs: tuple[np.dtype, ...]  # each `real` or `acc`
+    # It is linear in its states, its gates and the inputs that get a gradient, and neither its
+    # weights nor its vectors get one. So its backward pass needs nothing from the forward pass.
+    is_tangent: bool = False
 
     def __post_init__(self) -> None:
         hash(self.step)  # This may trace custom rules, which must not happen inside JAX's caches.
@@ -104,6 +107,11 @@ class TypedCell(Cell):
     @property
     def vectors(self) -> int:
         return len(self.step.inputs["vectors"])
+
+    @property
+    def trained_vectors(self) -> int:
+        """How many of the vectors get a gradient."""
+        return 0 if self.is_tangent else self.vectors
 
     @property
     def floats(self) -> tuple[bool, ...]:

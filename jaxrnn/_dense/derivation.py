@@ -48,7 +48,10 @@ def to_differentiate(cell: TypedCell, needs_gradient: Flags, silent: Silent) -> 
     """The step whose `vjp` is the backward pass, and which of its inputs get a gradient."""
     step = silent.stopped(cell.step).replace(operands=cell.step.outputs["operands"][1:])
     wanted = {name: (True,) * len(some) for name, some in step.inputs.items()}
-    return step, wanted | {"inputs": needs_gradient}
+    return step, wanted | {
+        "inputs": needs_gradient,
+        "vectors": (not cell.is_tangent,) * cell.vectors,
+    }
 
 
 @functools.lru_cache(maxsize=256)

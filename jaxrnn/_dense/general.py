@@ -41,6 +41,7 @@ def _prepare(
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
     source: str | None = None,
+    is_tangent: bool = False,
 ) -> tuple[Recurrence, Operands, list[int]]:
     """The primitive's arguments, and the places of the cell's states among the loop's."""
     real, acc, (rows, hidden) = jnp.dtype(real), accumulator(real), states[0].shape
@@ -53,7 +54,8 @@ def _prepare(
     }
     vectors, others, described = {}, {}, []
     for value, x in zip(step.inputs["inputs"], inputs, strict=True):
-        kind = _kind(x)
+        # With one step and one row, a sequence would pass for a vector, and get no gradient.
+        kind = Kind.SEQUENCE if is_tangent and steps == 1 else _kind(x)
         # Widened first, so that the sum over what is broadcast is taken in `acc`.
         narrow = x.dtype == real and kind is Kind.SEQUENCE and x.shape == shapes[kind]
         x = jnp.broadcast_to(x.astype(acc) if is_float(x) and not narrow else x, shapes[kind])
@@ -67,8 +69,9 @@ def _prepare(
         described.append(Input(Kind.ROW, jnp.dtype(bool)))
     step = Step({**step.inputs, "vectors": [*vectors], "inputs": [*others]}, step.outputs)
     outputs = (real if dtype == real else acc for dtype in output_dtypes)
+    typed = dataclasses.replace(cell, step=step).typed(real, described, outputs)
     settings = Recurrence(
-        cell=dataclasses.replace(cell, step=step).typed(real, described, outputs),
+        cell=dataclasses.replace(typed, is_tangent=is_tangent),
         time_major=True,
         reverse=reverse,
         precision=checks.precision(cell.name, precision),
@@ -101,6 +104,7 @@ def run_cell(
       output_dtypes: `real` or `acc`, for each output.
       reverse, precision, implementation: As in `lstm`.
       source: The user's file and line, for `explain`.
+      is_tangent: As in `TypedCell`.
     """
     settings, operands, places = _prepare(cell, *arguments, **options)
     if gate_factors:

@@ -318,6 +318,10 @@ def _save(settings: Recurrence, primals: Operands) -> tuple[Any, Any]:
     pairs = zip(primals.inputs, settings.cell.floats, strict=True)
     needed = tuple(bool(x.perturbed and is_float) for x, is_float in pairs)
     outputs, states, residuals = forward.apply(settings.replace(needs_gradient=needed), a)
+    if (
+        settings.cell.is_tangent
+    ):  # its gradient reads none of them, so the forward pass need not run
+        residuals = jax.tree.map(jnp.zeros_like, residuals)
     # Which states and inputs get a gradient, as structure with no arrays.
     wanted = jax.tree.map(lambda _: (), a.states), [() if needs else None for needs in needed]
     return (outputs, states), ((residuals, a.recurrent, a.vectors, a.lengths, a.inputs), wanted)
@@ -354,9 +358,10 @@ def _gradient(settings: Recurrence, saved: Any, cotangents: Any) -> tuple[Operan
     d_products = [g if own is None else own for g, own in zip(d.gates, d.products, strict=True)]
     of_product = functools.partial(_weight_gradient, settings)
     d_recurrent = list(map(of_product, a.recurrent, cell.products, operands, d_products))
-    d_vectors, d_inputs, held = None, list(d.inputs), iter(range(cell.vectors, settings.totals))
-    if cell.vectors:
-        d_vectors = d.totals[..., : cell.vectors, :].sum(tuple(range(sets + 1, sets + 1 + rows)))
+    vectors = cell.trained_vectors
+    d_vectors, d_inputs, held = None, list(d.inputs), iter(range(vectors, settings.totals))
+    if vectors:
+        d_vectors = d.totals[..., :vectors, :].sum(tuple(range(sets + 1, sets + 1 + rows)))
     for i, (kind, dtype) in enumerate(cell.inputs):
         if inputs[i] is not None and kind is not Kind.SEQUENCE:
             total = d.totals[..., next(held), :] if kind is Kind.HELD else d_inputs[i].sum(-1)

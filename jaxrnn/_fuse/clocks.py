@@ -28,7 +28,7 @@ def last_factors(cycle: Cycle) -> list[Node]:
     return list(dict.fromkeys(makers))
 
 
-def _may_jump(node: Node) -> bool:
+def may_jump(node: Node) -> bool:
     """Whether a last bit of an input can change its result by far more, as in a comparison."""
     op = of_primitive(node.name)
     is_continuous = not op.jumps if op else node.name in (*REDUCTIONS, *LAYOUTS, "dot_general")
@@ -44,7 +44,7 @@ def needs_xla(cycle: Cycle, body: Iterable[Node]) -> list[Obstacle]:
 
     folds = any(adds_a_number(n) and adds_a_number(v.node) for n in cycle.nodes for v in n.inputs)
     reached = (node for node in body if any(v.carries & cycle.carries for v in node.inputs))
-    if not (is_clock(cycle) and (folds or last_factors(cycle)) and any(map(_may_jump, reached))):
+    if not (is_clock(cycle) and (folds or last_factors(cycle)) and any(map(may_jump, reached))):
         return []
     why = f"a sum{cycle.nodes[0].where} times an event, and XLA may round it in its own way"
     return [Obstacle(f"{why}; compute what each step adds before the loop")]

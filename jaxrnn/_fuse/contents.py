@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxrnn._core import hijax, jaxprs
 from jaxrnn._core.explain import DESCRIBERS
 
+MOST_OPERATIONS = 5000  # in a loop's body
 _PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})
 
 

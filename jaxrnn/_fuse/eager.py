@@ -26,6 +26,7 @@ from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._fuse import contents
 from jaxrnn._fuse.contents import Holds
 from jaxrnn._fuse.findings import Cause, Findings
+from jaxrnn._fuse.pairing import may_hold_a_pair
 from jaxrnn._fuse.rewrite import Rewriter
 
 MOST_PROGRAMS = 128  # past it, the one that was used longest ago goes
@@ -55,6 +56,10 @@ _lock = threading.RLock()  # a finaliser may run in a thread that holds it
 
 def run(rewriter: Rewriter, owner: object, jaxpr: ClosedJaxpr, operands: Arrays) -> list[Array]:
     """As `rewriter.run`. A program that holds the user's data is forgotten when `owner` is."""
+    if may_hold_a_pair(jaxpr):  # the two loops of a gradient are rewritten together, in one call
+        body, consts = jaxprs.opened(jaxpr)
+        call = jax.jit(lambda consts, operands: jax.core.eval_jaxpr(body, consts, *operands))
+        jaxpr, operands = jax.make_jaxpr(call)(consts, operands), [*consts, *operands]
     apply = functools.partial(_apply, rewriter, owner)
     return jaxprs.evaluate(jaxpr, operands, apply, keep_dead=False)
 

@@ -14,7 +14,6 @@ class Cause(enum.Enum):
     """Why a loop stays as written. This decides who is told, besides `explain`."""
 
     OBSTACLE = enum.auto()  # "native" raises, and the default warns if nothing else was fused
-    DIFFERENTIATED = enum.auto()  # an obstacle in a backward loop; the default always warns
     BUG = enum.auto()  # an error in jaxrnn; the default always warns
     SPEED = enum.auto()  # the default is silent
     WHILE_LOOP = enum.auto()  # "native" accepts it, and the default treats it as an obstacle
@@ -48,11 +47,6 @@ class Left:
 
     def warning(self) -> str:
         stays = f"the loop at {self.source} stays as written"
-        if self.cause is Cause.DIFFERENTIATED:
-            return (
-                f"fuse: {stays}, since JAX has already differentiated it. "
-                "Put fuse inside grad: grad(fuse(f)), not fuse(grad(f))."
-            )
         if self.cause is Cause.BUG:
             return (
                 f"fuse: {stays}: {self.reason}. Its results are not affected. Please report this, "
@@ -64,8 +58,7 @@ class Left:
         )
 
 
-_ALWAYS_WARNED = (Cause.BUG, Cause.DIFFERENTIATED)
-_REFUSED_BY_NATIVE = (Cause.OBSTACLE, Cause.DIFFERENTIATED, Cause.SPEED)
+_REFUSED_BY_NATIVE = (Cause.OBSTACLE, Cause.SPEED)
 
 
 @dataclasses.dataclass
@@ -87,7 +80,7 @@ class Findings:
         if self.strict and left.cause in _REFUSED_BY_NATIVE:
             raise left.error()
         self.left.append(left)
-        if self.warn and self.implementation is None and left.cause in _ALWAYS_WARNED:
+        if self.warn and self.implementation is None and left.cause is Cause.BUG:
             self.warn(left)
 
     def merge(self, other: "Findings") -> None:
@@ -100,7 +93,7 @@ class Findings:
         return next((left for cause in causes for left in self.left if left.cause is cause), None)
 
     def warn_if_nothing_was_fused(self) -> None:
-        if not self.warn or self.implementation or self.fused or self._first(*_ALWAYS_WARNED):
+        if not self.warn or self.implementation or self.fused or self._first(Cause.BUG):
             return
         left = self._first(Cause.OBSTACLE, Cause.WHILE_LOOP)
         if not (left or self.decided or self._first(Cause.SPEED)):

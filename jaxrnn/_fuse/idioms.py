@@ -186,6 +186,29 @@ def _write(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     return write, inputs
 
 
+def _pad(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
+    """A `pad` at the edges, as a slice and a concatenation. It is the transpose of a slice."""
+    edges = eqn.params["padding_config"] if eqn.primitive.name == "pad" else None
+    if edges is None or any(interior for _, _, interior in edges):
+        return None
+
+    def padded(x: Array, value: Array) -> Array:
+        for axis, (low, high, _) in enumerate(edges):
+            if min(low, high) < 0:
+                x = lax.slice_in_dim(x, max(-low, 0), x.shape[axis] + min(high, 0), axis=axis)
+            before, after = (
+                [jnp.broadcast_to(value, (*x.shape[:axis], n, *x.shape[axis + 1 :]))]
+                if n > 0
+                else []
+                for n in (low, high)
+            )
+            x = lax.concatenate([*before, x, *after], axis)
+        return x
+
+    sizes = zip(inputs[0].shape, edges, strict=True)
+    return (padded, inputs) if all(n + min(e[0], 0) + min(e[1], 0) > 0 for n, e in sizes) else None
+
+
 def _sub_steps(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     """A short, pointwise scan, as in `polyval` or an integrator, with its steps written out."""
     length = eqn.params["length"] if eqn.primitive.name == "scan" else 0
@@ -206,4 +229,4 @@ def _sub_steps(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
 
 
 # For an equation that a carry reaches. The first that applies is taken.
-IDIOMS = (_without_overflow, _product, _inner_product, over_a_few, _write, _sub_steps)
+IDIOMS = (_without_overflow, _product, _inner_product, over_a_few, _write, _pad, _sub_steps)

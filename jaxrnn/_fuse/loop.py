@@ -29,23 +29,40 @@ class Cycle:
     carries: int
     nexts: Mapping[Tensor, Tensor]  # each of them, and its next value
     nodes: Sequence[Node]  # all that lies between those, in order
+    # Whether its kernel computes the elementwise work on its inputs, which is otherwise hoisted.
+    computes_inputs: bool = False
 
     @property
     def has_floats(self) -> bool:
         return any(jaxprs.is_inexact(carry.aval) for carry in self.nexts)
 
     @property
-    def summand(self) -> Tensor | None:
-        """What each step adds to a carry that only adds up, as `loss += x` does."""
-        if [node.name for node in self.nodes] != ["add"] or len(self.nexts) != 1:
-            return None
-        (carry,), (node,) = self.nexts, self.nodes
-        others = (v for v in node.inputs if not v.carries & self.carries)
-        return next(others, None) if node.outputs[0].shape == carry.shape else None
+    def summands(self) -> list[Tensor]:
+        """What each step adds to a carry that only adds up, as `loss += x` does; else nothing."""
+        if len(self.nexts) != 1 or any(node.name not in ("add", "add_any") for node in self.nodes):
+            return []
+        (carry,) = self.nexts
+        others = [v for node in self.nodes for v in node.inputs if not v.carries & self.carries]
+        is_chain = len(others) == len(self.nodes)
+        return (
+            others
+            if is_chain and all(n.outputs[0].shape == carry.shape for n in self.nodes)
+            else []
+        )
+
+    def used_by(self, nodes: Iterable[Node], results: Iterable[Tensor]) -> list[Tensor]:
+        """Its tensors that are among the `results`, or that any of the other `nodes` reads."""
+        own = set(self.nodes)
+        outside = [*(v for node in nodes if node not in own for v in node.inputs), *results]
+        return [v for v in dict.fromkeys(outside) if v.node in own or v in self.nexts]
 
     @property
     def products(self) -> list[Node]:
         return [node for node in self.nodes if node.name == "dot_general"]
+
+    def carried(self, node: Node) -> list[bool]:
+        """For each input of a node, whether the carries reach it."""
+        return [bool(value.carries & self.carries) for value in node.inputs]
 
     def carried_side(self, product: Node) -> int:
         """Which input of a product the carries reach. The other is its weights."""
@@ -151,10 +168,13 @@ class Loop:
         return [i for i in cyclic if self.nexts[i] is not self.carries[i]]
 
     @functools.cached_property
+    def recurrent_cycles(self) -> list[Cycle]:
+        return self.cycles(union(1 << i for i in self.recurrent))
+
+    @functools.cached_property
     def recurrence(self) -> Sequence[Node]:
         """The nodes on the cycles of the `recurrent` carries."""
-        cycles = self.cycles(union(1 << i for i in self.recurrent))
-        return [node for cycle in cycles for node in cycle.nodes]
+        return [node for cycle in self.recurrent_cycles for node in cycle.nodes]
 
     @functools.cached_property
     def on_recurrence(self) -> Holds:

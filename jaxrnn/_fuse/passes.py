@@ -18,7 +18,7 @@ Pass = Callable[[SplitLoop], SplitLoop]
 
 def simplify_body(split: SplitLoop) -> SplitLoop:
     """Builds the body again as a `SimpleGraph`, each of whose rewrites gives its own reason."""
-    graph = SimpleGraph(unrolls=split.unrolls)
+    graph = SimpleGraph(unrolls=split.unrolls, to_transpose=split.transposes)
     return split.replace(loop=split.loop.simplified(graph), unrolls=graph.has_unrolled)
 
 
@@ -47,6 +47,20 @@ PASSES: tuple[Pass, ...] = (
 
 
 def run_passes(start: SplitLoop) -> SplitLoop:
+    """The loop after all the passes. A backward loop is first tried by `transposition`.
+
+    One that is not linear, as where a rule clips the gradient, is read as a forward loop is.
+    """
+    if not start.backward:
+        return _with_guesses(start)
+    if not (transposed := _with_guesses(start.replace(transposes=True))).obstacles:
+        return transposed
+    direct = _with_guesses(start)
+    is_linear = all(stage.tangent for stage in transposed.stages if stage.products)
+    return transposed if direct.obstacles and is_linear else direct
+
+
+def _with_guesses(start: SplitLoop) -> SplitLoop:
     """The loop after all the passes. If that has obstacles, two guesses are taken back in turn.
 
     A reduction over a short axis is mostly one over gates or cases, but may be one over the units.

@@ -210,7 +210,8 @@ class CellReader(CallReader):
         """Whether the kernel should compute an input, and so save XLA a pass over a sequence.
 
         It does for the bias in `x @ W + b`. A cell with no product waits for memory alone, so it
-        takes in any quick elementwise work on its sequences.
+        takes in any quick elementwise work on its sequences. A tangent cell takes in all of it, and
+        so forms its many factors from a few saved values.
         """
         (tensor, view, _), node = place, place.tensor.node
         if not (node and tensor.varying and all(view.strides)) or tensor in self.cyclic:
@@ -218,6 +219,9 @@ class CellReader(CallReader):
         if node.name == "add" and [v.shape for v in node.inputs if v.varying] == [tensor.shape]:
             return is_float(tensor.aval)
         op = of_primitive(node.name)
+        if self.cycle.computes_inputs:
+            are_floats = {v.dtype for v in (tensor, *node.inputs)} <= {*REALS, np.dtype(bool)}
+            return bool(op and op.runs_on_kernels and are_floats and has_linear_gradient(node))
         quick = op and op.runs_on_kernels and op.cost != "libm" and op.derivative != "zero"
         dtypes = {v.dtype for v in node.inputs if v.dtype != bool} | {tensor.dtype}
         plain = len(dtypes) == 1 and dtypes <= {*REALS, np.dtype(bool)}

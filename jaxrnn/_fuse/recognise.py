@@ -37,6 +37,8 @@ class Reading(NamedTuple):
     exports: Mapping[Place, int]  # which output holds each tile of what is used outside the cycle
     # What made the user's states fall into several each. If the cell is too large, that is why.
     cut_by: str | None
+    # If only some tensors may be stored as x·W, those. See `transposition`.
+    sequences: Container[Tensor] | None = None
 
 
 def recognise(

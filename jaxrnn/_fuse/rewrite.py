@@ -16,18 +16,19 @@ from jaxrnn._core.jaxprs import Arrays, Obstacle, Slower
 from jaxrnn._core.sharding import mixing_freely
 from jaxrnn._core.two_ways import two_ways
 from jaxrnn._fuse import blame, containers, contents, written
-from jaxrnn._fuse.contents import Holds
+from jaxrnn._fuse.contents import MOST_OPERATIONS, Holds
 from jaxrnn._fuse.findings import Cause, Findings, Left, listed
 from jaxrnn._fuse.graph import Graph
 from jaxrnn._fuse.loop import Loop, union
+from jaxrnn._fuse.pairing import Pairing
 from jaxrnn._fuse.replacement import replacement
 from jaxrnn._fuse.row_loop import or_row_kernel
 from jaxrnn._fuse.split import SplitLoop
 
-MOST_OPERATIONS = 5000  # in a loop's body
 DEEPEST = 32  # loops, calls and branches around a loop
 
 _TRAINING = "it is a training loop: a gradient updates its carry"
+_GRADIENT_SUM = "its carry only adds up gradients"
 _NO_RECURRENCE = "no floating-point carry depends on its own earlier value"
 _OUTER = "the carry passes through another loop, which is fused or left on its own"
 _WHILE_LOOP = (
@@ -44,7 +45,6 @@ class Rewriter:
     source: str | None  # the user's nearest line
     chunk_size: int | None = None
     backward: bool = False  # within a backward pass that JAX has made
-    in_rule: bool = False  # of a custom_vjp, where the user cannot move `fuse`
     repeated: bool = False  # within the body of a scan or a while_loop
     depth: int = 0
     veto: str | None = None  # why no loop here can be taken
@@ -59,7 +59,30 @@ class Rewriter:
         return self.findings.implementation
 
     def run(self, jaxpr: ClosedJaxpr, operands: Arrays) -> list[Array]:
-        return jaxprs.evaluate(jaxpr, operands, self.apply, self.keeps_dead)
+        return jaxprs.evaluate(self._paired(jaxpr), operands, self.apply, self.keeps_dead)
+
+    def _paired(self, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+        """The jaxpr with fewer residuals between the loops that JAX has differentiated."""
+        if self.veto or self.implementation == "xla":
+            return jaxpr
+        try:
+            return Pairing(self.implementation, self.chunk_size, self.backward, self.repeated)(
+                jaxpr
+            )
+        except Obstacle:  # each loop will meet it again, and give it as its reason
+            return jaxpr
+        except Warning:  # that the user made an error
+            raise
+        except Exception as error:
+            self.findings.add(self._bug(error))
+            return jaxpr
+
+    def _bug(self, error: Exception) -> Left:
+        """The note for an error of jaxrnn's own, which "native" raises."""
+        if self.findings.strict:
+            error.add_note(f"This is a bug in jaxrnn, met in the loop at {self.source}.")
+            raise error
+        return self._note(Cause.BUG, f"a bug in jaxrnn ({jaxprs.summary(error)})")
 
     def apply(self, eqn: JaxprEqn, operands: Arrays, used: Sequence[bool] | None = None) -> Arrays:
         holds = contents.holds(eqn)
@@ -96,7 +119,7 @@ class Rewriter:
                 rule = self.replace(veto="it is in the rule of a custom_jvp, which JAX transposes")
                 return containers.custom(eqn, operands, self.run, rule.run)
             if name == "custom_vjp_call":
-                return containers.custom(eqn, operands, self.run, self.replace(in_rule=True).run)
+                return containers.custom(eqn, operands, self.run, self.run)
         return self._sealed(eqn, operands, f"it is inside `{name}`, which fuse does not open")
 
     def _with_inner_loops(self, eqn: JaxprEqn) -> JaxprEqn:
@@ -106,7 +129,7 @@ class Rewriter:
     def _body(self, body: ClosedJaxpr) -> ClosedJaxpr:
         if not contents.within(body) & Holds.OPEN_LOOP:
             return body
-        key = (body, self.backward, self.in_rule, self.repeated, self.veto, self.keeps_dead)
+        key = (body, self.backward, self.repeated, self.veto, self.keeps_dead)
         if key not in self.bodies:
             self.bodies[key] = containers.retraced(body, self.run)
         return self.bodies[key]
@@ -200,7 +223,13 @@ class Rewriter:
             if not loop.recurrent or Holds.GRADIENT in passes or self.implementation == "xla":
                 left = self._note(Cause.EXPECTED, _TRAINING if loop.recurrent else _NO_RECURRENCE)
             elif isinstance(found := self._replacement(loop, used), list):
-                left = self._obstacle_note(eqn, found, passes)
+                is_gradient = self.backward or Holds.GRADIENT in contents.within(
+                    eqn.params["jaxpr"]
+                )
+                if is_gradient and all(cycle.summands for cycle in loop.recurrent_cycles):
+                    left = self._note(Cause.EXPECTED, _GRADIENT_SUM)
+                else:
+                    left = self._obstacle_note(eqn, found, passes)
             else:
                 left, closed = None, found
         except Obstacle as obstacle:
@@ -210,11 +239,8 @@ class Rewriter:
         except Exception as error:
             if loop and (reason := blame.obstacle_behind(error, loop)):
                 left = self._obstacle_note(eqn, [Obstacle(reason)], passes)
-            elif self.findings.strict:
-                error.add_note(f"This is a bug in jaxrnn, met in the loop at {self.source}.")
-                raise
             else:
-                left = self._note(Cause.BUG, f"a bug in jaxrnn ({jaxprs.summary(error)})")
+                left = self._bug(error)
         if left:
             return self._leave(eqn, operands, _places(loop, used) if loop else places, left)
         return self._take(eqn, closed, operands, used)
@@ -229,9 +255,6 @@ class Rewriter:
         if eqn.params["length"] == 0:
             self.findings.decided = True
             return self._note(Cause.EXPECTED, reason)
-        if self.backward and not self.in_rule:
-            reason += "; JAX has already differentiated it, so put fuse inside grad"
-            return self._note(Cause.DIFFERENTIATED, reason)
         return self._note(Cause.OBSTACLE if hard else Cause.SPEED, reason)
 
     @mixing_freely

@@ -15,7 +15,7 @@ from jaxrnn._fuse.domain import Place
 from jaxrnn._fuse.graph import Node, rounds_its_gradient
 from jaxrnn._fuse.views import InOperation
 from jaxrnn._step.lowering import EXACT
-from jaxrnn._step.operations import ALIASES, BOOL, OPERATIONS, Interval
+from jaxrnn._step.operations import ALIASES, BOOL, OPERATIONS, Interval, hull
 from jaxrnn._step.rounding import narrows
 from jaxrnn._step.step import Value, apply, constant, port
 
@@ -91,7 +91,9 @@ class Scalars:
         """One element of an elementwise node's result, from those of its inputs."""
         name, dtype, interval = ALIASES.get(node.name, node.name), result.tensor.dtype, None
         op = OPERATIONS[name]
-        if jnp.issubdtype(dtype, jnp.integer):
+        if jnp.issubdtype(dtype, jnp.integer) and name in ("integer_pow", "square"):
+            interval = hull(0, *(end ** node.params.get("y", 2) for end in self.ranges[args[0]]))
+        elif jnp.issubdtype(dtype, jnp.integer):
             if not op.on_integers or any(is_float(v.aval) for v in node.inputs):
                 raise InOperation("gives integers in a way that no kernel does; keep them floats")
             interval = op.range(*((0, 1) if a.dtype == BOOL else self.ranges[a] for a in args))

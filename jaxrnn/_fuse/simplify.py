@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxrnn._core import jaxprs
+from jaxrnn._core.two_ways import zeros
 from jaxrnn._fuse import casts
 from jaxrnn._fuse.custom import has_linear_gradient
 from jaxrnn._fuse.graph import (
@@ -31,6 +32,9 @@ from jaxrnn._fuse.joins import Joins
 from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.rounding import ROUNDABLE, narrows, rounded
 
+# Any value will do for these. JAX makes one for each residual of a branch that is not taken.
+_UNDEFINED = ("empty", "empty2")
+
 
 class SimpleGraph(Graph):
     """Splits `joins`, turns a `cond` into selects, rewrites `idioms` and delays `casts`.
@@ -38,10 +42,13 @@ class SimpleGraph(Graph):
     A value that is the same at every step is computed once, and its cotangents are summed before
     they reach it. That is wrong if its gradient is not linear: a rule that clips the gradient of a
     weight does so at each step. Such a value counts as `varying`.
+
+    In a body that is `to_transpose`, a product stays whole, and what is linear stays linear.
     """
 
-    def __init__(self, *, unrolls: bool) -> None:
+    def __init__(self, *, unrolls: bool, to_transpose: bool = False) -> None:
         super().__init__()
+        self._to_transpose = to_transpose
         self._unrolls, self.has_unrolled = unrolls, False  # short reductions of floats
         self._taken: Tensor | None = None  # within a branch: whether it is the one that runs
         self._joins = Joins(self)
@@ -67,11 +74,14 @@ class SimpleGraph(Graph):
     def _rewritten(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
         """The results by the first rewrite that applies, if any does."""
         name, carried = eqn.primitive.name, [bool(value.carries) for value in inputs]
-        is_product = name == "dot_general" and sum(carried) == 1
+        is_product = name == "dot_general" and sum(carried) == 1 and not self._to_transpose
         if is_product and (total := self._joins.split_product(eqn, inputs, carried.index(True))):
             return [total]
         if rounds_its_gradient(eqn) and any(carried):
             return [self._joins.split_rounding(*self._node(eqn, inputs))]
+        if name in _UNDEFINED:
+            (aval,) = jaxprs.types_of(eqn.outvars)
+            return self.call(functools.partial(zeros, aval))
         if name == "cond" and any(carried) and _can_be_selects(eqn):
             return self._select(eqn, inputs)
         if found := boolean_factor(eqn, inputs):
@@ -175,7 +185,8 @@ class SimpleGraph(Graph):
         """The same numbers, through which a gradient passes only if the branch is taken."""
         if value.number is not None or not jaxprs.is_inexact(value.aval):
             return value
-        return self.call(_or_stopped, taken, value)[0]
+        guard = _or_zeros if self._to_transpose and value.carries else _or_stopped
+        return self.call(guard, taken, value)[0]
 
     def _guarded(self, eqn: JaxprEqn, inputs: Sequence[Tensor], taken: Tensor) -> Sequence[Tensor]:
         """Adds an equation within a branch, with guards on the inputs that have none yet.
@@ -212,7 +223,8 @@ def _or_zeros(taken: Array, x: Array) -> Array:
 
 
 def _can_be_selects(eqn: JaxprEqn) -> bool:
-    return not eqn.params.get("branches_platforms") and holds_only(eqn, *REDUCTIONS, "dot_general")
+    others = *REDUCTIONS, *_UNDEFINED, "dot_general", "pad"
+    return not eqn.params.get("branches_platforms") and holds_only(eqn, *others)
 
 
 def _cast(dtype: jnp.dtype, x: Array) -> Array:

@@ -16,6 +16,8 @@ from jaxrnn._fuse.launch import Launch
 from jaxrnn._fuse.layouts import Flow
 from jaxrnn._fuse.loop import Cycle, Loop, members, union
 from jaxrnn._fuse.recognise import Reading, recognise
+from jaxrnn._fuse.simplify import SimpleGraph
+from jaxrnn._fuse.transposition import TangentCell, tangent_cell
 from jaxrnn._step.operations import of_primitive
 
 _HEAVY = ("conv_general_dilated", "dot_general", "scan", "while")
@@ -28,8 +30,15 @@ class Stage(Cycle):
     wanted: Sequence[Tensor] = ()  # those of its tensors that are used outside it
     reading: Reading | None = None
     obstacles: Sequence[Obstacle] = ()
+    tangent: TangentCell | None = None  # what the `reading` is of, if not of the cycle itself
 
     replace = dataclasses.replace
+
+    def read_as(self, found: Reading | Sequence[Obstacle]) -> "Stage":
+        if isinstance(found, Reading):
+            return self.replace(reading=found)
+        # As bare text, since a traceback would keep the user's arrays alive.
+        return self.replace(obstacles=[Obstacle(str(obstacle)) for obstacle in found])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +52,7 @@ class SplitLoop:
     backward: bool = False  # the loop is in a backward pass that JAX has made
     unrolls: bool = True  # whether a reduction over a short axis is written out
     merges: bool = True  # whether `merge_traces` may
+    transposes: bool = False  # whether a cycle with products is read as its tangent cell
     stages: Sequence[Stage] = ()
 
     replace = dataclasses.replace
@@ -54,7 +64,8 @@ class SplitLoop:
 
     @functools.cached_property
     def cyclic(self) -> set[Tensor]:
-        return {v for stage in self.stages for node in stage.nodes for v in node.outputs}
+        cycles = [*self.stages, *(stage.tangent.cycle for stage in self.stages if stage.tangent)]
+        return {v for cycle in cycles for node in cycle.nodes for v in node.outputs}
 
     @property
     def obstacles(self) -> list[Obstacle]:
@@ -65,9 +76,12 @@ class SplitLoop:
         unused = Slower("nothing uses its state, or that only sums up other work")
         return [o for stage in self.stages for o in stage.obstacles] or [unused]
 
-    def launch(self, reading: Reading) -> Launch:
+    def launch(self, stage: Stage) -> Launch:
+        assert stage.reading is not None
         options = {"implementation": self.implementation, "source": self.source}
-        return Launch(reading, reverse=self.loop.reverse, **options)
+        is_tangent = stage.tangent is not None
+        reverse = self.loop.reverse != is_tangent
+        return Launch(stage.reading, reverse=reverse, is_tangent=is_tangent, **options)
 
 
 def find_cycles(split: SplitLoop) -> SplitLoop:
@@ -156,19 +170,34 @@ def read_cells(split: SplitLoop) -> SplitLoop:
     is_light = len(split.cycles) == 1 and not any(node.name in _HEAVY for node in nodes)
 
     def read(stage: Stage) -> Stage:
-        own, others = set(stage.nodes), (nexts[i] for i in members(live & ~stage.carries))
-        outside = [*(v for node in nodes if node not in own for v in node.inputs), *ys, *others]
-        wanted = [v for v in dict.fromkeys(outside) if v.node in own or v in stage.nexts]
-        stage = stage.replace(wanted=wanted)
-        if not (own and stage.has_floats) or (stage.summand and not (wanted or is_light)):
+        wanted = stage.used_by(nodes, [*ys, *(nexts[i] for i in members(live & ~stage.carries))])
+        stage = stage.replace(
+            wanted=wanted, computes_inputs=split.backward and bool(stage.products)
+        )
+        if not (stage.nodes and stage.has_floats) or (stage.summands and not (wanted or is_light)):
             return stage
-        found = needs_xla(stage, nodes) or recognise(stage, wanted, split.cyclic)
-        if isinstance(found, Reading):
-            return stage.replace(reading=found)
-        # As bare text, since a traceback would keep the user's arrays alive.
-        return stage.replace(obstacles=[Obstacle(str(obstacle)) for obstacle in found])
+        if split.transposes and stage.products:
+            return _read_transposed(split, stage)
+        return stage.read_as(needs_xla(stage, nodes) or recognise(stage, wanted, split.cyclic))
 
     return split.replace(stages=list(map(read, split.stages)))
+
+
+def _read_transposed(split: SplitLoop, stage: Stage) -> Stage:
+    """The stage with the reading of its tangent cell, for which `unrolls` is guessed anew."""
+    for unrolls in (True, False):
+        graph = SimpleGraph(unrolls=unrolls)
+        if (cell := tangent_cell(graph, stage, stage.wanted, len(split.loop.carries))) is None:
+            return stage.read_as([Obstacle("it is not linear")])
+        stage = stage.replace(tangent=cell)
+        found = recognise(
+            cell.cycle, cell.wanted, split.replace(stages=[*split.stages, stage]).cyclic
+        )
+        if isinstance(found, Reading):
+            return stage.read_as(found._replace(sequences=cell.linear))
+        if not graph.has_unrolled:
+            break
+    return stage.read_as(found)
 
 
 def check_limits(split: SplitLoop) -> SplitLoop:
@@ -177,10 +206,7 @@ def check_limits(split: SplitLoop) -> SplitLoop:
     def checked(stage: Stage) -> Stage:
         if not stage.reading:
             return stage
-        obstacle = split.launch(stage.reading).obstacle(split.loop.length)
-        # A backward loop has an operand for each gate, and that many products in turn do not pay.
-        if split.backward and len(stage.reading.step.outputs["operands"]) > 1:
-            obstacle = Obstacle("its product has several operands")
+        obstacle = split.launch(stage).obstacle(split.loop.length)
         return stage.replace(reading=None, obstacles=[obstacle]) if obstacle else stage
 
     return split.replace(stages=list(map(checked, split.stages)))

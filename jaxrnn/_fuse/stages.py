@@ -1,5 +1,6 @@
 """Runs a loop's stages in turn, each for all steps, on a `Timeline`."""
 
+import functools
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxrnn._fuse.graph import Tensor
 from jaxrnn._fuse.loop import union
 from jaxrnn._fuse.split import SplitLoop, Stage
 from jaxrnn._fuse.timeline import Timeline, outside_inputs
+from jaxrnn._fuse.totals import Totals
 from jaxrnn._step.operations import of_primitive
 
 Carries = Mapping[Tensor, Array]
@@ -26,7 +28,7 @@ def _widened(aval: ShapedArray) -> ShapedArray:
 
 def carry_types(split: SplitLoop) -> list[ShapedArray]:
     """A kernel or a total keeps a 16-bit carry in float32. It stays so between chunks of time."""
-    wide = union(s.carries for s in split.stages if s.reading or (s.summand and not s.wanted))
+    wide = union(s.carries for s in split.stages if s.reading or (s.summands and not s.wanted))
     return [_widened(c.aval) if c.carries & wide else c.aval for c in split.loop.carries]
 
 
@@ -42,13 +44,16 @@ def run_stages(
     for node, whole in loop.graph.mapped_as.items():
         sources = loop.operands_of(loop.reach(whole.carries), [whole])
         timeline.mapped_with[node] = [operands[i] for i in sources]
+    totals = Totals(timeline, split.backward)
     for stage in split.stages:
-        if stage.reading:
-            ends |= split.launch(stage.reading)(timeline, ends, split.cyclic)
+        if stage.reading and stage.tangent:
+            ends |= stage.tangent.run(split.launch(stage), timeline, ends, split.cyclic)
+        elif stage.reading:
+            ends |= split.launch(stage)(timeline, ends, split.cyclic)
         elif not stage.nodes and not any(v.carries & stage.carries for v in stage.nexts.values()):
             ends |= _delay(stage, timeline, ends)
         else:
-            ends |= _sum(stage, timeline, ends) or _scan(stage, timeline, ends)
+            ends |= _sum(stage, totals, ends) or _scan(stage, timeline, ends)
     timeline.compute(ys := loop.needed(split.used)[1])
     finals = list(map(jaxprs.conform, [ends[c] for c in loop.carries], carry_types(split)))
     return finals, list(map(timeline.steps, ys))
@@ -64,21 +69,22 @@ def _delay(stage: Stage, timeline: Timeline, starts: Carries) -> Carries:
     return {carry: steps[0 if timeline.reverse else -1]}
 
 
-def _sum(stage: Stage, timeline: Timeline, starts: Carries) -> Carries:
-    """A counter or a running loss is a sum over time. Gives nothing for any other stage."""
-    added, carry = stage.summand, next(iter(stage.nexts))
+def _sum(stage: Stage, totals: Totals, starts: Carries) -> Carries:
+    """A counter, a running loss or a weight's gradient is a sum over time. Else gives nothing."""
+    timeline, added, carry = totals.timeline, stage.summands, next(iter(stage.nexts))
     # Floats added in another order could fall on the other side of a comparison, so only a total
     # that the loop never reads is summed so. Integers wrap alike in any order.
-    if added is None or (stage.wanted and not jnp.issubdtype(carry.dtype, jnp.integer)):
+    is_counter = len(added) == 1 and jnp.issubdtype(carry.dtype, jnp.integer)
+    if not added or (stage.wanted and not is_counter):
         return {}
-    start, steps = starts[carry], timeline.steps(added)
-    steps = lax.expand_dims(steps, range(1, len(carry.shape) - len(added.shape) + 1))
+    start, wide = starts[carry], _widened(carry.aval).dtype
     if stage.wanted:
+        steps = timeline.steps(added[0])
+        steps = lax.expand_dims(steps, range(1, len(carry.shape) - len(added[0].shape) + 1))
         after = start[None] + lax.cumsum(steps, 0, timeline.reverse)
         timeline.write(carry, after - steps)
         timeline.write(stage.nodes[0].outputs[0], after)
-    wide = _widened(carry.aval).dtype
-    return {carry: start.astype(wide) + steps.sum(0, wide)}
+    return {carry: functools.reduce(lax.add, (totals(v, wide) for v in added), start.astype(wide))}
 
 
 def _scan(stage: Stage, timeline: Timeline, starts: Carries) -> Carries:

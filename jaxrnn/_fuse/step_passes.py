@@ -80,6 +80,8 @@ def _can_be_a_sequence(reading: Reading, value: Value) -> bool:
     place, real = value.label, reading.real
     if not place or value in reading.step.inputs["states"]:
         return False
+    if reading.sequences is not None and place.tensor not in reading.sequences:
+        return False
     dtype = place.tensor.dtype
     fits = dtype == real or (dtype in REALS and dtype.itemsize < real.itemsize)
     return bool(fits and place.tensor.varying and all(place.view.strides))

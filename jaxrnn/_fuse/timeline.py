@@ -67,6 +67,12 @@ class Timeline:
             self.compute([value])
         return self.arrays[value]
 
+    def turned_round(self) -> "Timeline":
+        """A copy for a loop that runs the other way. Each step keeps its place in the arrays."""
+        other = Timeline(self.length, not self.reverse, self._bind)
+        other.arrays.update(self.arrays)
+        return other
+
     def steps(self, value: Tensor) -> Array:
         """With a leading axis of steps, whether it varies or not."""
         return self[value] if value.varying else lax.broadcast(self[value], [self.length])

@@ -241,13 +241,10 @@ def test_a_training_loop_is_not_split_and_the_loop_within_it_is_found():
     assert ran(jaxrnn.fuse(regress), *problem()[::3]) == ["xla"]
 
 
-def test_outside_grad_it_is_right_and_warns_once():
+def test_outside_grad_and_outside_jit_both_passes_are_taken():
     gradient = jax.grad(lambda *args: looped(lstm_like)(*args)[1].sum(), (0, 1))
-    fused = jaxrnn.fuse(lambda *args: (gradient(*args), gradient(*args)))
-    with pytest.warns(UserWarning, match="Put fuse inside grad") as caught:
-        actual = jax.jit(fused)(*problem(4))
-    assert len(caught) == 1
-    assert_close(actual[0], jax.jit(gradient)(*problem(4)), 2 * BOUND)
+    assert ran(native(gradient), *problem(4)) == ["native", "native"]
+    assert_close(native(gradient)(*problem(4)), jax.jit(gradient)(*problem(4)), 2 * BOUND)
 
 
 def test_a_named_layer_is_left_to_itself():

@@ -1,7 +1,7 @@
 """Random loops, evaluated by NumPy in the place of XLA and of the kernels.
 
-For each of `--loops`, the first test draws 50 loops and the second 4. So this runs the second on
-the 3,000 seeds from 1000:
+For each of `--loops`, the three tests draw 50 loops, 4 and 1. So this runs the second on the
+3,000 seeds from 1000:
 
     pytest tests/fuse/test_fuse_uncompiled.py -k gradients --first-loop 1000 --loops 750
 """
@@ -41,3 +41,8 @@ def test_every_pass_keeps_the_numbers_of_one_step(recipes, x64):
 def test_the_rewritten_program_has_the_same_results_and_gradients(recipes, request):
     for recipe in recipes(4):
         request.node.user_properties.append(("fused", verdicts.check_uncompiled(recipe) is None))
+
+
+def test_so_it_has_with_fuse_around_the_gradient(recipes):
+    for recipe in recipes(1):
+        verdicts.check_uncompiled(dataclasses.replace(recipe, gradient=True, whole=True))

@@ -5,17 +5,21 @@ import re
 import pytest
 
 from examples import ppo
+from jaxrnn._fuse import choice
 
 SMALL = "--envs 32 --steps 16 --hidden 24 --seeds 2 --delay 4 --updates 30 --minibatches 2"
 
 
-def test_it_learns_on_the_kernels(capsys):
+def test_it_learns_on_the_kernels(capsys, monkeypatch):
+    monkeypatch.setattr(choice, "is_faster", lambda *_: True)  # so small an agent gains little
     ppo.main(SMALL.split())
     report = capsys.readouterr().out
     first, last = (list(map(float, row.split())) for row in re.findall(r"st \[(.*?)\]", report))
     assert max(first) < 0.5
     assert min(last) > 0.9
-    assert len(re.findall(r"_(?:for|back)ward +\S*ppo.py:\d+ +native", report)) == 2
+    taken = re.findall(r"_((?:for|back)ward) +\S*ppo.py:(\d+) +native", report)
+    (line,) = (line for side, line in taken if side == "backward")
+    assert ("forward", line) in taken
 
 
 @pytest.mark.parametrize("options", ["--envs 0", "--envs 6"])

@@ -54,7 +54,7 @@ def _wrapped(recipe, loop, arguments):
         signs = jnp.array([1.0, -1.0])
         return lax.map(lambda s: loop({**arguments, "w": {**w, "r": s * w["r"]}}), signs)
     wrappers = {"jit": jax.jit, "checkpoint": jax.checkpoint}
-    return wrappers.get(recipe.wrapper, lambda f: f)(loop)(arguments)
+    return wrappers.get(recipe.wrapper, _as_it_is)(loop)(arguments)
 
 
 def _with_gradients(recipe, function, arguments):
@@ -93,7 +93,11 @@ def _mapped_arguments(recipe):
     return jax.tree.map_with_path(stacked, *members), jax.tree.map_with_path(axis_of, members[0])
 
 
-def build(recipe, fuse=lambda function: function, scan=lax.scan):
+def _as_it_is(function):
+    return function
+
+
+def build(recipe, fuse=_as_it_is, scan=lax.scan):
     """The program and its one argument, with `fuse` wherever the recipe puts it."""
     place = recipe.vmap and recipe.vmap[0]
     arguments, axes = _mapped_arguments(recipe) if place else (bodies.draw_arguments(recipe), None)
@@ -102,7 +106,8 @@ def build(recipe, fuse=lambda function: function, scan=lax.scan):
         return jax.vmap(function, (axes,)) if place == here else function
 
     function = functools.partial(_wrapped, recipe, functools.partial(_loop, recipe, scan))
-    function = mapped("outside fuse", fuse(mapped("inside fuse", function)))
+    inner, outer = (_as_it_is, fuse) if recipe.whole else (fuse, _as_it_is)
+    function = mapped("outside fuse", inner(mapped("inside fuse", function)))
     if recipe.gradient:
         function = functools.partial(_with_gradients, recipe, function)
-    return mapped("outside grad", function), arguments
+    return mapped("outside grad", outer(function)), arguments

@@ -50,6 +50,7 @@ class Recipe:
     fates: tuple[tuple[str, str], ...] = ()  # (result, fate), for those that get no cotangent
     constants: tuple[str, ...] = ()  # the arguments that are not differentiated
     gradient: bool = True
+    whole: bool = False  # whether `fuse` is around the gradient, and not inside it
     reverse: bool = False
     wrapper: str | None = None
     chunk_size: int | None = None
@@ -64,6 +65,8 @@ class Recipe:
     def in_scope(self):
         """Whether the manual promises that the kernels take this loop."""
         branches = self.skips or any(isinstance(twist, Branch) for _, twist in self.twists)
+        if self.whole and (branches or self.twists):
+            return False  # JAX's backward loop holds them in other forms, which only some cells can
         if branches and self.vmap and self.vmap[0] == "inside fuse":
             return False  # `vmap` may turn the `cond` into selects, and the weights with it
         if (self.mixers and self.product == "heads") or (self.skips and "key" in self.extras):

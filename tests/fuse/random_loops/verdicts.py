@@ -1,5 +1,6 @@
 """Holds a fused random loop to the same loop without `fuse`."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -30,12 +31,18 @@ def _on_the_cpu(function, *arguments):
         return function(*arguments)
 
 
-def _lower_fused(build, chunk_size, implementation):
-    """Lowers `build(fuse)`, which is a function and its argument."""
-    fuse = functools.partial(jaxrnn.fuse, implementation=implementation, chunk_size=chunk_size)
+@contextlib.contextmanager
+def _only_bugs_warn():
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # the default warns of an internal error
         warnings.filterwarnings("ignore", "fuse: no loop was fused")
+        yield
+
+
+def _lower_fused(build, chunk_size, implementation):
+    """Lowers `build(fuse)`, which is a function and its argument."""
+    fuse = functools.partial(jaxrnn.fuse, implementation=implementation, chunk_size=chunk_size)
+    with _only_bugs_warn():
         function, argument = build(fuse)
         return jax.jit(function).lower(argument)
 
@@ -143,11 +150,15 @@ def check(recipe):
     return None
 
 
+def _selected(recipe):
+    """XLA selects where a factor is boolean, and NumPy must be told to."""
+    twists = tuple((site, selecting(twist)) for site, twist in recipe.twists)
+    return dataclasses.replace(recipe, twists=twists)
+
+
 def _interpreted_answers(recipe):
     """As `_right_answers`, by NumPy."""
-    # XLA selects where a factor is boolean, and NumPy must be told to.
-    twists = tuple((site, selecting(twist)) for site, twist in recipe.twists)
-    selected = dataclasses.replace(recipe, twists=twists)
+    selected = _selected(recipe)
     yield (scanned := interpret(*programs.build(selected)))
     yield _or_else(interpret(*programs.build(selected, scan=programs.python_loop)), scanned)
     # A `cond` that `fuse` hoists whole keeps its factor, which only XLA makes a select.
@@ -158,15 +169,22 @@ def _interpreted_answers(recipe):
 def check_uncompiled(recipe):
     """As `check`, with NumPy in the place of XLA and of the kernels."""
     fuse = functools.partial(jaxrnn.fuse, implementation="native", chunk_size=recipe.chunk_size)
+    reason = None
     with jax.enable_x64(True):
         try:
             actual = interpret(*programs.build(recipe, fuse))
         except jaxrnn.NotFused as refusal:
-            return _checked_reason(recipe, str(refusal))
+            reason = _checked_reason(recipe, str(refusal))
+            if not recipe.whole:
+                return reason
+            # The other of the two loops may be taken. A chunk size forces that, and raises nothing.
+            fuse = functools.partial(jaxrnn.fuse, chunk_size=recipe.chunk_size or recipe.steps)
+            with _only_bugs_warn():
+                actual = interpret(*programs.build(_selected(recipe), fuse))
         if all(_differences(recipe, actual, answer) for answer in _interpreted_answers(recipe)):
             scanned = next(_interpreted_answers(recipe))
             raise AssertionError("\n".join(_differences(recipe, actual, scanned)))
-    return None
+    return reason
 
 
 def check_mixed(loop):
