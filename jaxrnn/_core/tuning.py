@@ -11,7 +11,7 @@ A pair is (on a CPU, on a GPU). The planners' own costs are in native/plan.
 # rows of W or R, and *columns* are those of the gates, in all directions.
 
 # float32 as float16, on CUDA. Below these, converting costs more than the product gains.
-HALF_POSITIONS, HALF_FEATURES, HALF_MULTIPLICATIONS = 512, 256, 10**10
+HALF_POSITIONS, HALF_FEATURES, HALF_MULTIPLICATIONS = 512, 256, 10**9
 HALF_COLUMNS, HALF_GRADIENT_COLUMNS = 1024, 1536  # of x·W, and of the gradients
 HALF_COPY_BYTES = 32 * 2**20  # a float16 copy of up to this size adds little to the peak memory
 HALF_LARGE_COPY_FEATURES = 512  # a narrower layer gains too little for a larger copy

@@ -26,7 +26,7 @@ def padded_length(length: int, item: int) -> int:
 
 
 def _padding(einsum: Einsum, a: Array, b: Array) -> dict[str, int]:
-    """How many zeros to add, by letter, to the features and to the columns of the gates' gradient."""
+    """How many zeros to add, by letter, to the features and to the gates' gradient."""
     sizes, column, item = einsum.sizes(a, b), einsum.gates[-1], a.dtype.itemsize
     features = sizes[einsum.features]
     large = math.prod(sizes.values()) >= tuning.PADDED_MULTIPLICATIONS

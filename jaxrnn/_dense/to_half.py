@@ -1,7 +1,7 @@
 """Converts float32 arrays to float16 and exponents, and their product back.
 
-native/gpu/to_half/call.h describes the kernels and their arrays. The copies of x, h and W have their
-features padded with zeros, as `cuda_matmul` wants them.
+native/gpu/to_half/call.h describes the kernels and their arrays. The copies of x, h and W have
+their features padded with zeros, as `cuda_matmul` wants them.
 """
 
 from typing import NamedTuple

@@ -51,12 +51,6 @@ def at_any_size(as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(half_matmul, "_pays", lambda *_: True)
 
 
-@pytest.fixture
-def at_a_tenth_of_the_size(monkeypatch):
-    """Large enough for the real kernels to take many tiles, and small enough for float64."""
-    monkeypatch.setattr(tuning, "HALF_MULTIPLICATIONS", tuning.HALF_MULTIPLICATIONS // 10)
-
-
 def halved_products(function, *arguments):
     lines = jax.jit(function).lower(*arguments).as_text().splitlines()
     return sum("dot_general" in line and "xf16>" in line for line in lines)
@@ -350,7 +344,6 @@ def test_a_layer_is_right_gate_by_gate_beside_saturated_gates_and_a_huge_weight(
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("at_a_tenth_of_the_size")
 @pytest.mark.parametrize("hidden", [512, 650])
 def test_the_kernels_at_the_size_of_a_large_layer(hidden):
     rng = np.random.default_rng(hidden)
@@ -371,7 +364,7 @@ def test_the_kernels_at_the_size_of_a_large_layer(hidden):
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize(
     ("batch", "hidden", "count"),
-    [(128, 1024, 4), (64, 1024, 0), (16, 4096, 0), (2048, 384, 1), (8192, 128, 0)],
+    [(32, 1024, 4), (8, 1024, 0), (256, 384, 4), (2048, 384, 1), (2048, 128, 0)],
 )
 def test_only_products_that_gain_and_add_little_memory_take_them(batch, hidden, count):
     params = jax.eval_shape(lambda: jaxrnn.init_lstm(jax.random.key(0), hidden, hidden))
@@ -392,7 +385,6 @@ def test_layers_whose_inputs_differ_still_overlap(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("at_a_tenth_of_the_size")
 @pytest.mark.parametrize("precision", [None, "highest"])
 def test_a_large_layer_takes_them_unless_it_needs_true_float32(precision):
     problem = make_problem(hidden=512, inputs=512, batch=512, steps=8, precision=precision)
@@ -403,7 +395,6 @@ def test_a_large_layer_takes_them_unless_it_needs_true_float32(precision):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("at_a_tenth_of_the_size")
 @pytest.mark.parametrize(("precision", "count"), [("default", 4), ("highest", 0)])
 def test_a_fused_loop_takes_them_too(precision, count):
     def loss(x, w, r):

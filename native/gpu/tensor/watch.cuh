@@ -1,7 +1,7 @@
 // Stops a row before the forward pass multiplies a float32 operand that float16 cannot hold.
 //
 // All blocks of a team must stop the row at the same step, and none has the whole operand in its
-// cells. So a thread whose number would lose its digits sends infinity in its place. That spoils
+// cells. So a thread whose number would lose its digits sends NaN in its place. That spoils
 // every product of the row, and of no other row, and each thread that receives it stops: it keeps
 // the states from before the step, and stores nothing more. The portable kernel goes on from there
 // (plan/hand_over.h). A row whose operand really is not finite goes the same way.
@@ -25,27 +25,22 @@ class RangeWatch {
   JAXRNN_DEVICE RangeWatch(const T& team, uint32_t lanes)
       : mixes_(T::kBounded ? team.mixing <= (kAligned ? Mixing::kBlocks : Mixing::kDense)
                            : team.mixing == Mixing::kBlocks),
-        mixed_with_(pinned(mixes_ ? lanes : 1u << threadIdx.x % 32)) {}
+        mixed_with_(pinned(mixes_ ? lanes : 0)) {}
 
-  // Takes kCount neighbouring units, already under the row's scale, and puts infinity in the place
+  // Takes kCount neighbouring units, already under the row's scale, and puts NaN in the place
   // of one that would lose its digits. A small number does no harm if the weights mix it with a
   // large one. The whole warp must call this.
   template <int kCount>
   JAXRNN_DEVICE void check(float* operand) const {
     if (!active()) return;
     bool small = false, large = false;
-    float sum = 0;
     for_each<kCount>([&](int i) {
-      const float size = ::fabsf(operand[i]);
-      small |= (size != 0) & (size < kFloor), large |= size >= kFloor;
-      sum = i ? sum + size : size;
+      const bool holds = ::fabsf(operand[i]) >= kFloor;
+      small |= (operand[i] != 0) & !holds, large |= holds;
     });
-    // The next step waits for this, so one select is all that follows the ballot.
-    const float infinite_unless_zero = sum * 0x1p127f * 0x1p127f;
-    const bool vouches = large & (kCount == 1 || mixes_ || !small);
-    if (!(__ballot_sync(kAllLanes, vouches) & mixed_with_)) operand[0] = infinite_unless_zero;
-    if (!T::kBounded && ::fabsf(operand[0]) >= kLargestOperand)
-      operand[0] = __uint_as_float(kInfinite);
+    const bool harmless = __ballot_sync(kAllLanes, large) & mixed_with_;
+    const bool too_large = !T::kBounded && ::fabsf(operand[0]) >= kLargestOperand;
+    if ((small & !harmless) | too_large) operand[0] = __uint_as_float(~0u);
   }
 
   JAXRNN_DEVICE bool stops(float product) const {

@@ -102,13 +102,14 @@ struct Finish {
 };
 
 // A block takes a *band* of rows, a few square tiles at a time.
-constexpr int kTile = 32, kTilesAtOnce = 8, kFinishWarps = 8;
+constexpr int kTile = 32, kMostTiles = 6, kFinishWarps = 8;
 constexpr int kFinishSharedBytes = kFinishWarps * (kTile * kTile + 2) * sizeof(float);
 
 struct FinishCall {
   Finish arrays;
   int bands;   // of one matrix
   int shares;  // the blocks of one band
+  int tiles;   // that a block takes at once
 };
 
 }  // namespace jaxrnn::gpu

@@ -3,9 +3,9 @@
 //
 //   1. Most are small only because large terms cancel. A warp looks at a sample of the terms, and
 //      one large term clears the element.
-//   2. A few have too few terms for a sample to find, as under a one-hot feature. The warp adds
-//      those up in float32.
-//   3. Where there are more, the block multiplies the element's tile from the float32 operands, in
+//   2. Under a sparse feature, such as a one-hot one, a sample finds next to no term. The warp adds
+//      up a lone element of that kind in float32.
+//   3. Otherwise the block multiplies the element's tile from the float32 operands, in
 //   TF32.
 #pragma once
 
@@ -47,7 +47,7 @@ struct Matrix {
 // `tile * kOwn + i` of a mask stands for its `i`th element of that tile.
 class Finisher {
  public:
-  static constexpr int kOwn = kTile / kFinishWarps, kColumns = kTile * kTilesAtOnce;
+  static constexpr int kOwn = kTile / kFinishWarps;
 
   JAXRNN_DEVICE explicit Finisher(const FinishCall& call)
       : f_(call.arrays),
@@ -60,27 +60,30 @@ class Finisher {
            __any_sync(kAllLanes, is_exponent(a().exponent(first_row_ + lane_)));
   }
 
-  // Writes the thread's elements of the tiles from column `first`, and returns the doubtful ones.
-  JAXRNN_DEVICE uint32_t rescale(int first) const {
-    const int column = first + lane_, rows = f_.a.count, columns = f_.b.count;
+  // Writes the thread's elements in the columns from `first` up to `end`, and returns the doubtful
+  // ones.
+  JAXRNN_DEVICE uint32_t rescale(int first, int end) const {
+    const int column = first + lane_, rows = f_.a.count, columns = min(end, int(f_.b.count));
+    Matrix right = b();
+    right.lines = columns;
     const auto exists = [&](int i, int tile) {
       return row_of(i) < rows && column + tile * kTile < columns;
     };
     const float* const product = f_.product + matrix_ * f_.padded_rows * f_.padded_columns + column;
-    float sums[kOwn][kTilesAtOnce], least[kOwn];
-    int of_rows[kOwn], of_columns[kTilesAtOnce];
+    float sums[kOwn][kMostTiles], least[kOwn];
+    int of_rows[kOwn], of_columns[kMostTiles];
     for_each<kOwn>([&](int i) {
       const float* const from = moved(product, row_of(i), 4 * f_.padded_columns);
-      for_each<kTilesAtOnce>(
+      for_each<kMostTiles>(
           [&](int tile) { sums[i][tile] = exists(i, tile) ? from[tile * kTile] : 0; });
       of_rows[i] = a().exponent(row_of(i)), least[i] = trusted(row_of(i));
     });
-    for_each<kTilesAtOnce>(
-        [&](int tile) { of_columns[tile] = b().exponent(column + tile * kTile); });
+    for_each<kMostTiles>(
+        [&](int tile) { of_columns[tile] = right.exponent(column + tile * kTile); });
     uint32_t doubtful = 0;
     for_each<kOwn>([&](int i) {
       float* const to = result(row_of(i), column);
-      for_each<kTilesAtOnce>([&](int tile) {
+      for_each<kMostTiles>([&](int tile) {
         const int exponent = of_rows[i] + of_columns[tile];
         const float sum = sums[i][tile],
                     scaled = times_two_to(sum, is_exponent(exponent) ? exponent : 0);
@@ -96,7 +99,7 @@ class Finisher {
   JAXRNN_DEVICE uint32_t unsettled_tiles(int first, uint32_t& doubtful) const {
     uint32_t tiles = 0;
 #pragma unroll 1
-    for (int bit = 0; bit < kOwn * kTilesAtOnce; ++bit) {
+    for (int bit = 0; bit < kOwn * kMostTiles; ++bit) {
       const int tile = bit / kOwn;
       while (!(tiles >> tile & 1)) {
         const int lane =
@@ -104,7 +107,7 @@ class Finisher {
         if (lane < 0) break;
         const int row = row_of(bit % kOwn), column = first + tile * kTile + lane;
         if (!has_large_term(row, column)) {
-          if (count_in_tile(doubtful, tile) > kMostAddedUp) {
+          if (trusted(row) > f_.depth / 4 || count_in_tile(doubtful, tile) > kMostAddedUp) {
             tiles |= 1u << tile;
             break;
           }
@@ -219,10 +222,11 @@ class Finisher {
 JAXRNN_DEVICE void finish_band(const FinishCall& call) {
   if (!Finisher(call).has_work()) return;
   uint32_t* const votes = static_cast<uint32_t*>(shared_memory());
+  const int columns = call.tiles * kTile;
   int slot = 0;
-  for (int first = blockIdx.x % call.shares * Finisher::kColumns; first < call.arrays.b.count;
-       first += call.shares * Finisher::kColumns, slot ^= kFinishWarps) {
-    uint32_t doubtful = Finisher(call).rescale(first), tiles = 0;
+  for (int first = blockIdx.x % call.shares * columns; first < call.arrays.b.count;
+       first += call.shares * columns, slot ^= kFinishWarps) {
+    uint32_t doubtful = Finisher(call).rescale(first, first + columns), tiles = 0;
     if (__any_sync(kAllLanes, doubtful != 0))
       tiles = Finisher(call).unsettled_tiles(first, doubtful);
     // Two slots are enough: a warp votes in this one again only after the next barrier.

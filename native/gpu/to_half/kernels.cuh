@@ -8,10 +8,15 @@
 
 namespace jaxrnn::gpu {
 
-#define JAXRNN_TO_HALF_KERNEL(name, factor, count)                      \
-  extern "C" __global__ void __launch_bounds__(kMostRowThreads, 3)      \
-      name##_to_half_##count(const __grid_constant__ ToHalfCall call) { \
-    RowConverter<factor, count>(call.arrays, call.row_threads).run();   \
+// How many blocks share a multiprocessor: as many as leave each enough registers.
+constexpr int row_blocks(Factor factor, int count) {
+  return count == 1 ? 5 : factor == Factor::kWeights ? 4 : 3;
+}
+
+#define JAXRNN_TO_HALF_KERNEL(name, factor, count)                                         \
+  extern "C" __global__ void __launch_bounds__(kMostRowThreads, row_blocks(factor, count)) \
+      name##_to_half_##count(const __grid_constant__ ToHalfCall call) {                    \
+    RowConverter<factor, count>(call.arrays, call.row_threads).run();                      \
   }
 JAXRNN_TO_HALF_KERNEL(weights, Factor::kWeights, 1)
 JAXRNN_TO_HALF_KERNEL(weights, Factor::kWeights, 4)
@@ -35,8 +40,8 @@ JAXRNN_COLUMNS_KERNEL(measure, 4)
 JAXRNN_COLUMNS_KERNEL(convert, 1)
 JAXRNN_COLUMNS_KERNEL(convert, 4)
 
-// Before Hopper, three blocks would leave it too few registers.
-extern "C" __global__ void __launch_bounds__(32 * kFinishWarps, JAXRNN_PTX_ARCH >= 900 ? 3 : 2)
+// Outside Hopper, three blocks would leave it too few registers.
+extern "C" __global__ void __launch_bounds__(32 * kFinishWarps, JAXRNN_PTX_ARCH == 900 ? 3 : 2)
     finish_product(const __grid_constant__ FinishCall call) {
   finish_band(call);
 }

@@ -61,12 +61,15 @@ Failure launch_finish(const Module& module, const Finish& f, Stream stream) {
   // do. Few blocks then end the launch soon. Otherwise many small ones keep the memory busy.
   const int64_t wanted = f.b.exponents ? 8192 : 256;
   const int64_t bands = f.sets * f.directions * ceil_div(f.a.count, kTile);
-  const int64_t shares =
-      std::min(ceil_div(wanted, bands), ceil_div(f.b.count, kTile * kTilesAtOnce));
+  // A small product is spread over the whole card, in case its tiles must be multiplied.
+  const int tiles =
+      std::min<int64_t>(kMostTiles, ceil_div(bands * ceil_div(f.b.count, kTile), 384));
+  const int64_t shares = std::min(ceil_div(wanted, bands), ceil_div(f.b.count, kTile * tiles));
   if (std::max({bands * shares, f.directions * f.padded_rows, f.directions * f.padded_columns,
                 f.directions * f.depth}) > kLargestSize)
     return "the product is too large";
-  const FinishCall call{f, static_cast<int>(ceil_div(f.a.count, kTile)), static_cast<int>(shares)};
+  const FinishCall call{f, static_cast<int>(ceil_div(f.a.count, kTile)), static_cast<int>(shares),
+                        tiles};
   return launch_kernel(module, "finish_product",
                        {bands * shares, 32 * kFinishWarps, kFinishSharedBytes}, stream, &call);
 }
