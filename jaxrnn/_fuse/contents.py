@@ -39,6 +39,7 @@ class Holds(enum.Flag):
 class _Contents(NamedTuple):
     holds: Holds
     operations: int
+    scans: int  # the most that lie one within another, whatever they carry
 
 
 _known: weakref.WeakKeyDictionary[Jaxpr, _Contents] = weakref.WeakKeyDictionary()
@@ -58,6 +59,11 @@ def within(closed: Jaxpr) -> Holds:
 def operations(eqn: JaxprEqn) -> int:
     """How many primitive operations the equation stands for, with all calls written out."""
     return _of_equation(eqn).operations
+
+
+def nesting(eqn: JaxprEqn) -> int:
+    """How many scans the equation is or holds, one within another."""
+    return _of_equation(eqn).scans
 
 
 def open_loops(outermost: JaxprEqn) -> Iterator[JaxprEqn]:
@@ -94,7 +100,8 @@ def _together(parts: Sequence[_Contents]) -> _Contents:
     found = Holds(0)
     for some in {part.holds for part in parts}:
         found |= some
-    return _Contents(found, sum(part.operations for part in parts))
+    deepest = max((part.scans for part in parts), default=0)
+    return _Contents(found, sum(part.operations for part in parts), deepest)
 
 
 def _of_jaxpr(jaxpr: Jaxpr) -> _Contents:
@@ -105,7 +112,7 @@ def _of_jaxpr(jaxpr: Jaxpr) -> _Contents:
 
 def _of_equation(eqn: JaxprEqn) -> _Contents:
     name = eqn.primitive.name
-    found, count = _together([_of_jaxpr(inner) for inner in jaxprs_in_params(eqn.params)])
+    found, count, scans = _together([_of_jaxpr(inner) for inner in jaxprs_in_params(eqn.params)])
     if eqn.primitive in DESCRIBERS and name != "tag":
         found |= Holds.KERNEL | Holds.HEAVY
     if name in _PRODUCTS or name == "scan":
@@ -120,4 +127,5 @@ def _of_equation(eqn: JaxprEqn) -> _Contents:
         found |= Holds.DECIDED
     if jaxprs.is_marked(eqn, jaxprs.DECIDED, jaxprs.PASSED_OVER):
         found &= ~Holds.OPEN_LOOP
-    return _Contents(_in_backward_pass(found) if jaxprs.is_transposed(eqn) else found, count or 1)
+    found = _in_backward_pass(found) if jaxprs.is_transposed(eqn) else found
+    return _Contents(found, count or 1, scans + (name == "scan"))

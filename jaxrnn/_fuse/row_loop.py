@@ -16,7 +16,7 @@ from jaxrnn._cost.rates import Machine
 from jaxrnn._dense.chunks import Chunks
 from jaxrnn._fuse.choice import Choice
 from jaxrnn._fuse.clocks import needs_xla
-from jaxrnn._fuse.contents import Holds
+from jaxrnn._fuse.contents import Holds, nesting
 from jaxrnn._fuse.findings import listed
 from jaxrnn._fuse.fused_loop import FusedLoop
 from jaxrnn._fuse.graph import ancestors
@@ -28,6 +28,9 @@ from jaxrnn._rows.gradient import has_large_weights
 from jaxrnn._rows.lowering import RowOptions
 from jaxrnn._rows.scans import on_row_kernels
 from jaxrnn._runtime import native
+
+# Each loop that is offered traces the loops within it twice, so the time doubles with every level.
+_DEEPEST = 5
 
 
 class RowLoop(FusedLoop):
@@ -55,6 +58,8 @@ class RowLoop(FusedLoop):
         return self._chunks[steps]
 
     def obstacle(self) -> Obstacle | None:
+        if nesting(self.loop.eqn) > _DEEPEST:
+            return Obstacle(f"a row kernel takes at most {_DEEPEST} loops, one within another")
         body = ancestors([*self.loop.nexts, *self.loop.ys])
         for cycle in self.loop.cycles(union(1 << i for i in self.loop.recurrent)):
             for obstacle in needs_xla(cycle, body):

@@ -87,3 +87,14 @@ def test_a_cpu_gets_no_row_kernel(monkeypatch):
     with pytest.warns(UserWarning, match="no loop was fused"):
         (record,) = jaxrnn.explain(jaxrnn.fuse(sorted_loop(8)[0]), sorted_loop(8)[1])
     assert "row kernel" not in record.reason
+
+
+def test_of_loops_that_are_deeply_nested_only_the_innermost_are_offered(h100):
+    def nested(depth, h):
+        if not depth:
+            return jnp.tanh(jnp.roll(h, 1))
+        return lax.scan(lambda h, _: (nested(depth - 1, h), None), h, length=2)[0]
+
+    h = jax.ShapeDtypeStruct((8,), "float32")
+    records = jaxrnn.explain(jaxrnn.fuse(lambda h: nested(20, h)), h)
+    assert [record.kernel for record in records] == ["as written"] * 15 + ["rows"]
