@@ -144,3 +144,13 @@ RATES: dict[str, tuple[float, float]] = {
     "row_cycle": (0, 1.1),  # of the printer's estimate for a row kernel
     "general_step": (0, 1600),  # of the portable kernel that gives a block to each row
 }
+
+# On a GPU, the rates that differ for the scan of a dense layer beside its kernel. `RATES` were
+# fitted mostly to small arrays, but that choice is close only for large ones, or for a few steps.
+LAYER_RATES = {
+    "step": 25000,  # of the loop, which holds `SCAN_UNROLL` of the layer's steps
+    "near_byte": 0.00015,
+    "far_byte": 0.00035,
+    "factor_byte": 0,
+    "multiply_add": 0.000007,  # but true float32 and float64 keep their rate
+}

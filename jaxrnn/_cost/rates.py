@@ -27,6 +27,7 @@ class Machine:
     platform: str  # as lowering rules spell it
     cores: int = 1  # of a CPU
     multiprocessors: int = tuning.RATED_MULTIPROCESSORS  # of a GPU
+    own_rates: tuple[tuple[str, float], ...] = ()  # in the place of those in `tuning.RATES`
 
     @classmethod
     def default(cls) -> "Machine":
@@ -40,17 +41,11 @@ class Machine:
 
     def nanoseconds(self, work: Mapping[str, float]) -> float:
         slowdown = tuning.RATED_MULTIPROCESSORS / self.multiprocessors
-        return sum(
-            tuning.RATES[name][not self.is_cpu] * count * (slowdown if name in _THROUGHPUT else 1)
-            for name, count in work.items()
-        )
-
-    def nanoseconds_with_large_weights(self, work: Mapping[str, float]) -> float:
-        """The time without "factor_byte", which was fitted to small weights.
-
-        On large ones that rate comes to several times the time of reading them.
-        """
-        return self.nanoseconds({**work, "factor_byte": 0})
+        own, total = dict(self.own_rates), 0.0
+        for name, count in work.items():
+            rate = own.get(name, tuning.RATES[name][not self.is_cpu])
+            total += rate * count * (slowdown if name in _THROUGHPUT else 1)
+        return total
 
     def threads(self, nanoseconds: float) -> int:
         """How many threads share a task that would take one thread so long."""

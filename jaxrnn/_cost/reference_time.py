@@ -3,16 +3,20 @@
 The native planner estimates only its kernels. A pass goes to XLA where this time is the shorter.
 """
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxrnn._core import tuning
 from jaxrnn._cost.estimate import estimate
 from jaxrnn._cost.rates import Machine
 from jaxrnn._dense import arrays, passes
 from jaxrnn._dense.arrays import Operands, Recurrence
+
+_STEPS = 100  # at which the scan is estimated. Its time is taken as proportional to its length.
 
 
 @functools.lru_cache(maxsize=64)
@@ -26,11 +30,15 @@ def microseconds(
     of its many results, and `fusion` makes a kernel of each.
     """
     settings = settings.replace(set_axes=1, row_axes=1, time_major=True)
-    operands = _operands(settings, sizes, ragged)
+    groups, rows, steps, hidden = sizes
+    operands = _operands(settings, (groups, rows, _STEPS, hidden), ragged)
+    rates = dict(tuning.LAYER_RATES)
+    if settings.exact or settings.cell.real == jnp.float64:
+        del rates["multiply_add"]
+    machine = dataclasses.replace(machine, own_rates=tuple(rates.items()))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         scan = jax.make_jaxpr(functools.partial(passes.forward.reference, settings))
-        work = estimate(scan(*arrays.flat(operands)), machine).work
-    return machine.nanoseconds_with_large_weights(work) / 1e3
+        return estimate(scan(*arrays.flat(operands)), machine).nanoseconds / 1e3 * steps / _STEPS
 
 
 def _operands(

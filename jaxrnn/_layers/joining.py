@@ -32,7 +32,8 @@ def joins(plain: RecurrenceCall, apart: RecurrenceCall) -> bool:
     def nanoseconds(way: Callable[..., object], *shapes: object) -> float:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             work = estimate(jax.make_jaxpr(way)(*shapes), machine).work
-        return machine.nanoseconds_with_large_weights(work)
+        # This rate was fitted to small weights. On large ones it is several times their reading.
+        return machine.nanoseconds({**work, "factor_byte": 0})
 
     of_plain, of_apart = (_typical(*call, machine) for call in (plain, apart))
     in_turn = nanoseconds(lambda a: passes.recur(apart[0], a), of_apart)
