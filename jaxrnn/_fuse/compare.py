@@ -60,10 +60,11 @@ def compare(fn: Callable[..., object], *args: object, **kwargs: object) -> Compa
         call = _Call(fn, args, kwargs)
         with asked.only_plain():
             plain = call.traced()
+            expected = _run(plain, call.inputs)
         fused = call.traced(plain.results)
         records = explain(fused, call.inputs)
-        forward, expected, notes = _measure("forward", plain, fused, call.inputs)
-        gradient, more_notes = _measure_gradient(plain, fused, call.inputs, expected)
+        forward, notes = _measure("forward", expected, _run(fused, call.inputs))
+        gradient, more_notes = _measure_gradient(plain, fused, call.inputs, expected.results)
     return Comparison(forward, gradient, records, (*notes, *more_notes))
 
 
@@ -163,21 +164,31 @@ def _by_name(trees: dict[str, PyTree]) -> dict[str, PyTree]:
     }
 
 
-def _measure(
-    title: str, plain: Callable[..., Named], fused: Callable[..., Named], *inputs: Named
-) -> tuple[Measurement, Named, list[str]]:
-    """One pass both ways: its figures, the plain results, and what the table should add."""
-    with asked.only_plain():
-        traced = jax.jit(lambda *inputs: plain(*inputs)).trace(*inputs)
-        first = traced.lower().compile()
-    second = jax.jit(lambda *inputs: fused(*inputs)).lower(*inputs).compile()
-    expected = first(*inputs)
-    error, notes = accuracy(second(*inputs), expected)
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """A compiled program that has been called once."""
+
+    call: Callable[[], Named]
+    results: Named
+    scratch_bytes: int
+    has_effects: bool
+
+
+def _run(function: Callable[..., Named], *inputs: Named) -> _Run:
+    traced = jax.jit(lambda *inputs: function(*inputs)).trace(*inputs)
+    program = traced.lower().compile()
+    call = functools.partial(program, *inputs)
+    results = jax.block_until_ready(call())
+    return _Run(call, results, _scratch_bytes(program), jaxprs.has_effects(traced.jaxpr))
+
+
+def _measure(title: str, plain: _Run, fused: _Run) -> tuple[Measurement, list[str]]:
+    """The figures of one pass, and what the table should add."""
+    error, notes = accuracy(fused.results, plain.results)
     # A program that prints, or calls back, should not do so hundreds of times.
-    budget = 0 if jaxprs.has_effects(traced.jaxpr) else _TIMING_SECONDS
-    seconds = _seconds([functools.partial(program, *inputs) for program in (first, second)], budget)
-    measurement = Measurement(error, *seconds, _scratch_bytes(first), _scratch_bytes(second))
-    return measurement, expected, [f"{title}: {note}" for note in notes]
+    seconds = _seconds([plain.call, fused.call], 0 if plain.has_effects else _TIMING_SECONDS)
+    measurement = Measurement(error, *seconds, plain.scratch_bytes, fused.scratch_bytes)
+    return measurement, [f"{title}: {note}" for note in notes]
 
 
 def _measure_gradient(
@@ -203,16 +214,13 @@ def _measure_gradient(
 
         return jax.vjp(float_results, floats)[1](cotangents)[0]  # type: ignore[no-any-return]
 
-    of_plain, of_fused = functools.partial(gradient, plain), functools.partial(gradient, fused)
     try:
         with asked.only_plain():
-            jax.eval_shape(of_plain, floats, others, cotangents)
-    except (
-        Exception
-    ) as error:  # JAX has no one type for a missing rule, and the function itself ran
+            expected = _run(functools.partial(gradient, plain), floats, others, cotangents)
+    except Exception as error:  # a missing rule has no one type of error, and memory may run out
         return None, [f"gradient: JAX cannot take it ({jaxprs.summary(error)})"]
-    measurement, _, notes = _measure("gradient", of_plain, of_fused, floats, others, cotangents)
-    return measurement, notes
+    actual = _run(functools.partial(gradient, fused), floats, others, cotangents)
+    return _measure("gradient", expected, actual)
 
 
 def _scratch_bytes(program: Compiled) -> int:

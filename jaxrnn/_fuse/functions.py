@@ -46,8 +46,8 @@ def fuse(
     says why.
 
     `fn` is traced at every call, so `jit(fuse(fn))` is the fastest; outside `jit`, each loop is
-    compiled once for its shapes. Put `fuse` inside `grad`. A call that fuses nothing because of an
-    obstacle warns once.
+    compiled once for its shapes. `fuse` may go inside `grad`, or around a whole training step. A
+    call that fuses nothing because of an obstacle warns once.
 
     Args:
       fn: A pure function, such as a model's `apply`; or an NNX or Equinox module, which stays a
@@ -57,7 +57,7 @@ def fuse(
       implementation: "native" raises `NotFused` if a recurrent loop is left or there is none,
         and "xla" leaves them all. None takes those that the kernels speed up.
       chunk_size: In each recurrent loop, taken or left, keep one carry for every so many steps,
-        and recompute the rest for the gradient. "xla" ignores it.
+        and recompute the rest for a gradient that is taken around `fuse`. "xla" ignores it.
 
     A named layer within `fn`, such as `lstm`, follows both options unless it has its own.
     """

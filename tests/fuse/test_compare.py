@@ -15,7 +15,7 @@ import jaxrnn
 from jaxrnn._core import asked
 from jaxrnn._fuse.comparison import accuracy
 
-pytestmark = pytest.mark.usefixtures("short_timing")
+pytestmark = pytest.mark.usefixtures("short_timing", "no_row_kernels")
 native = functools.partial(jaxrnn.fuse, implementation="native")
 
 
