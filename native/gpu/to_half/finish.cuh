@@ -1,11 +1,9 @@
 // Turns a product of float16 rows into the float32 product. call.h says which elements can be
-// trusted. The others are *doubtful*, and are settled in three steps:
+// trusted. The others are *doubtful*, and are settled in two steps:
 //
 //   1. Most are small only because large terms cancel. A warp looks at a sample of the terms, and
 //      one large term clears the element.
-//   2. Under a sparse feature, such as a one-hot one, a sample finds next to no term. The warp adds
-//      up a lone element of that kind in float32.
-//   3. Otherwise the block multiplies the element's tile from the float32 operands, in
+//   2. Otherwise the block multiplies the element's tile from the float32 operands, in
 //   TF32.
 #pragma once
 
@@ -34,10 +32,10 @@ struct Matrix {
         line_stride(4 * (of.across ? 1 : f.directions * f.depth)),
         depth_stride(4 * (of.across ? f.directions * of.count : 1)) {}
 
-  JAXRNN_DEVICE float at(int line, int k) const {
-    return k < depth ? *moved(moved(values, k, depth_stride), min(line, lines - 1), line_stride)
-                     : 0;
+  JAXRNN_DEVICE const float* address(int line, int k) const {
+    return moved(moved(values, k, depth_stride), min(line, lines - 1), line_stride);
   }
+  JAXRNN_DEVICE float at(int line, int k) const { return k < depth ? *address(line, k) : 0; }
   JAXRNN_DEVICE int exponent(int line) const {
     return line >= lines ? kNoExponent : exponents ? exponents[line] : 0;
   }
@@ -94,7 +92,7 @@ class Finisher {
     return doubtful;
   }
 
-  // Takes the warp's doubtful elements in turn, and settles them by the first two steps. Returns
+  // Takes the warp's doubtful elements in turn, and clears those that have a large term. Returns
   // a bit for each tile that must be multiplied, whose other elements are then not looked at.
   JAXRNN_DEVICE uint32_t unsettled_tiles(int first, uint32_t& doubtful) const {
     uint32_t tiles = 0;
@@ -105,16 +103,11 @@ class Finisher {
         const int lane =
             int(__reduce_max_sync(kAllLanes, doubtful >> bit & 1 ? lane_ + 1u : 0)) - 1;
         if (lane < 0) break;
-        const int row = row_of(bit % kOwn), column = first + tile * kTile + lane;
-        if (!has_large_term(row, column)) {
-          if (trusted(row) > f_.depth / 4 || count_in_tile(doubtful, tile) > kMostAddedUp) {
-            tiles |= 1u << tile;
-            break;
-          }
-          const float sum = added_up(row, column);
-          if (lane == lane_) *result(row, column) = sum;
+        if (!has_large_term(row_of(bit % kOwn), first + tile * kTile + lane)) {
+          tiles |= 1u << tile;
+        } else if (lane == lane_) {
+          doubtful ^= 1u << bit;
         }
-        if (lane == lane_) doubtful ^= 1u << bit;
       }
     }
     return tiles;
@@ -128,6 +121,10 @@ class Finisher {
     float sums[2][4][4] = {};  // [16 rows][8 columns][as `mma` has them]
 #pragma unroll 1
     for (int k = 8 * warp_ + member; k - member < left.depth; k += 8 * kFinishWarps) {
+      // Every turn waits for its loads, so it asks for the sectors of a later one.
+      const int ahead = k - member + kAhead + lane_ % 8;
+      prefetch_to_l2_if(ahead < left.depth, left.address(first_row_ + lane_, ahead));
+      prefetch_to_l2_if(ahead < left.depth, right.address(first_column + lane_, ahead));
       uint32_t rows[4][2], columns[4][2];  // [8 lines][4 deep]
       for_each<8>([&](int n) {
         const int line = n / 2 * 8 + group, own = k + n % 2 * 4;
@@ -159,8 +156,8 @@ class Finisher {
   }
 
  private:
-  static constexpr int kSamples = 8;      // of an element's terms, for each lane
-  static constexpr int kMostAddedUp = 2;  // of a warp's elements in one tile
+  static constexpr int kSamples = 8, kSampleRounds = 4;  // of an element's terms, for each lane
+  static constexpr int kAhead = 8 * 8 * kFinishWarps;  // how many terms early `multiply` prefetches
 
   JAXRNN_DEVICE uint32_t direction() const { return uint32_t(matrix_) % uint32_t(f_.directions); }
   JAXRNN_DEVICE Matrix a() const { return {f_, f_.a, matrix_, direction()}; }
@@ -178,37 +175,19 @@ class Finisher {
   // time is the major or the minor axis of the depth.
   JAXRNN_DEVICE bool has_large_term(int row, int column) const {
     const Matrix left = a(), right = b();
-    int largest = kNoExponent;
-    for_each<kSamples>([&](int i) {
-      const uint32_t fraction = (i * 32u + lane_) * 0x9e3779b9u;
-      const int k = uint64_t{fraction} * left.depth >> 32;
-      const int x = exponent_of(left.at(row, k)), y = exponent_of(right.at(column, k));
-      if (min(x, y) >= -126) largest = max(largest, x + y);
-    });
-    const float term = times_two_to(1, largest - left.exponent(row) - right.exponent(column));
-    return __any_sync(kAllLanes, term >= trusted(row));
-  }
-
-  static JAXRNN_DEVICE int count_in_tile(uint32_t doubtful, int tile) {
-    int own = 0;
-    for_each<kOwn>([&](int i) { own += doubtful >> (tile * kOwn + i) & 1; });
-    return __reduce_add_sync(kAllLanes, own);
-  }
-
-  // A doubtful element's terms are finite, so those with a zero on the left need not be read.
-  JAXRNN_DEVICE float added_up(int row, int column) const {
-    constexpr int kAtOnce = 8;
-    const Matrix left = a(), right = b();
-    float sum = 0;
 #pragma unroll 1
-    for (int first = lane_; first - lane_ < left.depth; first += 32 * kAtOnce) {
-      float x[kAtOnce], y[kAtOnce];
-      for_each<kAtOnce>([&](int i) { x[i] = left.at(row, first + 32 * i); });
-      for_each<kAtOnce>([&](int i) { y[i] = x[i] != 0 ? right.at(column, first + 32 * i) : 0; });
-      for_each<kAtOnce>([&](int i) { sum += x[i] * y[i]; });
+    for (uint32_t first = lane_; first < 32 * kSamples * kSampleRounds; first += 32 * kSamples) {
+      int largest = kNoExponent;
+      for_each<kSamples>([&](int i) {
+        const uint32_t fraction = (first + i * 32) * 0x9e3779b9u;
+        const int k = uint64_t{fraction} * left.depth >> 32;
+        const int x = exponent_of(left.at(row, k)), y = exponent_of(right.at(column, k));
+        if (min(x, y) >= -126) largest = max(largest, x + y);
+      });
+      const float term = times_two_to(1, largest - left.exponent(row) - right.exponent(column));
+      if (__any_sync(kAllLanes, term >= trusted(row))) return true;
     }
-    for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-    return sum;
+    return false;
   }
 
   const Finish& f_;
