@@ -310,6 +310,7 @@ def test_integers_wrap(count):
     same_answer(*loop(step, hidden=600, steps=3))
 
 
+@pytest.mark.usefixtures("no_row_kernels")
 def test_a_filter_of_the_previous_input_beside_a_cell():
     def fn(r, h, xs):
         def step(carry, x):

@@ -169,6 +169,7 @@ def test_a_closed_over_tracer_and_a_solve_before_the_loop():
 
 
 @pytest.mark.filterwarnings("ignore:fuse. no loop was fused")
+@pytest.mark.usefixtures("no_row_kernels")
 def test_a_loop_that_is_left_has_one_record_under_every_transformation():
     w, r, h, x = problem()
 
@@ -210,6 +211,7 @@ def test_the_innermost_explicit_implementation_wins():
     assert [ran(outer(inner), *args) for outer in (native, xla)] == [["native"], ["xla"]]
 
 
+@pytest.mark.usefixtures("no_row_kernels")
 def test_native_raises_the_reason():
     with pytest.raises(ValueError, match=r"the loop at .*fused.py:\d+: .* runs over rows"):
         native(with_a_norm)(*problem())
@@ -301,6 +303,7 @@ def test_a_dict_keeps_its_order():
 @pytest.mark.filterwarnings("ignore:fuse. no loop was fused.*rule of a custom_jvp")
 @pytest.mark.parametrize("shape", [(), (2,)])
 @pytest.mark.parametrize("kind", ["vjp", "jvp"])
+@pytest.mark.usefixtures("no_row_kernels")
 def test_a_rule_around_a_loop_keeps_its_symbolic_zeros(kind, shape):
     """As arrays, they would meet the derivative of `sqrt` at 0 or a factor of infinity."""
     w, r, h, x = problem()

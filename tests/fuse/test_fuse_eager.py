@@ -111,6 +111,7 @@ def test_a_setting_that_changes_the_program_is_in_the_key():
     assert events
 
 
+@pytest.mark.usefixtures("no_row_kernels")
 def test_warnings_and_errors_are_the_same_from_the_cache():
     first = looped(lambda w, r, h, x: jnp.sort(h))
     second = looped(lambda w, r, h, x: jnp.sort(h))

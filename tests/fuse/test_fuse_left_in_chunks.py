@@ -32,6 +32,7 @@ def saved_bytes(fn, *args):
 
 
 @pytest.mark.parametrize("step", [sorting, printing])
+@pytest.mark.usefixtures("no_row_kernels")
 def test_the_gradient_keeps_one_carry_for_each_chunk(step):
     fn, args = looped(step), problem(steps=1000)
     assert saved_bytes(jaxrnn.fuse(fn, chunk_size=100), *args) < saved_bytes(fn, *args) / 50
@@ -42,6 +43,7 @@ def test_the_gradient_keeps_one_carry_for_each_chunk(step):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.usefixtures("no_row_kernels")
 def test_results_and_draws_stay_for_carries_of_every_type(reverse):
     def fn(w, r, h, x):
         def step(carry, x):

@@ -112,6 +112,7 @@ def nested(depth):
     ],
 )
 @pytest.mark.filterwarnings("ignore:fuse. no loop was fused")
+@pytest.mark.usefixtures("no_row_kernels")
 def test_a_huge_loop_is_fused_or_left_with_its_limit_in_seconds(fn, reason):
     start = time.process_time()
     report = jaxrnn.explain(native(fn) if reason is None else jaxrnn.fuse(fn), *problem())

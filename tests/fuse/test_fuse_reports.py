@@ -73,6 +73,7 @@ def unused_delay(w, r, h, x):
         (unused_delay, "scan", "no floating-point carry depends"),
     ],
 )
+@pytest.mark.usefixtures("no_row_kernels")
 def test_a_loop_that_is_no_recurrent_scan_has_a_record_and_is_no_error(fn, op, reason):
     if isinstance(fn, jax.custom_jvp):
         fn.defjvp(lambda primals, tangents: (fn(*primals), tangents[2]))
@@ -129,6 +130,7 @@ def test_a_loop_with_no_float_carry_has_no_record():
     ],
     ids=["solve", "inv", "linear_transpose", "scope"],
 )
+@pytest.mark.usefixtures("no_row_kernels")
 def test_a_transpose_is_not_training(step):
     with pytest.warns(UserWarning, match="no loop was fused"):
         (record,) = records(looped(step))
@@ -174,6 +176,7 @@ def test_a_huge_body_is_refused_before_its_graph_is_built(monkeypatch):
     ],
     ids=["obstacle", "while_loop", "several", "inner fuse", "through a loop"],
 )
+@pytest.mark.usefixtures("no_row_kernels")
 def test_a_call_that_fuses_nothing_warns_once(fn):
     (warning,) = warnings_of(jaxrnn.fuse(fn), calls=2)
     assert (warning.category, warning.filename) == (UserWarning, __file__)
@@ -227,6 +230,7 @@ def test_an_error_in_jaxrnn_is_not_an_obstacle(monkeypatch):
     assert (len(caught), record.kernel) == (1, "as written")
 
 
+@pytest.mark.usefixtures("no_row_kernels")
 def test_what_jax_cannot_transform_is_an_obstacle():
     own = Primitive("own")
     own.def_abstract_eval(lambda x: x)

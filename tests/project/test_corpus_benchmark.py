@@ -35,6 +35,7 @@ def test_a_run_times_both_ways_and_the_rates_are_fitted_to_it(tmp_path, capsys, 
     assert "of 1 would be taken" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("no_row_kernels")
 def test_a_loop_that_is_left_is_the_same_program(tmp_path, capsys):
     code, (record,) = run(tmp_path / "results.json", "--loops", "viterbi", "--memory-only")
     assert (code, record["same"]) == (0, True)
