@@ -22,7 +22,7 @@ from jax.interpreters import partial_eval
 from jaxrnn._core import hijax
 
 T = TypeVar("T")
-Arrays = Sequence[Any]
+Arrays = Sequence[Any]  # arrays, or anything with a shape and a dtype; None where one is absent
 Dims = tuple[int | None, ...]  # where a `vmap` has its axis in each array, if anywhere
 Bind = Callable[[JaxprEqn, Arrays], Arrays]
 # (equation, operands, which of its results are used) -> results

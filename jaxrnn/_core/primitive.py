@@ -16,10 +16,10 @@ from jax.sharding import NamedSharding
 from jaxrnn._core import forward_mode, jaxprs, sharding
 from jaxrnn._core.asked import NotFused
 from jaxrnn._core.explain import DESCRIBERS, Figures, Record, tag
+from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._core.sharding import Axes, Sides
 from jaxrnn._runtime import native
 
-Arrays = Sequence[Any]  # arrays, or anything with a shape and a dtype; None where one is absent
 Shapes = Sequence[jax.ShapeDtypeStruct | None]
 _NO_FORWARD_MODE = "no kernel computes a forward-mode derivative"
 

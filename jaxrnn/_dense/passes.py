@@ -34,7 +34,7 @@ from jaxrnn._step.step import Step, UnsupportedStep
 _MOST_STATES = 16  # with held inputs, which take registers as states do
 _SCAN_IS_FASTER = "one matrix product a step is faster for so few steps or so many rows"
 
-Sizes = dict[str, tuple[Size, ...]]  # a letter of a layout -> the sizes of its axes
+AxisSizes = dict[str, tuple[Size, ...]]  # a letter of a layout -> the sizes of its axes
 
 
 class _PassOperation(Operation[Recurrence]):
@@ -63,9 +63,9 @@ class _PassOperation(Operation[Recurrence]):
     def _letters(self, settings: Recurrence, side: int) -> list[str]:
         return list(map(settings.letters, arrays.flat(self.layouts(settings.cell)[side])))
 
-    def _sizes(self, settings: Recurrence, operands: Arrays) -> Sizes:
+    def _sizes(self, settings: Recurrence, operands: Arrays) -> AxisSizes:
         counts = {"v": settings.set_axes, "b": settings.row_axes}
-        sizes: Sizes = {"n": (settings.totals,)}
+        sizes: AxisSizes = {"n": (settings.totals,)}
         for letters, array in zip(self._letters(settings, 0), operands, strict=True):
             if array is not None:
                 remaining = iter(array.shape)

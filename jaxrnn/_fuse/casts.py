@@ -47,7 +47,7 @@ def _as(x: Array, dtype: DTypeLike) -> Array:
 
 
 def may_overflow(values: Sequence[Tensor]) -> bool:
-    """Whether one was cast from a type that holds larger numbers, and so larger sums."""
+    """Whether any value was cast from a type that holds larger numbers, and so larger sums."""
     return any((wide := wide_source(v)) and loses_range(wide.dtype, v.dtype) for v in values)
 
 
@@ -72,7 +72,7 @@ def with_wide_sums(node: Node, operands: Sequence[Array]) -> list[Array] | None:
 
 
 def _letters(node: Node) -> tuple[str, str, str]:
-    """Those of a `dot_general`'s two inputs and its result, as `einsum` takes them."""
+    """The subscripts of a `dot_general`'s two inputs and its result, as `einsum` takes them."""
     summed, batch = node.params["dimension_numbers"]
     rank, other_rank = (len(value.shape) for value in node.inputs)
     left = string.ascii_letters[:rank]

@@ -16,7 +16,7 @@ from jaxrnn._step.operations import of_primitive
 
 
 def is_clock(cycle: Cycle) -> bool:
-    """Whether it only adds, subtracts, casts and moves its carries."""
+    """Whether the cycle only adds, subtracts, casts and moves its carries, as `t += dt` does."""
     ops = (of_primitive(node.name) for node in cycle.nodes if not is_layout(node))
     return all(op and op.linear == "all" and not op.selects for op in ops)
 
@@ -36,7 +36,11 @@ def may_jump(node: Node) -> bool:
 
 
 def needs_xla(cycle: Cycle, body: Iterable[Node]) -> list[Obstacle]:
-    """An obstacle if it is a clock whose bits matter to the body, and only XLA's scan has them."""
+    """An obstacle if the cycle is a clock whose exact bits only XLA's own scan can give.
+
+    Example: XLA may compute `t + 0.1 * x` with one rounding or with two. If the body then tests
+    `t < 1`, the other choice would move that event by a whole step.
+    """
 
     def adds_a_number(node: Node | None) -> bool:
         is_sum = node and node.name in ("add", "sub") and node in cycle.nodes

@@ -27,7 +27,7 @@ _ROUND_SECONDS = (
     0.005  # on a GPU, calls are queued for this long, which hides the wait for the last
 )
 
-Named = dict[str, Array]  # arrays, by how the user would write them: "args[0]['kernel']"
+ArraysByPath = dict[str, Array]  # arrays, by how the user would write them: "args[0]['kernel']"
 
 
 def compare(fn: Callable[..., object], *args: object, **kwargs: object) -> Comparison:
@@ -57,7 +57,7 @@ def compare(fn: Callable[..., object], *args: object, **kwargs: object) -> Compa
         )
     modules.refuse_hidden_weights("compare", fn)
     with jax.disable_jit(False):
-        call = _Call(fn, args, kwargs)
+        call = _FlatCall(fn, args, kwargs)
         with asked.only_plain():
             plain = call.traced()
             expected = _run(plain, call.inputs)
@@ -75,7 +75,7 @@ class _Traced:
     jaxpr: ClosedJaxpr
     results: Sequence[str]
 
-    def __call__(self, inputs: Named) -> Named:
+    def __call__(self, inputs: ArraysByPath) -> ArraysByPath:
         # A ref stands among the constants. Each call gets a copy, so that the user's is unchanged.
         jaxpr, consts = jaxprs.opened(self.jaxpr)
         consts = [jax.new_ref(c[...]) if isinstance(c, jax.Ref) else c for c in consts]
@@ -84,7 +84,7 @@ class _Traced:
         return dict(zip(self.results, outputs, strict=True)) | refs
 
 
-class _Call:
+class _FlatCall:
     """A function and its arguments, with the arrays of both taken out as `inputs`."""
 
     def __init__(self, fn: Callable[..., object], args: PyTree, kwargs: PyTree) -> None:
@@ -111,7 +111,7 @@ class _Call:
     def traced(self, results: Sequence[str] | None = None) -> _Traced:
         """`fuse(fn)`, giving the arrays with these names; by default, all that it makes."""
 
-        def pure(inputs: Named) -> Named:
+        def pure(inputs: ArraysByPath) -> ArraysByPath:
             arrays = {place: inputs[name] for name, place in self._places.items()}
             state, leaves = self._rebuild(iter(jaxprs.replaced(self._leaves, arrays)))
             nnx = sys.modules.get("flax.nnx")
@@ -168,13 +168,13 @@ def _by_name(trees: dict[str, PyTree]) -> dict[str, PyTree]:
 class _Run:
     """A compiled program that has been called once."""
 
-    call: Callable[[], Named]
-    results: Named
+    call: Callable[[], ArraysByPath]
+    results: ArraysByPath
     scratch_bytes: int
     has_effects: bool
 
 
-def _run(function: Callable[..., Named], *inputs: Named) -> _Run:
+def _run(function: Callable[..., ArraysByPath], *inputs: ArraysByPath) -> _Run:
     traced = jax.jit(lambda *inputs: function(*inputs)).trace(*inputs)
     program = traced.lower().compile()
     call = functools.partial(program, *inputs)
@@ -192,7 +192,7 @@ def _measure(title: str, plain: _Run, fused: _Run) -> tuple[Measurement, list[st
 
 
 def _measure_gradient(
-    plain: _Traced, fused: _Traced, inputs: Named, results: Named
+    plain: _Traced, fused: _Traced, inputs: ArraysByPath, results: ArraysByPath
 ) -> tuple[Measurement | None, list[str]]:
     floats = {name: a for name, a in inputs.items() if jaxprs.is_inexact(a)}
     others = {name: a for name, a in inputs.items() if name not in floats}
@@ -207,8 +207,10 @@ def _measure_gradient(
             f"gradient: fn has no float array among its {'results' if floats else 'arguments'}."
         ]
 
-    def gradient(side: _Traced, floats: Named, others: Named, cotangents: Named) -> Named:
-        def float_results(floats: Named) -> Named:
+    def gradient(
+        side: _Traced, floats: ArraysByPath, others: ArraysByPath, cotangents: ArraysByPath
+    ) -> ArraysByPath:
+        def float_results(floats: ArraysByPath) -> ArraysByPath:
             results = side(floats | others)
             return {name: results[name] for name in cotangents}
 

@@ -40,22 +40,22 @@ class Frame:
     stopped: Container[Tensor]
 
     def state(self, carry: Array, place: Place) -> Array:
-        """[groups, B, H]"""
+        """The part of a carry's first value that one state holds, as [groups, B, H]."""
         parts = [self.groups, self.rows, place.domain.unit_axes]
         taken = views.take(carry, place.view, place.domain.shape, parts, 0)
         return _filled(taken, (self.batch, place.domain.hidden))
 
     def input(self, place: Place) -> Array:
-        """[groups, T, B, H], or 1 for any of them."""
+        """An input of the cell, as [groups, T, B, H]. An axis that it does not vary along is 1."""
         return self._take(place, self.rows, place.domain.unit_axes)
 
     def sequences(self, blocks: Blocks, domain: Domain) -> Array:
-        """[groups, T, B, blocks × H]"""
+        """What is added to the gates of one product, as [groups, T, B, blocks × H]."""
         shape = self.timeline.length, self.batch
         return self._side_by_side(blocks, domain, self.rows, shape, self.real)
 
     def matrix(self, blocks: Blocks) -> Array:
-        """[groups, depth, blocks × H]
+        """The weights of one product, as [groups, depth, blocks × H].
 
         Weights that were cast from a type of a larger range keep it, for their gradient's sake.
         Those of a block are summed: `h @ a + h @ b` has the terms of `h @ (a + b)`.
@@ -109,7 +109,10 @@ class Frame:
         return (x, w) if plain and not mixed else None
 
     def _take(self, place: Place, *parts: Sequence[int]) -> Array:
-        """[groups, T, *parts], or 1 for any of them. Each part lists axes of the place's domain."""
+        """A place's elements as [groups, T, *parts], with 1 where they do not vary.
+
+        Each part lists axes of the place's domain, which become one axis of the result.
+        """
         array, lead = self.timeline[place.tensor], int(place.tensor.varying)
         array = lax.stop_gradient(array) if place.tensor in self.stopped else array
         array = views.take(array, place.view, place.domain.shape, [self.groups, *parts], lead)
@@ -118,7 +121,10 @@ class Frame:
     def _side_by_side(
         self, blocks: Blocks, domain: Domain, middle: Sequence[int], shape: Shape, dtype: np.dtype
     ) -> Array:
-        """[groups, *shape, blocks × H], with the axes `middle` just before the last."""
+        """The sum of each block's places, all joined as [groups, *shape, blocks × H].
+
+        The axes `middle` of the domain become the last axis of `shape`.
+        """
         units, hidden = domain.unit_axes, domain.hidden
         if joint := _joint(blocks):
             array = self._take(joint, middle, [len(domain.shape), *units])

@@ -27,7 +27,7 @@ class FusedLoop:
         self._chunks: dict[int, ClosedJaxpr] = {}
 
     def _chunk(self, steps: int) -> ClosedJaxpr:
-        """So many steps, with the carries in `carry_types`."""
+        """The jaxpr of a chunk of so many steps, whose carries have their `carry_types`."""
         if steps not in self._chunks:
             consts, _, xs = jaxprs.scan_parts(self.loop.eqn, self.operands)
 
@@ -46,7 +46,7 @@ class FusedLoop:
         return results[: len(carries)], results[len(carries) :]
 
     def scratch_bytes(self, steps: int) -> int:
-        """An estimate for the forward pass of so many steps at once."""
+        """The estimated scratch memory of a forward pass that takes so many steps at once."""
         return estimate(self._chunk(steps), Machine.default()).bytes
 
     @functools.cached_property

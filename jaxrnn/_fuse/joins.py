@@ -145,7 +145,7 @@ def _unary(node: Node) -> Callable[[Array], list[Array]] | None:
 
 
 def _rounds_coarsely(node: Node) -> bool:
-    """Whether it rounds to fewer bits than a 16-bit type has, and so its cotangent too."""
+    """Whether the node rounds its value and its cotangent to fewer bits than a 16-bit type has."""
     if node.name == "reduce_precision":
         return bool(node.params["exponent_bits"] < 5 or node.params["mantissa_bits"] < 7)
     return rounds_its_gradient(node.eqn) and node.params["dtype"].itemsize == 1

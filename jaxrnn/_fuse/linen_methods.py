@@ -12,7 +12,7 @@ from jaxrnn._core.types import PyTree
 from jaxrnn._fuse.arguments import flatten
 from jaxrnn._fuse.fuser import Fuser
 
-Function = Callable[..., PyTree]
+TreeFunction = Callable[..., PyTree]
 
 
 def is_bound_module(value: object) -> bool:
@@ -22,7 +22,7 @@ def is_bound_module(value: object) -> bool:
 
 
 def call_lifted(
-    fuser: Fuser, method: Function, module: object, /, *args: object, **kwargs: object
+    fuser: Fuser, method: TreeFunction, module: object, /, *args: object, **kwargs: object
 ) -> PyTree:
     """`method(module, *args, **kwargs)` under `fuser`."""
     nn, lift = sys.modules["flax.linen"], sys.modules["flax.core.lift"]
@@ -35,8 +35,8 @@ def call_lifted(
         args, kwargs = rebuild(iter(leaves))
         return in_scope(clone, *args, **kwargs)
 
-    def transform(of_scopes: Function) -> PyTree:
-        def packed(enter: Function, leave: Function, *args: PyTree) -> PyTree:
+    def transform(of_scopes: TreeFunction) -> PyTree:
+        def packed(enter: TreeFunction, leave: TreeFunction, *args: PyTree) -> PyTree:
             def pure(variables: PyTree, streams: PyTree, leaves: list[object]) -> PyTree:
                 scopes = enter(variables, streams)
                 return of_scopes(scopes, leaves), leave(scopes)

@@ -29,7 +29,10 @@ def magnifies_small_sums(step: Step) -> bool:
 
 
 def _magnifies(roots: Sequence[Value], small: set[Value]) -> bool:
-    """Adds to `small` each value that may be as small as those are."""
+    """Whether a value in `small` may grow large again on its way to the roots, as under a `log`.
+
+    On the way, it adds to `small` each value that may be as small as those are.
+    """
     magnified: set[Value] = set()  # those of them that have been multiplied by something large
     for value in depth_first(roots):
         op, others = OPERATIONS.get(value.op), [arg for arg in value.args if arg not in small]
