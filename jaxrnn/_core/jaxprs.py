@@ -63,6 +63,7 @@ class Marker(str):
 DECIDED = Marker("jaxrnn.fuse")  # a `fuse` has taken or left these loops, so an outer one passes
 PASSED_OVER = Marker("jaxrnn.loop")  # not for `fuse`: our own scan, or a noted training loop
 REPEAT = Marker("jaxrnn.repeat")  # another part or copy of a loop whose records `explain` has
+PAIRED = Marker("jaxrnn.backward")  # a backward loop whose forward loop `fuse` has seen
 
 
 def is_marked(eqn: JaxprEqn, *markers: Marker) -> bool:

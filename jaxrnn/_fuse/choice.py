@@ -127,7 +127,8 @@ class Choice:
             fused = self._estimate(use, way)
             needed = fused.bytes * length // steps
 
-        what = "for the gradient" if differentiated else "for the forward pass"
+        side = "backward" if self.fused.split.backward else "forward"
+        what = "for the gradient" if differentiated else f"for the {side} pass"
         other = self._estimate(use, _Way(self)) if self.beats_stay else plain
         times = cautious_times(other, fused, self.machine)
         as_written = cautious_times(plain, fused, self.machine)[0]

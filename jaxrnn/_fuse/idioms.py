@@ -60,7 +60,7 @@ def _is_boolean(value: Tensor) -> bool:
     return bool(value.dtype == bool)
 
 
-def _without_overflow(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
+def without_overflow(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     """`log(exp(x))` as x, and the like. XLA cancels these, so they are finite as written."""
     name = eqn.primitive.name
     if not all(jaxprs.is_float(value.aval) for value in inputs):
@@ -229,4 +229,4 @@ def _sub_steps(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
 
 
 # For an equation that a carry reaches. The first that applies is taken.
-IDIOMS = (_without_overflow, _product, _inner_product, over_a_few, _write, _pad, _sub_steps)
+IDIOMS = (without_overflow, _product, _inner_product, over_a_few, _write, _pad, _sub_steps)

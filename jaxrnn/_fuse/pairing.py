@@ -7,7 +7,7 @@ direction has written. It is rewritten only if the kernels will then take the ba
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -60,8 +60,10 @@ class Pairing:
         pairs: dict[JaxprEqn, LoopPair] = {}
         for pair in self._pairs(flat, used):
             scans = pair.first.eqn, pair.second.eqn
-            if pairs.keys().isdisjoint(scans) and self._gains(pair, used[pair.second.eqn]):
-                pairs |= dict.fromkeys(scans, dataclasses.replace(pair, exact=_is_exact(pair)))
+            if pairs.keys().isdisjoint(scans) and (
+                ready := self._if_it_gains(pair, used[scans[1]])
+            ):
+                pairs |= dict.fromkeys(scans, ready)
         saved: dict[JaxprEqn, Arrays] = {}
 
         def apply(eqn: JaxprEqn, operands: Arrays, _: Sequence[bool]) -> Arrays:
@@ -89,56 +91,55 @@ class Pairing:
                     read = {v for v in atoms if isinstance(v, Var)}
                     yield LoopPair.of(Loop(first, Graph()), Loop(second, Graph()), read, numbers)
 
-    def _gains(self, pair: LoopPair, used: Sequence[bool]) -> bool:
-        """Whether the kernels take the new backward loop, and beat the one that JAX wrote."""
-        for loop in (pair.first, pair.second):
-            if not loop.recurrent or not_worth_reading(loop, self.implementation):
-                return False
-        types = jaxprs.types_of(pair.second.eqn.invars)
-        saved = _traced_forward(pair).out_avals[len(pair.first.eqn.outvars) :]
-        new = jax.make_jaxpr(lambda *a: [*itertools.compress(pair.backward(*a), used)])(
-            saved, *types
+    def _if_it_gains(self, pair: LoopPair, used: Sequence[bool]) -> LoopPair | None:
+        """The pair, if the kernels take its new backward loop, and beat the one that JAX wrote."""
+        loops = pair.first, pair.second
+        if any(
+            not loop.recurrent or not_worth_reading(loop, self.implementation) for loop in loops
+        ):
+            return None
+        try:
+            pair = dataclasses.replace(pair, exact=_is_exact(pair.first))
+            fused = self._fused_backward(pair, used)
+        except Exception as error:
+            if isinstance(error, Obstacle) or any(blame.obstacle_behind(error, v) for v in loops):
+                return None  # the loop's own record will say so
+            raise
+        if fused is None or Holds.KERNEL not in contents.within(fused):
+            return None
+        if self.implementation == "native" or self.chunk_size:
+            return pair
+        scan, machine = pair.second.eqn, Machine.default()
+        plain = _traced(
+            lambda *operands: jaxprs.bind(scan, operands), used, *jaxprs.types_of(scan.invars)
         )
-        if not (start := _start(new, self.implementation)):
-            return False
-        scan, machine = start.loop.eqn, Machine.default()
+        times = cautious_times(estimate(plain, machine), estimate(fused, machine), machine)
+        return pair if is_faster(*times, machine, self.repeated) else None
+
+    def _fused_backward(self, pair: LoopPair, used: Sequence[bool]) -> ClosedJaxpr | None:
+        """The replacement of the new backward loop, if it has one."""
+        first, second = (jaxprs.types_of(loop.eqn.invars) for loop in (pair.first, pair.second))
+        saved = jax.make_jaxpr(lambda *operands: pair.forward(*operands)[1])(*first).out_avals
+        live = _used_results(_traced(pair.backward, used, saved, *second))
+        if (scan := next((eqn for eqn in live if eqn.primitive.name == "scan"), None)) is None:
+            return None
 
         def stay(_: str, operands: Arrays) -> Arrays:
             return jaxprs.bind(scan, operands)
 
-        start = start.replace(backward=True)
-        try:
-            fused = replacement(start, jaxprs.bind, stay, self.chunk_size, self.repeated)
-        except Exception as error:
-            if isinstance(error, Obstacle) or blame.obstacle_behind(error, start.loop):
-                return False  # the loop's own record will say so
-            raise
-        if isinstance(fused, list) or Holds.KERNEL not in contents.within(fused):
-            return False
-        if self.implementation == "native" or self.chunk_size:
-            return True
-        old = jax.make_jaxpr(
-            lambda *a: [*itertools.compress(jaxprs.bind(pair.second.eqn, a), used)]
-        )
-        times = cautious_times(estimate(old(*types), machine), estimate(fused, machine), machine)
-        return is_faster(*times, machine, self.repeated)
+        start = SplitLoop(Loop(scan, Graph()), live[scan], self.implementation, backward=True)
+        found = replacement(start, jaxprs.bind, stay, self.chunk_size, self.repeated)
+        return None if isinstance(found, list) else found
 
 
-def _traced_forward(pair: LoopPair) -> ClosedJaxpr:
-    return jax.make_jaxpr(pair.forward)(*jaxprs.types_of(pair.first.eqn.invars))
+def _traced(function: Callable[..., Arrays], used: Sequence[bool], *types: object) -> ClosedJaxpr:
+    return jax.make_jaxpr(lambda *arrays: [*itertools.compress(function(*arrays), used)])(*types)
 
 
-def _start(closed: ClosedJaxpr, implementation: str | None) -> SplitLoop | None:
-    """The one scan of a jaxpr, ready for the passes. None if nothing uses it."""
-    scans = (item for item in _used_results(closed).items() if item[0].primitive.name == "scan")
-    return next((SplitLoop(Loop(eqn, Graph()), used, implementation) for eqn, used in scans), None)
-
-
-def _is_exact(pair: LoopPair) -> bool:
+def _is_exact(forward: Loop) -> bool:
     """Whether the products need true float32. Only the forward step shows it: see `magnitudes`."""
-    loop = pair.first
-    used = [True] * len(loop.nexts) + [False] * len(loop.ys)
-    split = run_passes(SplitLoop(loop, used, "native"))
+    used = [True] * len(forward.nexts) + [False] * len(forward.ys)
+    split = run_passes(SplitLoop(forward, used, "native"))
     launches = (split.launch(stage) for stage in split.stages if stage.reading)
     return any(launch.options["precision"] == lax.Precision.HIGHEST for launch in launches)
 

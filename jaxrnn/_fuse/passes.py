@@ -6,6 +6,7 @@ Each is a pure function from a `SplitLoop` to a new one, and says why it keeps t
 import functools
 from collections.abc import Callable
 
+from jaxrnn._core import jaxprs
 from jaxrnn._fuse import split as cycles
 from jaxrnn._fuse import step_passes
 from jaxrnn._fuse.recognise import Reading
@@ -47,17 +48,25 @@ PASSES: tuple[Pass, ...] = (
 
 
 def run_passes(start: SplitLoop) -> SplitLoop:
-    """The loop after all the passes. A backward loop is first tried by `transposition`.
+    """The loop after all the passes. One in a backward pass is also tried by `transposition`.
 
-    One that is not linear, as where a rule clips the gradient, is read as a forward loop is.
+    Unless it is known to be paired, it may be a forward loop that a checkpoint runs again, and
+    nothing has said whether its products need true float32. It is then transposed only if that
+    takes fewer products in turn, as it does for the backward loop of several gates.
     """
     if not start.backward:
         return _with_guesses(start)
-    if not (transposed := _with_guesses(start.replace(transposes=True))).obstacles:
+    transposed = _with_guesses(start.replace(transposes=True))
+    if not transposed.obstacles and jaxprs.is_marked(start.loop.eqn, jaxprs.PAIRED):
         return transposed
     direct = _with_guesses(start)
-    is_linear = all(stage.tangent for stage in transposed.stages if stage.products)
-    return transposed if direct.obstacles and is_linear else direct
+    if direct.obstacles:
+        return transposed if all(s.tangent for s in transposed.stages if s.products) else direct
+    return direct if transposed.obstacles else min(direct, transposed, key=_products_in_turn)
+
+
+def _products_in_turn(split: SplitLoop) -> int:
+    return sum(len(s.reading.step.outputs["operands"]) for s in split.stages if s.reading)
 
 
 def _with_guesses(start: SplitLoop) -> SplitLoop:

@@ -14,6 +14,7 @@ import dataclasses
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Self
 
+import jax
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
@@ -22,6 +23,7 @@ from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._fuse.clocks import is_clock, may_jump
 from jaxrnn._fuse.graph import Graph, Node, Tensor, ancestors, rounds_its_gradient
+from jaxrnn._fuse.idioms import boolean_factor, without_overflow
 from jaxrnn._fuse.layouts import is_layout
 from jaxrnn._fuse.loop import Loop
 from jaxrnn._step.operations import of_primitive
@@ -62,7 +64,13 @@ def _mixes_versions(node: Node, saved: Container[Tensor]) -> bool:
 
 
 def _is_quick(node: Node) -> bool:
-    """Whether it only moves elements, or is elementwise work that the forward kernel would do."""
+    """Whether it only moves elements, or is elementwise work that the forward kernel would do.
+
+    Not so for `mask * x` or `log(exp(x))`. They are finite only because XLA sees what made their
+    inputs, which a saved array would hide.
+    """
+    if any(idiom(node.eqn, node.inputs) for idiom in (boolean_factor, without_overflow)):
+        return False
     op, result = of_primitive(node.name), node.outputs[0]
     is_hoisted = result.varying and not result.carries
     is_elementwise = op and op.runs_on_kernels and not rounds_its_gradient(node.eqn)
@@ -169,7 +177,7 @@ class LoopPair:
             return results[: len(carries)], results[len(carries) :]
 
         results = _scan(loop.eqn, step, carries, xs)
-        arrays |= zip([*loop.ys, *written], results[len(carries) :], strict=True)
+        arrays = dict(zip([*loop.ys, *written], results[len(carries) :], strict=True)) | arrays
         return results[: len(loop.eqn.outvars)], [arrays[v] for v in self.saved]
 
     def backward(self, saved: Arrays, *operands: Array) -> Arrays:
@@ -188,4 +196,5 @@ class LoopPair:
             results = _computed([*loop.nexts, *loop.ys], given, products)
             return results[: len(carries)], results[len(carries) :]
 
-        return _scan(loop.eqn, step, carries, [arrays[v] for v in scanned])
+        with jax.named_scope(jaxprs.PAIRED):
+            return _scan(loop.eqn, step, carries, [arrays[v] for v in scanned])

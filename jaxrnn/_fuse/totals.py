@@ -35,18 +35,20 @@ class Totals:
 
     def __init__(self, timeline: Timeline, backward: bool) -> None:
         self.timeline, self.backward = timeline, backward
-        self._reaches_product = functools.cache(self._find_product)
-        self._of_node = functools.cache(self._sum_of_node)
+        self._reaches: dict[Tensor, bool] = {}
+        self._sums: dict[tuple[Node, np.dtype, When], list[Array]] = {}
 
     def __call__(self, value: Tensor, dtype: np.dtype, when: When = ()) -> Array:
         """The sum in `dtype`, over the steps `when` says."""
         if value.number == 0:
             return zeros(value.aval).astype(dtype)
-        if value.node and self._reaches_product(value, _DEEPEST):
-            return self._of_node(value.node, dtype, when)[value.node.outputs.index(value)]
-        return self._steps(value, when).sum(0, dtype)
+        if not (value.node and self._reaches_product(value, _DEEPEST)):
+            return self._steps(value, when).sum(0, dtype)
+        if (key := (value.node, dtype, when)) not in self._sums:
+            self._sums[key] = self._sum_of_node(*key)
+        return self._sums[key][value.node.outputs.index(value)]
 
-    def _find_product(self, value: Tensor, depth: int) -> bool:
+    def _reaches_product(self, value: Tensor, depth: int) -> bool:
         """Whether linear operations make it from a product or a scatter of two sequences."""
         node = value.node
         if not (node and node.inputs and value.varying and depth) or value in self.timeline.arrays:
@@ -55,9 +57,10 @@ class Totals:
             return True
         if is_narrowed(value) and not (self.backward and value.dtype.itemsize == 2):
             return False
-        return bool(self._terms(node)) and any(
-            self._reaches_product(v, depth - 1) for v in node.inputs
-        )
+        if value not in self._reaches:
+            terms = (node.inputs[i] for i in self._terms(node) or ())
+            self._reaches[value] = any(self._reaches_product(v, depth - 1) for v in terms)
+        return self._reaches[value]
 
     def _terms(self, node: Node) -> list[int] | None:
         """The inputs whose sums give the sum of the node."""

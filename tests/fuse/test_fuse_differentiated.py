@@ -69,7 +69,7 @@ def with_a_convolution(w, r, h, x):
 
 
 def in_microbatches(w, r, h, x):
-    return lax.map(lambda x: elman(w, r, h, x), jnp.stack([x, -x]))
+    return lax.map(lambda x: lstm(w, r, h, x), jnp.stack([x, -x]))
 
 
 # Each is a function, and the number of its gates.
@@ -162,13 +162,38 @@ def test_a_maximum_keeps_its_gradient():
     assert_close(actual, in_float64(looped(step), *args), 3 * tolerance("float32", "highest"))
 
 
-def test_the_backward_loop_is_as_exact_as_the_forward_one():
+def test_nan_behind_a_boolean_factor_does_not_reach_the_backward_loop(x64):
+    def model(masked):
+        def step(w, r, h, x):
+            seen = jnp.where(x @ w > 0, jnp.nan, x @ w)
+            v = jnp.sin(h @ r)
+            return jnp.sin(v + masked(jnp.isfinite(seen), seen - v)) / 2
+
+        return with_gradients(looped(step))
+
+    args = problem(dtype=np.float64)
+    actual = interpret(native(model(jnp.multiply)), *args)
+    expected = interpret(model(lambda mask, x: jnp.where(mask, x, 0)), *args)
+    assert worst_error(actual, expected) < 1e-12
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_every_pass_is_as_exact_as_the_forward_step_asks(around):
     hmm = looped(lambda w, r, h, x: (h @ r) * jnp.exp(x @ w))
     for fn, exact in (hmm, True), (elman, False):
         with jax.default_matmul_precision("default"):
-            eqns = live_equations(native(with_gradients(fn)), *problem())
-        loops = [e.params["call"].settings for e in eqns if "recurrence" in e.primitive.name]
-        assert [settings.exact for settings in loops] == [exact, exact]
+            eqns = live_equations(native(with_gradients(around(fn))), *problem())
+        loops = [e for e in eqns if "recurrence" in e.primitive.name]
+        assert {e.params["call"].settings.exact for e in loops} == {exact}
+        assert sum("backward" in e.primitive.name for e in loops) == 1
+
+
+def test_a_backward_loop_whose_forward_loop_is_outside_fuse(x64):
+    args = problem(4, dtype=np.float64)
+    results, pull_back = jax.vjp(lstm, *args)
+    fused = native(lambda pull_back, cotangents: pull_back(cotangents))
+    assert passes(fused, pull_back, results) == ["scan_backward"]
+    assert worst_error(interpret(fused, pull_back, results), pull_back(results)) < 1e-12
 
 
 AROUND = {
@@ -194,7 +219,7 @@ def test_in_chunks_down_to_one_step_of_one_row(x64):
 
 
 def test_a_loop_that_only_adds_up_gradients_is_no_obstacle():
-    records = jaxrnn.explain(native(with_gradients(in_microbatches)), *problem())
+    records = jaxrnn.explain(native(with_gradients(in_microbatches)), *problem(4))
     left = [record.reason for record in records if record.kernel == "as written"]
     assert left == ["its carry only adds up gradients"]
     assert [record.op for record in records if record.implementation == "native"] == BOTH
