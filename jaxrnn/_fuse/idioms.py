@@ -151,6 +151,8 @@ def over_a_few(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     combine, most = _FEW.get(name, (lax.add, 0 if jaxprs.is_inexact(operand.aval) else _MOST_CASES))
     if more or axis is None or not 0 < operand.shape[axis] <= most or params.get("reverse"):
         return None
+    if operand.aval.sharding.spec.partitions[axis] is not None:  # no device has all its elements
+        return None
 
     def unrolled(array: Array) -> Array:
         parts = [lax.index_in_dim(array, i, axis, False) for i in range(operand.shape[axis])]

@@ -225,16 +225,16 @@ def test_a_loop_that_only_adds_up_gradients_is_no_obstacle():
     assert [record.op for record in records if record.implementation == "native"] == BOTH
 
 
-def test_rows_on_several_devices():
-    mesh = jax.make_mesh((min(jax.device_count(), 2),), ("rows",))
-    train, args = jax.grad(lambda *a: lstm(*a)[1].sum(), (0, 1, 3)), problem(4, rows=4)
-    specs = {
-        "in_specs": (P(), P(), P("rows"), P(None, "rows")),
-        "out_specs": (P(), P(), P(None, "rows")),
-    }
-    with jax.set_mesh(mesh):
-        placed = jax.device_put(tuple(args), specs["in_specs"])
-        actual = run_with([FORWARD, BACKWARD], native(jax.shard_map(train, **specs)), *placed)
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
+def test_rows_on_several_devices(manual):
+    def loss(w, r, h, x):
+        return looped(lambda w, r, h, x: jnp.tanh(x @ w + h @ r + r[0]))(w, r, h, x)[1].sum()
+
+    train, args = jax.grad(loss, (0, 1, 3)), problem(rows=4)
+    specs = P(), P(), P("rows"), P(None, "rows")
+    with jax.set_mesh(jax.make_mesh((min(jax.device_count(), 2),), ("rows",))):
+        step = jax.shard_map(train, out_specs=(*specs[:2], specs[3])) if manual else train
+        actual = run_with([FORWARD, BACKWARD], native(step), *jax.device_put(tuple(args), specs))
     assert_close(actual, interpret(train, *args), 2 * tolerance("float32", "highest"))
 
 
