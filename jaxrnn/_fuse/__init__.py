@@ -5,7 +5,7 @@ docs/compiler.md follows one loop through all of this.
 Around the loops:
   functions    the public names; `modules` keeps a module a module
   compare      runs a function both ways; `comparison` is its result
-  fuser        one call of a fused function; `arguments` sorts what it is given
+  fuser        one call of a fused function; `arguments` and `nnx_objects` pass in and out
   leaks        refuses a function that changes a library's state; `linen_methods` lifts Linen's
   eager        outside `jit`, a cache of rewritten loops
   rewrite      walks a jaxpr to the loops that its `contents` show, and takes or leaves each

@@ -2,8 +2,10 @@
 
 import collections
 import copy
-import dataclasses
+import functools
+import inspect
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,18 +20,14 @@ from jaxrnn._fuse.containers import RunJaxpr
 
 Rebuild = Callable[[Iterator[object]], PyTree]  # a tree, from its leaves
 Placed = dict[int, jax.Array]  # the arrays among some leaves, by their places
-Objects = dict[int, object]  # the NNX objects among the arguments, by their places
 
+_JAX_VALUES = (jax.Array, jax.Ref, jax.core.Tracer)
+_DEEPEST_OBJECT = 32  # objects within objects, in a result
 _KERAS_MASKING = "keras.src.backend.common.masking"
 _IS_TRACED = (
     "jaxrnn.fuse traces its function as jax.jit does, so no array has a value there. Wrap a "
     "smaller function that holds the loop, and pass sizes and flags as Python numbers."
 )
-
-
-def is_nnx_object(value: object) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
 
 def flatten(
@@ -62,6 +60,49 @@ def _flatten_dict(
     return leaves, lambda given: empty | dict(zip(keys, values(given), strict=True))
 
 
+def _flatten_result(result: object, closed: set[int], depth: int = 0) -> tuple[list[Any], Rebuild]:
+    """As `flatten`, but it also opens an object that is no pytree and holds a tracer.
+
+    `fn` may return a plain dataclass or a policy's distribution, whose tracers would otherwise
+    outlive the trace. Distrax's objects are opened so too: as pytrees, they keep bound methods, and
+    the tracers behind those, among their static data. `closed` has the identities of the objects
+    that are left as they are, and gains those that hold no tracer.
+    """
+    distrax = sys.modules.get("distrax")
+    opened = (distrax.Distribution, distrax.Bijector) if distrax else ()
+    nodes, rebuild = flatten(result, lambda node: isinstance(node, opened))
+    leaves: list[Any] = []
+    parts: list[Rebuild] = []
+    for node in nodes:
+        some = [node]
+        part: Rebuild = next
+        if depth < _DEEPEST_OBJECT and id(node) not in closed and (held := _held_by(node)):
+            closed.add(id(node))  # it may hold itself
+            inner, contents = _flatten_result(held, closed, depth + 1)
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in inner):
+                some, part = inner, functools.partial(_copy_with, node, contents)
+                closed.remove(id(node))
+        leaves += some
+        parts.append(part)
+    return leaves, lambda given: rebuild(iter([part(given) for part in parts]))
+
+
+def _held_by(value: object) -> dict[str, object]:
+    """The attributes of an object in which it may keep arrays."""
+    if inspect.ismethod(value):
+        return {"__self__": value.__self__}
+    is_code = inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value)
+    return {} if is_code or isinstance(value, _JAX_VALUES) else getattr(value, "__dict__", {})
+
+
+def _copy_with(original: object, contents: Rebuild, leaves: Iterator[object]) -> object:
+    if inspect.ismethod(original):
+        return types.MethodType(original.__func__, contents(leaves)["__self__"])
+    twin = copy.copy(original)
+    vars(twin).update(contents(leaves))
+    return twin
+
+
 def is_array(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "OSUTMm"
@@ -81,7 +122,8 @@ def call_traced(run: RunJaxpr, fn: Callable[..., PyTree], *arguments: object) ->
     # JAX's errors give this function's name as that of what was being traced.
     def fn_under_fuse(tracers: Placed) -> tuple[Placed, Placed]:
         _set_keras_masks(tracers, _keras_masks(arrays))
-        results, tree = flatten(fn(*rebuild(iter(replaced(leaves, tracers)))))
+        result = fn(*rebuild(iter(replaced(leaves, tracers))))
+        results, tree = _flatten_result(result, set(map(id, leaves)))
         own = {i: r for i, r in enumerate(results) if isinstance(r, jax.Array)}
         returned[:] = [tree, replaced(results, dict.fromkeys(own))]
         return own, _keras_masks(own)
@@ -110,70 +152,3 @@ def _keras_masks(arrays: Placed) -> Placed:
 def _set_keras_masks(arrays: Placed, masks: Placed) -> None:
     for i, mask in masks.items():
         sys.modules[_KERAS_MASKING].set_keras_mask(arrays[i], mask)
-
-
-def call_with_objects(
-    run: RunJaxpr, fn: Callable[..., PyTree], args: object, kwargs: object
-) -> PyTree:
-    """`fn(*args, **kwargs)`, by `run`. NNX objects among the arguments keep their updates."""
-    leaves, rebuild = flatten((args, kwargs), is_nnx_object)
-    objects = {i: leaf for i, leaf in enumerate(leaves) if is_nnx_object(leaf)}
-    if not objects:
-        return call_traced(run, lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
-
-    def of_objects(objects: Objects, others: list[object]) -> PyTree:
-        args, kwargs = rebuild(iter(replaced(others, objects)))
-        return fn(*args, **kwargs)
-
-    return _call_on_copies(run, of_objects, objects, replaced(leaves, dict.fromkeys(objects)))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Own:
-    """Stands among the results for an NNX object that is an argument, or a part of one."""
-
-    path: tuple[object, ...]
-
-
-def _call_on_copies(
-    run: RunJaxpr, fn: Callable[..., PyTree], objects: Objects, others: list[object]
-) -> PyTree:
-    """Traces `fn` on copies of the NNX objects, and then does to the originals what it did."""
-    nnx, tag = sys.modules["flax.nnx"], object()
-    static: dict[str, Any] = {}  # what the trace finds beside its arrays
-
-    def pure(values: PyTree, others: list[object]) -> PyTree:
-        with nnx.merge_context(tag, True) as inner:
-            copies = inner.unflatten(graph, values)  # `merge` would copy a variable's `jax.Ref` too
-        structure = nnx.graphdef(copies)
-        before = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(nnx.state(copies))}
-        results, static["tree"] = flatten(fn(copies, others), is_nnx_object)
-        if any(map(is_nnx_object, results)):
-            own = {id(x): _Own(path) for path, x in nnx.iter_graph(copies) if is_nnx_object(x)}
-            results = [own.get(id(result), result) for result in results]
-        if nnx.graphdef(copies) != structure:  # as after `model.eval()`, `sow` or `nnx.pop`
-            with nnx.split_context(tag) as inner:
-                static["graph"], whole = inner.flatten(copies, with_paths=False)
-            return results, whole
-        # Only what changed goes back: under `grad`, the rest may not be written to.
-        changed = {
-            path: v
-            for path, v in nnx.to_flat_state(nnx.state(copies))
-            if list(map(id, jax.tree.leaves(v))) != list(map(id, before[path]))
-        }
-        return results, nnx.from_flat_state(changed)
-
-    with nnx.update_context(tag):
-        with nnx.split_context(tag) as outer:
-            graph, values = outer.flatten(objects, with_paths=False)
-        results, updates = call_traced(run, pure, values, others)
-        if "graph" in static:
-            with nnx.merge_context(tag, False) as outer:
-                outer.unflatten(static["graph"], updates)  # into the originals
-        else:
-            for position, update in updates.items():
-                nnx.update(objects[position], update)
-    if any(isinstance(result, _Own) for result in results):
-        parts = dict(nnx.iter_graph(objects))
-        results = [parts[r.path] if isinstance(r, _Own) else r for r in results]
-    return static["tree"](iter(results))

@@ -17,9 +17,10 @@ from jaxrnn._core import asked, jaxprs
 from jaxrnn._core.explain import explain
 from jaxrnn._core.types import PyTree
 from jaxrnn._fuse import eager, modules
-from jaxrnn._fuse.arguments import flatten, is_array, is_nnx_object
+from jaxrnn._fuse.arguments import flatten, is_array
 from jaxrnn._fuse.comparison import Comparison, Measurement, accuracy
 from jaxrnn._fuse.functions import fuse
+from jaxrnn._fuse.nnx_objects import is_nnx_object
 
 _TIMING_SECONDS = 0.5  # for the two programs of one pass together, but see _FEWEST_ROUNDS
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 100

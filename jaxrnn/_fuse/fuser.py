@@ -11,8 +11,8 @@ import jax
 from jaxrnn._core import asked, jaxprs
 from jaxrnn._core.types import Implementation
 from jaxrnn._fuse import eager, leaks
-from jaxrnn._fuse.arguments import call_with_objects
 from jaxrnn._fuse.findings import Cause, Findings, Left
+from jaxrnn._fuse.nnx_objects import call_with_objects
 from jaxrnn._fuse.rewrite import Rewriter
 
 R = TypeVar("R")

@@ -19,8 +19,8 @@ import jax
 
 from jaxrnn._core.jaxprs import replaced
 from jaxrnn._core.types import Implementation
-from jaxrnn._fuse.arguments import is_nnx_object
 from jaxrnn._fuse.fuser import Fuser
+from jaxrnn._fuse.nnx_objects import is_nnx_object
 
 AnyFunction = Callable[..., Any]
 

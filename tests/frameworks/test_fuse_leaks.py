@@ -98,3 +98,15 @@ def test_numpyro():
         numpyro.handlers.seed(fuse(model), 0)()
     density, _ = fuse(util.log_density)(model, (), {}, {"z": 1.0})
     assert density == pytest.approx(-0.5 - np.log(2 * np.pi) / 2)
+
+
+def test_a_distribution_of_distrax_does_not_leak():
+    distrax = library("distrax")
+
+    def policy(x):
+        return distrax.MultivariateNormalDiag(2 * x, jnp.exp(x))
+
+    def slope(policy):
+        return jax.jit(jax.grad(lambda x: policy(x).log_prob(X).sum()))(X)
+
+    np.testing.assert_allclose(slope(fuse(policy)), slope(policy), 1e-6)

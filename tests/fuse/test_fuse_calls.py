@@ -1,7 +1,9 @@
 """`fuse` among other transformations, its arguments, and what it reports."""
 
+import dataclasses
 import functools
 import inspect
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -288,6 +290,30 @@ def test_with_only_options_it_is_a_decorator():
         jaxrnn.fuse(chunk_size=0)
     with pytest.raises(TypeError, match="fuse: fn is of type NoneType"):
         jaxrnn.fuse(None)
+
+
+def test_a_result_may_be_an_object_that_is_no_pytree():
+    @dataclasses.dataclass(frozen=True)
+    class Output:
+        last: object
+        extra: object
+        options: object
+
+        def doubled(self):
+            return 2 * self.last
+
+    def fn(x, options):
+        return Output(
+            2 * x, [SimpleNamespace(get=Output(x + 1, 0, 0).doubled, name="mean")], options
+        )
+
+    def loss(x):
+        options = SimpleNamespace(scale=x)
+        output = jaxrnn.fuse(fn)(x, options)
+        assert (output.options is options, output.extra[0].name) == (True, "mean")
+        return output.last * output.extra[0].get()
+
+    assert jax.grad(loss)(3.0) == jax.jit(jax.grad(loss))(3.0) == 28
 
 
 def test_a_dict_keeps_its_order():
