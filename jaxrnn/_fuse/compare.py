@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ from jaxrnn._fuse.functions import fuse
 from jaxrnn._fuse.nnx_objects import is_nnx_object
 
 _TIMING_SECONDS = 0.5  # for the two programs of one pass together, but see _FEWEST_ROUNDS
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 100
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 100
 _ROUND_SECONDS = (
     0.005  # on a GPU, calls are queued for this long, which hides the wait for the last
 )
@@ -231,21 +232,20 @@ def _scratch_bytes(program: Compiled) -> int:
 
 
 def _seconds(calls: Sequence[Callable[[], object]], budget: float) -> tuple[float, float]:
-    """The least time of each of two calls. They take turns, so other load slows both alike."""
+    """The least time of each of two calls. They take turns, so other load slows both alike.
 
-    def timed(call: Callable[[], object], count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count - 1):
-            call()
-        jax.block_until_ready(call())
-        return (time.perf_counter() - start) / count
-
-    end = time.perf_counter() + budget
-    counts = [1] * len(calls)  # a CPU could overlap queued calls, which a GPU's stream cannot
-    if budget and jax.default_backend() != "cpu":
-        counts = [max(1, round(_ROUND_SECONDS / timed(call, 1))) for call in calls]
-    rounds: list[list[float]] = []
-    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _FEWEST_ROUNDS):
-        rounds.append(list(map(timed, calls, counts)))
-    first, second = map(min, zip(*rounds, strict=True))
-    return first, second
+    Waiting for a GPU takes about 0.1 ms, so a round queues many calls and waits once. Their number
+    follows the least time so far, since a program's first calls are far slower than the rest.
+    """
+    queues = budget > 0 and jax.default_backend() != "cpu"  # a CPU could overlap queued calls
+    least, rounds, end = [math.inf] * len(calls), 0, time.perf_counter() + budget
+    while rounds < (_MOST_ROUNDS if time.perf_counter() < end else _FEWEST_ROUNDS):
+        for i, call in enumerate(calls):
+            count = max(1, round(_ROUND_SECONDS / least[i])) if queues else 1
+            start = time.perf_counter()
+            for _ in range(count - 1):
+                call()
+            jax.block_until_ready(call())
+            least[i] = min(least[i], (time.perf_counter() - start) / count)
+        rounds += 1
+    return least[0], least[1]

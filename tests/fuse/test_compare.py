@@ -1,7 +1,9 @@
 """`compare`: that its two sides are what they claim, and that it reports what they gave."""
 
 import functools
+import itertools
 import math
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax import lax
 
 import jaxrnn
 from jaxrnn._core import asked
+from jaxrnn._fuse import compare
 from jaxrnn._fuse.comparison import accuracy
 
 pytestmark = pytest.mark.usefixtures("short_timing", "no_row_kernels")
@@ -105,6 +108,20 @@ def test_the_error_of_unusual_numbers(fused, plain, error):
     found, notes = accuracy({"y": np.array(fused)}, {"y": np.array(plain)})
     assert found == pytest.approx(error)
     assert any("NaN" in note for note in notes) != np.isfinite(plain).all()
+
+
+def test_the_time_on_a_gpu_leaves_out_slow_first_calls_and_the_wait(monkeypatch):
+    passed = []  # the durations of all that has happened, in seconds
+
+    def program(seconds):
+        durations = itertools.chain([0.3, 0.02], itertools.repeat(seconds))
+        return lambda: passed.append(next(durations))
+
+    monkeypatch.setattr(compare, "time", SimpleNamespace(perf_counter=lambda: sum(passed)))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "block_until_ready", lambda _: passed.append(1e-4))
+    seconds = compare._seconds([program(2e-3), program(5e-5)], 0.5)
+    assert seconds == pytest.approx((2e-3, 5e-5), rel=0.05)
 
 
 def test_a_ref_is_a_result_and_keeps_its_value():
