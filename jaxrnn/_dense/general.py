@@ -126,8 +126,12 @@ def check_cell(cell: Cell, *arguments: Any, **options: Any) -> str | None:
 
     def plan(*arguments: Any) -> None:
         settings, operands, _ = _prepare(cell, *arguments, **options)
-        program.forward(settings.cell, settings.cell.floats)  # with every possible gradient
-        program.backward(settings.cell, settings.cell.floats, Silent())
+        # With every possible gradient. Those of a tangent cell's inputs need nothing more.
+        needed = tuple(
+            is_float and not settings.cell.is_tangent for is_float in settings.cell.floats
+        )
+        program.forward(settings.cell, needed)
+        program.backward(settings.cell, needed, Silent())
         plans.append(passes.forward.plan(settings, platform, *arrays.flat(operands)))
 
     jax.eval_shape(plan, *arguments)

@@ -89,7 +89,8 @@ class Pairing:
                     others = (eqn.invars for eqn in used if eqn is not second)
                     atoms = itertools.chain(*others, jaxprs.opened(closed)[0].outvars)
                     read = {v for v in atoms if isinstance(v, Var)}
-                    yield LoopPair.of(Loop(first, Graph()), Loop(second, Graph()), read, numbers)
+                    forward = Loop(first, Graph()).simplified(Graph())  # its weights may be carries
+                    yield LoopPair.of(forward, Loop(second, Graph()), read, numbers)
 
     def _if_it_gains(self, pair: LoopPair, used: Sequence[bool]) -> LoopPair | None:
         """The pair, if the kernels take its new backward loop, and beat the one that JAX wrote."""

@@ -214,14 +214,18 @@ class CellReader(CallReader):
         so forms its many factors from a few saved values.
         """
         (tensor, view, _), node = place, place.tensor.node
-        if not (node and tensor.varying and all(view.strides)) or tensor in self.cyclic:
+        if not (node and tensor.varying) or tensor in self.cyclic:
             return False
-        if node.name == "add" and [v.shape for v in node.inputs if v.varying] == [tensor.shape]:
-            return is_float(tensor.aval)
         op = of_primitive(node.name)
         if self.cycle.computes_inputs:
             are_floats = {v.dtype for v in (tensor, *node.inputs)} <= {*REALS, np.dtype(bool)}
-            return bool(op and op.runs_on_kernels and are_floats and has_linear_gradient(node))
+            is_event = place.is_shared and clocks.may_jump(node)  # which must have XLA's bits
+            runs = op and op.runs_on_kernels and are_floats and not is_event
+            return bool(runs and has_linear_gradient(node))
+        if not all(view.strides):
+            return False
+        if node.name == "add" and [v.shape for v in node.inputs if v.varying] == [tensor.shape]:
+            return is_float(tensor.aval)
         quick = op and op.runs_on_kernels and op.cost != "libm" and op.derivative != "zero"
         dtypes = {v.dtype for v in node.inputs if v.dtype != bool} | {tensor.dtype}
         plain = len(dtypes) == 1 and dtypes <= {*REALS, np.dtype(bool)}

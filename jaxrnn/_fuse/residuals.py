@@ -25,7 +25,7 @@ from jaxrnn._fuse.clocks import is_clock, may_jump
 from jaxrnn._fuse.graph import Graph, Node, Tensor, ancestors, rounds_its_gradient
 from jaxrnn._fuse.idioms import boolean_factor, without_overflow
 from jaxrnn._fuse.layouts import is_layout
-from jaxrnn._fuse.loop import Loop
+from jaxrnn._fuse.loop import Loop, union
 from jaxrnn._step.operations import of_primitive
 
 _KEEP_A_SUM = frozenset({"add", "reshape", "slice", "split", "squeeze", "transpose", "unstack"})
@@ -41,10 +41,10 @@ def _worth_saving(loop: Loop, residuals: Sequence[Tensor], kept: Sequence[Tensor
             sums.update(node.outputs)
     # The gradient of R reads the operands after the loop, where they would be costly to form.
     operands = (v for product in products for v in product.inputs if v.carries)
-    made = (v for node in nodes if not _is_quick(node) for v in node.outputs)
-    clocks = filter(is_clock, loop.recurrent_cycles)
-    times = (v for clock in clocks for node in clock.nodes for v in node.outputs)  # keep their bits
-    stops = {*sums, *operands, *kept, *made, *times}
+    # What follows only from clocks is saved with its bits, since it may time an event.
+    states = union(cycle.carries for cycle in loop.recurrent_cycles if not is_clock(cycle))
+    made = (v for node in nodes if not _is_quick(node, states) for v in node.outputs)
+    stops = {*sums, *operands, *kept, *made}
     for node in filter(may_jump, nodes):
         stops.update(node.outputs if _mixes_versions(node, stops) else ())
     read = (v for node in ancestors(residuals, stops) for v in node.inputs)
@@ -63,8 +63,8 @@ def _mixes_versions(node: Node, saved: Container[Tensor]) -> bool:
     return any(not is_layout(n) for n in {*again}.intersection(ancestors(leaves)))
 
 
-def _is_quick(node: Node) -> bool:
-    """Whether it only moves elements, or is elementwise work that the forward kernel would do.
+def _is_quick(node: Node, states: int) -> bool:
+    """Whether it only moves elements, or is elementwise work on the carries that are `states`.
 
     Not so for `mask * x` or `log(exp(x))`. They are finite only because XLA sees what made their
     inputs, which a saved array would hide.
@@ -72,7 +72,7 @@ def _is_quick(node: Node) -> bool:
     if any(idiom(node.eqn, node.inputs) for idiom in (boolean_factor, without_overflow)):
         return False
     op, result = of_primitive(node.name), node.outputs[0]
-    is_hoisted = result.varying and not result.carries
+    is_hoisted = result.varying and not result.carries & states
     is_elementwise = op and op.runs_on_kernels and not rounds_its_gradient(node.eqn)
     return is_layout(node) or bool(is_elementwise and not is_hoisted)
 
@@ -167,12 +167,12 @@ class LoopPair:
     def forward(self, *operands: Array) -> tuple[Arrays, Arrays]:
         """The results of the forward scan, and an array for each `saved` tensor."""
         loop, (consts, carries, xs) = self.first, jaxprs.scan_parts(self.first.eqn, operands)
-        arrays = dict(zip([*loop.consts, *loop.xs], [*consts, *xs], strict=True))
+        inputs = [*loop.consts, *loop.carries, *loop.xs]
+        arrays = {v: a for v, a in zip(inputs, operands, strict=True) if not v.carries}
         written = [v for v in self.saved if v not in arrays and v not in loop.ys]
 
         def step(carries: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
-            tensors = [*loop.consts, *loop.carries, *loop.xs]
-            given = dict(zip(tensors, [*consts, *carries, *xs], strict=True))
+            given = dict(zip(inputs, [*consts, *carries, *xs], strict=True))
             results = _computed([*loop.nexts, *loop.ys, *written], self._filled(given))
             return results[: len(carries)], results[len(carries) :]
 
@@ -185,7 +185,7 @@ class LoopPair:
         loop, (consts, carries, xs) = self.second, jaxprs.scan_parts(self.second.eqn, operands)
         arrays = dict(zip([*loop.consts, *loop.xs], [*consts, *xs], strict=True))
         arrays |= zip(self.saved, saved, strict=True)
-        fixed = {v: arrays[v] for v in (*loop.consts, *self.first.consts) if v in arrays}
+        fixed = {v: a for v, a in arrays.items() if not (v.varying or v.node)}
         scanned = [v for v in arrays if v not in fixed and v not in self.residuals]
         products = [node for node in loop.recurrence if self.exact and node.name == "dot_general"]
 

@@ -68,6 +68,10 @@ def with_a_convolution(w, r, h, x):
     return lax.scan(lambda h, x: (jnp.tanh(encoded(x) + h @ r),) * 2, h, x)
 
 
+def with_weights_in_the_carry(w, r, h, x):
+    return lax.scan(jax.jit(lambda s, x: ((s[0], jnp.tanh(s[1] @ s[0] + x @ w)), s[1])), (r, h), x)
+
+
 def in_microbatches(w, r, h, x):
     return lax.map(lambda x: lstm(w, r, h, x), jnp.stack([x, -x]))
 
@@ -82,6 +86,7 @@ CASES = {
     "a clipped gradient": (functools.partial(lstm, new=clipped), 4),
     "an embedding and a read-out": (with_an_embedding, 1),
     "a convolution": (with_a_convolution, 1),
+    "weights in the carry": (with_weights_in_the_carry, 1),
     "weights used twice": (looped(lambda w, r, h, x: jnp.tanh(jnp.sin(h @ r) @ r + x @ w)), 1),
     "masked weights": (looped(lambda w, r, h, x: jnp.tanh(h @ (r * np.tri(H)) + x @ w)), 1),
     "an ensemble": (
@@ -113,7 +118,9 @@ def test_no_step_writes_its_own_gradient_of_the_weights(name):
     assert not [shape for shape in shapes if 97 in shape and B not in shape and np.prod(shape) > 97]
 
 
-@pytest.mark.parametrize("name", ["flax policy", "haiku deep", "equinox gru", "keras masked lstm"])
+@pytest.mark.parametrize(
+    "name", ["flax lstm with layer norm", "haiku gru", "equinox gru", "keras masked lstm"]
+)
 def test_a_librarys_model(name):
     make, loops = LIBRARY_MODELS[name]
     fn, *args = make()
