@@ -20,11 +20,11 @@ from jaxrnn._core.jaxprs import Obstacle, is_float
 from jaxrnn._fuse import layouts, views
 from jaxrnn._fuse.domain import Place, indexed
 from jaxrnn._fuse.graph import Graph, Node, Tensor, ancestors, is_narrowed, rounds_its_gradient
+from jaxrnn._fuse.linearity import linear_inputs
 from jaxrnn._fuse.reader import Reader, Visit
 from jaxrnn._fuse.scalars import Scalars
 from jaxrnn._fuse.views import Misfit, View
 from jaxrnn._step.functions import CUSTOM, Custom, Part, part_of
-from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.step import Step, Value, call
 
 Views = Sequence[View | None]  # how the elements see each argument; None if nothing may use it
@@ -246,13 +246,7 @@ def _find_linearity(node: Node) -> bool:
 
 def _is_linear(node: Node) -> bool:
     """Whether it is linear in the inputs that a cotangent reaches."""
-    op, reached = of_primitive(node.name), [bool(v.carries) for v in node.inputs]
-    linear = op.linear if op else None
-    if linear == "each" or node.name == "dot_general":
-        return sum(reached) == 1
-    if linear == "first":
-        return not any(reached[1:])
-    others = [v for v in node.inputs[linear == "cases" :] if not v.carries]
-    adds = bool(linear) or node.name == "reduce_sum" or layouts.is_layout(node)
-    exact = is_float(node.outputs[0].aval) and not is_narrowed(node.outputs[0])
-    return adds and exact and all(v.number == 0 for v in others)
+    terms = linear_inputs(node, [bool(v.carries) for v in node.inputs])
+    if terms is None or is_narrowed(node.outputs[0]):
+        return False
+    return all(node.inputs[i].carries or node.inputs[i].number == 0 for i in terms)

@@ -24,6 +24,7 @@ from jax import Array
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._core.two_ways import zeros
+from jaxrnn._core.types import PyTree
 from jaxrnn._fuse.graph import Graph, Node, Tensor, ancestors, rounds_its_gradient
 from jaxrnn._fuse.launch import Launch
 from jaxrnn._fuse.linearity import linear_inputs
@@ -84,7 +85,10 @@ def _like(array: Array, result: Array) -> Array:
 
 
 def _offsets(cycle: Cycle) -> list[Port] | None:
-    """Where the cycle adds something to its carries, such as dy. None if it is not linear."""
+    """Where the cycle adds something to its carries, such as dy.
+
+    None if it holds anything but linear operations and curves.
+    """
     offsets = []
     for node in cycle.nodes:
         carried = cycle.carried(node)
@@ -119,7 +123,9 @@ def _apply(node: Node, carried: Sequence[bool], operands: Arrays) -> Arrays:
     factors = {i: x for i, x in enumerate(operands) if i != at and i not in numbers}
 
     def curve(factors: dict[int, Array], x: Array) -> Array:
-        return jaxprs.bind(node.eqn, jaxprs.replaced(operands, factors | numbers | {at: x}))[0]  # type: ignore[no-any-return]
+        given = factors | numbers | {at: x}
+        result: Array = jaxprs.bind(node.eqn, [given[i] for i in sorted(given)])[0]
+        return result
 
     return [_with_rule(_with_rule(curve))(factors, operands[at])]
 
@@ -163,7 +169,7 @@ def _exported(cycle: Cycle, wanted: Sequence[Tensor]) -> list[Tensor]:
 def tangent_cell(
     graph: Graph, cycle: Cycle, wanted: Sequence[Tensor], count: int
 ) -> TangentCell | None:
-    """The transpose of a cycle of which the `wanted` tensors are used. None if it is not linear.
+    """The transpose of a cycle of which the `wanted` tensors are used. None if it has none.
 
     Its nodes are made in the `graph`. The cycle's loop has `count` carries in all.
     """
@@ -185,11 +191,11 @@ def tangent_cell(
             known.update(zip(node.outputs, results, strict=True))
         return [known[v] for v in cycle.nexts.values()], [known[v] for v in wanted]
 
-    def transposed(*arrays: Array) -> tuple[Arrays, Arrays]:
+    def transposed(*arrays: Array) -> PyTree:
         fixed, end = arrays[: len(factors)], len(factors) + len(cycle.nexts)
         origin = [zeros(carry.aval) for carry in cycle.nexts], list(map(zeros, types))
         _, transpose = jax.vjp(functools.partial(step, fixed), *origin)
-        return transpose(([*arrays[len(factors) : end]], [*arrays[end:]]))  # type: ignore[no-any-return]
+        return transpose(([*arrays[len(factors) : end]], [*arrays[end:]]))
 
     bit = 1 << count  # of no carry of the loop
     carries = {Tensor(v.aval, carries=bit, varying=True): c for c, v in cycle.nexts.items()}

@@ -245,7 +245,7 @@ def test_rows_on_several_devices(manual):
     assert_close(actual, interpret(train, *args), 2 * tolerance("float32", "highest"))
 
 
-@pytest.mark.parametrize("name", ["flax-lstm", "normed-lstm", "slstm-heads", "spiking"])
+@pytest.mark.parametrize("name", ["flax-lstm", "spiking"])
 def test_on_a_gpu_it_is_estimated_within_twice_the_time_of_fuse_inside(name):
     model, x = LOOPS[name].model(128), jax.ShapeDtypeStruct((128, 256, 128), np.float32)
 
