@@ -22,6 +22,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._fuse.clocks import is_clock, may_jump
+from jaxrnn._fuse.custom import has_linear_gradient
 from jaxrnn._fuse.graph import Graph, Node, Tensor, ancestors, rounds_its_gradient
 from jaxrnn._fuse.idioms import boolean_factor, without_overflow
 from jaxrnn._fuse.layouts import is_layout
@@ -64,17 +65,18 @@ def _mixes_versions(node: Node, saved: Container[Tensor]) -> bool:
 
 
 def _is_quick(node: Node, states: int) -> bool:
-    """Whether it only moves elements, or is elementwise work on the carries that are `states`.
+    """Whether it is the same at each step, only moves elements, or is elementwise in the `states`.
 
     Not so for `mask * x` or `log(exp(x))`. They are finite only because XLA sees what made their
     inputs, which a saved array would hide.
     """
+    op, result = of_primitive(node.name), node.outputs[0]
+    if not result.varying:  # From jax 0.12 even weights that the step makes are saved at each step.
+        return node.name != "rng_uniform" and has_linear_gradient(node)
     if any(idiom(node.eqn, node.inputs) for idiom in (boolean_factor, without_overflow)):
         return False
-    op, result = of_primitive(node.name), node.outputs[0]
-    is_hoisted = result.varying and not result.carries & states
     is_elementwise = op and op.runs_on_kernels and not rounds_its_gradient(node.eqn)
-    return is_layout(node) or bool(is_elementwise and not is_hoisted)
+    return is_layout(node) or bool(is_elementwise and result.carries & states)
 
 
 def _in_its_branch(

@@ -51,6 +51,12 @@ def lstm(w, r, h, x, *, inner=lambda step: step, new=lambda h: h, dtype=None):
     return lax.scan(inner(step), (h, h), x)
 
 
+@looped
+def gated(w, r, h, x):
+    z, new = jnp.split(x @ w + h @ r, 2, 1)
+    return h + sigmoid(z) * (jnp.tanh(new) - h)
+
+
 def skipping(step):
     return lambda state, x: lax.cond(x[0, 0] > 0, step, lambda s, _: (s, s[0]), state, x)
 
@@ -73,7 +79,7 @@ def with_weights_in_the_carry(w, r, h, x):
 
 
 def in_microbatches(w, r, h, x):
-    return lax.map(lambda x: lstm(w, r, h, x), jnp.stack([x, -x]))
+    return lax.map(lambda x: gated(w, r, h, x), jnp.stack([x, -x]))
 
 
 # Each is a function, and the number of its gates.
@@ -88,7 +94,10 @@ CASES = {
     "a convolution": (with_a_convolution, 1),
     "weights in the carry": (with_weights_in_the_carry, 1),
     "weights used twice": (looped(lambda w, r, h, x: jnp.tanh(jnp.sin(h @ r) @ r + x @ w)), 1),
-    "masked weights": (looped(lambda w, r, h, x: jnp.tanh(h @ (r * np.tri(H)) + x @ w)), 1),
+    "weights made in the step": (
+        looped(lambda w, r, h, x: jnp.tanh(h @ (r @ r.T * (r > 0)) + x @ w)),
+        1,
+    ),
     "an ensemble": (
         lambda w, r, h, x: jax.vmap(elman, (None, 0, None, None))(w, jnp.stack([r, r.T]), h, x),
         1,
@@ -196,8 +205,7 @@ def test_every_pass_is_as_exact_as_the_forward_step_asks(around):
 
 
 def test_a_backward_loop_whose_forward_loop_is_outside_fuse(x64):
-    args = problem(4, dtype=np.float64)
-    results, pull_back = jax.vjp(lstm, *args)
+    results, pull_back = jax.vjp(gated, *problem(2, dtype=np.float64))
     fused = native(lambda pull_back, cotangents: pull_back(cotangents))
     assert passes(fused, pull_back, results) == ["scan_backward"]
     assert worst_error(interpret(fused, pull_back, results), pull_back(results)) < 1e-12
@@ -226,7 +234,7 @@ def test_in_chunks_down_to_one_step_of_one_row(x64):
 
 
 def test_a_loop_that_only_adds_up_gradients_is_no_obstacle():
-    records = jaxrnn.explain(native(with_gradients(in_microbatches)), *problem(4))
+    records = jaxrnn.explain(native(with_gradients(in_microbatches)), *problem(2))
     left = [record.reason for record in records if record.kernel == "as written"]
     assert left == ["its carry only adds up gradients"]
     assert [record.op for record in records if record.implementation == "native"] == BOTH
