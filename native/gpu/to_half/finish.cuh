@@ -32,10 +32,10 @@ struct Matrix {
         line_stride(4 * (of.across ? 1 : f.directions * f.depth)),
         depth_stride(4 * (of.across ? f.directions * of.count : 1)) {}
 
-  JAXRNN_DEVICE const float* address(int line, int k) const {
-    return moved(moved(values, k, depth_stride), min(line, lines - 1), line_stride);
+  JAXRNN_DEVICE float at(int line, int k) const {
+    return k < depth ? *moved(moved(values, k, depth_stride), min(line, lines - 1), line_stride)
+                     : 0;
   }
-  JAXRNN_DEVICE float at(int line, int k) const { return k < depth ? *address(line, k) : 0; }
   JAXRNN_DEVICE int exponent(int line) const {
     return line >= lines ? kNoExponent : exponents ? exponents[line] : 0;
   }
@@ -121,10 +121,6 @@ class Finisher {
     float sums[2][4][4] = {};  // [16 rows][8 columns][as `mma` has them]
 #pragma unroll 1
     for (int k = 8 * warp_ + member; k - member < left.depth; k += 8 * kFinishWarps) {
-      // Every turn waits for its loads, so it asks for the sectors of a later one.
-      const int ahead = k - member + kAhead + lane_ % 8;
-      prefetch_to_l2_if(ahead < left.depth, left.address(first_row_ + lane_, ahead));
-      prefetch_to_l2_if(ahead < left.depth, right.address(first_column + lane_, ahead));
       uint32_t rows[4][2], columns[4][2];  // [8 lines][4 deep]
       for_each<8>([&](int n) {
         const int line = n / 2 * 8 + group, own = k + n % 2 * 4;
@@ -157,7 +153,6 @@ class Finisher {
 
  private:
   static constexpr int kSamples = 8, kSampleRounds = 4;  // of an element's terms, for each lane
-  static constexpr int kAhead = 8 * 8 * kFinishWarps;  // how many terms early `multiply` prefetches
 
   JAXRNN_DEVICE uint32_t direction() const { return uint32_t(matrix_) % uint32_t(f_.directions); }
   JAXRNN_DEVICE Matrix a() const { return {f_, f_.a, matrix_, direction()}; }

@@ -61,9 +61,11 @@ Failure launch_finish(const Module& module, const Finish& f, Stream stream) {
   // do. Few blocks then end the launch soon. Otherwise many small ones keep the memory busy.
   const int64_t wanted = f.b.exponents ? 8192 : 256;
   const int64_t bands = f.sets * f.directions * ceil_div(f.a.count, kTile);
-  // A small product is spread over the whole card, in case its tiles must be multiplied.
+  // A small product is spread over the whole card, in case its tiles must be multiplied. The
+  // deeper it is, the longer a block would take for each.
+  const int64_t blocks = std::max<int64_t>(384, f.depth / 16);
   const int tiles =
-      std::min<int64_t>(kMostTiles, ceil_div(bands * ceil_div(f.b.count, kTile), 384));
+      std::min<int64_t>(kMostTiles, ceil_div(bands * ceil_div(f.b.count, kTile), blocks));
   const int64_t shares = std::min(ceil_div(wanted, bands), ceil_div(f.b.count, kTile * tiles));
   if (std::max({bands * shares, f.directions * f.padded_rows, f.directions * f.padded_columns,
                 f.directions * f.depth}) > kLargestSize)
