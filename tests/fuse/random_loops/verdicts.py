@@ -162,7 +162,9 @@ def _interpreted_answers(recipe):
     yield (scanned := interpret(*programs.build(selected)))
     yield _or_else(interpret(*programs.build(selected, scan=programs.python_loop)), scanned)
     # A `cond` that `fuse` hoists whole keeps its factor, which only XLA makes a select.
-    if selected != recipe and any(isinstance(twist, Branch) for _, twist in recipe.twists):
+    # And where JAX differentiates an outer scan first, it may turn the mask into floats before it.
+    has_a_cond = any(isinstance(twist, Branch) for _, twist in recipe.twists)
+    if selected != recipe and (has_a_cond or (recipe.whole and recipe.wrapper == "scan")):
         yield interpret(*programs.build(recipe))
 
 
