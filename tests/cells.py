@@ -10,7 +10,7 @@ from jax.lax import tanh
 from jaxrnn._dense import program
 from jaxrnn._dense.cell import Cell, Input, Kind, Product, Silent, TypedCell, accumulator
 from jaxrnn._layers import cells as named
-from jaxrnn._step.maths import unit_max, unit_sum
+from jaxrnn._step.maths import largest_of_few, unit_max, unit_sum
 from jaxrnn._step.step import Step, port
 from jaxrnn._step.tracing import traced
 
@@ -95,6 +95,16 @@ def _bottleneck(products, gates, states, inputs):
     return [h], [h], [tanh(a) * sigmoid(b), tanh(c)], [energy]
 
 
+def _deep(products, gates, states, inputs):
+    """Four products in turn, with 13 gates in all. The third has no x·W, and is 11 units wide."""
+    z = [p if k == 8 else p + x for k, (p, x) in enumerate(zip(products, gates, strict=True))]
+    first = sigmoid(z[0]) * tanh(z[1] + sigmoid(z[2]) * z[3])
+    second = sigmoid(z[4] + z[5]) * tanh(z[6] - z[7])
+    third = tanh(z[8] * (1 + largest_of_few(jnp.abs(z[8]))))
+    h = sigmoid(z[9]) * states[0] + sigmoid(z[10]) * tanh(z[11] + sigmoid(z[12]) + first)
+    return [h], [h], [first, second, third]
+
+
 def _filter(products, gates, states, inputs):
     """No product. It rounds only an input, so that a kernel and float64 break every tie alike."""
     (u, v), (rate, x, done, locked) = states, inputs
@@ -118,6 +128,7 @@ def _divided(products, gates, states, inputs):
 
 
 _NARROW = Product(2, width=5), Product(1, depth=5, width=11), Product(1, depth=11)
+_DEEP = Product(4), Product(4), Product(1, width=11), Product(4, depth=11)
 _FLAG = Input(Kind.ROW, jnp.dtype(bool))
 
 
@@ -150,6 +161,7 @@ def general(name, real):
         "divided": (_divided, 1, 1, 1),
         "normed": (_normed, 3, 2, 1),
         "bottleneck": (_bottleneck, _NARROW, 1),
+        "deep": (_deep, _DEEP, 1),
         "filter": (_filter, (), 2, 1, every_kind),
         "balanced": (_balanced, (), 1, 0, every_kind[:1]),
     }[name]
@@ -177,6 +189,7 @@ GENERAL = (
     "divided",
     "normed",
     "bottleneck",
+    "deep",
     "projected",
     "filter",
     "balanced",

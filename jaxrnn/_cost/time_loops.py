@@ -11,7 +11,7 @@ from jaxrnn._cost import rates
 from jaxrnn._cost.flat import Buffer, local_shape, type_of
 from jaxrnn._cost.fusion import Cost, Fusion
 from jaxrnn._cost.rates import Machine, Work
-from jaxrnn._dense import arrays, calls, passes
+from jaxrnn._dense import arrays, calls, passes, program
 from jaxrnn._dense.calls import Problem
 from jaxrnn._runtime import native
 
@@ -50,6 +50,7 @@ def describe(kernel: Fusion, eqn: JaxprEqn, machine: Machine) -> list[Buffer]:
         work["multiply_add"] += x.size * math.prod(w.shape[-2:]) / 2
         kernel.own.peak += 2 * (x.size + w.size) + (0 if kernel.in_place else 4 * shards[0].size)
     unread = a.gates[:1] if problem.features or problem.scaled else [a.x, a.w]
+    unread += [a.gates[k] for k in program.unread_gates(settings.cell, settings.needs_gradient)]
     return [buffer for i, buffer in enumerate(kernel.root.inputs) if i not in unread]
 
 

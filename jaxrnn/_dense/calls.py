@@ -105,7 +105,9 @@ def forward(
     if problem.scaled and a.x is not None and a.w is not None:
         product, scales = half_matmul.gates(a.x, a.w)
         a, sequences = a._replace(gates=[product]), [*sequences, scales]
-    operands = [*a.gates, *sequences, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
+    unread = program.unread_gates(loop.cell, loop.needs_gradient)
+    gates = [jnp.zeros_like(x[..., :0]) if k in unread else x for k, x in enumerate(a.gates)]
+    operands = [*gates, *sequences, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
     if problem.features:
         x, w = (_padded(factor, axis, problem.features) for factor, axis in ((a.x, 3), (a.w, 1)))
         operands = [x, *operands[1:], w]

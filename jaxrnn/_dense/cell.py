@@ -48,6 +48,8 @@ class Cell:
     products: tuple[Product, ...]
     # The gates whose product and x·W must be saved apart, since their sum may not fit `real`.
     apart: frozenset[int] = frozenset()
+    # The products that have no x·W. Their gates are zeros, which a kernel need not be given.
+    without_gates: frozenset[int] = frozenset()
     refusal: str | None = None  # why no kernel can run it, if that is known
 
     @property

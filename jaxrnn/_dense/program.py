@@ -20,6 +20,7 @@ from jaxrnn._step.operations import OPERATIONS
 from jaxrnn._step.step import Step, UnsupportedStep, Value, ordered
 
 Words = tuple[int, ...]
+_OF_PARTS = "; a product of a concatenation counts once for each part that the carry reaches"
 
 
 def _bits(number: float) -> int:
@@ -75,6 +76,7 @@ class _Writer:
         counts = {
             "products": len(cell.products),
             "gates": cell.gates,
+            "gates in one product": max((product.gates for product in cell.products), default=0),
             "states": len(states) + len(self.held),
             "vectors": cell.vectors,
             "sequences": max(len(self.inputs), len(self.outputs)),
@@ -82,9 +84,8 @@ class _Writer:
         }
         for what, most in planner.limits.items():
             if counts[what] > most:
-                raise UnsupportedStep(
-                    f"a kernel for it would hold more {what} than the limit, {most}"
-                )
+                why = f"a kernel for it would hold more {what} than the limit, {most}"
+                raise UnsupportedStep(why + _OF_PARTS * (what in ("products", "gates")))
         words = [planner.format, totals is not None, counts["products"]]
         words += [*itertools.chain(*cell.products), counts["states"], cell.vectors, totals or 0]
         for streams in (self.inputs, self.outputs):
@@ -111,6 +112,18 @@ def _each(cell: TypedCell, outputs: Sequence[Value], absent: Sequence[int]) -> l
     return [Stream([v], cell.outputs[i]) for i, v in enumerate(outputs) if i not in absent]
 
 
+def unread_gates(cell: TypedCell, needs_gradient: Flags | None) -> frozenset[int]:
+    """The products whose x·W the forward pass does not read.
+
+    It needs the first's if it saves its gates in that buffer, or would have no sequence at all.
+    """
+    no_inputs = all(kind is Kind.HELD for kind, _ in cell.inputs)
+    is_alone = no_inputs and len(cell.without_gates) == len(cell.products)
+    return (
+        cell.without_gates - {0} if is_alone or needs_gradient is not None else cell.without_gates
+    )
+
+
 @functools.lru_cache(maxsize=256)
 def forward(
     cell: TypedCell, needs_gradient: Flags | None, unused: Positions = (), scaled: bool = False
@@ -122,6 +135,8 @@ def forward(
     step, joined, residuals, _ = derive(cell, needs_gradient)
     w, gates = _Writer(cell, step), step.inputs["gates"]
     w.read(residuals.gates)
+    for k in unread_gates(cell, needs_gradient):
+        w.meaning |= dict.fromkeys(cell.by_product(gates)[k], w.s.nothing)
     w.read_inputs()
     if scaled:
         w.read([Stream([scale := w.s.port("scale")], cell.acc, shared=True)])

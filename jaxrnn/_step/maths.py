@@ -47,12 +47,20 @@ def _reduction(name: str, reduce: Callable[..., Array]) -> Primitive:
     return primitive
 
 
-REDUCTIONS = _sum, _largest = _reduction("unit_sum", jnp.sum), _reduction("largest", jnp.max)
+_sum, _largest = _reduction("unit_sum", jnp.sum), _reduction("largest", jnp.max)
+_largest_of_few = _reduction("largest_of_few", jnp.max)
+REDUCTIONS = _sum, _largest, _largest_of_few
+FEW_UNITS = 32  # as in native/program/sizes.h
 ad.deflinear2(_sum, lambda cotangent, _: [_sum.bind(cotangent)])
 
 
 def unit_sum(*parts: Array) -> Array:
     return _sum.bind(functools.reduce(lax.add, parts))
+
+
+def largest_of_few(x: Array) -> Array:
+    """The largest, where the first `FEW_UNITS` hold it and alone use it. It has no gradient."""
+    return _largest_of_few.bind(lax.stop_gradient(x))
 
 
 @jax.custom_jvp

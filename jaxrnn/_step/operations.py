@@ -278,6 +278,8 @@ OPERATIONS = _PRIMITIVES | {
     "unit_max": Op(maths.unit_max, across_units=True, expand=lambda s, *parts: s(
         "largest", functools.reduce(functools.partial(s, "max"), parts))),
     "largest": Op(maths.unit_max, "largest", across_units=True),  # the primitive within it
+    "largest_of_few": Op(maths.largest_of_few, "largest_of_few", across_units=True,
+                         derivative="zero"),
     "gather_gradient": _identity(maths.gather_gradient, across_units=True),
     "share_gradient": _identity(maths.share_gradient, across_units=True),
 

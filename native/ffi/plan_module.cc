@@ -139,7 +139,7 @@ NB_MODULE(_plan, m) {
   for (const CodeInfo& code : kCodes) operations[code.name] = &code - kCodes;
   limits["gates"] = kMostGates, limits["states"] = kMostStates, limits["vectors"] = kMostVectors;
   limits["sequences"] = kMostSequences, limits["operations"] = kMostOperations;
-  limits["products"] = kMostProducts;
+  limits["products"] = kMostProducts, limits["gates in one product"] = kMostProductGates;
   m.attr("format") = kProgramFormat;
   m.attr("operations") = operations;
   m.attr("limits") = limits;

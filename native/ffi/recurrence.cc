@@ -104,9 +104,10 @@ Failure read_call(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::D
   Buffers b(args, rets);
   for (size_t i = 0; i < program.inputs.size(); ++i) {
     const Sequence& s = program.inputs[i];
+    const Presence presence = program.reads(i) ? kRequired : kOptional;
     a.inputs[i] = p.features && i == 0
                       ? b.operand("x", real, dims[0] * p.batch * p.steps * p.features)
-                      : b.operand("an input", type(s), positions * s.width(p.hidden));
+                      : b.operand("an input", type(s), positions * s.width(p.hidden), presence);
   }
   for (int i = 0; i < p.cell.states; ++i)
     a.initial[i] = b.operand("a state", acc, state, kOptional);

@@ -21,7 +21,9 @@ struct PacketLayout : Tiling {
         paired(dtype == Dtype::kBfloat16 && shape.exchange != Exchange::kBlock),
         shapes(cell.shapes) {}
 
-  static constexpr int kProductWarps = kWarps, kMostPanels = 2, kMostGates = 8, kMostCrews = 2;
+  static constexpr int kProductWarps = kWarps, kMostPanels = 2, kMostCrews = 2;
+  // The fragments of one warp: in shared memory if the rest may stay in L2, and in all.
+  static constexpr int kDeepSharedFragments = 28, kMostFragments = 256;
 
   constexpr bool packet_scales() const { return self_scaled; }
   constexpr bool keeps_runs_apart() const { return !self_scaled || phases == 1; }
@@ -30,7 +32,7 @@ struct PacketLayout : Tiling {
   // gradients from 16 lanes, and a heavy cell has no registers left for a count of tiles that
   // varies.
   constexpr bool exists() const {
-    if (gates == 0 || gates > kMostGates || (squad > 1 && member_packets() > 16)) return false;
+    if (gates == 0 || gates > kGatesAtOnce || (squad > 1 && member_packets() > 16)) return false;
     return tiles || (!segmented() && backward == (squad > 1) && (burden <= 4 || gates < 4));
   }
 
@@ -68,11 +70,23 @@ struct PacketLayout : Tiling {
     if (!grid() || !backward || paired) return fragments();
     return std::min(fragments(), squad > 1 && scaled ? 24 : squad > 1 || scaled ? 28 : 32);
   }
+  // Those of a warp's fragments that it reads from global memory in every step. Only a deep cell
+  // on a grid has any, since each of its blocks holds a part of every layer.
+  constexpr int distant_fragments(int blocks) const {
+    if (!deep || !grid()) return 0;
+    const int near = register_fragments() + kDeepSharedFragments;
+    return std::max(fragments_before(phases, blocks) - near, 0);
+  }
+  constexpr bool holds_weights(int blocks) const {
+    return !deep || fragments_before(phases, blocks) <= kMostFragments;
+  }
   // What the first `warps` warps together keep in shared memory. A grid keeps only those chunks of
   // the second panel that H reaches, which the warps take in turn.
   constexpr int shared_fragments(int blocks, int warps) const {
-    if (phases > 1)
-      return warps * std::max(fragments_before(phases, blocks) - register_fragments(), 0);
+    if (phases > 1) {
+      const int near = fragments_before(phases, blocks) - distant_fragments(blocks);
+      return warps * std::max(near - register_fragments(), 0);
+    }
     if (!grid()) return warps * (panels(blocks) * fragments() - register_fragments());
     const int chunks = ceil_div(std::max(blocks * units - panel_hidden(), 0), squad * kChunk);
     return warps * (fragments() - register_fragments()) +

@@ -3,6 +3,7 @@
 #include <limits>
 #include <string>
 
+#include "plan/portable_plan.h"
 #include "plan/tensor_cost.h"
 #include "program/program.h"
 
@@ -16,7 +17,8 @@ int team_blocks(const Problem& p, const Layout& layout) {
   if (!layout.exists() || p.hidden > layout.largest_hidden()) return 0;
   if (!layout.suits(p.hidden) || p.program->operations.size() > Layout::kMostOperations) return 0;
   if (p.features && !(Layout::kFormsGates && p.program->reads(0) && p.directions <= 2)) return 0;
-  return layout.team_blocks(static_cast<int>(p.hidden));
+  const int blocks = layout.team_blocks(static_cast<int>(p.hidden));
+  return layout.holds_weights(blocks) ? blocks : 0;
 }
 
 template <class Layout>
@@ -39,9 +41,11 @@ int resident_teams(const Device& device, const Layout& layout, int blocks) {
 template <class Layout>
 int64_t teams_with_room(Problem p, const Layout& layout, int blocks, int tiles) {
   p.ragged = false;
-  const int64_t left =
-      tensor_workspace(p).bytes(p) / kPacketBytes - p.groups * weight_packets(layout, blocks);
-  return left / layout.ring_packets(blocks, tiles);
+  Workspace room = tensor_workspace(p);
+  room.per_row = 0;  // a hand-over keeps its words there
+  const int64_t left = room.bytes(p) / kPacketBytes - p.groups * weight_packets(layout, blocks);
+  const int64_t ring = layout.ring_packets(blocks, tiles);
+  return left < 0 ? 0 : ring ? left / ring : std::numeric_limits<int32_t>::max();
 }
 
 template <class Layout>
@@ -163,7 +167,7 @@ bool gains_by_features(const Problem& p, const Device& device) {
 }
 
 Workspace tensor_workspace(const Problem& p) {
-  Workspace workspace;
+  Workspace workspace = is_deep(p.cell) ? portable_workspace(p) : Workspace{};
   for (int shape = 0; shape < kShapeCount; ++shape)
     with_layout(p, shape, [&](const auto& layout) { make_room(workspace, p, layout); });
   if (p.ragged)

@@ -76,6 +76,21 @@ constexpr int kShapeCount = std::size(kShapes);
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kPacketBytes = 16;  // the unit of every exchange: what one thread moves at once
 
+constexpr int kGatesAtOnce = 8;  // the most whose sums a warp holds
+
+// A *deep* cell has several products, with more gates in all than that: layers on one cycle.
+constexpr bool is_deep(const CellSizes& cell) {
+  return cell.products > 1 && cell.gates > kGatesAtOnce;
+}
+
+// The gates that buffers and panels are sized for. A deep cell's products take turns in them.
+constexpr int gates_at_once(const CellSizes& cell) {
+  if (!is_deep(cell)) return cell.gates;
+  int most = 4;
+  for (int k = 0; k < cell.products; ++k) most = std::max(most, cell.shapes[k].gates);
+  return most;
+}
+
 // A shape in one pass of one cell and type: the base of every family's *layout*.
 //
 // All that differs between the families of kernels is in those structs: PacketLayout (block,
@@ -85,7 +100,7 @@ constexpr int kPacketBytes = 16;  // the unit of every exchange: what one thread
 // it answers otherwise.
 struct Tiling : Shape {
   int gates, states, totals, burden, phases, reductions;
-  bool backward;
+  bool backward, deep;
   // float32 is multiplied as float16, which has TF32's precision, under power-of-two scales.
   bool scaled;
   // An operand with no bound that all blocks know travels with its scales, as gradients do.
@@ -93,13 +108,14 @@ struct Tiling : Shape {
 
   constexpr Tiling(const Shape& shape, const CellSizes& cell, Dtype dtype, bool backward)
       : Shape(shape),
-        gates(cell.gates),
+        gates(gates_at_once(cell)),
         states(cell.states),
         totals(cell.totals),
         burden(cell.burden),
         phases(cell.phases()),
         reductions(cell.reductions),
         backward(backward),
+        deep(is_deep(cell)),
         scaled(dtype == Dtype::kFloat32),
         self_scaled(scaled && !backward && !cell.bounded),
         row_threads_(units / width),
@@ -118,8 +134,11 @@ struct Tiling : Shape {
     if (grid()) return hidden > kLargestBlock;
     return exchange != Exchange::kBlock || units < kLargestBlock || 2 * hidden > kLargestBlock;
   }
-  // Whether it must make do with the workspace that the other shapes ask for.
-  constexpr bool borrows_room(int64_t /*hidden*/) const { return false; }
+  // Whether it must make do with the workspace that the other shapes ask for. For a deep cell
+  // that is the portable kernel's, which is all that a stored export of one may have.
+  constexpr bool borrows_room(int64_t /*hidden*/) const { return deep; }
+  // Whether a team of that many blocks has a place for every weight.
+  constexpr bool holds_weights(int /*blocks*/) const { return true; }
 
   // Whether each packet of the operand carries a scale (gpu/tensor/packet/self_scaled.cuh).
   constexpr bool packet_scales() const { return false; }

@@ -83,10 +83,13 @@
 
 namespace jaxrnn {
 
+// "largest_of_few" is "largest" with two promises: the result lies among the first kFewUnits units,
+// and only those use it. A kernel may then skip the exchange between its warps.
 #define JAXRNN_OPERATIONS(X, FUNCTION) \
   JAXRNN_LEAVES(X)                     \
   JAXRNN_REDUCTIONS(X)                 \
-  JAXRNN_PREDICATES(X) JAXRNN_ARITHMETIC(X) JAXRNN_FUNCTIONS(FUNCTION, X)
+  JAXRNN_PREDICATES(X)                 \
+  JAXRNN_ARITHMETIC(X) JAXRNN_FUNCTIONS(FUNCTION, X) X(kLargestOfFew, "largest_of_few", 1)
 
 #define JAXRNN_CODE(code, name, operands) code,
 enum class Code { JAXRNN_OPERATIONS(JAXRNN_CODE, JAXRNN_CODE) };
@@ -104,8 +107,10 @@ inline constexpr CodeInfo kCodes[] = {JAXRNN_OPERATIONS(JAXRNN_NAMED, JAXRNN_FUN
 #undef JAXRNN_NAMED
 
 constexpr const CodeInfo& info(Code code) { return kCodes[static_cast<int>(code)]; }
-constexpr bool is_reduction(Code code) { return code == Code::kSum || code == Code::kLargest; }
+constexpr bool is_reduction(Code code) {
+  return code == Code::kSum || code == Code::kLargest || code == Code::kLargestOfFew;
+}
 constexpr bool is_predicate(Code code) { return code >= Code::kLess && code < Code::kAdd; }
-constexpr bool is_library(Code code) { return code >= Code::kLog && code != Code::kShorten; }
+constexpr bool is_library(Code code) { return code >= Code::kLog && code < Code::kShorten; }
 
 }  // namespace jaxrnn

@@ -89,8 +89,11 @@ class Printer {
          << "  static __device__ __forceinline__ V bound() { return " << literal(p_.bound)
          << "; }\n";
     out_ << "  static constexpr ProductShape product(int i) { return kProducts[i < 0 ? 0 : i]; }\n";
-    table("Segment", "segment", schedule_.segments,
-          [](const Segment& s) { return std::vector{s.phase, s.sums, s.maxima}; });
+    table("Segment", "segment", schedule_.segments, [](const Segment& s) {
+      std::vector fields{s.phase, s.sums, s.maxima};
+      if (s.of_few) fields.push_back(s.of_few);
+      return fields;
+    });
     inputs();
     outputs();
     prepare();

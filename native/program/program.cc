@@ -62,7 +62,7 @@ std::vector<Sequence> read_sequences(Reader& in, bool outputs) {
   std::vector<Sequence> sequences(in.integer("the count of sequences", !outputs, kMostSequences));
   for (Sequence& s : sequences) {
     s.storage = static_cast<Storage>(in.integer("a sequence's storage", 0, outputs ? 1 : 2));
-    s.blocks = in.integer("a sequence's blocks", 0, kMostGates);
+    s.blocks = in.integer("a sequence's blocks", 0, kMostProductGates);
   }
   return sequences;
 }
@@ -71,7 +71,8 @@ void read_products(Reader& in, Program& p) {
   p.products.resize(p.cell.products = in.integer("the count of products", 0, kMostProducts));
   for (ProductShape& shape : p.products) {
     shape.first_gate = p.cell.gates;
-    p.cell.gates += shape.gates = in.integer("a product's gates", 1, kMostGates - p.cell.gates);
+    const int most = std::min(kMostProductGates, kMostGates - p.cell.gates);
+    p.cell.gates += shape.gates = in.integer("a product's gates", 1, most);
     shape.depth = in.integer("a product's depth", 0, INT32_MAX);
     shape.width = in.integer("a product's width", 0, INT32_MAX);
   }

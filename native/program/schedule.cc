@@ -95,6 +95,8 @@ void Schedule::cut() {
     firsts.push_back(static_cast<int>(segments.size()));
     for (const auto& [sums, maxima] : exchanges[phase]) {
       segments.push_back({phase, static_cast<int>(sums.size()), static_cast<int>(maxima.size())});
+      for (int value : maxima)
+        segments.back().of_few += p_.operations[value].code == Code::kLargestOfFew;
       std::vector<int>& both = reduced.emplace_back(sums);
       both.insert(both.end(), maxima.begin(), maxima.end());
       given.emplace_back();

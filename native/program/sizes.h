@@ -30,8 +30,9 @@ JAXRNN_INLINE constexpr A round_up(A a, B b) {
 }
 
 // The limits of a program. jaxrnn/_dense/program.py holds cells to them.
-constexpr int kMostGates = 16, kMostStates = 24, kMostVectors = 48, kMostSequences = 40;
-constexpr int kMostProducts = 8;
+constexpr int kMostGates = 48, kMostStates = 24, kMostVectors = 48, kMostSequences = 64;
+constexpr int kMostProducts = 16;
+constexpr int kMostProductGates = 16;  // of one product
 
 enum class Storage { kReal, kAcc, kByte };  // a byte is a truth value
 
@@ -63,10 +64,11 @@ struct ProductShape {
 
 // A step runs in *segments*. Between two, a row's units exchange data: in a product, which begins
 // the next *phase*, or else in up to kMostReduced reductions, of which the sums come first.
-constexpr int kMostReduced = 4;
+constexpr int kMostReduced = 4, kFewUnits = 32;
 struct Segment {
   int phase;
   int sums, maxima;  // that follow it
+  int of_few = 0;    // how many of the maxima concern only the first kFewUnits units
 
   constexpr int reduced() const { return sums + maxima; }
 };

@@ -20,6 +20,7 @@ def _shorten(x, after_one):
 _NOT_IN_NUMPY = {
     "sum": _over_units(np.sum),
     "largest": _over_units(np.max),
+    "largest_of_few": _over_units(np.max),
     "not": np.logical_not,
     "and": np.logical_and,
     "or": np.logical_or,

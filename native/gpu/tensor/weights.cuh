@@ -23,6 +23,8 @@ class PackedWeights {
     return reinterpret_cast<const SurveyWord*>(words)[holder_].unscale();
   }
 
+  JAXRNN_DEVICE const Packet* first() const { return own_; }
+
   const int fragments;
 
  private:
@@ -45,10 +47,16 @@ class HeldWeights {
     for (int f = 0; f < count; ++f) store_shared(shared_ + f * kStride, packed[kHeld + f]);
     for_each<kHeld>([&](int f) { held_[f] = packed[f]; });
     unscale_ = packed.unscale();
+    packed_ = packed.first();
   }
 
-  // The later fragments come from shared memory, where only this thread reads them.
+  // The later fragments come from shared memory, where only this thread reads them. The last of a
+  // deep cell stay where they were packed.
   JAXRNN_DEVICE Packet operator[](int fragment) const {
+    if constexpr (T::layout().deep) {
+      constexpr int kNear = kHeld + T::layout().shared_fragments(T::blocks, 1);
+      if (fragment >= kNear) return packed_[fragment * 32];
+    }
     return fragment < kHeld ? held_[fragment]
                             : load_shared<Packet>(shared_ + (fragment - kHeld) * kStride);
   }
@@ -66,6 +74,7 @@ class HeldWeights {
   Packet held_[kHeld];
   const uint32_t shared_;
   float unscale_;
+  const Packet* packed_;
 };
 
 }  // namespace jaxrnn::gpu

@@ -23,7 +23,11 @@ class TrialSource {
       : cell_(cell), shape_(shape), device_(device), random_(seed) {}
 
   // Whether this cell and type have that kernel in either pass, and this device can run it.
-  bool serves() const { return serves(*cell_.forward) || serves(*cell_.backward); }
+  // A deep cell has room for its weights only if they are large, and then not in every pass.
+  bool serves() const {
+    const bool forward = serves(*cell_.forward), backward = serves(*cell_.backward);
+    return is_deep(cell_.forward->cell) ? forward && backward : forward || backward;
+  }
 
   // A `large` problem has more than half the shape's largest hidden size, where some weights are
   // in shared memory. A small card has no room for one.
@@ -41,8 +45,9 @@ class TrialSource {
   bool serves(const Program& program) const {
     Problem p = problem_of(program, cell_.dtype, {1, 1, /*batch=*/16, /*steps=*/1}, false);
     const Tiling tiling = tiling_of(p, shape_);
-    p.hidden =
-        tiling.grid() || (tiling.direct && tiling.tiles > 1) ? 2 * kLargestBlock : tiling.units;
+    const bool needs_more =
+        (tiling.direct && tiling.tiles > 1) || (tiling.deep && tiling.cluster());
+    p.hidden = tiling.grid() || needs_more ? 2 * kLargestBlock : tiling.units;
     return fit_shape(p, device_, shape_, std::max(tiling.tiles, 1)).has_value();
   }
 
@@ -50,8 +55,9 @@ class TrialSource {
 
   std::optional<Trial> try_to_draw(bool large) {
     Problem p = problem_of(*cell_.forward, cell_.dtype, {}, false);
-    const auto [largest, tiling] = with_layout(
+    auto [largest, tiling] = with_layout(
         p, shape_, [](const auto& l) { return std::pair<int, Tiling>(l.largest_hidden(), l); });
+    if (tiling.deep) largest = std::min(largest, 1024);  // past that it has no room
     // Fewer units than this would make a relative error a matter of luck.
     int hidden = large ? between(largest / 2 + 1, largest)
                        : between(12, tiling.direct ? largest : std::min(largest, kSmallHidden));

@@ -29,6 +29,13 @@ class RowReducer<T, true> {
   static constexpr int kLoads = ceil_div(kParts, kLanes);
   static_assert(T::kGrid || kLoads == 1);
 
+  // Whether the warps of a row must meet. They need not if its first warp has all the units that
+  // take part, as for the `argmax` of a few logits.
+  static constexpr bool trades(int segment) {
+    const Segment own = T::Cell::segment(segment);
+    return kParts > 1 && !(T::kUnits >= kFewUnits && own.of_few == own.reduced());
+  }
+
  public:
   JAXRNN_DEVICE explicit RowReducer(const T& team) : team_(team) {}
 
@@ -44,8 +51,13 @@ class RowReducer<T, true> {
   // The other warps of a lone block call this while the cells run a phase.
   template <int kPhase>
   static JAXRNN_DEVICE void stand_by(const T& team) {
-    if constexpr (T::kBlock && kParts > 1)
-      for_segments<typename T::Cell, kPhase>([](auto) {}, [&](auto) { team.sync_all(); });
+    if constexpr (T::kBlock) {
+      for_segments<typename T::Cell, kPhase>([](auto) {},
+                                             [&](auto segment) {
+                                               if constexpr (trades(decltype(segment)::value))
+                                                 team.sync_all();
+                                             });
+    }
   }
 
   // Replaces the terms that a segment has passed. Every thread of a warp with rows must call it.
@@ -62,7 +74,7 @@ class RowReducer<T, true> {
       });
     });
     join_lanes<kSegment, kLanes>(values);
-    if constexpr (kParts > 1) {
+    if constexpr (trades(kSegment)) {
       // They fill the packet from its end, away from the tag.
       Values words = {};
       for_each<kCount>([&](int n) { words[kMostReduced - kCount + n] = values[n]; });
