@@ -44,6 +44,7 @@ ELSEWHERE = {
     "fuse/test_fuse_casts.py::test_the_gradient_of_float16": ("recurrent", "input weights"),
     "fuse/test_fuse_chunks.py": (),
     "fuse/test_fuse_cost.py": ("is_taken", "is_bounded"),
+    "fuse/test_fuse_dense.py": ("on_the_kernels", "tensor_cores"),
     "fuse/test_fuse_differentiated.py": ("any_magnitude", "16_bits"),
     "fuse/test_fuse_eager.py": (),
     "fuse/test_fuse_hijax.py": (),

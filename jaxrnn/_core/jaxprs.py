@@ -33,6 +33,10 @@ Stay = Callable[[str, Arrays], Arrays]
 
 # The primitives that only run the jaxpr that they hold.
 CALLS = frozenset({"call", "checkpoint", "closed_call", "core_call", "eval_jaxpr", "jit", "remat2"})
+# Those of `jax.experimental.sparse` that multiply a sparse matrix by a dense array.
+SPARSE_PRODUCTS = frozenset(
+    {"bcoo_dot_general", "bcsr_dot_general", "coo_matmat", "coo_matvec", "csr_matmat", "csr_matvec"}
+)
 _LIBRARIES = frozenset({"jax", "jaxlib", "jaxrnn", "flax", "haiku", "equinox", "keras"})
 
 

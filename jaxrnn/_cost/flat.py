@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
+import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
@@ -78,6 +80,23 @@ def _only_reshapes(eqn: JaxprEqn) -> bool:
     return (operand.size, operand.dtype) == (result.size, result.dtype)
 
 
+def _as_gather_and_scatter(eqn: JaxprEqn) -> Jaxpr:
+    """What a sparse product compiles to, from its entries, their places and its operand."""
+    data, operand, result = map(type_of, (eqn.invars[0], eqn.invars[-1], eqn.outvars[0]))
+    summed, batch = eqn.params.get("dimension_numbers", (((), (0,)), ((), ())))
+    matrices = math.prod(data.shape[: len(batch[0])])
+    depth = max(matrices * math.prod(operand.shape[axis] for axis in summed[1]), 1)
+    columns = max(operand.size // depth, 1)
+
+    def product(entries: jax.Array, places: jax.Array, x: jax.Array) -> jax.Array:
+        zeros = jnp.zeros((result.size // columns, columns), x.dtype)
+        return zeros.at[places].add(entries * x[places]) if x.size and zeros.size else zeros
+
+    shapes = (data.size, 1), (data.size,), (depth, columns)
+    dtypes = result.dtype, jnp.int32, result.dtype
+    return jax.make_jaxpr(product)(*map(jax.ShapeDtypeStruct, shapes, dtypes))
+
+
 def flatten(closed: Jaxpr, inputs: Sequence[Buffer], ops: list[Instruction]) -> list[Buffer]:
     """Appends the jaxpr's operations to `ops`, and returns its results."""
     jaxpr, _ = jaxprs.opened(closed)
@@ -97,6 +116,8 @@ def flatten(closed: Jaxpr, inputs: Sequence[Buffer], ops: list[Instruction]) -> 
             results = given[:1]
         elif name in _CALLS:
             results = flatten(next(iter(jaxprs_in_params(eqn.params))), given, ops)
+        elif name in jaxprs.SPARSE_PRODUCTS:
+            results = flatten(_as_gather_and_scatter(eqn), [*given[:2], given[-1]], ops)
         else:
             varies = any(buffer.varies for buffer in given)
             results = [Buffer(local_bytes(v.aval), varies) for v in eqn.outvars]  # type: ignore[arg-type]

@@ -18,14 +18,16 @@ Around the loops:
 From a loop to its steps, by the list in `passes`:
   loop         a scan's body as a flat `graph`, and the cycles among its carries
   simplify     that graph with `joins` split, `idioms` rewritten and `casts` delayed
+  lookups      and `sparse` make dense products; `foreign` opens other libraries' primitives
   split        one stage for each cycle; `clocks` keep their bits
   recognise    a cycle as a step, in a `domain` that fits it
-  reading      its states, products and reductions; `custom` reads the user's rules
+  reading      its states, products and `reductions`; `custom` reads the user's rules
   reader       follows `views` of elements back through `layouts`, and makes `scalars` of the rest
   step_passes  from that step to the ports that the time loops have
 
 Running them:
   stages       each stage in turn, with all that is hoisted on a `timeline`
+  keys         the stage that splits a sample's key
   launch       a step as a call of the kernels, with its arrays in their layout (`frame`)
   magnitudes   says where float32 needs its whole range
   mapped       gives what a rule sees before the first step the axes that `vmap` gives it in a scan

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Obstacle, is_float
-from jaxrnn._fuse import layouts, views
+from jaxrnn._fuse import foreign, layouts, views
 from jaxrnn._fuse.domain import Place, indexed
 from jaxrnn._fuse.graph import Graph, Node, Tensor, ancestors, is_narrowed, rounds_its_gradient
 from jaxrnn._fuse.linearity import linear_inputs
@@ -81,6 +81,18 @@ class _Tied:
 
     def __str__(self) -> str:
         return ""
+
+
+class _PartGraph(Graph):
+    """Opens other libraries' primitives, but for those that a tangent passes through.
+
+    Such a one has a rule of its own for its transpose, which the opened function would not follow.
+    """
+
+    def add(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not any(value.carries for value in inputs) and (function := foreign.opened(eqn)):
+            return self.call(function, *inputs)
+        return super().add(eqn, inputs)
 
 
 class _PartReader(CallReader):
@@ -159,14 +171,15 @@ def _read(node: Node, dtype: np.dtype, seen: Views, part: Part) -> tuple[Step, l
     if part == "jvp":
         _traced(node, "backward")  # a kernel runs the transposed rule, so there must be one
     closed = _traced(node, part)
-    more = [Tensor(aval) for aval in jaxprs.types_of(jaxprs.opened(closed)[0].invars[count:])]
+    avals = jaxprs.types_of(jaxprs.opened(closed)[0].invars[count:])
+    more = [Tensor(aval, carries=int(part == "jvp")) for aval in avals]  # this marks the tangents
     arguments = [*(Tensor(v.aval, number=v.number) for v in node.inputs), *more]
     known = [*seen, *(of_gradients if part == "jvp" else [whole.view] * len(more))]
     reader = _PartReader(dtype, arguments, known)
     try:
         if jaxprs.has_effects(closed):
             raise Obstacle("it has effects")
-        results = Graph().inline(closed, arguments)
+        results = _PartGraph().inline(closed, arguments)
         if part == "backward":
             pairs = zip(results, filter(None, of_gradients), strict=True)
             values = [reader.share(Place(result, view, whole.domain)) for result, view in pairs]

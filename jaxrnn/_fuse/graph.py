@@ -23,7 +23,8 @@ from jaxrnn._core import hijax, jaxprs
 from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.rounding import ROUNDABLE, narrows, rounded
 
-REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_sum"})
+REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
+SEARCHES = frozenset({"argmax", "argmin"})
 # These only move or repeat elements. `layouts` follows an element back through each.
 HINTS = frozenset({"name", "optimization_barrier", "reshard", "sharding_constraint", "tag"})
 SAME_ORDER = HINTS | {"copy", "pvary", "reshape", "squeeze"}

@@ -168,6 +168,15 @@ def over_a_few(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     return unrolled, [operand]
 
 
+def may_be_over_units(eqn: JaxprEqn, operand: Tensor) -> bool:
+    """Whether what `over_a_few` unrolls may instead be a reduction over a few units.
+
+    It is not if it runs over stacked conditions, as in `jnp.select`.
+    """
+    over_cases = operand.dtype == bool and operand.maker in ("concatenate", "stack")
+    return eqn.primitive.name != "cumsum" and not over_cases
+
+
 def _write(eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
     """`h.at[...].set(x)` and `.add(x)`: only a select or a sum stays in the loop.
 

@@ -19,6 +19,7 @@ from jaxrnn._fuse.graph import Node, Tensor
 from jaxrnn._fuse.magnitudes import magnifies_small_sums
 from jaxrnn._fuse.mapped import mapped_with
 from jaxrnn._fuse.recognise import Reading
+from jaxrnn._fuse.scalars import as_floats
 from jaxrnn._fuse.timeline import Timeline
 from jaxrnn._step.operations import OPERATIONS
 from jaxrnn._step.step import Step, UnsupportedStep, Value, depth_first
@@ -75,7 +76,8 @@ class Launch:
             for blocks, d in zip(self.weights, self.domains, strict=True)
         )
         apart = (k for k, gate in enumerate(gates) if not gate.added and real != self.acc)
-        self.cell = Cell("scan", step, products, frozenset(apart))
+        without_gates = (k for k, blocks in enumerate(self.sequences) if not any(blocks))
+        self.cell = Cell("scan", step, products, frozenset(apart), frozenset(without_gates))
         wide = {k for p, k in reading.exports.items() if p.tensor.dtype not in (real, bool)}
         dtypes = [self.acc if k in wide else real for k in range(len(step.outputs["outputs"]))]
         exact = real == jnp.float32 and magnifies_small_sums(step)
@@ -145,9 +147,9 @@ class Launch:
         if place is None:
             return lax.broadcasted_iota(self.acc, (1, 1, 1, hidden), 3)
         if port in self.step.inputs["states"]:
-            return resized(frame.state(starts[place.tensor], place).astype(self.acc), 1, hidden)
+            return resized(as_floats(frame.state(starts[place.tensor], place), self.acc), 1, hidden)
         x = frame.input(place)
-        x = x.astype(self.acc) if jnp.issubdtype(x.dtype, jnp.integer) else x
+        x = as_floats(x, self.acc) if jnp.issubdtype(x.dtype, jnp.integer) else x
         return x if place.is_shared else resized(x, 1, hidden)
 
     def _run(

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._core.jaxprs import is_float
@@ -109,6 +110,8 @@ def _widens(node: Node) -> bool:
     if node.name != "convert_element_type":
         return False
     before, after = node.inputs[0].aval, node.outputs[0].aval
+    if all(jnp.issubdtype(aval.dtype, jnp.integer) for aval in (before, after)):
+        return bool(np.can_cast(before.dtype, after.dtype))
     return is_float(before) and is_float(after) and not narrows(before.dtype, after.dtype)
 
 

@@ -4,13 +4,14 @@ Each is a pure function from a `SplitLoop` to a new one, and says why it keeps t
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 
 from jaxrnn._core import jaxprs
 from jaxrnn._fuse import split as cycles
 from jaxrnn._fuse import step_passes
 from jaxrnn._fuse.recognise import Reading
-from jaxrnn._fuse.simplify import SimpleGraph
+from jaxrnn._fuse.simplify import Guesses, SimpleGraph
 from jaxrnn._fuse.split import SplitLoop, Stage
 from jaxrnn._step.step import Step
 
@@ -19,8 +20,8 @@ Pass = Callable[[SplitLoop], SplitLoop]
 
 def simplify_body(split: SplitLoop) -> SplitLoop:
     """Builds the body again as a `SimpleGraph`, each of whose rewrites gives its own reason."""
-    graph = SimpleGraph(unrolls=split.unrolls, to_transpose=split.transposes)
-    return split.replace(loop=split.loop.simplified(graph), unrolls=graph.has_unrolled)
+    graph = SimpleGraph(split.guesses, split.loop.recurrence, to_transpose=split.transposes)
+    return split.replace(loop=split.loop.simplified(graph), guesses=graph.open)
 
 
 def _on_each_step(rewrite: Callable[[Reading], Step]) -> Pass:
@@ -70,10 +71,11 @@ def _products_in_turn(split: SplitLoop) -> int:
 
 
 def _with_guesses(start: SplitLoop) -> SplitLoop:
-    """The loop after all the passes. If that has obstacles, two guesses are taken back in turn.
+    """The loop after all the passes. If that has obstacles, other guesses are tried in turn.
 
     A reduction over a short axis is mostly one over gates or cases, but may be one over the units.
-    And a trace may not fit into the cell beside it.
+    Heads are best run apart, but the step may mix them. A lookup or a sparse product may belong to
+    a cycle that should stay a small scan. And a trace may not fit into the cell beside it.
     """
 
     def run(split: SplitLoop) -> SplitLoop:
@@ -81,6 +83,10 @@ def _with_guesses(start: SplitLoop) -> SplitLoop:
 
     if not (first := run(start)).obstacles:
         return first
-    if first.unrolls and not (second := run(start.replace(unrolls=False))).obstacles:
-        return second
+    unrollings = [True, False][: 1 + first.guesses.unrolls]
+    pairs = itertools.product(range(first.guesses.heads + 1), unrollings)
+    others = [Guesses(unrolls, heads=heads) for heads, unrolls in pairs][1:]
+    for guesses in others + [Guesses(densifies=False)] * first.guesses.densifies:
+        if not (other := run(start.replace(guesses=guesses))).obstacles:
+            return other
     return run(start.replace(merges=False)) if len(first.stages) < len(first.cycles) else first

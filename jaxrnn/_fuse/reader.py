@@ -17,6 +17,7 @@ from jaxrnn._fuse.domain import Place
 from jaxrnn._fuse.graph import SAME_ORDER, Node, Tensor
 from jaxrnn._fuse.scalars import Scalars
 from jaxrnn._fuse.views import InOperation, Misfit
+from jaxrnn._step.lowering import EXACT
 from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.step import Value
 
@@ -26,7 +27,8 @@ Visit = Generator[Place, Value, Value]  # yields each place that it needs, and i
 def refusal(node: Node) -> Obstacle:
     """Why a cell cannot hold the node."""
     if node.name.startswith(("reduce", "arg", "cum")):
-        what = f"{node.operation}, where a cell can hold only sums, maxima and minima over units"
+        held = "sums, maxima, minima, `argmax`, `argmin`, `any` and `all`"
+        what = f"{node.operation}, where a cell can hold only {held} over units"
     elif node.name in ("scan", "while"):
         what = f"another loop{node.where}"
     elif node.name == "cond":
@@ -96,6 +98,8 @@ class Reader:
         if signed := _sign_bit_of(node):
             x = yield place.within(signed)
             return s("or", s("lt", x, 0.0), s("lt", s("div", 1.0, x), 0.0))
+        if counted := _counted_from_the_end(node):
+            return s.from_the_end((yield place.within(counted[0])), counted[1])
         if not ((op := of_primitive(node.name)) and op.runs_on_kernels):
             raise refusal(node)
         args = []
@@ -113,6 +117,19 @@ def _blamed(obstacle: Obstacle, trail: list[Node]) -> Obstacle:
         if not (stays and isinstance(obstacle, Misfit)):
             return dataclasses.replace(obstacle, operation=node.operation)
     return obstacle
+
+
+def _counted_from_the_end(node: Node) -> tuple[Tensor, int] | None:
+    """The index and the size, if the node is `where(index < 0, index + size, index)`."""
+    if node.name != "select_n" or [v.maker for v in node.inputs[::2]] != ["lt", "add"]:
+        return None
+    (is_negative, index, moved), dtype = node.inputs, node.outputs[0].dtype
+    assert is_negative.node is not None
+    assert moved.node is not None
+    (compared, zero), (added, size) = is_negative.node.inputs, moved.node.inputs
+    is_index = compared is added is index and jnp.issubdtype(dtype, jnp.signedinteger)
+    is_size = size.number is not None and 0 < size.number < EXACT // 4
+    return (index, int(size.number)) if is_index and is_size and zero.number == 0 else None
 
 
 def _sign_bit_of(node: Node) -> Tensor | None:

@@ -6,23 +6,24 @@ values pass from one to another only through a product or a reduction.
 
 import dataclasses
 import functools
+import graphlib
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._core.jaxprs import Obstacle, is_float
-from jaxrnn._fuse import clocks, layouts, views
+from jaxrnn._fuse import clocks, layouts, reductions, views
 from jaxrnn._fuse.custom import CallReader, has_linear_gradient
 from jaxrnn._fuse.domain import Domain, Place, depth_of, factors, indexed
-from jaxrnn._fuse.graph import REDUCTIONS, Node, Tensor, rounds_its_gradient
+from jaxrnn._fuse.graph import REDUCTIONS, SEARCHES, Node, Tensor, rounds_its_gradient
 from jaxrnn._fuse.loop import Cycle
-from jaxrnn._fuse.reader import Visit
-from jaxrnn._fuse.scalars import REALS, Scalars
+from jaxrnn._fuse.reader import Visit, refusal
+from jaxrnn._fuse.scalars import REALS, Scalars, TooLarge
 from jaxrnn._fuse.views import InOperation, Misfit, TooManyParts, View
-from jaxrnn._step.operations import of_primitive
+from jaxrnn._step.operations import Interval, of_primitive
 from jaxrnn._step.step import Step, Value, depth_first
 
 _MOST_PIECES = 32  # states that one carry holds, or parts of one product or reduction
@@ -65,6 +66,8 @@ class CellReader(CallReader):
         self.layers = {seed.domain.hidden: seed.domain}
         self.states: dict[Tensor, list[Place]] = {}  # the tiles of each carry
         self.once: dict[Node, list[Place]] = {}  # the only tiles in which such a node may be read
+        self._counting = functools.cache(functools.partial(reductions.counting, dtype))
+        self.delayed: list[Tensor] = []  # see `Reading`
         self.finer: tuple[Place, Misfit] | None = None
 
     def step(self, wanted: Sequence[Tensor]) -> tuple[Step, dict[Place, int]]:
@@ -72,10 +75,12 @@ class CellReader(CallReader):
         self.read(self.seed)
         nexts: dict[Place, Value] = {}
         exports: dict[Place, Value] = {}
+        remade: dict[Tensor, list[Tensor]] = {}  # after the loop, each from these
         unread, pending, asked = list(self.cycle.nexts), list(wanted), set(wanted)
         while not self.finer:
             if found := [s for tiles in self.states.values() for s in tiles if s not in nexts]:
                 nexts |= {s: self._read_float(s.within(self.cycle.nexts[s.tensor])) for s in found}
+                pending += [s.tensor for s in found if not self.scalars.is_exact(nexts[s])]
             elif unread := [carry for carry in unread if carry not in self.states]:
                 # No state that was read depends on it. If no flow reaches it either, it is tried
                 # in the seed's layout, and reading its next value shows whether that holds.
@@ -87,14 +92,15 @@ class CellReader(CallReader):
                     self._misfit(self.cycle.nexts[carry].node)
             elif not pending:
                 break
-            elif tiles := self._tiles_by_flow(tensor := pending.pop()):
-                exports |= {tile: self._read_float(tile) for tile in tiles}
-            elif tensor.node and has_linear_gradient(tensor.node):  # it is made again later
-                inputs = [v for v in tensor.node.inputs if v.carries & self.cycle.carries]
-                pending += [v for v in inputs if v not in asked]
-                asked.update(inputs)
+            elif own := self._exact_tiles(tensor := pending.pop()):
+                exports |= own
+            elif (sources := self._made_again_from(tensor)) is not None:
+                remade[tensor] = sources
+                pending += [v for v in sources if v not in asked]
+                asked.update(sources)
             else:
                 self._misfit(tensor.node)
+        self._order_delays(remade)
         states = [self.scalars.port(place, self.scalars.dtype) for place in nexts]
         outputs = list(dict.fromkeys(exports.values()))
         values = depth_first([*nexts.values(), *outputs])
@@ -103,7 +109,38 @@ class CellReader(CallReader):
         step = Step({"states": states, "inputs": ports}, results)
         return step, {tile: outputs.index(value) for tile, value in exports.items()}
 
+    def _exact_tiles(self, tensor: Tensor) -> dict[Place, Value]:
+        """The value of each tile, if the step can write the whole tensor."""
+        tiles = {tile: self._read_float(tile) for tile in self._tiles_by_flow(tensor)}
+        return tiles if all(map(self.scalars.is_exact, tiles.values())) else {}
+
+    def _made_again_from(self, tensor: Tensor) -> list[Tensor] | None:
+        """The cycle's tensors from which this one can be computed after the loop, if it can."""
+        if tensor in self.cycle.nexts and jnp.issubdtype(tensor.dtype, jnp.integer):
+            sources = [self.cycle.nexts[tensor]]
+        elif tensor.node and has_linear_gradient(tensor.node):
+            sources = list(tensor.node.inputs)
+        else:
+            return None
+        return [v for v in sources if v.carries & self.cycle.carries]
+
+    def _order_delays(self, remade: Mapping[Tensor, Sequence[Tensor]]) -> None:
+        try:
+            order = list(graphlib.TopologicalSorter(remade).static_order())
+        except graphlib.CycleError as error:
+            carry = next(v for v in error.args[1] if v in self.cycle.nexts)
+            node = self.cycle.nexts[carry].node
+            where = f", through {node.operation}" if node else ""
+            why = f"a carry of type {carry.dtype} depends on the floating-point carry and on itself"
+            self.note(Obstacle(f"{why}{where}; hold it as a float"))
+        else:
+            self.delayed = [v for v in order if v in remade and v in self.cycle.nexts]
+
     def note(self, obstacle: Obstacle) -> None:
+        integers = [c.dtype for c in self.cycle.nexts if jnp.issubdtype(c.dtype, jnp.integer)]
+        if isinstance(obstacle, TooLarge) and integers:
+            why = f"a carry of type {integers[0]} depends on the floating-point carry"
+            obstacle = Obstacle(f"{why}, and {obstacle}")
         if isinstance(obstacle, Misfit) and not self.finer:
             is_in_rows = (obstacle.axis or 0) < len(self.seed.domain.rows)
             if (is_in_rows or len(self.layers) == 1) and (finer := self.seed.cut(obstacle)):
@@ -121,7 +158,7 @@ class CellReader(CallReader):
             return (yield from self._input(layouts.earliest(place, self.cyclic)))
         if node and node.name == "dot_general":
             return (yield from self._product(node, place))
-        if node and node.name in REDUCTIONS:
+        if node and node.name in REDUCTIONS | SEARCHES:
             return (yield from self._reduction(node, place))
         if node and rounds_its_gradient(node.eqn) and not self.in_16_bits:
             self._read_once(node, place.tiles())
@@ -153,9 +190,9 @@ class CellReader(CallReader):
     def _read_float(self, place: Place) -> Value:
         return self.scalars.as_float(self.read(place))
 
-    def _within(self, value: Value, place: Place, outside: float | None = None) -> Value:
+    def _within(self, value: Value, place: Place) -> Value:
         """The value, which `step_passes.confine_layers` will keep to the units of this layer."""
-        marked = self.scalars("within", value, params=(place.domain.hidden, outside))
+        marked = self.scalars("within", value, params=(place.domain.hidden, None))
         return self.scalars.ranged(marked, self.scalars.ranges.get(value))
 
     def _layer(self, hidden: int) -> Domain:
@@ -181,17 +218,24 @@ class CellReader(CallReader):
 
     def _state(self, place: Place) -> Value:
         carry = place.tensor
-        if not is_float(carry.aval) and carry.dtype != bool:
+        if not any(jnp.issubdtype(carry.dtype, t) for t in (jnp.floating, jnp.integer, bool)):
             node = self.cycle.nexts[carry].node
             raise Obstacle(
                 f"a carry of type {carry.dtype} depends on the floating-point carry"
-                f"{f', through {node.operation}' if node else ''}; hold it as a float"
+                f"{f', through {node.operation}' if node else ''}"
             )
+        if place.is_shared and not is_float(carry.aval) and self.widens:
+            # A row's token or flag is held in the widest layer, so that any other may read it.
+            domain = self._layer(max(place.domain.hidden, *map(depth_of, self.cycle.products)))
+            strides = place.view.strides[: len(domain.rows)] + (0,) * len(domain.units)
+            place = Place(carry, View(place.view.offset, strides), domain)
         if carry not in self.states and len(place.tiles()) > _MOST_PIECES:
             raise TooManyParts
         if place not in self.states.setdefault(carry, place.tiles()):
             raise Misfit
-        state = self.scalars.port(place, self.scalars.dtype)
+        state = self.scalars.input(
+            place, self.scalars.dtype if carry.dtype == bool else carry.dtype
+        )
         return self.scalars("ne", state, 0.0) if carry.dtype == bool else state
 
     def _input(self, place: Place) -> Visit:
@@ -204,6 +248,8 @@ class CellReader(CallReader):
         if not place.can_take:
             raise Misfit
         port = self.scalars.input(place, tensor.dtype)
+        if tensor.node and tensor.maker == "iota" and not self.scalars.is_exact(port):
+            self.scalars.ranged(port, (0, max(tensor.shape) - 1))
         return self._within(port, place) if is_float(tensor.aval) and place.is_shared else port
 
     def _is_worth_absorbing(self, place: Place) -> bool:
@@ -251,17 +297,16 @@ class CellReader(CallReader):
         return functools.reduce(functools.partial(self.scalars, "add"), parts)
 
     def _reduction(self, node: Node, place: Place) -> Visit:
-        """A sum, a maximum or a minimum, over one or more whole layers of a row's units."""
+        """A reduction or a search over whole layers of a row's units, or over groups of them."""
         s, dtype, axes = self.scalars, place.tensor.dtype, node.params["axes"]
         count = math.prod(node.inputs[0].shape[axis] for axis in axes)
-        if not place.is_shared or not count:
-            raise Obstacle(
-                f"a reduction{node.where} runs over rows or over some of the units, "
-                "and a cell can hold only one over all the units of a row"
-            )
+        if node.name in ("reduce_and", "reduce_or") and dtype != np.bool_:
+            raise refusal(node)
+        groups = reductions.groups_of(node, place, count)
         tiles = [t for t in self._tiles_by_flow(node.inputs[0]) if _is_reduced_to(place, axes, t)]
-        is_known, before = sum(tile.domain.hidden for tile in tiles) == count, len(self.obstacles)
+        is_known = sum(tile.domain.hidden for tile in tiles) == count * groups
         tiles, parts = tiles if is_known else self._as_units(node, place, count), []
+        before = len(self.obstacles)
         for tile in tiles:
             parts.append(s.as_float((yield tile)))
         if not is_known:  # then those elements are no layer's units, wherever that came to light
@@ -269,28 +314,44 @@ class CellReader(CallReader):
                 dataclasses.replace(o, operation=node.operation) if isinstance(o, Misfit) else o
                 for o in self.obstacles[before:]
             ]
-        ends = [end for p in parts if jnp.issubdtype(dtype, jnp.integer) for end in s.ranges[p]]
-        times = count if node.name == "reduce_sum" else 1
-        interval = (times * min(ends), times * max(ends)) if ends else None
-        if node.name == "reduce_sum":
-            terms = [self._within(part, tiles[0], 0.0) for part in parts]
-            total = s("unit_sum", functools.reduce(functools.partial(s, "add"), terms))
+        ends = [end for part in parts for end in s.ranges.get(part, ())]
+        s.require_exact(*parts)
+        group = self._position(reductions.group_index(place), place.domain) if groups > 1 else None
+        reducer = reductions.Reducer(s, tiles[0].domain.hidden, group, groups)
+        if node.name in SEARCHES:
+            places = [self._position(tile.indices()[axes[0]], tile.domain) for tile in tiles]
+            total = reducer.search(node.name, parts, places, count, place.domain.hidden)
+            interval: Interval = 0, count - 1
         else:
-            signed = functools.partial(s, "neg") if node.name == "reduce_min" else lambda x: x
-            terms = [self._within(signed(part), tiles[0], -math.inf) for part in parts]
-            total = signed(s("unit_max", *terms))
+            times = count if node.name == "reduce_sum" else 1
+            total = reducer.reduce(node.name, parts)
+            interval = times * min(ends, default=0), times * max(ends, default=0)
         if dtype == np.bool_:
             return s("ne", total, 0.0)
-        return self._within(s.wrapped(s.ranged(total, interval), dtype) if ends else total, place)
+        is_integer = jnp.issubdtype(dtype, jnp.integer)
+        return self._within(
+            s.wrapped(s.ranged(total, interval), dtype) if is_integer else total, place
+        )
+
+    def _position(self, index: View, domain: Domain) -> Value:
+        """An input that gives each unit the index that it has in this view."""
+        tensor = self._counting(index.last(domain.shape) + 1)
+        place = Place(tensor, index, domain)
+        if not place.can_take:
+            raise Misfit
+        return self.scalars.port(place, self.scalars.dtype)
 
     def _as_units(self, node: Node, result: Place, count: int) -> list[Place]:
         """The reduced elements, taken for whole layers of units. Reading them shows if they are."""
         (operand,), axes = node.inputs, node.params["axes"]
         widths = [result.domain.hidden, *self.layers]
         fitting = [w for w in widths if count % w == 0 and count <= _MOST_PIECES * w]
-        source, tiles = self._layer(count if count in widths or not fitting else fitting[0]), []
-        for start in range(0, count, source.hidden):
-            along = View(start, (0,) * len(source.rows) + views.row_major(source.units))
+        source, tiles = result.domain, []
+        if result.is_shared:
+            source = self._layer(count if count in widths or not fitting else fitting[0])
+        strides, size = reductions.within_a_group(result, source)
+        for start in range(0, count, size):
+            along = View(start, strides)
             own = views.coordinates(along, source.shape, tuple(operand.shape[a] for a in axes))
             kept, every = iter(_kept(result, source)), range(len(operand.shape))
             indices = [own[axes.index(a)] if a in axes else next(kept) for a in every]
@@ -300,12 +361,16 @@ class CellReader(CallReader):
 
 def _kept(result: Place, source: Domain) -> list[View]:
     """The indices along the axes that a reduction keeps, over the domain of its operand."""
+    if not result.is_shared:
+        return result.indices()
     lead, zeros = len(source.rows), (0,) * len(source.units)
     return [View(index.offset, index.strides[:lead] + zeros) for index in result.indices()]
 
 
 def _is_reduced_to(result: Place, axes: Sequence[int], tile: Place) -> bool:
     """Whether the reduced axes run along the tile's units, and no row has a part in them."""
+    if not (result.is_shared or result.domain == tile.domain):
+        return False
     lead, indices, kept = len(tile.domain.rows), tile.indices(), _kept(result, tile.domain)
     own_row = [index for axis, index in enumerate(indices) if axis not in axes] == kept
     over_rows = any(any(indices[axis].strides[:lead]) for axis in axes)

@@ -13,7 +13,7 @@ from jaxrnn._dense.cell import accumulator
 from jaxrnn._dense.products import asks_for_float64
 from jaxrnn._fuse import layouts
 from jaxrnn._fuse.domain import Domain, Place, depth_of
-from jaxrnn._fuse.graph import REDUCTIONS, Node, Tensor
+from jaxrnn._fuse.graph import REDUCTIONS, SEARCHES, Node, Tensor
 from jaxrnn._fuse.loop import Cycle
 from jaxrnn._fuse.reader import refusal
 from jaxrnn._fuse.reading import CellReader
@@ -25,7 +25,7 @@ from jaxrnn._step.step import Step
 
 MOST_OPERATIONS = 1000  # on the carry's path
 # The reader judges these. It knows one use of the last two, which is `signbit`.
-_READABLE = REDUCTIONS | CUSTOM | {"bitcast_convert_type", "shift_right_arithmetic"}
+_READABLE = REDUCTIONS | SEARCHES | CUSTOM | {"bitcast_convert_type", "shift_right_arithmetic"}
 
 
 class Reading(NamedTuple):
@@ -37,6 +37,9 @@ class Reading(NamedTuple):
     exports: Mapping[Place, int]  # which output holds each tile of what is used outside the cycle
     # What made the user's states fall into several each. If the cell is too large, that is why.
     cut_by: str | None
+    # Integer carries that the step holds inexactly. Each is made afterwards, in this order, as the
+    # sequence of its next values delayed by a step.
+    delayed: Sequence[Tensor] = ()
     # If only some tensors may be stored as x·W, those. See `transposition`.
     sequences: Container[Tensor] | None = None
 
@@ -58,8 +61,11 @@ def recognise(
         return obstacles
     read = functools.partial(_read, cycle, wanted, cyclic, real)
     found = read(widens := len(set(map(depth_of, cycle.products))) > 1)
-    if widens and isinstance(found, list) and any(isinstance(o, Misfit) for o in found):
-        found = read(False)  # the wider operands may be several layers side by side
+    if isinstance(found, list) and any(isinstance(o, Misfit) for o in found):
+        if widens:
+            found = read(False)  # the wider operands may be several layers side by side
+        elif cycle.products and isinstance(other := read(True), Reading):
+            found = other  # a layer of another width is only reduced, as logits are
     return obstacles + found if isinstance(found, list) else obstacles or found
 
 
@@ -143,7 +149,8 @@ def _read(
     if obstacles:
         return [cut_by if cut_by and isinstance(o, TooManyParts) else o for o in obstacles]
     is_cut = cut_by and any(len(tiles) > 1 for tiles in reader.states.values())
-    return Reading(step, real, max(reader.layers), exports, str(cut_by) if is_cut else None)
+    hidden = max(reader.layers)
+    return Reading(step, real, hidden, exports, str(cut_by) if is_cut else None, reader.delayed)
 
 
 def _seed(cycle: Cycle, widens: bool) -> tuple[Place, bool]:
@@ -156,6 +163,6 @@ def _seed(cycle: Cycle, widens: bool) -> tuple[Place, bool]:
         side = cycle.carried_side(first)
         return Place.whole(first.inputs[side], first.params["dimension_numbers"][0][side]), False
     for node in cycle.nodes:
-        if node.name in REDUCTIONS:
+        if node.name in REDUCTIONS | SEARCHES:
             return Place.whole(node.inputs[0], node.params["axes"]), False
     return Place.whole(max(cycle.nexts, key=lambda carry: carry.aval.size)), True

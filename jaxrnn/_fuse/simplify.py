@@ -5,7 +5,8 @@ becomes selects, the product in it is then split, and the cast of its weights is
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,12 @@ from jax.extend.core import JaxprEqn
 
 from jaxrnn._core import jaxprs
 from jaxrnn._core.two_ways import zeros
-from jaxrnn._fuse import casts
+from jaxrnn._fuse import casts, foreign, sparse
 from jaxrnn._fuse.custom import has_linear_gradient
 from jaxrnn._fuse.graph import (
     LAYOUTS,
     REDUCTIONS,
+    SEARCHES,
     Graph,
     Node,
     Tensor,
@@ -27,13 +29,29 @@ from jaxrnn._fuse.graph import (
     rounds_its_gradient,
     wide_source,
 )
-from jaxrnn._fuse.idioms import IDIOMS, boolean_factor, holds_only, over_a_few
+from jaxrnn._fuse.idioms import (
+    IDIOMS,
+    Idiom,
+    boolean_factor,
+    holds_only,
+    may_be_over_units,
+    over_a_few,
+)
 from jaxrnn._fuse.joins import Joins
+from jaxrnn._fuse.lookups import lookup
 from jaxrnn._step.operations import of_primitive
 from jaxrnn._step.rounding import ROUNDABLE, narrows, rounded
 
 # Any value will do for these. JAX makes one for each residual of a branch that is not taken.
 _UNDEFINED = ("empty", "empty2")
+
+
+class Guesses(NamedTuple):
+    """Rewrites that may keep a cell from being read. `passes.run_passes` then tries others."""
+
+    unrolls: bool = True  # a reduction over a short axis is written out
+    densifies: bool = True  # a sparse product or a lookup becomes a dense product
+    heads: int = 0  # so many axes of heads are joined, by block-diagonal weights
 
 
 class SimpleGraph(Graph):
@@ -46,10 +64,20 @@ class SimpleGraph(Graph):
     In a body that is `to_transpose`, a product stays whole, and what is linear stays linear.
     """
 
-    def __init__(self, *, unrolls: bool, to_transpose: bool = False) -> None:
+    def __init__(
+        self, guesses: Guesses, recurrence: Sequence[Node] = (), to_transpose: bool = False
+    ) -> None:
+        """`recurrence` are the nodes on the cycles of the body as it was written."""
         super().__init__()
-        self._to_transpose = to_transpose
-        self._unrolls, self.has_unrolled = unrolls, False  # short reductions of floats
+        self._guesses, self._to_transpose = guesses, to_transpose
+        self.open = Guesses(unrolls=False, densifies=False)  # those that made a difference
+        eqns = [eqn for node in recurrence for eqn in jaxprs.nested(node.eqn)]
+        self._recurrent = set(map(_signature, eqns))
+        # The carries that an `argmax` on a cycle reads. A lookup's index must come from those.
+        self._searched = 0
+        for node in recurrence:
+            if any(eqn.primitive.name in SEARCHES for eqn in jaxprs.nested(node.eqn)):
+                self._searched |= node.outputs[0].carries
         self._taken: Tensor | None = None  # within a branch: whether it is the one that runs
         self._joins = Joins(self)
         # For a value that varies only on account of its gradient: the same numbers, computed once.
@@ -86,13 +114,34 @@ class SimpleGraph(Graph):
             return self._select(eqn, inputs)
         if found := boolean_factor(eqn, inputs):
             return self.call(found[0], *found[1])
-        for idiom in IDIOMS if any(carried) else ():
-            is_a_guess = idiom is over_a_few and name in REDUCTIONS
-            if (self._unrolls or not is_a_guess) and (found := idiom(eqn, inputs)):
-                self.has_unrolled |= is_a_guess
-                with self._inside(eqn):
-                    return self.call(found[0], *found[1])
+        if any(carried) and (found := self._on_a_cycle(eqn, inputs) or self._idiom(eqn, inputs)):
+            with self._inside(eqn):
+                return self.call(found[0], *found[1])
         return None
+
+    def _idiom(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
+        for idiom in IDIOMS:
+            is_a_guess = idiom is over_a_few and may_be_over_units(eqn, inputs[0])
+            if (self._guesses.unrolls or not is_a_guess) and (found := idiom(eqn, inputs)):
+                self.open = self.open._replace(unrolls=self.open.unrolls or is_a_guess)
+                return found
+        return None
+
+    def _on_a_cycle(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Idiom | None:
+        """The rewrites that cost work, and so are not for what can be hoisted as it is."""
+        if _signature(eqn) not in self._recurrent:
+            return None
+        if heads := len(sparse.head_axes(eqn, inputs)):
+            self.open = self.open._replace(heads=max(self.open.heads, heads))
+        if heads and self._guesses.heads:
+            return sparse.joined_heads(eqn, inputs, self._guesses.heads)
+        has_token = any(value.carries & self._searched for value in inputs[1:])
+        for rewrite in (*sparse.SPARSE_PRODUCTS, *[lookup] * has_token):
+            if self._guesses.densifies and (found := rewrite(eqn, inputs)):
+                self.open = self.open._replace(densifies=True)
+                return found
+        function = foreign.opened(eqn)
+        return (function, inputs) if function else None
 
     def _invariant(self, eqn: JaxprEqn, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """An equation whose inputs have the same numbers at every step.
@@ -210,6 +259,11 @@ class SimpleGraph(Graph):
         return outputs
 
 
+def _signature(eqn: JaxprEqn) -> Hashable:
+    """What equations that the graph merges have in common."""
+    return eqn.primitive, *(getattr(v.aval, "shape", None) for v in eqn.invars)
+
+
 def _is_taken(number: int, last: int, index: Array) -> Array:
     return jnp.clip(index, 0, last) == number
 
@@ -223,7 +277,7 @@ def _or_zeros(taken: Array, x: Array) -> Array:
 
 
 def _can_be_selects(eqn: JaxprEqn) -> bool:
-    others = *REDUCTIONS, *_UNDEFINED, "dot_general", "pad"
+    others = *REDUCTIONS, *SEARCHES, *_UNDEFINED, "dot_general", "iota", "pad"
     return not eqn.params.get("branches_platforms") and holds_only(eqn, *others)
 
 

@@ -16,7 +16,7 @@ from jaxrnn._fuse.launch import Launch
 from jaxrnn._fuse.layouts import Flow
 from jaxrnn._fuse.loop import Cycle, Loop, members, union
 from jaxrnn._fuse.recognise import Reading, recognise
-from jaxrnn._fuse.simplify import SimpleGraph
+from jaxrnn._fuse.simplify import Guesses, SimpleGraph
 from jaxrnn._fuse.transposition import TangentCell, tangent_cell
 from jaxrnn._step.operations import of_primitive
 
@@ -50,7 +50,8 @@ class SplitLoop:
     implementation: str | None = None
     source: str | None = None
     backward: bool = False  # the loop is in a backward pass that JAX has made
-    unrolls: bool = True  # whether a reduction over a short axis is written out
+    # To make in simplifying the body. After that, the ones that could have been made otherwise.
+    guesses: Guesses = dataclasses.field(default_factory=Guesses)
     merges: bool = True  # whether `merge_traces` may
     transposes: bool = False  # whether a cycle with products is read as its tangent cell
     stages: Sequence[Stage] = ()
@@ -186,7 +187,7 @@ def read_cells(split: SplitLoop) -> SplitLoop:
 def _read_transposed(split: SplitLoop, stage: Stage) -> Stage:
     """The stage with the reading of its tangent cell, for which `unrolls` is guessed anew."""
     for unrolls in (True, False):
-        graph = SimpleGraph(unrolls=unrolls)
+        graph = SimpleGraph(Guesses(unrolls))
         if (cell := tangent_cell(graph, stage, stage.wanted, len(split.loop.carries))) is None:
             return stage.read_as([Obstacle("it is not linear")])
         stage = stage.replace(tangent=cell)
@@ -195,7 +196,7 @@ def _read_transposed(split: SplitLoop, stage: Stage) -> Stage:
         )
         if isinstance(found, Reading):
             return stage.read_as(found._replace(sequences=cell.linear))
-        if not graph.has_unrolled:
+        if not graph.open.unrolls:
             break
     return stage.read_as(found)
 

@@ -10,6 +10,7 @@ from jax.core import ShapedArray
 from jaxrnn._core import jaxprs, tuning
 from jaxrnn._core.jaxprs import Arrays, Bind
 from jaxrnn._dense.cell import accumulator
+from jaxrnn._fuse import keys
 from jaxrnn._fuse.clocks import is_clock, last_factors
 from jaxrnn._fuse.graph import Tensor
 from jaxrnn._fuse.loop import union
@@ -44,16 +45,21 @@ def run_stages(
     for node, whole in loop.graph.mapped_as.items():
         sources = loop.operands_of(loop.reach(whole.carries), [whole])
         timeline.mapped_with[node] = [operands[i] for i in sources]
-    totals = Totals(timeline, split.backward)
+    totals, starts = Totals(timeline, split.backward), dict(ends)
     for stage in split.stages:
         if stage.reading and stage.tangent:
             ends |= stage.tangent.run(split.launch(stage), timeline, ends, split.cyclic)
         elif stage.reading:
             ends |= split.launch(stage)(timeline, ends, split.cyclic)
+            for carry in stage.reading.delayed:
+                own = stage.replace(nexts={carry: stage.nexts[carry]}, wanted=[carry])
+                ends |= _delay(own, timeline, starts)
         elif not stage.nodes and not any(v.carries & stage.carries for v in stage.nexts.values()):
             ends |= _delay(stage, timeline, ends)
         else:
-            ends |= _sum(stage, totals, ends) or _scan(stage, timeline, ends)
+            ends |= _sum(stage, totals, ends) or _scan(
+                stage, timeline, ends, keys.scan_for(split, stage)
+            )
     timeline.compute(ys := loop.needed(split.used)[1])
     finals = list(map(jaxprs.conform, [ends[c] for c in loop.carries], carry_types(split)))
     return finals, list(map(timeline.steps, ys))
@@ -87,7 +93,7 @@ def _sum(stage: Stage, totals: Totals, starts: Carries) -> Carries:
     return {carry: functools.reduce(lax.add, (totals(v, wide) for v in added), start.astype(wide))}
 
 
-def _scan(stage: Stage, timeline: Timeline, starts: Carries) -> Carries:
+def _scan(stage: Stage, timeline: Timeline, starts: Carries, scan: keys.Scan) -> Carries:
     """Any other stage is a scan of its own nodes, as for a key that is split at each step."""
     carries, nexts = list(stage.nexts), stage.nexts.values()
     nodes = [*(last_factors(stage) if is_clock(stage) else ()), *stage.nodes]
@@ -107,6 +113,6 @@ def _scan(stage: Stage, timeline: Timeline, starts: Carries) -> Carries:
     exact = not stage.has_floats and isinstance(timeline.length, int)
     first, xs = [jaxprs.conform(starts[v], v.aval) for v in carries], [timeline[v] for v in varying]
     unroll = tuning.SMALL_SCAN_UNROLL if light and exact else 1
-    ends, sequences = lax.scan(step, first, xs, timeline.length, timeline.reverse, unroll)
+    ends, sequences = scan(step, first, xs, timeline.length, timeline.reverse, unroll)
     timeline.arrays.update(zip(stage.wanted, sequences, strict=True))
     return dict(zip(carries, ends, strict=True))

@@ -19,6 +19,7 @@ from jaxrnn._step.rounding import narrows
 from jaxrnn._step.step import Step, Value, apply, depth_first, ordered, port, rewritten
 
 _MOST_SAVED_SUMS = 12  # each is a sequence, and the backward pass forms any others again
+_GATES_AT_ONCE = 8  # of one of several products, on the tensor cores
 Rule = Callable[[Value, tuple[Value, ...]], Value | None]
 _total = functools.partial(functools.reduce, functools.partial(apply, "add"))
 
@@ -139,7 +140,10 @@ def _in_turn(step: Step) -> list[list[Value]]:
         later = {gate for some in waiting.values() for gate in some}
         ready = (source for source in waiting if later.isdisjoint(depth_first(source[:1])))
         products.append(waiting.pop(next(ready)))
-    return products
+    if len(products) == 1:
+        return products
+    size = _GATES_AT_ONCE
+    return [some[i : i + size] for some in products for i in range(0, len(some), size)]
 
 
 def open_products(reading: Reading) -> Step:

@@ -249,7 +249,7 @@ def test_check_limits_refuses_too_many_gates():
     fn, _, h, xs = loop(step, rows=3, hidden=8)
     after = checked(fn, normal(17, 8, 8), h, xs, last=NAMES[-1])
     assert not after["save_sums"].obstacles
-    assert "more gates than the limit" in str(*after["check_limits"].obstacles)
+    assert "more gates in one product than the limit" in str(*after["check_limits"].obstacles)
 
 
 def test_a_short_axis_that_is_the_units_is_read_again_as_a_reduction():

@@ -140,8 +140,8 @@ def test_heads_cost_their_blocks():
     [
         (lambda w, r, h, x: standardize(x @ w + h @ r, 0), "runs over rows"),
         (
-            lambda w, r, h, x: standardize((x @ w + h @ r).reshape(6, 2, 6)).reshape(6, 12),
-            "some of",
+            lambda w, r, h, x: standardize((x @ w + h @ r).reshape(3, 2, 12), 1).reshape(6, 12),
+            "rows",
         ),
         (lambda w, r, h, x: jnp.cumsum(x @ w + h @ r, 1) / 9, "`cumsum`"),
     ],

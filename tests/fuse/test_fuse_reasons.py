@@ -110,10 +110,10 @@ def test_what_lies_behind_an_obstacle_is_looked_at_only_once():
             v = h @ r[:, :5]
             for _ in range(40):
                 v = jnp.sin(v) + jnp.cos(v)
-            return jnp.tanh(x + r[v.argmax(1)]), v
+            return jnp.tanh(x + r[v.argsort(1)[:, 0]]), v
 
         return jax.lax.scan(step, h, xs)
 
     start = time.process_time()
-    assert "`argmax`" in obstacle(fn, *loop(None, dtype="float32")[1:])
+    assert "`sort`" in obstacle(fn, *loop(None, dtype="float32")[1:])
     assert time.process_time() - start < 5

@@ -170,7 +170,7 @@ def step(recipe, w, carry, xs):
 
     def at(site, value):
         for name in (name for place, name in recipe.mixers if place == site):
-            value = parts.MIXERS[name](value, w, hs)
+            value = (parts.MIXERS | parts.REWRITTEN_MIXERS)[name](value, w, hs)
         for twist in (twist for place, twist in recipe.twists if place == site):
             value = twist(value, xs)
         return value

@@ -51,6 +51,22 @@ MIXERS = {
     "mlp": lambda v, w, hs: nn.standardize(nn.gelu(v @ w["up"]), epsilon=0.1) @ w["up"].T / 4,
     "projection on a vector": lambda v, w, hs: v * nn.sigmoid(v @ w["unit"])[..., None],
 }
+# Mixers that `fuse` reads only after a rewrite of its own.
+REWRITTEN_MIXERS = {
+    "any": lambda v, w, hs: v / (1 + (v > 0.5).any(-1, keepdims=True)),
+    "norm of halves": lambda v, w, hs: nn.standardize(
+        v.reshape(*v.shape[:-1], 2 - v.shape[-1] % 2, -1), epsilon=0.1
+    ).reshape(v.shape),
+    "embedding of a choice": lambda v, w, hs: v / 2 + w["up"].T[(v @ w["up"]).argmax(-1)],
+    "neighbours": lambda v, w, hs: (v[..., _neighbours(v.shape[-1])] * w["down"]).sum(-1),
+}
+MADE_DENSE = ("embedding of a choice", "neighbours")
+
+
+def _neighbours(units):
+    return jnp.arange(5 * units).reshape(units, 5) * 3 % units
+
+
 JOINED = ("joined", "joined for each gate")
 PRODUCTS = (
     *("whole", "each", "sliced", "transposed", "einsum", "interleaved", "apart", "none", "heads"),

@@ -166,6 +166,18 @@ def _draw_fates(dice, extras):
 
 
 def draw_recipe(seed):
+    """A loop that the manual does not promise to take may get a mixer that needs a rewrite."""
+    recipe, dice = _draw_plain_recipe(seed), Dice([2, seed])
+    name = dice.pick(parts.REWRITTEN_MIXERS)
+    # A dense matrix may spread NaN where a sparse one does not.
+    spreads = name in parts.MADE_DENSE and (recipe.gaps or recipe.unread)
+    if recipe.in_scope or spreads or dice.chance(0.6):
+        return recipe
+    mixers = *recipe.mixers, (dice.pick(["operand", "total"]), name)
+    return dataclasses.replace(recipe, mixers=mixers)
+
+
+def _draw_plain_recipe(seed):
     dice = Dice(seed)
     sizes, members = _draw_sizes(dice)
     product, rank = dice.pick(parts.PRODUCTS), len(sizes["rows"]) + 1
