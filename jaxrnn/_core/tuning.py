@@ -145,6 +145,10 @@ RATES: dict[str, tuple[float, float]] = {
     "general_step": (0, 1600),  # of the portable kernel that gives a block to each row
 }
 
+# What each product after a step's first adds to a dense layer's scan. It waits for the one before,
+# so unrolling hides none of this. On Hopper, a step of eight products takes XLA 4 µs for each.
+FURTHER_PRODUCT_NANOSECONDS = 2000
+
 # On a GPU, the rates that differ for the scan of a dense layer beside its kernel. `RATES` were
 # fitted mostly to small arrays, but that choice is close only for large ones, or for a few steps.
 LAYER_RATES = {

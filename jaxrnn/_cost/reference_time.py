@@ -38,7 +38,9 @@ def microseconds(
     machine = dataclasses.replace(machine, own_rates=tuple(rates.items()))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         scan = jax.make_jaxpr(functools.partial(passes.forward.reference, settings))
-        return estimate(scan(*arrays.flat(operands)), machine).nanoseconds / 1e3 * steps / _STEPS
+        step = estimate(scan(*arrays.flat(operands)), machine).nanoseconds / _STEPS
+    further = max(len(settings.cell.products) - 1, 0)
+    return (step + further * tuning.FURTHER_PRODUCT_NANOSECONDS) / 1e3 * steps
 
 
 def _operands(

@@ -72,8 +72,8 @@ Step products_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts&
       const Step one = round(own, part, {held / 32.0, (count - held) / 32.0}, c);
       all.latency += one.latency, all.turn += one.turn;
     }
-    // A fragment from L2 is taken to cost four times what one from shared memory does.
-    const double distant = 3 * c.grid_shared * l.distant_fragments(plan.blocks) / 32;
+    // A fragment from L2 is taken to cost twice what one from shared memory does.
+    const double distant = c.grid_shared * l.distant_fragments(plan.blocks) / 32;
     all.latency += distant, all.turn += distant;
     return all;
   }
