@@ -26,7 +26,7 @@ from jaxrnn._fuse.split import SplitLoop
 from jaxrnn._rows import operation
 from jaxrnn._rows.gradient import has_large_weights
 from jaxrnn._rows.lowering import RowOptions
-from jaxrnn._rows.scans import on_row_kernels
+from jaxrnn._rows.scans import on_row_kernels, on_tiles
 from jaxrnn._runtime import native
 
 # Each loop that is offered traces the loops within it twice, so the time doubles with every level.
@@ -99,8 +99,12 @@ def or_row_kernel(
     """The loop's replacement or its obstacles, given those for the kernels with shared weights."""
     loop, is_native = start.loop, start.implementation == "native"
     is_settled = is_native or chunk_size is not None or has_large_weights(loop.eqn)
-    if not _is_offered(start) or (is_settled and not isinstance(dense, list)):
+    if not _is_offered(start):
         return dense
+    if is_settled and not isinstance(dense, list):
+        # The other kernels would write a matrix state to memory at every step.
+        if not on_tiles(loop.eqn, RowOptions(Machine.default().platform, None, None)):
+            return dense
     rows = RowLoop(start, bind, chunk_size)
     if obstacle := rows.obstacle():
         if isinstance(dense, list) and not all(isinstance(other, Slower) for other in dense):

@@ -16,7 +16,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -27,10 +27,23 @@ from jaxrnn._step.step import Shape, Step, UnsupportedStep, Value, apply, consta
 TIME = "time"
 MOST_STATE = 32_768  # numbers in one row
 ROW_NUMBER = np.dtype("int32")
-_VIEWS = ("broadcast", "constant", "port", "reshape", "slice")  # which take no work
+VIEWS = ("broadcast", "constant", "port", "reshape", "slice")  # which take no work
 # For each axis of an array: TIME, the label of a dimension of rows, or the size of any other.
+# A dimension of which each row holds a part is two axes: a label, and the size of that part.
 Layout = tuple[str | int, ...]
 Axis = tuple[Value, int]  # any axis of a dimension can stand for it
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """The two axes of a carry along which a block's threads hold it in tiles."""
+
+    carry: int
+    axes: tuple[int, ...]
+
+    def sides(self, dimensions: "Dimensions") -> list[Axis]:
+        own = dimensions.of(dimensions.scan.body.inputs["carries"][self.carry])
+        return [own[k] for k in self.axes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +56,7 @@ class RowScan:
     scan: Scan
     operands: tuple[Layout, ...]
     results: tuple[Layout | None, ...]
+    matrix: Matrix | None = None
 
     @property
     def arrays(self) -> list[tuple[Value, Layout]]:
@@ -54,7 +68,7 @@ class RowScan:
     @functools.cached_property
     def work(self) -> list[int]:
         """How many numbers each operation works on."""
-        inner = (_work(value) for value, _ in _walk(self.scan) if value.op not in _VIEWS)
+        inner = (work_of(value) for value, _ in _walk(self.scan) if value.op not in VIEWS)
         return [1, *inner, *(math.prod(value.shape) for value in self.scan.outputs)]
 
     def sizes(self, shapes: Sequence[Shape]) -> dict[str, int]:
@@ -89,18 +103,18 @@ def _walk(scan: Scan, repeats: int = 1) -> Iterator[tuple[Value, int]]:
             yield from _walk(inner, repeats * inner.length)
 
 
-def _axes_of_work(value: Value) -> list[Axis]:
+def axes_of_work(value: Value) -> list[Axis]:
     """Those over which the operation loops."""
     own = value.args[0] if value.op == "reduce" else value
     summed = value.params[0].summed[0] if value.op == "dot" else ()
     return [*((own, k) for k in range(len(own.shape))), *((value.args[0], k) for k in summed)]
 
 
-def _work(value: Value) -> int:
-    return math.prod(array.shape[k] for array, k in _axes_of_work(value))
+def work_of(value: Value) -> int:
+    return math.prod(array.shape[k] for array, k in axes_of_work(value))
 
 
-class _Dimensions:
+class Dimensions:
     def __init__(self, scan: Scan) -> None:
         self.scan, self.values = scan, list(_walk(scan))
         self._parents: dict[Axis, Axis] = {}
@@ -112,8 +126,7 @@ class _Dimensions:
         for value, _ in self.values:
             counts = collections.Counter(self.of(value))
             self._blocked += [(axis, value) for axis, n in counts.items() if n > 1]
-        # For each dimension that cannot count rows, the first operation that prevents it.
-        self.blocked = {self.root(axis): value for axis, value in reversed(self._blocked)}
+        self.blocked = {self.root(axis) for axis, _ in self._blocked}  # from counting rows
 
     def root(self, axis: Axis) -> Axis:
         while (parent := self._parents.get(axis)) is not None:
@@ -162,32 +175,49 @@ class _Dimensions:
     def sums(self, value: Value, dimension: Axis) -> bool:
         return dimension in map(self.root, self._summed.get(value, ()))
 
-    def shared(self, dimension: Axis) -> set[Value] | None:
-        """The values of which each row has a share; None if the rows would meet."""
-        found: set[Value] = set()
+    def is_moved(self, dimension: Axis) -> bool:
+        """Whether anything but a reduction joins its elements."""
+        return any(
+            self.root(axis) == dimension
+            and (value.op != "reduce" or value.params[0].join == "mul")
+            for axis, value in self._blocked
+        )
+
+    def separable(self) -> dict[Axis, set[Value]]:
+        """The dimensions that can count rows, each with the values of which rows have shares."""
+        ends = [*self.scan.ports, *self.scan.outputs]
+        found = {}
+        for d in dict.fromkeys(d for value in ends for d in self.of(value) if size_of(d) > 1):
+            sums = [value for value in self._summed if self.sums(value, d)]
+            if d not in self.blocked and (shared := self.shared(d, sums)) is not None:
+                found[d] = shared
+        return found
+
+    def shared(self, dimension: Axis, sums: Iterable[Value]) -> set[Value] | None:
+        """The values of which each row has a share if it has of these sums; None if rows meet."""
+        found = set(sums)
         count = -1
         while count < len(found):
             count = len(found)
-            self._spread(self.scan, dimension, found)
+            self._spread(self.scan, found)
         for value, _ in self.values:
             places = [i for i, arg in enumerate(value.args) if arg in found]
             is_linear = not places or value.op in ("result", "scan") or _is_linear(value, places)
             if not is_linear or (value in found and dimension in self.of(value)):
-                self.blocked[dimension] = value
                 return None
         return found
 
-    def _spread(self, scan: Scan, dimension: Axis, found: set[Value]) -> None:
+    def _spread(self, scan: Scan, found: set[Value]) -> None:
         for value in scan.body.values:
             if isinstance(inner := operation_of(value), Scan):
                 found.update(
                     p for p, arg in zip(inner.ports, value.args, strict=True) if arg in found
                 )
-                self._spread(inner, dimension, found)
+                self._spread(inner, found)
             elif value.op == "result":
                 if _holders(value.args[0].params[0])[value.params[0]] in found:
                     found.add(value)
-            elif self.sums(value, dimension) or not found.isdisjoint(value.args):
+            elif not found.isdisjoint(value.args):
                 found.add(value)
         pairs = zip(scan.body.inputs["carries"], scan.outputs, strict=False)
         found.update(old for old, new in pairs if new in found)
@@ -204,44 +234,40 @@ def _is_linear(value: Value, places: Sequence[int]) -> bool:
     return rules.get(linearity(value) or "", False)
 
 
-def _size(dimension: Axis) -> int:
+def size_of(dimension: Axis) -> int:
     return dimension[0].shape[dimension[1]]
 
 
-def _state(dimensions: _Dimensions, chosen: Collection[Axis]) -> int:
+def _state(dimensions: Dimensions, chosen: Collection[Axis]) -> int:
     carries = dimensions.scan.body.inputs["carries"]
-    return sum(math.prod(_size(d) for d in dimensions.of(v) if d not in chosen) for v in carries)
+    return sum(math.prod(size_of(d) for d in dimensions.of(v) if d not in chosen) for v in carries)
 
 
-def _choose(dimensions: _Dimensions) -> dict[Axis, set[Value]]:
+def _choose(dimensions: Dimensions) -> dict[Axis, set[Value]]:
     """The dimensions that will count rows, each with the values of which the rows have shares.
 
     More rows are smaller rows. But each row computes again all that lacks its dimension, and writes
     its own shares. So a short dimension that a read-out sums over is best kept within the row.
     """
-    scan = dimensions.scan
-    ends = [*scan.ports, *scan.outputs]
-    every = dict.fromkeys(d for value in ends for d in dimensions.of(value) if _size(d) > 1)
-    candidates = {d: dimensions.shared(d) for d in every if d not in dimensions.blocked}
-    chosen = {d: shared for d, shared in candidates.items() if shared is not None}
+    scan, chosen = dimensions.scan, dimensions.separable()
     work: dict[tuple[Axis, ...], int] = collections.Counter()
     for value, repeats in dimensions.values:
-        if value.op not in _VIEWS:
-            work[tuple(map(dimensions.root, _axes_of_work(value)))] += repeats
+        if value.op not in VIEWS:
+            work[tuple(map(dimensions.root, axes_of_work(value)))] += repeats
 
     def cycles(rows: Collection[Axis]) -> tuple[int, float]:
         """Roughly, of one step on a large card."""
         own = sum(
-            n * math.prod(_size(d) for d in axes if d not in rows) for axes, n in work.items()
+            n * math.prod(size_of(d) for d in axes if d not in rows) for axes, n in work.items()
         )
         written = sum(
             math.prod(value.shape)
-            * math.prod(_size(d) for d in rows if value in chosen[d])
+            * math.prod(size_of(d) for d in rows if value in chosen[d])
             / (scan.length if value.op == "port" else 1)
             for value in _holders(scan)
         )
         excess = max(_state(dimensions, rows) - MOST_STATE, 0)
-        return excess, own / 64 + own * math.prod(map(_size, rows)) / 8192 + written / 100
+        return excess, own / 64 + own * math.prod(map(size_of, rows)) / 8192 + written / 100
 
     rows = list(chosen)
     while rows:
@@ -252,26 +278,60 @@ def _choose(dimensions: _Dimensions) -> dict[Axis, set[Value]]:
     return {d: chosen[d] for d in rows}
 
 
-class _OneRow:
-    """Rewrites a scan for one row."""
+class OnePart:
+    """Rewrites a scan for one row, or for one thread of a row.
 
-    def __init__(self, dimensions: _Dimensions, chosen: Mapping[Axis, set[Value]]) -> None:
-        self.dimensions, self.chosen = dimensions, chosen
+    That holds one element of each `chosen` dimension, or as many as `within` says. Those lie in
+    `runs` of neighbours. Example: if two parts each hold 4 in runs of 2, the first has 0, 1, 4, 5.
+    """
+
+    def __init__(
+        self,
+        dimensions: Dimensions,
+        chosen: Mapping[Axis, set[Value]],
+        within: Mapping[Axis, int],
+        runs: Mapping[Axis, int],
+    ) -> None:
+        self.dimensions, self.chosen, self.within, self.runs = dimensions, chosen, within, runs
         self.labels = {dimension: f"row{k}" for k, dimension in enumerate(chosen)}
 
     def layout(self, value: Value) -> Layout:
-        pairs = zip(self.dimensions.of(value), value.shape, strict=True)
-        return tuple(self.labels.get(dimension, n) for dimension, n in pairs)
+        layout: list[str | int] = []
+        for dimension in self.dimensions.of(value):
+            layout.append(self.labels.get(dimension, size_of(dimension)))
+            layout += [self.within[dimension]] if dimension in self.within else []
+        return tuple(layout)
 
     def shape(self, value: Value) -> Shape:
-        return tuple(n if isinstance(n, int) else 1 for n in self.layout(value))
+        own = self.dimensions.of(value)
+        return tuple(self.within.get(d, 1) if d in self.chosen else size_of(d) for d in own)
+
+    def count(self, dimension: Axis) -> int:
+        """Of the parts along it."""
+        return size_of(dimension) // self.within.get(dimension, 1)
+
+    def dtype(self, value: Value) -> np.dtype:
+        return value.dtype
+
+    def finished(self, value: Value, own: Value) -> Value:
+        """What the readers of a value get, from what this part computed of it."""
+        return own
+
+    def _position(self, iota: Value, dimension: Axis, number: Value) -> Value:
+        """Along the whole dimension, of each element that the part of that number holds."""
+        shape = self.shape(iota)
+        if dimension in self.within:
+            run, own = self.runs[dimension], iota.params[0].of([], ROW_NUMBER, shape)
+            skipped = apply("mul", apply("div", own, run), run * (self.count(dimension) - 1))
+            return reading.converted(own + skipped + apply("mul", number, run), iota.dtype)
+        return reading.broadcast(reading.converted(number, iota.dtype), (), shape)
 
     def shares(self, value: Value) -> list[Axis]:
         return [dimension for dimension, shared in self.chosen.items() if value in shared]
 
     def scan(self, scan: Scan) -> Scan:
         numbers = {dimension: port(ROW_NUMBER) for dimension in self.chosen}
-        new = {old: port(old.dtype, self.shape(old)) for old in scan.ports}
+        new = {old: port(self.dtype(old), self.shape(old)) for old in scan.ports}
 
         def as_share(old: Value, of: Value) -> Value:
             """`old`, as a term of the value `of`."""
@@ -297,12 +357,10 @@ class _OneRow:
                 value.op == "iota"
                 and (along := self.dimensions.of(value)[params[0].axis]) in numbers
             ):
-                number = reading.converted(numbers[along], value.dtype)
-                new[value] = reading.broadcast(number, (), shape)
+                new[value] = self._position(value, along, numbers[along])
             else:
-                new[value] = dataclasses.replace(
-                    value, args=tuple(args), params=params, shape=shape
-                )
+                own = Value(value.op, tuple(args), params, self.dtype(value), shape)
+                new[value] = self.finished(value, own)
         inputs = {name: [new[v] for v in some] for name, some in scan.body.inputs.items()}
         inputs["consts"][:0] = numbers.values()
         outputs = {
@@ -315,14 +373,23 @@ class _OneRow:
 
 
 def find_rows(scan: Scan) -> Rows:
-    dimensions = _Dimensions(scan)
+    dimensions = Dimensions(scan)
     chosen = _choose(dimensions)
     if (state := _state(dimensions, chosen)) > MOST_STATE:
         raise UnsupportedStep(
             f"{state:,} numbers of its state depend on each other, and a row kernel holds at most "
             f"{MOST_STATE:,}"
         )
-    one = _OneRow(dimensions, chosen)
+    return rows_of(dimensions, chosen, {}, None)
+
+
+def rows_of(
+    dimensions: Dimensions,
+    chosen: Mapping[Axis, set[Value]],
+    within: Mapping[Axis, int],
+    matrix: Matrix | None,
+) -> Rows:
+    scan, one = dimensions.scan, OnePart(dimensions, chosen, within, within)
     shares = [[one.labels[d] for d in one.shares(value)] for value in _holders(scan)]
     inputs, count = scan.body.inputs, len(scan.body.inputs["carries"])
     held = [(*own, *one.layout(value)) for own, value in zip(shares, _holders(scan), strict=True)]
@@ -333,5 +400,5 @@ def find_rows(scan: Scan) -> Rows:
         *((TIME, *one.layout(x)) for x in inputs["xs"]),
     )
     results = (*held[:count], *((TIME, *layout) for layout in held[count:]))
-    sizes = {label: _size(dimension) for dimension, label in one.labels.items()}
-    return Rows(RowScan(one.scan(scan), operands, results), sizes, shares)
+    sizes = {label: one.count(dimension) for dimension, label in one.labels.items()}
+    return Rows(RowScan(one.scan(scan), operands, results, matrix), sizes, shares)

@@ -16,6 +16,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -120,6 +121,7 @@ class Code:
     def __init__(self, team: int) -> None:
         self.team, self.lane = team, indices.variable("lane", 0, team - 1, None)
         self.scopes = [Scope()]
+        self.rules: dict[str, Callable[..., Any]] = {}  # that replace those of `printer`
         self.memories: list[Memory] = []
         self.integers: dict[str, Index] = {}  # the numbers that are known as indices
         self.ready: dict[str, int] = {}  # the cycle at which each number is

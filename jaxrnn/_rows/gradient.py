@@ -25,6 +25,7 @@ from jaxrnn._core import forward_mode, jaxprs, tuning
 from jaxrnn._core.explain import Record
 from jaxrnn._core.jaxprs import Arrays
 from jaxrnn._core.sharding import mixing_freely
+from jaxrnn._rows import matrices
 from jaxrnn._rows.lowering import RowOptions
 
 # Runs a jaxpr on its operands, with its scans on row kernels.
@@ -68,18 +69,18 @@ def _is_saved(saved: set[str], primitive: Primitive, *types: ShapedArray, **para
     return True
 
 
-def _has_own_rule(eqn: JaxprEqn) -> bool:
+def has_own_rule(eqn: JaxprEqn) -> bool:
     is_custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
     return is_custom and not jaxprs.is_defined_by_jax(eqn.params["call_jaxpr"], *_EXACT_RULES)
 
 
-def _with_checkpoints(eqn: JaxprEqn, operands: Arrays) -> Arrays:
+def _with_checkpoints(eqn: JaxprEqn, operands: Arrays, is_tiled: bool) -> Arrays:
     """The scan, whose gradient keeps only its carries and what `_is_saved`.
 
     A step with a rule of the user's gets none. At a second derivative JAX's scan forgets such a
     rule, and a step that is computed again would not.
     """
-    if any(map(_has_own_rule, jaxprs.nested(eqn))):
+    if any(map(has_own_rule, jaxprs.nested(eqn))):
         return jaxprs.bind(eqn, operands)
     (consts, first, xs), body = (
         jaxprs.scan_parts(eqn, operands),
@@ -89,9 +90,13 @@ def _with_checkpoints(eqn: JaxprEqn, operands: Arrays) -> Arrays:
     saved = _SAVED - {"gather"} if _holds(eqn, "scatter-max", "scatter-min") else _SAVED
     policy = functools.partial(_is_saved, saved)
 
+    options = {"prevent_cse": False, "differentiated": False, "policy": policy}
+    checkpointed = functools.partial(remat_p.bind, jaxpr=body, **options)
+    if is_tiled and not matrices.has_inner_scan(eqn):
+        return matrices.in_chunks(eqn, checkpointed, *operands)
+
     def step(carries: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-        options = {"prevent_cse": False, "differentiated": False, "policy": policy}
-        results = remat_p.bind(*consts, *carries, *xs, jaxpr=body, **options)
+        results = checkpointed(*consts, *carries, *xs)
         return list(results[: len(carries)]), list(results[len(carries) :])
 
     finals, ys = lax.scan(step, first, xs, eqn.params["length"], eqn.params["reverse"])
@@ -162,7 +167,7 @@ def jvp(
     def linearized(*operands: Array) -> Any:
         def of_moving(*moved: Array) -> Arrays:
             own = dict(zip(moving, moved, strict=True))
-            return _with_checkpoints(eqn, jaxprs.replaced(operands, own))
+            return _with_checkpoints(eqn, jaxprs.replaced(operands, own), options.is_tiled)
 
         return jax.linearize(of_moving, *(operands[i] for i in moving))
 
@@ -182,7 +187,7 @@ def jvp(
         push = functools.partial(forward_mode.transposed, derivative.pull, types, len(residuals))
     name = f"jvp({options.name})"
     record = Record(name, "xla", "reference", _FORWARD_MODE, 0, 0, source=options.source)
-    kernels = None if has_large_weights(eqn) else derivative.on_kernels
+    kernels = None if has_large_weights(eqn) and not options.is_tiled else derivative.on_kernels
     arrays = residuals, [*moving.values()]
     found = forward_mode.linear_map(
         *arrays, push, derivative.pull, types, record, derivative.reach, kernels

@@ -5,29 +5,26 @@ steps. Constants that a thread reads at the same place in every step are loaded 
 of the sequences is loaded some steps early, so that no step waits for memory.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxrnn._rows import indices, printer, spelling
-from jaxrnn._rows.axes import TIME, Layout, RowScan
+from jaxrnn._rows import indices, printer, spelling, tile_kernel
+from jaxrnn._rows.axes import TIME, RowScan
 from jaxrnn._rows.carries import CarryStorage
 from jaxrnn._rows.code import MOST_INSTRUCTIONS, Code, Indices, LazyArray, Line, TooLarge, guarded
+from jaxrnn._rows.frame import MOST_SHARED_BYTES, SCHEDULERS, Frame, Kernel, Pointer, blocks_at_once, registers_of_thread
 from jaxrnn._rows.indices import Index
 from jaxrnn._rows.reductions import WARP
 from jaxrnn._step.step import UnsupportedStep, Value
 
 Sizes = tuple[tuple[str, int], ...]  # how many rows there are along each label
-MOST_SHARED_BYTES = 48 * 1024  # which every card gives a block without being asked
 MOST_ARRAYS = 500  # as in native/ffi/gpu_rows.cc
 _MOST_LOCAL_BYTES = 4096  # of a team of one
 _TEAMS = (1, 32, 64, 128, 256, 512, 1024)
-_REGISTERS, _THREADS, _BLOCKS, _SHARED_BYTES = 65536, 2048, 32, 164 * 1024  # of a multiprocessor
-_SCHEDULERS = 4  # likewise
-_MOST_REGISTERS, _SPARE_REGISTERS = 255, 40  # of a thread; those that a step needs in passing
+_SPARE_REGISTERS = 40  # those that a step needs in passing
 _CACHE_CYCLES, _MEMORY_CYCLES = 40, 900
 _CACHE_BYTES = 64 * 1024  # of an array that stays in a multiprocessor's own cache
 _LINE_BYTES, _SECTOR_BYTES = 128, 32  # what a cycle moves from that cache, and from the next
@@ -38,62 +35,6 @@ _INSTRUCTIONS_PER_TERM = (
 )
 _MOST_AHEAD = 16  # steps
 _MOST_UNROLLED = 2000  # instructions, in all the steps that are loaded together
-
-_TEXT = """#include "gpu/rows/operations.cuh"
-
-namespace jaxrnn::gpu::rows {{
-
-static JAXRNN_INLINE void steps({parameters}) {{
-{body}
-}}
-
-struct Addresses {{
-  void* of[{count}];
-}};
-
-extern "C" __global__ void __launch_bounds__({threads}) row_steps(Addresses a) {{
-  steps({arguments});
-}}
-
-}}
-"""
-
-
-@dataclasses.dataclass(frozen=True)
-class Kernel:
-    source: str
-    team: int
-    blocks: int
-    threads: int
-    cycles: float  # an estimate for all steps, if memory is fast enough
-
-
-@dataclasses.dataclass(frozen=True)
-class _Pointer:
-    """An operand or a result, from the first element of this team's row."""
-
-    name: str
-    dtype: np.dtype
-    layout: Layout
-    strides: list[int]
-
-    def stride(self, label: str) -> int:
-        return self.strides[self.layout.index(label)] if label in self.layout else 0
-
-    def offset(self, index: Indices, like: LazyArray | Value) -> tuple[Index, int]:
-        """Of an element within a row and a step; and the greatest that there is."""
-        pairs = zip(self.layout, self.strides, strict=True)
-        own = [(n, stride) for n, stride in pairs if isinstance(n, int)]
-        sizes, strides = [n for n, _ in own], [stride for _, stride in own]
-        last = sum((n - 1) * stride for n, stride in own)
-        if last >= 2**31:
-            raise TooLarge("an array in which one row's numbers lie more than 2³¹ apart")
-        return indices.offset(indices.reshaped(index, like.shape, sizes), strides), last
-
-    def element(self, offset: Index, time: str) -> str:
-        now = f"{time} * {self.stride(TIME)} + " if TIME in self.layout else ""
-        return f"{self.name}[{now}{offset}]"
-
 
 def _transfers(place: Index, dtype: np.dtype, is_large: bool) -> int:
     """The cycles that a warp's load takes, from how far apart its threads read."""
@@ -107,19 +48,15 @@ class _Printing:
     """The kernel for one size of team."""
 
     def __init__(self, row: RowScan, sizes: Mapping[str, int], team: int) -> None:
-        self.row, self.sizes, self.code = row, sizes, Code(team)
-        self.pointers = [
-            _Pointer(f"p{k}", value.dtype, layout, indices.strides(row.shape(layout, sizes)))
-            for k, (value, layout) in enumerate(row.arrays)
-        ]
-        self.loaded: dict[tuple[_Pointer | str, Index], str] = {}
+        self.row, self.frame, self.code = row, Frame(row, sizes), Code(team)
+        self.loaded: dict[tuple[Pointer | str, Index], str] = {}
         self.opening = Line("", True)  # of the loop, which must know what the step reads
         self.constants: list[str] = []
-        self.early: list[tuple[str, _Pointer, Index]] = []
+        self.early: list[tuple[str, Pointer, Index]] = []
         self.constant_words = self.early_words = self.state_words = 0
-        self.registers = min(_MOST_REGISTERS, _REGISTERS // team) - _SPARE_REGISTERS
+        self.registers = registers_of_thread(team) - _SPARE_REGISTERS
 
-    def _reader(self, pointer: _Pointer, port: Value, is_constant: bool) -> LazyArray:
+    def _reader(self, pointer: Pointer, port: Value, is_constant: bool) -> LazyArray:
         code, dtype, is_sequence = self.code, port.dtype, TIME in pointer.layout
         is_large = math.prod(port.shape) * dtype.itemsize >= _CACHE_BYTES
 
@@ -147,10 +84,8 @@ class _Printing:
 
         return LazyArray(port.shape, dtype, at, cost=2 * is_sequence)
 
-    def _write(self, pointer: _Pointer, array: LazyArray) -> None:
-        """Rows that differ only along axes that the result lacks agree. The first one writes."""
-        code = self.code
-        lacking = [f"{label} == 0" for label in self.sizes if label not in pointer.layout]
+    def _write(self, pointer: Pointer, array: LazyArray) -> None:
+        code, lacking = self.code, self.frame.is_first_copy(pointer)
 
         def write(index: Indices, conditions: list[str]) -> None:
             element = pointer.element(pointer.offset(index, array)[0], "t")
@@ -161,19 +96,17 @@ class _Printing:
 
     def _steps(self) -> tuple[int, float]:
         """Prints the loop. Returns the cycles that a step waits, and its instructions."""
-        code, scan, count = self.code, self.row.scan, len(self.row.scan.ports)
+        code, scan, written = self.code, self.row.scan, self.frame.written
         consts, carries, _ = scan.apart(scan.ports)
         given = [
             self._reader(pointer, port, k < consts.stop)
-            for k, (pointer, port) in enumerate(zip(self.pointers, scan.ports, strict=False))
+            for k, (pointer, port) in enumerate(zip(self.frame.pointers, scan.ports, strict=False))
         ]
         state = CarryStorage(code, scan, given[carries])
         self.state_words, finals = state.words, len(state.first)
         if state.words > self.registers:
             raise TooLarge(f"a state of {sum(a.size for a in state.first):,} numbers for each row")
-        present = [k for k, layout in enumerate(self.row.results) if layout is not None]
-        written = dict(zip(present, self.pointers[count:], strict=True))
-        ys = [k for k in present if k >= finals]
+        ys = [k for k in written if k >= finals]
         start, executed = code.latest, code.executed
         with state.loop(self.opening, 1) as given[carries]:
             roots = [scan.outputs[k] for k in (*range(finals), *ys)]
@@ -188,9 +121,6 @@ class _Printing:
                 self._write(written[k], final)
         return step
 
-    def _time(self, done: str) -> str:
-        return f"({self.row.scan.length - 1} - {done})" if self.row.scan.reverse else done
-
     def _opening(self, ahead: int) -> list[str]:
         """Of the loop over steps, in which each turn of an outer loop loads for its next."""
         length = self.row.scan.length
@@ -202,7 +132,7 @@ class _Printing:
             return [
                 turns[0],
                 turns[1] + " {",
-                f"  const int64_t t = {self._time(done)};",
+                f"  const int64_t t = {self.frame.time(done)};",
                 *loads,
                 "}",
             ]
@@ -219,25 +149,8 @@ class _Printing:
             turns[0],
             turns[1] + " {",
             *[f"  if (first + turn >= {length}) break;"] * (length % ahead > 0),
-            f"  const int64_t t = {self._time('(first + turn)')};",
+            f"  const int64_t t = {self.frame.time('(first + turn)')};",
         ]
-
-    def _place(self, threads: int) -> list[str]:
-        """Finds this team's row. Neighbouring teams take rows that lie side by side in memory."""
-        largest = max(self.pointers, key=lambda p: math.prod(self.row.shape(p.layout, self.sizes)))
-        labels = sorted(self.sizes, key=lambda label: -(largest.stride(label) or math.inf))
-        sizes = [self.sizes[label] for label in labels]
-        if self.code.team > 1:
-            lines = ["const int lane = threadIdx.x;", "const int64_t row = blockIdx.x;"]
-        else:
-            lines = [f"const int64_t row = int64_t(blockIdx.x) * {threads} + threadIdx.x;"]
-            lines += [f"if (row >= {math.prod(sizes)}) return;"]
-        for label, size, stride in zip(labels, sizes, indices.strides(sizes), strict=True):
-            lines.append(f"const int64_t {label} = row / {stride} % {size};")
-        for p in self.pointers:
-            if terms := [f"{label} * {p.stride(label)}" for label in labels if label in p.layout]:
-                lines.append(f"{p.name} += {' + '.join(terms)};")
-        return lines
 
     @property
     def _kept_words(self) -> int:
@@ -263,15 +176,14 @@ class _Printing:
         """
         registers = _SPARE_REGISTERS + self._kept_words + 2 * ahead * self.early_words
         shared = self.code.memory_bytes * (self.code.team > 1)
-        at_once = min(_BLOCKS, _THREADS // threads, _REGISTERS // (registers * threads))
-        at_once = max(min(at_once, _SHARED_BYTES // max(shared, 1)), 1)
-        waves, warps = -(-queue // at_once), -(-queue * threads // (WARP * _SCHEDULERS))
+        at_once = blocks_at_once(threads, registers, shared)
+        waves, warps = -(-queue // at_once), -(-queue * threads // (WARP * SCHEDULERS))
         spills = max(self._kept_words / self.registers, 1) ** 2
         loading = waves * _MEMORY_CYCLES / ahead * bool(self.early)
         return max(waves * waits + warps * instructions * spills, loading)
 
     def kernel(self, multiprocessors: int) -> Kernel:
-        code, length, rows = self.code, self.row.scan.length, math.prod(self.sizes.values())
+        code, length, rows = self.code, self.row.scan.length, self.frame.rows
         waits, instructions = self._steps()
         if code.memory_bytes > (MOST_SHARED_BYTES if code.team > 1 else _MOST_LOCAL_BYTES):
             raise TooLarge(f"more than {MOST_SHARED_BYTES // 1024} KB of shared memory")
@@ -280,23 +192,8 @@ class _Printing:
         ahead = self._ahead(waits, instructions)
         cycles = self._cycles(waits, instructions, ahead, threads, -(-blocks // multiprocessors))
         self.opening.text = "\n  ".join(self._opening(ahead))
-        body = [
-            *self._place(threads),
-            *code.declarations(),
-            *self.constants,
-            *code.scopes[0].text(),
-        ]
-        types = [
-            f"{'const ' * (k < len(self.row.operands))}{spelling.in_memory(p.dtype)}*"
-            for k, p in enumerate(self.pointers)
-        ]
-        source = _TEXT.format(
-            parameters=", ".join(f"{kind} __restrict__ p{k}" for k, kind in enumerate(types)),
-            body="\n".join(f"  {line}" for line in body),
-            count=len(types),
-            threads=threads,
-            arguments=", ".join(f"({kind})a.of[{k}]" for k, kind in enumerate(types)),
-        )
+        body = [*code.declarations(), *self.constants, *code.scopes[0].text()]
+        source = self.frame.source(body, code.team, threads)
         return Kernel(source, code.team, blocks, threads, length * cycles)
 
 
@@ -316,6 +213,9 @@ def _kernels(
     """For each of these teams that can run the step. Raises `UnsupportedStep` if none can."""
     if len(row.arrays) > MOST_ARRAYS:
         raise UnsupportedStep(f"it reads and writes more than {MOST_ARRAYS} arrays, the limit")
+    if row.matrix:
+        yield tile_kernel.fastest(Frame(row, dict(sizes)), multiprocessors)
+        return
     needs, has_any = {}, False
     for team in tried:
         try:

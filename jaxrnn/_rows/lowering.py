@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxrnn._core import jaxprs
 from jaxrnn._core.jaxprs import Arrays, Obstacle
 from jaxrnn._core.primitive import count_bytes
 from jaxrnn._core.sharding import mixing_freely
-from jaxrnn._rows import axes, hoisting, keys, operation, reading, spelling
+from jaxrnn._rows import axes, hoisting, keys, matrices, operation, reading, spelling, tiles
 from jaxrnn._rows.arrays import Scan
 
 
@@ -25,11 +25,20 @@ class RowOptions:
     name: str = "scan"  # in `explain`
     outputs: int | None = None  # how many results are the user's, if the rest are for the gradient
     masks: tuple[int, ...] = ()  # the operands that are booleans, converted to floats
+    is_tiled: bool = False  # the state is a matrix, as `matrices` has prepared it
 
 
 @mixing_freely
 def lowered(eqn: JaxprEqn, options: RowOptions) -> ClosedJaxpr:
     """It has lost the user's custom rules. Raises an `Obstacle` if there is no kernel."""
+    if options.is_tiled and not matrices.has_inner_scan(eqn):
+        body = jaxpr_as_fun(eqn.params["jaxpr"])
+
+        def run(*operands: Array) -> Arrays:
+            chunks = functools.partial(matrices.in_chunks, eqn, body)
+            return _with_scans_lowered(chunks, dataclasses.replace(options, masks=()), operands)
+
+        return jax.make_jaxpr(run)(*jaxprs.types_of(eqn.invars))
     types = jaxprs.types_of(eqn.outvars)
     sizes = (n for aval in (*jaxprs.types_of(eqn.invars), *types) for n in aval.shape)
     if any(map(jax.export.is_symbolic_dim, sizes)):
@@ -61,12 +70,18 @@ def _of_keys(options: RowOptions, scan: Scan, operands: Sequence[Array]) -> Arra
         options.platform, options.implementation, options.source, f"keys({options.name})"
     )
 
+    return _with_scans_lowered(scan, own, operands)
+
+
+def _with_scans_lowered(
+    function: Callable[..., Arrays], options: RowOptions, operands: Arrays
+) -> Arrays:
     def apply(eqn: JaxprEqn, operands: Arrays, used: Sequence[bool]) -> Arrays:
         if eqn.primitive.name != "scan":
             return jaxprs.bind(eqn, operands)
-        return list(jaxpr_as_fun(lowered(eqn, own))(*operands))
+        return list(jaxpr_as_fun(lowered(eqn, options))(*operands))
 
-    return jaxprs.evaluate(jax.make_jaxpr(scan)(*operands), operands, apply)
+    return jaxprs.evaluate(jax.make_jaxpr(function)(*operands), operands, apply)
 
 
 def _by_rows(options: RowOptions, reserve: int, scan: Scan, operands: Sequence[Array]) -> Arrays:
@@ -77,7 +92,10 @@ def _by_rows(options: RowOptions, reserve: int, scan: Scan, operands: Sequence[A
             raise Obstacle(f"a row kernel cannot hold the type {value.dtype}")
         if 0 in value.shape:
             raise Obstacle("one of its arrays is empty")
-    rows = axes.find_rows(scan)
+    if options.is_tiled:
+        rows = tiles.find_rows(scan, operation.multiprocessors(options.platform))
+    else:
+        rows = axes.find_rows(scan)
     consts, carries, xs = (operands[part] for part in scan.apart(operands))
 
     def in_first_row(carry: Array, shares: Sequence[str]) -> Array:
@@ -88,14 +106,16 @@ def _by_rows(options: RowOptions, reserve: int, scan: Scan, operands: Sequence[A
     carries = [
         in_first_row(a, own) if own else a for a, own in zip(carries, rows.shares, strict=False)
     ]
-    given = [*numbers, *consts, *carries, *xs]
+    pairs = zip([*numbers, *consts, *carries, *xs], rows.row.operands, strict=True)
+    given = [jnp.reshape(array, rows.row.shape(layout, rows.sizes)) for array, layout in pairs]
     operation.check(rows.row, given)
     settings = operation.RowSettings(
         rows.row, options.name, options.implementation, options.source, reserve
     )
     results = operation.row_scan(settings, *given)
     for k, shares in enumerate(rows.shares):
+        first = int(k >= len(carries))
         if shares:
-            first = int(k >= len(carries))
             results[k] = results[k].sum(range(first, first + len(shares))).astype(results[k].dtype)
+        results[k] = results[k].reshape((scan.length,) * first + scan.outputs[k].shape)
     return results

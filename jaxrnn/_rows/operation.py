@@ -14,6 +14,7 @@ from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, call_kernel,
 from jaxrnn._core.sharding import Axes
 from jaxrnn._rows import kernel
 from jaxrnn._rows.axes import TIME, Layout, RowScan
+from jaxrnn._rows.frame import Kernel
 from jaxrnn._runtime import native
 from jaxrnn._step.step import UnsupportedStep
 
@@ -32,6 +33,11 @@ class RowSettings:
     reserve: int  # the bytes that only the backward pass reads
 
 
+def multiprocessors(platform: str) -> int:
+    device = native.device(platform)
+    return int(device["multiprocessors"]) if device else _TYPICAL_MULTIPROCESSORS
+
+
 def _sizes(row: RowScan, operands: Arrays) -> kernel.Sizes:
     sizes = row.sizes([a.shape for a in operands])
     if not 0 < math.prod(sizes.values()) < 2**31:
@@ -44,11 +50,9 @@ def check(row: RowScan, operands: Arrays) -> None:
     kernel.check(row, _sizes(row, operands))
 
 
-def kernel_for(row: RowScan, platform: str, operands: Arrays) -> kernel.Kernel:
+def kernel_for(row: RowScan, platform: str, operands: Arrays) -> Kernel:
     """Raises `UnsupportedStep` if there is none."""
-    device = native.device(platform)
-    multiprocessors = device["multiprocessors"] if device else _TYPICAL_MULTIPROCESSORS
-    return kernel.fastest(row, _sizes(row, operands), multiprocessors)
+    return kernel.fastest(row, _sizes(row, operands), multiprocessors(platform))
 
 
 def _labels(layout: Layout | None) -> Axes:
@@ -122,6 +126,7 @@ class _RowOperation(Operation[RowSettings]):
             return Plan(None, str(obstacle))
         rows = math.prod(settings.row.sizes([a.shape for a in operands]).values())
         reason = f"rows={rows}, each on a team={chosen.team} of threads"
+        reason += ", which hold a matrix in tiles" * bool(settings.row.matrix)
         return Plan("rows", reason, figures={"rows": rows, "team": chosen.team})
 
     def kernel(self, settings: RowSettings, platform: str, /, *operands: Any) -> Arrays:

@@ -5,11 +5,12 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxrnn._rows import indices, reductions, spelling, windows
-from jaxrnn._rows.arrays import Scan, operation_of, others
+from jaxrnn._rows.arrays import Scan, others
 from jaxrnn._rows.carries import CarryStorage
 from jaxrnn._rows.code import Code, Indices, LazyArray, Line
 from jaxrnn._rows.indices import Index
@@ -34,13 +35,13 @@ def run(code: Code, roots: Sequence[Value], given: Mapping[Value, LazyArray]) ->
     readers = collections.Counter([*roots, *(arg for value in values for arg in value.args)])
     results: dict[Value, list[LazyArray]] = {}
     for value in values:
-        op = operation_of(value)
-        if isinstance(op, Scan):
-            results[value] = _inner_scan(code, op, [known[arg] for arg in value.args])
+        rule = code.rules.get(value.op) or _RULES.get(value.op, _elementwise)
+        if value.op == "scan":
+            results[value] = rule(code, value, *(known[arg] for arg in value.args))
         elif value.op == "result":
             known[value] = results[value.args[0]][value.params[0]]
         elif value.op != "port":
-            array = _RULES.get(value.op, _elementwise)(code, value, *(known[a] for a in value.args))
+            array = rule(code, value, *(known[arg] for arg in value.args))
             known[value] = _settled(code, value, array, readers[value])
     return [known[root] for root in roots]
 
@@ -57,7 +58,7 @@ def _settled(code: Code, value: Value, array: LazyArray, readers: int) -> LazyAr
 # Elementwise operations.
 
 
-def _integer(code: Code, index: Index, dtype: np.dtype) -> str:
+def integer(code: Code, index: Index, dtype: np.dtype) -> str:
     text = f"{spelling.TYPES[dtype]}({index})"
     code.ready[text] = code.when(index)
     is_small = max(-indices.low(index), indices.high(index)) < _SMALL
@@ -68,7 +69,7 @@ def _integer(code: Code, index: Index, dtype: np.dtype) -> str:
 
 def _constant(code: Code, value: Value) -> LazyArray:
     if value.dtype.kind == "i" and abs(value.number) < _SMALL:
-        text = _integer(code, int(value.number), value.dtype)
+        text = integer(code, int(value.number), value.dtype)
     else:
         text = spelling.literal(value.number, value.dtype)
     return LazyArray(value.shape, value.dtype, lambda _: text)
@@ -77,7 +78,7 @@ def _constant(code: Code, value: Value) -> LazyArray:
 def _iota(code: Code, value: Value) -> LazyArray:
     def at(index: Indices) -> str:
         return convert(
-            code, _integer(code, index[value.params[0].axis], _INDEX), _INDEX, value.dtype
+            code, integer(code, index[value.params[0].axis], _INDEX), _INDEX, value.dtype
         )
 
     return LazyArray(value.shape, value.dtype, at)
@@ -85,7 +86,7 @@ def _iota(code: Code, value: Value) -> LazyArray:
 
 def convert(code: Code, number: str, source: np.dtype, dtype: np.dtype, rounds: bool = True) -> str:
     if number in code.integers and dtype.kind == "i":
-        return _integer(code, code.integers[number], dtype)
+        return integer(code, code.integers[number], dtype)
     text = number
     if spelling.TYPES[source] != spelling.TYPES[dtype]:
         text = f"convert<{spelling.TYPES[dtype]}>({text})"
@@ -99,7 +100,7 @@ def _folded(code: Code, value: Value, numbers: Sequence[str]) -> str | None:
         return None
     a, b = (code.integers[number] for number in numbers)
     if value.op in ("add", "sub"):
-        return _integer(code, getattr(operator, value.op)(a, b), value.dtype)
+        return integer(code, getattr(operator, value.op)(a, b), value.dtype)
     if value.op in _COMPARISONS:
         (least, most), low, high = _COMPARISONS[value.op], indices.low(a - b), indices.high(a - b)
         if least <= low and high <= most:
@@ -265,14 +266,21 @@ def _dot(code: Code, value: Value, *sides: LazyArray) -> LazyArray:
 # Loops.
 
 
-def _inner_scan(code: Code, scan: Scan, operands: Sequence[LazyArray]) -> list[LazyArray]:
+def inner_scan(
+    code: Code,
+    scan: Scan,
+    operands: Sequence[LazyArray],
+    unrolled: int = 1,
+    drain: Callable[[Index, dict[int, LazyArray]], None] | None = None,
+) -> list[LazyArray]:
+    """`drain` is called in each step, with its index and its results."""
     consts, first, xs = (operands[part] for part in scan.apart(operands))
     consts, xs = [code.held(a) for a in consts], [code.held(a) for a in xs]
     carries, counter, last = CarryStorage(code, scan, first), code.name("j"), scan.length - 1
     stacks = [code.memory((scan.length, *y.shape), y.dtype) for y in scan.body.outputs["ys"]]
     code.inner_words = max(code.inner_words, carries.words)
     opening = Line(
-        f"#pragma unroll 1\nfor (int {counter} = 0; {counter} <= {last}; ++{counter}) {{", True
+        f"#pragma unroll {unrolled}\nfor (int {counter} = 0; {counter} <= {last}; ++{counter}) {{", True
     )
     with carries.loop(opening, scan.length) as state:
         time = indices.variable(counter, 0, last, code.latest)
@@ -285,12 +293,14 @@ def _inner_scan(code: Code, scan: Scan, operands: Sequence[LazyArray]) -> list[L
         results = run(code, scan.outputs, given)
         for stack, y in zip(stacks, results[len(first) :], strict=True):
             code.fill(stack, y, time)
+        if drain:
+            drain(time, dict(enumerate(results)))
         carries.write(results[: len(first)])
     ys = zip(stacks, scan.body.outputs["ys"], strict=True)
     return [*carries.read(), *(code.reader(stack, (scan.length, *y.shape)) for stack, y in ys)]
 
 
-_RULES: dict[str, Callable[..., LazyArray]] = {
+_RULES: dict[str, Callable[..., Any]] = {
     "broadcast": _broadcast,
     "concatenate": _concatenate,
     "constant": _constant,
@@ -300,6 +310,7 @@ _RULES: dict[str, Callable[..., LazyArray]] = {
     "pad": _pad,
     "reduce": _reduce,
     "reshape": _reshape,
+    "scan": lambda code, value, *operands: inner_scan(code, value.params[0], operands),
     "scatter": windows.scatter,
     "select_n": _select,
     "slice": _slice,

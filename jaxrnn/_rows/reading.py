@@ -72,7 +72,7 @@ def dependents(values: Sequence[Value], sources: Sequence[Value]) -> set[Value]:
     return found
 
 
-def _can_move(eqn: JaxprEqn) -> bool:
+def can_move(eqn: JaxprEqn) -> bool:
     """Whether it does the same for all steps at once, and is harmless in an untaken branch.
 
     A `while_loop` there might never end. Only threefry draws the same bits under `vmap`.
@@ -179,7 +179,7 @@ class ScanReader:
             return self._inline(params["branches"][fits.index(True)], args[1:])
         if why := self._why_foreign(eqn, varies):
             foreign = Foreign(eqn, why, tuple(self.path[-2::-1]))
-            if not all(map(_can_move, jaxprs.nested(eqn))):
+            if not all(map(can_move, jaxprs.nested(eqn))):
                 raise UnsupportedStep(f"a row kernel cannot compute {foreign}")
             return call(foreign, args, types)
         if types and all(aval.size == 0 for aval in types):

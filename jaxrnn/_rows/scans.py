@@ -22,7 +22,7 @@ from jaxrnn._core.asked import NotFused
 from jaxrnn._core.explain import Record, tag
 from jaxrnn._core.jaxprs import Arrays, Obstacle
 from jaxrnn._core.sharding import mixing_freely
-from jaxrnn._rows import gradient
+from jaxrnn._rows import gradient, matrices
 from jaxrnn._rows.lowering import RowOptions, lowered
 
 Take = Callable[[JaxprEqn, RowOptions, Arrays], Arrays]
@@ -46,6 +46,25 @@ class _Written:
 def on_row_kernels(plain: ClosedJaxpr, options: RowOptions) -> ClosedJaxpr:
     """The jaxpr, with a row kernel for each scan of its own. Raises an `Obstacle` if it cannot."""
     return jax.make_jaxpr(lambda *operands: _run(_take, plain, options, operands))(*plain.in_avals)
+
+
+@mixing_freely
+def on_tiles(eqn: JaxprEqn, options: RowOptions) -> ClosedJaxpr | None:
+    """The scan with its matrix state held in tiles, or None if it has no such state.
+
+    A rule of the user's may see what is moved or computed again, so its step is left whole.
+    """
+    if not matrices.may_have_matrix_state(eqn) or any(map(gradient.has_own_rule, jaxprs.nested(eqn))):
+        return None
+
+    def run(closed: ClosedJaxpr, operands: Arrays) -> Arrays:
+        return _run(_take, closed, dataclasses.replace(options, is_tiled=True), operands)
+
+    try:
+        tiled = jax.make_jaxpr(lambda *operands: matrices.with_only_matrices(eqn, operands, run))
+        return tiled(*jaxprs.types_of(eqn.invars))
+    except (Obstacle, NotImplementedError):  # the latter of an operation that `vmap` lacks
+        return None
 
 
 def _pruned(closed: ClosedJaxpr, used: Sequence[bool]) -> ClosedJaxpr:
@@ -82,6 +101,8 @@ def _bind(eqn: JaxprEqn, options: RowOptions, operands: Arrays, jaxpr: ClosedJax
 
 
 def _take(eqn: JaxprEqn, options: RowOptions, operands: Arrays) -> Arrays:
+    if not options.is_tiled and (tiled := on_tiles(eqn, options)):
+        return list(map(jaxprs.conform, jaxpr_as_fun(tiled)(*operands), jaxprs.types_of(eqn.outvars)))
     return _bind(eqn, options, operands, lowered(eqn, options))
 
 

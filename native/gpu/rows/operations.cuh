@@ -133,6 +133,18 @@ JAXRNN_INLINE float op_min(float a, float b) {
 }
 #endif
 
+// For each element of a matrix, where `op_exp` would be most of a step. The product's rounding gives
+// a relative error of |x| units in the last place, and a subnormal result becomes zero.
+JAXRNN_INLINE float op_quick_exp(float x) {
+#if JAXRNN_PTX_ARCH
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(op_mul(x, 1.442695041f)));
+  return power;
+#else
+  return op_exp(x);
+#endif
+}
+
 template <class T>
 JAXRNN_INLINE T op_abs(T x) {
   return x < T(0) ? op_neg(x) : x;
@@ -247,6 +259,21 @@ JAXRNN_INLINE To convert(From x) {
 template <class Narrow>
 JAXRNN_INLINE float rounded(float x) {
   return to_float(from_float<Narrow>(x));
+}
+
+// Memory.
+
+// Neighbouring numbers that one instruction moves.
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) Run {
+  T of[kCount];
+};
+
+// What was loaded before this is loaded again, and not kept in registers until its next use.
+JAXRNN_INLINE void forget_memory() {
+#if JAXRNN_PTX_ARCH
+  __syncwarp();
+#endif
 }
 
 // Indices.
