@@ -178,8 +178,7 @@ class Dimensions:
     def is_moved(self, dimension: Axis) -> bool:
         """Whether anything but a reduction joins its elements."""
         return any(
-            self.root(axis) == dimension
-            and (value.op != "reduce" or value.params[0].join == "mul")
+            self.root(axis) == dimension and (value.op != "reduce" or value.params[0].join == "mul")
             for axis, value in self._blocked
         )
 

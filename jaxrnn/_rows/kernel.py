@@ -15,7 +15,15 @@ from jaxrnn._rows import indices, printer, spelling, tile_kernel
 from jaxrnn._rows.axes import TIME, RowScan
 from jaxrnn._rows.carries import CarryStorage
 from jaxrnn._rows.code import MOST_INSTRUCTIONS, Code, Indices, LazyArray, Line, TooLarge, guarded
-from jaxrnn._rows.frame import MOST_SHARED_BYTES, SCHEDULERS, Frame, Kernel, Pointer, blocks_at_once, registers_of_thread
+from jaxrnn._rows.frame import (
+    MOST_SHARED_BYTES,
+    SCHEDULERS,
+    Frame,
+    Kernel,
+    Pointer,
+    blocks_at_once,
+    registers_of_thread,
+)
 from jaxrnn._rows.indices import Index
 from jaxrnn._rows.reductions import WARP
 from jaxrnn._step.step import UnsupportedStep, Value
@@ -35,6 +43,7 @@ _INSTRUCTIONS_PER_TERM = (
 )
 _MOST_AHEAD = 16  # steps
 _MOST_UNROLLED = 2000  # instructions, in all the steps that are loaded together
+
 
 def _transfers(place: Index, dtype: np.dtype, is_large: bool) -> int:
     """The cycles that a warp's load takes, from how far apart its threads read."""

@@ -34,11 +34,11 @@ def lowered(eqn: JaxprEqn, options: RowOptions) -> ClosedJaxpr:
     if options.is_tiled and not matrices.has_inner_scan(eqn):
         body = jaxpr_as_fun(eqn.params["jaxpr"])
 
-        def run(*operands: Array) -> Arrays:
+        def in_chunks(*operands: Array) -> Arrays:
             chunks = functools.partial(matrices.in_chunks, eqn, body)
             return _with_scans_lowered(chunks, dataclasses.replace(options, masks=()), operands)
 
-        return jax.make_jaxpr(run)(*jaxprs.types_of(eqn.invars))
+        return jax.make_jaxpr(in_chunks)(*jaxprs.types_of(eqn.invars))
     types = jaxprs.types_of(eqn.outvars)
     sizes = (n for aval in (*jaxprs.types_of(eqn.invars), *types) for n in aval.shape)
     if any(map(jax.export.is_symbolic_dim, sizes)):

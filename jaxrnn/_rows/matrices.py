@@ -35,7 +35,7 @@ _LIGHT = {
 }  # fmt: skip
 
 
-def _size(variable: Var) -> int:
+def _size(variable: Var | Literal) -> int:
     return math.prod(getattr(variable.aval, "shape", ()))
 
 
@@ -154,7 +154,9 @@ class _FlatBody:
     def written(self) -> list[Var | Literal]:
         """The vectors from which XLA makes the outputs, or the outputs if that is little work."""
         on_matrices = (e for e in self.jaxpr.eqns if self.large & _variables(e.invars))
-        core = self._needed([*self.nexts, *self.large, *(v for e in on_matrices for v in e.outvars)])
+        core = self._needed(
+            [*self.nexts, *self.large, *(v for e in on_matrices for v in e.outvars)]
+        )
         made = {*self.carries, *(v for eqn in core for v in eqn.outvars)}
         late = self._needed(self.ys, made)
         if all(_is_light(eqn) for eqn in late if self.inside.intersection(eqn.outvars)):
@@ -169,10 +171,16 @@ def with_only_matrices(
     """The scan's results. `run` gets a jaxpr with a smaller scan, and its operands."""
     body, length = _FlatBody(scan), scan.params["length"]
     consts, first, xs = jaxprs.scan_parts(scan, operands)
-    fixed, sequences = dict(zip(body.consts, consts, strict=True)), dict(zip(body.xs, xs, strict=True))
+    fixed, sequences = (
+        dict(zip(body.consts, consts, strict=True)),
+        dict(zip(body.xs, xs, strict=True)),
+    )
 
     def at_every_step(wanted: Sequence[Var | Literal]) -> list[Array]:
-        step = jax.vmap(lambda xs: body.compute(wanted, fixed | dict(zip(sequences, xs, strict=True))), axis_size=length)
+        step = jax.vmap(
+            lambda xs: body.compute(wanted, fixed | dict(zip(sequences, xs, strict=True))),
+            axis_size=length,
+        )
         return step(list(sequences.values()))
 
     once, early = ([v for v in body.early() if (v in body.varying) == b] for b in (False, True))
@@ -216,7 +224,9 @@ def in_chunks(scan: JaxprEqn, body: Callable[..., Arrays], *operands: Array) -> 
 
         count = (end - start) // steps
         own = [lax.slice_in_dim(x, start, end).reshape(count, steps, *x.shape[1:]) for x in xs]
-        carries, ys = lax.scan(jax.checkpoint(chunk, prevent_cse=False), carries, own, count, reverse)
+        carries, ys = lax.scan(
+            jax.checkpoint(chunk, prevent_cse=False), carries, own, count, reverse
+        )
         parts[start] = [y.reshape(end - start, *y.shape[2:]) for y in ys]
     in_order = (parts[start] for start in sorted(parts))
     return [*carries, *(lax.concatenate(some, 0) for some in zip(*in_order, strict=True))]

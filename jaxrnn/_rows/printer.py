@@ -280,7 +280,8 @@ def inner_scan(
     stacks = [code.memory((scan.length, *y.shape), y.dtype) for y in scan.body.outputs["ys"]]
     code.inner_words = max(code.inner_words, carries.words)
     opening = Line(
-        f"#pragma unroll {unrolled}\nfor (int {counter} = 0; {counter} <= {last}; ++{counter}) {{", True
+        f"#pragma unroll {unrolled}\nfor (int {counter} = 0; {counter} <= {last}; ++{counter}) {{",
+        True,
     )
     with carries.loop(opening, scan.length) as state:
         time = indices.variable(counter, 0, last, code.latest)

@@ -54,7 +54,9 @@ def on_tiles(eqn: JaxprEqn, options: RowOptions) -> ClosedJaxpr | None:
 
     A rule of the user's may see what is moved or computed again, so its step is left whole.
     """
-    if not matrices.may_have_matrix_state(eqn) or any(map(gradient.has_own_rule, jaxprs.nested(eqn))):
+    if not matrices.may_have_matrix_state(eqn) or any(
+        map(gradient.has_own_rule, jaxprs.nested(eqn))
+    ):
         return None
 
     def run(closed: ClosedJaxpr, operands: Arrays) -> Arrays:
@@ -102,7 +104,9 @@ def _bind(eqn: JaxprEqn, options: RowOptions, operands: Arrays, jaxpr: ClosedJax
 
 def _take(eqn: JaxprEqn, options: RowOptions, operands: Arrays) -> Arrays:
     if not options.is_tiled and (tiled := on_tiles(eqn, options)):
-        return list(map(jaxprs.conform, jaxpr_as_fun(tiled)(*operands), jaxprs.types_of(eqn.outvars)))
+        return list(
+            map(jaxprs.conform, jaxpr_as_fun(tiled)(*operands), jaxprs.types_of(eqn.outvars))
+        )
     return _bind(eqn, options, operands, lowered(eqn, options))
 
 
@@ -111,6 +115,8 @@ def _take_or_leave(eqn: JaxprEqn, options: RowOptions, operands: Arrays) -> Arra
     try:
         jaxpr = lowered(eqn, options)
     except Obstacle as obstacle:
+        if options.is_tiled:
+            return _take_or_leave(eqn, dataclasses.replace(options, is_tiled=False), operands)
         reason = str(obstacle)
         if options.implementation == "native":
             raise NotFused(

@@ -49,7 +49,9 @@ class _OneThread(axes.OnePart):
         sides, self.workload = workload.sides, workload
         within = {d: axes.size_of(d) // n for d, n in zip(sides, tiling.threads, strict=True)}
         runs = {d: math.gcd(n, _RUN) for d, n in within.items()}
-        super().__init__(workload.dimensions, dict(zip(sides, workload.shares, strict=True)), within, runs)
+        super().__init__(
+            workload.dimensions, dict(zip(sides, workload.shares, strict=True)), within, runs
+        )
 
     def dtype(self, value: Value) -> np.dtype:
         is_part = self.shares(value) or self.workload.totalled(value)
@@ -106,7 +108,7 @@ class _TilePrinting:
         return [f"{p} == 0" for side, p in enumerate(self.places) if side not in own and p != 0]
 
     def _run(self, pointer: Pointer, like: Value) -> int:
-        """How many numbers of a matrix a thread moves at once. XLA aligns the arrays that it makes."""
+        """How many numbers of a saved state a thread moves at once. XLA aligns its own arrays."""
         last = self.workload.dimensions.of(like)[-1]
         is_last = isinstance(pointer.layout[-1], int) and last in self.workload.sides
         return min(self.one.runs[last], _RUN_BYTES // like.dtype.itemsize) if is_last else 1
@@ -125,13 +127,14 @@ class _TilePrinting:
     # Inputs.
 
     def _held(self, pointer: Pointer, like: Value) -> LazyArray:
-        """A constant or a first state, which is loaded before the loop."""
-        code, shape = self.code, self.one.shape(like)
-        held = {}
+        """A constant or a first state. If threads hold shares of it, all is the first one's."""
+        code, shape, held = self.code, self.one.shape(like), {}
+        is_first = [f"{self.places[side]} == 0" for side in self.workload.shared_along(like)]
+        zero = spelling.literal(0, like.dtype)
         for flat in code.own(math.prod(shape)):
             place = pointer.offset(self._in_block(like, indices.unravel(flat, shape)), like)[0]
             text = spelling.widened(pointer.element(place, "t"), like.dtype)
-            held[flat] = code.let(like.dtype, text, 0)
+            held[flat] = code.select(is_first, like.dtype, code.let(like.dtype, text, 0), zero)
         return code.holding(shape, like.dtype, held)
 
     def _matrix(self, pointer: Pointer, like: Value) -> LazyArray:
@@ -146,7 +149,9 @@ class _TilePrinting:
 
         def at(index: Indices) -> str:
             flat = indices.clamped(indices.ravel(index, shape), count * run - 1)
-            return spelling.widened(f"{name}[{flat // run}].of[{flat - flat // run * run}]", like.dtype)
+            return spelling.widened(
+                f"{name}[{flat // run}].of[{flat - flat // run * run}]", like.dtype
+            )
 
         return LazyArray(shape, like.dtype, at)
 
@@ -155,7 +160,10 @@ class _TilePrinting:
         code, size = self.code, math.prod(like.shape)
         memory = self._shared(like.dtype, size)
         for flat, conditions in self._in_turns(size):
-            name, index = code.name("x"), indices.unravel(indices.clamped(flat, size - 1), like.shape)
+            name, index = (
+                code.name("x"),
+                indices.unravel(indices.clamped(flat, size - 1), like.shape),
+            )
             self.before.append(f"{spelling.in_memory(like.dtype)} {name};")
             self.loads.append(f"{name} = {pointer.element(pointer.offset(index, like)[0], 't')};")
             number = spelling.widened(name, like.dtype)
@@ -163,7 +171,9 @@ class _TilePrinting:
             code.count(4)
 
         def at(index: Indices) -> str:
-            place = indices.clamped(indices.ravel(self._in_block(like, index), like.shape), size - 1)
+            place = indices.clamped(
+                indices.ravel(self._in_block(like, index), like.shape), size - 1
+            )
             return code.let(like.dtype, f"{memory}[{place}]", 0)
 
         return LazyArray(self.one.shape(like), like.dtype, at)
@@ -181,7 +191,7 @@ class _TilePrinting:
         for bit in within:
             held = {flat: self._exchanged(join, dtype, n, n, bit) for flat, n in held.items()}
         if beyond:
-            # Two halves take turns, so a thread that is one barrier ahead overwrites nothing in use.
+            # Two halves take turns, so a thread one barrier ahead overwrites nothing in use.
             team, half = self.tiling.team, code.name("h")
             memory = self._shared(dtype, 2 * len(held) * team)
             self.before.append(f"int {half} = 0;")
@@ -197,12 +207,16 @@ class _TilePrinting:
 
     def _joined(self, join: str, dtype: np.dtype, elements: Sequence[str]) -> str:
         numbers = (self.code.let(dtype, element, 0) for element in elements)
-        return functools.reduce(functools.partial(self.code.call, join, dtype, rounds=False), numbers)
+        return functools.reduce(
+            functools.partial(self.code.call, join, dtype, rounds=False), numbers
+        )
 
     def _across(self, code: Code, value: Value, x: LazyArray) -> LazyArray:
         return self._total(x, value.params[0].join, value.params[0].along)
 
-    def _scattered(self, array: LazyArray, bits: Sequence[int]) -> tuple[dict[Index, str], list[str]]:
+    def _scattered(
+        self, array: LazyArray, bits: Sequence[int]
+    ) -> tuple[dict[Index, str], list[str]]:
         """Sums over lanes, of which each lane gets only some; and the conditions to write those.
 
         At each shuffle a lane sends half of its numbers, and adds to the other half. So 8 sums over
@@ -219,13 +233,17 @@ class _TilePrinting:
                 continue
             chosen = functools.partial(code.select, [str(is_upper)], dtype)
             pairs = zip(numbers[:half], numbers[half:], strict=True)
-            numbers = [self._exchanged("add", dtype, chosen(b, a), chosen(a, b), bit) for a, b in pairs]
+            numbers = [
+                self._exchanged("add", dtype, chosen(b, a), chosen(a, b), bit) for a, b in pairs
+            ]
             first += is_upper * half
         return {first + k: number for k, number in enumerate(numbers)}, conditions
 
     # Outputs.
 
-    def _write(self, pointer: Pointer, like: Value, array: LazyArray, is_saved: bool = False) -> None:
+    def _write(
+        self, pointer: Pointer, like: Value, array: LazyArray, is_saved: bool = False
+    ) -> None:
         """Each thread writes its own elements."""
         array = self._total(array, "add", self.workload.shared_along(like))
         run = self._run(pointer, like) if is_saved else 1
@@ -239,7 +257,11 @@ class _TilePrinting:
             self.code.emit(guarded(conditions, statement), 1)
 
     def _drain(
-        self, outlets: Mapping[int, tuple[Pointer, Value]], reverse: bool, time: Index, ys: Mapping[int, LazyArray]
+        self,
+        outlets: Mapping[int, tuple[Pointer, Value]],
+        reverse: bool,
+        time: Index,
+        ys: Mapping[int, LazyArray],
     ) -> None:
         """Takes the outputs of one step, and writes those of several at the end of their last."""
         code, length = self.code, next(iter(outlets.values()))[1].shape[0]
@@ -264,10 +286,12 @@ class _TilePrinting:
                     flat = indices.clamped(flat, size - 1)
                     elements = [f"{memory}[{flat + part * size}]" for part in range(parts)]
                     total = self._joined("add", spelling.held(like.dtype), elements)
-                    step, *index = (*indices.unravel(flat, shape),)
-                    element = pointer.element(pointer.offset((first + step, *index), like)[0], "t")
+                    step, *rest = indices.unravel(flat, shape)
+                    element = pointer.element(pointer.offset((first + step, *rest), like)[0], "t")
                     statement = f"{element} = {spelling.narrowed(total, like.dtype)};"
-                    code.emit(guarded([*self.frame.is_first_copy(pointer), *conditions], statement), 1)
+                    code.emit(
+                        guarded([*self.frame.is_first_copy(pointer), *conditions], statement), 1
+                    )
             if steps < length:
                 code.emit(_BARRIER)
 
@@ -287,7 +311,10 @@ class _TilePrinting:
         _, carries, xs = block.apart(block.ports)
         pairs = list(zip(self.frame.pointers, block.ports, strict=False))
         given = [self._held(*pair) for pair in pairs[: xs.start]]
-        given += [(self._matrix if self.workload.is_matrix(x) else self._staged)(p, x) for p, x in pairs[xs]]
+        given += [
+            (self._matrix if self.workload.is_matrix(x) else self._staged)(p, x)
+            for p, x in pairs[xs]
+        ]
         numbers = [printer.integer(code, place, axes.ROW_NUMBER) for place in self.places]
         own = [LazyArray((), axes.ROW_NUMBER, lambda _, n=n: n) for n in numbers]  # type: ignore[misc]
         state = CarryStorage(code, scan, given[carries])
@@ -295,23 +322,34 @@ class _TilePrinting:
         direct = []
         for k in (k for k in written if k >= count):
             y, like = scan.outputs[k], block.outputs[k]
-            is_stacked = y.op == "result" and y.params[0] >= len(y.args[0].params[0].body.inputs["carries"])
+            is_stacked = y.op == "result" and y.params[0] >= len(
+                y.args[0].params[0].body.inputs["carries"]
+            )
             if is_stacked and not self.workload.is_matrix(like) and scan.outputs.count(y) == 1:
                 self.outlets.setdefault(y.args[0], {})[y.params[0]] = written[k], like
             else:
                 direct.append(k)
 
         with state.loop(opening := Line("", True), 1) as given[carries]:
-            saved = [k for k in direct if scan.outputs[k].op == "port"]  # before a step changes them
+            saved = [
+                k for k in direct if scan.outputs[k].op == "port"
+            ]  # before a step changes them
             ports = dict(zip(scan.ports, [*own, *given], strict=True))
             for k in saved:
-                self._write(written[k], block.outputs[k], ports[scan.outputs[k]], self.workload.is_matrix(block.outputs[k]))
+                self._write(
+                    written[k],
+                    block.outputs[k],
+                    ports[scan.outputs[k]],
+                    self.workload.is_matrix(block.outputs[k]),
+                )
             direct = [k for k in direct if k not in saved]
-            drained = [scan.outputs[k] for k in written if k >= count and k not in (*saved, *direct)]
+            drained = [
+                scan.outputs[k] for k in written if k >= count and k not in (*saved, *direct)
+            ]
             roots = [*scan.outputs[:count], *(scan.outputs[k] for k in direct), *drained]
             results = printer.run(code, roots, ports)
-            for k, y in zip(direct, results[count:], strict=False):
-                self._write(written[k], block.outputs[k], y)
+            for k, array in zip(direct, results[count:], strict=False):
+                self._write(written[k], block.outputs[k], array)
             state.write(results[:count])
             code.emit(_BARRIER)
         opening.text = "\n  ".join(self._opening())
@@ -350,7 +388,9 @@ def fastest(frame: Frame, multiprocessors: int) -> Kernel:
     workload = Workload(dimensions, sides, ())
     block = axes.size_of(sides[0]), axes.size_of(sides[1])
     needs: object = "threads that divide its matrix evenly"
-    for tiling in sorted(workload.tilings(block, frame.rows, multiprocessors), key=lambda t: t.cycles)[:4]:
+    for tiling in sorted(
+        workload.tilings(block, frame.rows, multiprocessors), key=lambda t: t.cycles
+    )[:4]:
         try:
             return _TilePrinting(frame, workload, tiling).kernel()
         except TooLarge as error:

@@ -12,7 +12,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxrnn._rows import axes, spelling
@@ -29,7 +29,7 @@ from jaxrnn._rows.reductions import WARP
 from jaxrnn._step.step import UnsupportedStep, Value
 
 Pair = tuple[int, int]  # a number for each axis of the matrix
-_LEAST_SIDE, _LEAST_MATRIX = 2, 64  # numbers
+_LEAST_MATRIX = 64  # numbers
 _MOST_WORK = 4  # of an operation, for each number of the state
 _MOST_THREADS, _MOST_OWN = 512, 64  # of a block; and the numbers of the matrix in each
 _SPARE_REGISTERS = 48
@@ -68,9 +68,9 @@ def thread_shares(dimensions: Dimensions, dimension: Axis) -> set[Value]:
     sums: list[Value] = []
     found: set[Value] = set()
     for value, _ in dimensions.values:
-        if dimensions.sums(value, dimension):
-            if (more := dimensions.shared(dimension, [*sums, value])) is not None:
-                sums, found = [*sums, value], more
+        is_sum = dimensions.sums(value, dimension)
+        if is_sum and (more := dimensions.shared(dimension, [*sums, value])):
+            sums, found = [*sums, value], more
     return found
 
 
@@ -161,7 +161,7 @@ class Workload:
                         yield tiling
 
     def _estimate(self, block: Pair, threads: Pair, near: int, queue: int) -> Tiling | None:
-        """Counts a warp's instructions, its turns at shared memory, and the cycles that it waits."""
+        """Counts a warp's instructions, its turns at shared memory, and the cycles it waits."""
         own, team = [n // k for n, k in zip(block, threads, strict=True)], math.prod(threads)
         work: float = sum(_Extent(*item).of(own) for item in self.instructions.items())
         turns, waits, fixed, waiting = 0.0, _CHUNK_CYCLES, 0, 0
@@ -207,31 +207,38 @@ class Workload:
         return Tiling(threads, near, flushed, is_unrolled, min(at_once, queue), cycles)
 
 
-def _matrix(dimensions: Dimensions, separable: Mapping[Axis, object]) -> Matrix:
-    """The largest carry, and the two of its axes that the sequences lack the most."""
-    scan = dimensions.scan
+def _matrix(dimensions: Dimensions, separable: Container[Axis]) -> Matrix:
+    """The largest carry, and the two of its axes along which the most of the sequences is reused.
+
+    Example: Mamba-2's state is [batch, heads, values, keys]. One input lacks the keys, and two lack
+    the heads and the values. If keys and values are the matrix, only the heads read them again.
+    """
+    scan, values = dimensions.scan, [value for value, _ in dimensions.values]
     carries = scan.body.inputs["carries"]
-    if not carries or any(v.op in ("gather", "scatter") for v, _ in dimensions.values):
+    if not carries or any(value.op in ("gather", "scatter") for value in values):
         raise UnsupportedStep("its step is more than arithmetic on a matrix")
     state = max(carries, key=lambda carry: math.prod(carry.shape))
-    sequences = [*scan.body.inputs["xs"], *scan.body.outputs["ys"]]
-    own = dimensions.of(state)
+    own, sequences = dimensions.of(state), [*scan.body.inputs["xs"], *scan.body.outputs["ys"]]
+    lacks = {v: {k for k, d in enumerate(own) if d not in dimensions.of(v)} for v in sequences}
 
-    def lacked(k: int) -> int:
-        return sum(math.prod(v.shape) for v in sequences if own[k] not in dimensions.of(v))
+    def size(some: Iterable[int]) -> int:
+        return math.prod(state.shape[k] for k in some)
 
-    free = (k for k, n in enumerate(state.shape) if n >= _LEAST_SIDE and lacked(k))
+    def cost(pair: Sequence[int]) -> tuple[int, int]:
+        """The numbers that a thread holds for each one of the matrix; and those that rows read."""
+        whole = size(k for k, d in enumerate(own) if k not in pair and d not in separable)
+        read = sum(
+            math.prod(v.shape) * size(lacked.difference(pair)) for v, lacked in lacks.items()
+        )
+        return max(whole, _MOST_WORK), read
+
+    free = (k for k in set().union(*lacks.values()) if size([k]) > 1)
     free = (k for k in free if not dimensions.is_moved(own[k]))
-    best = sorted(free, key=lambda k: (state.shape[k] > 4 and own[k] not in separable, lacked(k)))[-2:]
-    sums = (value for value, _ in dimensions.values if value.op in ("dot", "reduce"))
-    most = max(map(axes.work_of, sums), default=0)
-    if (
-        len(best) < 2
-        or math.prod(state.shape[k] for k in best) < _LEAST_MATRIX
-        or most > _MOST_WORK * math.prod(state.shape)
-    ):
+    pairs = [p for p in itertools.combinations(sorted(free), 2) if size(p) >= _LEAST_MATRIX]
+    work = (axes.work_of(value) for value in values if value.op in ("dot", "reduce"))
+    if not pairs or max(work, default=0) > _MOST_WORK * math.prod(state.shape):
         raise UnsupportedStep("its state is not a matrix that vectors change")
-    return Matrix(carries.index(state), tuple(sorted(best)))
+    return Matrix(carries.index(state), min(pairs, key=cost))
 
 
 class _Splitting:

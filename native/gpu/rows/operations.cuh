@@ -258,6 +258,14 @@ JAXRNN_INLINE To convert(From x) {
 
 template <class Narrow>
 JAXRNN_INLINE float rounded(float x) {
+#if JAXRNN_PTX_ARCH >= 800
+  // The instruction for a pair is the faster one, and with a zero below it the result is a float.
+  if constexpr (std::is_same_v<Narrow, Bfloat16>) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+    return bits_as<float>(pair);
+  }
+#endif
   return to_float(from_float<Narrow>(x));
 }
 
