@@ -1,4 +1,4 @@
-"""The gallery's matrix states: Mamba, and a rule that has no kernel of its own. Both learn to recall.
+"""The gallery's matrix states: Mamba and a new rule, which both learn to recall.
 
 A sequence lists pairs of a key and a value, and then asks for the keys again in another order. Each
 model is a plain scan. On a GPU, `jaxrnn.fuse` around the loss is all that jaxrnn adds.
@@ -54,7 +54,7 @@ def initial(rng: np.random.Generator) -> Params:
 
 
 def draw(rng: np.random.Generator, count: int, pairs: int) -> tuple[np.ndarray, np.ndarray]:
-    """Sequences [count, 3 * pairs], and the answers [count, pairs] to their last `pairs` symbols."""
+    """Sequences [count, 3 * pairs], and the answers to their last `pairs` symbols."""
     keys = rng.random((count, SYMBOLS)).argsort(1)[:, :pairs]
     values, order = rng.integers(SYMBOLS, size=keys.shape), rng.random(keys.shape).argsort(1)
     listed = np.stack([keys, SYMBOLS + values], -1).reshape(count, -1)
@@ -64,9 +64,7 @@ def draw(rng: np.random.Generator, count: int, pairs: int) -> tuple[np.ndarray, 
 
 def logits(rule: Callable[..., tuple[Array, Array]], p: Params, sequence: Array) -> Array:
     x = standardize(p["symbols"][sequence])
-    x = jnp.concatenate(
-        [x, jnp.pad(x[:-1], ((1, 0), (0, 0)))], 1
-    )  # each symbol, and the one before
+    x = jnp.concatenate([x, jnp.pad(x[:-1], ((1, 0), (0, 0)))], 1)  # with the symbol before
     xs = jnp.split(x @ p["inputs"], [KEYS, 2 * KEYS, 2 * KEYS + WIDTH], 1)
     _, ys = lax.scan(lambda s, x: rule(p, s, *x), jnp.zeros((KEYS, WIDTH)), xs)
     return standardize(ys[2 * len(ys) // 3 :]) @ p["read_out"]

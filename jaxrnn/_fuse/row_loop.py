@@ -101,10 +101,10 @@ def or_row_kernel(
     is_settled = is_native or chunk_size is not None or has_large_weights(loop.eqn)
     if not _is_offered(start):
         return dense
-    if is_settled and not isinstance(dense, list):
-        # The other kernels would write a matrix state to memory at every step.
-        if not on_tiles(loop.eqn, RowOptions(Machine.default().platform, None, None)):
-            return dense
+    # The other kernels would write a matrix state to memory at every step.
+    options = RowOptions(Machine.default().platform, None, None)
+    if is_settled and not isinstance(dense, list) and not on_tiles(loop.eqn, options):
+        return dense
     rows = RowLoop(start, bind, chunk_size)
     if obstacle := rows.obstacle():
         if isinstance(dense, list) and not all(isinstance(other, Slower) for other in dense):

@@ -11,6 +11,7 @@ for a team of one. This module adds all that the threads of a block do together.
 
 import dataclasses
 import functools
+import heapq
 import math
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +20,7 @@ from jax import Array
 
 from jaxrnn._rows import axes, indices, printer, spelling, tiles
 from jaxrnn._rows.arrays import ArrayOp, LaxFunction, Scan
-from jaxrnn._rows.axes import Axis, Dimensions, RowScan
+from jaxrnn._rows.axes import Dimensions
 from jaxrnn._rows.carries import CarryStorage
 from jaxrnn._rows.code import Code, Indices, LazyArray, Line, TooLarge, guarded
 from jaxrnn._rows.frame import MOST_SHARED_BYTES, Frame, Kernel, Pointer
@@ -28,6 +29,7 @@ from jaxrnn._rows.tiles import Tiling, Workload
 from jaxrnn._step.step import UnsupportedStep, Value, cast
 
 _RUN, _RUN_BYTES = 4, 16  # the most neighbouring numbers that a thread holds, and loads at once
+_MOST_TRIED = 4  # tilings
 _BARRIER = "__syncthreads();"
 
 
@@ -109,6 +111,9 @@ class _TilePrinting:
 
     def _run(self, pointer: Pointer, like: Value) -> int:
         """How many numbers of a saved state a thread moves at once. XLA aligns its own arrays."""
+        states = self.frame.row.scan.body.inputs["carries"]
+        if not self.workload.is_matrix(like) or all(s.shape != like.shape for s in states):
+            return 1
         last = self.workload.dimensions.of(like)[-1]
         is_last = isinstance(pointer.layout[-1], int) and last in self.workload.sides
         return min(self.one.runs[last], _RUN_BYTES // like.dtype.itemsize) if is_last else 1
@@ -306,56 +311,51 @@ class _TilePrinting:
 
     # The loop over chunks.
 
+    def _is_drained(self, k: int) -> bool:
+        """Whether result k is only the vectors that an inner scan writes at each step."""
+        y, like = self.scan.outputs[k], self.frame.row.scan.outputs[k]
+        is_only = self.scan.outputs.count(y) == 1
+        return tiles.is_stacked(y) and is_only and not self.workload.is_matrix(like)
+
+    def _chunk(self, state: CarryStorage, ports: Mapping[Value, LazyArray]) -> None:
+        outputs, likes = self.scan.outputs, self.frame.row.scan.outputs
+        written, count = self.frame.written, len(state.first)
+        drained, computed = [], []
+        for k in (k for k in written if k >= count):
+            if self._is_drained(k):
+                inner, position = outputs[k].args[0], outputs[k].params[0]
+                self.outlets.setdefault(inner, {})[position] = written[k], likes[k]
+                drained.append(k)
+            elif outputs[k] in ports:  # a state is saved at once, which frees its registers
+                self._write(written[k], likes[k], ports[outputs[k]], is_saved=True)
+            else:
+                computed.append(k)
+        roots = [outputs[k] for k in (*range(count), *computed, *drained)]
+        results = printer.run(self.code, roots, ports)
+        for k, array in zip(computed, results[count:], strict=False):
+            self._write(written[k], likes[k], array)
+        state.write(results[:count])
+        self.code.emit(_BARRIER)
+
     def _chunks(self) -> None:
-        code, scan, block = self.code, self.scan, self.frame.row.scan
+        block, written = self.frame.row.scan, self.frame.written
         _, carries, xs = block.apart(block.ports)
         pairs = list(zip(self.frame.pointers, block.ports, strict=False))
         given = [self._held(*pair) for pair in pairs[: xs.start]]
-        given += [
-            (self._matrix if self.workload.is_matrix(x) else self._staged)(p, x)
-            for p, x in pairs[xs]
-        ]
-        numbers = [printer.integer(code, place, axes.ROW_NUMBER) for place in self.places]
-        own = [LazyArray((), axes.ROW_NUMBER, lambda _, n=n: n) for n in numbers]  # type: ignore[misc]
-        state = CarryStorage(code, scan, given[carries])
-        count, written = len(state.first), self.frame.written
-        direct = []
-        for k in (k for k in written if k >= count):
-            y, like = scan.outputs[k], block.outputs[k]
-            is_stacked = y.op == "result" and y.params[0] >= len(
-                y.args[0].params[0].body.inputs["carries"]
-            )
-            if is_stacked and not self.workload.is_matrix(like) and scan.outputs.count(y) == 1:
-                self.outlets.setdefault(y.args[0], {})[y.params[0]] = written[k], like
-            else:
-                direct.append(k)
-
+        for pointer, x in pairs[xs]:
+            given.append((self._matrix if self.workload.is_matrix(x) else self._staged)(pointer, x))
+        numbers = list(map(self._as_array, self.places))
+        state = CarryStorage(self.code, self.scan, given[carries])
         with state.loop(opening := Line("", True), 1) as given[carries]:
-            saved = [
-                k for k in direct if scan.outputs[k].op == "port"
-            ]  # before a step changes them
-            ports = dict(zip(scan.ports, [*own, *given], strict=True))
-            for k in saved:
-                self._write(
-                    written[k],
-                    block.outputs[k],
-                    ports[scan.outputs[k]],
-                    self.workload.is_matrix(block.outputs[k]),
-                )
-            direct = [k for k in direct if k not in saved]
-            drained = [
-                scan.outputs[k] for k in written if k >= count and k not in (*saved, *direct)
-            ]
-            roots = [*scan.outputs[:count], *(scan.outputs[k] for k in direct), *drained]
-            results = printer.run(code, roots, ports)
-            for k, array in zip(direct, results[count:], strict=False):
-                self._write(written[k], block.outputs[k], array)
-            state.write(results[:count])
-            code.emit(_BARRIER)
+            self._chunk(state, dict(zip(self.scan.ports, [*numbers, *given], strict=True)))
         opening.text = "\n  ".join(self._opening())
         for k, final in enumerate(state.read()):
             if k in written:
                 self._write(written[k], block.ports[carries][k], final)
+
+    def _as_array(self, place: Index) -> LazyArray:
+        number = printer.integer(self.code, place, axes.ROW_NUMBER)
+        return LazyArray((), axes.ROW_NUMBER, lambda _: number)
 
     def _opening(self) -> list[str]:
         length = self.scan.length
@@ -381,16 +381,15 @@ class _TilePrinting:
 
 def fastest(frame: Frame, multiprocessors: int) -> Kernel:
     """Raises `UnsupportedStep` if no tiling can run the step."""
-    row: RowScan = frame.row
+    row = frame.row
     assert row.matrix
     dimensions = Dimensions(row.scan)
-    sides: Sequence[Axis] = row.matrix.sides(dimensions)
+    sides = row.matrix.sides(dimensions)
     workload = Workload(dimensions, sides, ())
     block = axes.size_of(sides[0]), axes.size_of(sides[1])
     needs: object = "threads that divide its matrix evenly"
-    for tiling in sorted(
-        workload.tilings(block, frame.rows, multiprocessors), key=lambda t: t.cycles
-    )[:4]:
+    tilings = workload.tilings(block, frame.rows, multiprocessors)
+    for tiling in heapq.nsmallest(_MOST_TRIED, tilings, key=lambda tiling: tiling.cycles):
         try:
             return _TilePrinting(frame, workload, tiling).kernel()
         except TooLarge as error:

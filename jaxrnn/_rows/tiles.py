@@ -60,6 +60,13 @@ def lane_bits(threads: Pair, near: int, along: Sequence[int]) -> tuple[list[int]
     return [k for k in bits if 1 << k < WARP], [k for k in bits if 1 << k >= WARP]
 
 
+def is_stacked(value: Value) -> bool:
+    """Whether it is what an inner scan writes at each of its steps."""
+    if value.op != "result":
+        return False
+    return bool(value.params[0] >= len(value.args[0].params[0].body.inputs["carries"]))
+
+
 def thread_shares(dimensions: Dimensions, dimension: Axis) -> set[Value]:
     """The values of which each thread along the dimension keeps a share, as rows do in `axes`.
 
@@ -116,12 +123,7 @@ class Workload:
         self.saved = [self._words(v) for v in (*xs, *ys) if self.is_matrix(v)]
         kept = [*scan.body.inputs["consts"], *scan.body.inputs["carries"]]
         self.kept = [self._words(v) for v in (*kept, *filter(self.is_matrix, xs), *kept[-1:])]
-        self.stacks = [
-            self._words(v)
-            for v in scan.body.values
-            if v.op == "result" and v not in ys
-            if v.params[0] >= len(v.args[0].params[0].body.inputs["carries"])
-        ]
+        self.stacks = [self._words(v) for v in scan.body.values if is_stacked(v) and v not in ys]
 
     def _extent(self, own: Sequence[Axis]) -> _Extent:
         roots = [d for d in map(self.dimensions.root, own) if d not in self.rows]
