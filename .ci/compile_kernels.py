@@ -27,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "rows"))
 
 import jax
+import matrix_rules
 from cards import CARDS, card
 from cells import NAMED, problem_of
 from jax.extend.core import jaxpr_as_fun
@@ -140,23 +141,32 @@ def misaligned(device: dict[str, Any]) -> dict[str, str]:
     return sources
 
 
+def both_passes(title: str, loop: Any, arrays: list[jax.ShapeDtypeStruct]) -> dict[str, str]:
+    """The sources of one loop's row kernels, which are the same for every card."""
+    options, sources = lowering.RowOptions("cuda", "native", None), {}
+    run = jaxpr_as_fun(scans.on_row_kernels(jax.make_jaxpr(loop)(arrays), options))
+    both = jax.make_jaxpr(lambda *a: jax.vjp(run, *a)[1](run(*a)))(*arrays)
+    for eqn in itertools.chain(*map(jaxprs.nested, both.eqns)):
+        if eqn.primitive is operation.row_scan.primitive:
+            settings, operands = eqn.params["call"].settings, jaxprs.types_of(eqn.invars)
+            printed = operation.kernel_for(settings.row, "cuda", operands)
+            sources[f"rows {settings.name} {title}"] = printed.source
+    return sources
+
+
 @functools.cache
 def row_passes(name: str, dtype: str, team: int, size: int) -> dict[str, str]:
-    """The sources of both passes of one loop, which are the same for every card."""
-    sources = {}
     shapes = (size, size), (3, size, size), (5, 3, size, size)
     arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     kernel.fastest.cache_clear()
     with mock.patch.object(kernel, "teams", return_value=[team]):
-        plain = jax.make_jaxpr(loop_of(MOVES[name]))(arrays)
-        run = jaxpr_as_fun(scans.on_row_kernels(plain, lowering.RowOptions("cuda", "native", None)))
-        both = jax.make_jaxpr(lambda *a: jax.vjp(run, *a)[1](run(*a)))(*arrays)
-        for eqn in itertools.chain(*map(jaxprs.nested, both.eqns)):
-            if eqn.primitive is operation.row_scan.primitive:
-                settings, operands = eqn.params["call"].settings, jaxprs.types_of(eqn.invars)
-                title = f"rows {settings.name} {name} {dtype} {team=}"
-                sources[title] = operation.kernel_for(settings.row, "cuda", operands).source
-    return sources
+        return both_passes(f"{name} {dtype} {team=}", loop_of(MOVES[name]), arrays)
+
+
+@functools.cache
+def matrix_passes(name: str, dtype: str) -> dict[str, str]:
+    arrays = [jax.ShapeDtypeStruct(a.shape, dtype) for a in matrix_rules.arrays_of(32, 32)]
+    return both_passes(f"{name} {dtype}", matrix_rules.loop_of(matrix_rules.RULES[name]), arrays)
 
 
 def row_kernels(turn: random.Random, every: bool) -> dict[str, str]:
@@ -167,6 +177,8 @@ def row_kernels(turn: random.Random, every: bool) -> dict[str, str]:
         dtype = turn.choice(DTYPES if name in IN_16_BITS_TOO else DTYPES[1::2])
         team, size = turn.choice([(32, 5), (96, 9), (1, 2)][: 2 + (name not in always)])
         sources |= row_passes(name, dtype, team, size)
+    for name in matrix_rules.RULES if every else [turn.choice(["mamba", "both_ways"])]:
+        sources |= matrix_passes(name, turn.choice(DTYPES[:2]))
     return sources
 
 

@@ -19,6 +19,7 @@ ELSEWHERE = {
     "replay/": (),
     "rows/test_row_choice.py": (),
     "rows/test_row_keys.py": ("[key]",),
+    "rows/test_row_matrices.py": ("[mamba", "[both_ways", "bfloat16"),
     "step/": (),
     "runtime/test_gpu_host.py": (),
     "runtime/test_kernel_cache.py": (),

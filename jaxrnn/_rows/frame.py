@@ -122,7 +122,7 @@ class Frame:
         return lines
 
     def source(self, body: Sequence[str], team: int, threads: int, at_once: int = 0) -> str:
-        """The kernel's text. The compiler leaves registers for `at_once` blocks, if that is given."""
+        """The kernel's text. The compiler leaves registers for any blocks that run `at_once`."""
         types = [
             f"{'const ' * (k < len(self.row.operands))}{spelling.in_memory(p.dtype)}*"
             for k, p in enumerate(self.pointers)

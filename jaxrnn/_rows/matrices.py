@@ -17,7 +17,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
@@ -30,8 +29,8 @@ _LEAST_STATE = 128  # numbers
 _MOVES = {"broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "transpose"}
 # Each costs a thread one instruction at the most, which is less than a pass over memory.
 _LIGHT = {
-    "add", "and", "broadcast_in_dim", "copy", "eq", "iota", "mul", "ne", "neg", "not", "or", "pvary",
-    "select_n", "squeeze", "stop_gradient", "sub", "transpose",
+    "add", "and", "broadcast_in_dim", "copy", "eq", "iota", "mul", "ne", "neg", "not", "or",
+    "pvary", "select_n", "squeeze", "stop_gradient", "sub", "transpose",
 }  # fmt: skip
 
 

@@ -107,7 +107,8 @@ class _TilePrinting:
     def _is_first_copy(self, like: Value, but: Sequence[int] = ()) -> list[str]:
         """Threads along an axis that an array lacks all hold the same elements. One writes them."""
         own = (*self.workload.extent(like).sides, *but)
-        return [f"{p} == 0" for side, p in enumerate(self.places) if side not in own and p != 0]
+        first = [f"{p} == 0" for side, p in enumerate(self.places) if side not in own and p != 0]
+        return first + (indices.inside(self.lane, math.prod(self.tiling.threads)) or [])
 
     def _run(self, pointer: Pointer, like: Value) -> int:
         """How many numbers of a saved state a thread moves at once. XLA aligns its own arrays."""

@@ -32,6 +32,7 @@ Pair = tuple[int, int]  # a number for each axis of the matrix
 _LEAST_MATRIX = 64  # numbers
 _MOST_WORK = 4  # of an operation, for each number of the state
 _MOST_THREADS, _MOST_OWN = 512, 64  # of a block; and the numbers of the matrix in each
+_LEAST_THREADS = 16  # that hold a tile. The rest of their warp only helps to load and store.
 _SPARE_REGISTERS = 48
 _BYTES_PER_CYCLE = 16  # between memory and each multiprocessor
 _CHUNK_CYCLES, _BARRIER_CYCLES, _SHUFFLE_CYCLES = 300, 80, 28  # that a block waits
@@ -50,7 +51,7 @@ class Tiling:
 
     @property
     def team(self) -> int:
-        return math.prod(self.threads)
+        return max(math.prod(self.threads), WARP)
 
 
 def lane_bits(threads: Pair, near: int, along: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -156,7 +157,7 @@ class Workload:
         powers = ([1 << k for k in range(10) if n % (1 << k) == 0] for n in block)
         for threads in itertools.product(*powers):
             team = math.prod(threads)
-            if WARP <= team <= _MOST_THREADS and math.prod(block) <= team * _MOST_OWN:
+            if _LEAST_THREADS <= team <= _MOST_THREADS and math.prod(block) <= team * _MOST_OWN:
                 for near in (0, 1)[: 1 + (min(threads) > 1 and team > WARP)]:
                     queue = -(-blocks // multiprocessors)
                     if tiling := self._estimate(block, threads, near, queue):  # type: ignore[arg-type]
@@ -164,7 +165,8 @@ class Workload:
 
     def _estimate(self, block: Pair, threads: Pair, near: int, queue: int) -> Tiling | None:
         """Counts a warp's instructions, its turns at shared memory, and the cycles it waits."""
-        own, team = [n // k for n, k in zip(block, threads, strict=True)], math.prod(threads)
+        own = [n // k for n, k in zip(block, threads, strict=True)]
+        team = max(math.prod(threads), WARP)
         work: float = sum(_Extent(*item).of(own) for item in self.instructions.items())
         turns, waits, fixed, waiting = 0.0, _CHUNK_CYCLES, 0, 0
         for extent, readers, words in self.staged:

@@ -1,6 +1,7 @@
 """Matrix states, which a block holds in tiles and the gradient computes again."""
 
 import contextlib
+import dataclasses
 import itertools
 from unittest import mock
 
@@ -12,6 +13,8 @@ from jax import lax
 from matrix_rules import RULES, arrays_of, loop_of
 from row_checks import assert_close, check, fused, in_float64, kernels, trained
 
+from benchmarks.corpus import matrices
+from benchmarks.corpus.measure import Job
 from jaxrnn._rows import kernel, tiles
 
 
@@ -26,7 +29,7 @@ def any_tiling(seed):
 
     def drawn(*args):
         tiling = estimate(*args)
-        return tiling and tiles.dataclasses.replace(
+        return tiling and dataclasses.replace(
             tiling, cycles=1e9 * rng.random(), flushed=min(tiling.flushed, rng.choice([1, 2, 8]))
         )
 
@@ -37,18 +40,18 @@ def any_tiling(seed):
 
 
 @pytest.mark.parametrize(
-    ("name", "sides"), list(zip(RULES, itertools.cycle([(16, 32), (24, 16), (16, 16)])))
+    ("name", "sides"), list(zip(RULES, itertools.cycle([(16, 32), (12, 20), (16, 16)])))
 )
 def test_a_rule(name, sides, x64):
     with any_tiling(len(name)):
-        records = check(loop_of(RULES[name]), arrays_of(*sides, steps=10 if "a" in name else 16))
+        records = check(loop_of(RULES[name]), arrays_of(*sides, steps=12))
     assert_tiled(records)
 
 
 def test_a_random_matrix_loop(row_loop_seed, x64):
     rng = np.random.default_rng(row_loop_seed)
     fn = loop_of(RULES[rng.choice(list(RULES))], reverse=rng.random() < 0.5)
-    sides = rng.choice([8, 12, 16, 32, 40, 64]), rng.choice([16, 32, 48])
+    sides = rng.choice([12, 16, 24, 32, 40, 64]), rng.choice([12, 16, 32, 48])
     with any_tiling(row_loop_seed):
         arrays = arrays_of(*sides, rng.integers(2, 20), rng.integers(1, 4), row_loop_seed)
         assert_tiled(check(fn, arrays, tolerance=1e-9))
@@ -77,7 +80,7 @@ def test_inputs_in_bfloat16(state):
 @pytest.mark.parametrize(
     "around",
     [
-        lambda f: trained(jax.vmap(lambda q: f([*q[:-1], q[-1]]), ([None] * 7 + [2],))),
+        lambda f: trained(jax.vmap(f, ([None] * 7 + [2],))),
         lambda f: lambda a: jax.jvp(f, (a,), (a,)),
         lambda f: trained(lambda a: trained(f)(a)[0]),
     ],
@@ -88,6 +91,18 @@ def test_transformations(around, request, x64):
     if "vmap" in request.node.name:
         arrays[-1] = np.stack([arrays[-1], -arrays[-1]], 2)
     assert_tiled(check(loop_of(RULES["delta"]), arrays, around=around))
+
+
+@pytest.mark.parametrize("name", matrices.TABLE)
+def test_the_benchmarks_loops_save_one_state_in_eight(name):
+    job = Job("matrices", name, "real", 0, True, "native")
+    _, program, shapes, _ = job.programs()
+    records = kernels(program, *shapes)
+    assert_tiled(records)
+    states = {"selective_scan": 16 * 1024 * 16, "matrix_memory": 128 * 64 * 64}.get(
+        name, 48 * 64 * 64
+    )
+    assert records[0].reserve_bytes == 1024 // 8 * states * 4
 
 
 def test_what_xla_keeps_finite_stays_so():
