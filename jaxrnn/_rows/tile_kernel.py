@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import heapq
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -76,7 +77,7 @@ class _TilePrinting:
         self.scan = self.one.scan(frame.row.scan)
         self.code.rules = {"across": self._across, "scan": self._inner_scan}
         self.lane = indices.variable("lane", 0, tiling.team - 1, None)
-        self.places = [self._number(sum(self._bits([side]), [])) for side in (0, 1)]
+        self.places = [self._number(operator.add(*self._bits([side]))) for side in (0, 1)]
         self.shared_bytes = 0
         self.before: list[str] = []  # the loop over chunks
         self.loads: list[str] = []  # of the next chunk
