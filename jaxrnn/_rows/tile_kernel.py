@@ -151,7 +151,7 @@ class _TilePrinting:
         self.before.append(f"{kind} {name}[{count}], next_{name}[{count}];")
         for k in range(count):
             place = pointer.offset(self._in_block(like, indices.unravel(k * run, shape)), like)[0]
-            self.loads.append(f"next_{name}[{k}] = *(const {kind}*)&{pointer.element(place, 't')};")
+            self.loads.append(f"next_{name}[{k}] = load_run<{run}>(&{pointer.element(place, 't')});")
             self.arrivals.append(f"{name}[{k}] = next_{name}[{k}];")
 
         def at(index: Indices) -> str:
@@ -172,7 +172,8 @@ class _TilePrinting:
                 indices.unravel(indices.clamped(flat, size - 1), like.shape),
             )
             self.before.append(f"{spelling.in_memory(like.dtype)} {name};")
-            self.loads.append(f"{name} = {pointer.element(pointer.offset(index, like)[0], 't')};")
+            element = pointer.element(pointer.offset(index, like)[0], "t")
+            self.loads.append(f"{name} = load_run<1>(&{element}).of[0];")
             number = spelling.widened(name, like.dtype)
             self.arrivals.append(guarded(conditions, f"{memory}[{flat}] = {number};"))
             code.count(4)
@@ -260,7 +261,7 @@ class _TilePrinting:
             index = self._in_block(like, indices.unravel(flat, array.shape))
             element = pointer.element(pointer.offset(index, like)[0], "t")
             some = ", ".join(spelling.narrowed(n, like.dtype) for n in numbers[flat : flat + run])
-            statement = f"*(Run<{kind}, {run}>*)&{element} = Run<{kind}, {run}>{{{{{some}}}}};"
+            statement = f"store_run(&{element}, Run<{kind}, {run}>{{{{{some}}}}});"
             self.code.emit(guarded(conditions, statement), 1)
 
     def _drain(
@@ -366,8 +367,9 @@ class _TilePrinting:
             lines = [f"const int64_t t = {self.frame.time(done)};", *self.loads]
             return ["{", *(f"  {line}" for line in lines), "}"]
 
+        # Were these after the barrier, the compiler would put them off until late in the chunk.
         ahead = load(f"op_min<int64_t>(done + 1, {length - 1})")
-        body = [*self.arrivals, _BARRIER, *ahead, f"const int64_t t = {self.frame.time('done')};"]
+        body = [*self.arrivals, *ahead, _BARRIER, f"const int64_t t = {self.frame.time('done')};"]
         loop = ["#pragma unroll 1", f"for (int64_t done = 0; done < {length}; ++done) {{"]
         return [*load("0"), *loop, *(f"  {line}" for line in body)]
 

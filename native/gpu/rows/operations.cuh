@@ -133,8 +133,8 @@ JAXRNN_INLINE float op_min(float a, float b) {
 }
 #endif
 
-// For each element of a matrix, where `op_exp` would be most of a step. The product's rounding gives
-// a relative error of |x| units in the last place, and a subnormal result becomes zero.
+// For each element of a matrix, where `op_exp` would be most of a step. The product's rounding
+// gives a relative error of |x| units in the last place, and a subnormal result becomes zero.
 JAXRNN_INLINE float op_quick_exp(float x) {
 #if JAXRNN_PTX_ARCH
   float power;
@@ -276,6 +276,50 @@ template <class T, int kCount>
 struct alignas(kCount * sizeof(T)) Run {
   T of[kCount];
 };
+
+// The compiler would split a run, and put a load off until just before its use. It leaves these
+// instructions whole, and on their side of a barrier.
+template <int kCount, class T>
+JAXRNN_INLINE Run<T, kCount> load_run(const T* from) {
+  using Result = Run<T, kCount>;
+#if JAXRNN_PTX_ARCH
+  if constexpr (sizeof(Result) == 16) {
+    uint4 w;
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
+                 : "l"(from));
+    return bits_as<Result>(w);
+  } else if constexpr (sizeof(Result) == 8) {
+    uint64_t word;
+    asm volatile("ld.global.b64 %0, [%1];" : "=l"(word) : "l"(from));
+    return bits_as<Result>(word);
+  } else if constexpr (sizeof(Result) == 4) {
+    uint32_t word;
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(word) : "l"(from));
+    return bits_as<Result>(word);
+  } else if constexpr (sizeof(Result) == 2) {
+    unsigned short word;
+    asm volatile("ld.global.b16 %0, [%1];" : "=h"(word) : "l"(from));
+    return bits_as<Result>(word);
+  } else
+#endif
+    return *reinterpret_cast<const Result*>(from);
+}
+
+template <int kCount, class T>
+JAXRNN_INLINE void store_run(T* to, Run<T, kCount> run) {
+#if JAXRNN_PTX_ARCH
+  if constexpr (sizeof run == 16) {
+    const auto w = bits_as<uint4>(run);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(to), "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w));
+  } else if constexpr (sizeof run == 8) {
+    asm volatile("st.global.b64 [%0], %1;" : : "l"(to), "l"(bits_as<uint64_t>(run)));
+  } else
+#endif
+    *reinterpret_cast<Run<T, kCount>*>(to) = run;
+}
 
 // What was loaded before this is loaded again, and not kept in registers until its next use.
 JAXRNN_INLINE void forget_memory() {
