@@ -25,7 +25,7 @@ from benchmarks import report, timing
 from benchmarks.corpus import matrices, measure
 from benchmarks.corpus.parts import Draw, Size, Tree
 from benchmarks.report import Record
-from benchmarks.row_kernels import least, unrolled
+from benchmarks.row_kernels import unrolled
 
 WAYS = ("plain", "unrolled", "fused", "peer")
 
@@ -82,7 +82,8 @@ def run(loop: str, ways: list[str], size: Size, longer: int) -> Record:
     first = None
     for way in ways:
         trained = build(loop, way, size, longer)
-        ms, results = least(trained.call, True)
+        results = jax.block_until_ready(trained.call())
+        ms = timing.time_jax(trained.call)
         first = first or jax.device_get(results)
         pair = (results[0].swapaxes(0, 1), first[0]) if way == "peer" else (results, first)
         record |= {f"{way}_ms": ms, f"{way}_bytes": trained.scratch}

@@ -308,9 +308,7 @@ class _TilePrinting:
         outlets = self.outlets.get(value, {})
         drain = functools.partial(self._drain, outlets, scan.reverse) if outlets else None
         unrolled = scan.length if self.tiling.is_unrolled else 1
-        results = printer.inner_scan(code, scan, operands, unrolled, drain)
-        code.emit("forget_memory();")
-        return results
+        return printer.inner_scan(code, scan, operands, unrolled, drain)
 
     # The loop over chunks.
 

@@ -321,13 +321,6 @@ JAXRNN_INLINE void store_run(T* to, Run<T, kCount> run) {
     *reinterpret_cast<Run<T, kCount>*>(to) = run;
 }
 
-// What was loaded before this is loaded again, and not kept in registers until its next use.
-JAXRNN_INLINE void forget_memory() {
-#if JAXRNN_PTX_ARCH
-  __syncwarp();
-#endif
-}
-
 // Indices.
 
 template <class T>
