@@ -151,7 +151,9 @@ class _TilePrinting:
         self.before.append(f"{kind} {name}[{count}], next_{name}[{count}];")
         for k in range(count):
             place = pointer.offset(self._in_block(like, indices.unravel(k * run, shape)), like)[0]
-            self.loads.append(f"next_{name}[{k}] = load_run<{run}>(&{pointer.element(place, 't')});")
+            self.loads.append(
+                f"next_{name}[{k}] = load_run<{run}>(&{pointer.element(place, 't')});"
+            )
             self.arrivals.append(f"{name}[{k}] = next_{name}[{k}];")
 
         def at(index: Indices) -> str:

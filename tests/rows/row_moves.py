@@ -191,8 +191,7 @@ def complex_numbers(h, x, w):
 @move
 def complex_functions(h, x, w):
     z = lax.complex(h * w, x)[0] / 3
-    odd = jnp.sin(z) + jnp.sinh(z) + jnp.tanh(z) + jnp.tan(z) + jnp.sign(z) + jnp.expm1(z)
-    z = odd + jnp.cos(z) + lax.logistic(z) + jnp.log1p(z) + jnp.sqrt(z) + z**1.5
+    z = jnp.tanh(z) + jnp.sqrt(z)
     return 0.5 * h + jnp.sin(z.real + z.imag)
 
 

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from row_checks import check, fused, normal, team_of, trained
 from row_moves import MOVES, loop_of
 
-from jaxrnn._rows import spelling
+from jaxrnn._rows import complex_functions, spelling
 from jaxrnn._rows.arrays import LaxFunction
 from jaxrnn._rows.code import Code
 from jaxrnn._rows.expansions import EXPANSIONS
@@ -69,6 +70,17 @@ def test_a_random_loop(row_loop_seed, x64):
 
     with team_of([None, 32, 64, 160][rng.integers(4)]):
         check(fn, arrays.get(rows, [w, h, xs]), around=around, tolerance=TOLERANCES[dtype.name])
+
+
+def test_every_function_of_complex_numbers(x64):
+    def step(h, z):
+        functions = (getattr(lax, name) for name in complex_functions.FUNCTIONS if name != "pow")
+        return jnp.roll(h, 1) + z, [z**1.5, z**z, *(function(z) for function in functions)]
+
+    real, imaginary = normal(0, (4, 9), (4, 9))
+    z = (real + 1j * imaginary) * np.array([[1e-6], [0.3], [1], [9]])
+    with team_of(32):
+        check(lambda z: lax.scan(lambda h, x: step(h, x + 0 * h), z[0], z), z, around=lambda f: f)
 
 
 def test_the_emulator_finds_a_missing_barrier():
