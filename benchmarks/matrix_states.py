@@ -62,8 +62,8 @@ def build(loop: str, way: str, size: Size, longer: int) -> Trained:
     if way == "peer":
         kind, arrays = _peers_inputs(loop, arrays)
         fn = functools.partial(_peer, kind)
-    else:
-        fn = {"plain": lambda f: f, "unrolled": unrolled, "fused": jaxrnn.fuse}[way](fn)
+    elif way != "plain":
+        fn = unrolled(fn) if way == "unrolled" else jaxrnn.fuse(fn)
 
     def train(arrays: Tree, cotangent: Array) -> Tree:
         y, pull_back = jax.vjp(fn, arrays)
