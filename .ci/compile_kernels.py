@@ -1,7 +1,8 @@
 """Compiles the kernels of cells, and the small fixed ones, for many cards and with none at hand.
 
 On NVIDIA it is an error if a packet does not move in one access, or if a named cell spills with
-NVRTC 13, for which the kernels are tuned.
+NVRTC 13, for which the kernels are tuned. On AMD it is an error if a named cell or a fixed kernel
+uses scratch memory, or if a kernel for matrix cores lacks their instruction.
 Every shape and pass is compiled for every card by every compiler, with the cells, types and hidden
 sizes taking turns. The streamed shapes, which differ only in their sizes, take turns too.
 """
@@ -26,9 +27,10 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "rows"))
 
+import amd_code
 import jax
 import matrix_rules
-from cards import CARDS, card
+from cards import CARDS, T4, amd_card, card
 from cells import NAMED, problem_of
 from jax.extend.core import jaxpr_as_fun
 from kernel_shapes import BULK_SHAPE, DIRECT_SHAPES, STREAMED_SHAPES, WIDE_SHAPE
@@ -38,19 +40,20 @@ from jaxrnn._core import jaxprs
 from jaxrnn._rows import kernel, lowering, operation, scans
 from jaxrnn._runtime import native, toolchain
 
-PLAIN = {"tensor_cores": False}
+AMD_MULTIPROCESSORS = {"gfx90a": 104, "gfx942": 304, "gfx950": 256, "gfx1100": 48, "gfx1201": 32}
 DEVICES = {
-    "sm_60": card(56, 48) | PLAIN,
-    "sm_75": card(40, 64) | PLAIN,
+    "sm_60": card(56, 48) | {"tensor_cores": False, "matrix_cores": "None"},
+    "sm_75": T4,
     "sm_80": CARDS["a100"],
     "sm_86": card(84, 99),
     "sm_89": CARDS["rtx_4090"],
     "sm_90a": CARDS["h100"],
     "sm_100": card(148, 227, CARDS["h100"]["clusters"]),
     "sm_120": CARDS["small_clusters"],
-    "gfx90a": card(104, 64) | PLAIN,  # 64 lanes
-    "gfx1030": card(40, 64) | PLAIN,  # 32 lanes
+    **{name: amd_card(name, count) for name, count in AMD_MULTIPROCESSORS.items()},
 }
+# AMD's compiler is slow, so only one card of each width gets every small kernel.
+THOROUGH_AMD = ("gfx90a", "gfx1100")
 DTYPES = ("bfloat16", "float32", "float16", "float64")
 HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
 FEATURES = (8, 64, 24)
@@ -62,7 +65,7 @@ UNKNOWN_CARDS = {"libnvrtc.so.12": ("sm_100", "sm_120"), "libnvrtc.so.13": ("sm_
 
 class Job(NamedTuple):
     architecture: str
-    library: str
+    library: str  # NVRTC, or for AMD the environment that amd_code.py takes
     title: str
     source: str
     may_spill: bool = False
@@ -108,6 +111,20 @@ def general(device: dict[str, Any], turn: random.Random) -> dict[str, str]:
         # Shape 8 sends its sums through L2, in packets that are partly empty.
         for shape in {turn.choice(list(found)), "shape 8"} & set(found):
             sources[f"{shape} {cell} {dtype} H={hidden} {backward=}"] = found[shape]
+    return sources
+
+
+def on_matrix_cores(device: dict[str, Any], turn: random.Random, every: bool) -> dict[str, str]:
+    """The portable kernel's 16-bit products: each pass in each type that the card multiplies."""
+    device = device | {"tensor_cores": False}
+    sources = {}
+    for dtype, backward in itertools.product(("bfloat16", "float16"), (False, True)):
+        for cell in NAMED if every else [turn.choice(NAMED)]:
+            hidden = turn.choice(HIDDEN[2:8])
+            problem = problem_of(cell, dtype, backward=backward, hidden=hidden, batch=64)
+            if source := native.modules["plan"].sources(problem, device).get("portable matrix"):
+                sources[f"portable matrix {cell} {dtype} H={hidden} {backward=}"] = source
+    assert bool(sources) == (device["matrix_cores"] != "None")
     return sources
 
 
@@ -188,16 +205,22 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
         if architecture in UNKNOWN_CARDS.get(Path(library).name, ()):
             continue
         turn = random.Random(f"{architecture} {Path(library).name}")
-        sources = recurrences(DEVICES[architecture], turn, every)
+        vector = DEVICES[architecture] | {"matrix_cores": "None"}
+        sources = recurrences(vector, turn, every)
         sources |= past_a_panel(DEVICES[architecture])
-        all_types = every or architecture.startswith("gfx")
+        all_types = every or architecture in THOROUGH_AMD
         sources |= expansions if all_types else [expansions[0], expansions[1 + i % 4]]
-        if not architecture.startswith("gfx") and DEVICES[architecture]["tensor_cores"]:
+        if DEVICES[architecture]["tensor_cores"]:
             sources["to_half"] = native.modules["cuda"].to_half_source
+        elif (cores := DEVICES[architecture]["matrix_cores"]) != "None":
+            sources["the check on first use"] = native.modules["cuda"].matrix_check_source(cores)
+        if architecture == "sm_90a" or not vector["tensor_cores"]:
+            sources |= on_matrix_cores(DEVICES[architecture], random.Random(architecture), every)
         is_old = library.endswith("libnvrtc.so.12")
         yield from (Job(architecture, library, *entry, is_old) for entry in sources.items())
-        spilling = general(DEVICES[architecture], turn) | misaligned(DEVICES[architecture])
-        spilling |= row_kernels(turn, every)
+        spilling = general(vector, turn) | misaligned(DEVICES[architecture])
+        if all_types or architecture.startswith("sm"):
+            spilling |= row_kernels(turn, every)
         for entry in spilling.items():
             yield Job(architecture, library, *entry, may_spill=True)
 
@@ -217,6 +240,8 @@ def strong_accesses(image: bytes, streamed: bool) -> set[str]:
 
 def check(job: Job) -> tuple[str, set[str]]:
     """What is wrong, if anything, and the accesses that move packets."""
+    if job.architecture.startswith("gfx"):
+        return amd_code.fault(Path(job.library), job.source, job.architecture, job.may_spill), set()
     try:
         image, log, _ = native.compile_source(
             job.source, job.architecture, library=job.library, cache=""
@@ -234,7 +259,11 @@ def check(job: Job) -> tuple[str, set[str]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", help="of the architectures: sm, gfx, or a whole name")
-    parser.add_argument("--library", action="append", help="default: pip's NVRTC 12 and 13")
+    parser.add_argument(
+        "--library",
+        action="append",
+        help="default: pip's NVRTC 12 and 13. For AMD, a conda environment",
+    )
     parser.add_argument("--all", action="store_true", help="every cell and type, which is slow")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)

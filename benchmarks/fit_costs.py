@@ -1,6 +1,7 @@
-"""Fits the constants by which the planner ranks the tensor-core kernels.
+"""Fits the constants by which the planner ranks the kernels on tensor cores and matrix cores.
 
-`measure FILE` times every plan of the LSTM's two loops on an NVIDIA GPU. `fit FILE` needs no GPU,
+`measure FILE` times every plan of a cell's two loops on an NVIDIA GPU, or with `--portable` the
+likeliest plans of the portable kernel, under AMD's limits. `fit FILE` needs no GPU,
 and prints the table for native/plan/step_costs.h.
 """
 
@@ -22,14 +23,17 @@ import numpy as np
 from scipy import optimize
 
 from benchmarks import timing
+from benchmarks.__main__ import DEVICE_LIMITS
 from jaxrnn._dense import arrays, passes
-from jaxrnn._layers.cells import LSTMCell
+from jaxrnn._layers.cells import RNN, GRUCell, LSTMCell
 from jaxrnn._runtime import native
 
 planner = native.modules["plan"]
 Costs = dict[str, float]
 Sweep = dict[str, Any]  # "device", and "problems": each a problem and its (shape, tiles, µs)
 
+CELLS = {"lstm": (LSTMCell(), 4), "gru": (GRUCell(), 4), "tanh": (RNN["tanh"], 1)}  # and vectors
+PORTABLE_PLANS = 4  # of a problem. Each is a kernel to compile, and there may be a hundred.
 ROUND_MICROSECONDS = 1500
 PULL = 0.1  # moving a constant by a tenth weighs as much as missing one time by a hundredth
 # A captured graph would replay the first plan for all the others.
@@ -44,10 +48,12 @@ class Case(NamedTuple):
     run: Callable[[Any, Any], Any]
 
 
-def case(backward: bool, dtype: str, steps: int, batch: int, hidden: int) -> Case:
-    real = jnp.dtype(dtype)
+def case(
+    backward: bool, dtype: str, steps: int, batch: int, hidden: int, name: str = "lstm"
+) -> Case:
+    real, (cell, count) = jnp.dtype(dtype), CELLS[name]
     settings = arrays.Recurrence(
-        cell=LSTMCell().cell(real, vectors=4),
+        cell=cell.cell(real, vectors=count),
         time_major=True,
         reverse=False,
         precision=jax.lax.Precision.DEFAULT,
@@ -56,16 +62,15 @@ def case(backward: bool, dtype: str, steps: int, batch: int, hidden: int) -> Cas
         set_axes=1,  # as the kernel takes its arrays, which leaves XLA nothing to reshape
         differentiated=True,
     )
-    gates = jax.ShapeDtypeStruct((1, steps, batch, 1, 4 * hidden), real)
-    recurrent = jax.ShapeDtypeStruct((1, 1, hidden, 4 * hidden), real)
-    vectors = jax.ShapeDtypeStruct((1, 1, 4, hidden), jnp.float32)
-    shapes = arrays.flat(arrays.Operands([gates], [recurrent], vectors, None, [None] * 2, []))
+    gates = jax.ShapeDtypeStruct((1, steps, batch, 1, cell.gates * hidden), real)
+    recurrent = jax.ShapeDtypeStruct((1, 1, hidden, cell.gates * hidden), real)
+    vectors = jax.ShapeDtypeStruct((1, 1, count, hidden), jnp.float32)
+    states = [None] * cell.states
+    shapes = arrays.flat(arrays.Operands([gates], [recurrent], vectors, None, states, []))
     if backward:
         results = passes.forward.results(settings, *shapes)
         y, _, saved = arrays.named(passes.forward.layouts(settings.cell)[1], results)
-        shapes = arrays.flat(
-            arrays.Cotangents(saved, [recurrent], vectors, None, [], y, [None] * 2)
-        )
+        shapes = arrays.flat(arrays.Cotangents(saved, [recurrent], vectors, None, [], y, states))
     operation = passes.backward if backward else passes.forward
 
     def draw(noise: Any) -> Any:
@@ -83,9 +88,22 @@ def case(backward: bool, dtype: str, steps: int, batch: int, hidden: int) -> Cas
     return Case(operation.problem(settings, "cuda", shapes)[0]._asdict(), draw, run)
 
 
+def plans_of(problem: Any, device: Any) -> dict[tuple[int, int], float]:
+    """The plans to time, with their estimates."""
+    estimates = planner.estimates(problem, device, planner.costs)
+    if device["tensor_cores"]:
+        return dict(estimates)
+    return {plan: estimates[plan] for plan in sorted(estimates, key=estimates.get)[:PORTABLE_PLANS]}
+
+
 def warm_cache(pool: Executor, cases: Sequence[Case], device: Any, architecture: str) -> None:
-    found = (planner.sources(c.problem, device).items() for c in cases)
-    sources = {text for title, text in itertools.chain(*found) if title.startswith("shape")}
+    sources = {
+        text
+        for c in cases
+        for plan in plans_of(c.problem, device)
+        for title, text in planner.sources(c.problem, device | {"only": plan}).items()
+        if title.startswith(("shape", "portable matrix"))
+    }
     print(f"compiling {len(sources)} kernels", flush=True)
     list(pool.map(lambda text: native.compile_source(text, architecture), sources))
 
@@ -112,7 +130,7 @@ def time_plans(
         return (time.perf_counter() - start) * 1e6 / calls
 
     try:
-        for (shape, tiles), estimate in planner.estimates(problem, device, planner.costs).items():
+        for (shape, tiles), estimate in plans_of(problem, device).items():
             restrict({"only": (shape, tiles)})
             microseconds(1)  # loads the kernel
             calls = math.ceil(ROUND_MICROSECONDS / estimate)
@@ -141,18 +159,20 @@ def measure(options: argparse.Namespace) -> None:
     if not device or not device["tensor_cores"]:
         raise SystemExit(f"measure needs an NVIDIA GPU of sm_80 or later, but JAX has {gpu}.")
     cuda = native.modules["cuda"]
-    cuda.restrict({"only": (0, 1)})
-    if "only" not in cuda.device(gpu.local_hardware_id):
-        raise SystemExit("jaxrnn._cuda is older than this script. Build it again.")
-    cuda.restrict(None)
-    sizes = (False, True), options.dtypes, [options.steps], options.batch, options.hidden
-    cases = list(itertools.starmap(case, itertools.product(*sizes)))
-    cases = [c for c in cases if planner.estimates(c.problem, device, planner.costs)]
-    random.Random(0).shuffle(cases)
     architecture = "sm_" + gpu.compute_capability.replace(".", "") + "a" * device["warpgroups"]
+
+    def restrict(more: Any) -> None:
+        cuda.restrict((DEVICE_LIMITS["amd"] if options.portable else {}) | (more or {}))
+
+    restrict(None)
+    device = cuda.device(gpu.local_hardware_id)
+    sizes = options.dtypes, [options.steps], options.batch, options.hidden, options.cells
+    cases = list(itertools.starmap(case, itertools.product((False, True), *sizes)))
+    cases = [c for c in cases if plans_of(c.problem, device)]
+    random.Random(0).shuffle(cases)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         warm_cache(pool, cases, device, architecture)
-        sweep(options.file, cases, device, cuda.restrict, pool)
+        sweep(options.file, cases, device, restrict, pool)
 
 
 def load(path: Path) -> Sweep:
@@ -211,6 +231,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, nargs="+", default=[8, 32, 64, 256])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--cells", nargs="+", choices=CELLS, default=["lstm"])
+    parser.add_argument("--portable", action="store_true")
     options = parser.parse_args(arguments)
     if options.command == "measure":
         measure(options)

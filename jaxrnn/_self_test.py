@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import jaxrnn
+from jaxrnn import _self_timing
 from jaxrnn._core.types import PyTree
 from jaxrnn._runtime import native, toolchain
 
@@ -155,7 +156,8 @@ def main() -> int:
     """Returns the exit status: 0 if there were kernels to check, and all were right."""
     argparse.ArgumentParser(
         prog="python -m jaxrnn",
-        description="Describes this installation, and checks each kernel against float64.",
+        description="Describes this installation, checks each kernel against float64, and on a "
+        "GPU times three layers against the scan.",
     ).parse_args()
     devices = {native.platform_of(device): device for device in _devices()}
     _describe(devices)
@@ -169,4 +171,13 @@ def main() -> int:
         with jax.default_device(device), jax.enable_x64(True):
             verdicts += map(_passes, _checks(on_gpu=name != "cpu"))
     print(f"{sum(verdicts)} of {len(verdicts)} checks passed.")
-    return 0 if verdicts and all(verdicts) else 1
+    if not (verdicts and all(verdicts)):
+        return 1
+    name = native.platform_of(native.default_device())
+    if name in native.GPU_PLATFORMS and not native.why_unavailable(name):
+        figures = native.device(name) or {}
+        print("The planner's card:", ", ".join(f"{key} {figures[key]}" for key in figures))
+        print("Kernels against the scan:")
+        for workload in _self_timing.WORKLOADS:
+            print(_self_timing.report(workload), flush=True)
+    return 0

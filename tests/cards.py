@@ -14,6 +14,7 @@ def card(multiprocessors, shared_kib, clusters=(), warpgroups=False):
         "cooperative": True,
         "clusters": [*clusters, *[0] * (17 - len(clusters))],
         "warpgroups": warpgroups,
+        "matrix_cores": "Mma",
     }
 
 
@@ -27,7 +28,14 @@ CARDS = {
     "rtx_3060": card(28, 99),
     "small_clusters": card(170, 99, [0, 0, 85, 55, 40, 33, 22, 22, 20]),
 }
+T4 = card(40, 64) | {"tensor_cores": False, "matrix_cores": "MmaFloat16"}
+# Hopper under AMD's limits, as `python -m benchmarks --device-limits amd` has it.
 AMD = card(104, 64) | {"tensor_cores": False}
+
+
+def amd_card(architecture, multiprocessors):
+    limits = native.modules["plan"].amd_limits(architecture)
+    return AMD | limits | {"multiprocessors": multiprocessors}
 
 
 @contextlib.contextmanager

@@ -82,8 +82,6 @@ EXACT_PRODUCT = 16  # on a GPU, the time of a product in true float32 or float64
 DRAW_COPIES = 4  # of its result that a random draw takes
 LATENCIES = {"cheap": 1, "quotient": 4, "curve": 4, "libm": 20}  # for which a GPU's thread waits
 
-RATED_MULTIPROCESSORS = 132  # of the GPU on which `RATES` were measured
-
 # The nanoseconds that each unit of work takes, on one core of a CPU and on a GPU. Only their ratios
 # matter.
 RATES: dict[str, tuple[float, float]] = {

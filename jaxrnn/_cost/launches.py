@@ -11,7 +11,7 @@ from jaxrnn._core import tuning
 from jaxrnn._cost import fusion, rates
 from jaxrnn._cost.flat import Instruction, local_bytes, local_shape, local_size, type_of
 from jaxrnn._cost.fusion import REDUCTIONS, UPDATES, Cost, Fusion
-from jaxrnn._cost.rates import Machine, Work
+from jaxrnn._cost.rates import Card, Machine, Work
 
 _DRAWS = ("random_", "threefry")
 
@@ -51,6 +51,9 @@ def _multiply_add(eqn: JaxprEqn, machine: Machine) -> float:
         eqn.params["call"].settings.precision if "call" in eqn.params else eqn.params["precision"]
     )
     exact = lax.Precision.HIGHEST in (asked if isinstance(asked, tuple) else [asked])
+    if dtype.itemsize == 8 * parts:
+        ratio = machine.card.float64_ratio / Card().float64_ratio
+        return parts * tuning.EXACT_PRODUCT * max(ratio, 1)
     slow = dtype.itemsize > (2 if exact else 4)
     return parts * (tuning.EXACT_PRODUCT if slow else dtype.itemsize / 4)
 

@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import os
 from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 from jaxrnn._core import tuning
 from jaxrnn._runtime import native
@@ -16,8 +17,40 @@ Work = collections.defaultdict[str, float]  # a name in `tuning.RATES` -> how ma
 
 # The rate of each operation of a kernel's program, by its name there.
 PROGRAM_RATES = {op.spelling: op.cost for op in OPERATIONS.values()}
-# XLA's work that a GPU's multiprocessors share, so that a smaller card takes longer over it.
-_THROUGHPUT = frozenset({"multiply_add", "vector_multiply_add", "near_byte", "byte", "far_byte"})
+# On a GPU: the work that the multiprocessors share, that which memory paces, and that which waits
+# for one multiprocessor. The rest is the host's, or comes from a planner that knows the card.
+_ARITHMETIC = ("cheap", "quotient", "curve", "libm")
+_THROUGHPUT = frozenset(
+    {"multiply_add", "vector_multiply_add", "near_byte", "reduced", "reduced_row", "random"}
+    | {prefix + name for name in _ARITHMETIC for prefix in ("", "own_")}
+)
+_MEMORY = frozenset({"byte", "far_byte", "shuffled", "far_shuffled"})
+_LATENCY = frozenset({"own_step", "own_dispatch", "row_cycle", "general_step"})
+
+
+class Card(NamedTuple):
+    """How fast a GPU is. The defaults are those of the H200 on which the rates were measured."""
+
+    multiprocessors: int = 132
+    megahertz: int = 1980
+    gigabytes_per_second: int = 4814
+    float64_ratio: int = 2  # the time of a multiply-add in float64 over that in float32
+
+    @classmethod
+    def described_by(cls, device: Mapping[str, object] | None) -> "Card":
+        """From a device as the planner takes it."""
+        figures = device or {}
+        return cls(**{name: cast(int, figures[name]) for name in cls._fields if name in figures})
+
+    def slowness(self, rate: str) -> float:
+        """The time of that kind of work on this card, over its time on the H200."""
+        rated = Card()
+        clock = rated.megahertz / self.megahertz
+        if rate in _THROUGHPUT:
+            return clock * rated.multiprocessors / self.multiprocessors
+        if rate in _MEMORY:
+            return rated.gigabytes_per_second / self.gigabytes_per_second
+        return clock if rate in _LATENCY else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,25 +59,26 @@ class Machine:
 
     platform: str  # as lowering rules spell it
     cores: int = 1  # of a CPU
-    multiprocessors: int = tuning.RATED_MULTIPROCESSORS  # of a GPU
+    card: Card = dataclasses.field(default_factory=Card)  # of a GPU
     own_rates: tuple[tuple[str, float], ...] = ()  # in the place of those in `tuning.RATES`
 
     @classmethod
     def default(cls) -> "Machine":
         platform = native.platform_of(native.default_device())
         usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        return cls(platform, len(usable) if usable else os.cpu_count() or 1)
+        device = None if native.why_unavailable(platform) else native.device(platform)
+        cores = len(usable) if usable else os.cpu_count() or 1
+        return cls(platform, cores, Card.described_by(device))
 
     @property
     def is_cpu(self) -> bool:
         return self.platform == "cpu"
 
     def nanoseconds(self, work: Mapping[str, float]) -> float:
-        slowdown = tuning.RATED_MULTIPROCESSORS / self.multiprocessors
         own, total = dict(self.own_rates), 0.0
         for name, count in work.items():
             rate = own.get(name, tuning.RATES[name][not self.is_cpu])
-            total += rate * count * (slowdown if name in _THROUGHPUT else 1)
+            total += rate * count * self.card.slowness(name)
         return total
 
     def threads(self, nanoseconds: float) -> int:

@@ -21,7 +21,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxrnn._core import tuning
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Sides
-from jaxrnn._cost.rates import Machine
+from jaxrnn._cost.rates import Card, Machine
 from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference
 from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, Size
 from jaxrnn._dense.calls import Problem
@@ -156,7 +156,7 @@ class _PassOperation(Operation[Recurrence]):
         if "microseconds" in plan and settings.implementation != "native":
             from jaxrnn._cost import reference_time  # which imports this module
 
-            machine = Machine(platform, multiprocessors=plan["multiprocessors"])
+            machine = Machine(platform, card=Card.described_by(plan["device"]))
             scan = reference_time.microseconds(settings, plan["sizes"], problem.ragged, machine)
             if scan < plan["microseconds"]:
                 preferred, why = False, _SCAN_IS_FASTER

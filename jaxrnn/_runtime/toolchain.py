@@ -1,8 +1,10 @@
 """Where the compiler of GPU kernels is, and where its results are kept."""
 
+import ctypes
 import functools
 import importlib.util
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ import jax
 
 # CUDA's major version -> its NVRTC's folder in pip's package `nvidia`. JAX prefers the first.
 _NVRTC_FOLDERS = {13: "cu13", 12: "cuda_nvrtc"}
+_HIP, _HIPRTC = "libamdhip64.so.7", "libhiprtc.so.7"
 
 _ADVICE = {
     "cuda": (
@@ -46,15 +49,30 @@ def nvrtc_libraries(major: int) -> list[str]:
     ]
 
 
+def _loaded_from(name: str) -> list[str]:
+    """The folder of a library that this process has loaded, if it has."""
+    try:
+        ctypes.CDLL(name, os.RTLD_NOLOAD)
+        maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    except OSError:
+        return []
+    return re.findall(rf" (/.*)/{re.escape(name)}", maps)[:1]
+
+
 @functools.cache
-def libraries(platform: str) -> list[str]:
-    """Where the compiler that belongs to JAX's plugin may be, best first."""
+def _installed(platform: str) -> list[str]:
     if platform == "rocm":
-        name = "libhiprtc.so.7"
-        system = f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/lib/{name}"
-        return [*_from_pip("_rocm_sdk_core", f"lib/{name}"), name, system]
+        system = f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/lib/{_HIPRTC}"
+        return [*_from_pip("_rocm_sdk_core", f"lib/{_HIPRTC}"), _HIPRTC, system]
     plugins = [m for m in _NVRTC_FOLDERS if importlib.util.find_spec(f"jax_cuda{m}_plugin")]
     return [path for major in plugins[:1] or _NVRTC_FOLDERS for path in nvrtc_libraries(major)]
+
+
+def libraries(platform: str) -> list[str]:
+    """Where the compiler that belongs to JAX's plugin may be, best first."""
+    # JAX's plugins look for ROCm in many places. Wherever they have found HIP, hipRTC is too.
+    beside_hip = _loaded_from(_HIP) if platform == "rocm" else []
+    return [*(f"{folder}/{_HIPRTC}" for folder in beside_hip), *_installed(platform)]
 
 
 def cache_folder() -> str:

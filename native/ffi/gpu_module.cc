@@ -12,6 +12,7 @@
 #include "gpu/compile/images.h"
 #include "gpu/device_query.h"
 #include "gpu/expand/expand.h"
+#include "gpu/matrix_check.h"
 #include "gpu/to_half/to_half.h"
 
 namespace jaxrnn {
@@ -37,6 +38,7 @@ void restrict(const std::optional<nb::dict>& limits) {
   if (!limits) return gpu::restrict_devices({});
   Device unlimited{INT_MAX, INT_MAX, true, true, {}, true, true};
   unlimited.clusters.fill(INT_MAX);
+  unlimited.matrix_cores = MatrixCores::kMma;  // any but kNone leaves the device its own
   nb::dict merged = to_dict(unlimited);
   merged.update(*limits);
   gpu::restrict_devices(to_device(merged));
@@ -79,6 +81,8 @@ NB_MODULE(JAXRNN_MODULE, m) {
   m.def("restrict", & restrict, nb::arg("limits").none());
   m.def("finish_prefetching", &gpu::finish_prefetching, nb::call_guard<nb::gil_scoped_release>());
   m.def("expand_sources", &gpu::expand_sources);
+  m.def("matrix_check_source",
+        [](const std::string& cores) { return gpu::matrix_check_source(to_matrix_cores(cores)); });
   m.attr("to_half_source") = gpu::kToHalfSource;
   m.def("headers", &gpu::embedded_headers);
 

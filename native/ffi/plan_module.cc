@@ -5,8 +5,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/device_dict.h"
+#include "plan/amd_families.h"
 #include "plan/cpu_plan.h"
 #include "plan/kernel_source.h"
+#include "plan/matrix_plan.h"
 #include "plan/tensor_cost.h"
 #include "program/program.h"
 
@@ -59,7 +61,7 @@ nb::dict plan(const nb::dict& problem, const std::string& platform,
     const Problem a = with_typical_sizes(p);
     dict["microseconds"] = choice.microseconds;
     dict["sizes"] = nb::make_tuple(a.groups, a.batch, a.steps, a.hidden);
-    dict["multiprocessors"] = gpu.multiprocessors;
+    dict["device"] = to_dict(gpu);
   }
   dict["kernel"] = choice.kernel;
   dict["detail"] = choice.detail;
@@ -82,12 +84,14 @@ nb::dict sources(const nb::dict& problem, const nb::dict& limits) {
   }
   if (p.features && (found.size() == 0 || p.dtype != Dtype::kFloat32)) return found;  // no backup
   const PortablePlan plan = plan_portable(p, device);
-  constexpr const char* kTitles[] = {"portable general", "portable resident", "pointwise"};
+  constexpr const char* kTitles[] = {"portable general", "portable resident", "pointwise",
+                                     "portable matrix"};
   found[kTitles[static_cast<int>(plan.kind)]] = kernel_source(p, plan, device);
   return found;
 }
 
-// The microseconds of every tensor-core plan, by (shape, tiles), with the constants in `table`.
+// The microseconds of every tensor-core plan, by (shape, tiles), with the constants in `table`. On
+// a device without those, of every portable plan on matrix cores, by (units, slices).
 nb::dict estimates(const nb::dict& problem, const nb::dict& device, const nb::dict& table) {
   StepCosts costs;
 #define COST(name, value) costs.name = nb::cast<double>(table[#name]);
@@ -95,8 +99,13 @@ nb::dict estimates(const nb::dict& problem, const nb::dict& device, const nb::di
 #undef COST
   const Problem p = to_problem(problem);
   nb::dict found;
-  for (const TensorPlan& plan : tensor_plans(p, to_device(device)))
-    found[nb::make_tuple(plan.shape, plan.tiles)] = tensor_microseconds(p, plan, costs);
+  const Device gpu = to_device(device);
+  for (const TensorPlan& plan : tensor_plans(p, gpu))
+    found[nb::make_tuple(plan.shape, plan.tiles)] = tensor_microseconds(p, plan, gpu.rates, costs);
+  if (gpu.tensor_cores) return found;
+  for (const PortablePlan& plan : matrix_plans(p, gpu, costs))
+    found[nb::make_tuple(plan.units, plan.matrix.slices)] =
+        p.steps * plan.step_clocks / kClocksPerMicrosecond;
   return found;
 }
 
@@ -122,8 +131,7 @@ nb::dict work(const nb::dict& problem, const std::optional<nb::dict>& limits) {
   const GpuPlan plan = plan_gpu(p, device);
   if (const auto* tensor = std::get_if<TensorPlan>(&plan)) {
     dict["tensor_microseconds"] = tensor->microseconds;
-  } else if (const auto& other = std::get<PortablePlan>(plan);
-             other.kind == PortableKind::kResident) {
+  } else if (const auto& other = std::get<PortablePlan>(plan); other.step_clocks > 0) {
     dict["resident_clocks"] = p.steps * other.step_clocks;
   }
   return dict;
@@ -147,6 +155,13 @@ NB_MODULE(_plan, m) {
   m.def("estimates", &estimates, nb::arg("problem"), nb::arg("device"), nb::arg("costs"));
   m.def("gains_by_features", [](const nb::dict& problem, const nb::dict& device) {
     return gains_by_features(to_problem(problem), to_device(device));
+  });
+  m.def("amd_limits", [](const std::string& architecture) {
+    const AmdFamily family = amd_family(architecture);
+    nb::dict dict;
+    dict["matrix_cores"] = name_of(family.matrix_cores);
+    dict["weight_registers"] = family.weight_registers;
+    return dict;
   });
   m.def("sources", &sources, nb::arg("problem"), nb::arg("device"));
   m.def("work", &work, nb::arg("problem"), nb::arg("device").none());

@@ -6,6 +6,7 @@
 #include "gpu/compile/driver.h"
 #include "gpu/compile/images.h"
 #include "gpu/compile/memo.h"
+#include "gpu/matrix_check.h"
 
 namespace jaxrnn::gpu {
 namespace {
@@ -41,7 +42,7 @@ Failure describe_device(int ordinal, Device& device) {
   const auto make = [&](Device& made) { return query(ordinal, made); };
   if (Failure failure = known.get(ordinal, found, make)) return failure;
   device = *found;
-  const std::lock_guard lock(mutex);
+  std::unique_lock lock(mutex);
   if (restriction) {
     device.multiprocessors = std::clamp(restriction->multiprocessors, 1, device.multiprocessors);
     device.shared_bytes = std::min(device.shared_bytes, restriction->shared_bytes);
@@ -49,12 +50,19 @@ Failure describe_device(int ordinal, Device& device) {
     device.warpgroups &= restriction->warpgroups;
     device.roles_apart &= restriction->roles_apart;
     device.cooperative &= restriction->cooperative;
+    if (restriction->matrix_cores == MatrixCores::kNone) device.matrix_cores = MatrixCores::kNone;
     device.barred = restriction->barred;
     device.only = restriction->only;
     for (int n = 0; n <= kLargestCluster; ++n) {
       device.clusters[n] = std::min(device.clusters[n], restriction->clusters[n]);
     }
   }
+  lock.unlock();
+  // A card with `tensor_cores` has the instruction that the tests run on Hopper, so it needs no
+  // check.
+  if (!device.tensor_cores && device.matrix_cores != MatrixCores::kNone &&
+      !matrix_cores_work(ordinal))
+    device.matrix_cores = MatrixCores::kNone;
   return {};
 }
 

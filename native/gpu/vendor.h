@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #if defined(JAXRNN_EMULATED)
-#include "emulated/vendor.h"  // the language, and the four functions of the next section
+#include "emulated/vendor.h"  // the language, and the functions of the next section
 #endif
 
 namespace jaxrnn::gpu {
@@ -42,6 +42,36 @@ __device__ __forceinline__ void store_word(uint64_t* address, uint64_t word) {
 #endif
 }
 
+// Half of such a word, which `load_word` sees whole or not at all.
+__device__ __forceinline__ void store_half_word(uint32_t* address, uint32_t half) {
+#if defined(JAXRNN_ROCM)
+  __hip_atomic_store(address, half, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#elif __CUDA_ARCH__ < 700
+  *static_cast<volatile uint32_t*>(address) = half;
+#else
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" : : "l"(address), "r"(half) : "memory");
+#endif
+}
+
+// One instruction each, good to about the last bit. They take subnormal numbers for zeros.
+__device__ __forceinline__ float approximate_exp2(float x) {
+#if defined(JAXRNN_ROCM)
+  return __builtin_amdgcn_exp2f(x);
+#else
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#endif
+}
+
+__device__ __forceinline__ float approximate_reciprocal(float x) {
+#if defined(JAXRNN_ROCM)
+  return __builtin_amdgcn_rcpf(x);
+#else
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#endif
+}
+
 // Ends the launch with an error.
 __device__ __forceinline__ void abort_launch() {
 #if defined(JAXRNN_ROCM)
@@ -51,6 +81,13 @@ __device__ __forceinline__ void abort_launch() {
 #endif
 }
 
+#endif
+
+// What a thread moves in one access. HIP's uint4 is a struct, of which arrays go to scratch memory.
+#if defined(JAXRNN_ROCM)
+using SixteenBytes = uint32_t __attribute__((ext_vector_type(4)));
+#else
+using SixteenBytes = uint4;
 #endif
 
 // Numbers of 16 bits are only stored. Arithmetic is in float.
@@ -73,6 +110,40 @@ __device__ __forceinline__ To bits_as(const From& from) {
   To to;
   std::memcpy(&to, &from, sizeof(to));
   return to;
+}
+
+// A barrier of the block that orders only shared memory. On AMD's RDNA, __syncthreads would also
+// wait for every load and store of global memory, and so for the inputs that were fetched ahead.
+__device__ __forceinline__ void shared_barrier() {
+#if defined(JAXRNN_ROCM)
+#if defined(__GFX12__)
+  asm volatile("s_wait_dscnt 0" ::: "memory");
+#else
+  asm volatile("s_waitcnt lgkmcnt(0)" ::: "memory");
+#endif
+  __builtin_amdgcn_s_barrier();
+  asm volatile("" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
+// x, computed here and now. A compiler that is short of registers would otherwise compute a time
+// loop's addresses anew in every step, on the path from one state to the next.
+template <class T>
+__device__ __forceinline__ T precomputed(T x) {
+#if defined(JAXRNN_ROCM)
+  asm volatile("" : "+v"(x));
+#elif !defined(JAXRNN_EMULATED)
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(x));
+  } else if constexpr (std::is_same_v<T, float>) {
+    asm volatile("" : "+f"(x));
+  } else {
+    asm volatile("" : "+r"(x));
+  }
+#endif
+  return x;
 }
 
 // a · b, which the compiler may not fuse into a sum.

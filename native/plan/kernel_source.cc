@@ -15,11 +15,25 @@ std::string constant(const char* type, const char* name, int64_t value) {
 // The constants that a kernel takes besides its cell, and the folder of its time loop.
 struct Loop {
   std::string constants, folder;
+  std::string includes = "";  // what the constants need
 };
 
+std::string layout_text(const MatrixLayout& m) {
+  std::string fields = std::string("MatrixCores::k") + name_of(m.cores);
+  for (const int field : {int{m.backward}, int{m.reduces}, m.hidden, m.gates, m.units, m.rows,
+                          m.slices, m.held, m.cached})
+    fields += ", " + std::to_string(field);
+  return "struct Matrix {\n  static constexpr MatrixLayout layout() { return {" + fields +
+         "}; }\n};\n";
+}
+
 Loop loop_of(const Problem& p, const PortablePlan& plan, const Device&) {
+  const std::string forms_gates = constant("bool", "kFormsGates", p.features > 0);
+  if (plan.kind == PortableKind::kMatrix)
+    return {forms_gates + layout_text(plan.matrix), "portable/matrix",
+            "#include \"plan/matrix_layout.h\"\n"};
   return {constant("int", "kKind", static_cast<int>(plan.kind)) +
-              constant("bool", "kFormsGates", p.features > 0),
+              constant("int", "kHeldPatches", plan.held_patches) + forms_gates,
           "portable"};
 }
 
@@ -46,10 +60,11 @@ std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& d
   const bool ordered = tensor && orders_rows(p, *tensor, plan_spare(p, device, plan).has_value());
   // The loop's name tells the passes apart in a profile.
   return "#define JAXRNN_LOOP " + family + (p.backward ? "_backward" : "_forward") +
-         "\n#define JAXRNN_ORDERED " + std::to_string(ordered) +
-         "\n#include \"gpu/cell.cuh\"\nnamespace jaxrnn::gpu::chosen {\nusing Real = " +
-         kReals[static_cast<int>(p.dtype)] + ";\n" + loop.constants +
-         print_cell(*p.program, p.dtype) + "}\n#include \"gpu/" + loop.folder + "/kernels.cuh\"\n";
+         "\n#define JAXRNN_ORDERED " + std::to_string(ordered) + "\n#include \"gpu/cell.cuh\"\n" +
+         loop.includes +
+         "namespace jaxrnn::gpu::chosen {\nusing Real = " + kReals[static_cast<int>(p.dtype)] +
+         ";\n" + loop.constants + print_cell(*p.program, p.dtype) + "}\n#include \"gpu/" +
+         loop.folder + "/kernels.cuh\"\n";
 }
 
 }  // namespace jaxrnn

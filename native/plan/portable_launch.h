@@ -1,4 +1,4 @@
-// How the portable kernels, which need no tensor cores, divide a problem.
+// How the portable kernels, which run on every card, divide a problem.
 //
 // A *tile* is a few batch rows of one group. A *team* of blocks runs a tile through all its steps,
 // and each block of the team owns some hidden units and the columns of R that feed them. Forward,
@@ -8,16 +8,16 @@
 
 #include <cstdint>
 
+#include "plan/matrix_layout.h"
 #include "plan/problem.h"
 
 namespace jaxrnn {
 
-constexpr int kPortableThreads = 256;
-
 // A thread's weights are a column of 4 × 4 *patches*: 4 outputs, each from 4 inputs.
 constexpr int kPatchSide = 4;
 
-// Patches that a thread keeps in registers, and the rows that it multiplies in one pass over them.
+// The most patches that a thread keeps in registers, and the rows that it multiplies in one pass
+// over them.
 JAXRNN_INLINE constexpr int register_patches(int acc_bytes) { return acc_bytes == 4 ? 8 : 2; }
 JAXRNN_INLINE constexpr int rows_per_pass(int acc_bytes) { return acc_bytes == 4 ? 4 : 2; }
 
@@ -38,25 +38,28 @@ enum class PortableKind {
   kGeneral,    // any size: a block to a row, and everything in global memory
   kResident,   // tiles and teams, with the weights on chip as far as they fit
   kPointwise,  // no product and no reduction: a thread to a unit
+  kMatrix,     // resident, with 16-bit products on matrix cores
 };
 
 struct PortablePlan {
-  PortableKind kind;  // only a resident plan uses more fields than the teams' and the bytes
+  PortableKind kind;  // a general or a pointwise plan uses only the teams' fields and the bytes
   int rows;           // in a tile
   int units;          // owned by a block
   int team;           // blocks in a team
   int teams;          // in the launch; each takes every `teams`-th tile
 
-  // A block's product has 4·quads outputs and 4·slices·patches inputs, both padded with zeros.
-  // One thread takes one quad of outputs and one slice of the inputs.
+  MatrixLayout matrix;  // kMatrix only
+
+  // kResident only. A block's product has 4·quads outputs and 4·slices·patches inputs, both padded
+  // with zeros. One thread takes one quad of outputs and one slice of the inputs.
   int quads, slices;
-  int patches;         // of a thread: first in registers, then in shared memory, then streamed
-  int shared_patches;  // of those
+  int patches;  // of a thread: first in registers, then in shared memory, then streamed
+  int held_patches, shared_patches;  // the first two of those
   int shared_bytes;
 
   // The workspace holds the packed weights, and then the teams' mailboxes.
   int64_t packed_bytes, mailbox_bytes;
-  double step_clocks;  // estimated, for one step of all rows
+  double step_clocks;  // estimated, for one step of all rows, in clocks of the rated card
 
   JAXRNN_INLINE int workers() const { return quads * slices; }
   JAXRNN_INLINE int inputs() const { return kPatchSide * slices * patches; }

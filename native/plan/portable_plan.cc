@@ -4,16 +4,17 @@
 #include <optional>
 #include <string>
 
+#include "plan/matrix_plan.h"
+#include "plan/row_spread.h"
+
 namespace jaxrnn {
 namespace {
 
 constexpr int kWidestResident = kPatchSide * kPortableThreads;  // a quad of outputs to a thread
 constexpr int kMostRows = 32;
-constexpr int64_t kMostTeams = 1 << 20;
 constexpr int64_t kMostMailboxBytes = 18 << 20;
 
 bool is_pointwise(const Problem& p) { return !p.cell.products && !p.cell.reductions; }
-bool can_reside(const Problem& p) { return p.cell.products && p.hidden <= kWidestResident; }
 
 int64_t weight_bytes(const Problem& p) {
   return p.cell.gates * p.hidden * p.hidden * size_of_acc(p.dtype);
@@ -48,25 +49,20 @@ int64_t mailbox_budget(const Problem& p) {
 // The models below count clocks per step, with the rates of a recent data-centre GPU.
 constexpr double kLanes = 128;  // float32 multiply-adds per clock and multiprocessor
 constexpr double kSharedBytesPerClock = 128, kCacheBytesPerClock = 40;
-constexpr double kClocksPerMicrosecond = 1750;
 
-double multiply_clocks(const Problem& p, double multiply_adds) {
-  return multiply_adds * (p.dtype == Dtype::kFloat64 ? 2 : 1) / kLanes;
+int streamed_patches(const PortablePlan& plan) {
+  return std::max(0, plan.patches - plan.held_patches - plan.shared_patches);
 }
 
-int streamed_patches(const PortablePlan& plan, const Problem& p) {
-  return std::max(0, plan.patches - register_patches(size_of_acc(p.dtype)) - plan.shared_patches);
-}
-
-double resident_clocks(const PortablePlan& plan, const Problem& p) {
+double resident_clocks(const PortablePlan& plan, const Problem& p, const Device& device) {
   const int acc = size_of_acc(p.dtype), pass = rows_per_pass(acc);
   const int passes = plan.rows / pass + plan.rows % pass / 2 + plan.rows % 2;
   const double patch = kPatchSide * kPatchSide;
-  const double multiply =
-      1.3 * multiply_clocks(p, patch * plan.patches * plan.rows * kPortableThreads);
-  const double read = passes * patch * acc * plan.workers() *
-                      (plan.shared_patches / kSharedBytesPerClock +
-                       streamed_patches(plan, p) / kCacheBytesPerClock);
+  const double multiply = 1.3 * patch * plan.patches * plan.rows * kPortableThreads / kLanes *
+                          (p.dtype == Dtype::kFloat64 ? device.rates.float64_ratio : 1);
+  const double read =
+      passes * patch * acc * plan.workers() *
+      (plan.shared_patches / kSharedBytesPerClock + streamed_patches(plan) / kCacheBytesPerClock);
   double clocks = 225 * acc + std::max(multiply, read) + std::min(multiply, read) / 3;
   if (plan.team > 1) {
     const int64_t values = plan.rows * p.hidden;
@@ -97,7 +93,6 @@ std::optional<PortablePlan> plan_resident(const Problem& p, const Device& device
   if (packed_per_group > packing_budget(p)) return {};
   plan.packed_bytes = p.groups * packed_per_group;
 
-  // Spread the rows over every team that can run at once, and then even out the waves.
   const int at_once = device.multiprocessors / plan.team;
   const int row_bytes = (plan.inputs() + plan.slices * plan.outputs()) * acc;
   const int64_t row_mail = plan.exchanged(p) * mailbox_bytes_per_value(p);
@@ -107,16 +102,15 @@ std::optional<PortablePlan> plan_resident(const Problem& p, const Device& device
     most_rows = std::min(most_rows, budget / (row_mail * at_once));
   }
   if (most_rows < 1) return {};
-  const int64_t waves = ceil_div(p.groups * ceil_div(p.batch, most_rows), at_once);
-  plan.rows = static_cast<int>(ceil_div(p.batch, waves * at_once / p.groups));
-  const int64_t tiles = p.groups * ceil_div(p.batch, plan.rows);
-  plan.teams = static_cast<int>(std::min<int64_t>(tiles, plan.team > 1 ? at_once : kMostTeams));
+  const RowSpread spread = spread_rows(p, at_once, most_rows, plan.team);
+  plan.rows = spread.rows, plan.teams = spread.teams;
   plan.mailbox_bytes = row_mail * plan.rows * plan.teams;
 
   const int room = (device.shared_bytes - plan.rows * row_bytes) / layer_bytes;
-  plan.shared_patches = std::clamp(plan.patches - register_patches(acc), 0, room);
+  plan.held_patches = std::min(register_patches(acc), device.weight_registers / (kPatchSide * acc));
+  plan.shared_patches = std::clamp(plan.patches - plan.held_patches, 0, room);
   plan.shared_bytes = plan.rows * row_bytes + plan.shared_patches * layer_bytes;
-  plan.step_clocks = waves * resident_clocks(plan, p);
+  plan.step_clocks = spread.waves * resident_clocks(plan, p, device) * device.rates.slowness();
   return plan;
 }
 
@@ -125,6 +119,8 @@ std::string counted(int64_t count, const std::string& noun) {
 }
 
 }  // namespace
+
+bool can_reside(const Problem& p) { return p.cell.products && p.hidden <= kWidestResident; }
 
 PortablePlan plan_portable(const Problem& problem, const Device& device) {
   Problem p = problem;
@@ -150,6 +146,10 @@ PortablePlan plan_portable(const Problem& problem, const Device& device) {
     const bool is_first = best.kind != PortableKind::kResident;
     if (plan && (is_first || plan->step_clocks < best.step_clocks)) best = *plan;
   }
+  // Matrix cores have been the faster at every size that was timed, from H = 32.
+  for (const PortablePlan& plan : matrix_plans(p, device)) {
+    if (best.kind != PortableKind::kMatrix || plan.step_clocks < best.step_clocks) best = plan;
+  }
   return best;
 }
 
@@ -171,17 +171,23 @@ Choice describe(const PortablePlan& plan, const Problem& p) {
             preferred ? "" : "the hidden size is too large for the portable kernel to keep on chip",
             {{"teams", plan.teams}, {"blocks", 1}, {"rows", 1}}};
   }
-  const char* where = streamed_patches(plan, p) ? "on chip and streamed"
-                      : plan.shared_patches     ? "in registers and shared memory"
-                                                : "in registers";
+  const bool matrix = plan.kind == PortableKind::kMatrix;
+  const MatrixLayout& layout = plan.matrix;
+  const bool streams = matrix ? layout.streamed() : streamed_patches(plan);
+  const bool caches = matrix ? layout.cached : plan.shared_patches;
+  const char* where = streams  ? "on chip and streamed"
+                      : caches ? "in registers and shared memory"
+                               : "in registers";
   return {"portable",
-          counted(plan.rows, "row") + " on " + counted(plan.team, "block") + ", weights " + where,
+          counted(plan.rows, "row") + " on " + counted(plan.team, "block") + ", weights " + where +
+              (matrix ? ", on matrix cores" : ""),
           true,
           "",
           {{"teams", plan.teams},
            {"blocks", plan.team},
            {"units", plan.units},
            {"rows", plan.rows},
+           {"slices", matrix ? layout.slices : plan.slices},
            {"shared_bytes", plan.shared_bytes}},
           p.steps * plan.step_clocks / kClocksPerMicrosecond};
 }

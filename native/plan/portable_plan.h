@@ -7,6 +7,11 @@
 
 namespace jaxrnn {
 
+constexpr double kClocksPerMicrosecond = 1750;  // for `PortablePlan::step_clocks`
+
+// Whether the workspace has room for a plan that keeps its weights on chip.
+bool can_reside(const Problem& p);
+
 PortablePlan plan_portable(const Problem& p, const Device& device);
 
 Workspace portable_workspace(const Problem& p);

@@ -11,7 +11,7 @@ std::optional<TensorPlan> plan_spare(const Problem& p, const Device& device, con
   Problem typical = p;
   typical.steps = kTypicalSteps;
   const auto a_third_full = [&](TensorPlan plan) {
-    plan.microseconds = tensor_microseconds(typical, plan);
+    plan.microseconds = tensor_microseconds(typical, plan, device.rates);
     return pace_of(plan).at(1, 1 / 3.f);
   };
   // It is one more kernel to compile. Only clusters start as soon as any other has ended.

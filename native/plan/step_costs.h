@@ -1,5 +1,5 @@
-// The constants of a step's time in tensor_cost.cc, in microseconds. They were fitted to sweeps of
-// every shape on an H200; other cards differ in scale more than in rank.
+// The constants of a step's time in tensor_cost.cc and matrix_plan.cc, in microseconds. They were
+// fitted to sweeps of every shape on an H200; other cards differ in scale more than in rank.
 // `python -m benchmarks.fit_costs` fits them anew. Whoever includes this defines COST.
 COST(block_base, 0.18)
 COST(block_fill, 0.2)
@@ -95,4 +95,16 @@ COST(streamed_copy, 0.289)
 COST(streamed_l2_megabyte, 0.113)
 COST(streamed_l2_megabytes, 27.5)
 COST(streamed_megabyte, 0.135)
+COST(matrix_base, 0.444)
+COST(matrix_product, 0.122)
+COST(matrix_operand, 0.0499)
+COST(matrix_shared, 0.239)
+COST(matrix_streamed, 0.952)
+COST(matrix_sums, 0.106)
+COST(matrix_trip, 0.486)
+COST(matrix_trip_back, 0.482)
+COST(matrix_numbers, 0.108)
+COST(matrix_numbers_back, 0.191)
+COST(matrix_cells, 0.469)
+COST(matrix_reduction, 0.17)
 COST(megabyte, 0.277)

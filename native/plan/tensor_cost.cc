@@ -170,22 +170,31 @@ double weights_of(const Problem& p) {
 
 }  // namespace
 
-double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepCosts& costs) {
-  return with_layout(p, plan.shape, [&](const auto& l) {
-    const Step step = step_of(l, plan, costs);
-    const bool packs = weight_packets(l, plan.blocks) > 0;
-    const double packing = 3 + packs * weights_of(p) * (size_of(p.dtype) + 2) / 1.8e6;
-    const double panels = static_cast<double>(plan.blocks) * l.units * l.units / kPanelWeights;
-    const double start = 3 + 2 * panels + l.start_microseconds();
-    const double work = plan.waves * std::max(step.latency, plan.tiles * step.turn);
-    const double paced = smooth_max(work, costs.megabyte * megabytes(p));
-    return packing + plan.waves * start + p.steps * paced;
-  });
+double tensor_microseconds(const Problem& p, const TensorPlan& plan, const CardRates& rates,
+                           const StepCosts& rated_costs) {
+  // The time is counted at the rated clock, and converted last.
+  const double memory = rates.memory_slowness() / rates.slowness();
+  StepCosts costs = rated_costs;
+  costs.megabyte *= memory, costs.streamed_megabyte *= memory;
+  costs.streamed_l2_megabytes *= 1.0 * rates.l2_bytes / CardRates{}.l2_bytes;
+  return rates.slowness() * with_layout(p, plan.shape, [&](const auto& l) {
+           const Step step = step_of(l, plan, costs);
+           const bool packs = weight_packets(l, plan.blocks) > 0;
+           const double packing =
+               3 + packs * memory * weights_of(p) * (size_of(p.dtype) + 2) / 1.8e6;
+           const double panels =
+               static_cast<double>(plan.blocks) * l.units * l.units / kPanelWeights;
+           const double start = 3 + 2 * panels + l.start_microseconds();
+           const double work = plan.waves * std::max(step.latency, plan.tiles * step.turn);
+           const double paced = smooth_max(work, costs.megabyte * megabytes(p));
+           return packing + plan.waves * start + p.steps * paced;
+         });
 }
 
-double gates_microseconds(const Problem& p, const StepCosts& costs) {
+double gates_microseconds(const Problem& p, const CardRates& rates) {
   const double bytes = (p.features + p.cell.gates * p.hidden) * size_of(p.dtype);
-  return costs.megabyte * bytes * p.groups * p.batch * p.steps / 1e6;
+  return StepCosts{}.megabyte * rates.memory_slowness() * bytes * p.groups * p.batch * p.steps /
+         1e6;
 }
 
 }  // namespace jaxrnn

@@ -18,9 +18,12 @@ inline double smooth_max(double a, double b) {
   return std::pow(std::pow(a, 4) + std::pow(b, 4), 0.25);
 }
 
-double tensor_microseconds(const Problem& p, const TensorPlan& plan, const StepCosts& costs = {});
+// `costs` are the rated card's. Work on the chip goes by the card's clock, and the rest by its
+// memory.
+double tensor_microseconds(const Problem& p, const TensorPlan& plan, const CardRates& rates,
+                           const StepCosts& costs = {});
 
 // x·W as a product of its own, which memory paces.
-double gates_microseconds(const Problem& p, const StepCosts& costs = {});
+double gates_microseconds(const Problem& p, const CardRates& rates);
 
 }  // namespace jaxrnn

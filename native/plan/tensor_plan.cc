@@ -84,7 +84,7 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
                   0,
                   device.roles_apart};
   plan.together = std::min(plan.waves, layout.blocks_together(device.shared_bytes));
-  plan.microseconds = tensor_microseconds(p, plan);
+  plan.microseconds = tensor_microseconds(p, plan, device.rates);
   return plan;
 }
 
@@ -150,7 +150,7 @@ std::optional<TensorPlan> plan_tensor(const Problem& p, const Device& device) {
   std::optional<TensorPlan> best;
   double least = 0;
   for (const TensorPlan& plan : tensor_plans(p, device)) {
-    const double time = tensor_microseconds(typical, plan);
+    const double time = tensor_microseconds(typical, plan, device.rates);
     if (!best || time < least) best = plan, least = time;
   }
   return best;
@@ -163,7 +163,7 @@ bool gains_by_features(const Problem& p, const Device& device) {
   apart.features = 0;
   const auto with = plan_tensor(inside, device), without = plan_tensor(apart, device);
   return plan_tensor(p, device) && with && without &&
-         with->microseconds < without->microseconds + gates_microseconds(inside);
+         with->microseconds < without->microseconds + gates_microseconds(inside, device.rates);
 }
 
 Workspace tensor_workspace(const Problem& p) {

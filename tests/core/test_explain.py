@@ -10,7 +10,7 @@ import pytest
 from helpers import BACKWARD, FORWARD, kernels_in, make_problem
 
 import jaxrnn
-from jaxrnn import _self_test
+from jaxrnn import _self_test, _self_timing
 from jaxrnn._runtime import native as _native
 
 
@@ -129,6 +129,7 @@ def test_a_gpu_without_gpu_kernels_warns_once(monkeypatch):
 @pytest.fixture
 def self_test(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["jaxrnn"])
+    monkeypatch.setattr(_self_timing, "WORKLOADS", ())
     return lambda: (_self_test.main(), capsys.readouterr().out)
 
 
@@ -138,6 +139,17 @@ def test_the_self_test_passes(self_test):
     assert f"jax {jax.__version__}" in report
     assert jax.devices()[0].device_kind in report
     assert all(f"ok      {name}" in report for name in ("lstm", "gru", "rnn", "sequence_expand"))
+
+
+def test_the_self_test_times_a_layer_against_the_scan():
+    title, *passes, default = _self_timing.report(_self_timing.Workload("float32", 3, 2, 8)).split(
+        "\n"
+    )
+    assert title == "  lstm float32 T=3 B=2 H=8"
+    for name, line in zip(("forward", "gradient"), passes, strict=True):
+        times = re.fullmatch(rf" +{name} +(\S+) ms, scan (\S+) ms, \S+x", line).groups()
+        assert all(float(time) > 0 for time in times)
+    assert default.startswith("    default: ")
 
 
 @pytest.mark.parametrize("factor", [1.001, np.nan])

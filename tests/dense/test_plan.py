@@ -5,7 +5,7 @@ import math
 
 import jax
 import pytest
-from cards import AMD, CARDS, as_if_on
+from cards import AMD, CARDS, T4, as_if_on, card
 from cells import problem_of
 from kernel_shapes import DIRECT_SHAPES, STREAMED_SHAPES, WIDE_SHAPE
 
@@ -183,17 +183,17 @@ def test_positions_past_32_bits_are_portable():
     assert plan("h100", 8, 2**15, steps=2**17)["kernel"] == "portable"
 
 
-def default_records(card, hidden, batch=32, steps=200, dtype="bfloat16", **options):
+def default_records(device, hidden, batch=32, steps=200, dtype="bfloat16", **options):
     """What `explain` says of an LSTM's two passes on a card."""
     params = jax.eval_shape(lambda: jaxrnn.init_lstm(jax.random.key(0), 8, hidden, dtype=dtype))
     x = jax.ShapeDtypeStruct((batch, steps, 8), dtype)
-    with as_if_on(card):
+    with as_if_on(device):
         gradient = jax.grad(lambda p, x: jaxrnn.lstm(p, x, **options)[0].sum())
         return jaxrnn.explain(gradient, params, x)
 
 
 @pytest.mark.parametrize(
-    ("card", "sizes", "faster"),
+    ("name", "sizes", "faster"),
     [
         *(("h100", {"hidden": hidden, "batch": 64}, "native") for hidden in (1, 257, 1150, 2048)),
         ("h100", {"hidden": 4096, "steps": 25}, "native"),
@@ -210,12 +210,58 @@ def default_records(card, hidden, batch=32, steps=200, dtype="bfloat16", **optio
         ("lone_blocks", {"hidden": 512, **EXACT}, "xla"),
     ],
 )
-def test_the_default_leaves_to_xla_what_xla_does_faster(card, sizes, faster):
+def test_the_default_leaves_to_xla_what_xla_does_faster(name, sizes, faster):
     cards = CARDS | {"mi210": AMD, "lone_blocks": AMD | {"cooperative": False}}
-    records = default_records(cards[card], **sizes)
+    records = default_records(cards[name], **sizes)
     loops = [record for record in records if record.op.startswith("lstm")]
     assert [record.implementation for record in loops] == [faster] * 2
     assert all(record.reason for record in loops)
+
+
+def rated(device, megahertz, gigabytes_per_second, l2_megabytes, float64_ratio):
+    return device | {
+        "megahertz": megahertz,
+        "gigabytes_per_second": gigabytes_per_second,
+        "l2_bytes": l2_megabytes << 20,
+        "float64_ratio": float64_ratio,
+    }
+
+
+SMALL_CARDS = {
+    "rtx_3060": rated(CARDS["rtx_3060"], 1777, 360, 3, 64),
+    "l4": rated(card(58, 99), 2040, 300, 48, 64),
+    "a100_slice": rated(card(14, 163), 1410, 194, 5, 2),
+    "t4": rated(T4, 1590, 320, 4, 32),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_CARDS)
+def test_a_small_card_keeps_ordinary_layers(name):
+    for hidden, batch in [(128, 512), (256, 8), (512, 512)]:
+        records = default_records(SMALL_CARDS[name], hidden, batch, dtype="float16")
+        assert [r.implementation for r in records if r.op.startswith("lstm")] == ["native"] * 2
+
+
+def test_a_layer_past_a_cards_limit_is_not_said_to_be_faster_on_xla():
+    for record in default_records(CARDS["rtx_3060"], 2048):
+        assert not record.op.startswith("lstm") or "too large" in record.reason
+
+
+def test_a_kernels_estimate_follows_the_cards_own_figures():
+    def slowdown(figure, value, hidden, batch, **changes):
+        layer, h200 = problem(hidden, batch, steps=1000, **changes), CARDS["h100"]
+        times = [
+            planner.plan(layer, "cuda", d)["microseconds"] for d in (h200 | {figure: value}, h200)
+        ]
+        return times[0] / times[1]
+
+    # One row waits for the clock, and thousands of rows for memory.
+    assert slowdown("megahertz", 990, 128, 1) == pytest.approx(2, rel=0.01)
+    assert slowdown("gigabytes_per_second", 481, 128, 1) < 1.02
+    assert slowdown("gigabytes_per_second", 481, 64, 8192) > 5
+    assert slowdown("l2_bytes", 6 << 20, 3072, 8) > 1.1
+    assert slowdown("float64_ratio", 64, 256, 256, dtype="float64") > 5
+    assert slowdown("float64_ratio", 64, 256, 256, dtype="float32", exact=True) == 1
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -3,6 +3,7 @@
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,6 +47,12 @@ def test_a_fit_finds_changed_constants(tmp_path, capsys):
     assert np.abs(fit_costs.errors(data, planner.costs)).max() > 0.3
     assert np.abs(fit_costs.errors(data, fitted)).max() < 0.05
     assert fit_costs.losses(data, fitted).max() < 0.02 < fit_costs.losses(data, planner.costs).max()
+
+
+def test_the_portable_constants_fit_the_times_of_three_cells_on_an_h200():
+    data = fit_costs.load(Path(__file__).with_name("portable_times.jsonl"))
+    assert np.sqrt(np.mean(fit_costs.errors(data, planner.costs) ** 2)) < 0.1
+    assert fit_costs.losses(data, planner.costs).max() < 0.08
 
 
 def test_a_sweep_forces_and_times_each_plan(tmp_path):

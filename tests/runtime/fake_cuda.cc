@@ -7,6 +7,7 @@
 //   FAKE_SLICE  1: a call executes with its first operand 2 bytes further on; 2: its workspace
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -73,13 +74,10 @@ int cuDeviceGet(int* card, int ordinal) { return *card = ordinal, ordinal < 2 ? 
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   const int sm = setting("FAKE_SM");
-  const int known[][2] = {{16, 132},
-                          {75, sm / 10},
-                          {76, sm % 10},
-                          {95, 1},
-                          {97, kSharedBytes},
-                          {120, sm >= 90},
-                          {133, setting("FAKE_MPS")}};
+  const int known[][2] = {{13, 1590000},      {36, 5001000},   {37, 256},
+                          {38, 4 << 20},      {87, 32},        {16, 132},
+                          {75, sm / 10},      {76, sm % 10},   {95, 1},
+                          {97, kSharedBytes}, {120, sm >= 90}, {133, setting("FAKE_MPS")}};
   for (const auto& [id, answer] : known) {
     if (id == attribute) return *value = answer, 0;
   }
@@ -134,8 +132,22 @@ int cuLaunchKernelEx(const Config* config, const Kernel* kernel, void** argument
   dprintf(1, "launch %s blocks=%u threads=%u shared=%u cluster=%u cooperative=%u stream=%p\n",
           kernel->name.c_str(), config->grid[0], config->block[0], config->shared_bytes,
           config->attribute(4), config->attribute(2), config->stream);
-  return arguments[0] ? check(*kernel, *config) : kInvalidValue;
+  return !arguments || arguments[0] ? check(*kernel, *config) : kInvalidValue;
 }
+
+// Kernels do not run, so a module's variable stays zeros.
+int cuModuleGetGlobal_v2(const Module** address, size_t*, const Module* module, const char* name) {
+  *address = module;
+  return module->image.find(std::string(name) + '\0') == std::string::npos ? kNotFound : 0;
+}
+int cuMemcpyDtoHAsync_v2(void* to, const Module*, size_t bytes, void*) {
+  return std::memset(to, 0, bytes), capture_mode == kRelaxed ? 0 : kCapturing;
+}
+int cuStreamCreate(long* stream, unsigned non_blocking) {
+  return *stream = 0x60, non_blocking ? 0 : kCapturing;
+}
+int cuStreamSynchronize(long stream) { return stream == 0x60 ? 0 : kCapturing; }
+int cuStreamDestroy_v2(long) { return 0; }
 
 int cuMemsetD8Async(void*, char, size_t, void*) { return contexts.empty() ? kNoContext : 0; }
 

@@ -93,8 +93,9 @@ np.savez("results", *program.call(*np.load("arguments.npz").values()))
             assert_close(list(results.values()), problem.expected(), problem.bound)
         states.append({path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*")})
     # Both passes, their backups if they run on tensor cores, and the stand-in of the device query.
+    # A card with only the portable kernel has the check of its matrix cores and no backups.
     device = native.device(native.platform_of(jax.devices()[0]))
-    assert len(states[0]) == 3 + 2 * device["tensor_cores"]
+    assert len(states[0]) == 3 + (2 if device["tensor_cores"] else device["matrix_cores"] != "None")
     assert states[1] == states[0]
 
 

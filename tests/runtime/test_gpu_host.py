@@ -75,8 +75,34 @@ print(fake_gpu.cuda.device(1))
         "clusters": [0, 0, *(132 // n for n in range(2, 13)), 0, 0, 0, 0],
         "warpgroups": True,
         "roles_apart": True,
+        "matrix_cores": "Mma",
+        "weight_registers": 128,
+        "megahertz": 1590,
+        "gigabytes_per_second": 320,
+        "l2_bytes": 4 << 20,
+        "float64_ratio": 32,
     }
     assert limited == whole | {"warpgroups": False}
+
+
+def test_matrix_cores_that_give_a_wrong_product_are_not_used(on_fake):
+    output = on_fake(
+        """
+os.dup2(1, 2)
+params, x = jaxrnn.init_lstm(jax.random.key(0), 4, 128, dtype="float16"), np.ones((3, 5, 4), "f2")
+jax.block_until_ready(jaxrnn.lstm(params, x, implementation="native"))
+print(native.device("cuda")["matrix_cores"])
+""",
+        FAKE_SM=75,
+    )
+    assert re.findall(r"launch (\w+)", output) == [
+        "check_matrix_cores",
+        "portable_pack",
+        "portable_forward",
+    ]
+    assert "launch check_matrix_cores blocks=1 threads=32 " in output
+    assert output.count("GPU 1 (sm_75) failed their check: a sum in float16 is 0.0") == 1
+    assert output.endswith("None\n")
 
 
 def test_kernels_compile_with_the_program_and_load_before_any_launch(on_fake):
@@ -129,7 +155,7 @@ params, x = jaxrnn.init_lstm(jax.random.key(0), 5, 32), np.ones((4096, 2, 5), "f
 program = jax.jit(lambda x: jaxrnn.lstm(params, x, implementation="native")).lower(x).compile()
 print("product" if "f32[1,4096,2,1,128]" in program.as_text() else "factors")
 jax.block_until_ready(program(x))
-fake_gpu.cuda.restrict({"tensor_cores": False})
+fake_gpu.cuda.restrict({"tensor_cores": False, "matrix_cores": "None"})
 try:
     jax.block_until_ready(program(x))
 except (ValueError, RuntimeError) as error:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
@@ -207,7 +208,7 @@ def test_the_compiler_is_that_of_the_plugin(monkeypatch, major):
     monkeypatch.setenv("CUDA_ROOT", "/toolkit")
     folder, name = {12: "cuda_nvrtc", 13: "cu13"}[major], f"libnvrtc.so.{major}"
     expected = [f"/nvidia/{folder}/lib/{name}", name, f"/toolkit/lib64/{name}"]
-    assert toolchain.libraries.__wrapped__("cuda") == expected
+    assert toolchain._installed.__wrapped__("cuda") == expected
 
 
 def test_an_error_in_the_source_is_short_has_the_fix_and_is_not_kept(build, tmp_path):
@@ -241,3 +242,18 @@ def test_a_spill_shows_in_the_log(build):
       _Pragma("unroll") for (int i = 0; i < 64; ++i) x[63 - i] = kept[i];
     }""").log
     )
+
+
+def test_hiprtc_is_looked_for_beside_the_hip_that_is_loaded(tmp_path):
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    hip = tmp_path / "libamdhip64.so.7.2.70204"
+    command = ["c++", "-shared", "-Wl,-soname,libamdhip64.so.7", "-x", "c++", "-", "-o", hip]
+    subprocess.run(command, input=b"", check=True)
+    script = f"""
+import ctypes
+from jaxrnn._runtime import toolchain
+ctypes.CDLL({str(hip)!r})
+print(toolchain.libraries("rocm")[0])
+"""
+    assert python("-c", script).stdout == f"{tmp_path}/libhiprtc.so.7\n"

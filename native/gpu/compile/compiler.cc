@@ -3,8 +3,11 @@
 #include <locale.h>
 
 #include <filesystem>
+#include <fstream>
 #include <mutex>
+#include <sstream>
 
+#include "gpu/compile/cache.h"
 #include "gpu/compile/driver.h"
 #include "gpu/compile/library.h"
 #include "gpu/compile/memo.h"
@@ -61,11 +64,17 @@ Failure Compiler::open(const std::string& name) {
   const std::string version = std::to_string(major) + "." + std::to_string(minor);
   Dl_info info;
   const fs::path path = dladdr(reinterpret_cast<void*>(Version), &info) ? info.dli_fname : name;
-  title = dialect.name + (" " + version) + " at " + path.string();
-
-  // The size tells apart the releases of one version.
-  std::error_code ignored;
-  identity = dialect.name + (" " + version) + " " + std::to_string(fs::file_size(path, ignored));
+  if (dialect.knows_version) {
+    // The size tells apart the releases of one version.
+    std::error_code ignored;
+    title = dialect.name + (" " + version) + " at " + path.string();
+    identity = dialect.name + (" " + version) + " " + std::to_string(fs::file_size(path, ignored));
+  } else {
+    std::ostringstream contents;
+    contents << std::ifstream(path, std::ios::binary).rdbuf();
+    title = dialect.name + (" at " + path.string());
+    identity = dialect.name + (" " + digest(contents.str()));
+  }
   options_ = driver::compiler_options(major, minor);
   for (const char* option : options_) identity += std::string(" ") + option;
   // NVRTC asks for its builtins by name, and pip's copy is on no search path. Without them it has

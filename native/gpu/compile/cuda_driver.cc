@@ -81,7 +81,7 @@ Failure clear_memory(void* memory, int64_t bytes, Stream stream) {
 namespace driver {
 
 const Dialect& dialect() {
-  static constexpr Dialect kNvrtc{"NVRTC", "nvrtc", "CUBIN", "libnvrtc-builtins.so.", true};
+  static constexpr Dialect kNvrtc{"NVRTC", "nvrtc", "CUBIN", "libnvrtc-builtins.so.", true, true};
   return kNvrtc;
 }
 
@@ -107,8 +107,17 @@ Failure describe(int ordinal, const Card*& described) {
       const int status = api().cuDeviceGetAttribute(value, attribute, device);
       if (status) return check(status, "reading the GPU's limits");
     }
+    const auto figure = [&](int attribute) {
+      int value = 0;
+      return api().cuDeviceGetAttribute(&value, attribute, device) ? 0 : value;
+    };
+    card.limits.rates =
+        reported_rates(figure(kKilohertz), figure(kMemoryKilohertz), 2 * figure(kMemoryBits),
+                       figure(kL2Bytes), figure(kFloat64Ratio));
     card.limits.cooperative = cooperative;
     card.limits.tensor_cores = major >= 8;
+    if (10 * major + minor >= 75)
+      card.limits.matrix_cores = major >= 8 ? MatrixCores::kMma : MatrixCores::kMmaFloat16;
     card.limits.warpgroups = card.limits.roles_apart = major == 9 && minor == 0;
     card.has_clusters = major >= 9 && clusters;
     card.architecture =
@@ -182,6 +191,23 @@ Failure launch(void* kernel, const Geometry& geometry, Stream stream, const void
   const LaunchConfig config = configure(geometry, stream, attributes);
   void* arguments[] = {const_cast<void*>(argument)};
   return check(api().cuLaunchKernelEx(&config, kernel, arguments, nullptr), "launching it");
+}
+
+Failure run_and_read(void* module, void* kernel, int threads, const char* variable, void* to,
+                     size_t bytes) {
+  const RelaxedCapture relaxed;
+  unsigned long long address = 0;
+  size_t size = 0;
+  Stream stream = nullptr;
+  int status = api().cuModuleGetGlobal_v2(&address, &size, module, variable);
+  if (!status) status = api().cuStreamCreate(&stream, kNonBlockingStream);
+  LaunchAttribute attributes[2];
+  const LaunchConfig config = configure({1, threads}, stream, attributes);
+  if (!status) status = api().cuLaunchKernelEx(&config, kernel, nullptr, nullptr);
+  if (!status) status = api().cuMemcpyDtoHAsync_v2(to, address, bytes, stream);
+  if (!status) status = api().cuStreamSynchronize(stream);
+  if (stream) api().cuStreamDestroy_v2(stream);
+  return check(status, "running a kernel");
 }
 
 Failure count_clusters(void* kernel, Device& device) {

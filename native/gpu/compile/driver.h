@@ -18,6 +18,7 @@ struct Dialect {
   const char* code;      // its word for machine code, in those that fetch it
   const char* builtins;  // a library that it needs, less the version; null if it finds its own
   bool concurrent;       // whether several threads may compile at once
+  bool knows_version;    // hipRTC does not: that of ROCm 7.2.4 says that it is 9.0
 };
 const Dialect& dialect();
 
@@ -56,6 +57,11 @@ Failure load(const std::string& image, void*& module);
 Failure find_kernel(void* module, const char* name, int shared_bytes, bool clusters, void*& kernel);
 
 Failure launch(void* kernel, const Geometry& geometry, Stream stream, const void* argument);
+
+// Runs one block of a kernel with no parameter on a stream of its own, waits for it, and reads a
+// variable of its module. Safe while another stream is being captured.
+Failure run_and_read(void* module, void* kernel, int threads, const char* variable, void* to,
+                     size_t bytes);
 
 // Fills `device.clusters`, given a kernel whose limits are lifted.
 Failure count_clusters(void* kernel, Device& device);

@@ -3,6 +3,7 @@
 #include "gpu/compile/hip_api.h"
 #include "gpu/compile/library.h"
 #include "gpu/compile/memo.h"
+#include "plan/amd_families.h"
 
 namespace jaxrnn::gpu {
 namespace {
@@ -55,7 +56,7 @@ Failure clear_memory(void* memory, int64_t bytes, Stream stream) {
 namespace driver {
 
 const Dialect& dialect() {
-  static constexpr Dialect kHiprtc{"hipRTC", "hiprtc", "Code", nullptr, false};
+  static constexpr Dialect kHiprtc{"hipRTC", "hiprtc", "Code", nullptr, false, false};
   return kHiprtc;
 }
 
@@ -76,6 +77,16 @@ Failure describe(int ordinal, const Card*& described) {
     }
     card.limits.cooperative = cooperative;
     card.architecture = properties.architecture;
+    const AmdFamily family = amd_family(card.architecture);
+    card.limits.matrix_cores = family.matrix_cores;
+    card.limits.weight_registers = family.weight_registers;
+    const auto figure = [&](int attribute) {
+      int value = 0;
+      return api().hipDeviceGetAttribute(&value, attribute, ordinal) ? 0 : value;
+    };
+    card.limits.rates = reported_rates(figure(kKilohertz), figure(kMemoryKilohertz),
+                                       family.transfers * figure(kMemoryBits), figure(kL2Bytes),
+                                       family.float64_ratio);
     return check(status, "reading the GPU's limits");
   });
 }
@@ -118,6 +129,25 @@ Failure launch(void* kernel, const Geometry& g, Stream stream, const void* argum
                    : api().hipModuleLaunchKernel(kernel, blocks, 1, 1, g.threads, 1, 1,
                                                  g.shared_bytes, stream, arguments, nullptr),
                "launching it");
+}
+
+Failure run_and_read(void* module, void* kernel, int threads, const char* variable, void* to,
+                     size_t bytes) {
+  const auto run = [&] {
+    void* address = nullptr;
+    size_t size = 0;
+    Stream stream = nullptr;
+    int status = api().hipModuleGetGlobal(&address, &size, module, variable);
+    if (!status) status = api().hipStreamCreateWithFlags(&stream, kNonBlockingStream);
+    if (!status)
+      status =
+          api().hipModuleLaunchKernel(kernel, 1, 1, 1, threads, 1, 1, 0, stream, nullptr, nullptr);
+    if (!status) status = api().hipMemcpyDtoHAsync(to, address, bytes, stream);
+    if (!status) status = api().hipStreamSynchronize(stream);
+    if (stream) api().hipStreamDestroy(stream);
+    return status;
+  };
+  return check(outside_capture(run), "running a kernel");
 }
 
 Failure count_clusters(void*, Device&) { return {}; }

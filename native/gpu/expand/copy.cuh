@@ -89,6 +89,6 @@ JAXRNN_COPY_KERNEL(1, uint8_t)
 JAXRNN_COPY_KERNEL(2, uint16_t)
 JAXRNN_COPY_KERNEL(4, uint32_t)
 JAXRNN_COPY_KERNEL(8, uint64_t)
-JAXRNN_COPY_KERNEL(16, uint4)
+JAXRNN_COPY_KERNEL(16, SixteenBytes)
 
 }  // namespace jaxrnn::gpu

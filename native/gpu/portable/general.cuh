@@ -49,7 +49,7 @@ class GeneralRow {
       if constexpr (Cell::kBackward && kProducts > 0) {
         each([&](auto& unit, int64_t j) {
           unit.restore();
-          unit.receive(steps - 1 - i, received(Cell::product(0), j));
+          unit.receive(received(Cell::product(0), j));
           unit.save();
         });
       }
@@ -73,7 +73,7 @@ class GeneralRow {
       if constexpr (kPhase == 0) {
         each([&](auto& unit, int64_t j) {
           unit.restore();
-          narrow_[j] = unit.template operand<0>();
+          narrow_[j] = rounded_to<Real>(unit.template operand<0>());
         });
       }
       multiply<kPhase>();
@@ -117,7 +117,7 @@ class GeneralRow {
         for (int g = 0; g < Cell::sizes().gates; ++g)
           wide_[g * hidden_ + j] = unit.template gradient<kOwn.phase>(g);
       } else if constexpr (kEnds && !kLast) {
-        narrow_[j] = unit.template operand<kOwn.phase + 1>();
+        narrow_[j] = rounded_to<Real>(unit.template operand<kOwn.phase + 1>());
       }
     });
     for (int i = 0; i < kOwn.reduced(); ++i) passed_[i] = parts[i];

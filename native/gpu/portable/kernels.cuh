@@ -4,6 +4,7 @@
 #include "gpu/portable/general.cuh"
 #include "gpu/portable/pointwise.cuh"
 #include "gpu/portable/resident.cuh"
+#include "gpu/portable/vector_link.cuh"
 
 namespace jaxrnn::gpu::portable {
 
@@ -15,7 +16,7 @@ __device__ __forceinline__ bool is_idle(const PortableLaunch& call) {
 template <class Cell, class Real, PortableKind kKind>
 __device__ __forceinline__ void loop(const PortableLaunch& call) {
   if constexpr (kKind == PortableKind::kResident) {
-    resident_loop<Cell, Real>(call);
+    resident_loop<Cell, Real, VectorLink<Cell, Real>>(call.problem, call.plan, call.arrays);
   } else if constexpr (kKind == PortableKind::kPointwise) {
     pointwise_loop<Cell, Real>(call);
   } else {

@@ -15,13 +15,12 @@ namespace jaxrnn::gpu::portable {
 
 template <class Acc>
 class Mailbox {
+ public:
   static constexpr int kPieces = sizeof(Acc) / 4, kBatch = kWordsInFlight / kPieces;
 
- public:
-  __device__ __forceinline__ Mailbox(const Problem& p, const PortablePlan& plan, void* workspace)
-      : slot_words_(plan.rows * plan.exchanged(p) * kPieces),
-        words_(static_cast<uint64_t*>(workspace) + plan.packed_bytes / sizeof(uint64_t) +
-               int64_t{blockIdx.x / plan.team} * 2 * slot_words_) {}
+  // `words` are the team's two slots.
+  __device__ __forceinline__ Mailbox(uint64_t* words, int slot_words)
+      : slot_words_(slot_words), words_(words) {}
 
   // Every thread of the team calls this before each exchange.
   __device__ __forceinline__ void next_round() { ++round_; }

@@ -13,9 +13,10 @@ struct alignas(16) Quad {
 };
 
 // The packed weights are Quads of outputs: [group, block of the team, patch, input, worker].
-template <class Acc>
+// A thread keeps its first kHeld patches in registers.
+template <class Acc, int kHeld>
 class Product {
-  static constexpr int kHeld = register_patches(sizeof(Acc)), kPass = rows_per_pass(sizeof(Acc));
+  static constexpr int kPass = rows_per_pass(sizeof(Acc));
 
  public:
   // Every thread of the block constructs it.
@@ -23,7 +24,7 @@ class Product {
       : plan_(plan), operand_(static_cast<Acc*>(shared)) {
     // The padding must be zeros, and is never written again.
     for (int i = threadIdx.x; i < plan.rows * plan.inputs(); i += kPortableThreads) operand_[i] = 0;
-    __syncthreads();
+    shared_barrier();
   }
 
   // A thread reads back only what it stored itself, so no barrier follows.
@@ -48,7 +49,7 @@ class Product {
   // The first barrier publishes the operand, and also ends the reading of the last results.
   // The second publishes the results, and frees the operand.
   __device__ __forceinline__ void multiply(int rows) const {
-    __syncthreads();
+    shared_barrier();
     if (works()) {
       int row = 0;
 #pragma unroll 1
@@ -58,7 +59,7 @@ class Product {
       }
       if (rows & 1) pass<1>(rows - 1);
     }
-    __syncthreads();
+    shared_barrier();
   }
 
   // Results `first`, `first + stride`, ... of [row, output]. The slices add in a fixed order.

@@ -1,194 +1,240 @@
 // The portable time loops that keep their state, and as many weights as fit, on chip.
+//
+// A *link* holds the block's weights, multiplies by them, and exchanges numbers with the rest of
+// the team. There is one for plain multiply-adds (vector_link.cuh) and one for matrix cores
+// (matrix/link.cuh). One product is these calls:
+//
+//   forward    begin_operand, send_operand, receive_operand, multiply, read_gates
+//   backward   write_gradients, multiply, receive_gradients, read_gradient
+//
+// A thread stores its outputs and prepares its inputs between sending and receiving, when it would
+// only wait. It fetches the next inputs after it has received, since loads return in order.
 #pragma once
 
-#include "gpu/portable/mailbox.cuh"
-#include "gpu/portable/product.cuh"
+#include "gpu/portable/gather.cuh"
 #include "gpu/portable/unit.cuh"
 
 namespace jaxrnn::gpu::portable {
 
-// A tile as one thread sees it. The thread may own one unit of one row.
-struct Tile {
-  int64_t group, first_row;
-  int64_t steps = 0;  // of the longest row
-  int rows;
-  int member;      // this block's place in its team
-  int row, local;  // in the tile, and among the block's units
-  int unit;
-  bool owner;  // if not, `row` and `unit` are valid to read with but belong to another thread
+// A thread's first kCount places in a tile, with the unit that is in each.
+template <class Cell, class Real, int kCount>
+struct Owned {
+  using OwnUnit = Unit<Cell, Real, std::conditional_t<sizeof(Real) == 2, QuickMath, ExactMath>>;
 
-  static __device__ __forceinline__ int64_t count(const Problem& p, const PortablePlan& plan) {
-    return p.groups * ceil_div(p.batch, plan.rows);
+  Owned<Cell, Real, kCount - 1> others;
+  Place place;
+  OwnUnit unit;  // in the padding, some other thread's, which is safe to read with
+  typename OwnUnit::Fetched fetched;
+  typename OwnUnit::Prepared prepared;
+  int64_t length;    // of the row; 0 in the padding
+  int64_t stride;    // from the position of one step to that of the next in this pass
+  int64_t position;  // of the current step, if the row runs it
+
+  __device__ __forceinline__ Owned(const Problem& p, const PortablePlan& plan, const Arrays& arrays,
+                                   const Tile& tile)
+      : others(p, plan, arrays, tile),
+        place(p, plan, tile, kCount - 1),
+        unit(p, arrays, tile.group, tile.first_row + (place.owner ? place.tile_row : 0),
+             place.owner ? place.unit : 0) {
+    const Row& row = unit.row();
+    const int64_t forward = row.reversed ? -row.stride : row.stride;
+    length = precomputed(place.owner ? row.length : 0);
+    stride = precomputed(Cell::kBackward ? -forward : forward);
+    position = row.position(0) + (Cell::kBackward ? (tile.steps - 1) * forward : 0);
   }
 
-  __device__ __forceinline__ Tile(const Problem& p, const PortablePlan& plan, const Arrays& arrays,
-                                  int64_t index) {
-    const int64_t per_group = ceil_div(p.batch, plan.rows);
-    group = index / per_group;
-    first_row = index % per_group * plan.rows;
-    rows = static_cast<int>(p.batch - first_row < plan.rows ? p.batch - first_row : plan.rows);
-#pragma unroll 1
-    for (int r = 0; r < rows; ++r) {
-      const int64_t length = Row(p, arrays, group, first_row + r).length;
-      if (length > steps) steps = length;
-    }
-    member = blockIdx.x % plan.team;
-    row = threadIdx.x / plan.units;
-    local = threadIdx.x % plan.units;
-    unit = member * plan.units + local;
-    owner = row < rows && unit < p.hidden;
-    if (!owner) row = unit = 0;
+  __device__ __forceinline__ bool runs(int64_t step) const {
+    return static_cast<uint64_t>(step) < static_cast<uint64_t>(length);
+  }
+  __device__ __forceinline__ void fetch(int64_t step, int64_t at) {
+    fetched = runs(step) ? unit.fetch_at(at) : typename OwnUnit::Fetched{};
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void each(Visit visit) {
+    others.each(visit);
+    visit(*this);
   }
 };
 
-// A block's part in one tile. The whole block calls each of its functions.
 template <class Cell, class Real>
+struct Owned<Cell, Real, 0> {
+  __device__ __forceinline__ Owned(const Problem&, const PortablePlan&, const Arrays&,
+                                   const Tile&) {}
+  template <class Visit>
+  __device__ __forceinline__ void each(Visit) {}
+};
+
+// A block's part in one tile. The whole block calls each of its functions.
+template <class Cell, class Real, class Link>
 class Resident {
   using Acc = AccOf<Real>;
-  using Prepared = typename Unit<Cell, Real>::Prepared;
   static constexpr int kPhases = Cell::sizes().phases(), kGates = Cell::sizes().gates;
 
  public:
-  __device__ __forceinline__ Resident(const PortableLaunch& call, const Tile& tile,
-                                      const Product<Acc>& product, Mailbox<Acc>& mailbox)
-      : plan_(call.plan),
-        hidden_(static_cast<int>(call.problem.hidden)),
+  __device__ __forceinline__ Resident(const Problem& p, const PortablePlan& plan,
+                                      const Arrays& arrays, const Tile& tile, Link& link)
+      : hidden_(static_cast<int>(p.hidden)),
         tile_(tile),
-        product_(product),
-        mailbox_(mailbox),
-        unit_(call.problem, call.arrays, tile.group, tile.first_row + tile.row, tile.unit) {}
+        link_(link),
+        owned_(p, plan, arrays, tile) {}
 
   __device__ __forceinline__ void run() {
-    unit_.start();
-    if constexpr (Cell::kBackward) {
-      backward();
-    } else {
-      forward();
+    owned_.each([&](auto& own) {
+      own.unit.start();
+      own.fetch(Cell::kBackward ? tile_.steps - 1 : 0, own.position);
+      if (own.place.owner) own.unit.zero_padding();
+    });
+    if (tile_.steps > 0) {
+      if constexpr (Cell::kBackward) {
+        backward();
+      } else {
+        forward();
+      }
     }
-    if (tile_.owner) {
-      unit_.save();
-      unit_.zero_padding();
-    }
+    each_owner([](auto& own) { own.unit.save(); });
   }
 
  private:
   __device__ __forceinline__ void forward() {
-    auto next = unit_.fetch(tile_.owner ? 0 : -1);
+    send_operand<0>();
     for (int64_t step = 0; step < tile_.steps; ++step) {
-      const auto inputs = next;
-      Prepared prepared;
+      prepare();
       for_indices<kPhases>([&](auto phase) {
         constexpr int kPhase = decltype(phase)::value;
-        gather(unit_.template operand<kPhase>(), product_.operand(0), plan_.inputs());
-        if (kPhase == 0 && tile_.owner) next = unit_.fetch(step + 1);
-        product_.multiply(tile_.rows);
-        if (tile_.owner) {
-          product_.results(tile_.row * plan_.outputs() + tile_.local, plan_.units,
-                           unit_.work.product);
-          if (kPhase == 0) prepared = unit_.prepare(inputs);
-        }
-        advance<kPhase>(step, prepared);
+        if constexpr (kPhase > 0) send_operand<kPhase>();
+        link_.receive_operand(tile_);
+        if constexpr (kPhase == 0) fetch(step + 1);
+        link_.multiply(tile_);
+        each_running(step, [&](auto& own) { link_.read_gates(own.place, own.unit.work.product); });
+        compute<kPhase>(step);
       });
+      if (step + 1 < tile_.steps) send_operand<0>();
+      store(step);
     }
   }
 
   // Each turn finishes the step after `step` and begins `step`, whose slopes it works out while the
   // team's shares of the gradient are on their way.
   __device__ __forceinline__ void backward() {
-    auto next = unit_.fetch(tile_.owner ? tile_.steps - 1 : -1);
     for (int64_t step = tile_.steps - 1;; --step) {
-      const Prepared prepared = unit_.prepare(next);
-      if (tile_.owner && step + 1 < tile_.steps) unit_.receive(step + 1, received());
+      prepare();
+      if (step + 1 < tile_.steps) {
+        link_.receive_gradients(tile_);
+        each_running(step + 1,
+                     [&](auto& own) { own.unit.receive(link_.read_gradient(own.place)); });
+      }
       if (step < 0) break;
       for_indices<kPhases>([&](auto phase) {
         constexpr int kPhase = decltype(phase)::value;
-        if (kPhase > 0 && tile_.owner) unit_.work.passed[0] = received();
-        advance<kPhase>(step, prepared);
-        if (tile_.owner) {
-          for (int g = 0; g < kGates; ++g)
-            product_.operand(tile_.row)[g * plan_.units + tile_.local] =
-                unit_.template gradient<kPhase>(g);
-          if (kPhase + 1 == kPhases) next = unit_.fetch(step - 1);
+        if constexpr (kPhase > 0) {
+          link_.receive_gradients(tile_);
+          each_running(
+              step, [&](auto& own) { own.unit.work.passed[0] = link_.read_gradient(own.place); });
         }
-        product_.multiply(tile_.rows);
-        if (plan_.team == 1) return;
-        mailbox_.next_round();  // [sender, row, output]
-        for (int i = threadIdx.x; i < tile_.rows * plan_.outputs(); i += kPortableThreads)
-          mailbox_.send(tile_.member * share() + i, product_.result(i));
-      });
-    }
-  }
-
-  template <int kPhase>
-  __device__ __forceinline__ void advance(int64_t step, const Prepared& prepared) {
-    for_segments<Cell, kPhase>(
-        [&](auto segment) {
-          if (tile_.owner) unit_.template advance<decltype(segment)::value>(step, prepared);
-        },
-        [&](auto segment) {
-          constexpr Segment kOwn = Cell::segment(decltype(segment)::value);
-          // The side of the product that has room for H numbers a row.
-          Acc* terms = Cell::kBackward ? product_.partials() : product_.operand(0);
-          const int pitch = Cell::kBackward ? plan_.outputs() : plan_.inputs();
-          Acc* passed = unit_.work.passed;  // they rotate, so that one copy of the code serves all
-#pragma unroll 1
-          for (int i = 0; i < kOwn.reduced(); ++i) {
-            __syncthreads();
-            gather(passed[0], terms, pitch);
-            __syncthreads();
-            for (int k = 1; k < kOwn.reduced(); ++k) passed[k - 1] = passed[k];
-            if (tile_.owner)
-              passed[kOwn.reduced() - 1] = reduced(kOwn, i, terms + tile_.row * pitch, hidden_);
-          }
-          __syncthreads();
+        if constexpr (kPhase + 1 == kPhases) fetch(step - 1);
+        compute<kPhase>(step);
+        each_owner([&](auto& own) {
+          Acc gates[kGates];
+          for (int g = 0; g < kGates; ++g) gates[g] = own.unit.template gradient<kPhase>(g);
+          link_.write_gradients(own.place, gates);
         });
+        link_.multiply(tile_);
+      });
+      store(step);
+    }
   }
 
-  // Brings a number from every unit of the tile into shared memory, as [row, unit].
-  __device__ __forceinline__ void gather(Acc own, Acc* to, int pitch) {
-    if (plan_.team == 1) {
-      if (tile_.owner) to[tile_.row * pitch + tile_.unit] = own;
-      return;
-    }
-    mailbox_.next_round();
-    if (tile_.owner) mailbox_.send(tile_.row * hidden_ + tile_.unit, own);
-    mailbox_.receive(threadIdx.x, kPortableThreads, tile_.rows * hidden_, [&](int i, Acc value) {
-      const int row = static_cast<int>((i + 0.5f) * per_hidden_);  // i / hidden, exact here
-      to[row * pitch + i - row * hidden_] = value;
+  template <class Visit>
+  __device__ __forceinline__ void each_owner(Visit visit) {
+    owned_.each([&](auto& own) {
+      if (own.place.owner) visit(own);
     });
   }
 
-  __device__ __forceinline__ int share() const { return plan_.rows * plan_.outputs(); }
-
-  // Backward: the owner's unit of the last product.
-  __device__ __forceinline__ Acc received() const {
-    const int mine = tile_.row * plan_.outputs() + tile_.unit;
-    if (plan_.team == 1) return product_.result(mine);
-    Acc sum = 0;
-    mailbox_.receive(mine, share(), plan_.team * share(), [&](int, Acc value) { sum += value; });
-    return sum;
+  template <class Visit>
+  __device__ __forceinline__ void each_running(int64_t step, Visit visit) {
+    owned_.each([&](auto& own) {
+      if (own.runs(step)) visit(own);
+    });
   }
 
-  const PortablePlan& plan_;
+  // `step` is the next one.
+  __device__ __forceinline__ void fetch(int64_t step) {
+    owned_.each([&](auto& own) { own.fetch(step, own.position + own.stride); });
+  }
+  __device__ __forceinline__ void prepare() {
+    owned_.each([&](auto& own) {
+      own.prepared = own.unit.prepare(own.fetched);
+      // Or the compiler would keep the last step's in registers, for a step that does not run.
+      own.unit.work = {};
+    });
+  }
+  // Ends the step.
+  __device__ __forceinline__ void store(int64_t step) {
+    owned_.each([&](auto& own) {
+      if (own.runs(step)) own.unit.store_at(own.position);
+      own.position += own.stride;
+    });
+  }
+
+  template <int kPhase>
+  __device__ __forceinline__ void send_operand() {
+    link_.begin_operand();
+    owned_.each(
+        [&](auto& own) { link_.send_operand(own.place, own.unit.template operand<kPhase>()); });
+  }
+
+  template <int kPhase>
+  __device__ __forceinline__ void compute(int64_t step) {
+    for_segments<Cell, kPhase>(
+        [&](auto segment) {
+          each_running(step, [&](auto& own) {
+            own.unit.template compute<decltype(segment)::value>(own.prepared);
+          });
+        },
+        [&](auto segment) { reduce<decltype(segment)::value>(); });
+  }
+
+  // The numbers in `passed` rotate, so that one copy of the code serves all of a segment's.
+  template <int kSegment>
+  __device__ __forceinline__ void reduce() {
+    constexpr Segment kOwn = Cell::segment(kSegment);
+    constexpr int kCount = kOwn.reduced();
+    const Lines<Acc> terms = link_.terms();
+    Gather<Acc>& gather = link_.gather();
+#pragma unroll 1
+    for (int i = 0; i < kCount; ++i) {
+      shared_barrier();
+      gather.begin();
+      owned_.each([&](auto& own) { gather.send(own.place, own.unit.work.passed[0], terms); });
+      gather.receive(tile_, terms);
+      shared_barrier();
+      each_owner([&](auto& own) {
+        Acc* passed = own.unit.work.passed;
+        for (int k = 1; k < kCount; ++k) passed[k - 1] = passed[k];
+        passed[kCount - 1] =
+            reduced(Cell::segment(kSegment), i, terms.of(own.place.tile_row), hidden_);
+      });
+    }
+    shared_barrier();
+  }
+
   const int hidden_;
-  const float per_hidden_ = 1.0f / hidden_;
   const Tile& tile_;
-  const Product<Acc>& product_;
-  Mailbox<Acc>& mailbox_;
-  Unit<Cell, Real> unit_;
+  Link& link_;
+  Owned<Cell, Real, Link::kUnitsPerThread> owned_;
 };
 
-template <class Cell, class Real>
-__device__ __forceinline__ void resident_loop(const PortableLaunch& call) {
-  const PortablePlan& plan = call.plan;
-  Product<AccOf<Real>> product(plan, shared_memory());
-  Mailbox<AccOf<Real>> mailbox(call.problem, plan, call.arrays.workspace);
-  for (int64_t index = blockIdx.x / plan.team; index < Tile::count(call.problem, plan);
-       index += plan.teams) {
-    const Tile tile(call.problem, plan, call.arrays, index);
-    if (call.arrays.unfinished && tile.steps == 0) continue;
-    product.load_weights(call.arrays.workspace, tile.group, tile.member);
-    Resident<Cell, Real>(call, tile, product, mailbox).run();
+template <class Cell, class Real, class Link>
+__device__ __forceinline__ void resident_loop(const Problem& p, const PortablePlan& plan,
+                                              const Arrays& arrays) {
+  Link link(p, plan, arrays.workspace);
+  for (int64_t index = blockIdx.x / plan.team; index < Tile::count(p, plan); index += plan.teams) {
+    const Tile tile(p, plan, arrays, index);
+    if (arrays.unfinished && tile.steps == 0) continue;
+    link.load_weights(arrays.workspace, tile);
+    Resident<Cell, Real, Link>(p, plan, arrays, tile, link).run();
   }
 }
 

@@ -3,48 +3,9 @@
 // the state.
 #pragma once
 
-#include "gpu/cell.cuh"
+#include "gpu/portable/math.cuh"
 
 namespace jaxrnn::gpu::portable {
-
-// Good to a few units in the last place.
-struct ExactMath : CommonMath {
-  static __device__ __forceinline__ float tanh(float x) { return ::tanhf(x); }
-  static __device__ __forceinline__ double tanh(double x) { return ::tanh(x); }
-  static __device__ __forceinline__ float exp(float x) { return ::expf(x); }
-  static __device__ __forceinline__ double exp(double x) { return ::exp(x); }
-  static __device__ __forceinline__ float sqrt(float x) { return ::sqrtf(x); }
-  static __device__ __forceinline__ double sqrt(double x) { return ::sqrt(x); }
-  template <class V>
-  static __device__ __forceinline__ V divide(V a, V b) {
-    return a / b;
-  }
-
-  // A sigmoid and its complement share one exponential.
-  template <class V>
-  static __device__ __forceinline__ V sigmoid(V x) {
-    const V e = exp(-abs(x));
-    return multiply<V>(x < 0 ? e : 1, reciprocal(1 + e));
-  }
-  template <class V>
-  static __device__ __forceinline__ V complement(V x) {
-    const V e = exp(-abs(x));
-    return multiply<V>(x > 0 ? e : 1, reciprocal(1 + e));
-  }
-  template <class V>
-  static __device__ __forceinline__ V tanh_slope(V x) {
-    return 4 * sigmoid(x + x) * complement(x + x);
-  }
-
- private:
-  // One Newton step removes the fast reciprocal's bias, which a forget gate would compound over
-  // the steps. A true division would do too, but its branch keeps the gates from overlapping.
-  static __device__ __forceinline__ float reciprocal(float x) {
-    const float guess = __fdividef(1, x);
-    return ::fmaf(guess, ::fmaf(-x, guess, 1), guess);
-  }
-  static __device__ __forceinline__ double reciprocal(double x) { return 1 / x; }
-};
 
 // A segment's reduction i of `count` numbers, always in the same order.
 template <class Acc>
@@ -60,7 +21,7 @@ __device__ __forceinline__ Acc reduced(const Segment& segment, int i, const Acc*
                   combined(segment, i, parts[2], parts[3]));
 }
 
-template <class Cell, class Real>
+template <class Cell, class Real, class Math = ExactMath>
 class Unit {
   using Acc = AccOf<Real>;
   static constexpr int kStates = Cell::sizes().states, kVectors = Cell::sizes().vectors,
@@ -146,15 +107,15 @@ class Unit {
       }
     });
     Prepared prepared;
-    Cell::template prepare<ExactMath>(inputs, vectors_, prepared.values);
+    Cell::template prepare<Math>(inputs, vectors_, prepared.values);
     return prepared;
   }
 
-  // Forward: what the phase's product multiplies.
+  // Forward: what the phase's product multiplies, once it is rounded to Real.
   template <int kPhase>
   __device__ __forceinline__ Acc operand() const {
     const bool wanted = !Cell::product(kPhase).depth || unit_ < Cell::product(kPhase).depth;
-    return wanted ? to_float(from_float<Real>(kPhase ? work.passed[0] : states_[0])) : 0;
+    return !wanted ? 0 : kPhase ? work.passed[0] : states_[0];
   }
 
   // Backward: what the phase gives to one gate.
@@ -171,17 +132,22 @@ class Unit {
   }
   template <int kSegment>
   __device__ __forceinline__ void advance_at(int64_t position, const Prepared& prepared) {
-    Cell::template step<kSegment, ExactMath>(prepared.values, vectors_, states_, work);
-    if constexpr (kSegment + 1 == Cell::sizes().segments()) {
-      for (int k = 0; k < kTotals; ++k) totals_[k] += work.totals[k];
-      store(position, work);
-    }
+    compute<kSegment>(prepared);
+    if constexpr (kSegment + 1 == Cell::sizes().segments()) store(position, work);
   }
 
-  // Backward: adds what came back through the first product.
-  __device__ __forceinline__ void receive(int64_t step, Acc sum) {
-    if (runs(step)) states_[0] += sum;
+  // `advance_at` in two parts, so that a loop can send the new state before it stores the outputs.
+  template <int kSegment>
+  __device__ __forceinline__ void compute(const Prepared& prepared) {
+    Cell::template step<kSegment, Math>(prepared.values, vectors_, states_, work);
+    if constexpr (kSegment + 1 == Cell::sizes().segments()) {
+      for (int k = 0; k < kTotals; ++k) totals_[k] += work.totals[k];
+    }
   }
+  __device__ __forceinline__ void store_at(int64_t position) const { store(position, work); }
+
+  // Backward: adds what came back through the first product.
+  __device__ __forceinline__ void receive(Acc sum) { states_[0] += sum; }
 
   // A kernel that hands rows over has done this already.
   __device__ __forceinline__ void zero_padding() const {

@@ -133,14 +133,6 @@ JAXRNN_DEVICE float approximate_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
-JAXRNN_DEVICE float approximate_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-JAXRNN_DEVICE float approximate_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 JAXRNN_DEVICE float approximate_sqrt(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));

@@ -4,7 +4,7 @@ project(emulated LANGUAGES CXX)
 
 include(../common.cmake)
 
-add_library(machine OBJECT machine.cc async.cc tensor_cores.cc)
+add_library(machine OBJECT machine.cc async.cc tensor_cores.cc matrix_cores.cc)
 target_compile_options(machine PRIVATE -O2 -fno-strict-aliasing)
 target_link_libraries(machine PRIVATE warnings)
 

@@ -23,8 +23,11 @@ constexpr int kMultiprocessors = 132, kSharedBytes = 227 << 10;
 Device open_card() {
   Device device{kMultiprocessors, kSharedBytes, true, true, {}, true, true};
   for (int n = 2; n <= kLargestCluster; ++n) device.clusters[n] = kMultiprocessors / n;
+  device.matrix_cores = MatrixCores::kMma;
   return device;
 }
+
+bool card_runs(MatrixCores) { return true; }
 
 Memory& card_memory() {
   static Memory host;
@@ -36,6 +39,7 @@ namespace gpu {
 class Module {
  public:
   void* handle = nullptr;
+  unsigned lanes = 32;
 };
 
 namespace {
@@ -51,6 +55,7 @@ Failure compile(const std::string& source, Module& module) {
   FILE* compiler = popen(command.c_str(), "w");
   if (compiler) std::fputs(source.c_str(), compiler);
   if (!compiler || pclose(compiler)) return "the kernels did not compile";
+  if (source.find("MatrixCores::kMfma") != source.npos) module.lanes = 64;
   module.handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   std::remove(path.c_str());
   return module.handle ? Failure() : dlerror();
@@ -93,8 +98,9 @@ Failure launch_kernel(const Module& module, const char* name, const Geometry& g,
   for (const auto& caller : kCallers) {
     if (!kernel || std::string_view(name).find(caller.first) == std::string_view::npos) continue;
     const unsigned at_once = g.cooperative ? g.blocks : g.cluster;
-    emulation::run({unsigned(g.blocks), unsigned(g.threads), unsigned(g.shared_bytes), at_once},
-                   [&] { caller.second(kernel, argument); });
+    emulation::run(
+        {unsigned(g.blocks), unsigned(g.threads), unsigned(g.shared_bytes), at_once, module.lanes},
+        [&] { caller.second(kernel, argument); });
     return {};
   }
   return name + std::string(" is not in its module, or not in kCallers");

@@ -58,14 +58,14 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 
 // The kernels name all lanes in every mask.
 
-inline unsigned lane_index() { return threadIdx.x % emulation::kLanes; }
+inline unsigned lane_index() { return threadIdx.x % emulation::lanes; }
 
 inline void __syncwarp() { emulation::exchange("__syncwarp", nullptr, 0); }
 
 template <class T>
 T __shfl_sync(uint32_t, T value, unsigned lane) {
   return emulation::offered<T>(
-      emulation::exchange("a shuffle", &value, sizeof value)[lane % emulation::kLanes]);
+      emulation::exchange("a shuffle", &value, sizeof value)[lane % emulation::lanes]);
 }
 template <class T>
 T __shfl_xor_sync(uint32_t mask, T value, unsigned bits) {
@@ -73,13 +73,12 @@ T __shfl_xor_sync(uint32_t mask, T value, unsigned bits) {
 }
 template <class T>
 T __shfl_down_sync(uint32_t mask, T value, unsigned lanes) {
-  return __shfl_sync(mask, value,
-                     lane_index() + (lane_index() + lanes < emulation::kLanes) * lanes);
+  return __shfl_sync(mask, value, lane_index() + (lane_index() + lanes < emulation::lanes) * lanes);
 }
 
 inline uint32_t largest_offer(const emulation::Offer* offers) {
   uint32_t largest = 0;
-  for (unsigned lane = 0; lane < emulation::kLanes; ++lane) largest = max(largest, offers[lane][0]);
+  for (unsigned lane = 0; lane < emulation::lanes; ++lane) largest = max(largest, offers[lane][0]);
   return largest;
 }
 inline uint32_t __reduce_max_sync(uint32_t, uint32_t value) {
@@ -88,13 +87,13 @@ inline uint32_t __reduce_max_sync(uint32_t, uint32_t value) {
 inline int __reduce_add_sync(uint32_t, int value) {
   const emulation::Offer* offers = emulation::exchange("a sum", &value, sizeof value);
   int sum = 0;
-  for (unsigned lane = 0; lane < emulation::kLanes; ++lane) sum += offers[lane][0];
+  for (unsigned lane = 0; lane < emulation::lanes; ++lane) sum += offers[lane][0];
   return sum;
 }
 inline uint32_t __ballot_sync(uint32_t, uint32_t value) {
   const emulation::Offer* offers = emulation::exchange("a ballot", &value, sizeof value);
   uint32_t votes = 0;
-  for (unsigned lane = 0; lane < emulation::kLanes; ++lane)
+  for (unsigned lane = 0; lane < emulation::lanes; ++lane)
     votes |= uint32_t{offers[lane][0] != 0} << lane;
   return votes;
 }

@@ -45,12 +45,12 @@ struct Block {
 struct Warp {
   Block* block;
   unsigned index;
-  Thread* lanes[kLanes];
-  uint32_t ready;
+  Thread* threads[kMostLanes];
+  uint64_t ready;
   bool scheduled;
   const char* instruction;
   unsigned arrived, exchanges;
-  Offer offers[2][kLanes];  // a lane can be one exchange ahead of the last
+  Offer offers[2][kMostLanes];  // a lane can be one exchange ahead of the last
 };
 
 std::mt19937 random_bits;
@@ -105,19 +105,21 @@ __attribute__((noipa)) void add_thread() {
   fail("a thread could not start");
 }
 
-void wake(Warp& warp, uint32_t lanes);
+uint64_t all_lanes() { return ~0ul >> (kMostLanes - lanes); }
+
+void wake(Warp& warp, uint64_t woken);
 
 void take_turn(Warp& warp) {
   blockIdx = warp.block->index;
   own_shared = warp.block->shared.data();
   do {
     const unsigned first = random_bits(), stride = random_bits() | 1;
-    for (unsigned i = 0; i < kLanes; ++i) {
-      const unsigned lane = (first + i * stride) % kLanes;
+    for (unsigned i = 0; i < lanes; ++i) {
+      const unsigned lane = (first + i * stride) % lanes;
       if (!(warp.ready >> lane & 1)) continue;
-      warp.ready ^= 1u << lane;
-      running = warp.lanes[lane];
-      threadIdx = warp.index * kLanes + lane;
+      warp.ready ^= 1ul << lane;
+      running = warp.threads[lane];
+      threadIdx = warp.index * lanes + lane;
       transfer(scheduler, running->context);
     }
   } while (warp.ready && random_bits() % 4);
@@ -125,13 +127,13 @@ void take_turn(Warp& warp) {
   if (warp.ready) wake(warp, 0);
 }
 
-void wake(Warp& warp, uint32_t lanes) {
-  warp.ready |= lanes;
+void wake(Warp& warp, uint64_t woken) {
+  warp.ready |= woken;
   if (!std::exchange(warp.scheduled, true)) later([&warp] { take_turn(warp); });
 }
 
 void wake(const std::vector<Thread*>& threads) {
-  for (const Thread* thread : threads) wake(*thread->warp, 1u << thread->lane);
+  for (const Thread* thread : threads) wake(*thread->warp, 1ul << thread->lane);
 }
 
 // True for the last lane to come.
@@ -141,7 +143,7 @@ bool arrive(const char* instruction) {
       std::string_view(instruction) != warp.instruction)
     fail("the lanes of a warp wait at different instructions");
   warp.instruction = instruction;
-  warp.arrived = (warp.arrived + 1) % kLanes;
+  warp.arrived = (warp.arrived + 1) % lanes;
   return warp.arrived == 0;
 }
 
@@ -149,12 +151,12 @@ void wait_at(Barrier& barrier, unsigned threads, const char* instruction) {
   running->seen.clear();
   progress = true;
   if (arrive(instruction)) {
-    if (threads % kLanes || (!barrier.waiting.empty() && barrier.threads != threads))
+    if (threads % lanes || (!barrier.waiting.empty() && barrier.threads != threads))
       fail("the warps at a barrier disagree on how many threads it takes");
     barrier.threads = threads;
     barrier.waiting.push_back(running->warp);
-    if (barrier.waiting.size() * kLanes == threads) {
-      for (Warp* warp : std::exchange(barrier.waiting, {})) wake(*warp, ~0u);
+    if (barrier.waiting.size() * lanes == threads) {
+      for (Warp* warp : std::exchange(barrier.waiting, {})) wake(*warp, all_lanes());
     }
   }
   suspend(instruction);
@@ -162,7 +164,7 @@ void wait_at(Barrier& barrier, unsigned threads, const char* instruction) {
 
 [[noreturn]] void report_deadlock(const std::vector<Warp>& warps) {
   for (const Warp& warp : warps) {
-    if (const char* reason = warp.lanes[0]->waits_for)
+    if (const char* reason = warp.threads[0]->waits_for)
       std::printf("block %u, warp %u waits for %s\n", warp.block->index, warp.index, reason);
   }
   fail("deadlock");
@@ -176,16 +178,16 @@ void run_together(const Grid& grid, unsigned first_block) {
   while (pool.size() < alive) add_thread();
 
   now = 0;
-  std::vector<Warp> warps(alive / kLanes);
+  std::vector<Warp> warps(alive / lanes);
   for (unsigned i = 0; i < alive; ++i) {
-    Warp& warp = warps[i / kLanes];
+    Warp& warp = warps[i / lanes];
     warp.block = &blocks[i / grid.threads];
-    warp.index = i % grid.threads / kLanes;
-    Thread& thread = *(warp.lanes[i % kLanes] = &pool[i]);
+    warp.index = i % grid.threads / lanes;
+    Thread& thread = *(warp.threads[i % lanes] = &pool[i]);
     thread.warp = &warp;
-    thread.lane = i % kLanes;
+    thread.lane = i % lanes;
     thread.seen.clear();
-    wake(warp, 1u << thread.lane);
+    wake(warp, 1ul << thread.lane);
   }
 
   // A poll over many words may sleep on each of them before it ends.
@@ -206,7 +208,8 @@ void run_together(const Grid& grid, unsigned first_block) {
 }  // namespace
 
 void run(const Grid& grid, std::function<void()> body) {
-  if (!grid.blocks || grid.blocks % grid.at_once || grid.threads % kLanes || grid.threads > 1024)
+  lanes = grid.lanes;
+  if (!grid.blocks || grid.blocks % grid.at_once || grid.threads % lanes || grid.threads > 1024)
     fail("a launch of that shape is not valid");
   kernel = std::move(body);
   gridDim = grid.blocks;
@@ -248,7 +251,7 @@ void later(std::function<void()> action) {
 
 void give_way() {
   running->seen.clear();
-  running->warp->ready |= 1u << running->lane;
+  running->warp->ready |= 1ul << running->lane;
   suspend("its turn");
 }
 
@@ -279,7 +282,7 @@ const Offer* exchange(const char* instruction, const void* mine, size_t bytes, b
   if (!in_poll) running->seen.clear();
   if (arrive(instruction)) {
     ++warp.exchanges;
-    warp.ready = ~0u;
+    warp.ready = all_lanes();
   }
   suspend(instruction);
   return offers;

@@ -18,11 +18,13 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 
-constexpr unsigned kLanes = 32;
+constexpr unsigned kMostLanes = 64;
+inline unsigned lanes = 32;  // of a warp, in the running launch
 
 struct Grid {
   unsigned blocks, threads, shared_bytes;
   unsigned at_once = 1;  // blocks that run together; the next ones start when all have left
+  unsigned lanes = 32;   // or 64, as in the waves of AMD's CDNA
 };
 
 // Shared memory starts as NaN.
@@ -59,7 +61,7 @@ void announce(const void* address);
 // Before a load that may be part of a poll. Sleeps if the last such load there found the same.
 void look_at(const void* address, size_t bytes);
 
-using Offer = std::array<uint32_t, 6>;
+using Offer = std::array<uint32_t, 16>;
 
 // Waits for the whole warp to come to `instruction`, and returns what each lane brought. That stays
 // valid until this lane's next exchange.

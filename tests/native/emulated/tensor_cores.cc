@@ -136,7 +136,7 @@ void warpgroup_mma(const Values& values, float (&d)[16], const uint4& a, uint64_
 }
 
 void warpgroup_mma(const Values& values, float (&d)[16], uint64_t a, uint64_t b, bool add) {
-  const unsigned row = threadIdx.x / kLanes % 4 * 16 + lane_index() / 4;
+  const unsigned row = threadIdx.x / lanes % 4 * 16 + lane_index() / 4;
   enqueue(
       values, d, [=] { return Rows{line_in_shared(a, row), line_in_shared(a, row + 8)}; }, b, add);
 }

@@ -32,6 +32,15 @@ inline void store_word(uint64_t* address, uint64_t word) {
   emulation::give_way();
 }
 
+inline void store_half_word(uint32_t* address, uint32_t half) {
+  *address = half;
+  emulation::announce(address - reinterpret_cast<uintptr_t>(address) / 4 % 2);
+  emulation::give_way();
+}
+
+inline float approximate_exp2(float x) { return std::exp2(x); }
+inline float approximate_reciprocal(float x) { return 1 / x; }
+
 inline void abort_launch() { __trap(); }
 
 }  // namespace jaxrnn::gpu

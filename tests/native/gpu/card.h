@@ -9,6 +9,9 @@ namespace jaxrnn {
 // Comes before any other use of it.
 Device open_card();
 
+// The emulated card has every vendor's instruction.
+bool card_runs(MatrixCores cores);
+
 // Each array is an allocation with no slack, so that a sanitizer sees its ends. `fetch` waits for
 // the kernels, reports their errors, and frees what was placed.
 Memory& card_memory();

@@ -18,6 +18,7 @@ void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, i
 void add_feature_jobs(const std::vector<TestCell>& cells, const Device& device, int stride,
                       unsigned seed, Jobs& jobs);
 void add_portable_jobs(const std::vector<TestCell>& cells, Jobs& jobs);
+void add_matrix_jobs(const std::vector<TestCell>& cells, int stride, unsigned seed, Jobs& jobs);
 void add_ragged_jobs(const std::vector<TestCell>& cells, const Device& device, Jobs& jobs);
 void add_sliced_jobs(const std::vector<TestCell>& cells, const Device& device, Jobs& jobs);
 void add_expand_jobs(Jobs& jobs);

@@ -74,6 +74,8 @@ Device open_card() {
   return device;
 }
 
+bool card_runs(MatrixCores cores) { return is_mma(cores); }
+
 Memory& card_memory() {
   static auto& memory = *new CudaMemory;
   return memory;

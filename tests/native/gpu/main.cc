@@ -30,6 +30,7 @@ int main(int count, char** arguments) try {
   add_ragged_jobs(cells, device, jobs);
   add_sliced_jobs(cells, device, jobs);
   add_portable_jobs(cells, jobs);
+  add_matrix_jobs(cells, stride, seed, jobs);
   add_expand_jobs(jobs);
   add_to_half_jobs(jobs);
 

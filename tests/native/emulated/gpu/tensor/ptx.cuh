@@ -20,8 +20,6 @@ inline char* advanced(const char* pointer, uint32_t a, uint32_t b) {
 inline void pause(uint32_t) { emulation::give_way(); }
 
 inline float approximate_tanh(float x) { return std::tanh(x); }
-inline float approximate_exp2(float x) { return std::exp2(x); }
-inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float approximate_sqrt(float x) { return std::sqrt(x); }
 inline float approximate_quotient(float a, float b) { return a / b; }
 
