@@ -21,12 +21,13 @@ const char* (*compile_kernel)(const char*);
 int launches;
 }
 
-// The check for races. `-fsanitize=thread` makes the compiler call these functions at every load and
-// store of a kernel. They replace ThreadSanitizer's own, which know nothing of a block's barriers.
+// The check for races. `-fsanitize=thread` makes the compiler call these functions at every load
+// and store of a kernel. They replace ThreadSanitizer's own, which know nothing of a block's
+// barriers.
 namespace {
 
 struct Access {
-  static constexpr unsigned kSeveral = ~0u;  // threads
+  static constexpr unsigned kSeveral = ~0u;        // threads
   unsigned block = ~0u, thread = 0, barriers = 0;  // those that the thread had passed
 };
 
