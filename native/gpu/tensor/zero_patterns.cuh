@@ -37,26 +37,10 @@ class ZeroPatterns {
   // chance, 4z(1 - z)³ of the rectangles have exactly one zero at their corners. Between heads none
   // has, in whatever order the units are: if a feeds c and d, and b feeds c, then b feeds d too.
   JAXRNN_DEVICE bool zeros_are_random() const {
-    int rectangles = 0, zeros = 0, with_one_zero = 0;
-#pragma unroll 4
-    for (uint32_t n = threadIdx.x % 32 + 1; n <= kRectangles; n += 32) {
-      // The multipliers are the fractions of √2, √3, √5, √7 and √11.
-      const auto draw = [&](uint32_t multiplier, int count) {
-        return int(uint64_t{n * multiplier} * count >> 32);
-      };
-      const int from[] = {draw(0x6a09e667, T::hidden), draw(0xbb67ae85, T::hidden)},
-                to[] = {draw(0x3c6ef372, T::hidden), draw(0xa54ff53a, T::hidden)},
-                gate = draw(0x510e527f, Cell::sizes().gates);
-      Count corners;
-      for_each<4>([&](int i) { add(corners, from[i / 2], gate, to[i % 2]); });
-      if (corners.zeros + corners.others < 4) continue;
-      ++rectangles, zeros += corners.zeros, with_one_zero += corners.zeros == 1;
-    }
-    const auto total = [](int count) { return float(__reduce_add_sync(kAllLanes, count)); };
-    const float all = total(rectangles), z = total(zeros) / ::fmaxf(4 * all, 1),
-                expected = all * 4 * z * (1 - z) * (1 - z) * (1 - z),
-                miss = expected - total(with_one_zero);
-    return miss <= 2 || miss * miss <= 16 * expected;  // four standard deviations
+    bool random = true;
+    for_indices<Cell::sizes().products>(
+        [&](auto product) { random &= rectangles_are_random<decltype(product)::value>(); });
+    return random;
   }
 
  private:
@@ -72,6 +56,32 @@ class ZeroPatterns {
     const bool zero =
         magnitude(from_bits<float>(load_bits_if<float>(weight.exists, weight.address))) == 0;
     count.zeros += weight.exists && zero, count.others += !zero;
+  }
+
+  template <int kProduct>
+  JAXRNN_DEVICE bool rectangles_are_random() const {
+    constexpr ProductShape kShape = Cell::product(kProduct);
+    constexpr int kRows = kShape.rows(T::hidden), kUnits = kShape.units(T::hidden);
+    int rectangles = 0, zeros = 0, with_one_zero = 0;
+#pragma unroll 4
+    for (uint32_t n = threadIdx.x % 32 + 1; n <= kRectangles; n += 32) {
+      // The multipliers are the fractions of √2, √3, √5, √7 and √11.
+      const auto draw = [&](uint32_t multiplier, int count) {
+        return int(uint64_t{n * multiplier} * count >> 32);
+      };
+      const int from[] = {draw(0x6a09e667, kRows), draw(0xbb67ae85, kRows)},
+                to[] = {draw(0x3c6ef372, kUnits), draw(0xa54ff53a, kUnits)},
+                gate = kShape.first_gate + draw(0x510e527f, kShape.gates);
+      Count corners;
+      for_each<4>([&](int i) { add(corners, from[i / 2], gate, to[i % 2]); });
+      if (from[0] == from[1] || to[0] == to[1]) continue;
+      ++rectangles, zeros += corners.zeros, with_one_zero += corners.zeros == 1;
+    }
+    const auto total = [](int count) { return float(__reduce_add_sync(kAllLanes, count)); };
+    const float all = total(rectangles), z = total(zeros) / ::fmaxf(4 * all, 1),
+                expected = all * 4 * z * (1 - z) * (1 - z) * (1 - z),
+                miss = expected - total(with_one_zero);
+    return miss <= 2 || miss * miss <= 16 * expected;  // four standard deviations
   }
 
   // It starts with the nearest units, which share a head with this one. So one turn is the rule.
