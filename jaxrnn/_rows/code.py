@@ -96,6 +96,13 @@ class Memory:
     last_read: int | None = None
     ready: int = 0  # the cycle
 
+    def element(self, place: Index) -> str:
+        """NVRTC 13 takes `m[2 - 2 * j]` for an element from `m[2]` on, and drops stores to `m[0]`.
+
+        It does not split an unsigned sum in that way. Any variable may hide such a difference.
+        """
+        return f"{self.name}[{place if isinstance(place, int) else f'unsigned({place})'}]"
+
     @property
     def bytes(self) -> int:
         return -(-self.size * spelling.words(self.dtype) // 4) * 16
@@ -304,7 +311,7 @@ class Code:
         return memory
 
     def write(self, memory: Memory, index: Indices, number: str, conditions: Sequence[str]) -> None:
-        assignment = f"{memory.name}[{indices.offset(index, memory.strides)}] = {number};"
+        assignment = f"{memory.element(indices.offset(index, memory.strides))} = {number};"
         memory.writes.append(
             line := Line(guarded(conditions, assignment), memory.last_read is not None)
         )
@@ -339,7 +346,7 @@ class Code:
     ) -> None:
         """Replaces an element by `new(its text)`. The caller sees to the barriers."""
         self._use(memory)
-        element = f"{memory.name}[{indices.offset(index, memory.strides)}]"
+        element = memory.element(indices.offset(index, memory.strides))
         self.emit(guarded(conditions, f"{element} = {new(element)};"), 6)
         memory.written = self._phase
         memory.ready = self.latest = max(self.latest, memory.ready) + _LOAD_CYCLES
@@ -357,7 +364,7 @@ class Code:
             self.synchronize()
         place = indices.clamped(indices.offset(index, memory.strides), memory.size - 1)
         ready = max(memory.ready + _BARRIER_CYCLES, self.when(place)) + _LOAD_CYCLES
-        return self.let(memory.dtype, f"{memory.name}[{place}]", ready, 2)
+        return self.let(memory.dtype, memory.element(place), ready, 2)
 
     def begin_phase(self) -> None:
         self._phase += 1

@@ -41,6 +41,7 @@ def arrays_of(seed, size, rows=3, steps=3):
     ("name", "team", "size"),
     [
         *((name, 1, 2) for name in [*list(MOVES)[1::3], "buffer", "inner_loop"]),
+        ("inner_scan", 1, 3),  # it reads a thread's own array from the end
         *(
             (name, *team)
             for name, team in zip(MOVES, itertools.cycle([(32, 9), (64, 6), (96, 16)]))
@@ -52,6 +53,18 @@ def test_a_move(name, team, size, x64):
         records = check(loop_of(MOVES[name]), arrays_of(0, size))
     assert [record.plan["team"] for record in records] == [team, team]
     assert [record.plan["rows"] % 3 for record in records] == [0, 0]
+
+
+@pytest.mark.parametrize("team", [1, 32])
+def test_an_inner_loop_that_counts_down_an_array(team, x64):
+    def count_down(h, x, w):
+        def step(k, line):
+            return jnp.tanh(line * w[0] + (h * x)[len(h) - 1 - k])
+
+        return 0.5 * h + lax.fori_loop(0, len(h), step, x[0])
+
+    with team_of(team):
+        check(loop_of(count_down), arrays_of(0, 3))
 
 
 def test_a_random_loop(row_loop_seed, x64):

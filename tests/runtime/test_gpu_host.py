@@ -225,7 +225,7 @@ for _ in range(2):
 @pytest.mark.parametrize("shared", [0, 1])
 def test_under_mps_the_recurrence_stays_out_of_graphs(on_fake, shared):
     traits = dict(re.findall(r"traits (\d) (\d)", on_fake("jax.devices()", FAKE_MPS=shared)))
-    assert traits == dict.fromkeys("0123456", "1") | dict.fromkeys("01", str(1 - shared))
+    assert traits == dict.fromkeys("01234567", "1") | dict.fromkeys("01", str(1 - shared))
 
 
 def test_an_exported_program_needs_no_lowering_and_follows_later_settings(on_fake, tmp_path):
@@ -280,6 +280,6 @@ print("builtins:", "nvrtc-builtins" in open("/proc/self/maps").read())
         pytest.skip("this system has NVRTC's builtins on its library path")
     assert "[0. 0. 8.] [0. 0. 8.]" in output
     assert "launch" not in output
-    for kind in ("warning: RuntimeWarning", "error: ValueError"):
+    for kind in ("warning: RuntimeWarning", "error: NotFused"):
         (line,) = re.findall(f"{kind}.*", output)
         assert re.search(f"{message}.*pip install --upgrade", line)

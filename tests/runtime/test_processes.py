@@ -47,7 +47,7 @@ def test_a_build_without_kernels_says_so(checkout, fault):
     done = python("-W", "always", "-c", script, cwd=checkout, status=1, JAX_PLATFORMS="cpu")
     assert done.stdout.split() == ["3.0", "2.0"]
     assert len(re.findall(f"RuntimeWarning: .*_cpu {fault}.*pip install", done.stderr)) == 1
-    assert re.search(f'ValueError: .*"native" cannot run on cpu: jaxrnn._cpu {fault}', done.stderr)
+    assert re.search(f'NotFused: .*"native" cannot run on cpu: jaxrnn._cpu {fault}', done.stderr)
     report = python("-m", "jaxrnn", cwd=checkout, status=1, JAX_PLATFORMS="cpu").stdout
     assert f"No kernels on cpu: jaxrnn._cpu {fault}" in report
 
