@@ -3,14 +3,16 @@
 import re
 import sys
 from collections.abc import Callable
-from unittest import mock
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import jax
 import jax.numpy as jnp
+from cards import amd_card, as_if_on
 
 import jaxrnn
 from jaxrnn import _rocm
-from jaxrnn._runtime import native
 
 
 def targets(loss: Callable[..., jax.Array], weights: object, dtype: str) -> set[str]:
@@ -26,12 +28,13 @@ def layer_targets(layer: str, dtype: str) -> set[str]:
         return getattr(jaxrnn, layer)(params, x, implementation="native")[0].sum()
 
     init = getattr(jaxrnn, f"init_{layer}")
-    return targets(
-        loss, jax.eval_shape(lambda: init(jax.random.key(0), 8, 200, dtype=dtype)), dtype
-    )
+    params = jax.eval_shape(lambda: init(jax.random.key(0), 8, 200, dtype=dtype))
+    return targets(loss, params, dtype)
 
 
 def row_targets(dtype: str) -> set[str]:
+    """The targets of a loop that only a row kernel takes, because its step holds a `cumsum`."""
+
     @jaxrnn.fuse(implementation="native")
     def running_sums(gain: jax.Array, xs: jax.Array) -> jax.Array:
         def step(h: jax.Array, x: jax.Array) -> tuple[jax.Array, None]:
@@ -40,7 +43,7 @@ def row_targets(dtype: str) -> set[str]:
         return jax.lax.scan(step, xs[0], xs)[0].sum()
 
     # `fuse` offers row kernels only where the default device is a GPU.
-    with mock.patch.multiple(native, platform_of=lambda _: "rocm", device=lambda _: None):
+    with as_if_on(amd_card("gfx942", 304), "rocm"):
         return targets(running_sums, jax.ShapeDtypeStruct((8,), dtype), dtype)
 
 

@@ -39,8 +39,8 @@ def amd_card(architecture, multiprocessors):
 
 
 @contextlib.contextmanager
-def as_if_on(device):
-    """Programs are traced and explained as on a CUDA card of that description. None can run."""
-    stand_ins = {"platform_of": lambda _: "cuda", "why_unavailable": lambda _: None}
-    with mock.patch.multiple(native, device={"cuda": device}.get, **stand_ins):
+def as_if_on(device, platform="cuda"):
+    """Programs are traced and explained as on a card of that description. None can run."""
+    stand_ins = {"platform_of": lambda _: platform, "why_unavailable": lambda _: None}
+    with mock.patch.multiple(native, device={platform: device}.get, **stand_ins):
         yield
