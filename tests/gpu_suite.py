@@ -90,6 +90,7 @@ DRAWS = 14  # of test_properties.py: each cell twice, and each type at least twi
 LONG = (
     "test_the_self_test_passes",
     "test_either_plan_is_right",
+    "test_the_tf32_backup",
     "test_every_shape[streamed_32_tall",
     "test_a_float16_layer_sums",
     "runtime/test_first_call.py",

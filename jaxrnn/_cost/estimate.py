@@ -66,6 +66,7 @@ def _describe(machine: Machine, kernel: Fusion) -> list[Buffer]:
     """Fills in a kernel that is no fusion, and returns the buffers that it reads."""
     op, eqn = kernel.root, kernel.root.eqn
     assert eqn is not None
+    kernel.gives_a_tuple = len(op.outputs) > 1 or not machine.is_cpu
     if loops := _LOOPS.get(eqn.primitive):
         if (scan := time_loops.reference(eqn, machine)) is None:
             return loops(kernel, eqn, machine)

@@ -49,6 +49,8 @@ class Fusion:
     reads: dict[Buffer, int] = dataclasses.field(default_factory=dict)  # with how many bytes
     own: Cost = dataclasses.field(default_factory=Cost)  # of a root that is no fusion
     in_place: int = 0  # how many of its results can take the place of an operand
+    # As cuBLAS does, with its workspace. XLA lets no fusion overwrite an array from a tuple.
+    gives_a_tuple: bool = False
     threads: int | None = None  # None: as many as its size is worth
     is_control_flow: bool = False  # then `own` is all of its cost
 
@@ -131,14 +133,17 @@ def kernels_of(
 
 def peak(kernels: Sequence[Fusion], results: Iterable[Buffer]) -> int:
     """The most bytes that are held at once, in buffers that are neither operands nor results."""
+    in_tuples = {b for kernel in kernels if kernel.gives_a_tuple for b in kernel.root.outputs}
     last = {b: kernel for kernel in kernels for b in (*kernel.root.outputs, *kernel.reads)}
     scratch = {b for kernel in kernels for b in kernel.root.outputs}.difference(results)
     held = most = 0
     for kernel in kernels:
         written = [b for b in kernel.root.outputs if b in scratch]
-        dying = [b.bytes for b in kernel.reads if b in scratch and last[b] is kernel]
-        reusable = sorted({b.bytes for b in written}.intersection(dying), reverse=True)
+        dying = [b for b in kernel.reads if b in scratch and last[b] is kernel]
+        is_aliased = not is_fusion(kernel.root) or kernel.root.name.startswith(UPDATES)
+        free = (b.bytes for b in dying if is_aliased or b not in in_tuples)
+        reusable = sorted({b.bytes for b in written}.intersection(free), reverse=True)
         held += sum(b.bytes for b in written)
         most = max(most, held - sum(reusable[: kernel.in_place]) + kernel.own.peak)
-        held -= sum(dying) + sum(b.bytes for b in written if last[b] is kernel)
+        held -= sum(b.bytes for b in dying) + sum(b.bytes for b in written if last[b] is kernel)
     return most

@@ -1,5 +1,6 @@
 """The two passes as custom calls: their programs, and their arrays in the programs' order."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -65,8 +66,9 @@ def written_in_place(loop: Recurrence, problem: Problem, backward: bool) -> int:
 
     Forward, only for the first. Two products may be given the same array, such as zeros. Where XLA
     on a GPU fuses a slice into the call, it would then give both their results that one buffer.
+    A tangent cell's backward pass is given no saved gates.
     """
-    if loop.needs_gradient is None or problem.features:
+    if loop.needs_gradient is None or problem.features or (backward and loop.cell.is_tangent):
         return 0
     products = len(loop.cell.products)
     return products if backward else min(products, 1)
@@ -120,6 +122,9 @@ def backward(
 ) -> Gradients:
     sequences, held = _split_inputs(loop.cell, a.inputs)
     read = jax.tree.leaves([a.residuals.read_by_loop(), sequences, a.outputs])
+    if loop.cell.is_tangent:  # what stands for its forward pass is zeros, which XLA need not write
+        reads = functools.partial(native.modules["plan"].reads, problem.program)
+        read = [x if reads(i) else jnp.zeros_like(x[..., :0]) for i, x in enumerate(read)]
     operands = [*read, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
     (gates, products, inputs), states, totals = _call(loop, problem, workspace, operands, shapes)
     return Gradients(gates, products, totals, inputs, states)

@@ -25,13 +25,12 @@ Failure prepare(const Problem& p, int ordinal, const Device& device, gpu::Misali
   auto key = key_of(p, ordinal, device, misaligned);
   static auto& known = *new gpu::Memo<decltype(key), gpu::Kernels>;
   return known.get(key, kernels, [&](gpu::Kernels& made) {
-    const GpuPlan plan = plan_gpu(p, device);
-    if (p.features && !std::holds_alternative<TensorPlan>(plan))
+    const gpu::Plans plans = gpu::plans_of(p, device);
+    if (p.features && !std::holds_alternative<TensorPlan>(plans.first))
       return Failure(
           "this program was compiled for another kind of GPU. Compile it with this one as JAX's "
           "default device.");
-    return gpu::load_kernels(ordinal, p, device, plan, plan_spare(p, device, plan), misaligned,
-                             made);
+    return gpu::load_kernels(ordinal, p, device, plans, misaligned, made);
   });
 }
 
@@ -41,10 +40,8 @@ ffi::Error instantiate(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary a
   const std::optional<Problem> p = problem_from_attributes(attrs);
   const std::optional<int> ordinal = gpu::driver::device_in_use();
   Device device;
-  if (p && ordinal && !gpu::describe_device(*ordinal, device)) {
-    const GpuPlan plan = plan_gpu(*p, device);
-    gpu::prefetch_kernels(*ordinal, *p, device, plan, plan_spare(*p, device, plan));
-  }
+  if (p && ordinal && !gpu::describe_device(*ordinal, device))
+    gpu::prefetch_kernels(*ordinal, *p, device, gpu::plans_of(*p, device));
   return ffi::Error::Success();
 }
 

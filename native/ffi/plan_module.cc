@@ -25,11 +25,15 @@ Dtype to_dtype(const std::string& name) {
   throw nb::value_error(("no kernel computes in " + name).c_str());
 }
 
-Problem to_problem(const nb::dict& dict) {
-  const auto words = nb::cast<std::vector<int64_t>>(dict["program"]);
+const Program* to_program(const std::vector<int64_t>& words) {
   const Program* program;
   if (const Failure failure = intern_program(words.data(), words.size(), program))
     throw nb::value_error(failure->c_str());
+  return program;
+}
+
+Problem to_problem(const nb::dict& dict) {
+  const Program* program = to_program(nb::cast<std::vector<int64_t>>(dict["program"]));
   Problem p{program,
             program->cell,
             to_dtype(nb::cast<std::string>(dict["dtype"])),
@@ -81,6 +85,10 @@ nb::dict sources(const nb::dict& problem, const nb::dict& limits) {
   for (int shape = 0; shape < kShapeCount; ++shape) {
     if (const auto plan = fit_shape(p, device, shape, std::max(kShapes[shape].tiles, 1)))
       found[("shape " + std::to_string(shape)).c_str()] = kernel_source(p, *plan, device);
+  }
+  if (const auto hand_over = plan_hand_over(p, device, plan_gpu(p, device))) {
+    if (std::holds_alternative<BackupPlan>(hand_over->plan))
+      found["backup"] = kernel_source(p, *hand_over, device);
   }
   if (p.features && (found.size() == 0 || p.dtype != Dtype::kFloat32)) return found;  // no backup
   const PortablePlan plan = plan_portable(p, device);
@@ -162,6 +170,9 @@ NB_MODULE(_plan, m) {
     dict["matrix_cores"] = name_of(family.matrix_cores);
     dict["weight_registers"] = family.weight_registers;
     return dict;
+  });
+  m.def("reads", [](const std::vector<int64_t>& words, size_t input) {
+    return to_program(words)->reads(input);
   });
   m.def("sources", &sources, nb::arg("problem"), nb::arg("device"));
   m.def("work", &work, nb::arg("problem"), nb::arg("device").none());

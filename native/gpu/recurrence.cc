@@ -95,22 +95,32 @@ Failure launch_portable(const Module& module, const PortableLaunch& call, Stream
 // It starts from the states that the tensor-core kernel has left.
 Failure launch_backup(const Backup& backup, const Problem& p, Arrays arrays, Stream stream) {
   std::copy(std::begin(arrays.final), std::end(arrays.final), arrays.initial);
-  return launch_portable(*backup.module, {p, backup.plan, arrays}, stream);
+  if (const auto* portable = std::get_if<PortablePlan>(&backup.plan))
+    return launch_portable(*backup.module, {p, *portable, arrays}, stream);
+  const BackupLaunch call{p, std::get<BackupPlan>(backup.plan), arrays};
+  const Geometry geometry{call.plan.teams * call.plan.team, kBackupThreads,
+                          call.plan.tile.shared_bytes(), 1, /*cooperative=*/true};
+  const char* name = p.backward ? "backup_backward" : "backup_forward";
+  return launch_kernel(*backup.module, name, geometry, stream, &call);
 }
 
 }  // namespace
 
-void prefetch_kernels(int ordinal, const Problem& p, const Device& device, const GpuPlan& plan,
-                      const std::optional<TensorPlan>& spare) {
-  prefetch_module(ordinal, kernel_source(p, plan, device));
-  if (spare) prefetch_module(ordinal, kernel_source(p, *spare, device));
-  if (const auto hand_over = plan_hand_over(p, device, plan))
-    prefetch_module(ordinal, kernel_source(p, hand_over->plan, device));
+Plans plans_of(const Problem& p, const Device& device) {
+  const GpuPlan first = plan_gpu(p, device);
+  return {first, plan_spare(p, device, first), plan_hand_over(p, device, first)};
 }
 
-Failure load_kernels(int ordinal, const Problem& p, const Device& device, const GpuPlan& plan,
-                     const std::optional<TensorPlan>& spare, Misaligned misaligned,
-                     Kernels& kernels) {
+void prefetch_kernels(int ordinal, const Problem& p, const Device& device, const Plans& plans) {
+  const auto& [plan, spare, hand_over] = plans;
+  prefetch_module(ordinal, kernel_source(p, plan, device));
+  if (spare) prefetch_module(ordinal, kernel_source(p, *spare, device));
+  if (hand_over) prefetch_module(ordinal, kernel_source(p, *hand_over, device));
+}
+
+Failure load_kernels(int ordinal, const Problem& p, const Device& device, const Plans& plans,
+                     Misaligned misaligned, Kernels& kernels) {
+  const auto& [plan, spare, hand_over] = plans;
   const auto load = [&](const GpuPlan& of, const Module*& module) {
     return load_module(ordinal, variant_source(p, of, device, misaligned), module);
   };
@@ -119,9 +129,10 @@ Failure load_kernels(int ordinal, const Problem& p, const Device& device, const 
     kernels.spare = {*spare, nullptr};
     if (Failure failure = load(*spare, kernels.spare->module)) return failure;
   }
-  if (const auto hand_over = plan_hand_over(p, device, plan)) {
+  if (hand_over) {
     kernels.backup = {*hand_over, nullptr};
-    if (Failure failure = load(hand_over->plan, kernels.backup->module)) return failure;
+    const std::string source = kernel_source(p, *hand_over, device);
+    if (Failure failure = load_module(ordinal, source, kernels.backup->module)) return failure;
   }
   return load(plan, kernels.module);
 }

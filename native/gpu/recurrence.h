@@ -28,13 +28,20 @@ struct Kernels {
   std::optional<Backup> backup;
 };
 
-// Starts to compile the kernels of a call, in the variants for aligned arrays.
-void prefetch_kernels(int ordinal, const Problem& p, const Device& device, const GpuPlan& plan,
-                      const std::optional<TensorPlan>& spare);
+// The plans of those kernels.
+struct Plans {
+  GpuPlan first;
+  std::optional<TensorPlan> spare;
+  std::optional<HandOver> hand_over;
+};
 
-Failure load_kernels(int ordinal, const Problem& p, const Device& device, const GpuPlan& plan,
-                     const std::optional<TensorPlan>& spare, Misaligned misaligned,
-                     Kernels& kernels);
+Plans plans_of(const Problem& p, const Device& device);
+
+// Starts to compile the kernels of a call, in the variants for aligned arrays.
+void prefetch_kernels(int ordinal, const Problem& p, const Device& device, const Plans& plans);
+
+Failure load_kernels(int ordinal, const Problem& p, const Device& device, const Plans& plans,
+                     Misaligned misaligned, Kernels& kernels);
 
 Failure launch_recurrence(const Kernels& kernels, const Problem& p, const Device& device,
                           Arrays arrays, Stream stream);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/backup_plan.h"
 #include "plan/ragged_plan.h"
 
 namespace jaxrnn {
@@ -14,7 +15,7 @@ GpuPlan plan_gpu(const Problem& p, const Device& device) {
 Workspace gpu_workspace(const Problem& p) {
   const Workspace a = tensor_workspace(p), b = portable_workspace(p);
   return {std::max(a.fixed, b.fixed), std::max(a.per_group, b.per_group),
-          std::max(a.per_row, b.per_row)};
+          std::max(a.per_row, b.per_row) + backup_row_bytes(p)};
 }
 
 Problem with_typical_sizes(const Problem& p) {

@@ -1,19 +1,24 @@
-// The portable kernel as the backup of a tensor-core kernel in float32.
+// The backup of a tensor-core kernel in float32.
 //
 // The tensor cores multiply float32 as scaled float16, which cannot hold every operand
 // (gpu/tensor/mixing.cuh and watch.cuh). So each row ends by storing its states, and how many of
-// its steps are left. The backup is launched next, with no word to the host. It runs those steps in
-// true float32, from those states, and returns at once if there are none.
+// its steps are left. The backup is launched next, with no word to the host. It runs those steps
+// with float32's exponent, from those states, and returns at once if there are none.
+//
+// A small problem's backup is the portable kernel, in true float32. Its multiply-adds would be many
+// times slower than XLA's scan on a large one, which gets the TF32 backup (backup_launch.h).
 #pragma once
 
 #include <optional>
+#include <variant>
 
+#include "plan/backup_launch.h"
 #include "plan/gpu_plan.h"
 
 namespace jaxrnn {
 
 struct HandOver {
-  PortablePlan plan;      // the backup's
+  std::variant<PortablePlan, BackupPlan> plan;
   int64_t unfinished_at;  // the 32-bit word of the workspace where `Arrays::unfinished` begins
 };
 

@@ -50,14 +50,18 @@ Loop loop_of(const Problem& p, const TensorPlan& plan, const Device& device) {
   });
 }
 
-}  // namespace
+Loop loop_of(const Problem& p, const BackupTile& tile) {
+  std::string fields = std::to_string(tile.outputs);
+  for (const int field : {tile.rows, tile.stages, int{tile.compensated}})
+    fields += ", " + std::to_string(field);
+  return {constant("int", "kHidden", p.hidden) + constant("bool", "kFormsGates", p.features > 0) +
+              "struct Tiling {\n  static constexpr BackupTile tile() { return {" + fields +
+              "}; }\n};\n",
+          "backup", "#include \"plan/backup_launch.h\"\n"};
+}
 
-std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& device) {
+std::string source_of(const Problem& p, const Loop& loop, const std::string& family, bool ordered) {
   constexpr const char* kReals[] = {"Half", "Bfloat16", "float", "double"};  // by Dtype
-  const Loop loop = std::visit([&](const auto& own) { return loop_of(p, own, device); }, plan);
-  const auto* tensor = std::get_if<TensorPlan>(&plan);
-  const std::string family = tensor ? "tensor" : "portable";
-  const bool ordered = tensor && orders_rows(p, *tensor, plan_spare(p, device, plan).has_value());
   // The loop's name tells the passes apart in a profile.
   return "#define JAXRNN_LOOP " + family + (p.backward ? "_backward" : "_forward") +
          "\n#define JAXRNN_ORDERED " + std::to_string(ordered) + "\n#include \"gpu/cell.cuh\"\n" +
@@ -65,6 +69,21 @@ std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& d
          "namespace jaxrnn::gpu::chosen {\nusing Real = " + kReals[static_cast<int>(p.dtype)] +
          ";\n" + loop.constants + print_cell(*p.program, p.dtype) + "}\n#include \"gpu/" +
          loop.folder + "/kernels.cuh\"\n";
+}
+
+}  // namespace
+
+std::string kernel_source(const Problem& p, const GpuPlan& plan, const Device& device) {
+  const Loop loop = std::visit([&](const auto& own) { return loop_of(p, own, device); }, plan);
+  const auto* tensor = std::get_if<TensorPlan>(&plan);
+  const bool ordered = tensor && orders_rows(p, *tensor, plan_spare(p, device, plan).has_value());
+  return source_of(p, loop, tensor ? "tensor" : "portable", ordered);
+}
+
+std::string kernel_source(const Problem& p, const HandOver& hand_over, const Device& device) {
+  if (const auto* portable = std::get_if<PortablePlan>(&hand_over.plan))
+    return kernel_source(p, *portable, device);
+  return source_of(p, loop_of(p, std::get<BackupPlan>(hand_over.plan).tile), "backup", false);
 }
 
 }  // namespace jaxrnn

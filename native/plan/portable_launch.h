@@ -31,9 +31,6 @@ JAXRNN_INLINE constexpr int general_lines(const CellSizes& cell) {
   return 1 + cell.gates + cell.carried;
 }
 
-// Its product stages this many rows in shared memory, at this pitch, for each thread of a block.
-constexpr int kGeneralRows = 16, kGeneralPitch = kGeneralRows + 4;
-
 enum class PortableKind {
   kGeneral,    // any size: a block to a row, and everything in global memory
   kResident,   // tiles and teams, with the weights on chip as far as they fit

@@ -130,7 +130,7 @@ PortablePlan plan_portable(const Problem& problem, const Device& device) {
   PortablePlan best{};
   best.team = 1;
   best.teams = static_cast<int>(std::min(p.groups * p.batch, kMostTeams));
-  if (!is_pointwise(p)) best.shared_bytes = kPortableThreads * kGeneralPitch * size_of_acc(p.dtype);
+  if (!is_pointwise(p)) best.shared_bytes = 2 * kPortableThreads * size_of_acc(p.dtype);
   if (is_pointwise(p)) {
     best.kind = PortableKind::kPointwise;
     best.teams = static_cast<int>(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cells import problem_of
 from helpers import (
     BACKWARD,
     FORWARD,
@@ -22,6 +23,7 @@ from helpers import (
 from kernel_shapes import EVERY_SHAPE, require
 
 import jaxrnn
+from jaxrnn._runtime import native
 
 
 def worst_row(actual, expected, units=1.0):
@@ -143,6 +145,17 @@ def test_every_family_at_any_magnitudes(shape, cell):
     require(shape)
     with restricted(limits):
         check_spreads(cell, hidden, min(batch, 64), seed=ON_SHAPES.index((shape, cell)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("cell", "hidden", "batch"), [("lstm", 512, 200), ("linear", 1100, 9), ("gru", 128, 2500)]
+)
+def test_the_tf32_backup_at_any_magnitudes(cell, hidden, batch):
+    require("grid")
+    problem = problem_of(cell, "float32", backward=False, hidden=hidden, batch=batch)
+    assert "backup" in native.modules["plan"].sources(problem, native.device("cuda"))
+    check_spreads(cell, hidden, batch, seed=0)
 
 
 def gru(h, x, r):

@@ -81,6 +81,12 @@ def test_an_ordinary_small_cell_is_taken(steps):
     assert taken(with_gradients(jaxrnn.fuse(elman)), *arguments)
 
 
+@pytest.mark.parametrize(("platform", "arrays"), [("cpu", 1), ("cuda", 2)])
+def test_a_function_cannot_overwrite_what_cublas_has_written(platform, arrays):
+    jaxpr = jax.make_jaxpr(lambda x, w: jnp.tanh(x @ w) @ x)(*shapes([1000, 8], [8, 1000]))
+    assert estimate(jaxpr, Machine(platform)).bytes == arrays * 4e6
+
+
 def test_a_broadcast_costs_an_array_only_where_a_loop_reads_it():
     def bytes_of(use):
         jaxpr = jax.make_jaxpr(lambda x: use(jnp.broadcast_to(x, (1000, 1000))))(*shapes([1000]))

@@ -127,6 +127,24 @@ def test_no_step_writes_its_own_gradient_of_the_weights(name):
     assert not [shape for shape in shapes if 97 in shape and B not in shape and np.prod(shape) > 97]
 
 
+def test_no_block_of_the_input_product_is_formed_twice():
+    @looped
+    def gru(w, r, h, x):
+        (xz, xr, xn), (hz, hr, hn) = (
+            [a @ b for b in jnp.split(m, 3, 1)] for a, m in ((x, w), (h, r))
+        )
+        return h + sigmoid(xz + hz) * (jnp.tanh(xn + sigmoid(xr + hr) * hn) - h)
+
+    args = problem(3, steps=97)
+    train = native(jax.grad(lambda r: gru(args[0], r, *args[2:])[1].sum()))
+    products = [
+        eqn.outvars[0].aval
+        for eqn in live_equations(train, args[1])
+        if eqn.primitive.name in ("dot_general", "own_matmul")
+    ]
+    assert sum(a.size for a in products if 97 in a.shape) == 97 * B * 3 * H
+
+
 @pytest.mark.parametrize(
     "name", ["flax lstm with layer norm", "haiku gru", "equinox gru", "keras masked lstm"]
 )

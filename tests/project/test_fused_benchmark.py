@@ -5,7 +5,7 @@ import json
 import pytest
 
 import jaxrnn
-from benchmarks import fused, no_product
+from benchmarks import fused, no_product, unusual_values
 
 
 def run(tmp_path, *options):
@@ -43,3 +43,12 @@ def test_loops_with_no_product_are_checked_and_timed(capsys, monkeypatch):
     monkeypatch.setattr(jaxrnn, "fuse", lambda f, **_: lambda *a: 1.01 * f(*a))
     with pytest.raises(SystemExit, match="differs"):
         no_product.main(["--steps", "3", "--budget", "0.001"])
+
+
+def test_unusual_values_are_checked_and_timed(capsys, monkeypatch):
+    options = ["--sizes", "4,8,4", "--steps", "3", "--budget", "0.001"]
+    unusual_values.main(options)
+    assert "| 4,8,4" in capsys.readouterr().out
+    monkeypatch.setattr(jaxrnn, "fuse", lambda f: lambda *a: 1.01 * f(*a))
+    with pytest.raises(SystemExit, match="differs"):
+        unusual_values.main(options)

@@ -70,14 +70,20 @@ class Unit {
   __device__ __forceinline__ Fetched fetch(int64_t step) const {
     return runs(step) ? fetch_at(row_.position(step)) : Fetched{};
   }
-  __device__ __forceinline__ Fetched fetch_at(int64_t position) const {
+  // Where the loop forms x·W, the row's may be `formed` already.
+  template <bool kHasFormed = false>
+  __device__ __forceinline__ Fetched fetch_at(int64_t position, const Acc* formed = nullptr) const {
     Fetched in{};
     Cell::for_inputs([&](auto port) {
       using Port = decltype(port);
       using N = Number<Port>;
       const void* array = a_.inputs[Port::array];
       constexpr bool kFormed = chosen::kFormsGates && Port::array == 0;
-      if constexpr (kFormed) form_gates(position, in.wide + Port::first);
+      if constexpr (kFormed && kHasFormed) {
+        for (int k = 0; k < kGates; ++k) in.wide[Port::first + k] = at<Acc>(formed, k);
+      } else if constexpr (kFormed) {
+        form_gates(position, in.wide + Port::first);
+      }
       for (int k = 0; k < (kFormed ? 0 : Port::slots); ++k) {
         const N x = Port::shared ? static_cast<const N*>(array)[position]
                                  : at<N>(array, position * Port::slots + k);

@@ -99,7 +99,11 @@ JAXRNN_DEVICE void mma(float (&d)[4], const Packet& a, uint32_t b0, uint32_t b1)
 // Rounds a float's bits to the nearest that the MMA takes.
 JAXRNN_DEVICE uint32_t to_tf32(uint32_t bits) {
   uint32_t rounded;
+#if __CUDA_ARCH__ >= 900  // one instruction, where the other takes two
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#endif
   return rounded;
 }
 
@@ -264,6 +268,20 @@ JAXRNN_DEVICE void copy_async_if(bool wanted, uint32_t address, const void* poin
 #define JAXRNN_COPY(cache)                                                                       \
   asm volatile(JAXRNN_IF("%2", "cp.async." cache ".shared.global [%0], [%1], %3")::"r"(address), \
                "l"(pointer), "r"(+wanted), "n"(kBytes)                                           \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    JAXRNN_COPY("cg");
+  } else {
+    JAXRNN_COPY("ca");
+  }
+#undef JAXRNN_COPY
+}
+// Likewise, but it reads only the first `bytes`, and writes zeros for the rest.
+template <int kBytes>
+JAXRNN_DEVICE void copy_async_padded(uint32_t address, const void* pointer, int bytes) {
+#define JAXRNN_COPY(cache)                                                            \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(address), \
+               "l"(pointer), "n"(kBytes), "r"(bytes)                                  \
                : "memory")
   if constexpr (kBytes == 16) {
     JAXRNN_COPY("cg");

@@ -13,6 +13,7 @@
 #include "gpu/compile/module.h"
 #include "gpu/expand/calls.h"
 #include "gpu/to_half/call.h"
+#include "plan/backup_launch.h"
 #include "plan/portable_launch.h"
 #include "plan/tensor_launch.h"
 
@@ -73,6 +74,7 @@ const std::pair<std::string_view, void (*)(void*, const void*)> kCallers[] = {
     {"fold_", call<SumCall>},        {"sum_remainders_", call<SumCall>},
     {"to_half_", call<ToHalfCall>},  {"finish_", call<FinishCall>},
     {"survey_", call<ToHalfCall>},   {"_stretches_", call<ColumnsCall>},
+    {"backup_", call<BackupLaunch>},
 };
 
 }  // namespace

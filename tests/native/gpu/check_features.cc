@@ -1,5 +1,6 @@
 // The forward loop that forms x·W itself, against the float64 loop that is given that product.
 #include "gpu/checks.h"
+#include "plan/backup_plan.h"
 
 namespace jaxrnn {
 namespace {
@@ -9,8 +10,10 @@ Faults check(const Problem& p, const TensorPlan& plan, const Device& device, boo
   Operands in = draw_operands(p, ragged, random);
   in.inputs[0] = {Dtype::kFloat64, in.inputs[0].size()};
   Factors f = draw_factors(p, in, random);
-  Launcher launcher(device);
-  const auto run_in = [&](Memory& memory) {
+  Launcher launcher(device), with_tf32_backup(device, [&](const Problem& own, int64_t words) {
+    return plan_backup(own, device, words).value();
+  });
+  const auto run_in = [&](Memory& memory, Launcher& launcher) {
     const auto run = [&](const Problem&, Arrays arrays) {
       arrays.inputs[0] = memory.place_array(f.x);
       arrays.input_weights = memory.place_array(f.weights);
@@ -19,17 +22,19 @@ Faults check(const Problem& p, const TensorPlan& plan, const Device& device, boo
     return run_pass({memory, run}, p, in, false);
   };
   Faults faults;
-  const Results results = run_in(card_memory());
+  const Results results = run_in(card_memory(), launcher);
   find_errors(p, results, evaluate(p, in), {}, faults);
-  find_changes(p, results, run_in(sliced_card_memory()), faults);
+  find_changes(p, results, run_in(sliced_card_memory(), launcher), faults);
   if (launcher.handed_over()) faults.push_back("the backup ran steps of ordinary numbers");
   if (p.dtype != Dtype::kFloat32) return faults;
 
   // One unit's weights are too faint for float16, so the backup must form x·W too.
   for (int64_t i = 0; i < in.recurrent[0].size(); i += p.hidden)
     in.recurrent[0].set(i, 1e-12 * in.recurrent[0][i]);
-  find_errors(p, run_in(card_memory()), evaluate(p, in), {}, faults);
-  if (!launcher.handed_over()) faults.push_back("the backup did not run");
+  for (Launcher* either : {&launcher, &with_tf32_backup}) {
+    find_errors(p, run_in(sliced_card_memory(), *either), evaluate(p, in), {}, faults);
+    if (!either->handed_over()) faults.push_back("the backup did not run");
+  }
   return faults;
 }
 

@@ -8,8 +8,11 @@ namespace jaxrnn {
 void Launcher::launch(const Problem& p, const GpuPlan& plan, Arrays arrays,
                       const std::optional<TensorPlan>& spare) {
   handed_over_ = handed_over();
+  std::optional<HandOver> hand_over = plan_hand_over(p, device_, plan);
+  if (hand_over && backup_of_) hand_over->plan = backup_of_(p, hand_over->unfinished_at);
   gpu::Kernels kernels;
-  require(gpu::load_kernels(0, p, device_, plan, spare, gpu::find_misaligned(p, arrays), kernels));
+  require(gpu::load_kernels(0, p, device_, {plan, spare, hand_over},
+                            gpu::find_misaligned(p, arrays), kernels));
   if (kernels.backup) unfinished_at_ = kernels.backup->unfinished_at;
   const auto room = kernels.backup                             ? gpu_workspace
                     : std::holds_alternative<TensorPlan>(plan) ? tensor_workspace
@@ -30,7 +33,7 @@ Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode ag
   for (Mode mode : {Mode::kInPlace, again}) {
     for (const Problem& p : problems_of(cell, call, exact, mode)) {
       const std::string source = kernel_source(p, plan_of(p), device);
-      gpu::prefetch_kernels(0, p, device, plan_of(p), {});
+      gpu::prefetch_kernels(0, p, device, {plan_of(p), {}, plan_hand_over(p, device, plan_of(p))});
       has_variants |= gpu::variant_source(p, plan_of(p), device, {true, true}) != source;
     }
   }

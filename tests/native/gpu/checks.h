@@ -3,7 +3,7 @@
 
 #include "case.h"
 #include "gpu/card.h"
-#include "plan/gpu_plan.h"
+#include "plan/hand_over.h"
 
 namespace jaxrnn {
 
@@ -17,6 +17,8 @@ void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, i
                      unsigned seed, Jobs& jobs);
 void add_feature_jobs(const std::vector<TestCell>& cells, const Device& device, int stride,
                       unsigned seed, Jobs& jobs);
+void add_backup_jobs(const std::vector<TestCell>& cells, const Device& device, int stride,
+                     Jobs& jobs);
 void add_portable_jobs(const std::vector<TestCell>& cells, Jobs& jobs);
 void add_matrix_jobs(const std::vector<TestCell>& cells, int stride, unsigned seed, Jobs& jobs);
 void add_ragged_jobs(const std::vector<TestCell>& cells, const Device& device, Jobs& jobs);
@@ -27,7 +29,11 @@ void add_to_half_jobs(Jobs& jobs);
 // Launches passes, and keeps the last one's workspace, which must outlive the next `fetch`.
 class Launcher {
  public:
-  explicit Launcher(const Device& device) : device_(device) {}
+  // Given a problem and the words of its room, it plans the backup in the planner's place.
+  using BackupPlanner = std::function<BackupPlan(const Problem&, int64_t)>;
+
+  explicit Launcher(const Device& device, BackupPlanner backup_of = {})
+      : device_(device), backup_of_(backup_of) {}
 
   void launch(const Problem& p, const GpuPlan& plan, Arrays arrays,
               const std::optional<TensorPlan>& spare = {});
@@ -38,6 +44,7 @@ class Launcher {
 
  private:
   const Device device_;
+  const BackupPlanner backup_of_;
   std::vector<int32_t> workspace_;
   std::optional<int64_t> unfinished_at_;
   bool handed_over_ = false;

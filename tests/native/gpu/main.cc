@@ -29,6 +29,7 @@ int main(int count, char** arguments) try {
   add_feature_jobs(cells, device, stride, seed, jobs);
   add_ragged_jobs(cells, device, jobs);
   add_sliced_jobs(cells, device, jobs);
+  add_backup_jobs(cells, device, stride, jobs);
   add_portable_jobs(cells, jobs);
   add_matrix_jobs(cells, stride, seed, jobs);
   add_expand_jobs(jobs);

@@ -104,6 +104,13 @@ void copy_async_if(bool wanted, uint32_t address, const void* pointer) {
   const Piece piece = global_at<Piece>(pointer);
   emulation::copy_async(address, &piece, kBytes);
 }
+template <int kBytes>
+void copy_async_padded(uint32_t address, const void* pointer, int bytes) {
+  if (reinterpret_cast<uintptr_t>(pointer) % kBytes) emulation::fail("a misaligned cp.async");
+  char piece[kBytes] = {};
+  std::memcpy(piece, pointer, bytes);
+  emulation::copy_async(address, piece, kBytes);
+}
 template <int kPending>
 void await_copy_groups() {
   emulation::await_copy_groups(kPending);
