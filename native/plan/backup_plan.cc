@@ -17,8 +17,8 @@ constexpr int kFewRows = 16;
 
 // Measured on an H200, for one multiprocessor.
 constexpr double kProductsPerClock = 560, kWordsPerClock = 7;  // the second is L2's limit
-constexpr double kPhaseClocks = 8000;  // two barriers, and the start and the end of a product
-constexpr double kUnitsClocks = 3000;  // for a thread's `backup_units`
+constexpr double kPhaseClocks = 6000;  // two barriers, and the start and the end of a product
+constexpr double kUnitsClocks = 5000;  // for a thread's `backup_units`
 constexpr double kPartClocks = 250;    // in addition, for each part of their sums
 
 struct Sides {

@@ -7,7 +7,7 @@
 //
 // So the kernel that packs the weights also surveys them (survey.cuh). Each of its blocks leaves
 // one word, a power of two whose free bits hold the findings, and the time loop reads all words of
-// its group. Weights that it cannot take go to the portable kernel (plan/hand_over.h).
+// its group. Weights that it cannot take go to the backup (plan/hand_over.h).
 #pragma once
 
 #include "gpu/tensor/numbers.cuh"

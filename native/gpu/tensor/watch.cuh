@@ -3,11 +3,11 @@
 // All blocks of a team must stop the row at the same step, and none has the whole operand in its
 // cells. So a thread whose number would lose its digits sends NaN in its place. That spoils
 // every product of the row, and of no other row, and each thread that receives it stops: it keeps
-// the states from before the step, and stores nothing more. The portable kernel goes on from there
+// the states from before the step, and stores nothing more. The backup goes on from there
 // (plan/hand_over.h). A row whose operand really is not finite goes the same way.
 //
 // For example, the state of a GRU with no bias and no input shrinks in every step. Once all of some
-// warp's units are under 2^-27, the rest of that row runs in true float32.
+// warp's units are under 2^-27, the backup runs the rest of that row.
 #pragma once
 
 #include "gpu/tensor/team.cuh"
