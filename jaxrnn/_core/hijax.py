@@ -7,6 +7,9 @@ such equation the name and the parameters that it has without those options. For
     y = call_hi_primitive[_prim=CustomJVPTraced] x    is read as
     y = custom_jvp_call[call_jaxpr={max x 0}, num_consts=0, ...] x
 
+From jax 0.12.2, `jnp.searchsorted` and a few more are that primitive with no option set. They are
+read as custom functions too.
+
 A restated equation is for reading and for `jaxprs.bind`, which binds JAX's own again. It must not
 be put into a jaxpr.
 """
@@ -49,6 +52,7 @@ _CUSTOM = {
     "CustomJVPTraced": _Restated("custom_jvp_call", _as_it_was),
     "CustomVJPTraced": _Restated("custom_vjp_call", _as_it_was),
 }
+_OF_NUMPY = frozenset({"Frexp", "Ldexp", "Nonzero", "SearchSorted"})
 _known: weakref.WeakKeyDictionary[Jaxpr, list[JaxprEqn]] = weakref.WeakKeyDictionary()
 
 
@@ -78,6 +82,14 @@ def _restated(eqn: JaxprEqn) -> JaxprEqn:
         return eqn.replace(primitive=_CHECKPOINT, params=dict(operation.params))
     if kind == "CheckpointName":
         return eqn.replace(primitive=_NAME, params={"original": original})
+    if kind in _OF_NUMPY:
+        own = {
+            "call_jaxpr": _lowered(eqn),
+            "num_consts": 0,
+            "symbolic_zeros": False,
+            "original": original,
+        }
+        return eqn.replace(primitive=_CUSTOM["CustomJVPTraced"], params=own)
     if kind not in _CUSTOM:
         return eqn
     # Since jax 0.11, the first two arguments of a custom_vjp are what its functions close over.
@@ -91,13 +103,18 @@ def _restated(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(primitive=_CUSTOM[kind], params=params)
 
 
+def _lowered(eqn: JaxprEqn) -> ClosedJaxpr:
+    """What the equation computes, without its rules."""
+    avals = [variable.aval for variable in eqn.invars]
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(lambda *a: eqn.primitive.to_lojax(*a, **eqn.params))(*avals)
+
+
 def _body(eqn: JaxprEqn, traced: ClosedJaxpr) -> ClosedJaxpr:
     """A custom function without its rules, under the name of the function that was `traced`."""
-    avals = [variable.aval for variable in eqn.invars]
-    if type(eqn.params["_prim"]).__name__ in _CUSTOM and len(traced.in_avals) == len(avals):
+    if type(eqn.params["_prim"]).__name__ in _CUSTOM and len(traced.in_avals) == len(eqn.invars):
         return traced
-    with eqn.ctx.manager:
-        closed = jax.make_jaxpr(lambda *a: eqn.primitive.to_lojax(*a, **eqn.params))(*avals)
+    closed = _lowered(eqn)
     source = traced.jaxpr.debug_info.func_src_info
     named = closed.jaxpr.replace(debug_info=closed.jaxpr.debug_info._replace(func_src_info=source))
     return closed.replace(jaxpr=named)

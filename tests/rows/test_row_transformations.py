@@ -38,6 +38,17 @@ def test_types(dtype, tolerance):
     assert {a.dtype.name for a in jax.tree.leaves(trained(fused(lattice))(given))} == {dtype}
 
 
+def test_the_functions_that_newer_jax_makes_primitives_of(x64):
+    def fn(arrays):
+        def step(h, x):
+            place = jnp.searchsorted(np.linspace(-1, 1, 5), h) + jnp.nonzero(h > 0, size=6)[0]
+            return jnp.tanh(jnp.ldexp(h, place % 2) + jnp.frexp(h + 3)[0] * x), h
+
+        return lax.scan(jax.vmap(step), *arrays[1:])
+
+    check(fn, arrays())
+
+
 def test_casts_round_and_a_clock_keeps_its_bits():
     def fn(xs):
         def step(state, x):
