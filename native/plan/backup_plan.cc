@@ -9,7 +9,7 @@ namespace {
 constexpr int kMostRows = 8192;  // of a batch, since sorting takes the square of their count
 constexpr int kEntryWords = 4;   // of a row in the sorted list
 constexpr int kFewestStages = 3, kMostStages = 6;
-constexpr int kMostCompensatedSums = 64 * kBackupThreads;  // each takes two registers
+constexpr int kMostCompensatedSums = 32 * kBackupThreads;  // with more, registers spill
 
 // With so few rows, or rows of weights that are no multiple of 16 bytes, XLA may multiply in true
 // float32. What is handed over is often ill conditioned, so TF32 would then be visibly worse.

@@ -19,7 +19,7 @@ constexpr Trial kTrials[] = {
     {"normed", {1, 1, 9, 3, 68, true, true, true, true}, {256, 32, 4, false}, 3, 1},
     {"lstm", {1, 1, 150, 3, 128, true, false, true, true}, {256, 128, 3, false}, 3, 1},
     {"tanh", {2, 2, 75, 6, 300, true, false, true, true}, {128, 64, 3, false}, 7, 3},
-    {"linear", {1, 1, 40, 5, 257, false, true, false, false}, {256, 64, 3, true}, 6, 1},
+    {"linear", {1, 1, 40, 5, 257, false, true, false, false}, {256, 32, 3, true}, 6, 1},
     {"bottleneck", {1, 2, 5, 4, 150, false, false, true, true}, {128, 32, 6, true}, 4, 1},
     {"early_gru", {1, 1, 33, 4, 132, false, false, true, true}, {128, 128, 3, false}, 8, 1},
     {"adaptive", {1, 2, 5, 4, 190, true, false, true, true}, {256, 16, 3, true}, 4, 1},
