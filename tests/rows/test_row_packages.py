@@ -34,7 +34,9 @@ def test_ctc_with_padding_and_repeats():
 def dynamax(module):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of TensorFlow Probability, on import
-        return pytest.importorskip(f"dynamax.{module}")
+        imported = pytest.importorskip(f"dynamax.{module}")
+    jax.config.update("jax_default_matmul_precision", None)  # which it sets for all later tests
+    return imported
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
