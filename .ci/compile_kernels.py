@@ -58,7 +58,8 @@ DTYPES = ("bfloat16", "float32", "float16", "float64")
 HIDDEN = (24, 64, 100, 128, 200, 256, 512, 650, 1024, 1150, 2048)
 FEATURES = (8, 64, 24)
 IN_16_BITS_TOO = ("integers", "log_space", "products", "reductions", "shifts")
-STREAMED, BACKUP = "gpu/tensor/streamed/", "gpu/backup/"
+STREAMED = "gpu/tensor/streamed/"
+LARGEST_BACKUP = "BackupTile tile() { return {256, 128,"
 # What NVRTC 12.1, the oldest that JAX accepts, and NVRTC 13 do not know.
 UNKNOWN_CARDS = {"libnvrtc.so.12": ("sm_100", "sm_120"), "libnvrtc.so.13": ("sm_60",)}
 
@@ -219,7 +220,8 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
         is_old = library.endswith("libnvrtc.so.12")
         for title, source in sources.items():
             # The backup's largest tile spills a few registers on sm_80 and sm_100.
-            yield Job(architecture, library, title, source, is_old or BACKUP in source)
+            spills = LARGEST_BACKUP in source and architecture in ("sm_80", "sm_100")
+            yield Job(architecture, library, title, source, is_old or spills)
         spilling = general(vector, turn) | misaligned(DEVICES[architecture])
         if all_types or architecture.startswith("sm"):
             spilling |= row_kernels(turn, every)

@@ -20,6 +20,7 @@ from tabulate import tabulate
 
 import jaxrnn
 from benchmarks import timing
+from benchmarks.accuracy import NUMERICS, worst_error
 
 # Rows, units and features. With no features, the scan is given x·W, and gains least.
 SIZES = ["64,512,512", "64,2048,2048", "4096,64,64", "64,2048,0", "512,512,0", "4096,512,0"]
@@ -40,14 +41,6 @@ def lstm(w: Array, r: Array, xs: Array) -> Array:
 
 def trained(fn: Callable[..., Array]) -> Pass:
     return jax.value_and_grad(lambda *arrays: (fn(*arrays) ** 2).sum(), (0, 1, 2))
-
-
-@jax.jit
-def _difference(ours: object, theirs: object) -> Array:
-    """The relative error of the last result: y, or the gradient of x."""
-    a, b = (jax.tree.leaves(results)[-1] for results in (ours, theirs))
-    error: Array = jnp.linalg.norm(a - b) / jnp.linalg.norm(b)
-    return error
 
 
 def measure(size: str, steps: int, budget: float | None) -> list[float]:
@@ -71,7 +64,9 @@ def measure(size: str, steps: int, budget: float | None) -> list[float]:
     times = []
     for as_written, with_fuse, values in passes:
         plain, fused = (jax.jit(f).lower(*ordinary).compile() for f in (as_written, with_fuse))
-        if not (error := float(_difference(fused(*uneven), plain(*uneven)))) < 2e-3:
+        # The last result is y, or the gradient of x.
+        error = float(worst_error(*(jax.tree.leaves(f(*uneven))[-1] for f in (fused, plain))))
+        if not error < NUMERICS["float32"].tolerance:
             sys.exit(f"At {size}, the fused loop differs from the plain scan by {error}.")
         times.append(timing.time_jax(plain, *ordinary, budget=budget))
         times += [timing.time_jax(fused, *arrays, budget=budget) for arrays in values]

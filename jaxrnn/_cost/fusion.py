@@ -49,7 +49,8 @@ class Fusion:
     reads: dict[Buffer, int] = dataclasses.field(default_factory=dict)  # with how many bytes
     own: Cost = dataclasses.field(default_factory=Cost)  # of a root that is no fusion
     in_place: int = 0  # how many of its results can take the place of an operand
-    # As cuBLAS does, with its workspace. XLA lets no fusion overwrite an array from a tuple.
+    # Whether XLA has its results in a tuple, as it has cuBLAS's product and workspace. No fusion
+    # may write its own result over such an array.
     gives_a_tuple: bool = False
     threads: int | None = None  # None: as many as its size is worth
     is_control_flow: bool = False  # then `own` is all of its cost

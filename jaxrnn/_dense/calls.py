@@ -122,7 +122,9 @@ def backward(
 ) -> Gradients:
     sequences, held = _split_inputs(loop.cell, a.inputs)
     read = jax.tree.leaves([a.residuals.read_by_loop(), sequences, a.outputs])
-    if loop.cell.is_tangent:  # what stands for its forward pass is zeros, which XLA need not write
+    # A tangent cell's forward pass never runs, so zeros stand for its residuals and drives. Those
+    # that the program does not read are passed empty, or XLA would write them out.
+    if loop.cell.is_tangent:
         reads = functools.partial(native.modules["plan"].reads, problem.program)
         read = [x if reads(i) else jnp.zeros_like(x[..., :0]) for i, x in enumerate(read)]
     operands = [*read, *a.states, *held, *a.recurrent, a.vectors, a.lengths]

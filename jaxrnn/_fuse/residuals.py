@@ -36,10 +36,11 @@ def _worth_saving(loop: Loop, residuals: Sequence[Tensor], kept: Sequence[Tensor
     """The tensors from which a kernel can make the `residuals`. Those `kept` are written anyway."""
     nodes = ancestors(residuals)
     products = [node for node in loop.recurrence if node.name == "dot_general"]
-    # Saved apart from its sum, as a GRU's candidate has it, x·W would be formed a second time.
-    hoisted = [v for node in nodes if node.name == "dot_general" for v in node.outputs]
     sums = {product.outputs[0] for product in products}
-    sums.update(v for v in hoisted if v.varying and not v.carries)
+    # What x·W is added to is saved too, as in a GRU's `tanh(x @ W + r * (h @ R))`. To save x·W
+    # itself, the program would form that product a second time, beside the one for the kernel.
+    dots = (node.outputs[0] for node in nodes if node.name == "dot_general")
+    sums.update(v for v in dots if v.varying and not v.carries)
     for node in nodes:
         if node.name in _KEEP_A_SUM and not sums.isdisjoint(node.inputs):
             sums.update(node.outputs)

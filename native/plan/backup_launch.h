@@ -39,7 +39,8 @@ struct BackupProduct {
         tiles(row_tiles * ceil_div(outputs, tile.outputs)),
         stages(ceil_div(depth, kBackupDepth)),
         parts(1) {
-    // Parts fill the team once or twice. More would only add sums.
+    // It tries the counts of parts that give each block one item, and two. For example, 16 tiles on
+    // 132 blocks are cut into 8 or 16 parts. More would only add partial sums.
     const int most = std::min(std::min(kMostBackupParts, stages), room / pitch(outputs) / rows);
     for (int waves = 1; waves <= 2; ++waves) {
       const int count = std::max(std::min(most, waves * team / tiles), 1);
@@ -47,13 +48,15 @@ struct BackupProduct {
     }
   }
 
-  // What the busiest block moves, if there are `count` parts. Each part is written and read again.
+  // The words that the busiest block loads and stores, if there are `count` parts. It loads its
+  // stages, and each partial sum is stored once and loaded once.
   JAXRNN_INLINE int64_t words(const BackupTile& tile, int team, int count) const {
     return int64_t{ceil_div(tiles * count, team)} *
            (ceil_div(stages, count) * tile.stage_words() + 2 * tile.outputs * tile.rows);
   }
 
-  static constexpr int pitch(int numbers) { return (numbers + 3) / 4 * 4; }  // of a row, in words
+  // The words from one row of `numbers` to the next, so that each begins at a multiple of 16 bytes.
+  static constexpr int pitch(int numbers) { return round_up(numbers, 4); }
 };
 
 struct BackupPlan {
@@ -67,7 +70,8 @@ struct BackupPlan {
   double step_clocks;  // as in PortablePlan
 };
 
-// The units that a thread steps at once, so that their loads overlap.
+// How many units a thread steps at once, so that their loads overlap. It is fewer where a unit
+// holds many numbers in registers.
 constexpr int backup_units(const CellSizes& cell) {
   const int numbers = cell.slots + cell.states + cell.vectors + cell.totals + cell.carried +
                       cell.gates / cell.phases();

@@ -15,8 +15,8 @@ std::optional<HandOver> plan_hand_over(const Problem& p, const Device& device,
   PortablePlan portable = plan_portable(p, device);
   // Idle blocks cost time too, so there are no more than can run at once.
   portable.teams = std::min(portable.teams, device.multiprocessors);
-  // Where the two are close, it takes 1.3 to 1.8 times its estimate. It forms x·W from global
-  // memory, at about half of its own product's rate.
+  // Near the size at which the two backups trade places, the portable kernel takes 1.3 to 1.8 times
+  // its own estimate. It also forms x·W, from global memory, at about half the rate of h·R.
   const double clocks = 1.5 * portable.step_clocks * (1 + 2.0 * p.features / p.hidden);
   const std::optional<BackupPlan> tf32 = plan_backup(p, device, words);
   if (tf32 && (portable.kind == PortableKind::kGeneral || tf32->step_clocks < clocks))

@@ -18,13 +18,19 @@ struct Loop {
   std::string includes = "";  // what the constants need
 };
 
-std::string layout_text(const MatrixLayout& m) {
-  std::string fields = std::string("MatrixCores::k") + name_of(m.cores);
-  for (const int field : {int{m.backward}, int{m.reduces}, m.hidden, m.gates, m.units, m.rows,
-                          m.slices, m.held, m.cached})
-    fields += ", " + std::to_string(field);
-  return "struct Matrix {\n  static constexpr MatrixLayout layout() { return {" + fields +
+// A struct whose one function returns a constant, as a template takes it. For example,
+// `struct Tiling { static constexpr BackupTile tile() { return {128, 64, 6, 0}; } };`.
+std::string holder(const std::string& name, const std::string& function, std::string first,
+                   std::initializer_list<int> others) {
+  for (const int field : others) first += ", " + std::to_string(field);
+  return "struct " + name + " {\n  static constexpr " + function + "() { return {" + first +
          "}; }\n};\n";
+}
+
+std::string layout_text(const MatrixLayout& m) {
+  return holder(
+      "Matrix", "MatrixLayout layout", std::string("MatrixCores::k") + name_of(m.cores),
+      {m.backward, m.reduces, m.hidden, m.gates, m.units, m.rows, m.slices, m.held, m.cached});
 }
 
 Loop loop_of(const Problem& p, const PortablePlan& plan, const Device&) {
@@ -51,12 +57,9 @@ Loop loop_of(const Problem& p, const TensorPlan& plan, const Device& device) {
 }
 
 Loop loop_of(const Problem& p, const BackupTile& tile) {
-  std::string fields = std::to_string(tile.outputs);
-  for (const int field : {tile.rows, tile.stages, int{tile.compensated}})
-    fields += ", " + std::to_string(field);
   return {constant("int", "kHidden", p.hidden) + constant("bool", "kFormsGates", p.features > 0) +
-              "struct Tiling {\n  static constexpr BackupTile tile() { return {" + fields +
-              "}; }\n};\n",
+              holder("Tiling", "BackupTile tile", std::to_string(tile.outputs),
+                     {tile.rows, tile.stages, tile.compensated}),
           "backup", "#include \"plan/backup_launch.h\"\n"};
 }
 

@@ -207,8 +207,9 @@ template <class Cell, class Tiling>
 JAXRNN_DEVICE void loop(const Problem& p, const BackupPlan& plan, const Arrays& a) {
   const int team = blockIdx.x / plan.team, batches = ceil_div(int(p.batch), plan.batch);
   float* const share = static_cast<float*>(a.workspace) + int64_t{team} * plan.words;
-  // The only word whose value is known is the 1 that says that there is work. So that counts for
-  // the barrier behind which the teams' own counters are cleared.
+  // The workspace holds arbitrary data, so each team first clears its barrier's counter. All blocks
+  // must wait for that, and count in `unfinished[0]`, which is known to be 1 whenever there is
+  // work.
   if (blockIdx.x % plan.team == 0 && threadIdx.x == 0) store_global(share, 0);
   Barrier{a.unfinished, 1, plan.teams * plan.team}.meet();
   Barrier barrier{share, 0, plan.team};

@@ -5,8 +5,8 @@
 //
 // The weights are the MMA's A operand, with the even outputs of each 16 in its upper half. So with
 // g = lane / 4 and c = lane % 4, a lane ends with the outputs 2g and 2g + 1 of the rows 2c and
-// 2c + 1. Every load fills neighbouring registers as the MMA takes them, or moves would outnumber
-// it.
+// 2c + 1. Every load fills neighbouring registers in the MMA's own order. Otherwise the compiler
+// adds four register moves to each MMA.
 #pragma once
 
 #include "gpu/tensor/ptx.cuh"
@@ -24,9 +24,12 @@ struct Matrix {
   }
 };
 
-// A stage's copy of kLines × kWidth numbers. The packets of a line trade places, so that one load
-// meets every bank once. A load takes eight lines, kApart from each other, or else two packets in
-// each of four lines.
+// A stage's copy of kLines × kWidth numbers, swizzled so that loads have no bank conflicts: the
+// index of each 16-byte packet is XORed with a number that depends on its line. For example, in the
+// operand's stage packet 0 of lines 0 to 7 lies at the places 0 to 7.
+//
+// In lines along the depth, a load takes one packet from each of eight lines that are kApart apart.
+// In lines along the outputs, it takes two packets from each of four lines.
 template <int kLines, int kWidth, int kApart = 1>
 struct Staged {
   static constexpr uint32_t kLineBytes = 4 * kWidth;

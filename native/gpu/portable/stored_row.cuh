@@ -108,7 +108,8 @@ class StoredRow {
     for (int i = 0; i < kOwn.reduced(); ++i) passed_[i] = terms[i];
   }
 
-  // Whether unit j is one of the `count` first. For whole runs, the compiler may know.
+  // Whether j < count. The first term lets the compiler drop the test where it knows H, and H is a
+  // whole number of runs.
   static __device__ __forceinline__ bool is_within(int64_t j, int64_t count, int64_t hidden) {
     return (count == hidden && hidden % kRunUnits == 0) || j < count;
   }
@@ -191,7 +192,8 @@ class StoredRow {
       arrays_.operand[j] = Threads::rounded(rounded_to<Real>(unit.template operand<kPhase>()));
   }
 
-  // In two rounds, through shared memory.
+  // Reduces over the block through shared memory: 16 threads join 16 terms each, and then every
+  // thread joins those 16 results.
   template <int kSegment>
   __device__ __forceinline__ void reduce() {
     constexpr Segment kOwn = Cell::segment(kSegment);

@@ -1,6 +1,5 @@
 // One hidden unit of one batch row, as the portable kernels step it: all of a step but its
-// exchanges. Steps outside the row's length are harmless: they read nothing, write nothing and keep
-// the state.
+// exchanges. The caller gives it only positions within the row's length.
 #pragma once
 
 #include "gpu/portable/math.cuh"
@@ -67,10 +66,8 @@ class Unit {
     for (int k = 0; k < kTotals; ++k) totals_[k] = at<Acc>(a_.totals, state_row_ * kTotals + k);
   }
 
-  __device__ __forceinline__ Fetched fetch(int64_t step) const {
-    return runs(step) ? fetch_at(row_.position(step)) : Fetched{};
-  }
-  // Where the loop forms x·W, the row's may be `formed` already.
+  // Loads the inputs at a position. Where the loop forms x·W and kHasFormed is set, `formed` holds
+  // this row's x·W, so that it is read and not computed.
   template <bool kHasFormed = false>
   __device__ __forceinline__ Fetched fetch_at(int64_t position, const Acc* formed = nullptr) const {
     Fetched in{};
@@ -133,10 +130,6 @@ class Unit {
 
   // Runs one segment, and with the last, ends the step.
   template <int kSegment>
-  __device__ __forceinline__ void advance(int64_t step, const Prepared& prepared) {
-    if (runs(step)) advance_at<kSegment>(row_.position(step), prepared);
-  }
-  template <int kSegment>
   __device__ __forceinline__ void advance_at(int64_t position, const Prepared& prepared) {
     compute<kSegment>(prepared);
     if constexpr (kSegment + 1 == Cell::sizes().segments()) store(position, work);
@@ -167,10 +160,6 @@ class Unit {
   Work<Cell> work = {};
 
  private:
-  __device__ __forceinline__ bool runs(int64_t step) const {
-    return static_cast<uint64_t>(step) < static_cast<uint64_t>(row_.length);
-  }
-
   // This unit's x·W, as the backup of a kernel that forms it itself. Input 0 is then x.
   __device__ __forceinline__ void form_gates(int64_t position, Acc* gates) const {
     const int64_t group = state_row_ / p_.batch, directions = p_.directions;

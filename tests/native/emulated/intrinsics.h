@@ -33,7 +33,6 @@ inline size_t __cvta_generic_to_shared(const void*) { return kFirstSharedAddress
 
 inline void __trap() { emulation::fail("trap"); }
 inline void __syncthreads() { emulation::wait_at_barrier(0, blockDim.x); }
-inline void __threadfence() {}
 inline float __fdividef(float a, float b) { return a / b; }
 
 template <class A, class B>

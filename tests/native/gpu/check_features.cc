@@ -31,9 +31,12 @@ Faults check(const Problem& p, const TensorPlan& plan, const Device& device, boo
   // One unit's weights are too faint for float16, so the backup must form x·W too.
   for (int64_t i = 0; i < in.recurrent[0].size(); i += p.hidden)
     in.recurrent[0].set(i, 1e-12 * in.recurrent[0][i]);
+  const Results expected = evaluate(p, in);
   for (Launcher* either : {&launcher, &with_tf32_backup}) {
-    find_errors(p, run_in(sliced_card_memory(), *either), evaluate(p, in), {}, faults);
-    if (!either->handed_over()) faults.push_back("the backup did not run");
+    for (Memory* memory : {&card_memory(), &sliced_card_memory()}) {
+      find_errors(p, run_in(*memory, *either), expected, {}, faults);
+      if (!either->handed_over()) faults.push_back("the backup did not run");
+    }
   }
   return faults;
 }
