@@ -79,6 +79,7 @@ def recurrences(device: dict[str, Any], turn: random.Random, every: bool) -> dic
     for cell, dtype, backward in itertools.product(NAMED, DTYPES, (False, True)):
         flags = {"resets": turn.random() < 0.5, "inference": not backward and turn.random() < 0.3}
         flags["ragged"] = flags["resets"]
+        flags["window"] = flags["inference"] and dtype == "float32" and not flags["ragged"]
         for hidden in sizes:
             problem = problem_of(cell, dtype, backward=backward, hidden=hidden, batch=256, **flags)
             words = [cell, dtype, f"H={hidden}", *(flag for flag in flags if flags[flag])]

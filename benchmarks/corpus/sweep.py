@@ -20,6 +20,8 @@ SIZES_PER_CELL = 7
 _STEPS = (2, 4, 10, 30, 100, 400, 2000)
 _ROWS = (1, 1, 2, 4, 4, 16, 64, 256, 2048)
 _UNITS = (1, 3, 8, 16, 32, 32, 64, 128, 256, 512, 1024, 2048)
+# Steps, rows and units at which a GPU's scan waits for its products, and not for the host.
+_WIDE = list(itertools.product([30], (4, 32, 128, 512, 2048), (512, 1024, 1536, 2048, 3072)))
 
 
 class Cell(NamedTuple):
@@ -29,6 +31,7 @@ class Cell(NamedTuple):
     weights: str = ""  # their shapes: "h4" is [H, 4·H], "bhh" is [B, H, H], and "w" is 16·H
     states: str = "bh"
     x: str = "bh"  # one step's input
+    unroll: int = 1
 
 
 def _twice(h: Array) -> Tree:
@@ -122,6 +125,7 @@ CELLS = {
     "memory": Cell(_memory, states="bhh"),
     "delta": Cell(_delta, states="bhh"),
 }
+CELLS |= {f"unrolled_{name}": CELLS[name]._replace(unroll=8) for name in ("elman", "lstm", "gru")}
 
 
 def _problem(cell: Cell, sizes: tuple[int, ...], dtype: str, _: Size, d: Draw) -> Problem:
@@ -136,7 +140,7 @@ def _problem(cell: Cell, sizes: tuple[int, ...], dtype: str, _: Size, d: Draw) -
             *states, y = cell.step(moving[0], x, *states)
             return states, y
 
-        states, ys = lax.scan(step, starts, moving[1])
+        states, ys = lax.scan(step, starts, moving[1], unroll=cell.unroll)
         return states[0] if ys is None else ys
 
     weights = [d.normal(*shape(w), scale=0.6 * H**-0.5) for w in cell.weights.split()]
@@ -156,14 +160,23 @@ def _fitting(cell: Cell, numbers: range, products: float) -> list[tuple[int, ...
 
 
 def table(size: Size, seed: int = 0) -> Table:
-    """Each cell at a few sizes, of which the first is in float64 and the last is large."""
-    found, rng, rng_of_large = Table(), random.Random(seed), random.Random(seed)
+    """Each cell at a few sizes, of which the first is in float64 and the last is large.
+
+    At the real size, three wide layers of each cell with shared weights follow, one in bfloat16.
+    """
+    found, (rng, rng_of_large, rng_of_wide) = Table(), (random.Random(seed) for _ in range(3))
     most, products = pick(size, (3 * 10**6, 3e8), (6 * 10**7, 2e11))
     for name, cell in CELLS.items():
         usual = rng.sample(_fitting(cell, range(most + 1), products), SIZES_PER_CELL)
         large = rng_of_large.choice(_fitting(cell, range(most + 1, 6 * most), 5 * products))
-        for k, sizes in enumerate([*usual, large]):
-            dtype = "float32" if k else "float64"
+        drawn = [(sizes, "float32" if k else "float64") for k, sizes in enumerate([*usual, large])]
+        if size == "real" and cell.weights.startswith("h") and "w" not in cell.weights:
+            drawn += zip(
+                rng_of_wide.sample(_WIDE, 3), ("float32", "float32", "bfloat16"), strict=True
+            )
+        for sizes, dtype in drawn:
             make = functools.partial(_problem, cell, sizes, dtype)
-            found[f"{name}:{'x'.join(map(str, sizes))}:{dtype}"] = Case(make, float64=not k)
+            found[f"{name}:{'x'.join(map(str, sizes))}:{dtype}"] = Case(
+                make, float64=dtype == "float64"
+            )
     return found

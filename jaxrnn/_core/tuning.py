@@ -51,6 +51,13 @@ OVERLAP_MEMORY = 1.6  # the factor by which it grows the scratch memory
 OVERLAP_INFERENCE = 1, 10, 5, 2
 OVERLAP_TRAINING = 2.2, 25, 30, 6
 
+# A forward pass in windows of time, which XLA's scan backs up.
+WINDOW_WASTE = 0.03  # the share of the scan's time by which a wasted window may lengthen the pass
+WINDOW_MARGIN = 1.4  # by which the kernel's share of the scan's time may exceed its estimate
+WINDOW_MOST_SHARE = 0.7  # of the scan's time, for a kernel. It keeps the count of windows small.
+WINDOW_SHORT_NANOSECONDS = 45e3  # a step that takes less gains by unrolling
+WINDOW_UNROLL, WINDOW_MOST_UNROLL = 8, 16  # of that scan: for such a step, and at most
+
 SCAN_UNROLL = 4  # of the scan that runs where no kernel does
 SMALL_SCAN_UNROLL = 8  # of one beside a fused loop, so that XLA makes one kernel of those steps
 TYPICAL_SIZE = 32  # stands for a symbolic one in an estimate
@@ -59,8 +66,10 @@ TYPICAL_SIZE = 32  # stands for a symbolic one in an estimate
 ROWS_SMALL_MATRIX = 1024  # the kernels with shared weights multiply a larger one faster
 ROWS_OUTSIDE_MATRIX = 2048  # XLA multiplies a larger one outside the loop, or adds up its gradient
 
-# How much `fuse` distrusts its estimates. It promises to lose at most a tenth and 20 µs.
+# What `fuse` promises to take at most, and how much it distrusts its estimates.
+PROMISED_SHARE, PROMISED_NANOSECONDS = 1.1, 20e3
 TIME_MARGIN = 1.1, 1.25  # the kernels may take so many times their estimate, beside the scan
+WORST_MARGIN = 1.2  # likewise on a GPU's slowest values
 ROWS_GAIN = 1.4  # by which a row kernel must also beat another kernel, whose estimate is often high
 NEGLIGIBLE_NANOSECONDS = 10e3, 5e3  # that a loop may lose
 MEMORY_MARGIN = 1.2  # XLA may take so many times the estimated scratch memory
@@ -79,6 +88,8 @@ LIBRARY_REDUCTION = 4096  # elements, from which a CPU calls a library for a red
 TINY_PRODUCT_SIDE = 16  # up to here, a CPU compiles a product as a loop
 SHORT_ROW = 8  # numbers, below which a CPU's vectors do not fill
 EXACT_PRODUCT = 16  # on a GPU, the time of a product in true float32 or float64 over TF32's
+MISALIGNED_PRODUCT = 4  # likewise, of one whose rows are no multiple of 16 bytes
+UNHIDDEN_SHARE = 0.25  # of a GPU product's arithmetic or memory traffic, whichever is shorter
 DRAW_COPIES = 4  # of its result that a random draw takes
 LATENCIES = {"cheap": 1, "quotient": 4, "curve": 4, "libm": 20}  # for which a GPU's thread waits
 
@@ -94,11 +105,12 @@ RATES: dict[str, tuple[float, float]] = {
     "inlined_launch": (7, 0),  # in a loop so small that XLA compiles it whole on a CPU
     "library_launch": (250, 1200),  # of a product, or of anything else that does not fuse
     "kernel_start": (0, 850),  # on the device, in a loop that does not wait for the host
+    "product_start": (0, 2000),  # in addition, for a product
     "wake": (41000, 0),  # of the other threads
     # Memory. "Near" arrays fit a core's cache, and "far" ones do not fit the shared cache.
-    "near_byte": (0.0086, 0.0008),
-    "byte": (0.017, 0.0003),
-    "far_byte": (0.03, 0.00029),
+    "near_byte": (0.0086, 0.00032),
+    "byte": (0.017, 0.00023),
+    "far_byte": (0.03, 0.00023),
     "fresh_byte": (0.83, 0),  # of scratch so large that each call maps new pages for it
     "shuffled": (0.024, 0.0017),  # an element of a transpose or a gather
     "far_shuffled": (0.072, 0.0017),  # in an array that is not near
@@ -116,12 +128,16 @@ RATES: dict[str, tuple[float, float]] = {
     "random": (11, 0.005),
     "key": (740, 4100),  # a split or a draw, whatever its size
     # XLA's products
-    "multiply_add": (0.019, 0.0000042),
+    "multiply_add": (0.019, 0.0000058),
     "vector_multiply_add": (0.012, 0.00001),  # where one side is a vector, or all is tiny
     "matrix": (10, 1),  # each of a batch
-    "factor_byte": (0.0014, 0.0014),  # which a library packs, at every call
+    "factor_byte": (0.0014, 0.00013),  # which a library packs, at every call
     # jaxrnn's kernels
     "call": (2500, 25000),
+    "windows": (0, 80000),  # the host waits for the last, and so has launched nothing ahead
+    "window": (0, 25000),  # each after the first
+    "window_launch": (0, 8000),  # in addition, for each of its waves
+    "turn_to_scan": (0, 120000),  # after a window that has handed rows over
     "group": (64, 0),  # rows with weights of their own
     "own_step": (38, 77),  # for each round of products or reductions
     "own_dispatch": (5, 6.7),  # of one operation in one step
@@ -137,22 +153,14 @@ RATES: dict[str, tuple[float, float]] = {
     "own_multiply_add": (0.019, 0),
     "own_weight_byte": (0.0074, 0),  # read at every step
     "own_packed_byte": (0.017, 0),
-    "tensor_microsecond": (0, 1900),  # of the planner's estimate for the tensor-core kernels
+    "tensor_microsecond": (0, 1100),  # of the planner's estimate for the tensor-core kernels
+    "backup_microsecond": (0, 1100),  # of that for their backup
+    "redone_multiply_add": (0, 0.00004),  # of a float16 product that has lost its digits
     "resident_clock": (0, 1),  # and of that for the portable kernel with its weights on chip
     "row_cycle": (0, 1.1),  # of the printer's estimate for a row kernel
     "general_step": (0, 1600),  # of the portable kernel that gives a block to each row
+    "general_byte": (0, 0.041),  # of the weights, all of which that block reads at every step
 }
 
-# What each product after a step's first adds to a dense layer's scan. It waits for the one before,
-# so unrolling hides none of this. On Hopper, a step of eight products takes XLA 4 µs for each.
-FURTHER_PRODUCT_NANOSECONDS = 2000
-
-# On a GPU, the rates that differ for the scan of a dense layer beside its kernel. `RATES` were
-# fitted mostly to small arrays, but that choice is close only for large ones, or for a few steps.
-LAYER_RATES = {
-    "step": 25000,  # of the loop, which holds `SCAN_UNROLL` of the layer's steps
-    "near_byte": 0.00015,
-    "far_byte": 0.00035,
-    "factor_byte": 0,
-    "multiply_add": 0.000007,  # but true float32 and float64 keep their rate
-}
+# A step of the scan that runs where no kernel does, which holds `SCAN_UNROLL` of the layer's steps.
+LAYER_STEP_NANOSECONDS = 25000

@@ -68,9 +68,13 @@ def _describe(machine: Machine, kernel: Fusion) -> list[Buffer]:
     assert eqn is not None
     kernel.gives_a_tuple = len(op.outputs) > 1 or not machine.is_cpu
     if loops := _LOOPS.get(eqn.primitive):
-        if (scan := time_loops.reference(eqn, machine)) is None:
+        if (in_its_place := time_loops.reference(eqn, machine)) is None:
             return loops(kernel, eqn, machine)
-        kernel.own = _of_jaxpr(scan.jaxpr, machine)
+        scan, detours = in_its_place
+        whole = _of_jaxpr(scan.jaxpr, machine)
+        for detour in detours:
+            rates.add(detour.work, whole.work, detour.share)
+        kernel.own = Cost(max((d.work for d in detours), key=machine.nanoseconds), whole.peak)
     elif op.name == "scan":
         kernel.own, kernel.in_place = _of_scan(eqn, machine), jaxprs.scan_counts(eqn)[1]
     elif op.name in ("cond", "custom_linear_solve", "while"):
@@ -84,7 +88,7 @@ def _describe(machine: Machine, kernel: Fusion) -> list[Buffer]:
     else:
         kernel.own = launches.library_cost(eqn, machine)
         return op.inputs
-    kernel.is_control_flow = True
+    kernel.own_is_all = True
     return op.inputs
 
 
@@ -149,7 +153,10 @@ def _step_on_gpu(step: Work, kernels: Collection[Fusion], unroll: int, machine: 
     step["step_copy"] += any(k.root.eqn is None and not k.fused for k in kernels) / unroll
     if not step["call"]:
         host = {name: step.pop(name, 0) for name in _HOST_WORK}
-        step["kernel_start"] += len(kernels) / unroll
+        products = sum(kernel.root.name == "dot_general" for kernel in kernels)
+        # Unrolled steps share their kernels, but for each product and the fusion after it.
+        step["kernel_start"] += max(len(kernels) / unroll, 2 * products)
+        step["product_start"] += products
         if machine.nanoseconds(host) > machine.nanoseconds(step):
             step.clear()
             step.update(host)

@@ -53,7 +53,7 @@ class Fusion:
     # may write its own result over such an array.
     gives_a_tuple: bool = False
     threads: int | None = None  # None: as many as its size is worth
-    is_control_flow: bool = False  # then `own` is all of its cost
+    own_is_all: bool = False  # whether `own` is all of its cost, as for control flow
 
 
 def product_sizes(eqn: JaxprEqn) -> tuple[int, int, int, int]:

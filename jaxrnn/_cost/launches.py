@@ -12,6 +12,7 @@ from jaxrnn._cost import fusion, rates
 from jaxrnn._cost.flat import Instruction, local_bytes, local_shape, local_size, type_of
 from jaxrnn._cost.fusion import REDUCTIONS, UPDATES, Cost, Fusion
 from jaxrnn._cost.rates import Card, Machine, Work
+from jaxrnn._dense import half_matmul
 
 _DRAWS = ("random_", "threefry")
 
@@ -30,7 +31,12 @@ def library_cost(eqn: JaxprEqn, machine: Machine) -> Cost:
         sizes = settings.einsum.sizes(*operands)
         rate = "own_multiply_add" if machine.is_cpu else "multiply_add"
         cost.work[rate] = math.prod(sizes.values()) * _multiply_add(eqn, machine)
-        cost.peak = sum(map(local_bytes, operands)) // 2 if settings.method == "scaled" else 0
+        if settings.method == "scaled":
+            cost.peak = sum(map(local_bytes, operands)) // 2
+            if machine.worst_values and half_matmul.fits(
+                machine.platform, settings.einsum, *operands
+            ):
+                cost.work["redone_multiply_add"] = math.prod(sizes.values())
     elif name == "conv_general_dilated":
         weights = local_shape(operands[1])
         depth = math.prod(weights) / max(weights[eqn.params["dimension_numbers"].rhs_spec[0]], 1)
@@ -71,6 +77,8 @@ def _dot_cost(eqn: JaxprEqn, machine: Machine) -> Cost:
     ):
         cost.work["vector_multiply_add"] = count  # XLA compiles a loop for it
     else:
+        misaligned = any(local_shape(a)[-1] * a.dtype.itemsize % 16 for a in operands)
+        count *= tuning.MISALIGNED_PRODUCT if misaligned and not machine.is_cpu else 1
         cost.work["multiply_add"], cost.work["matrix"] = count, matrices
         cost.work["factor_byte"] = sum(map(local_bytes, operands))
     # An operand is copied unless its axes lie as [batch, free, summed] or [batch, summed, free].
@@ -114,10 +122,17 @@ def _add_arithmetic(work: Work, op: Instruction, pieced: bool) -> None:
         work["narrow"] += count * (result.ndim > 0 and 1 < result.shape[-1] < tuning.SHORT_ROW)
 
 
+def _overlap(product: Work, machine: Machine) -> None:
+    """A GPU multiplies while it reads and writes, so most of the shorter of the two is hidden."""
+    sides = ["multiply_add"], ["factor_byte", "near_byte", "byte", "far_byte"]
+    for name in min(sides, key=lambda names: machine.nanoseconds({n: product[n] for n in names})):
+        product[name] *= tuning.UNHIDDEN_SHARE
+
+
 def work_of(kernel: Fusion, machine: Machine) -> Work:
     """All the work of a kernel: its arithmetic, its reading and writing, and its launch."""
     op, work = kernel.root, kernel.own.work.copy()
-    if kernel.is_control_flow:
+    if kernel.own_is_all:
         return work
     parts = [op, *kernel.fused] if fusion.is_fusion(op) else []
     pieced = any(part.name in ("concatenate", "pad", "stack") for part in parts)
@@ -128,6 +143,8 @@ def work_of(kernel: Fusion, machine: Machine) -> Work:
     for buffer in op.outputs:
         amount = 4 * fusion.elements(op) if op.name.startswith(UPDATES) else buffer.bytes
         work[machine.byte(buffer.whole or buffer.bytes)] += amount
+    if not machine.is_cpu and op.name in ("dot_general", "own_matmul"):
+        _overlap(work, machine)
     work = rates.shared(work, kernel.threads or machine.threads(machine.nanoseconds(work)))
     if kernel.threads or (machine.is_cpu and op.name == "own_matmul"):
         work["call"] += 1

@@ -22,10 +22,11 @@ PROGRAM_RATES = {op.spelling: op.cost for op in OPERATIONS.values()}
 _ARITHMETIC = ("cheap", "quotient", "curve", "libm")
 _THROUGHPUT = frozenset(
     {"multiply_add", "vector_multiply_add", "near_byte", "reduced", "reduced_row", "random"}
+    | {"redone_multiply_add"}
     | {prefix + name for name in _ARITHMETIC for prefix in ("", "own_")}
 )
 _MEMORY = frozenset({"byte", "far_byte", "shuffled", "far_shuffled"})
-_LATENCY = frozenset({"own_step", "own_dispatch", "row_cycle", "general_step"})
+_LATENCY = frozenset({"own_step", "own_dispatch", "row_cycle", "general_step", "general_byte"})
 
 
 class Card(NamedTuple):
@@ -61,6 +62,8 @@ class Machine:
     cores: int = 1  # of a CPU
     card: Card = dataclasses.field(default_factory=Card)  # of a GPU
     own_rates: tuple[tuple[str, float], ...] = ()  # in the place of those in `tuning.RATES`
+    # Whether to assume the float32 values that take longest: those that the tensor cores hand over.
+    worst_values: bool = False
 
     @classmethod
     def default(cls) -> "Machine":

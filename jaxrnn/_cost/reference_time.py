@@ -32,15 +32,12 @@ def microseconds(
     settings = settings.replace(set_axes=1, row_axes=1, time_major=True)
     groups, rows, steps, hidden = sizes
     operands = _operands(settings, (groups, rows, _STEPS, hidden), ragged)
-    rates = dict(tuning.LAYER_RATES)
-    if settings.exact or settings.cell.real == jnp.float64:
-        del rates["multiply_add"]
-    machine = dataclasses.replace(machine, own_rates=tuple(rates.items()))
+    if not settings.caution.backup_unroll:
+        machine = dataclasses.replace(machine, own_rates=(("step", tuning.LAYER_STEP_NANOSECONDS),))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         scan = jax.make_jaxpr(functools.partial(passes.forward.reference, settings))
         step = estimate(scan(*arrays.flat(operands)), machine).nanoseconds / _STEPS
-    further = max(len(settings.cell.products) - 1, 0)
-    return (step + further * tuning.FURTHER_PRODUCT_NANOSECONDS) / 1e3 * steps
+    return step / 1e3 * steps
 
 
 def _operands(

@@ -32,6 +32,16 @@ TF32_CLASS = (
 )
 
 
+class Caution(NamedTuple):
+    """What a float32 loop gives up of its speed on a GPU, so that no values make it much slower."""
+
+    # If not 0, inference runs in `windows`, and XLA's scan, unrolled so often, is the backup.
+    backup_unroll: int = 0
+    one_window: bool = False  # which is quicker to run, and may waste all steps
+    # Whether the products around the loop stay TF32, and do not go by way of `half_matmul`.
+    tf32_products: bool = False
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recurrence:
     """All that a time loop needs to know beside its arrays."""
@@ -49,6 +59,7 @@ class Recurrence:
     unused: Positions = ()  # outputs that nothing reads
     differentiated: bool = False  # whether this call is already part of a gradient
     any_device: bool = False  # whether the program may run on another kind of GPU than ours
+    caution: Caution = Caution()
 
     def replace(self, **changes: Any) -> "Recurrence":
         return dataclasses.replace(self, **changes)

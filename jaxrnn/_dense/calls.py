@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxrnn._core.primitive import Arrays, call_kernel
+from jaxrnn._core.sharding import vary_alike
 from jaxrnn._core.types import PyTree
 from jaxrnn._dense import half_matmul, program
 from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, Size
@@ -75,46 +76,93 @@ def written_in_place(loop: Recurrence, problem: Problem, backward: bool) -> int:
 
 
 def _call(
-    loop: Recurrence, problem: Problem, workspace: Size, operands: Arrays, shapes: PyTree
-) -> tuple[PyTree, list[Array], Array]:
+    loop: Recurrence,
+    problem: Problem,
+    workspace: Size,
+    operands: Arrays,
+    shapes: PyTree,
+    window: tuple[int, int] | None = None,
+    aliases: dict[int, int] | None = None,
+) -> tuple[PyTree, list[Array], list[Array]]:
     """Calls the pass whose `Results` or `Gradients` have these shapes.
 
-    Returns the sequences that it writes step by step, the final states and any totals.
+    Returns the sequences that it writes step by step, the final states, and the last two results:
+    any totals or else a window's unfinished rows, and the workspace.
     """
     backward = isinstance(shapes, Gradients)
     written, states = shapes.written_by_step(), shapes.states
     totals = shapes.totals if backward else None
     held = sum(i.kind is Kind.HELD for i in loop.cell.inputs)
-    scratch = jax.ShapeDtypeStruct((workspace,), jnp.uint8)
+    results = [*jax.tree.leaves(written), *states, *[states[0]] * held, totals]
+    if window:
+        results.append(jax.ShapeDtypeStruct((1 + problem.groups * problem.batch,), jnp.int32))
+    results.append(jax.ShapeDtypeStruct((workspace,), jnp.uint8))
+    in_place = {i: i for i in range(written_in_place(loop, problem, backward))}
     fields = (_DTYPES.index(problem.dtype), problem.exact, *problem.sizes)
     values = call_kernel(
         "jaxrnn_backward" if backward else "jaxrnn_forward",
         operands,
-        [*jax.tree.leaves(written), *states, *[states[0]] * held, totals, scratch],
-        aliases={i: i for i in range(written_in_place(loop, problem, backward))},
+        results,
+        aliases=in_place | {i: k % len(results) for i, k in (aliases or {}).items()},
         program=np.array(problem.program, np.int64),
         problem=np.array([*fields, loop.time_major, loop.reverse], np.int64),
         **({"ragged": True} if problem.ragged else {}),
         **({"features": np.int64(problem.features)} if problem.features else {}),
+        **({"window": np.array(window, np.int64)} if window else {}),
     )
-    return jax.tree.map(lambda _: values.pop(0), written), values[: len(states)], values[-2]
+    return jax.tree.map(lambda _: values.pop(0), written), values[: len(states)], values[-2:]
 
 
-def forward(
-    loop: Recurrence, problem: Problem, workspace: Size, a: Operands, shapes: Results
-) -> Results:
-    sequences, held = _split_inputs(loop.cell, a.inputs)
-    if problem.scaled and a.x is not None and a.w is not None:
-        product, scales = half_matmul.gates(a.x, a.w)
-        a, sequences = a._replace(gates=[product]), [*sequences, scales]
-    unread = program.unread_gates(loop.cell, loop.needs_gradient)
-    gates = [jnp.zeros_like(x[..., :0]) if k in unread else x for k, x in enumerate(a.gates)]
-    operands = [*gates, *sequences, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
-    if problem.features:
-        x, w = (_padded(factor, axis, problem.features) for factor, axis in ((a.x, 3), (a.w, 1)))
-        operands = [x, *operands[1:], w]
-    (residuals, outputs), states, _ = _call(loop, problem, workspace, operands, shapes)
-    return Results(outputs, states, residuals)
+class Window(NamedTuple):
+    """What the forward pass leaves after one window of its times."""
+
+    outputs: Sequence[Array | None]  # for all times, of which only those so far are written
+    states: Sequence[Array]
+    # Its first number says whether this window or an earlier one has left any row's steps undone.
+    # Then the states are of no use, nor are that window's outputs.
+    unfinished: Array
+    workspace: Array
+
+
+class Forward:
+    """The forward pass, with its arrays made ready for the kernel. It runs whole or by windows."""
+
+    def __init__(
+        self, loop: Recurrence, problem: Problem, workspace: Size, a: Operands, shapes: Results
+    ) -> None:
+        self.loop, self.problem, self.shapes = loop, problem, shapes
+        self._call = functools.partial(_call, loop, problem, workspace)
+        self.scales = None  # by which the first of the operands' gates must be multiplied
+        sequences, held = _split_inputs(loop.cell, a.inputs)
+        if problem.scaled and a.x is not None and a.w is not None:
+            product, self.scales = half_matmul.gates(a.x, a.w)
+            a, sequences = a._replace(gates=[product]), [*sequences, self.scales]
+        self.operands = a
+        unread = program.unread_gates(loop.cell, loop.needs_gradient)
+        gates = [jnp.zeros_like(x[..., :0]) if k in unread else x for k, x in enumerate(a.gates)]
+        self._before_states = [*gates, *sequences]
+        self._after_states = [*held, *a.recurrent, a.vectors, a.lengths]
+        if problem.features:
+            self._before_states[0] = _padded(a.x, 3, problem.features)
+            self._after_states.append(_padded(a.w, 1, problem.features))
+
+    def whole(self) -> Results:
+        operands = [*self._before_states, *self.operands.states, *self._after_states]
+        (residuals, outputs), states, _ = self._call(operands, self.shapes)
+        return Results(outputs, states, residuals)
+
+    def window(self, times: tuple[int, int], before: Window | None) -> Window:
+        """Runs the times [begin, end). It goes on from the window `before`, in that one's arrays."""
+        states = (before or self.operands).states
+        operands = [*self._before_states, *states, *self._after_states]
+        # Where XLA fuses a slice of an operand into the call, it drops the aliases.
+        operands = [*lax.optimization_barrier(operands), before and before.unfinished]
+        reused = jax.tree.leaves(before and (before.outputs, before.workspace))
+        aliases = dict(enumerate([*range(len(reused) - 1), -1], len(operands))) if before else {}
+        written, finals, last = self._call([*operands, *reused], self.shapes, times, aliases)
+        leaves, tree = jax.tree.flatten(Window(written[1], finals, *last))
+        # Inside `shard_map`, a loop can carry them only if their types say that they vary.
+        return tree.unflatten(vary_alike([*leaves, states[0]])[:-1])
 
 
 def backward(
@@ -128,5 +176,7 @@ def backward(
         reads = functools.partial(native.modules["plan"].reads, problem.program)
         read = [x if reads(i) else jnp.zeros_like(x[..., :0]) for i, x in enumerate(read)]
     operands = [*read, *a.states, *held, *a.recurrent, a.vectors, a.lengths]
-    (gates, products, inputs), states, totals = _call(loop, problem, workspace, operands, shapes)
+    (gates, products, inputs), states, (totals, _) = _call(
+        loop, problem, workspace, operands, shapes
+    )
     return Gradients(gates, products, totals, inputs, states)

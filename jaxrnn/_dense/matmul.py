@@ -36,14 +36,17 @@ class MatmulSettings(NamedTuple):
     implementation: str | None = None  # a layer's "native" asks only for its time loop
 
 
-def method_for(einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike) -> Method | None:
+def method_for(
+    einsum: Einsum, a: Array, b: Array, precision: lax.PrecisionLike, as_half: bool = True
+) -> Method | None:
     """The fastest for x·W, or the gradient of R, on the default device. None: `jnp.einsum`."""
     platform = native.platform_of(native.default_device())
     if platform == "cpu" and cpu_matmul.gains(einsum, a, b):
         return "cpu"
     if not (cuda_matmul.is_usable(platform) and is_plain(a, b)):
         return None
-    if half_matmul.has_tensor_cores(platform) and half_matmul.gains(einsum, a, b, precision):
+    as_half = as_half and half_matmul.has_tensor_cores(platform)
+    if as_half and half_matmul.gains(einsum, a, b, precision):
         return "scaled"
     return "arranged" if einsum.positions(a, b) >= tuning.ARRANGED_POSITIONS else None
 

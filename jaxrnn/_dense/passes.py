@@ -9,7 +9,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any
 
@@ -21,9 +21,10 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxrnn._core import tuning
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Sides
+from jaxrnn._core.types import PyTree
 from jaxrnn._cost.rates import Card, Machine
-from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference
-from jaxrnn._dense.arrays import Cotangents, Gradients, Operands, Recurrence, Results, Size
+from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference, windows
+from jaxrnn._dense.arrays import Caution, Cotangents, Gradients, Operands, Recurrence, Results, Size
 from jaxrnn._dense.calls import Problem
 from jaxrnn._dense.cell import Input, Kind, Product, Silent, TypedCell
 from jaxrnn._dense.derivation import any_gradient, derive, silent_results
@@ -37,13 +38,25 @@ _SCAN_IS_FASTER = "one matrix product a step is faster for so few steps or so ma
 AxisSizes = dict[str, tuple[Size, ...]]  # a letter of a layout -> the sizes of its axes
 
 
+def _scan_microseconds(
+    settings: Recurrence,
+    platform: str,
+    device: Mapping[str, object],
+    sizes: tuple[int, ...],
+    ragged: bool = False,
+) -> float:
+    from jaxrnn._cost import reference_time  # which imports this module
+
+    machine = Machine(platform, card=Card.described_by(device))
+    return reference_time.microseconds(settings, sizes, ragged, machine)
+
+
 class _PassOperation(Operation[Recurrence]):
     """What the forward and the backward pass share."""
 
     is_backward: bool
     layouts: Callable[[TypedCell], tuple[Any, Any]]  # of the operands, and of the results
     by_scan: Callable[..., Any]
-    by_kernel: Callable[..., Any]
 
     @abc.abstractmethod
     def dtypes(self, settings: Recurrence) -> Any:
@@ -51,6 +64,21 @@ class _PassOperation(Operation[Recurrence]):
 
     @abc.abstractmethod
     def program(self, settings: Recurrence, a: Any) -> program.Words: ...
+
+    @abc.abstractmethod
+    def by_kernel(
+        self,
+        settings: Recurrence,
+        platform: str,
+        problem: Problem,
+        workspace: Size,
+        *arrays: PyTree,
+    ) -> PyTree:
+        """The results, from the operands and the results' shapes."""
+
+    def windows(self, settings: Recurrence, platform: str, problem: Problem) -> list[int]:
+        """The `windows.bounds` of a pass that XLA's scan backs up. Any other has none."""
+        return []
 
     def fastest(self, settings: Recurrence, platform: str, a: Any, problem: Problem) -> Problem:
         """The problem, or one with the same results that suits the default device better."""
@@ -154,13 +182,16 @@ class _PassOperation(Operation[Recurrence]):
         plan = native.modules["plan"].plan(problem._asdict(), platform, native.device(platform))
         preferred, why = plan["preferred"], plan["reason"]
         if "microseconds" in plan and settings.implementation != "native":
-            from jaxrnn._cost import reference_time  # which imports this module
-
-            machine = Machine(platform, card=Card.described_by(plan["device"]))
-            scan = reference_time.microseconds(settings, plan["sizes"], problem.ragged, machine)
+            scan = _scan_microseconds(
+                settings, platform, plan["device"], plan["sizes"], problem.ragged
+            )
             if scan < plan["microseconds"]:
                 preferred, why = False, _SCAN_IS_FASTER
-        reason = "; ".join(filter(None, (why, plan["detail"])))
+        count = len(self.windows(settings, platform, problem)[1:])
+        backup = (
+            count and f"XLA's scan is the backup, after {count} window{'s' * (count > 1)} of time"
+        )
+        reason = "; ".join(filter(None, (why, plan["detail"], backup)))
         return Plan(plan["kernel"], reason, preferred, workspace, plan["figures"])
 
     def kernel(self, settings: Recurrence, platform: str, /, *operands: Any) -> Arrays:
@@ -169,7 +200,9 @@ class _PassOperation(Operation[Recurrence]):
         def call(settings: Recurrence, a: Operands | Cotangents, shapes: Any) -> Any:
             real = settings.cell.real
             narrow = [w if w.dtype == real else w.astype(real) for w in a.recurrent]
-            return self.by_kernel(settings, *problem, a._replace(recurrent=narrow), shapes)
+            return self.by_kernel(
+                settings, platform, *problem, a._replace(recurrent=narrow), shapes
+            )
 
         return self._merged(settings, operands, call)
 
@@ -178,7 +211,32 @@ class _Forward(_PassOperation):
     is_backward = False
     layouts = staticmethod(arrays.forward_layouts)
     by_scan = staticmethod(reference.forward)
-    by_kernel = staticmethod(calls.forward)
+
+    def by_kernel(
+        self,
+        settings: Recurrence,
+        platform: str,
+        problem: Problem,
+        workspace: Size,
+        *arrays: PyTree,
+    ) -> Results:
+        kernel = calls.Forward(settings, problem, workspace, *arrays)
+        bounds = self.windows(settings, platform, problem)
+        return windows.forward(kernel, bounds) if bounds else kernel.whole()
+
+    def windows(self, settings: Recurrence, platform: str, problem: Problem) -> list[int]:
+        wanted = settings.caution.backup_unroll and problem.inference and min(problem.sizes) > 0
+        if not wanted or not (device := native.device(platform)):
+            return []
+        work = native.modules["plan"].work(problem._asdict(), device)
+        if "backup_microseconds" not in work:
+            return []
+        if settings.caution.one_window or not work["hands_over_part"]:
+            return [0, problem.steps]
+        scan = _scan_microseconds(settings, platform, device, problem.sizes)
+        return windows.bounds(
+            problem.steps, tuning.WINDOW_MARGIN * work["tensor_microseconds"] / scan
+        )
 
     def dtypes(self, settings: Recurrence) -> Results:
         cell = settings.cell
@@ -203,7 +261,8 @@ class _Forward(_PassOperation):
         if native.modules["plan"].gains_by_features(inside._asdict(), device):
             return inside
         positions = problem.batch * problem.steps
-        if settings.exact or not half_matmul.gains_in_gates(platform, positions, a.w):
+        as_half = not (settings.exact or settings.caution.tf32_products)
+        if not as_half or not half_matmul.gains_in_gates(platform, positions, a.w):
             return problem
         try:
             scaled = problem._replace(program=self.program(settings, a, True), scaled=True)
@@ -262,7 +321,7 @@ class _Forward(_PassOperation):
         return by_rows
 
     def for_export(self, settings: Recurrence) -> Recurrence:
-        return settings.replace(any_device=True)
+        return settings.replace(any_device=True, caution=Caution())
 
     def without_unused(self, settings: Recurrence, used: Sequence[bool]) -> Recurrence:
         outputs, _, residuals = arrays.named(self.layouts(settings.cell)[1], used)
@@ -280,7 +339,16 @@ class _Backward(_PassOperation):
     is_backward = True
     layouts = staticmethod(arrays.backward_layouts)
     by_scan = staticmethod(reference.backward)
-    by_kernel = staticmethod(calls.backward)
+
+    def by_kernel(
+        self,
+        settings: Recurrence,
+        platform: str,
+        problem: Problem,
+        workspace: Size,
+        *arrays: PyTree,
+    ) -> Gradients:
+        return calls.backward(settings, problem, workspace, *arrays)
 
     def dtypes(self, settings: Recurrence) -> Gradients:
         gradients = derive(settings.cell, settings.needs_gradient).gradients
@@ -341,6 +409,7 @@ def _weight_gradient(
         settings.precision,
         sharding if sharding.mesh.explicit_axes else None,
         native=True,
+        as_half=not settings.caution.tf32_products,
         dtype=weights.dtype,
     )
 

@@ -56,12 +56,14 @@ def contract(
     out_sharding: NamedSharding | None = None,
     *,
     native: bool = False,
+    as_half: bool = True,
     dtype: DTypeLike | None = None,
 ) -> Array:
     """`jnp.einsum` in the type of `a`, which, like its gradients, sums in at least float32.
 
     `b` may be wider, and then only its gradient is. `dtype` asks for a wider result. `native`
-    allows the methods of `matmul`, and is only for x·W and for the gradient of R.
+    allows the methods of `matmul`, and is only for x·W and for the gradient of R. `as_half` allows
+    the one among them that multiplies float32 as float16.
     """
     einsum = Einsum.parse(spec)
     options: dict[str, Any] = {"precision": precision, "out_sharding": out_sharding}
@@ -71,7 +73,7 @@ def contract(
         return _with_wide_gradient(spec, a, b, native=native, **options)
     if native and not asks_for_float64(precision):
         precision = checks.precision("matmul", precision)
-        if method := method_for(einsum, a, b, precision):
+        if method := method_for(einsum, a, b, precision, as_half):
             return matmul(MatmulSettings(einsum, method, precision), a, b)
     return einsum.summed_wide(a, b, **options)
 

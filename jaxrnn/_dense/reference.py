@@ -31,7 +31,9 @@ def _flip_second_direction(a: Array) -> Array:
     return jnp.concatenate([first, jnp.flip(second, 0)], axis=2)
 
 
-def _scan(loop: Recurrence, step: Callable, carry: PyTree, xs: PyTree, undo: bool) -> PyTree:
+def _scan(
+    loop: Recurrence, step: Callable, carry: PyTree, xs: PyTree, undo: bool = False
+) -> PyTree:
     """Scans [V, *, D, w] arrays in each direction's own order, or with `undo` in the opposite.
 
     `step` sees and gives slices [V, D, B, w].
@@ -48,6 +50,7 @@ def _scan(loop: Recurrence, step: Callable, carry: PyTree, xs: PyTree, undo: boo
         # the steps, XLA would turn a clock's (t + dt) + dt into t + 2·dt, which has other bits.
         long = isinstance(steps, int) and steps >= 8 * tuning.SCAN_UNROLL
         unroll = tuning.SCAN_UNROLL if long and loop.cell.products else 1
+        unroll = loop.caution.backup_unroll or unroll
         # A Python loop cannot give the shapes when T = 0, and `fuse` passes over this scope.
         with jax.disable_jit(False), jax.named_scope(jaxprs.PASSED_OVER):
             carry, outputs = lax.scan(step, carry, xs, reverse=loop.reverse != undo, unroll=unroll)
@@ -159,7 +162,7 @@ def _side_by_side(loop: Recurrence, blocks: Sequence[Array]) -> list[Array]:
     return [jnp.concatenate(some, -1) for some in loop.cell.by_product(blocks)]
 
 
-def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
+def forward(loop: Recurrence, a: Operands, shapes: Results, scan: Callable = _scan) -> Results:
     """The forward pass as a scan.
 
     With several products, the step runs once for each operand. XLA drops what is not used.
@@ -183,6 +186,10 @@ def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
 
     def step(states: list[Array], slices: PyTree) -> PyTree:
         gates, inputs, running = slices
+        if loop.caution.backup_unroll:  # like the kernel, it needs no sequence of zeros
+            gates = [
+                jnp.zeros_like(x) if k in cell.without_gates else x for k, x in enumerate(gates)
+            ]
         old = {"gates": _blocks(loop, gates), "states": states, **given.at(inputs)}
         products: list[Array] = []
         for k, shape in enumerate(cell.products):
@@ -195,7 +202,7 @@ def forward(loop: Recurrence, a: Operands, shapes: Results) -> Results:
         return _select(running, new["states"], states), _select(running, written)
 
     scanned = (a.gates, given.scanned, given.running)
-    states, (outputs, saved) = _scan(loop, step, given.states(a.states), scanned, undo=False)
+    states, (outputs, saved) = scan(loop, step, given.states(a.states), scanned)
     if loop.needs_gradient is not None:
         saved = saved._replace(sums=jax.tree.map(lambda total: total[..., 0], saved.sums))
     return Results(outputs, states, saved)

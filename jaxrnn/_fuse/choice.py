@@ -2,7 +2,8 @@
 
 Both ways are traced as the program uses them, mapped and differentiated, and estimated by
 `jaxrnn._cost`. The kernels get the loop if they are clearly faster, within the memory that
-`memory.allowed` gives. `jaxrnn._core.reconsider` asks again whenever a `vmap` or a `grad` arrives.
+`memory.allowed` gives, and no slower on any values (`caution`). `jaxrnn._core.reconsider` asks again
+whenever a `vmap` or a `grad` arrives.
 """
 
 import dataclasses
@@ -21,7 +22,8 @@ from jaxrnn._core.reconsider import Use, best_way
 from jaxrnn._cost.estimate import Estimate, estimate
 from jaxrnn._cost.flat import local_bytes
 from jaxrnn._cost.rates import Machine
-from jaxrnn._fuse import memory
+from jaxrnn._dense.arrays import Caution
+from jaxrnn._fuse import caution, memory
 from jaxrnn._fuse.fused_loop import FusedLoop
 
 _MOST_TRIES = 3  # at a length of chunk that fits
@@ -55,11 +57,12 @@ class _Way:
     choice: "Choice"
     longest: int = 0  # the steps of a chunk; 0 for the loop as written
     recomputed: bool = False
+    caution: Caution = Caution()
     # Why the loop stays. One that stays for a new reason is not traced again.
     reason: str = dataclasses.field(default="", compare=False)
 
     def __call__(self, *operands: Array) -> Arrays:
-        fused = self.choice.fused
+        fused = self.choice.fused.with_caution(self.caution)
         if not self.longest:
             return list(itertools.compress(self.choice.stay(self.reason, operands), fused.used))
         with jax.named_scope(jaxprs.DECIDED):
@@ -117,6 +120,8 @@ class Choice:
         way = _Way(self, length)
         fused = self._estimate(use, way)
         needed = fused.bytes if differentiated else use.copies * length * self.fused.step_bytes
+        # Each chunk would pay for its own windows, so such chunks are nearly as long as may be.
+        longer = memory.steps_at_once(length, max(needed, fused.bytes), limit, aim=0.75)
         for _ in range(_MOST_TRIES):
             if fused.bytes <= limit:
                 break
@@ -127,26 +132,54 @@ class Choice:
             fused = self._estimate(use, way)
             needed = fused.bytes * length // steps
 
+        reason = self._why_not(use, fused, plain, limit)
+        if reason or self.machine.is_cpu:
+            return _Way(self, reason=reason) if reason else way
+        return self._for_any_values(use, way, max(longer, way.longest), plain, limit)
+
+    def _why_not(self, use: Use, fused: Estimate, plain: Estimate, limit: float) -> str:
+        """How the kernels would be too large or too slow on usual values; empty if they are not."""
         side = "backward" if self.fused.split.backward else "forward"
-        what = "for the gradient" if differentiated else f"for the {side} pass"
+        what = f"for the {side} pass" if use.with_tangents is None else "for the gradient"
+        if fused.bytes > limit:
+            return (
+                f"{what} the kernels would take an estimated {_megabytes(fused.bytes)} of scratch "
+                f"memory, and the loop as written {_megabytes(plain.bytes)}"
+            )
         other = self._estimate(use, _Way(self)) if self.beats_stay else plain
         times = cautious_times(other, fused, self.machine)
         as_written = cautious_times(plain, fused, self.machine)[0]
         displaces = not math.isclose(times[0], as_written, rel_tol=0.01)  # another kernel
         to_beat = times[0] / tuning.ROWS_GAIN if displaces else times[0]
-        if fused.bytes > limit:
-            reason = (
-                f"{what} the kernels would take an estimated {_megabytes(fused.bytes)} of scratch "
-                f"memory, and the loop as written {_megabytes(plain.bytes)}"
-            )
-        elif not is_faster(to_beat, times[1], self.machine, self.repeated or displaces):
-            reason = (
-                f"the kernels would not be clearly faster: {what} an estimated {_time(times[1])}, "
-                f"against {_time(times[0])} as written"
-            )
-        else:
+        if is_faster(to_beat, times[1], self.machine, self.repeated or displaces):
+            return ""
+        return (
+            f"the kernels would not be clearly faster: {what} an estimated {_time(times[1])}, "
+            f"against {_time(times[0])} as written"
+        )
+
+    def _for_any_values(
+        self, use: Use, way: _Way, longer: int, plain: Estimate, limit: int
+    ) -> _Way:
+        """The way with its `least_caution`, in `longer` chunks if it has windows, or as written."""
+
+        def with_caution(tried: Caution) -> _Way:
+            longest = longer if tried.backup_unroll else way.longest
+            return dataclasses.replace(way, longest=longest, caution=tried)
+
+        loop, trace = self.fused.loop, functools.cache(lambda tried: use.trace(with_caution(tried)))
+        unroll = caution.backup_unroll(plain, loop.length, loop.eqn.params["unroll"] or loop.length)
+        is_forward = use.with_tangents is None
+        least = caution.least_caution(trace, self.machine, plain, unroll if is_forward else None)
+        if least is None:
             return way
-        return _Way(self, reason=reason)
+        reason = self._why_not(use, least.usual, plain, limit)
+        if least.longest > caution.promised_nanoseconds(plain):
+            reason = (
+                f"on float32 values that float16 cannot hold, the kernels would take an "
+                f"estimated {_time(least.longest)}, against {_time(plain.nanoseconds)} as written"
+            )
+        return _Way(self, reason=reason) if reason else with_caution(least.caution)
 
     def _estimate(self, use: Use, way: _Way) -> Estimate:
         return estimate(use.trace(way), self.machine)

@@ -11,6 +11,7 @@ from jaxrnn._core import hijax, jaxprs
 from jaxrnn._core.jaxprs import Arrays, Bind
 from jaxrnn._cost.estimate import estimate
 from jaxrnn._cost.rates import Machine
+from jaxrnn._dense.arrays import Caution
 from jaxrnn._dense.chunks import Chunks
 from jaxrnn._fuse.split import SplitLoop
 from jaxrnn._fuse.stages import carry_types, run_stages
@@ -25,6 +26,13 @@ class FusedLoop:
         self.operands = jaxprs.types_of(loop.eqn.invars)
         self.results = list(itertools.compress(jaxprs.types_of(loop.eqn.outvars), self.used))
         self._chunks: dict[int, ClosedJaxpr] = {}
+        self._variants = {split.caution: self}
+
+    def with_caution(self, caution: Caution) -> "FusedLoop":
+        if caution not in self._variants:
+            split = self.split.replace(caution=caution)
+            self._variants[caution] = type(self)(split, self.bind, self.chunk_size)
+        return self._variants[caution]
 
     def _chunk(self, steps: int) -> ClosedJaxpr:
         """The jaxpr of a chunk of so many steps, whose carries have their `carry_types`."""

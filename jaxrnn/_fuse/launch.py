@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrnn._core.jaxprs import Obstacle, Slower
-from jaxrnn._dense.arrays import TF32_CLASS
+from jaxrnn._dense.arrays import TF32_CLASS, Caution
 from jaxrnn._dense.cell import Cell, Product, accumulator
 from jaxrnn._dense.general import check_cell, run_cell
 from jaxrnn._dense.products import contract, resized
@@ -49,10 +49,10 @@ def _without_gradient(step: Step) -> set[Tensor]:
 class Launch:
     """A step with all that a call of the kernels needs. The labels of its ports name the arrays.
 
-    `options` are `reverse`, `implementation` and `source`, as `run_cell` takes them.
+    `options` are `reverse`, `implementation`, `source` and `is_tangent`, as `run_cell` takes them.
     """
 
-    def __init__(self, reading: Reading, **options: object) -> None:
+    def __init__(self, reading: Reading, caution: Caution, **options: object) -> None:
         step, real = reading.step, reading.real
         self.reading, self.step, self.acc = reading, step, accumulator(real)
         gates = [port.label for port in step.inputs["products"]]
@@ -83,6 +83,7 @@ class Launch:
         exact = real == jnp.float32 and magnifies_small_sums(step)
         precision = lax.Precision.HIGHEST if exact else _precision(w.node for w in weights)
         self.options = options | {"real": real, "output_dtypes": dtypes, "precision": precision}
+        self.options["caution"], self._as_half = caution, not caution.tf32_products
 
     def obstacle(self, steps: int) -> Obstacle | None:
         """Why the kernels cannot run so many steps of it, or by default should not."""
@@ -164,7 +165,9 @@ class Launch:
                 if not gates and precision == self.options["precision"]:
                     offered = [x, *w]
                 # With the kernels' axis of directions, or XLA on a CPU would copy it to add that.
-                x = contract("tbi,idh->tbdh", x, w[0][:, None], precision, native=True)[:, :, 0]
+                x = contract(
+                    "tbi,idh->tbdh", x, w[0][:, None], precision, native=True, as_half=self._as_half
+                )[:, :, 0]
             gates.append(resized(x, len(blocks), self.reading.hidden))
         arrays = matrices, gates, *others
         return run_cell(self.cell, *arrays, steps=steps, gate_factors=offered, **self.options)

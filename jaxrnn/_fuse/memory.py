@@ -18,13 +18,13 @@ def allowed(own: int, as_written: int, differentiated: bool) -> int:
     return int(promised / tuning.MEMORY_MARGIN)
 
 
-def steps_at_once(length: int, needed: int, limit: int) -> int:
+def steps_at_once(length: int, needed: int, limit: int, aim: float = 0.5) -> int:
     """How long a chunk may be, if `length` steps at once need so many bytes. 0 if none fits.
 
-    A chunk aims at half of the limit, since some of the memory does not shrink with it. Its length
-    divides the loop's if one that does is near, so that there is no shorter chunk to compile.
+    A chunk aims at a share of the limit, since some of the memory does not shrink with it. Its
+    length divides the loop's if one that does is near, so that there is no shorter chunk to compile.
     """
     if needed <= limit:
         return length
-    most = length * limit // (2 * needed)
+    most = int(length * limit * aim) // needed
     return next((steps for steps in range(most, most // 2, -1) if length % steps == 0), most)

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Sequence
 
 from jaxrnn._core.jaxprs import Obstacle, Slower, is_float
+from jaxrnn._dense.arrays import Caution
 from jaxrnn._fuse.clocks import is_clock, needs_xla
 from jaxrnn._fuse.graph import LAYOUTS, Node, Tensor, ancestors, rounds_its_gradient
 from jaxrnn._fuse.launch import Launch
@@ -55,6 +56,7 @@ class SplitLoop:
     merges: bool = True  # whether `merge_traces` may
     transposes: bool = False  # whether a cycle with products is read as its tangent cell
     stages: Sequence[Stage] = ()
+    caution: Caution = Caution()
 
     replace = dataclasses.replace
 
@@ -82,7 +84,9 @@ class SplitLoop:
         options = {"implementation": self.implementation, "source": self.source}
         is_tangent = stage.tangent is not None
         reverse = self.loop.reverse != is_tangent
-        return Launch(stage.reading, reverse=reverse, is_tangent=is_tangent, **options)
+        return Launch(
+            stage.reading, self.caution, reverse=reverse, is_tangent=is_tangent, **options
+        )
 
 
 def find_cycles(split: SplitLoop) -> SplitLoop:

@@ -45,7 +45,7 @@ def run_stages(
     for node, whole in loop.graph.mapped_as.items():
         sources = loop.operands_of(loop.reach(whole.carries), [whole])
         timeline.mapped_with[node] = [operands[i] for i in sources]
-    totals, starts = Totals(timeline, split.backward), dict(ends)
+    totals, starts = Totals(timeline, split.backward, not split.caution.tf32_products), dict(ends)
     for stage in split.stages:
         if stage.reading and stage.tangent:
             ends |= stage.tangent.run(split.launch(stage), timeline, ends, split.cyclic)

@@ -31,10 +31,11 @@ class Totals:
     """The sums over time of a timeline's tensors. Each is formed once.
 
     In a `backward` loop, a gradient that each step rounds to 16 bits is summed unrounded.
+    `as_half` is as in `contract`.
     """
 
-    def __init__(self, timeline: Timeline, backward: bool) -> None:
-        self.timeline, self.backward = timeline, backward
+    def __init__(self, timeline: Timeline, backward: bool, as_half: bool) -> None:
+        self.timeline, self.backward, self.as_half = timeline, backward, as_half
         self._reaches: dict[Tensor, bool] = {}
         self._sums: dict[tuple[Node, np.dtype, When], list[Array]] = {}
 
@@ -85,7 +86,7 @@ class Totals:
             steps = [self._steps(v, when) if v.varying else self.timeline[v] for v in node.inputs]
             with jaxprs.context_of(node.eqn):
                 if node.name == "dot_general":
-                    return [_product(node, dtype, *steps)]
+                    return [_product(node, dtype, self.as_half, *steps)]
                 return [_by_transposing(node, dtype, *steps)]
         terms = self._terms(node) or ()
         operands = [
@@ -114,7 +115,7 @@ def _is_bilinear(node: Node) -> bool:
     return is_product and all(v.varying and v.dtype.itemsize > 1 for v in node.inputs)
 
 
-def _product(node: Node, dtype: np.dtype, left: Array, right: Array) -> Array:
+def _product(node: Node, dtype: np.dtype, as_half: bool, left: Array, right: Array) -> Array:
     """A `dot_general` of two sequences that also contracts their leading axis of steps."""
     summed, batch = (
         [tuple(a + 1 for a in axes) for axes in pair] for pair in node.params["dimension_numbers"]
@@ -126,7 +127,7 @@ def _product(node: Node, dtype: np.dtype, left: Array, right: Array) -> Array:
         flipped, axes = node.inputs[0].carries != 0, string.ascii_uppercase[: left.ndim - 1]
         x, gates = (a[..., None, :] for a in ((right, left) if flipped else (left, right)))
         spec, precision = f"{axes}dh,{axes}dw->dhw", node.params["precision"]
-        (total,) = contract(spec, x, gates, precision, native=True, dtype=dtype)
+        (total,) = contract(spec, x, gates, precision, native=True, as_half=as_half, dtype=dtype)
         return total.T if flipped else total
     dimensions = tuple((0, *axes) for axes in summed), tuple(batch)
     params = {**node.params, "dimension_numbers": dimensions, "preferred_element_type": dtype}

@@ -21,6 +21,7 @@ ffi::Future recur(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   if (p.features && (p.backward || size_of(p.dtype) < 4))
     return finished(ffi::Error::InvalidArgument(
         "jaxrnn: only a forward loop in float32 or float64 forms x·W on a CPU"));
+  if (p.is_window) a.unfinished[0] = 0;  // these kernels hand nothing over
   for (size_t i = 0; i < p.program->outputs.size(); ++i) {
     const Sequence& s = p.program->outputs[i];
     const int64_t items = p.groups * p.batch * p.steps * s.width(p.hidden);

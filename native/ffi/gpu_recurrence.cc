@@ -14,10 +14,10 @@ namespace {
 // All that a plan and its source text depend on. `restrict_devices` can change the device.
 auto key_of(const Problem& p, int ordinal, const Device& d, gpu::Misaligned misaligned) {
   return std::tuple(p.program, p.steps, p.batch, p.hidden, p.groups, p.dtype, p.exact, p.directions,
-                    p.time_major, p.reverse, p.inference, p.ragged, p.features, ordinal,
-                    d.multiprocessors, d.shared_bytes, d.tensor_cores, d.cooperative, d.warpgroups,
-                    d.roles_apart, d.clusters, d.only, d.barred, d.matrix_cores,
-                    misaligned.sequences, misaligned.weights);
+                    p.time_major, p.reverse, p.inference, p.ragged, p.features, p.is_window,
+                    p.all_times(), ordinal, d.multiprocessors, d.shared_bytes, d.tensor_cores,
+                    d.cooperative, d.warpgroups, d.roles_apart, d.clusters, d.only, d.barred,
+                    d.matrix_cores, misaligned.sequences, misaligned.weights);
 }
 
 Failure prepare(const Problem& p, int ordinal, const Device& device, gpu::Misaligned misaligned,

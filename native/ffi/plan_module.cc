@@ -45,6 +45,7 @@ Problem to_problem(const nb::dict& dict) {
             nb::cast<int64_t>(dict["hidden"])};
   p.inference = dict.contains("inference") && nb::cast<bool>(dict["inference"]);
   p.ragged = dict.contains("ragged") && nb::cast<bool>(dict["ragged"]);
+  p.is_window = dict.contains("window") && nb::cast<bool>(dict["window"]);
   p.features = dict.contains("features") ? nb::cast<int64_t>(dict["features"]) : 0;
   return p;
 }
@@ -139,6 +140,13 @@ nb::dict work(const nb::dict& problem, const std::optional<nb::dict>& limits) {
   const GpuPlan plan = plan_gpu(p, device);
   if (const auto* tensor = std::get_if<TensorPlan>(&plan)) {
     dict["tensor_microseconds"] = tensor->microseconds;
+    with_layout(p, tensor->shape, [&](const auto& layout) {
+      dict["launches"] = layout.grid() ? tensor->waves : 1;
+      // Otherwise it runs either all steps or none. Each group has weights of its own.
+      dict["hands_over_part"] = stops_rows(layout) || p.groups > 1;
+    });
+    if (const auto hand_over = plan_hand_over(p, device, plan))
+      dict["backup_microseconds"] = p.steps * hand_over->step_clocks / kClocksPerMicrosecond;
   } else if (const auto& other = std::get<PortablePlan>(plan); other.step_clocks > 0) {
     dict["resident_clocks"] = p.steps * other.step_clocks;
   }

@@ -24,12 +24,25 @@ Failure read_attributes(const ffi::Dictionary& attrs, Problem& p) {
        field(3),          field(4),      field(5)};
   p.time_major = field(6), p.reverse = field(7);
   p.ragged = attrs.contains("ragged");
+  p.is_window = attrs.contains("window");
   if (attrs.contains("features")) {
     const auto features = attrs.get<int64_t>("features");
     p.features = features ? *features : -1;
   }
   if (p.features < 0 || p.features > INT16_MAX || (p.features && p.cell.products != 1))
     return "the problem's features do not suit its program";
+  return {};
+}
+
+// Narrows the problem to the times [begin, end) that the attribute "window" holds.
+Failure read_window(const ffi::Dictionary& attrs, const Arrays& a, Problem& p) {
+  const auto times = attrs.get<ffi::Span<const int64_t>>("window");
+  if (!times || times->size() != 2) return "a window needs its first time and its end";
+  const int64_t begin = (*times)[0], end = (*times)[1];
+  if (begin < 0 || end <= begin || end > p.steps) return "the window is not within the sequences";
+  if (p.backward || p.directions != 1 || a.lengths)
+    return "only a forward pass in one direction, with no lengths, takes a window";
+  p.times_before = begin, p.times_after = p.steps - end, p.steps = end - begin;
   return {};
 }
 
@@ -58,6 +71,13 @@ class Buffers {
       return (*buffer)->untyped_data();
     if (!failure) failure = "the workspace needs " + std::to_string(bytes) + " bytes";
     return nullptr;
+  }
+
+  // The next operand must be the very buffer of this result.
+  void require_alias(const void* result) {
+    const auto buffer = args_.get<ffi::AnyBuffer>(next_arg_++);
+    if (!failure && !(buffer && buffer->untyped_data() == result))
+      failure = "a window must be given the outputs and the workspace of the one before, in place";
   }
 
   Failure failure;
@@ -127,7 +147,17 @@ Failure read_call(ffi::RemainingArgs args, ffi::RemainingRets rets, const ffi::D
   }
   for (int i = 0; i < p.cell.states; ++i) a.final[i] = b.result("a final state", acc, state);
   a.totals = b.result("totals", acc, state * p.cell.totals);
+  if (p.is_window) {
+    a.unfinished = static_cast<int32_t*>(b.result("unfinished", ffi::S32, 1 + p.groups * p.batch));
+    a.unfinished_before = static_cast<const int32_t*>(
+        b.operand("unfinished", ffi::S32, 1 + p.groups * p.batch, kOptional));
+    if (!b.failure) b.failure = read_window(attrs, a, p);
+  }
   if (!b.failure) a.workspace = b.workspace(workspace(p).bytes(p));
+  if (a.unfinished_before) {
+    for (size_t i = 0; i < program.outputs.size(); ++i) b.require_alias(a.outputs[i]);
+    b.require_alias(a.workspace);
+  }
   return b.failure;
 }
 

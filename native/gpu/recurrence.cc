@@ -12,7 +12,7 @@ Failure prepare_wave(const Module& module, const TensorLaunch& call, const Layou
   const int blocks = call.plan.blocks;
   if (call.new_groups() == 0) {
     const int64_t packets = call.items * layout.ring_packets(blocks, call.plan.tiles);
-    return clear_memory(call.ring, packets * kPacketBytes, stream);
+    return packets ? clear_memory(call.ring, packets * kPacketBytes, stream) : Failure();
   }
   const Packing packing(layout, blocks);
   const int64_t holders = int64_t{call.new_groups()} * blocks * Layout::kProductWarps;
@@ -141,6 +141,12 @@ Failure launch_recurrence(const Kernels& kernels, const Problem& p, const Device
                           Arrays arrays, Stream stream) {
   const auto& [plan, module, spare, backup] = kernels;
   const auto* tensor = std::get_if<TensorPlan>(&plan);
+  // The packing kernel clears this flag, but runs only in the first window. And on another card
+  // than it was compiled for, a window may get a kernel that hands nothing over.
+  if (p.is_window && (arrays.unfinished_before || !may_hand_over(p, plan))) {
+    if (Failure failure = clear_memory(arrays.unfinished, sizeof(int32_t), stream)) return failure;
+  }
+  if (!may_hand_over(p, plan)) arrays.unfinished = nullptr;
   if (tensor || std::get<PortablePlan>(plan).kind != PortableKind::kPointwise) {
     if (Failure failure = check_workspace(arrays.workspace)) return failure;
   }

@@ -20,6 +20,7 @@ constexpr double kProductsPerClock = 560, kWordsPerClock = 7;  // the second is 
 constexpr double kPhaseClocks = 6000;  // two barriers, and the start and the end of a product
 constexpr double kUnitsClocks = 5000;  // for a thread's `backup_units`
 constexpr double kPartClocks = 250;    // in addition, for each part of their sums
+constexpr double kPastL2 = 1.12;       // the factor on it all, if L2 cannot hold the weights
 
 struct Sides {
   int depth, outputs;
@@ -74,14 +75,15 @@ double product_clocks(const BackupPlan& plan, const BackupProduct& product) {
 }
 
 // Of one step of a batch.
-double batch_clocks(const BackupPlan& plan, const Problem& p) {
+double batch_clocks(const BackupPlan& plan, const Problem& p, const Device& device) {
   const int lanes = backup_lanes(p.cell, p.hidden), at_once = plan.team * kBackupThreads / lanes;
   const int64_t runs = ceil_div(p.hidden, lanes * backup_units(p.cell));
   const int64_t turns = p.cell.reductions ? ceil_div(plan.batch, at_once) * runs
                                           : ceil_div(plan.batch * runs, at_once);
-  double clocks = turns * p.cell.segments() * kUnitsClocks;
+  double clocks = turns * p.cell.segments() * kUnitsClocks, weights = 0;
   for (int k = 0; k < p.cell.products; ++k) {
     const auto [depth, outputs] = sides_of(p, k);
+    weights += 1.0 * depth * outputs;
     const BackupProduct product(plan.tile, plan.team, plan.batch, depth, outputs,
                                 plan.words - plan.sums_at);
     clocks += kPhaseClocks + product_clocks(plan, product) + turns * product.parts * kPartClocks;
@@ -89,7 +91,7 @@ double batch_clocks(const BackupPlan& plan, const Problem& p) {
       clocks +=
           product_clocks(plan, {plan.tile, plan.team, plan.batch, int(p.features), outputs, 0});
   }
-  return clocks;
+  return clocks * (4.0 * weights * plan.teams > device.rates.l2_bytes ? kPastL2 : 1);
 }
 
 }  // namespace
@@ -113,7 +115,7 @@ std::optional<BackupPlan> plan_backup(const Problem& p, const Device& device, in
         tile.stages = std::min(device.shared_bytes / tile.shared_bytes(), kMostStages);
         if (tile.stages < kFewestStages) continue;
         if (tile.compensated && outputs * rows > kMostCompensatedSums) continue;
-        plan.step_clocks = waves * batch_clocks(plan, p) * device.rates.slowness();
+        plan.step_clocks = waves * batch_clocks(plan, p, device) * device.rates.slowness();
         if (!best || plan.step_clocks < best->step_clocks) best = plan;
       }
     }

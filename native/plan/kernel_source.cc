@@ -51,6 +51,7 @@ Loop loop_of(const Problem& p, const TensorPlan& plan, const Device& device) {
     };
     define("kShape", plan.shape);
     define("kHidden", p.hidden);
+    define("kWindow", p.is_window);
     layout.constants(define, plan.shared_bytes, device.roles_apart);
     return Loop{text, layout.kFolder};
   });

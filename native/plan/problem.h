@@ -31,6 +31,12 @@ struct Problem {
   // If not 0, the forward loop forms x·W itself, and input 0 is x: real [V, B, T, features], or
   // time major.
   int64_t features = 0;
+  // A *window* is a forward call that runs `steps` times from the middle of its sequences, and
+  // leaves the others as they are. It has one direction, no lengths, and no backup (hand_over.h).
+  bool is_window = false;
+  int64_t times_before = 0, times_after = 0;
+
+  JAXRNN_INLINE int64_t all_times() const { return times_before + steps + times_after; }
 };
 
 // The workspace is `fixed + groups * (per_group + batch * per_row)` bytes, on any device.
@@ -57,8 +63,11 @@ struct Arrays {
   void* workspace;
   const void* input_weights;  // with `features`: real [V, features, D, columns]
   // What one GPU kernel leaves to the next (hand_over.h): whether any row has steps left, and then
-  // how many each has, as [V, D, B]. Null where one kernel does all.
+  // how many each has, as [V, D, B]. Null where one kernel does all. A window has it as a result.
   int32_t* unfinished;
+  // For a window after the first, `unfinished` of the one before. This one finds its weights packed
+  // in the workspace, and runs no step if that one has left any.
+  const int32_t* unfinished_before;
 };
 
 template <class Int>
@@ -76,7 +85,8 @@ struct Row {
 
   JAXRNN_INLINE Row(const Problem& p, const int32_t* lengths, int64_t group, int64_t row) {
     const int64_t set = group / p.directions, direction = group % p.directions;
-    const int64_t first = set * p.batch * p.steps + (p.time_major ? row : row * p.steps);
+    const int64_t first = p.time_major ? (set * p.all_times() + p.times_before) * p.batch + row
+                                       : (set * p.batch + row) * p.all_times() + p.times_before;
     origin = first * p.directions + direction;
     stride = (p.time_major ? p.batch : 1) * p.directions;
     length = lengths ? lengths[set * p.batch + row] : p.steps;

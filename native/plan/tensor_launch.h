@@ -24,6 +24,15 @@ struct TensorPlan {
   int together = 1;     // waves whose blocks share a multiprocessor
 };
 
+// Whether the kernel watches its operand, and may stop a row after any step (gpu/tensor/watch.cuh).
+// An operand with a bound has one scale for the whole row. One in packets has a scale for each
+// part, but they share one in the product, which matters only between blocks of weights.
+template <class Layout>
+constexpr bool stops_rows(const Layout& l) {
+  return l.self_scaled ? l.packet_scales() && l.phases == 1 : l.scaled && !l.backward;
+}
+constexpr bool stops_rows(const WideLayout&) { return false; }
+
 // A group's packed weights: each product warp's fragments, and then a scale for each warp.
 template <class Layout>
 constexpr int weight_scales(const Layout&, int blocks) {
@@ -62,9 +71,10 @@ struct TensorLaunch {
   Arrays arrays;
   RowOrder order = {};
 
-  // A group that an earlier wave began has its weights packed already.
+  // A group that an earlier wave or window began has its weights packed already.
   JAXRNN_INLINE int first_new_group() const { return ceil_div(first_item, plan.shares); }
   JAXRNN_INLINE int new_groups() const {
+    if (arrays.unfinished_before) return 0;
     return ceil_div(first_item + items, plan.shares) - first_new_group();
   }
 };

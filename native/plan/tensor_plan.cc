@@ -60,7 +60,7 @@ std::optional<TensorPlan> fit_layout(const Problem& p, const Device& device, con
   // The kernels count positions and blocks in 32 bits. Offsets into arrays have 64.
   constexpr double kLargest = std::numeric_limits<int32_t>::max();
   if (static_cast<double>(p.groups) * p.batch *
-          std::max<int64_t>(p.steps * p.cell.gates, blocks * kWarps) >
+          std::max<int64_t>(p.all_times() * p.cell.gates, blocks * kWarps) >
       kLargest) {
     return {};
   }

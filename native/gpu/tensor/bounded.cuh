@@ -9,12 +9,14 @@ namespace jaxrnn::gpu {
 // What is not finite stays so under any scale, and must not decide that of the rest.
 template <int kLanes, class T>
 JAXRNN_DEVICE uint32_t largest_initial(const T& team, const TileRow<T>& row, int first) {
+  // A kernel with many long rows would otherwise wait tens of microseconds for these loads.
+  constexpr int kLoadsAtOnce = T::layout().grid() && T::layout().rows() > 8 ? 16 : 4;
   uint32_t largest = 0;
   for_each<T::kStates>([&](int s) {
     const void* initial = team.call.arrays.initial[s];
     if (!(T::Cell::kBounding >> s & 1) || !initial || !row.exists) return;
     const float* states = row.in(initial);
-#pragma unroll 4
+#pragma unroll kLoadsAtOnce
     for (int u = first; u < T::hidden; u += kLanes) {
       const uint32_t size = magnitude(states[u]);
       largest = max(largest, size < kInfinite ? size : 0);

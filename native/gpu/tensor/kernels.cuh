@@ -34,6 +34,7 @@ using ChosenTeam = Team<chosen::Cell, chosen::Real, chosen::kShape, chosen::kHid
 extern "C" __global__ __launch_bounds__(ChosenTeam::kBlockThreads, 1) void JAXRNN_LOOP(
     const __grid_constant__ TensorLaunch call) {
   extern __shared__ __align__(128) Packet shared[];
+  if (halts(call)) return;
   play(ChosenTeam(call, shared_address(shared)));
 }
 

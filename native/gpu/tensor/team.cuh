@@ -34,6 +34,14 @@ struct BlockPlace {
   }
 };
 
+// Whether a window must return at once, because the one before has left rows. It passes that on.
+JAXRNN_DEVICE bool halts(const TensorLaunch& call) {
+  const int32_t* const before = call.arrays.unfinished_before;
+  if (!chosen::kWindow || !before || !before[0]) return false;
+  if (threadIdx.x == 0 && blockIdx.x == 0) call.arrays.unfinished[0] = 1;
+  return true;
+}
+
 // The tensor cores hand over a row whose watched operand reaches this size (watch.cuh).
 constexpr float kLargestOperand = 0x1p12f;
 

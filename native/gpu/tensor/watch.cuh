@@ -17,9 +17,7 @@ namespace jaxrnn::gpu {
 template <class T>
 class RangeWatch {
  public:
-  // An operand with a bound has one scale for the whole row. One in packets has a scale for each
-  // part, but they share one in the product, which matters only between blocks of weights.
-  static constexpr bool kExists = T::kBounded || (T::layout().packet_scales() && T::kPhases == 1);
+  static constexpr bool kExists = stops_rows(T::layout());
 
   // `lanes` are those that have units of this thread's row, in its run of 32.
   JAXRNN_DEVICE RangeWatch(const T& team, uint32_t lanes)

@@ -3,8 +3,8 @@
 //
 //   1. Most are small only because large terms cancel. A warp looks at a sample of the terms, and
 //      one large term clears the element.
-//   2. Otherwise the block multiplies the element's tile from the float32 operands, in
-//   TF32.
+//   2. Otherwise the block multiplies the element's tile from the float32 operands, in TF32. It
+//      does so at once if the tile has so many doubtful elements that sampling would take longer.
 #pragma once
 
 #include "gpu/tensor/ptx.cuh"
@@ -96,6 +96,11 @@ class Finisher {
   // a bit for each tile that must be multiplied, whose other elements are then not looked at.
   JAXRNN_DEVICE uint32_t unsettled_tiles(int first, uint32_t& doubtful) const {
     uint32_t tiles = 0;
+    for_each<kMostTiles>([&](int tile) {
+      int own = 0;
+      for_each<kOwn>([&](int i) { own += doubtful >> (tile * kOwn + i) & 1; });
+      if (__reduce_add_sync(kAllLanes, own) > 1 + f_.depth / kDepthOfSample) tiles |= 1u << tile;
+    });
 #pragma unroll 1
     for (int bit = 0; bit < kOwn * kMostTiles; ++bit) {
       const int tile = bit / kOwn;
@@ -153,6 +158,8 @@ class Finisher {
 
  private:
   static constexpr int kSamples = 8, kSampleRounds = 4;  // of an element's terms, for each lane
+  // A warp reads as many bytes for one element's sample as for so much of a tile's depth.
+  static constexpr int kDepthOfSample = 512;
 
   JAXRNN_DEVICE uint32_t direction() const { return uint32_t(matrix_) % uint32_t(f_.directions); }
   JAXRNN_DEVICE Matrix a() const { return {f_, f_.a, matrix_, direction()}; }

@@ -22,6 +22,31 @@ void Launcher::launch(const Problem& p, const GpuPlan& plan, Arrays arrays,
   require(gpu::launch_recurrence(kernels, p, device_, arrays, nullptr));
 }
 
+void Launcher::launch_windows(Problem p, const GpuPlan& plan, Arrays arrays) {
+  handed_over_ = handed_over();
+  p.is_window = true;
+  gpu::Kernels kernels;
+  require(
+      gpu::load_kernels(0, p, device_, {plan, {}, {}}, gpu::find_misaligned(p, arrays), kernels));
+  // After the workspace lie each window's `unfinished`, and a flag that is set.
+  const int64_t words = gpu_workspace(p).bytes(p) / sizeof(int32_t), flags = 1 + p.groups * p.batch;
+  workspace_ = std::vector<int32_t>(words + 3 * flags + 1, -1);
+  arrays.workspace = card_memory().place(workspace_.data(), workspace_.size() * sizeof(int32_t));
+  arrays.unfinished = static_cast<int32_t*>(arrays.workspace) + words;
+  unfinished_at_ = words + flags;
+  const int64_t steps = p.steps;
+  const auto run = [&](int64_t begin, int64_t end) {
+    p.steps = end - begin, p.times_before = begin, p.times_after = steps - end;
+    if (p.reverse) std::swap(p.times_before, p.times_after);
+    require(gpu::launch_recurrence(kernels, p, device_, arrays, nullptr));
+    std::copy(std::begin(arrays.final), std::end(arrays.final), arrays.initial);
+    arrays.unfinished_before = std::exchange(arrays.unfinished, arrays.unfinished + flags);
+  };
+  run(0, 1), run(1, steps);
+  arrays.unfinished_before = arrays.unfinished + flags;
+  run(0, steps);
+}
+
 bool Launcher::handed_over() {
   const auto at = std::exchange(unfinished_at_, {});
   return std::exchange(handed_over_, false) || (at && workspace_[*at]);
@@ -41,6 +66,17 @@ Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode ag
   const auto run = [&](const Problem& p, Arrays arrays) { launcher.launch(p, plan_of(p), arrays); };
   const Backend card{card_memory(), run}, sliced{sliced_card_memory(), run};
   Faults faults = Case(cell, call, exact).check(card, has_variants ? card : sliced, {again});
+  if (call.directions == 1 && call.steps > 1 && cell.dtype == Dtype::kFloat32) {
+    const Backend windows{card_memory(), [&](const Problem& p, Arrays arrays) {
+                            may_hand_over(p, plan_of(p)) && !p.backward
+                                ? launcher.launch_windows(p, plan_of(p), arrays)
+                                : run(p, arrays);
+                          }};
+    Call whole = call;
+    whole.ragged = false;
+    for (const auto& fault : Case(cell, whole, exact).check(windows, windows, {}))
+      faults.push_back("in windows, " + fault);
+  }
   if (launcher.handed_over()) faults.push_back("the backup ran steps of ordinary numbers");
   if (cell.dtype != Dtype::kFloat32 || (exact && !cell.scale_free)) return faults;
   for (const Spread spread : kSpreads) {

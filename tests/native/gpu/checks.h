@@ -38,6 +38,10 @@ class Launcher {
   void launch(const Problem& p, const GpuPlan& plan, Arrays arrays,
               const std::optional<TensorPlan>& spare = {});
 
+  // Runs a forward pass as a window of one step and a window of the rest. A third window, which is
+  // told that rows were left, must then change nothing.
+  void launch_windows(Problem p, const GpuPlan& plan, Arrays arrays);
+
   // After a `fetch`: whether any pass since the last such call left steps to its backup.
   bool handed_over();
   const std::vector<int32_t>& workspace() const { return workspace_; }
@@ -52,7 +56,7 @@ class Launcher {
 
 // Runs each pass by the plan that `plan_of` gives it, in place and then in the mode `again`. That
 // second run takes slices, unless they would need more kernels to be compiled. float32 on the
-// tensor cores then runs at every spread of magnitudes.
+// tensor cores then runs in windows, and at every spread of magnitudes.
 Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,
                      const Device& device, const std::function<GpuPlan(const Problem&)>& plan_of);
 

@@ -84,6 +84,7 @@ JAXRNN_DEVICE void stream(const T& team) {
 extern "C" __global__ __launch_bounds__(kThreads, 1) void JAXRNN_LOOP(
     const __grid_constant__ TensorLaunch call) {
   extern __shared__ __align__(128) Packet shared[];
+  if (halts(call)) return;
   stream(StreamedTeam(call, shared_address(shared)));
 }
 

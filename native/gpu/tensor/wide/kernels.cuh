@@ -53,6 +53,7 @@ using ChosenBlock =
 extern "C" __global__ __launch_bounds__(ChosenBlock::kBlockThreads, 1) void JAXRNN_LOOP(
     const __grid_constant__ TensorLaunch call) {
   extern __shared__ __align__(128) Packet shared[];
+  if (halts(call)) return;
   play_wide(ChosenBlock(call, shared_address(shared)));
 }
 

@@ -1,0 +1,125 @@
+"""A forward pass in windows of time, with XLA's scan in the place of the kernels' backup.
+
+The tensor cores cannot take every float32 value (native/plan/hand_over.h). Their own backup then
+runs the rows that they have left, and on a large layer the two together take longer than XLA's
+scan. So here the kernel runs one *window* of steps at a time, and once a window has left any row,
+the later ones return at once. The host then asks whether that has happened. If so, XLA's scan runs
+from the start of that window to the end of the sequence.
+
+That wastes one window, so each is only as long as those before it have paid for. For example,
+100 steps on a kernel that takes 40% of the scan's time have the windows [0, 7), [7, 25),
+[25, 70) and [70, 100). Whichever of them is wasted, the whole takes at most 103 of the scan's steps.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrnn._core import tuning
+from jaxrnn._core.types import PyTree
+from jaxrnn._dense import calls, reference
+from jaxrnn._dense.arrays import Recurrence, Results
+
+Outputs = Sequence[Array | None]
+States = Sequence[Array]
+
+
+def bounds(steps: int, share: float) -> list[int]:
+    """The steps at which windows begin, and then `steps`.
+
+    `share` is the kernel's time over the scan's. A window that ends at step e and begins at b takes
+    e·share + (steps - b) of the scan's steps if it is wasted.
+    """
+    share, found = min(share, tuning.WINDOW_MOST_SHARE), [0]
+    while (begin := found[-1]) < steps:
+        end = int((begin + tuning.WINDOW_WASTE * steps) / share)
+        found.append(min(max(end, begin + 1), steps))
+    return found
+
+
+def forward(kernel: calls.Forward, bounds: Sequence[int]) -> Results:
+    """The results of a time-major pass in one direction, with no lengths and no residuals.
+
+    All windows and the scan write into the same outputs, so nothing is copied.
+    """
+    steps, window, scans, finished = bounds[-1], None, [], np.int32(0)
+    for begin, end in itertools.pairwise(bounds):
+        states = (window or kernel.operands).states
+        scans.append(functools.partial(_by_scan, kernel, begin, states=states))
+        times = (steps - end, steps - begin) if kernel.loop.reverse else (begin, end)
+        window = kernel.window(times, window)
+        finished += window.unfinished[0] == 0
+    assert window
+
+    def finish(so_far: PyTree) -> PyTree:
+        first, (outputs, _) = so_far
+        return first + len(scans), lax.switch(first, scans, outputs)
+
+    # A loop that runs once or never. For a `cond`, XLA would copy the outputs.
+    with jax.disable_jit(False):
+        start = finished, (window.outputs, window.states)
+        _, results = lax.while_loop(lambda so_far: so_far[0] < len(scans), finish, start)
+    return Results(*results, kernel.shapes.residuals)
+
+
+def _by_scan(kernel: calls.Forward, begin: int, outputs: Outputs, states: States) -> PyTree:
+    """The steps from `begin` on, by the reference's step."""
+    a = kernel.operands._replace(states=states)
+    scan = functools.partial(_scan_in_place, kernel, begin, outputs)
+    return reference.forward(kernel.loop, a, kernel.shapes, scan)[:2]
+
+
+def _at(sequence: Array, time: Array | int) -> Array:
+    return lax.dynamic_index_in_dim(sequence, time, 1, False, allow_negative_indices=False)
+
+
+def _first_gates(kernel: calls.Forward, time: Array | int) -> Array:
+    """One step's x·W of the first product, as [V, B, D, G*H], in whichever form the kernel has it."""
+    a = kernel.operands
+    if kernel.problem.features and a.x is not None and a.w is not None:
+        return jnp.einsum("vbi,vidw->vbdw", _at(a.x, time), a.w, precision=kernel.loop.precision)
+    gates = _at(a.gates[0], time)
+    return gates if kernel.scales is None else gates * _at(kernel.scales, time)[..., None]
+
+
+def _scan_in_place(
+    kernel: calls.Forward,
+    begin: int,
+    outputs: Outputs,
+    loop: Recurrence,
+    step: Callable[[States, PyTree], PyTree],
+    states: States,
+    xs: PyTree,
+) -> PyTree:
+    """As the reference's scan, but it slices no sequence beforehand, and updates `outputs`."""
+    steps, unroll = kernel.problem.steps, loop.caution.backup_unroll
+
+    def advance(number: Array | int, states: States, outputs: Outputs) -> PyTree:
+        time = steps - 1 - number if loop.reverse else number
+        (_, *gates), *others = jax.tree.map(lambda x: _at(x, time), xs)
+        slices = [_first_gates(kernel, time), *gates], *others
+        states, (written, _) = step(states, jax.tree.map(lambda x: x.swapaxes(1, 2), slices))
+        update = functools.partial(
+            lax.dynamic_update_index_in_dim, index=time, axis=1, allow_negative_indices=False
+        )
+        return states, jax.tree.map(lambda y, new: update(y, new.swapaxes(1, 2)), outputs, written)
+
+    def unrolled(counted: PyTree) -> PyTree:
+        turn, carry = counted
+        for k in range(unroll):
+            carry = advance(turn * unroll + (begin + k), *carry)
+        return turn + 1, carry
+
+    # One counter, from a constant to a constant, so that XLA knows the count and the host need not
+    # ask for it. `lax.scan` could not tell the step its number without a second one.
+    turns, rest = divmod(steps - begin, unroll)
+    start = np.int32(0), (states, outputs)
+    _, carry = lax.while_loop(lambda counted: counted[0] < turns, unrolled, start)
+    for number in range(steps - rest, steps):
+        carry = advance(number, *carry)
+    return carry[0], (carry[1], kernel.shapes.residuals)

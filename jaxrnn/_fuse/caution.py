@@ -1,0 +1,76 @@
+"""Keeps `fuse`'s promise of time on a GPU whatever float32 values a loop meets.
+
+The kernels and the products around them multiply float32 as float16, and do again in a slower way
+what has lost its digits. No shape shows whether they will, so the estimate assumes that they do.
+Where that would break the promise, the loop gives up some of its usual speed.
+
+Example: an LSTM with 64 rows and 512 units and features trains in a tenth of the plain scan's time,
+and in 0.6 of it on the worst values, so it gives up nothing. With 512 rows and 1024 units and
+features those would take 1.4 times the scan's time, so its products stay TF32.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax.extend.core import ClosedJaxpr
+
+from jaxrnn._core import tuning
+from jaxrnn._cost.estimate import Estimate, estimate
+from jaxrnn._cost.rates import Machine
+from jaxrnn._dense.arrays import Caution
+
+
+def promised_nanoseconds(as_written: Estimate) -> float:
+    return tuning.PROMISED_SHARE * as_written.nanoseconds + tuning.PROMISED_NANOSECONDS
+
+
+def backup_unroll(as_written: Estimate, steps: int, unroll: int) -> int:
+    """How often to unroll XLA's scan as the backup of a loop that is unrolled `unroll` times.
+
+    Where a step is short, unrolling it further wins back the time of asking the host.
+    """
+    is_short = as_written.nanoseconds < tuning.WINDOW_SHORT_NANOSECONDS * steps
+    return min(max(unroll, tuning.WINDOW_UNROLL if is_short else 1), tuning.WINDOW_MOST_UNROLL)
+
+
+class Candidate(NamedTuple):
+    caution: Caution
+    usual: Estimate
+    longest: float  # its nanoseconds on the worst values, with any margin
+
+
+def least_caution(
+    trace: Callable[[Caution], ClosedJaxpr],
+    machine: Machine,
+    as_written: Estimate,
+    unroll: int | None,
+) -> Candidate | None:
+    """The fastest on usual values of those that keep the promise, or else the nearest to it.
+
+    `unroll` is a `backup_unroll`, or None for a gradient, which cannot run in windows. Gives None
+    if the loop needs no caution.
+    """
+    promised = promised_nanoseconds(as_written)
+    at_worst = dataclasses.replace(machine, worst_values=True)
+    worst = estimate(trace(Caution()), at_worst)
+    hands_over, redoes = (worst.work[n] > 0 for n in ("backup_microsecond", "redone_multiply_add"))
+    if not (hands_over or redoes) or tuning.WORST_MARGIN * worst.nanoseconds <= promised:
+        return None
+
+    def candidate(caution: Caution) -> Candidate:
+        usual, longest = (estimate(trace(caution), m) for m in (machine, at_worst))
+        # Two kinds need no margin. XLA's scan as the backup is estimated as the loop itself is, so
+        # their errors cancel. And the estimate is high for a gradient that redoes no product.
+        is_sure = caution.backup_unroll or not (unroll or longest.work["redone_multiply_add"])
+        margin = 1 if is_sure else tuning.WORST_MARGIN
+        return Candidate(caution, usual, margin * longest.nanoseconds)
+
+    cautions = [Caution()]
+    if hands_over and unroll:
+        cautions += [Caution(unroll, one_window=True), Caution(unroll)]
+    if redoes:
+        cautions += [caution._replace(tf32_products=True) for caution in cautions]
+    return min(
+        map(candidate, cautions), key=lambda c: (max(c.longest, promised), c.usual.nanoseconds)
+    )
