@@ -1,4 +1,4 @@
-"""Holds a fused float32 LSTM to `fuse`'s promise of time, on values that a GPU's fast way cannot take.
+"""Holds a fused float32 LSTM to `fuse`'s promise of time, on values that float16 cannot hold.
 
     python -m benchmarks.unusual_values
 

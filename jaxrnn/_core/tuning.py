@@ -134,10 +134,6 @@ RATES: dict[str, tuple[float, float]] = {
     "factor_byte": (0.0014, 0.00013),  # which a library packs, at every call
     # jaxrnn's kernels
     "call": (2500, 25000),
-    "windows": (0, 80000),  # the host waits for the last, and so has launched nothing ahead
-    "window": (0, 25000),  # each after the first
-    "window_launch": (0, 8000),  # in addition, for each of its waves
-    "turn_to_scan": (0, 120000),  # after a window that has handed rows over
     "group": (64, 0),  # rows with weights of their own
     "own_step": (38, 77),  # for each round of products or reductions
     "own_dispatch": (5, 6.7),  # of one operation in one step
@@ -154,12 +150,17 @@ RATES: dict[str, tuple[float, float]] = {
     "own_weight_byte": (0.0074, 0),  # read at every step
     "own_packed_byte": (0.017, 0),
     "tensor_microsecond": (0, 1100),  # of the planner's estimate for the tensor-core kernels
-    "backup_microsecond": (0, 1100),  # of that for their backup
-    "redone_multiply_add": (0, 0.00004),  # of a float16 product that has lost its digits
     "resident_clock": (0, 1),  # and of that for the portable kernel with its weights on chip
     "row_cycle": (0, 1.1),  # of the printer's estimate for a row kernel
     "general_step": (0, 1600),  # of the portable kernel that gives a block to each row
     "general_byte": (0, 0.041),  # of the weights, all of which that block reads at every step
+    # float32 values that float16 cannot hold, on a GPU
+    "backup_microsecond": (0, 1100),  # of the planner's estimate for the tensor cores' backup
+    "redone_multiply_add": (0, 0.00004),  # of a product around the loop
+    "windows": (0, 80000),  # the host waits for the last window, and has launched nothing ahead
+    "window": (0, 25000),  # each after the first
+    "window_launch": (0, 8000),  # in addition, for each of its waves
+    "turn_to_scan": (0, 120000),  # after a window that has handed rows over
 }
 
 # A step of the scan that runs where no kernel does, which holds `SCAN_UNROLL` of the layer's steps.

@@ -17,7 +17,6 @@ from jaxrnn._cost.flat import Buffer, local_shape, type_of
 from jaxrnn._cost.fusion import Cost, Fusion
 from jaxrnn._cost.rates import Machine, Work
 from jaxrnn._dense import arrays, calls, passes, program
-from jaxrnn._dense.arrays import Operands
 from jaxrnn._dense.calls import Problem
 from jaxrnn._runtime import native
 
@@ -28,7 +27,7 @@ _BLOCK_THREADS, _RESIDENT_THREADS = 256, 1024  # of a GPU's block, and of a mult
 
 
 class Detour(NamedTuple):
-    """What runs before a scan takes over, and the share of the steps that it leaves to that scan."""
+    """What runs before a scan takes over, and the share of the steps that are left for it."""
 
     work: Work
     share: float
@@ -85,7 +84,7 @@ def _of_windows(problem: Problem, bounds: list[int], machine: Machine) -> Work:
     return work
 
 
-def _operands(eqn: JaxprEqn, values: Iterable[object]) -> Operands:
+def _operands(eqn: JaxprEqn, values: Iterable[object]) -> PyTree:
     """A value for each of a forward pass's operands, by name."""
     call = eqn.params["call"]
     return arrays.named(call.operation.layouts(call.settings.cell)[0], call.operands(values))
@@ -94,7 +93,7 @@ def _operands(eqn: JaxprEqn, values: Iterable[object]) -> Operands:
 def _gates_size(eqn: JaxprEqn) -> int:
     """The multiply-adds of x·W, from the factors that a forward pass is offered."""
     a = _operands(eqn, _shards(eqn))
-    return a.x.size * math.prod(a.w.shape[-2:])
+    return int(a.x.size * math.prod(a.w.shape[-2:]))
 
 
 def describe(kernel: Fusion, eqn: JaxprEqn, machine: Machine) -> list[Buffer]:

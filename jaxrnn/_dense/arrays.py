@@ -42,6 +42,9 @@ class Caution(NamedTuple):
     tf32_products: bool = False
 
 
+NO_CAUTION = Caution()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recurrence:
     """All that a time loop needs to know beside its arrays."""
@@ -59,7 +62,7 @@ class Recurrence:
     unused: Positions = ()  # outputs that nothing reads
     differentiated: bool = False  # whether this call is already part of a gradient
     any_device: bool = False  # whether the program may run on another kind of GPU than ours
-    caution: Caution = Caution()
+    caution: Caution = NO_CAUTION
 
     def replace(self, **changes: Any) -> "Recurrence":
         return dataclasses.replace(self, **changes)

@@ -152,7 +152,7 @@ class Forward:
         return Results(outputs, states, residuals)
 
     def window(self, times: tuple[int, int], before: Window | None) -> Window:
-        """Runs the times [begin, end). It goes on from the window `before`, in that one's arrays."""
+        """Runs the times [begin, end). It goes on from the window `before`, in its arrays."""
         states = (before or self.operands).states
         operands = [*self._before_states, *states, *self._after_states]
         # Where XLA fuses a slice of an operand into the call, it drops the aliases.
@@ -160,9 +160,10 @@ class Forward:
         reused = jax.tree.leaves(before and (before.outputs, before.workspace))
         aliases = dict(enumerate([*range(len(reused) - 1), -1], len(operands))) if before else {}
         written, finals, last = self._call([*operands, *reused], self.shapes, times, aliases)
-        leaves, tree = jax.tree.flatten(Window(written[1], finals, *last))
-        # Inside `shard_map`, a loop can carry them only if their types say that they vary.
-        return tree.unflatten(vary_alike([*leaves, states[0]])[:-1])
+        # Inside `shard_map`, a loop can carry the results only if their types say that they vary.
+        like, window = self.operands.recurrent[0], Window(written[1], finals, *last)
+        window = jax.tree.map(lambda x: vary_alike([x, like])[0], window)
+        return window
 
 
 def backward(

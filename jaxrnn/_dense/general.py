@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxrnn._core import checks
 from jaxrnn._core.jaxprs import is_float
 from jaxrnn._dense import arrays, factors, passes, program
-from jaxrnn._dense.arrays import Caution, Operands, Recurrence, Size
+from jaxrnn._dense.arrays import NO_CAUTION, Caution, Operands, Recurrence, Size
 from jaxrnn._dense.cell import Cell, Input, Kind, Silent, accumulator
 from jaxrnn._dense.operand import operand_first, varies
 from jaxrnn._runtime import native
@@ -42,7 +42,7 @@ def _prepare(
     implementation: str | None = None,
     source: str | None = None,
     is_tangent: bool = False,
-    caution: Caution = Caution(),
+    caution: Caution = NO_CAUTION,
 ) -> tuple[Recurrence, Operands, list[int]]:
     """The primitive's arguments, and the places of the cell's states among the loop's."""
     real, acc, (rows, hidden) = jnp.dtype(real), accumulator(real), states[0].shape

@@ -24,7 +24,15 @@ from jaxrnn._core.sharding import Sides
 from jaxrnn._core.types import PyTree
 from jaxrnn._cost.rates import Card, Machine
 from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference, windows
-from jaxrnn._dense.arrays import Caution, Cotangents, Gradients, Operands, Recurrence, Results, Size
+from jaxrnn._dense.arrays import (
+    NO_CAUTION,
+    Cotangents,
+    Gradients,
+    Operands,
+    Recurrence,
+    Results,
+    Size,
+)
 from jaxrnn._dense.calls import Problem
 from jaxrnn._dense.cell import Input, Kind, Product, Silent, TypedCell
 from jaxrnn._dense.derivation import any_gradient, derive, silent_results
@@ -188,9 +196,8 @@ class _PassOperation(Operation[Recurrence]):
             if scan < plan["microseconds"]:
                 preferred, why = False, _SCAN_IS_FASTER
         count = len(self.windows(settings, platform, problem)[1:])
-        backup = (
-            count and f"XLA's scan is the backup, after {count} window{'s' * (count > 1)} of time"
-        )
+        after = "one window" if count == 1 else f"{count} windows"
+        backup = f"XLA's scan is the backup, after {after} of time" if count else ""
         reason = "; ".join(filter(None, (why, plan["detail"], backup)))
         return Plan(plan["kernel"], reason, preferred, workspace, plan["figures"])
 
@@ -321,7 +328,7 @@ class _Forward(_PassOperation):
         return by_rows
 
     def for_export(self, settings: Recurrence) -> Recurrence:
-        return settings.replace(any_device=True, caution=Caution())
+        return settings.replace(any_device=True, caution=NO_CAUTION)
 
     def without_unused(self, settings: Recurrence, used: Sequence[bool]) -> Recurrence:
         outputs, _, residuals = arrays.named(self.layouts(settings.cell)[1], used)

@@ -6,9 +6,9 @@ scan. So here the kernel runs one *window* of steps at a time, and once a window
 the later ones return at once. The host then asks whether that has happened. If so, XLA's scan runs
 from the start of that window to the end of the sequence.
 
-That wastes one window, so each is only as long as those before it have paid for. For example,
-100 steps on a kernel that takes 40% of the scan's time have the windows [0, 7), [7, 25),
-[25, 70) and [70, 100). Whichever of them is wasted, the whole takes at most 103 of the scan's steps.
+That wastes one window, so each is only as long as those before it have paid for. For example, 100
+steps on a kernel that takes 40% of the scan's time have the windows [0, 7), [7, 25), [25, 70) and
+[70, 100). Whichever of them is wasted, the whole takes as long as at most 103 steps of the scan.
 """
 
 import functools
@@ -26,7 +26,7 @@ from jaxrnn._dense import calls, reference
 from jaxrnn._dense.arrays import Recurrence, Results
 
 Outputs = Sequence[Array | None]
-States = Sequence[Array]
+States = Sequence[Array | None]
 
 
 def bounds(steps: int, share: float) -> list[int]:
@@ -47,13 +47,13 @@ def forward(kernel: calls.Forward, bounds: Sequence[int]) -> Results:
 
     All windows and the scan write into the same outputs, so nothing is copied.
     """
-    steps, window, scans, finished = bounds[-1], None, [], np.int32(0)
+    steps, window, scans, flags = bounds[-1], None, [], []
     for begin, end in itertools.pairwise(bounds):
         states = (window or kernel.operands).states
         scans.append(functools.partial(_by_scan, kernel, begin, states=states))
         times = (steps - end, steps - begin) if kernel.loop.reverse else (begin, end)
         window = kernel.window(times, window)
-        finished += window.unfinished[0] == 0
+        flags.append(window.unfinished[0])
     assert window
 
     def finish(so_far: PyTree) -> PyTree:
@@ -62,6 +62,7 @@ def forward(kernel: calls.Forward, bounds: Sequence[int]) -> Results:
 
     # A loop that runs once or never. For a `cond`, XLA would copy the outputs.
     with jax.disable_jit(False):
+        finished = sum(flag == 0 for flag in flags)  # the windows before the one that is wasted
         start = finished, (window.outputs, window.states)
         _, results = lax.while_loop(lambda so_far: so_far[0] < len(scans), finish, start)
     return Results(*results, kernel.shapes.residuals)
@@ -79,7 +80,7 @@ def _at(sequence: Array, time: Array | int) -> Array:
 
 
 def _first_gates(kernel: calls.Forward, time: Array | int) -> Array:
-    """One step's x·W of the first product, as [V, B, D, G*H], in whichever form the kernel has it."""
+    """One step's x·W of the first product, [V, B, D, G*H], from the form that the kernel takes."""
     a = kernel.operands
     if kernel.problem.features and a.x is not None and a.w is not None:
         return jnp.einsum("vbi,vidw->vbdw", _at(a.x, time), a.w, precision=kernel.loop.precision)

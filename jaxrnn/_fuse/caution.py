@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxrnn._core import tuning
 from jaxrnn._cost.estimate import Estimate, estimate
 from jaxrnn._cost.rates import Machine
-from jaxrnn._dense.arrays import Caution
+from jaxrnn._dense.arrays import NO_CAUTION, Caution
 
 
 def promised_nanoseconds(as_written: Estimate) -> float:
@@ -53,7 +53,7 @@ def least_caution(
     """
     promised = promised_nanoseconds(as_written)
     at_worst = dataclasses.replace(machine, worst_values=True)
-    worst = estimate(trace(Caution()), at_worst)
+    worst = estimate(trace(NO_CAUTION), at_worst)
     hands_over, redoes = (worst.work[n] > 0 for n in ("backup_microsecond", "redone_multiply_add"))
     if not (hands_over or redoes) or tuning.WORST_MARGIN * worst.nanoseconds <= promised:
         return None
@@ -66,7 +66,7 @@ def least_caution(
         margin = 1 if is_sure else tuning.WORST_MARGIN
         return Candidate(caution, usual, margin * longest.nanoseconds)
 
-    cautions = [Caution()]
+    cautions = [NO_CAUTION]
     if hands_over and unroll:
         cautions += [Caution(unroll, one_window=True), Caution(unroll)]
     if redoes:

@@ -2,8 +2,8 @@
 
 Both ways are traced as the program uses them, mapped and differentiated, and estimated by
 `jaxrnn._cost`. The kernels get the loop if they are clearly faster, within the memory that
-`memory.allowed` gives, and no slower on any values (`caution`). `jaxrnn._core.reconsider` asks again
-whenever a `vmap` or a `grad` arrives.
+`memory.allowed` gives, and no slower on any values (`caution`). `jaxrnn._core.reconsider` asks
+again whenever a `vmap` or a `grad` arrives.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from jaxrnn._core.reconsider import Use, best_way
 from jaxrnn._cost.estimate import Estimate, estimate
 from jaxrnn._cost.flat import local_bytes
 from jaxrnn._cost.rates import Machine
-from jaxrnn._dense.arrays import Caution
+from jaxrnn._dense.arrays import NO_CAUTION, Caution
 from jaxrnn._fuse import caution, memory
 from jaxrnn._fuse.fused_loop import FusedLoop
 
@@ -57,7 +57,7 @@ class _Way:
     choice: "Choice"
     longest: int = 0  # the steps of a chunk; 0 for the loop as written
     recomputed: bool = False
-    caution: Caution = Caution()
+    caution: Caution = NO_CAUTION
     # Why the loop stays. One that stays for a new reason is not traced again.
     reason: str = dataclasses.field(default="", compare=False)
 

@@ -22,7 +22,7 @@ def steps_at_once(length: int, needed: int, limit: int, aim: float = 0.5) -> int
     """How long a chunk may be, if `length` steps at once need so many bytes. 0 if none fits.
 
     A chunk aims at a share of the limit, since some of the memory does not shrink with it. Its
-    length divides the loop's if one that does is near, so that there is no shorter chunk to compile.
+    length divides the loop's if one that does is near, so that no shorter chunk is compiled.
     """
     if needed <= limit:
         return length

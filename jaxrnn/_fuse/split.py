@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 
 from jaxrnn._core.jaxprs import Obstacle, Slower, is_float
-from jaxrnn._dense.arrays import Caution
+from jaxrnn._dense.arrays import NO_CAUTION, Caution
 from jaxrnn._fuse.clocks import is_clock, needs_xla
 from jaxrnn._fuse.graph import LAYOUTS, Node, Tensor, ancestors, rounds_its_gradient
 from jaxrnn._fuse.launch import Launch
@@ -56,7 +56,7 @@ class SplitLoop:
     merges: bool = True  # whether `merge_traces` may
     transposes: bool = False  # whether a cycle with products is read as its tangent cell
     stages: Sequence[Stage] = ()
-    caution: Caution = Caution()
+    caution: Caution = NO_CAUTION
 
     replace = dataclasses.replace
 

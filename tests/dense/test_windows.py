@@ -108,7 +108,7 @@ def spoiled(tree, times=(0, 2**30)):
 
 
 def hand_over(monkeypatch, number):
-    """From that window on, each spoils its results and says so. With None, the scan spoils its own."""
+    """From that window on, each spoils its results and says so. With None, the scan does."""
 
     def window(self, times, before, original=calls.Forward.window):
         done = original(self, times, before)

@@ -49,6 +49,6 @@ def test_unusual_values_are_checked_and_timed(capsys, monkeypatch):
     options = ["--sizes", "4,8,4", "--steps", "3", "--budget", "0.001"]
     unusual_values.main(options)
     assert "| 4,8,4" in capsys.readouterr().out
-    monkeypatch.setattr(jaxrnn, "fuse", lambda f: lambda *a: 1.01 * f(*a))
+    monkeypatch.setattr(jaxrnn, "fuse", lambda f, **_: lambda *a: 1.01 * f(*a))
     with pytest.raises(SystemExit, match="differs"):
         unusual_values.main(options)
