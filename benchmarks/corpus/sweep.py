@@ -20,8 +20,8 @@ SIZES_PER_CELL = 7
 _STEPS = (2, 4, 10, 30, 100, 400, 2000)
 _ROWS = (1, 1, 2, 4, 4, 16, 64, 256, 2048)
 _UNITS = (1, 3, 8, 16, 32, 32, 64, 128, 256, 512, 1024, 2048)
-# Steps, rows and units at which a GPU's scan waits for its products, and not for the host.
-_WIDE = list(itertools.product([30], (4, 32, 128, 512, 2048), (512, 1024, 1536, 2048, 3072)))
+# The rows and units at which a scan's time is that of its products, for a CPU and for a GPU.
+_WIDE = ((4, 16, 64), (256, 384, 512)), ((4, 32, 128, 512, 2048), (512, 1024, 1536, 2048, 3072))
 
 
 class Cell(NamedTuple):
@@ -162,7 +162,7 @@ def _fitting(cell: Cell, numbers: range, products: float) -> list[tuple[int, ...
 def table(size: Size, seed: int = 0) -> Table:
     """Each cell at a few sizes, of which the first is in float64 and the last is large.
 
-    At the real size, three wide layers of each cell with shared weights follow, one in bfloat16.
+    Three wide layers of each cell with shared weights follow, one in bfloat16.
     """
     found, (rng, rng_of_large, rng_of_wide) = Table(), (random.Random(seed) for _ in range(3))
     most, products = pick(size, (3 * 10**6, 3e8), (6 * 10**7, 2e11))
@@ -170,10 +170,9 @@ def table(size: Size, seed: int = 0) -> Table:
         usual = rng.sample(_fitting(cell, range(most + 1), products), SIZES_PER_CELL)
         large = rng_of_large.choice(_fitting(cell, range(most + 1, 6 * most), 5 * products))
         drawn = [(sizes, "float32" if k else "float64") for k, sizes in enumerate([*usual, large])]
-        if size == "real" and cell.weights.startswith("h") and "w" not in cell.weights:
-            drawn += zip(
-                rng_of_wide.sample(_WIDE, 3), ("float32", "float32", "bfloat16"), strict=True
-            )
+        if cell.weights.startswith("h") and "w" not in cell.weights:
+            wide = rng_of_wide.sample([*itertools.product([30], *pick(size, *_WIDE))], 3)
+            drawn += zip(wide, ("float32", "float32", "bfloat16"), strict=True)
         for sizes, dtype in drawn:
             make = functools.partial(_problem, cell, sizes, dtype)
             found[f"{name}:{'x'.join(map(str, sizes))}:{dtype}"] = Case(

@@ -68,7 +68,7 @@ ROWS_OUTSIDE_MATRIX = 2048  # XLA multiplies a larger one outside the loop, or a
 
 # What `fuse` promises to take at most, and how much it distrusts its estimates.
 PROMISED_SHARE, PROMISED_NANOSECONDS = 1.1, 20e3
-TIME_MARGIN = 1.1, 1.25  # the kernels may take so many times their estimate, beside the scan
+TIME_MARGIN = 1.17, 1.25  # the kernels may take so many times their estimate, beside the scan
 WORST_MARGIN = 1.2  # likewise on a GPU's slowest values
 ROWS_GAIN = 1.4  # by which a row kernel must also beat another kernel, whose estimate is often high
 NEGLIGIBLE_NANOSECONDS = 10e3, 5e3  # that a loop may lose
@@ -87,7 +87,7 @@ FUSION_REPEATS = 4  # kernels that each compute one cheap value again
 LIBRARY_REDUCTION = 4096  # elements, from which a CPU calls a library for a reduction
 TINY_PRODUCT_SIDE = 16  # up to here, a CPU compiles a product as a loop
 SHORT_ROW = 8  # numbers, below which a CPU's vectors do not fill
-EXACT_PRODUCT = 16  # on a GPU, the time of a product in true float32 or float64 over TF32's
+EXACT_PRODUCT = 12  # on a GPU, the time of a product in true float32 or float64 over TF32's
 MISALIGNED_PRODUCT = 4  # likewise, of one whose rows are no multiple of 16 bytes
 UNHIDDEN_SHARE = 0.25  # of a GPU product's arithmetic or memory traffic, whichever is shorter
 DRAW_COPIES = 4  # of its result that a random draw takes
@@ -97,58 +97,58 @@ LATENCIES = {"cheap": 1, "quotient": 4, "curve": 4, "libm": 20}  # for which a G
 # matter.
 RATES: dict[str, tuple[float, float]] = {
     # XLA's control flow and launches
-    "step": (3.5, 10000),  # of a loop
+    "step": (3.1, 10000),  # of a loop
     "step_copy": (0, 1100),  # in addition, if a step's input or output is copied by itself
-    "branch": (31, 14000),  # a GPU waits for the host to read the predicate
-    "launch": (56, 220),  # of a fusion
-    "scheduled_launch": (11, 0),  # in addition, in a body that a CPU does not simply run in order
-    "inlined_launch": (7, 0),  # in a loop so small that XLA compiles it whole on a CPU
-    "library_launch": (250, 1200),  # of a product, or of anything else that does not fuse
+    "branch": (28, 14000),  # a GPU waits for the host to read the predicate
+    "launch": (41, 220),  # of a fusion
+    "scheduled_launch": (9, 0),  # in addition, in a body that a CPU does not simply run in order
+    "inlined_launch": (1.8, 0),  # in a loop so small that XLA compiles it whole on a CPU
+    "library_launch": (220, 1200),  # of a product, or of anything else that does not fuse
     "kernel_start": (0, 850),  # on the device, in a loop that does not wait for the host
     "product_start": (0, 2000),  # in addition, for a product
-    "wake": (41000, 0),  # of the other threads
+    "wake": (25000, 0),  # of the other threads
     # Memory. "Near" arrays fit a core's cache, and "far" ones do not fit the shared cache.
-    "near_byte": (0.0086, 0.00032),
-    "byte": (0.017, 0.00023),
-    "far_byte": (0.03, 0.00023),
-    "fresh_byte": (0.83, 0),  # of scratch so large that each call maps new pages for it
-    "shuffled": (0.024, 0.0017),  # an element of a transpose or a gather
-    "far_shuffled": (0.072, 0.0017),  # in an array that is not near
+    "near_byte": (0.0062, 0.00032),
+    "byte": (0.013, 0.00023),
+    "far_byte": (0.023, 0.00023),
+    "fresh_byte": (0.26, 0),  # of scratch so large that each call maps new pages for it
+    "shuffled": (0.022, 0.0017),  # an element of a transpose or a gather
+    "far_shuffled": (0.22, 0.0017),  # in an array that is not near
     # XLA's arithmetic, for each element
-    "cheap": (0.068, 0.000049),  # an addition
-    "pieced": (0.43, 0),  # any operation, in addition, in a fusion that concatenates or pads
-    "quotient": (0.023, 0.0002),  # or a square root
-    "curve": (0.39, 0.0004),  # tanh or exp, as a polynomial on vectors
-    "libm": (7.6, 0.002),  # sin or pow, one number at a time
-    "narrow": (0.44, 0),  # any operation, in addition, on rows shorter than a vector
-    "reduced": (0.072, 0.00027),
-    "small_reduced": (0.52, 0),  # in addition, in an array too small for a CPU's library
-    "reduced_across": (0.16, 0),  # in addition, if the last axis is kept
-    "reduced_row": (7.1, 0.0047),
-    "random": (11, 0.005),
-    "key": (740, 4100),  # a split or a draw, whatever its size
+    "cheap": (0.035, 0.000049),  # an addition
+    "pieced": (0.21, 0),  # any operation, in addition, in a fusion that concatenates or pads
+    "quotient": (0.022, 0.0002),  # or a square root
+    "curve": (0.35, 0.0004),  # tanh or exp, as a polynomial on vectors
+    "libm": (1.7, 0.002),  # sin or pow, one number at a time
+    "narrow": (0.099, 0),  # any operation, in addition, on rows shorter than a vector
+    "reduced": (0.11, 0.00027),
+    "small_reduced": (0.049, 0),  # in addition, in an array too small for a CPU's library
+    "reduced_across": (0.049, 0),  # in addition, if the last axis is kept
+    "reduced_row": (0.95, 0.0047),
+    "random": (5.3, 0.005),
+    "key": (610, 4100),  # a split or a draw, whatever its size
     # XLA's products
-    "multiply_add": (0.019, 0.0000058),
-    "vector_multiply_add": (0.012, 0.00001),  # where one side is a vector, or all is tiny
-    "matrix": (10, 1),  # each of a batch
-    "factor_byte": (0.0014, 0.00013),  # which a library packs, at every call
+    "multiply_add": (0.0077, 0.0000058),
+    "vector_multiply_add": (0.0075, 0.00001),  # where one side is a vector, or all is tiny
+    "matrix": (8.6, 1),  # each of a batch
+    "factor_byte": (0.00034, 0.00013),  # which a library packs, at every call
     # jaxrnn's kernels
-    "call": (2500, 25000),
-    "group": (64, 0),  # rows with weights of their own
-    "own_step": (38, 77),  # for each round of products or reductions
-    "own_dispatch": (5, 6.7),  # of one operation in one step
-    "own_row": (3.2, 0),  # for each array that a row reads or writes in a step
-    "own_short_row": (0.28, 0),  # in addition, if the row is copied because it is short
-    "own_byte": (0.024, 0),  # in addition to the memory's rate
-    "own_jump": (24, 0),  # to the next step of a sequence, past the rows of other tasks
-    "own_reduction": (14, 0),  # for each row
-    "own_cheap": (0.051, 0.000038),
-    "own_quotient": (0.47, 0.0002),
-    "own_curve": (0.2, 0.00044),
+    "call": (3100, 25000),
+    "group": (130, 0),  # rows with weights of their own
+    "own_step": (39, 77),  # for each round of products or reductions
+    "own_dispatch": (1.8, 6.7),  # of one operation in one step
+    "own_row": (2.1, 0),  # for each array that a row reads or writes in a step
+    "own_short_row": (0.17, 0),  # in addition, if the row is copied because it is short
+    "own_byte": (0.014, 0),  # in addition to the memory's rate
+    "own_jump": (4.6, 0),  # to the next step of a sequence, past the rows of other tasks
+    "own_reduction": (7.1, 0),  # for each row
+    "own_cheap": (0.034, 0.000038),
+    "own_quotient": (0.3, 0.0002),
+    "own_curve": (0.28, 0.00044),
     "own_libm": (4.4, 0.0013),
-    "own_multiply_add": (0.019, 0),
-    "own_weight_byte": (0.0074, 0),  # read at every step
-    "own_packed_byte": (0.017, 0),
+    "own_multiply_add": (0.0077, 0),
+    "own_weight_byte": (0.0062, 0),  # read at every step
+    "own_packed_byte": (0.014, 0),
     "tensor_microsecond": (0, 1100),  # of the planner's estimate for the tensor-core kernels
     "resident_clock": (0, 1),  # and of that for the portable kernel with its weights on chip
     "row_cycle": (0, 1.1),  # of the printer's estimate for a row kernel
@@ -163,5 +163,13 @@ RATES: dict[str, tuple[float, float]] = {
     "turn_to_scan": (0, 120000),  # after a window that has handed rows over
 }
 
-# A step of the scan that runs where no kernel does, which holds `SCAN_UNROLL` of the layer's steps.
-LAYER_STEP_NANOSECONDS = 25000
+# On a GPU, the rates that differ for the scan of a named layer beside its kernel. That choice is
+# close only for large arrays or a few steps, and the backward pass counts as much as the forward.
+LAYER_RATES = {
+    "step": 25000,  # of the loop, which holds `SCAN_UNROLL` of the layer's steps
+    "product_start": 820,
+    "near_byte": 0.00021,
+    "far_byte": 0.00035,
+    "factor_byte": 0,
+    "multiply_add": 0.000009,  # but true float32 and float64 keep their rate
+}

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
@@ -21,6 +22,8 @@ from jaxrnn._cost.fusion import Cost, Fusion
 from jaxrnn._cost.rates import Machine, Work
 
 _HOST_WORK = ("step", "step_copy", "branch", "launch", "library_launch", "key")
+# From jaxlib 0.12, XLA on a CPU compiles a loop whole at any size, unless it calls a library.
+_INLINES_ANY_SIZE = jax.__version_info__ >= (0, 12)
 _LOOPS = dict.fromkeys(time_loops.PRIMITIVES, time_loops.describe) | {
     row_loops.PRIMITIVE: row_loops.describe
 }
@@ -136,7 +139,9 @@ def _add_loop_overhead(step: Work, unroll: int) -> None:
 def _step_on_cpu(step: Work, kernels: Collection[Fusion], unroll: int, machine: Machine) -> None:
     """Turns the work of a loop's kernels into that of one step."""
     arrays = [n for k in kernels for n in (*k.reads.values(), *(b.bytes for b in k.root.outputs))]
-    if unroll * sum(arrays) < tuning.INLINED_LOOP_BYTES and not step["call"]:
+    is_small = unroll * sum(arrays) < tuning.INLINED_LOOP_BYTES
+    is_inlined = is_small or (_INLINES_ANY_SIZE and not any(map(launches.calls_a_library, kernels)))
+    if is_inlined and not step["call"]:
         step["inlined_launch"] += sum(step.pop(name, 0) for name in _HOST_WORK)
         return
     _add_loop_overhead(step, unroll)

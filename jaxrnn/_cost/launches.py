@@ -122,6 +122,17 @@ def _add_arithmetic(work: Work, op: Instruction, pieced: bool) -> None:
         work["narrow"] += count * (result.ndim > 0 and 1 < result.shape[-1] < tuning.SHORT_ROW)
 
 
+def calls_a_library(kernel: Fusion) -> bool:
+    """Whether XLA on a CPU leaves the kernel to a library, and generates no code for it."""
+    op = kernel.root
+    if op.name.startswith("reduce"):
+        return fusion.elements(op) >= tuning.LIBRARY_REDUCTION
+    if op.name == "dot_general" and op.eqn:
+        _, rows, depth, columns = fusion.product_sizes(op.eqn)
+        return min(rows, depth, columns) > 1 and depth > 3 and max(rows, depth, columns) >= 8
+    return kernel.own_is_all or op.name in ("conv_general_dilated", "sort")
+
+
 def _overlap(product: Work, machine: Machine) -> None:
     """A GPU multiplies while it reads and writes, so most of the shorter of the two is hidden."""
     sides = ["multiply_add"], ["factor_byte", "near_byte", "byte", "far_byte"]

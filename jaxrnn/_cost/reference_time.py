@@ -32,8 +32,11 @@ def microseconds(
     settings = settings.replace(set_axes=1, row_axes=1, time_major=True)
     groups, rows, steps, hidden = sizes
     operands = _operands(settings, (groups, rows, _STEPS, hidden), ragged)
-    if not settings.caution.backup_unroll:
-        machine = dataclasses.replace(machine, own_rates=(("step", tuning.LAYER_STEP_NANOSECONDS),))
+    # The scan that backs up a fused loop is priced as that loop is.
+    rates = {} if settings.caution.backup_unroll else dict(tuning.LAYER_RATES)
+    if settings.exact or settings.cell.real == jnp.float64:
+        rates.pop("multiply_add", None)
+    machine = dataclasses.replace(machine, own_rates=tuple(rates.items()))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         scan = jax.make_jaxpr(functools.partial(passes.forward.reference, settings))
         step = estimate(scan(*arrays.flat(operands)), machine).nanoseconds / _STEPS

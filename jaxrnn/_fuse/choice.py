@@ -57,9 +57,9 @@ class _Way:
     choice: "Choice"
     longest: int = 0  # the steps of a chunk; 0 for the loop as written
     recomputed: bool = False
-    caution: Caution = NO_CAUTION
     # Why the loop stays. One that stays for a new reason is not traced again.
     reason: str = dataclasses.field(default="", compare=False)
+    caution: Caution = NO_CAUTION
 
     def __call__(self, *operands: Array) -> Arrays:
         fused = self.choice.fused.with_caution(self.caution)

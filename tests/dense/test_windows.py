@@ -24,6 +24,7 @@ from kernel_shapes import EVERY_SHAPE, require
 
 import jaxrnn
 from jaxrnn._core import tuning
+from jaxrnn._cost import rates, time_loops
 from jaxrnn._dense import calls, passes, windows
 from jaxrnn._dense.arrays import Caution
 from jaxrnn._fuse import choice
@@ -95,6 +96,7 @@ def in_windows(monkeypatch):
     monkeypatch.setattr(
         passes._Forward, "windows", lambda _, s, *__: BOUNDS * bool(s.caution.backup_unroll)
     )
+    monkeypatch.setattr(time_loops, "_of_windows", lambda *_: rates.no_work())
     with without_row_kernels():
         yield
 

@@ -74,6 +74,15 @@ def test_a_loop_that_a_cpu_runs_faster_stays_the_same_program(table, loop):
     assert re.search(r"an estimated [\d,]+ .s, against [\d,]+ .s as written", record.reason)
 
 
+@pytest.mark.parametrize("units", [2048, 3072])
+@pytest.mark.usefixtures("no_row_kernels")
+def test_a_gpu_leaves_true_float32_whose_weights_each_row_would_read(h100, units):
+    """The general kernel takes 10 to 50 times as long as the scan."""
+    arguments = shapes((5, units), (units, units), (4, units), (30, 4, 5))
+    assert not taken(jaxrnn.fuse(elman), *arguments)
+    assert not taken(with_gradients(jaxrnn.fuse(elman)), *arguments)
+
+
 @pytest.mark.parametrize("steps", [10, 500])
 def test_an_ordinary_small_cell_is_taken(steps):
     arguments = problem(steps=steps, rows=4, hidden=32)

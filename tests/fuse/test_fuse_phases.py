@@ -192,7 +192,10 @@ def test_a_loop_with_no_product(name):
 @pytest.mark.parametrize(("units", "on_a_cpu"), [(3, "as written"), (200, "cpu")])
 @pytest.mark.usefixtures("no_row_kernels")
 def test_the_default_leaves_a_cpu_its_narrowest_loops(units, on_a_cpu):
-    (record,) = jaxrnn.explain(jaxrnn.fuse(scalar), np.ones((100, units), np.float32))
+    def gated(x):
+        return lax.scan(lambda c, x: (blend(x, x + c, c), c), x[0], x)
+
+    (record,) = jaxrnn.explain(jaxrnn.fuse(gated), np.ones((100, units), np.float32))
     assert record.kernel == (on_a_cpu if jax.default_backend() == "cpu" else "pointwise")
 
 
