@@ -70,6 +70,8 @@ ROWS_OUTSIDE_MATRIX = 2048  # XLA multiplies a larger one outside the loop, or a
 PROMISED_SHARE, PROMISED_NANOSECONDS = 1.1, 20e3
 TIME_MARGIN = 1.17, 1.25  # the kernels may take so many times their estimate, beside the scan
 WORST_MARGIN = 1.2  # likewise on a GPU's slowest values
+ONE_WINDOW_MARGIN = 1.3  # and there, if XLA's scan may follow all of a kernel's steps
+UNROLLED_BYTE_SHARE = 0.7  # of its estimated memory traffic, that an unrolled scan may make do with
 ROWS_GAIN = 1.4  # by which a row kernel must also beat another kernel, whose estimate is often high
 NEGLIGIBLE_NANOSECONDS = 10e3, 5e3  # that a loop may lose
 MEMORY_MARGIN = 1.2  # XLA may take so many times the estimated scratch memory
@@ -81,7 +83,9 @@ MAPPED_BYTES = 2**25  # malloc takes so large a block straight from the system
 THREAD_NANOSECONDS = 50e3  # of work for each thread of a CPU, as in native/ffi/cpu_tasks.h
 FURTHER_THREAD = 0.6  # what each thread but the first is worth
 MEMORY_THREADS = 4  # more do not add to the bandwidth
-INLINED_LOOP_BYTES = 984  # XLA on a CPU compiles a loop whole if a step's arrays have fewer
+# XLA on a CPU compiles a loop whole if a step's arrays have under 1024 bytes, and it may fuse away
+# half of those that the estimate counts.
+INLINED_LOOP_BYTES = 2048
 IN_ORDER_KERNELS, IN_ORDER_BYTES = 4, 512  # a CPU schedules more kernels, if one array is larger
 FUSION_REPEATS = 4  # kernels that each compute one cheap value again
 LIBRARY_REDUCTION = 4096  # elements, from which a CPU calls a library for a reduction

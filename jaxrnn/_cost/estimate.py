@@ -22,7 +22,7 @@ from jaxrnn._cost.fusion import Cost, Fusion
 from jaxrnn._cost.rates import Machine, Work
 
 _HOST_WORK = ("step", "step_copy", "branch", "launch", "library_launch", "key")
-# From jaxlib 0.12, XLA on a CPU compiles a loop whole at any size, unless it calls a library.
+# From jax 0.12, XLA on a CPU compiles a loop whole at any size, unless it calls a library.
 _INLINES_ANY_SIZE = jax.__version_info__ >= (0, 12)
 _LOOPS = dict.fromkeys(time_loops.PRIMITIVES, time_loops.describe) | {
     row_loops.PRIMITIVE: row_loops.describe

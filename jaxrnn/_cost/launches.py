@@ -33,10 +33,10 @@ def library_cost(eqn: JaxprEqn, machine: Machine) -> Cost:
         cost.work[rate] = math.prod(sizes.values()) * _multiply_add(eqn, machine)
         if settings.method == "scaled":
             cost.peak = sum(map(local_bytes, operands)) // 2
-            if machine.worst_values and half_matmul.fits(
-                machine.platform, settings.einsum, *operands
-            ):
-                cost.work["redone_multiply_add"] = math.prod(sizes.values())
+            as_half = half_matmul.fits(machine.platform, settings.einsum, *operands)
+            cost.work["redone_multiply_add"] = math.prod(sizes.values()) * (
+                as_half and machine.worst_values
+            )
     elif name == "conv_general_dilated":
         weights = local_shape(operands[1])
         depth = math.prod(weights) / max(weights[eqn.params["dimension_numbers"].rhs_spec[0]], 1)
@@ -123,7 +123,10 @@ def _add_arithmetic(work: Work, op: Instruction, pieced: bool) -> None:
 
 
 def calls_a_library(kernel: Fusion) -> bool:
-    """Whether XLA on a CPU leaves the kernel to a library, and generates no code for it."""
+    """Whether XLA on a CPU leaves the kernel to a library, and generates no code for it.
+
+    It generates a product of a vector, one with a depth of up to 3, and one with no side of 8.
+    """
     op = kernel.root
     if op.name.startswith("reduce"):
         return fusion.elements(op) >= tuning.LIBRARY_REDUCTION

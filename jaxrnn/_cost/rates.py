@@ -62,7 +62,7 @@ class Machine:
     cores: int = 1  # of a CPU
     card: Card = dataclasses.field(default_factory=Card)  # of a GPU
     own_rates: tuple[tuple[str, float], ...] = ()  # in the place of those in `tuning.RATES`
-    # Whether to assume the float32 values that take longest: those that the tensor cores hand over.
+    # Whether to assume the float32 values that take a GPU longest: see `jaxrnn._fuse.caution`.
     worst_values: bool = False
 
     @classmethod

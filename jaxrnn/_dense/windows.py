@@ -45,7 +45,7 @@ def bounds(steps: int, share: float) -> list[int]:
 def forward(kernel: calls.Forward, bounds: Sequence[int]) -> Results:
     """The results of a time-major pass in one direction, with no lengths and no residuals.
 
-    All windows and the scan write into the same outputs, so nothing is copied.
+    All windows write into the same outputs, and nothing is copied.
     """
     steps, window, scans, flags = bounds[-1], None, [], []
     for begin, end in itertools.pairwise(bounds):
@@ -60,11 +60,14 @@ def forward(kernel: calls.Forward, bounds: Sequence[int]) -> Results:
         first, (outputs, _) = so_far
         return first + len(scans), lax.switch(first, scans, outputs)
 
-    # A loop that runs once or never. For a `cond`, XLA would copy the outputs.
+    results = window.outputs, window.states
+    finished = sum(flag == 0 for flag in flags)  # the windows before the one that is wasted
     with jax.disable_jit(False):
-        finished = sum(flag == 0 for flag in flags)  # the windows before the one that is wasted
-        start = finished, (window.outputs, window.states)
-        _, results = lax.while_loop(lambda so_far: so_far[0] < len(scans), finish, start)
+        if len(scans) == 1:  # the scan keeps nothing of the window's, and the host waits only once
+            anew = functools.partial(jax.tree.map, jnp.zeros_like, window.outputs)
+            results = lax.cond(finished, lambda: results, lambda: scans[0](anew()))
+        else:  # a loop that runs once or never, since for a branch XLA would copy the outputs
+            _, results = lax.while_loop(lambda s: s[0] < len(scans), finish, (finished, results))
     return Results(*results, kernel.shapes.residuals)
 
 
@@ -100,27 +103,33 @@ def _scan_in_place(
     """As the reference's scan, but it slices no sequence beforehand, and updates `outputs`."""
     steps, unroll = kernel.problem.steps, loop.caution.backup_unroll
 
-    def advance(number: Array | int, states: States, outputs: Outputs) -> PyTree:
-        time = steps - 1 - number if loop.reverse else number
-        (_, *gates), *others = jax.tree.map(lambda x: _at(x, time), xs)
-        slices = [_first_gates(kernel, time), *gates], *others
-        states, (written, _) = step(states, jax.tree.map(lambda x: x.swapaxes(1, 2), slices))
-        update = functools.partial(
-            lax.dynamic_update_index_in_dim, index=time, axis=1, allow_negative_indices=False
-        )
-        return states, jax.tree.map(lambda y, new: update(y, new.swapaxes(1, 2)), outputs, written)
+    def advance(first: Array | int, count: int, states: States, outputs: Outputs) -> PyTree:
+        """Runs so many steps from the `first`, and writes all their outputs at once."""
+        earliest, written = steps - count - first if loop.reverse else first, {}
+        for k in reversed(range(count)) if loop.reverse else range(count):
+            (_, *gates), *others = jax.tree.map(functools.partial(_at, time=earliest + k), xs)
+            slices = [_first_gates(kernel, earliest + k), *gates], *others
+            states, (written[k], _) = step(states, jax.tree.map(lambda x: x.swapaxes(1, 2), slices))
+
+        def update(y: Array, *new: Array) -> Array:
+            block = jnp.stack(new, 1).swapaxes(2, 3)
+            return lax.dynamic_update_slice_in_dim(
+                y, block, earliest, 1, allow_negative_indices=False
+            )
+
+        return states, jax.tree.map(update, outputs, *map(written.get, range(count)))
 
     def unrolled(counted: PyTree) -> PyTree:
         turn, carry = counted
-        for k in range(unroll):
-            carry = advance(turn * unroll + (begin + k), *carry)
-        return turn + 1, carry
+        return turn + 1, advance(turn * unroll + begin, unroll, *carry)
 
     # One counter, from a constant to a constant, so that XLA knows the count and the host need not
     # ask for it. `lax.scan` could not tell the step its number without a second one.
     turns, rest = divmod(steps - begin, unroll)
-    start = np.int32(0), (states, outputs)
-    _, carry = lax.while_loop(lambda counted: counted[0] < turns, unrolled, start)
-    for number in range(steps - rest, steps):
-        carry = advance(number, *carry)
-    return carry[0], (carry[1], kernel.shapes.residuals)
+    carry = states, outputs
+    if turns:
+        _, carry = lax.while_loop(
+            lambda counted: counted[0] < turns, unrolled, (np.int32(0), carry)
+        )
+    states, outputs = advance(steps - rest, rest, *carry) if rest else carry
+    return states, (outputs, kernel.shapes.residuals)

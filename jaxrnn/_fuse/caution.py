@@ -21,8 +21,11 @@ from jaxrnn._cost.rates import Machine
 from jaxrnn._dense.arrays import NO_CAUTION, Caution
 
 
-def promised_nanoseconds(as_written: Estimate) -> float:
-    return tuning.PROMISED_SHARE * as_written.nanoseconds + tuning.PROMISED_NANOSECONDS
+def promised_nanoseconds(as_written: Estimate, unrolled: bool, machine: Machine) -> float:
+    """The most that a loop may take. The estimate is often high for an `unrolled` forward pass."""
+    share = tuning.UNROLLED_BYTE_SHARE if unrolled else 1
+    work = {n: count * (share if n.endswith("byte") else 1) for n, count in as_written.work.items()}
+    return tuning.PROMISED_SHARE * machine.nanoseconds(work) + tuning.PROMISED_NANOSECONDS
 
 
 def backup_unroll(as_written: Estimate, steps: int, unroll: int) -> int:
@@ -43,7 +46,7 @@ class Candidate(NamedTuple):
 def least_caution(
     trace: Callable[[Caution], ClosedJaxpr],
     machine: Machine,
-    as_written: Estimate,
+    promised: float,
     unroll: int | None,
 ) -> Candidate | None:
     """The fastest on usual values of those that keep the promise, or else the nearest to it.
@@ -51,7 +54,6 @@ def least_caution(
     `unroll` is a `backup_unroll`, or None for a gradient, which cannot run in windows. Gives None
     if the loop needs no caution.
     """
-    promised = promised_nanoseconds(as_written)
     at_worst = dataclasses.replace(machine, worst_values=True)
     worst = estimate(trace(NO_CAUTION), at_worst)
     hands_over, redoes = (worst.work[n] > 0 for n in ("backup_microsecond", "redone_multiply_add"))
@@ -60,10 +62,11 @@ def least_caution(
 
     def candidate(caution: Caution) -> Candidate:
         usual, longest = (estimate(trace(caution), m) for m in (machine, at_worst))
-        # Two kinds need no margin. XLA's scan as the backup is estimated as the loop itself is, so
-        # their errors cancel. And the estimate is high for a gradient that redoes no product.
-        is_sure = caution.backup_unroll or not (unroll or longest.work["redone_multiply_add"])
-        margin = 1 if is_sure else tuning.WORST_MARGIN
+        margin = tuning.WORST_MARGIN
+        if caution.backup_unroll:  # that scan is estimated as the loop is, so their errors cancel
+            margin = tuning.ONE_WINDOW_MARGIN if caution.one_window else 1
+        elif not (unroll or longest.work["redone_multiply_add"]):  # such an estimate is high
+            margin = 1
         return Candidate(caution, usual, margin * longest.nanoseconds)
 
     cautions = [NO_CAUTION]

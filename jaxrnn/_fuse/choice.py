@@ -168,13 +168,14 @@ class Choice:
             return dataclasses.replace(way, longest=longest, caution=tried)
 
         loop, trace = self.fused.loop, functools.cache(lambda tried: use.trace(with_caution(tried)))
-        unroll = caution.backup_unroll(plain, loop.length, loop.eqn.params["unroll"] or loop.length)
-        is_forward = use.with_tangents is None
-        least = caution.least_caution(trace, self.machine, plain, unroll if is_forward else None)
+        unroll, is_forward = loop.eqn.params["unroll"] or loop.length, use.with_tangents is None
+        promised = caution.promised_nanoseconds(plain, is_forward and unroll > 1, self.machine)
+        backup = caution.backup_unroll(plain, loop.length, unroll)
+        least = caution.least_caution(trace, self.machine, promised, backup if is_forward else None)
         if least is None:
             return way
         reason = self._why_not(use, least.usual, plain, limit)
-        if least.longest > caution.promised_nanoseconds(plain):
+        if least.longest > promised:
             reason = (
                 f"on float32 values that float16 cannot hold, the kernels would take an "
                 f"estimated {_time(least.longest)}, against {_time(plain.nanoseconds)} as written"

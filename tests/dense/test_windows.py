@@ -188,8 +188,10 @@ def test_the_scan_takes_the_gates_in_the_kernels_form(monkeypatch, form, sizes):
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.usefixtures("in_windows")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
-def test_each_shard_asks_for_itself(monkeypatch, kind):
-    hand_over(monkeypatch, 1)
+@pytest.mark.parametrize("bounds", [BOUNDS, [0, T]])
+def test_each_shard_asks_for_itself(monkeypatch, kind, bounds):
+    monkeypatch.setitem(globals(), "BOUNDS", bounds)
+    hand_over(monkeypatch, -2)
     axis = getattr(jax.sharding.AxisType, kind, jax.sharding.AxisType.Explicit)
     args, specs = arguments(rows=4), (P(), P("rows"), P(None, "rows"))
     expected, fused = in_float64(elman, *args), jaxrnn.fuse(elman)
@@ -201,9 +203,19 @@ def test_each_shard_asks_for_itself(monkeypatch, kind):
     assert_close(actual, expected, tolerance("float32"))
 
 
+@pytest.mark.usefixtures("in_windows")
+@pytest.mark.parametrize("number", [None, 0])
+def test_one_window(monkeypatch, number):
+    monkeypatch.setitem(globals(), "BOUNDS", [0, T])
+    hand_over(monkeypatch, number)
+    check(functools.partial(lstm, reverse=True, unroll=4), *arguments())
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("in_windows")
-def test_the_outputs_are_not_copied():
+@pytest.mark.parametrize("bounds", [BOUNDS, [0, T]])
+def test_the_outputs_are_not_copied(monkeypatch, bounds):
+    monkeypatch.setitem(globals(), "BOUNDS", bounds)
     text = compiled(jaxrnn.fuse(elman), *arguments(rows=64, hidden=64)).as_text()
     sequence = rf"= f32\[(1,)?{T},64,(1,)?64\]\S* "
     assert re.search(sequence + "dynamic-update-slice", text)
