@@ -62,10 +62,13 @@ def least_caution(
 
     def candidate(caution: Caution) -> Candidate:
         usual, longest = (estimate(trace(caution), m) for m in (machine, at_worst))
-        margin = tuning.WORST_MARGIN
-        if caution.backup_unroll:  # that scan is estimated as the loop is, so their errors cancel
-            margin = tuning.ONE_WINDOW_MARGIN if caution.one_window else 1
-        elif not (unroll or longest.work["redone_multiply_add"]):  # such an estimate is high
+        if caution.one_window:
+            margin = tuning.ONE_WINDOW_MARGIN
+        elif longest.work["redone_multiply_add"] or (unroll and not caution.backup_unroll):
+            margin = tuning.WORST_MARGIN
+        else:
+            # XLA's scan as the backup is estimated as the loop itself is, so their errors cancel.
+            # And the estimate of a gradient's backups is high.
             margin = 1
         return Candidate(caution, usual, margin * longest.nanoseconds)
 

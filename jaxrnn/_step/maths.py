@@ -35,9 +35,11 @@ sigmoid.defjvps(lambda dx, _, x: dx * _sigmoid_derivative(x))
 tanh.defjvps(lambda dx, _, x: dx * (4 * _sigmoid_derivative(x + x)))  # `Simplifier` knows it
 
 
-def _reduction(name: str, reduce: Callable[..., Array]) -> Primitive:
+def _reduction(name: str, reduce: Callable[..., Array], units: int | None = None) -> Primitive:
+    """It reads only the first so many `units`, if that is given."""
+
     def over_units(x: Array) -> Array:
-        return jnp.broadcast_to(reduce(x, -1, keepdims=True), x.shape)
+        return jnp.broadcast_to(reduce(x[..., :units], -1, keepdims=True), x.shape)
 
     def batched(operands: Sequence[Array], axes: Sequence[int]) -> tuple[Array, int]:
         return primitive.bind(jnp.moveaxis(operands[0], axes[0], 0)), 0
@@ -47,10 +49,10 @@ def _reduction(name: str, reduce: Callable[..., Array]) -> Primitive:
     return primitive
 
 
-_sum, _largest = _reduction("unit_sum", jnp.sum), _reduction("largest", jnp.max)
-_largest_of_few = _reduction("largest_of_few", jnp.max)
-REDUCTIONS = _sum, _largest, _largest_of_few
 FEW_UNITS = 32  # as in native/program/sizes.h
+_sum, _largest = _reduction("unit_sum", jnp.sum), _reduction("largest", jnp.max)
+_largest_of_few = _reduction("largest_of_few", jnp.max, FEW_UNITS)
+REDUCTIONS = _sum, _largest, _largest_of_few
 ad.deflinear2(_sum, lambda cotangent, _: [_sum.bind(cotangent)])
 
 
