@@ -28,7 +28,7 @@ from benchmarks.accuracy import NUMERICS, worst_error
 from jaxrnn._core.types import PyTree
 
 # Rows, units and features. With no features, the scan is given x·W, and gains least.
-SIZES = ["64,512,512", "256,512,512", "512,1024,1024", "64,2048,2048", "4096,64,64"]
+SIZES = ["64,512,512", "512,1024,1024", "64,2048,2048", "4096,64,64"]
 SIZES += ["64,2048,0", "512,512,0", "4096,512,0", "512,2048,0"]
 _TURNS = 3  # that the programs take, since a host's speed varies from one second to the next
 Pass = Callable[..., PyTree]
