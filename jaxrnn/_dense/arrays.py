@@ -37,7 +37,8 @@ class Caution(NamedTuple):
 
     # If not 0, inference runs in `windows`, and XLA's scan, unrolled so often, is the backup.
     backup_unroll: int = 0
-    one_window: bool = False  # which is quicker to run, and may waste all steps
+    # Whether one window has all steps. That saves launches, but the scan may then repeat them all.
+    one_window: bool = False
     # Whether the products around the loop stay TF32, and do not go by way of `half_matmul`.
     tf32_products: bool = False
 

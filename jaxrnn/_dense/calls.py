@@ -87,7 +87,8 @@ def _call(
     """Calls the pass whose `Results` or `Gradients` have these shapes.
 
     Returns the sequences that it writes step by step, the final states, and the last two results:
-    any totals or else a window's unfinished rows, and the workspace.
+    any totals or else a window's unfinished rows, and the workspace. `aliases` says which result
+    takes the place of which operand, with -1 for the workspace.
     """
     backward = isinstance(shapes, Gradients)
     written, states = shapes.written_by_step(), shapes.states
@@ -164,6 +165,12 @@ class Forward:
         like, window = self.operands.recurrent[0], Window(written[1], finals, *last)
         window = jax.tree.map(lambda x: vary_alike([x, like])[0], window)
         return window
+
+
+def forward(
+    loop: Recurrence, problem: Problem, workspace: Size, a: Operands, shapes: Results
+) -> Results:
+    return Forward(loop, problem, workspace, a, shapes).whole()
 
 
 def backward(

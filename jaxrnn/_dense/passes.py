@@ -21,7 +21,6 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxrnn._core import tuning
 from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Sides
-from jaxrnn._core.types import PyTree
 from jaxrnn._cost.rates import Card, Machine
 from jaxrnn._dense import arrays, calls, cpu_matmul, half_matmul, program, reference, windows
 from jaxrnn._dense.arrays import (
@@ -65,6 +64,7 @@ class _PassOperation(Operation[Recurrence]):
     is_backward: bool
     layouts: Callable[[TypedCell], tuple[Any, Any]]  # of the operands, and of the results
     by_scan: Callable[..., Any]
+    by_kernel: Callable[..., Any]
 
     @abc.abstractmethod
     def dtypes(self, settings: Recurrence) -> Any:
@@ -73,20 +73,20 @@ class _PassOperation(Operation[Recurrence]):
     @abc.abstractmethod
     def program(self, settings: Recurrence, a: Any) -> program.Words: ...
 
-    @abc.abstractmethod
-    def by_kernel(
-        self,
-        settings: Recurrence,
-        platform: str,
-        problem: Problem,
-        workspace: Size,
-        *arrays: PyTree,
-    ) -> PyTree:
-        """The results, from the operands and the results' shapes."""
-
     def windows(self, settings: Recurrence, platform: str, problem: Problem) -> list[int]:
-        """The `windows.bounds` of a pass that XLA's scan backs up. Any other has none."""
-        return []
+        """The `windows.bounds` of an inference pass that XLA's scan backs up. Others have none."""
+        wanted = settings.caution.backup_unroll and problem.inference and min(problem.sizes) > 0
+        if not wanted or not (device := native.device(platform)):
+            return []
+        work = native.modules["plan"].work(problem._asdict(), device)
+        if "backup_microseconds" not in work:
+            return []
+        if settings.caution.one_window or not work["hands_over_part"]:
+            return [0, problem.steps]
+        scan = _scan_microseconds(settings, platform, device, problem.sizes)
+        return windows.bounds(
+            problem.steps, tuning.WINDOW_MARGIN * work["tensor_microseconds"] / scan
+        )
 
     def fastest(self, settings: Recurrence, platform: str, a: Any, problem: Problem) -> Problem:
         """The problem, or one with the same results that suits the default device better."""
@@ -202,14 +202,16 @@ class _PassOperation(Operation[Recurrence]):
         return Plan(plan["kernel"], reason, preferred, workspace, plan["figures"])
 
     def kernel(self, settings: Recurrence, platform: str, /, *operands: Any) -> Arrays:
-        problem = self.problem(settings, platform, operands)
+        problem, workspace = self.problem(settings, platform, operands)
 
         def call(settings: Recurrence, a: Operands | Cotangents, shapes: Any) -> Any:
             real = settings.cell.real
             narrow = [w if w.dtype == real else w.astype(real) for w in a.recurrent]
-            return self.by_kernel(
-                settings, platform, *problem, a._replace(recurrent=narrow), shapes
-            )
+            a = a._replace(recurrent=narrow)
+            if isinstance(a, Operands) and (bounds := self.windows(settings, platform, problem)):
+                kernel = calls.Forward(settings, problem, workspace, a, shapes)
+                return windows.forward(kernel, bounds)
+            return self.by_kernel(settings, problem, workspace, a, shapes)
 
         return self._merged(settings, operands, call)
 
@@ -218,32 +220,7 @@ class _Forward(_PassOperation):
     is_backward = False
     layouts = staticmethod(arrays.forward_layouts)
     by_scan = staticmethod(reference.forward)
-
-    def by_kernel(
-        self,
-        settings: Recurrence,
-        platform: str,
-        problem: Problem,
-        workspace: Size,
-        *arrays: PyTree,
-    ) -> Results:
-        kernel = calls.Forward(settings, problem, workspace, *arrays)
-        bounds = self.windows(settings, platform, problem)
-        return windows.forward(kernel, bounds) if bounds else kernel.whole()
-
-    def windows(self, settings: Recurrence, platform: str, problem: Problem) -> list[int]:
-        wanted = settings.caution.backup_unroll and problem.inference and min(problem.sizes) > 0
-        if not wanted or not (device := native.device(platform)):
-            return []
-        work = native.modules["plan"].work(problem._asdict(), device)
-        if "backup_microseconds" not in work:
-            return []
-        if settings.caution.one_window or not work["hands_over_part"]:
-            return [0, problem.steps]
-        scan = _scan_microseconds(settings, platform, device, problem.sizes)
-        return windows.bounds(
-            problem.steps, tuning.WINDOW_MARGIN * work["tensor_microseconds"] / scan
-        )
+    by_kernel = staticmethod(calls.forward)
 
     def dtypes(self, settings: Recurrence) -> Results:
         cell = settings.cell
@@ -346,16 +323,7 @@ class _Backward(_PassOperation):
     is_backward = True
     layouts = staticmethod(arrays.backward_layouts)
     by_scan = staticmethod(reference.backward)
-
-    def by_kernel(
-        self,
-        settings: Recurrence,
-        platform: str,
-        problem: Problem,
-        workspace: Size,
-        *arrays: PyTree,
-    ) -> Gradients:
-        return calls.backward(settings, problem, workspace, *arrays)
+    by_kernel = staticmethod(calls.backward)
 
     def dtypes(self, settings: Recurrence) -> Gradients:
         gradients = derive(settings.cell, settings.needs_gradient).gradients

@@ -57,6 +57,7 @@ def forward(kernel: calls.Forward, bounds: Sequence[int]) -> Results:
     assert window
 
     def finish(so_far: PyTree) -> PyTree:
+        """Runs the scan from the first wasted window, and moves that number past the last one."""
         first, (outputs, _) = so_far
         return first + len(scans), lax.switch(first, scans, outputs)
 

@@ -67,8 +67,8 @@ def least_caution(
         elif longest.work["redone_multiply_add"] or (unroll and not caution.backup_unroll):
             margin = tuning.WORST_MARGIN
         else:
-            # XLA's scan as the backup is estimated as the loop itself is, so their errors cancel.
-            # And the estimate of a gradient's backups is high.
+            # This is a forward pass in windows, or a gradient. The first ends in a scan like the
+            # user's, so both estimates err alike. The second has measured below its estimate.
             margin = 1
         return Candidate(caution, usual, margin * longest.nanoseconds)
 

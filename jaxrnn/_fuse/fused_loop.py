@@ -29,6 +29,7 @@ class FusedLoop:
         self._variants = {split.caution: self}
 
     def with_caution(self, caution: Caution) -> "FusedLoop":
+        """The same loop under that `Caution`, with traced chunks of its own."""
         if caution not in self._variants:
             split = self.split.replace(caution=caution)
             self._variants[caution] = type(self)(split, self.bind, self.chunk_size)

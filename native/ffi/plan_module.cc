@@ -142,7 +142,8 @@ nb::dict work(const nb::dict& problem, const std::optional<nb::dict>& limits) {
     dict["tensor_microseconds"] = tensor->microseconds;
     with_layout(p, tensor->shape, [&](const auto& layout) {
       dict["launches"] = layout.grid() ? tensor->waves : 1;
-      // Otherwise it runs either all steps or none. Each group has weights of its own.
+      // Whether the kernel may spend its whole time and still leave work to the backup: it stops
+      // single rows, or runs one group and refuses another's weights.
       dict["hands_over_part"] = stops_rows(layout) || p.groups > 1;
     });
     if (const auto hand_over = plan_hand_over(p, device, plan))

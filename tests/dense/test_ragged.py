@@ -51,9 +51,9 @@ def test_the_gates_are_zeros_past_the_lengths(monkeypatch, options):
     def note(gates, lengths):
         padding.extend(gates[0, row, max(n, 0) :].ravel() for row, n in enumerate(lengths[0]))
 
-    def noting(settings, platform, problem, workspace, a, shapes, kernel=passes.forward.by_kernel):
+    def noting(settings, problem, workspace, a, shapes, kernel=passes.forward.by_kernel):
         jax.debug.callback(note, a.gates[0], a.lengths)
-        return kernel(settings, platform, problem, workspace, a, shapes)
+        return kernel(settings, problem, workspace, a, shapes)
 
     problem = make_problem(lengths=[5, 0, 2], **options)
     problem.x[1], problem.x[2, 2:] = np.nan, np.nan
