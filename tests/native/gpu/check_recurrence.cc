@@ -53,7 +53,8 @@ bool Launcher::handed_over() {
 }
 
 Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,
-                     const Device& device, const std::function<GpuPlan(const Problem&)>& plan_of) {
+                     const Device& device, const std::function<GpuPlan(const Problem&)>& plan_of,
+                     bool with_spreads) {
   bool has_variants = false;
   for (Mode mode : {Mode::kInPlace, again}) {
     for (const Problem& p : problems_of(cell, call, exact, mode)) {
@@ -78,7 +79,7 @@ Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode ag
       faults.push_back("in windows, " + fault);
   }
   if (launcher.handed_over()) faults.push_back("the backup ran steps of ordinary numbers");
-  if (cell.dtype != Dtype::kFloat32 || (exact && !cell.scale_free)) return faults;
+  if (!with_spreads || cell.dtype != Dtype::kFloat32 || (exact && !cell.scale_free)) return faults;
   for (const Spread spread : kSpreads) {
     if (spread == Spread::kRowsAndSteps && !cell.scale_free) continue;
     for (const auto& fault : Case(cell, call, exact, spread).check(card, card, {}))

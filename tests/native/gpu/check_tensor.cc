@@ -2,6 +2,8 @@
 //
 // Each of those gets a small problem with every STRIDEth pair of a cell and a type. Each shape also
 // gets half as many large ones. The cells and types that have had the fewest turns go first.
+// Spread magnitudes run on the backup, which takes the emulator minutes at a thousand units. So
+// only a STRIDE of 1 gives them to the widest problems.
 #include <map>
 
 #include "gpu/checks.h"
@@ -10,10 +12,12 @@
 namespace jaxrnn {
 namespace {
 
+constexpr int kWidestSpreadInAShare = 512;  // units
+
 class Schedule {
  public:
-  Schedule(const std::vector<TestCell>& cells, unsigned seed, Jobs& jobs)
-      : cells_(cells), random_(seed), jobs_(jobs) {}
+  Schedule(const std::vector<TestCell>& cells, unsigned seed, bool is_share, Jobs& jobs)
+      : cells_(cells), random_(seed), is_share_(is_share), jobs_(jobs) {}
 
   void add(int shape, const Device& device, int stride, bool large) {
     std::vector<const TestCell*> subjects;
@@ -44,16 +48,18 @@ class Schedule {
     if (!trial && !large) require("no problem was found for " + title);
     if (!trial) return false;
     ++turns_[cell.title()], ++turns_[cell.name], ++dtype_turns_[cell.dtype];
-    jobs_.push_back({title, trial->detail, [&cell, device, t = *trial] {
+    const bool with_spreads = !is_share_ || trial->call.hidden <= kWidestSpreadInAShare;
+    jobs_.push_back({title, trial->detail, [&cell, device, with_spreads, t = *trial] {
                        return check_on_card(
                            cell, t.call, /*exact=*/false, t.again, device,
-                           [&](const Problem& p) { return t.plans.at(p.program); });
+                           [&](const Problem& p) { return t.plans.at(p.program); }, with_spreads);
                      }});
     return true;
   }
 
   const std::vector<TestCell>& cells_;
   std::mt19937 random_;
+  bool is_share_;
   Jobs& jobs_;
   std::map<std::string, int> turns_;
   std::map<Dtype, int> dtype_turns_;
@@ -65,7 +71,7 @@ void add_tensor_jobs(const std::vector<TestCell>& cells, const Device& device, i
                      unsigned seed, Jobs& jobs) {
   Device together = device;
   together.roles_apart = together.warpgroups = false;
-  Schedule schedule(cells, seed, jobs);
+  Schedule schedule(cells, seed, stride > 1, jobs);
   for (int shape = kShapeCount; shape-- > 0;) {  // the slowest first
     // Their size and the roles change nothing.
     if (kShapes[shape].exchange == Exchange::kStreamed || kShapes[shape].direct) {
