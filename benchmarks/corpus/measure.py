@@ -147,11 +147,12 @@ def _build(job: Job, changed_only: bool) -> Built:
 
 
 def error(actual: Tree, expected: Tree) -> float:
-    """The worst relative norm among the float results."""
+    """The worst relative norm among the float results, where the expected ones are finite."""
 
     def of_leaf(a: jax.Array, e: jax.Array) -> float:
         every = max(1, a.size // 10**6) | 1  # a sample of a large array is enough
         x, y = (np.asarray(v).ravel()[::every].astype(np.float64) for v in (a, e))
+        x, y = x[np.isfinite(y)], y[np.isfinite(y)]
         return float(np.linalg.norm(x - y) / (np.linalg.norm(y) or 1))
 
     with np.errstate(all="ignore"):

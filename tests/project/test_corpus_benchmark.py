@@ -55,3 +55,9 @@ def test_too_much_memory_fails(tmp_path, monkeypatch):
 def test_the_promise_of_time():
     sizes = {"plain_bytes": 0, "fused_bytes": 0, "own_bytes": 0, "plain_ms": 1}
     assert [corpus.status(sizes | {"fused_ms": ms}) for ms in (1.11, 1.13)] == ["ok", "slower"]
+
+
+def test_the_error_counts_only_where_the_plain_result_is_finite():
+    plain = jnp.array([4.0, jnp.inf, jnp.nan])
+    assert measure.error(jnp.array([3.0, jnp.nan, jnp.nan]), plain) == 0.25
+    assert measure.error(jnp.array([jnp.nan, jnp.inf, jnp.nan]), plain) > 1
