@@ -72,6 +72,11 @@ def run_with(expected, fn, *args):
     return compile_with(expected, fn, *args)(*args)
 
 
+def scratch(fn, *args):
+    """The bytes of scratch memory that `fn` takes, compiled as a user would."""
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
 def run_on_the_cpu(fn, *args):
     """For a reference: compiled quickly, and on the CPU even where the default device is a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import FORWARD, assert_close, make_problem, run_with
+from helpers import FORWARD, assert_close, make_problem, run_with, scratch
 
 import jaxrnn
 from jaxrnn._core import tuning
@@ -21,10 +21,6 @@ def year(layers=1, steps=8760, inputs=8):
 
 def last(params, x, **options):
     return jaxrnn.lstm(params, x, implementation="native", **options)[1].h.sum()
-
-
-def scratch(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
 def masked(function):

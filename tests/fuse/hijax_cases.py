@@ -5,7 +5,7 @@ import jax.ad_checkpoint
 import jax.numpy as jnp
 import pytest
 from fused import B, H, T, check, decide, draw, reasons
-from helpers import assert_close, launches, make_problem, run_with
+from helpers import assert_close, launches, make_problem, run_with, scratch
 
 import jaxrnn
 
@@ -68,12 +68,11 @@ def test_chunk_size_still_bounds_the_memory_of_a_gradient():
 def test_a_loop_that_is_left_for_its_gradient_keeps_its_checkpoints(monkeypatch):
     decide(monkeypatch, lambda use: T if use.with_tangents is None else 0)
 
-    def scratch(fn):
-        gradient = jax.jit(jax.grad(lambda *arguments: fn(*arguments).sum()))
-        return gradient.lower(*ARGUMENTS).compile().memory_analysis().temp_size_in_bytes
+    def of_gradient(fn):
+        return scratch(jax.grad(lambda *arguments: fn(*arguments).sum()), *ARGUMENTS)
 
     fn = loop(lambda a: jnp.tanh(jnp.sin(a)), jax.checkpoint)
-    assert scratch(jaxrnn.fuse(fn)) == scratch(fn)
+    assert of_gradient(jaxrnn.fuse(fn)) == of_gradient(fn)
 
 
 def test_a_loop_with_a_cond_and_a_custom_function_can_stay(monkeypatch):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import BACKWARD, FORWARD, assert_close, random_like, run_with, tolerance
+from helpers import BACKWARD, FORWARD, assert_close, random_like, run_with, scratch, tolerance
 from jax import lax
 
 import jaxrnn
@@ -35,10 +35,6 @@ def lstm(w, r, xs, keep=1, scan=lax.scan):
 
 def last(*arguments):
     return lstm(*arguments)[0].sum()
-
-
-def scratch(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
 def in_float64(function, *arguments):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from cards import CARDS, as_if_on
 from fused import check, elman, problem, taken, with_gradients
+from helpers import scratch
 from jax import lax
 
 import jaxrnn
@@ -25,10 +26,6 @@ on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a CPU's deci
 
 def shapes(*sizes):
     return [jax.ShapeDtypeStruct(size, jnp.float32) for size in sizes]
-
-
-def scratch(fn, *args):
-    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 def corpus_takes(table, loop, size, training):

@@ -21,7 +21,7 @@ from fused import (
     reasons,
     with_gradients,
 )
-from helpers import assert_close, tolerance
+from helpers import assert_close, scratch, tolerance
 from jax import lax
 
 import jaxrnn
@@ -33,10 +33,6 @@ native = functools.partial(jaxrnn.fuse, implementation="native")
 
 def shapes(*sizes):
     return [jax.ShapeDtypeStruct(size, jnp.float32) for size in sizes]
-
-
-def scratch_bytes(fn, *args):
-    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 def language_model(r, out, h, x):
@@ -57,12 +53,12 @@ def noisy(r, h, steps):
 
 def test_a_large_read_out_moves_in_chunks():
     args = shapes((H, H), (H, 32_000), (32, H), (1000, 32, H))
-    assert scratch_bytes(native(language_model), *args) < memory.ALWAYS_ALLOWED
+    assert scratch(native(language_model), *args) < memory.ALWAYS_ALLOWED
 
 
 def test_noise_is_drawn_in_chunks():
     fn = native(functools.partial(noisy, steps=100_000))
-    assert scratch_bytes(fn, *shapes((H, H), (4096, H))) < memory.ALWAYS_ALLOWED
+    assert scratch(fn, *shapes((H, H), (4096, H))) < memory.ALWAYS_ALLOWED
 
 
 def test_a_training_loop_around_it_takes_no_more():
@@ -71,7 +67,7 @@ def test_a_training_loop_around_it_takes_no_more():
         return lax.scan(lambda r, x: (r - slope(r, out, h, x), None), r, xs)[0]
 
     few, many = (shapes((H, H), (H, 1000), (B, H), (n, T, B, H)) for n in (2, 1000))
-    assert scratch_bytes(jaxrnn.fuse(train), *many) < 2 * scratch_bytes(jaxrnn.fuse(train), *few)
+    assert scratch(jaxrnn.fuse(train), *many) < 2 * scratch(jaxrnn.fuse(train), *few)
 
 
 def test_one_step_that_is_too_large_leaves_the_loop():
