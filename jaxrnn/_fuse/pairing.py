@@ -49,7 +49,7 @@ class Pairing:
     chunk_size: int | None
     backward: bool
     repeated: bool
-    # Filled in here: for the body of each new scan, the bytes of residuals that its pair spares.
+    # Filled in here: for the body of each new scan, its pair's `freed`.
     freed: dict[ClosedJaxpr, int]
 
     @mixing_freely
@@ -81,9 +81,7 @@ class Pairing:
             return closed
         rewritten = _retraced(flat, apply)
         successors = dict(zip(_scans(flat), _scans(rewritten), strict=True))
-        for eqn, pair in pairs.items():
-            freed = _freed(pair, successors[pair.second.eqn])
-            self.freed[successors[eqn].params["jaxpr"]] = freed
+        self.freed.update({successors[e].params["jaxpr"]: pair.freed for e, pair in pairs.items()})
         return rewritten
 
     def _pairs(self, closed: ClosedJaxpr, used: Used) -> Iterator[LoopPair]:
@@ -114,7 +112,9 @@ class Pairing:
             if (found := _backward_scan(pair, used)) is None:
                 return None
             new, new_used = found
-            fused = self._replacement(new, new_used, freed := _freed(pair, new))
+            residuals = _sequence_bytes(new)
+            pair = dataclasses.replace(pair, freed=_sequence_bytes(pair.second.eqn) - residuals)
+            fused = self._replacement(new, new_used, pair.freed)
         except Exception as error:
             if isinstance(error, Obstacle) or any(blame.obstacle_behind(error, v) for v in loops):
                 return None  # the loop's own record will say so
@@ -127,9 +127,8 @@ class Pairing:
         plain = _traced(
             lambda *operands: jaxprs.bind(scan, operands), used, *jaxprs.types_of(scan.invars)
         )
-        residuals = _sequence_bytes(new)
-        estimates = estimate(plain, machine, residuals, freed), estimate(fused, machine, residuals)
-        times = cautious_times(*estimates, machine, self.repeated)
+        before = estimate(plain, machine, residuals, pair.freed)
+        times = cautious_times(before, estimate(fused, machine, residuals), machine, self.repeated)
         return pair if is_faster(*times, machine, self.repeated) else None
 
     def _replacement(self, scan: JaxprEqn, used: Sequence[bool], freed: int) -> ClosedJaxpr | None:
@@ -159,11 +158,6 @@ def _scans(closed: ClosedJaxpr) -> list[JaxprEqn]:
 
 def _sequence_bytes(scan: JaxprEqn) -> int:
     return sum(map(local_bytes, jaxprs.types_of(jaxprs.scan_parts(scan, scan.invars)[2])))
-
-
-def _freed(pair: LoopPair, backward: JaxprEqn) -> int:
-    """How many fewer bytes of sequences the pair's new `backward` scan reads than JAX's."""
-    return _sequence_bytes(pair.second.eqn) - _sequence_bytes(backward)
 
 
 def _traced(function: Callable[..., Arrays], used: Sequence[bool], *types: object) -> ClosedJaxpr:

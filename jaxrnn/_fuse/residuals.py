@@ -146,6 +146,7 @@ class LoopPair:
     saved: Sequence[Tensor]  # the tensors of the first from which those are made again
     numbers: Mapping[Tensor, np.generic]  # the constants of either that hold one known number
     exact: bool = False  # whether the backward loop's products need true float32
+    freed: int = 0  # how many fewer bytes of sequences the new backward loop reads than JAX's
 
     @classmethod
     def of(
