@@ -12,6 +12,7 @@ import itertools
 ELSEWHERE = {
     # These never reach a GPU: they run on the CPU device, on a fake driver, or not at all.
     "core/test_auto_pcast.py": (),
+    "core/test_outer_scans.py": (),
     "core/test_sharding.py": (),
     "dense/test_cpu_": (),
     "dense/test_plan.py": (),

@@ -19,7 +19,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxrnn._core import hijax
+from jaxrnn._core import hijax, tuning
 
 T = TypeVar("T")
 Arrays = Sequence[Any]  # arrays, or anything with a shape and a dtype; None where one is absent
@@ -139,6 +139,11 @@ def types_of(variables: Sequence[Any]) -> list[ShapedArray]:
 
 def is_float(aval: Any) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
+
+
+def known_size(size: int) -> int:
+    """The size of an axis, or a typical one if it is symbolic."""
+    return tuning.TYPICAL_SIZE if jax.export.is_symbolic_dim(size) else size
 
 
 def is_inexact(aval: Any) -> bool:

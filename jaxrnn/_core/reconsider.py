@@ -22,9 +22,9 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxrnn._core import delegating, jaxprs, tuning
+from jaxrnn._core import delegating, jaxprs
 from jaxrnn._core.delegating import is_zero
-from jaxrnn._core.jaxprs import Arrays, AxisData, Dims
+from jaxrnn._core.jaxprs import Arrays, AxisData, Dims, known_size
 from jaxrnn._core.two_ways import zeros
 
 Function = Callable[..., Arrays]  # from the operands to the results, all flat
@@ -55,10 +55,6 @@ class _Mapped(NamedTuple):
         return mapped
 
 
-def _known(size: int) -> int:
-    return tuning.TYPICAL_SIZE if jax.export.is_symbolic_dim(size) else size
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Use:
     """How the program uses a computation: which parts of it, and under which transformations."""
@@ -79,11 +75,11 @@ class Use:
 
     @property
     def copies(self) -> int:
-        return math.prod(_known(m.axis.size) for m in (*self.maps, *self.outer_maps))
+        return math.prod(known_size(m.axis.size) for m in (*self.maps, *self.outer_maps))
 
     @property
     def known_avals(self) -> list[ShapedArray]:
-        return [aval.update(shape=tuple(map(_known, aval.shape))) for aval in self.avals]
+        return [aval.update(shape=tuple(map(known_size, aval.shape))) for aval in self.avals]
 
     def without_derivative(self) -> "Use":
         maps = self.maps + self.outer_maps
@@ -91,12 +87,12 @@ class Use:
 
     def trace(self, function: Function) -> ClosedJaxpr:
         """The function as it is used. With a derivative, that is both passes of a gradient."""
-        function = self.mapped(function, _known)
+        function = self.mapped(function, known_size)
         if self.with_tangents is not None:
             places = [k for k, i in enumerate(self.operands) if i in self.with_tangents]
             function = functools.partial(_with_gradient, function, places)
         for mapped in self.outer_maps:
-            function = mapped.of(function, self, _known(mapped.axis.size))
+            function = mapped.of(function, self, known_size(mapped.axis.size))
         return jax.make_jaxpr(function)(*self.known_avals)
 
     def mapped(self, function: Function, size: Callable[[int], int] = lambda n: n) -> Function:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrnn._core.primitive import Arrays, call_kernel
+from jaxrnn._core.jaxprs import Arrays
+from jaxrnn._core.loop_calls import call_loop
 from jaxrnn._core.sharding import vary_alike
 from jaxrnn._core.types import PyTree
 from jaxrnn._dense import half_matmul, program
@@ -106,7 +107,7 @@ def _call(
     results.append(jax.ShapeDtypeStruct((workspace,), jnp.uint8))
     in_place = {i: i for i in range(written_in_place(loop, problem, backward))}
     fields = (_DTYPES.index(problem.dtype), problem.exact, *problem.sizes)
-    values = call_kernel(
+    values = call_loop(
         "jaxrnn_backward" if backward else "jaxrnn_forward",
         operands,
         results,

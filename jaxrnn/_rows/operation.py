@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, call_kernel, count_bytes
+from jaxrnn._core.loop_calls import call_loop
+from jaxrnn._core.primitive import Arrays, Operation, Plan, Shapes, count_bytes
 from jaxrnn._core.sharding import Axes
 from jaxrnn._rows import kernel
 from jaxrnn._rows.axes import TIME, Layout, RowScan
@@ -135,7 +136,7 @@ class _RowOperation(Operation[RowSettings]):
             self.results(settings, *operands),
         )
         present = [result for result in results if result is not None]
-        found = call_kernel(
+        found = call_loop(
             TARGET,
             operands,
             present,

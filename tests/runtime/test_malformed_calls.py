@@ -32,10 +32,10 @@ def first_operation(words):
     ],
 )
 def test_a_malformed_program_is_a_clear_error(monkeypatch, damage, message):
-    def call_kernel(*arguments, program, original=calls.call_kernel, **attributes):
+    def call_loop(*arguments, program, original=calls.call_loop, **attributes):
         return original(*arguments, program=damage(program), **attributes)
 
-    monkeypatch.setattr(calls, "call_kernel", call_kernel)
+    monkeypatch.setattr(calls, "call_loop", call_loop)
     problem = make_problem("rnn")
     with pytest.raises((ValueError, RuntimeError), match=f"malformed: {message}.*export it again"):
         jax.block_until_ready(jax.jit(problem.function())(*problem.arguments))
