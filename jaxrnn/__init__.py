@@ -19,7 +19,7 @@ from jaxrnn._sequence.functions import (
 )
 
 # The build reads the package's version from this line. It is CHANGELOG.md's newest heading.
-__version__ = "0.2.3"
+__version__ = "0.2.4"
 
 __all__ = [
     "LSTMState",

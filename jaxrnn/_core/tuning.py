@@ -165,6 +165,7 @@ RATES: dict[str, tuple[float, float]] = {
     "call": (2200, 25000),
     "group": (140, 0),  # rows with weights of their own
     "own_step": (41, 77),  # for each round of products or reductions
+    "own_wave": (0, 1200),  # of the pointwise kernel's threads, whatever their steps
     "own_dispatch": (1.5, 6.7),  # of one operation in one step
     "own_row": (1.2, 0),  # for each array that a row reads or writes in a step
     "own_short_row": (0.086, 0),  # in addition, if the row is short

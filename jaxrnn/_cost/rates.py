@@ -28,7 +28,9 @@ _THROUGHPUT = frozenset(
     | {prefix + name for name in _ARITHMETIC for prefix in ("", "own_")}
 )
 _MEMORY = frozenset({"byte", "far_byte", "shuffled", "far_shuffled"})
-_LATENCY = frozenset({"own_step", "own_dispatch", "row_cycle", "general_step", "general_byte"})
+_LATENCY = frozenset(
+    {"own_wave", "own_step", "own_dispatch", "row_cycle", "general_step", "general_byte"}
+)
 
 
 class Card(NamedTuple):

@@ -152,7 +152,8 @@ def _work(problem: Problem, machine: Machine) -> tuple[Work, int]:
             weight_bytes = steps * item * sum(map(math.prod, plan["matrices"]))
             work["general_byte"], work["far_byte"] = waves * weight_bytes, rows * weight_bytes
         else:
-            work["own_step"] = steps * math.ceil(rows * hidden / resident)
+            work["own_wave"] = math.ceil(rows * hidden / resident)
+            work["own_step"] = steps * work["own_wave"]
         work["own_dispatch"] = steps * sum(tuning.LATENCIES[kind] * n for kind, n in kinds.items())
         return work, 1
 

@@ -39,7 +39,8 @@ Loop loop_of(const Problem& p, const PortablePlan& plan, const Device&) {
     return {forms_gates + layout_text(plan.matrix), "portable/matrix",
             "#include \"plan/matrix_layout.h\"\n"};
   return {constant("int", "kKind", static_cast<int>(plan.kind)) +
-              constant("int", "kHeldPatches", plan.held_patches) + forms_gates,
+              constant("int", "kHeldPatches", plan.held_patches) +
+              constant("int", "kStepsAhead", plan.steps_ahead) + forms_gates,
           "portable"};
 }
 

@@ -46,6 +46,7 @@ struct PortablePlan {
   int teams;          // in the launch; each takes every `teams`-th tile
 
   MatrixLayout matrix;  // kMatrix only
+  int steps_ahead;      // kPointwise only: the most that a thread fetches at once
 
   // kResident only. A block's product has 4·quads outputs and 4·slices·patches inputs, both padded
   // with zeros. One thread takes one quad of outputs and one slice of the inputs.

@@ -16,6 +16,13 @@ constexpr int64_t kMostMailboxBytes = 18 << 20;
 
 bool is_pointwise(const Problem& p) { return !p.cell.products && !p.cell.reductions; }
 
+// With few units, only loads far ahead keep the memory busy. With many, other threads do, and the
+// registers of those loads would leave room for fewer threads.
+int steps_ahead(const Problem& p, const Device& device) {
+  const int64_t units = p.groups * p.batch * p.hidden / device.multiprocessors;
+  return units < 384 ? 32 : units < 768 ? 8 : 4;
+}
+
 int64_t weight_bytes(const Problem& p) {
   return p.cell.gates * p.hidden * p.hidden * size_of_acc(p.dtype);
 }
@@ -135,6 +142,7 @@ PortablePlan plan_portable(const Problem& problem, const Device& device) {
     best.kind = PortableKind::kPointwise;
     best.teams = static_cast<int>(
         std::min(ceil_div(p.groups * p.batch * p.hidden, kPointwiseThreads), kMostTeams));
+    best.steps_ahead = steps_ahead(p, device);
   }
   if (p.hidden < 1 || !can_reside(p)) return best;
   const int largest = device.cooperative ? std::min(largest_team(p), device.multiprocessors) : 1;

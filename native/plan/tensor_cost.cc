@@ -85,7 +85,9 @@ Step products_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts&
 
 Step step_of(const PacketLayout& l, const TensorPlan& plan, const StepCosts& c) {
   const Step products = products_of(l, plan, c);
-  const double reduction = l.grid()      ? c.grid_reduction
+  // In a grid, each row gathers a part from every block, through L2. Those of 8 rows come at once.
+  const double parts = std::max(plan.rows * plan.tiles - 8, 0) * plan.blocks / 1024.0;
+  const double reduction = l.grid()      ? c.grid_reduction + c.grid_reduction_parts * parts
                            : l.cluster() ? c.cluster_reduction
                                          : c.block_reduction;
   const double spills = c.spill * std::max(l.crowding() - kRoomyCells, 0) *

@@ -132,6 +132,13 @@ def test_a_general_cell(name, real):
     assert [r.implementation for r in check_named(name, real, 5, 21)] == ["native"] * 2
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("real", "batch"), [("float32", 128), ("bfloat16", 512)])
+def test_the_pointwise_kernel_on_so_many_units_that_it_fetches_few_steps(monkeypatch, real, batch):
+    monkeypatch.setitem(globals(), "STEPS", 19)
+    assert [r.kernel for r in check_named("filter", real, batch, 255)] == ["pointwise"] * 2
+
+
 def on_every_shape():
     for shape in SHAPES:
         yield "adaptive", "bfloat16", shape

@@ -178,6 +178,13 @@ def test_the_number_of_steps_never_changes_the_kernel_to_compile(backward):
         assert len({p["figures"]["shape"] for p in plans}) == 1
 
 
+@pytest.mark.parametrize(("batch", "steps"), [(1, 32), (32, 32), (64, 8), (128, 4), (4096, 4)])
+def test_the_pointwise_kernel_fetches_fewer_steps_ahead_with_more_units(batch, steps):
+    problem = problem_of("filter", "float32", backward=False, hidden=1024, batch=batch)
+    source = _native.modules["plan"].sources(problem, CARDS["h100"])["pointwise"]
+    assert f"kStepsAhead = {steps};" in source
+
+
 def test_positions_past_32_bits_are_portable():
     assert plan("h100", 8, 2**15, steps=2**13)["kernel"] == "block"
     assert plan("h100", 8, 2**15, steps=2**17)["kernel"] == "portable"

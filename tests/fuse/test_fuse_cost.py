@@ -205,6 +205,14 @@ def test_a_gpu_leaves_true_float32_whose_weights_each_row_would_read(h100, units
     assert not taken(with_gradients(jaxrnn.fuse(elman)), *arguments)
 
 
+@pytest.mark.parametrize(("rows", "expected"), [(8, True), (64, False)])
+def test_a_gpu_leaves_a_wide_layer_norm_whose_rows_take_several_waves(h100, rows, expected):
+    """With 64 rows, its forward pass takes the kernel 1.3 times as long as the scan."""
+    sizes = 300, rows, 1536
+    fn, arguments = sweep.problem(CELLS["normed"], sizes, "bfloat16", "real", Draw(True))
+    assert taken(jaxrnn.fuse(fn), *arguments) == expected
+
+
 @pytest.mark.parametrize("steps", [10, 500])
 def test_an_ordinary_small_cell_is_taken(steps):
     arguments = problem(steps=steps, rows=4, hidden=32)

@@ -6,14 +6,13 @@
 
 namespace jaxrnn::gpu::portable {
 
-// With few units, only loads far ahead keep the memory busy. So a thread fetches a batch of steps
-// while it computes the batch before.
+// A thread fetches a batch of steps while it computes the batch before.
 template <class Cell, class Real>
 class Pointwise {
   using Fetched = typename Unit<Cell, Real>::Fetched;
   static constexpr int kWords = Cell::kSlots * sizeof(AccOf<Real>) / 4;
   static constexpr int kBatch =
-      std::max(std::min(std::min(64 / kWords, 512 / Cell::kOperations), 32), 1);
+      std::max(std::min(std::min(64 / kWords, 512 / Cell::kOperations), chosen::kStepsAhead), 1);
 
  public:
   __device__ __forceinline__ Pointwise(const Problem& p, const Arrays& a, int64_t index)

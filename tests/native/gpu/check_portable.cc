@@ -40,6 +40,8 @@ constexpr Trial kTrials[] = {
     {"normed", kF32, {1, 2, 1, 2, 263, false, false, true, true}, 2, false, "global memory"},
     {"balanced", kF32, {1, 1, 3, 4, 70, true, true, true, true}, 2, true, "global memory"},
     {"filter", kF32, {2, 2, 3, 45, 23, false, false, true, true}, 2, true, "each unit"},
+    {"filter", kF32, {1, 1, 5, 19, 90, false, true, true, true}, 1, true, "each unit"},
+    {"filter", kF16, {1, 2, 7, 11, 61, true, false, true, true}, 1, true, "each unit"},
     {"filter", kBf16, {1, 1, 2, 70, 1, true, true, false, false}, 2, true, "each unit"},
 };
 
