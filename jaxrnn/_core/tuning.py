@@ -189,6 +189,7 @@ RATES: dict[str, tuple[float, float]] = {
     "tensor_microsecond": (0, 1100),  # of the planner's estimate for the tensor-core kernels
     "resident_clock": (0, 1),  # and of that for the portable kernel with its weights on chip
     "row_cycle": (0, 1.1),  # of the printer's estimate for a row kernel
+    "wasted_sector": (0, 0.012),  # that such a kernel moves, since its rows are interleaved
     "general_step": (0, 1600),  # of the portable kernel that gives a block to each row
     "general_byte": (0, 0.041),  # of the weights, all of which that block reads at every step
     # float32 values that float16 cannot hold, on a GPU

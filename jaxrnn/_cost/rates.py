@@ -24,7 +24,7 @@ _CHEAPER_ON_A_CPU = {"log1p": "curve", "complement": "cheap", "tanh_slope": "che
 _ARITHMETIC = ("cheap", "quotient", "curve", "libm")
 _THROUGHPUT = frozenset(
     {"multiply_add", "vector_multiply_add", "near_byte", "reduced", "reduced_row", "random"}
-    | {"redone_multiply_add"}
+    | {"redone_multiply_add", "wasted_sector"}
     | {prefix + name for name in _ARITHMETIC for prefix in ("", "own_")}
 )
 _MEMORY = frozenset({"byte", "far_byte", "shuffled", "far_shuffled"})

@@ -16,4 +16,5 @@ def describe(kernel: Fusion, eqn: JaxprEqn, machine: Machine) -> list[Buffer]:
     shards = [jax.ShapeDtypeStruct(local_shape(a), a.dtype) for a in map(type_of, eqn.invars)]
     printed = operation.kernel_for(eqn.params["call"].settings.row, machine.platform, shards)
     kernel.own.work["row_cycle"], kernel.threads = printed.cycles, 1
+    kernel.own.work["wasted_sector"] = printed.wasted_sectors
     return kernel.root.inputs

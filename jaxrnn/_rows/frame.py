@@ -14,6 +14,7 @@ from jaxrnn._step.step import Value
 
 MOST_SHARED_BYTES = 48 * 1024  # which every card gives a block without being asked
 MOST_REGISTERS = 255  # of a thread
+SECTOR_BYTES = 32  # the least that moves between a multiprocessor and the shared cache
 SCHEDULERS = 4  # of a multiprocessor
 _REGISTERS, _THREADS, _BLOCKS, _SHARED_BYTES = 65536, 2048, 32, 164 * 1024  # likewise
 
@@ -44,6 +45,7 @@ class Kernel:
     blocks: int
     threads: int
     cycles: float  # an estimate for all steps, if memory is fast enough
+    wasted_sectors: float = 0  # that it moves beyond its arrays' bytes: see `Frame.wasted_sectors`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +105,21 @@ class Frame:
     def is_first_copy(self, pointer: Pointer) -> list[str]:
         """Rows that differ only along axes that the result lacks agree. The first one writes."""
         return [f"{label} == 0" for label in self.sizes if label not in pointer.layout]
+
+    def wasted_sectors(self) -> float:
+        """How many sectors a block for each row moves in vain, where rows are interleaved.
+
+        Example: a row is one unit of x [T, B, H], since a gradient sums over B. Its numbers lie H
+        apart, so each float32 that a thread reads wastes 7/8 of a sector.
+        """
+        total = 0.0
+        for p in self.pointers:
+            pairs = zip(p.layout, p.strides, strict=True)
+            own = [(n, stride) for n, stride in pairs if isinstance(n, int) and n > 1]
+            apart = min((stride for _, stride in own), default=1) * p.dtype.itemsize
+            count = math.prod(n for n, _ in own) * (self.row.scan.length if TIME in p.layout else 1)
+            total += count * (min(apart, SECTOR_BYTES) - p.dtype.itemsize) / SECTOR_BYTES
+        return self.rows * total
 
     def _place(self, team: int, threads: int) -> list[str]:
         """Finds this team's row. Neighbouring teams take rows that lie side by side in memory."""

@@ -18,6 +18,7 @@ from jaxrnn._rows.code import MOST_INSTRUCTIONS, Code, Indices, LazyArray, Line,
 from jaxrnn._rows.frame import (
     MOST_SHARED_BYTES,
     SCHEDULERS,
+    SECTOR_BYTES,
     Frame,
     Kernel,
     Pointer,
@@ -35,7 +36,7 @@ _TEAMS = (1, 32, 64, 128, 256, 512, 1024)
 _SPARE_REGISTERS = 40  # those that a step needs in passing
 _CACHE_CYCLES, _MEMORY_CYCLES = 40, 900
 _CACHE_BYTES = 64 * 1024  # of an array that stays in a multiprocessor's own cache
-_LINE_BYTES, _SECTOR_BYTES = 128, 32  # what a cycle moves from that cache, and from the next
+_LINE_BYTES = 128  # what a cycle moves from that cache; from the next, it moves a sector
 # As instructions: a load or a store that no step waits for; and each such cycle of any other load.
 _ACCESS, _TRANSFER = 4, 8
 _INSTRUCTIONS_PER_TERM = (
@@ -47,7 +48,7 @@ _MOST_UNROLLED = 2000  # instructions, in all the steps that are loaded together
 
 def _transfers(place: Index, dtype: np.dtype, is_large: bool) -> int:
     """The cycles that a warp's load takes, from how far apart its threads read."""
-    unit = _SECTOR_BYTES if is_large else _LINE_BYTES
+    unit = SECTOR_BYTES if is_large else _LINE_BYTES
     places = [indices.on_lane(place, lane) * dtype.itemsize for lane in range(WARP)]
     first = min(places)
     return len({(own - first) // unit for own in places})
@@ -203,7 +204,8 @@ class _Printing:
         self.opening.text = "\n  ".join(self._opening(ahead))
         body = [*code.declarations(), *self.constants, *code.scopes[0].text()]
         source = self.frame.source(body, code.team, threads)
-        return Kernel(source, code.team, blocks, threads, length * cycles)
+        wasted = self.frame.wasted_sectors() if code.team > 1 else 0
+        return Kernel(source, code.team, blocks, threads, length * cycles, wasted)
 
 
 def teams(row: RowScan) -> Sequence[int]:

@@ -213,6 +213,18 @@ def test_a_gpu_leaves_a_wide_layer_norm_whose_rows_take_several_waves(h100, rows
     assert taken(jaxrnn.fuse(fn), *arguments) == expected
 
 
+@pytest.mark.parametrize(("steps", "rows", "expected"), [(4, 4096, False), (1000, 16, True)])
+def test_a_gpu_leaves_a_short_loop_whose_rows_are_interleaved(h100, steps, rows, expected):
+    """The gradient of w sums over the batch, so a row is one unit, whose numbers lie far apart."""
+
+    def loss(w, h, xs):
+        return (lax.scan(lambda h, x: (jax.nn.relu(x + w * h), None), h, xs)[0] ** 2).sum()
+
+    gradient = jax.vmap(jax.grad(jaxrnn.fuse(loss), (0, 2)), (None, None, 0))
+    arguments = shapes((1024,), (rows // 4, 1024), (4, steps, rows // 4, 1024))
+    assert taken(gradient, *arguments) == expected
+
+
 @pytest.mark.parametrize("steps", [10, 500])
 def test_an_ordinary_small_cell_is_taken(steps):
     arguments = problem(steps=steps, rows=4, hidden=32)
