@@ -10,7 +10,6 @@ where they lie in the scan's sequences. It has two faults, which a barrier keeps
 """
 
 import math
-from typing import Any
 
 from jax import Array, lax
 
@@ -31,7 +30,7 @@ def call_loop(
     *,
     aliases: dict[int, int] | None = None,
     **attributes: object,
-) -> list[Any]:
+) -> list[Array]:
     """`call_kernel`. Only the largest operands, which are no slices of others, are left to fuse."""
     most = max(map(_bytes, operands))
     guarded = [lax.optimization_barrier(a) if 0 < _bytes(a) < most else a for a in operands]

@@ -56,7 +56,8 @@ def sizes_in_products(program):
     ],
 )
 def test_only_a_large_layer_keeps_its_two_gradients_apart(dtype, positions, hidden, apart):
-    assert ("optimization_barrier" in lowered(dtype, positions, hidden, hidden).as_text()) == apart
+    text = lowered(dtype, positions, hidden, hidden).as_text()
+    assert bool(re.search(r"optimization_barrier \S+, \S+ :", text)) == apart  # of both factors
 
 
 @pytest.mark.gpu
