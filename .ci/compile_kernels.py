@@ -62,6 +62,8 @@ STREAMED = "gpu/tensor/streamed/"
 LARGEST_BACKUP = "BackupTile tile() { return {256, 128,"
 # What NVRTC 12.1, the oldest that JAX accepts, and NVRTC 13 do not know.
 UNKNOWN_CARDS = {"libnvrtc.so.12": ("sm_100", "sm_120"), "libnvrtc.so.13": ("sm_60",)}
+# These have the instructions of sm_80, so without `--all` only NVRTC 13 compiles for them.
+LIKE_SM_80 = ("sm_86", "sm_89")
 
 
 class Job(NamedTuple):
@@ -206,6 +208,9 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
     for i, (architecture, library) in enumerate(itertools.product(architectures, libraries)):
         if architecture in UNKNOWN_CARDS.get(Path(library).name, ()):
             continue
+        is_old = library.endswith("libnvrtc.so.12")
+        if is_old and architecture in LIKE_SM_80 and not every:
+            continue
         turn = random.Random(f"{architecture} {Path(library).name}")
         vector = DEVICES[architecture] | {"matrix_cores": "None"}
         sources = recurrences(vector, turn, every)
@@ -218,7 +223,6 @@ def jobs(architectures: list[str], libraries: list[str], every: bool) -> Iterato
             sources["the check on first use"] = native.modules["cuda"].matrix_check_source(cores)
         if architecture == "sm_90a" or not vector["tensor_cores"]:
             sources |= on_matrix_cores(DEVICES[architecture], random.Random(architecture), every)
-        is_old = library.endswith("libnvrtc.so.12")
         for title, source in sources.items():
             # The backup's largest tile spills a few registers on sm_80 and sm_100.
             spills = LARGEST_BACKUP in source and architecture in ("sm_80", "sm_100")

@@ -54,7 +54,7 @@ bool Launcher::handed_over() {
 
 Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,
                      const Device& device, const std::function<GpuPlan(const Problem&)>& plan_of,
-                     bool with_spreads) {
+                     bool thorough) {
   bool has_variants = false;
   for (Mode mode : {Mode::kInPlace, again}) {
     for (const Problem& p : problems_of(cell, call, exact, mode)) {
@@ -67,7 +67,7 @@ Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode ag
   const auto run = [&](const Problem& p, Arrays arrays) { launcher.launch(p, plan_of(p), arrays); };
   const Backend card{card_memory(), run}, sliced{sliced_card_memory(), run};
   Faults faults = Case(cell, call, exact).check(card, has_variants ? card : sliced, {again});
-  if (call.directions == 1 && call.steps > 1 && cell.dtype == Dtype::kFloat32) {
+  if (thorough && call.directions == 1 && call.steps > 1 && cell.dtype == Dtype::kFloat32) {
     const Backend windows{card_memory(), [&](const Problem& p, Arrays arrays) {
                             may_hand_over(p, plan_of(p)) && !p.backward
                                 ? launcher.launch_windows(p, plan_of(p), arrays)
@@ -79,7 +79,7 @@ Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode ag
       faults.push_back("in windows, " + fault);
   }
   if (launcher.handed_over()) faults.push_back("the backup ran steps of ordinary numbers");
-  if (!with_spreads || cell.dtype != Dtype::kFloat32 || (exact && !cell.scale_free)) return faults;
+  if (!thorough || cell.dtype != Dtype::kFloat32 || (exact && !cell.scale_free)) return faults;
   for (const Spread spread : kSpreads) {
     if (spread == Spread::kRowsAndSteps && !cell.scale_free) continue;
     for (const auto& fault : Case(cell, call, exact, spread).check(card, card, {}))

@@ -2,8 +2,8 @@
 //
 // Each of those gets a small problem with every STRIDEth pair of a cell and a type. Each shape also
 // gets half as many large ones. The cells and types that have had the fewest turns go first.
-// Spread magnitudes run on the backup, which takes the emulator minutes at a thousand units. So
-// only a STRIDE of 1 gives them to the widest problems.
+// float32's windows and spread magnitudes take the emulator minutes at a thousand units. So only
+// a STRIDE of 1 gives them to the widest problems.
 #include <map>
 
 #include "gpu/checks.h"
@@ -12,7 +12,7 @@
 namespace jaxrnn {
 namespace {
 
-constexpr int kWidestSpreadInAShare = 512;  // units
+constexpr int kWidestThorough = 512;  // units, with a STRIDE over 1
 
 class Schedule {
  public:
@@ -48,11 +48,11 @@ class Schedule {
     if (!trial && !large) require("no problem was found for " + title);
     if (!trial) return false;
     ++turns_[cell.title()], ++turns_[cell.name], ++dtype_turns_[cell.dtype];
-    const bool with_spreads = !is_share_ || trial->call.hidden <= kWidestSpreadInAShare;
-    jobs_.push_back({title, trial->detail, [&cell, device, with_spreads, t = *trial] {
+    const bool thorough = !is_share_ || trial->call.hidden <= kWidestThorough;
+    jobs_.push_back({title, trial->detail, [&cell, device, thorough, t = *trial] {
                        return check_on_card(
                            cell, t.call, /*exact=*/false, t.again, device,
-                           [&](const Problem& p) { return t.plans.at(p.program); }, with_spreads);
+                           [&](const Problem& p) { return t.plans.at(p.program); }, thorough);
                      }});
     return true;
   }

@@ -55,10 +55,10 @@ class Launcher {
 };
 
 // Runs each pass by the plan that `plan_of` gives it, in place and then in the mode `again`. That
-// second run takes slices, unless they would need more kernels to be compiled. float32 on the
-// tensor cores then runs in windows, and if `with_spreads`, at every spread of magnitudes.
+// second run takes slices, unless they would need more kernels to be compiled. If `thorough`,
+// float32 on the tensor cores then runs in windows, and at every spread of magnitudes.
 Faults check_on_card(const TestCell& cell, const Call& call, bool exact, Mode again,
                      const Device& device, const std::function<GpuPlan(const Problem&)>& plan_of,
-                     bool with_spreads = true);
+                     bool thorough = true);
 
 }  // namespace jaxrnn
